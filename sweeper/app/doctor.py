@@ -18,12 +18,12 @@ from typing import Literal
 
 from packaging.requirements import Requirement
 
-from sweeper.cloud import accounts
-from sweeper.cloud.clouds import TERMS
 from sweeper.engine import hardware
 from sweeper.engine.support import TorchBuild, unsupported
 from sweeper.errors import SweeperError
 from sweeper.model import GIB
+from sweeper.offers.clouds import TERMS
+from sweeper.providers import accounts
 from sweeper.store import leases
 from sweeper.store.folder import SWEEPS, shown
 from sweeper.tracking import account
@@ -91,7 +91,7 @@ def check_torch() -> list[Finding]:
 
 def check_cards(build: TorchBuild) -> Iterator[Finding]:
     try:
-        cards = [hardware.Card(gpu) for gpu in hardware.visible_gpus()]
+        cards = [hardware.Device(gpu) for gpu in hardware.visible_gpus()]
     except SweeperError as error:
         yield Finding("torch", "fault", str(error), "nvidia-smi")
         return
@@ -115,7 +115,7 @@ def check_cards(build: TorchBuild) -> Iterator[Finding]:
         yield Finding("torch", "fault", text, "nvidia-smi")
 
 
-def _torch_for(card: hardware.Card) -> str:
+def _torch_for(card: hardware.Device) -> str:
     cuda = min((card.driver_cuda or 13000) // 1000, max(_WHEELS))
     if card.capability and card.capability < (7, 5):
         cuda = min(cuda, 12)  # CUDA 13 has dropped these
@@ -176,7 +176,7 @@ def check_cloud(cloud: str) -> Finding:
         return Finding(
             title, "note", "there is a key, and its client is missing", accounts.how_to_set_up(cloud)
         )
-    if failure := _python("-m", "sweeper.cloud.skypilot.account", cloud)[0]:
+    if failure := _python("-m", "sweeper.programs", "cloud-credentials", cloud)[0]:
         return Finding(
             title, "fault", f"{failure.rstrip('.')}. If the key is at fault:", accounts.how_to_log_in(cloud)
         )

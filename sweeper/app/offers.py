@@ -1,20 +1,17 @@
 """Rank what could be rented for the rest of a sweep."""
 
 import math
-from contextlib import suppress
-from pathlib import Path
 
-from sweeper.cloud import accounts, listings, ranking
-from sweeper.cloud.clouds import TERMS
-from sweeper.cloud.cuda import node_build
-from sweeper.cloud.needs import Needs
-from sweeper.cloud.offers import Offer, Ranked
-from sweeper.cloud.work import Work, work_left
 from sweeper.model import GIB, Sweep
-from sweeper.settings.cloud import Cloud
+from sweeper.offer import Offer, Ranked
+from sweeper.offers import ranking
+from sweeper.offers.clouds import TERMS
+from sweeper.offers.needs import Needs
+from sweeper.offers.torch_builds import node_build
+from sweeper.offers.work import Work, work_left
+from sweeper.providers import accounts, market
 from sweeper.store.checkpoints import KEPT
 from sweeper.store.folder import Folder
-from sweeper.store.project import project_files
 
 _DISK_GIB = 64
 _SYSTEM_GIB = 45  # an image with its drivers, and the install
@@ -27,17 +24,11 @@ def rank(sweep: Sweep, folder: Folder, retry_failed: bool = False, whole: bool =
     set_up = frozenset(accounts.set_up_clouds())
     if work.is_over:
         return Ranked(notes=["No run is left to do, so there is nothing to rent."], set_up=set_up)
-    listed = listings.gather(needs, set_up)
+    listed = market.gather(needs, set_up)
     live = any(offer.host for offer in listed.offers)
-    offers, rejected = ranking.rank(listed.offers, needs, pricer(work, live))
+    offers, rejected = ranking.rank(listed.offers, needs, ranking.pricer(work, live))
     notes = [*listed.notes, *_notes(offers, needs, work, set_up)]
     return Ranked(offers, [*rejected, *listed.rejected], notes, set_up, listed.price_age_s)
-
-
-def pricer(work: Work, live: bool) -> ranking.Pricer:
-    """`live` offers name their host, whose downloads are counted."""
-    every_s = (work.sweep.settings.cloud or Cloud()).mirror_checkpoints_every
-    return ranking.Pricer(work, every_s, _project_gb(work.sweep.root) if live else 0.0)
 
 
 def _disk_gib(work: Work) -> int:
@@ -45,14 +36,6 @@ def _disk_gib(work: Work) -> int:
         return work.sweep.settings.cloud.disk_gib
     checkpoints_gib = KEPT * len(work.runs) * work.checkpoint_bytes / GIB
     return max(_DISK_GIB, math.ceil(_SYSTEM_GIB + checkpoints_gib))
-
-
-def _project_gb(root: Path) -> float:
-    size = 0
-    for path in project_files(root):
-        with suppress(OSError):
-            size += (root / path).stat().st_size
-    return size / 1e9
 
 
 def _notes(offers: list[Offer], needs: Needs, work: Work, set_up: frozenset[str]) -> list[str]:

@@ -11,7 +11,8 @@ from sweeper.config import check_continuity, load_sweep
 from sweeper.engine import hardware
 from sweeper.errors import SweeperError
 from sweeper.model import State, Sweep
-from sweeper.store import grids, project
+from sweeper.project import scan
+from sweeper.store import grids
 from sweeper.store.folder import SWEEPS, Folder
 from sweeper.store.results import Results
 
@@ -116,7 +117,7 @@ def _mode(request: Request, sweep: Sweep) -> Mode:
         return "cloud"
     if request.local or request.address or sweep.settings.cloud is None:
         return "local"
-    from sweeper.cloud.accounts import set_up_clouds
+    from sweeper.providers.accounts import set_up_clouds
 
     return "cloud" if set_up_clouds() else "local"
 
@@ -136,7 +137,7 @@ def _about_the_past(sweep: Sweep, past: Results, states: dict[str, State]) -> li
         notes.append(f"{left:,} finished runs are no longer in the grid. Their results are kept: see --all.")
     used = {one.code for one in past.history.all_attempts() if one.run_id in states and one.code}
     if used and any(state is State.WAITING for state in states.values()):
-        used.add(project.code_hashes(sweep.root, project.code_stamps(sweep.root))[0])
+        used.add(scan.code_hashes(sweep.root, scan.code_stamps(sweep.root))[0])
     if len(used) > 1:
         notes.append(
             f"Mixed code: this sweep's runs span {len(used)} versions of the project's code. "

@@ -2,12 +2,12 @@
 
 import signal
 import subprocess
-import sys
 import time
 from pathlib import Path
 
 import psutil
 
+from sweeper import programs
 from sweeper.app.plan import Plan
 from sweeper.engine import hardware
 from sweeper.errors import SweeperError, Unfinished
@@ -38,14 +38,7 @@ def start(
             if not plan.sweep.space and not to_do & set(plan.states.values()):
                 return None
             flags = {"--retry-failed": retry_failed, "--apple": plan.apple, "--follow-parent": not detach}
-            command = [
-                sys.executable,
-                "-P",
-                "-m",
-                "sweeper.app.controller",
-                str(folder.path),
-                f"--lock={held}",
-            ]
+            command = programs.command("controller", folder.path, f"--lock={held}")
             command += [flag for flag, on in flags.items() if on] + (
                 [f"--address={address}"] if address else []
             )
@@ -62,7 +55,7 @@ def start(
 
 def _check_fit(plan: Plan) -> None:
     gpus = [hardware.APPLE] if plan.apple else hardware.visible_gpus()
-    machine = hardware.read_machine("here", [hardware.Card(gpu).read() for gpu in gpus])
+    machine = hardware.read_machine("here", [hardware.Device(gpu).read() for gpu in gpus])
     waiting = (run for run in plan.sweep.runs if plan.state(run.id) is not State.DONE)
     for run in {(run.gpus, run.cpus, run.gpu_memory_gib): run for run in waiting}.values():
         if problem := never_fits(run, [machine]):

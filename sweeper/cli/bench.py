@@ -10,22 +10,22 @@ from dataclasses import asdict
 
 from rich.console import Console
 
-from sweeper.app.bench import machines, rows, setup
-from sweeper.app.bench.machines import Visit
-from sweeper.app.bench.rounds import Round
-from sweeper.app.bench.rows import Row
-from sweeper.app.bench.sample import Script
-from sweeper.app.bench.setup import Bench
-from sweeper.app.cloud import preflight
-from sweeper.app.cloud.preflight import Shipment
+from sweeper.app import bench_plan, bench_run, preflight
+from sweeper.app.bench_plan import Bench
 from sweeper.app.plan import Request
+from sweeper.app.preflight import Shipment
+from sweeper.bench import rows
+from sweeper.bench.candidates import MachineBench
+from sweeper.bench.rounds import Round
+from sweeper.bench.rows import Row
+from sweeper.bench.sample import Script
 from sweeper.cli import terminal
 from sweeper.cli.cloud_run import confirm
 from sweeper.cli.terminal import count, dollars, duration, number, one_line, say
-from sweeper.cloud import budget
-from sweeper.cloud.skypilot import SkyPilot
-from sweeper.cloud.work import work_left
+from sweeper.lease import budget
 from sweeper.model import GIB
+from sweeper.offers.work import work_left
+from sweeper.providers.skypilot import SkyPilot
 from sweeper.store import leases
 from sweeper.store.journal import History
 
@@ -34,7 +34,7 @@ def bench(
     request: Request, cards: str | None, fit: str | None, budget_usd: float | None, yes: bool, as_json: bool
 ) -> int:
     out = terminal.console(stderr=as_json)
-    made = setup.prepare(request, cards, fit, budget_usd)
+    made = bench_plan.prepare(request, cards, fit, budget_usd)
     script = Script.of(made.small)
     for note in made.plan.sweep.notes:
         say(out, note, "yellow")
@@ -49,15 +49,15 @@ def bench(
         machine_count = count(len(made.choice.candidates), "machine")
         confirm(f"Rent {machine_count}, and spend at most {dollars(made.budget_usd)} in all?", yes)
         stop = _on_signals()
-        visits = machines.rented(made, shipment, SkyPilot(), stop, _Narrator(out, script, stop))
+        machines_benched = bench_run.rented(made, shipment, SkyPilot(), stop, _Narrator(out, script, stop))
     else:
         stop = _on_signals()
-        visits = [machines.here(made, stop, _Narrator(out, script, stop))]
-    alarms = [visit.alarm for visit in visits if visit.alarm]
+        machines_benched = [bench_run.here(made, stop, _Narrator(out, script, stop))]
+    alarms = [benched.alarm for benched in machines_benched if benched.alarm]
     for alarm in alarms:
         say(terminal.console(stderr=True), alarm, "bold red")
     work = work_left(made.plan.sweep, made.plan.folder, whole=True)
-    table = rows.marked([rows.read(visit, work) for visit in visits])
+    table = rows.marked([rows.read(benched, work) for benched in machines_benched])
     table += [Row(name, "failed", why) for name, why in (made.choice.missing if made.choice else {}).items()]
     show(out, table, fit)
     if made.choice and not alarms:
@@ -123,16 +123,16 @@ class _Narrator:
         self._seen: dict[str, tuple[History, int]] = {}
         self._said_stopping = False
 
-    def __call__(self, visit: Visit, messages: list[str]) -> None:
+    def __call__(self, benched: MachineBench, messages: list[str]) -> None:
         if self._stop.is_set():
             if not self._said_stopping:
                 say(self._out, "Stopping.", "yellow")
             self._said_stopping = True
             return
-        history, told = self._seen.get(visit.folder.name) or (History(visit.folder), 0)
+        history, told = self._seen.get(benched.folder.name) or (History(benched.folder), 0)
         history.refresh()
-        self._seen[visit.folder.name] = history, len(history.rounds)
-        offer = visit.candidate.offers[0] if visit.candidate else None
+        self._seen[benched.folder.name] = history, len(history.rounds)
+        offer = benched.candidate.offers[0] if benched.candidate else None
         for text in (*messages, *map(self._describe, rows.played(history)[told:])):
             say(self._out, f"{rows.title(offer)}: {text}" if offer and offer.shape not in text else text)
 

@@ -9,15 +9,14 @@ from urllib.parse import urlsplit
 
 from rich.console import Console
 
-from sweeper.app.cloud import follow
 from sweeper.cli import terminal
 from sweeper.cli.leases import billing_line
 from sweeper.cli.status import tally
 from sweeper.cli.terminal import dollars, say
-from sweeper.cloud import node
-from sweeper.cloud.remote import Unreachable
-from sweeper.cloud.skypilot import SkyPilot
 from sweeper.errors import SweeperError, Unfinished
+from sweeper.lease import follow, node_paths
+from sweeper.lease.remote import Unreachable
+from sweeper.providers.skypilot import SkyPilot
 from sweeper.store import grids, leases
 from sweeper.store.folder import Folder
 from sweeper.store.leases import Lease
@@ -76,7 +75,7 @@ def wind_up(out: Console, lease: Lease) -> None:
     about = "" if lease.exact or lease.left else "at most about "
     say(
         out,
-        f"Released {lease.id}, as {lease.offer['cloud']} confirms. It cost {about}{dollars(lease.usd(time.time()))}.",
+        f"Released {lease.id}, as {lease.offer.cloud} confirms. It cost {about}{dollars(lease.usd(time.time()))}.",
     )
     if lease.heard and grids.paths(lease.folder):
         from sweeper.report.write import write_report
@@ -149,7 +148,7 @@ def dashboard(folder: Folder, open_it: Callable[[str, str], None]) -> None:
     lease = leases.unsettled(folder)[-1]
     remote, port = SkyPilot().remote(lease), free_port()
     try:
-        there = Folder(Path(node.SWEEP)).dashboard
+        there = Folder(Path(node_paths.SWEEP)).dashboard
         if not lease.launched or not (text := remote.read(str(there))):
             raise SweeperError(
                 f"{folder.name} has no dashboard: it is starting or over, or sweeper.dashboard is false."

@@ -8,22 +8,22 @@ from collections.abc import Callable
 from rich.console import Console
 from rich.filesize import decimal
 
-from sweeper.app.cloud import preflight, start
-from sweeper.app.cloud.preflight import Shipment
-from sweeper.app.cloud.quote import Quote, budget_usd, quote
+from sweeper.app import preflight, start
 from sweeper.app.outcome import exit_status
 from sweeper.app.plan import Plan
+from sweeper.app.preflight import Shipment
+from sweeper.app.quote import Quote, budget_usd, quote
 from sweeper.cli.cloud import Following, wind_up
 from sweeper.cli.leases import billing_line
 from sweeper.cli.live import Watcher
 from sweeper.cli.run import Flags, nothing_left
 from sweeper.cli.summary import summarize
 from sweeper.cli.terminal import count, dollars, duration, say
-from sweeper.cloud import budget
-from sweeper.cloud.clouds import TERMS
-from sweeper.cloud.skypilot import SkyPilot
-from sweeper.cloud.work import work_left
 from sweeper.errors import SweeperError, Unfinished
+from sweeper.lease import budget
+from sweeper.offers.clouds import TERMS
+from sweeper.offers.work import work_left
+from sweeper.providers.skypilot import SkyPilot
 from sweeper.store import grids, leases, lock
 from sweeper.store.leases import Lease
 from sweeper.store.results import Results
@@ -83,7 +83,7 @@ def _rent(out: Console, plan: Plan, flags: Flags, agreed: bool, lost: Lease | No
     place = ("cloud", "region", "zone", "instance", "spot")
     # Where a machine has just been taken away, the next one would be too.
     quoted.offers.sort(
-        key=lambda offer: bool(lost and all(getattr(offer, key) == lost.offer[key] for key in place))
+        key=lambda offer: bool(lost and all(getattr(offer, key) == getattr(lost.offer, key) for key in place))
     )
     if not agreed:
         _show(out, shipment, quoted)

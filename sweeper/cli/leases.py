@@ -49,7 +49,7 @@ def describe(lease: Lease) -> list[str]:
 def record(lease: Lease) -> dict[str, Any]:
     return {
         "id": lease.id,
-        **{key: lease.offer[key] for key in ("cloud", "region", "instance", "usd_per_hour")},
+        **{key: getattr(lease.offer, key) for key in ("cloud", "region", "instance", "usd_per_hour")},
         "released": bool(lease.released),
         "spent_usd": lease.usd(time.time()),
         "ssh": _ssh(lease) if lease.launched and not lease.released else None,
@@ -57,7 +57,7 @@ def record(lease: Lease) -> dict[str, Any]:
 
 
 def _ssh(lease: Lease) -> str:
-    from sweeper.cloud.skypilot import ssh_command
+    from sweeper.providers.skypilot import ssh_command
 
     return ssh_command(lease)
 

@@ -7,9 +7,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from sweeper.cloud.clouds import TERMS
-from sweeper.cloud.offers import Offer, Ranked
-from sweeper.cloud.ranking import shortlist
+from sweeper.offer import Offer, Ranked
+from sweeper.offers.clouds import TERMS
+from sweeper.offers.ranking import shortlist
 
 _REASONS_SHOWN = 6
 _BASES = {

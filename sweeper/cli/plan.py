@@ -8,8 +8,8 @@ from sweeper.app.searching import describe
 from sweeper.cli import terminal
 from sweeper.cli.offers import offers_json, show_offers
 from sweeper.cli.terminal import count, one_line, say
-from sweeper.cloud.offers import Ranked
 from sweeper.model import label
+from sweeper.offer import Ranked
 from sweeper.store.folder import shown
 
 _MOST_ROWS = 40

@@ -7,7 +7,7 @@ from sweeper.cli.status import show_failures, tally
 from sweeper.cli.terminal import dollars, duration, one_line, say
 from sweeper.report import advice
 from sweeper.report.estimates import comparisons
-from sweeper.report.ranking import ranked
+from sweeper.report.leaderboard import ranked
 from sweeper.store.folder import shown
 from sweeper.store.results import Results
 

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from sweeper.config import identity, inline, locate, secrets
+from sweeper.config import identity, locate, secrets
 from sweeper.config.code import Code
+from sweeper.config.importers import inline
 from sweeper.config.load import Loader
 from sweeper.config.locate import bundle_root
 from sweeper.config.origin import Origin

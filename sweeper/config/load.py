@@ -8,10 +8,11 @@ from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
-from sweeper.config import axes, code, hydra_app, inline, limits, points, searches, section, tree
+from sweeper.config import axes, code, limits, points, searches, section, tree
 from sweeper.config.axes import Axis
 from sweeper.config.code import Code
 from sweeper.config.compose import Composer
+from sweeper.config.importers import hydra_app, inline
 from sweeper.config.locate import bundle_root
 from sweeper.config.maker import Maker, Recipe, words
 from sweeper.config.origin import Origin

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from sweeper.config import files, inline, wandb_file
+from sweeper.config import files
 from sweeper.config.code import Code
+from sweeper.config.importers import inline, wandb_file
 from sweeper.config.origin import Origin
 from sweeper.config.tree import suggest
 from sweeper.errors import SweeperError

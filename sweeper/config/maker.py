@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from sweeper.config import arguments, hydra_app, identity, section, tree, wandb_command
+from sweeper.config import arguments, identity, section, tree
 from sweeper.config.axes import Axis
+from sweeper.config.importers import hydra_app, wandb_command
 from sweeper.config.points import Point
 from sweeper.config.resolve import Resolver, World, file_of
 from sweeper.config.tree import ABSENT, KeyPath, Tree

@@ -25,12 +25,12 @@ from sweeper.engine.cluster import without_ray
 from sweeper.engine.endings import blames_card
 from sweeper.engine.messages import Ending, Hello, Look, Order, Reading, Setup
 from sweeper.engine.output import Output
-from sweeper.engine.printed import Printed
 from sweeper.engine.support import TorchBuild, unsupported
 from sweeper.engine.warm import Server
+from sweeper.metrics.printed import Printed
 from sweeper.model import Reason, Run, Usage
 from sweeper.store import checkpoints
-from sweeper.store.brief import Brief
+from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.folder import AttemptDir, Folder
 from sweeper.store.jsonl import is_disk_full, write_json
 from sweeper.store.placeholders import Redactor
@@ -39,7 +39,7 @@ from sweeper.store.placeholders import Redactor
 class Worker(transfer.Depot):
     def __init__(self, sweep: str, apple: bool) -> None:
         gpus = [hardware.APPLE] if apple else [str(gpu) for gpu in ray.get_gpu_ids()]
-        self._card = hardware.Card(gpus[0]) if gpus else None
+        self._card = hardware.Device(gpus[0]) if gpus else None
         self._host = socket.gethostname()
         self._title = f"{sweep}: {f'GPU {gpus[0]}' if gpus else 'CPUs'} on {self._host}"
         self._running: dict[str, Running] = {}
@@ -84,40 +84,40 @@ class Worker(transfer.Depot):
         scratch = Path(tempfile.mkdtemp(dir=self._signals))
         try:
             order = Order(Run("", {}, config), scratch.name, threads=max(1, int(hardware.cores())))
-            brief = self._brief(order, AttemptDir(scratch), scratch)
-            return self._run(order, replace(brief, entry=entry, prepare=prepare))
+            context = self._brief(order, AttemptDir(scratch), scratch)
+            return self._run(order, replace(context, entry=entry, prepare=prepare))
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
 
     def attempt(self, order: Order) -> Ending:
         directory = self._folder.attempt(order.run.id, order.name)
-        brief = self._brief(order, directory, self._folder.run_dir(order.run.id))
+        context = self._brief(order, directory, self._folder.run_dir(order.run.id))
         try:
             write_json(directory.environment, self._environment(order))
-            ending = self._run(order, brief)
+            ending = self._run(order, context)
         except OSError as error:
             reason = Reason.DISK_FULL if is_disk_full(error) else Reason.CRASHED
             return Ending(reason, Look(order.name, Usage(), None, {}), f"could not start: {error}")
         if ending.reason is Reason.DONE:
-            checkpoints.prune(brief.lineage, keep=1 if order.run.extent is None else checkpoints.KEPT)
+            checkpoints.prune(context.lineage, keep=1 if order.run.extent is None else checkpoints.KEPT)
         if not self._card:
             return ending
         fault = ending.reason is Reason.CRASHED and (self._card.is_lost() or blames_card(ending.message))
         return replace(ending, gpu=self._card.read(), card_fault=fault and bool(order.gpus))
 
-    def _run(self, order: Order, brief: Brief) -> Ending:
-        write_json(brief.attempt.config, order.run.config)
-        Path(brief.run_dir).mkdir(parents=True, exist_ok=True)
+    def _run(self, order: Order, context: AttemptContext) -> Ending:
+        write_json(context.attempt.config, order.run.config)
+        Path(context.run_dir).mkdir(parents=True, exist_ok=True)
         patterns = self._setup.settings["patterns"] if order.run.id else []  # an errand has no metrics
-        printed = Printed(brief.attempt.printed, brief.started, patterns, order.run.config)
-        output = Output(brief.attempt.output, Redactor(brief.secrets, self._env), printed)
-        running = Running(order, brief, output)
+        printed = Printed(context.attempt.printed, context.started, patterns, order.run.config)
+        output = Output(context.attempt.output, Redactor(context.secrets, self._env), printed)
+        running = Running(order, context, output)
         self._running[order.run.id] = running
         try:
             if early := self._stops.pop((order.run.id, order.name), None):
                 running.stop(*early)
-            argv = launch.command_line(order, brief, self._setup.settings["fork"])
-            child = self._server.spawn(launch.environment(self._env, order, brief), brief.root, argv)
+            argv = launch.command_line(order, context, self._setup.settings["fork"])
+            child = self._server.spawn(launch.environment(self._env, order, context), context.root, argv)
             return running.watch(child, self._seconds("stop_grace"))
         finally:
             del self._running[order.run.id]
@@ -152,9 +152,9 @@ class Worker(transfer.Depot):
         for attempt, own in zip(running, held, strict=True):
             attempt.measure_gpu(own or spare // held.count(0))
 
-    def _brief(self, order: Order, directory: AttemptDir, run_dir: Path) -> Brief:
+    def _brief(self, order: Order, directory: AttemptDir, run_dir: Path) -> AttemptContext:
         settings = self._setup.settings
-        return Brief(
+        return AttemptContext(
             attempt_dir=str(directory.path),
             run_dir=str(run_dir),
             root=self._setup.root,

@@ -18,7 +18,7 @@ from sweeper.engine.messages import Ending, Look, Order
 from sweeper.engine.output import Output
 from sweeper.engine.warm import Child
 from sweeper.model import Reason
-from sweeper.store.brief import Brief
+from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.curves import Progress
 from sweeper.store.jsonl import Appender, Follower
 
@@ -28,13 +28,13 @@ EXIT_S = 300.0  # for a run that has returned: a thread that it left behind may 
 
 
 class Running:
-    def __init__(self, order: Order, brief: Brief, output: Output) -> None:
-        self.order, self.brief, self._output = order, brief, output
+    def __init__(self, order: Order, context: AttemptContext, output: Output) -> None:
+        self.order, self.context, self._output = order, context, output
         self.child: Child | None = None
         self.family: list[psutil.Process] = []
         self.gpu_uses: list[float] = []
-        self._progress, self._log = Progress(), Follower(brief.attempt.metrics)
-        self._printed, self._printed_log = Progress(), Follower(brief.attempt.printed)
+        self._progress, self._log = Progress(), Follower(context.attempt.metrics)
+        self._printed, self._printed_log = Progress(), Follower(context.attempt.printed)
         self._lock = threading.Lock()
         self._asked: Reason | None = None
         self._kill_at = float("inf")
@@ -87,9 +87,9 @@ class Running:
             child.signal(signal.SIGKILL)
         elif not self._told:
             self._told = True
-            self._signalled = not (self.progress().resumable and _touch(self.brief.stop_file))
+            self._signalled = not (self.progress().resumable and _touch(self.context.stop_file))
             if self._signalled:
-                _touch(f"{self.brief.stop_file}.signalled")
+                _touch(f"{self.context.stop_file}.signalled")
                 child.signal(signal.SIGTERM)
 
     def _kill_family(self, child: Child) -> None:
@@ -147,13 +147,13 @@ class Running:
         if child.exit:
             self._cpu_seconds = max(self._cpu_seconds, child.exit.cpu_seconds)
             self._peak_host_bytes = self._peak_host_bytes or child.exit.peak_bytes
-        for path in (self.brief.stop_file, f"{self.brief.stop_file}.signalled"):
+        for path in (self.context.stop_file, f"{self.context.stop_file}.signalled"):
             Path(path).unlink(missing_ok=True)
         try:
             # A command cannot say that it has finished. One that we signalled may exit with 0 halfway.
             if self.order.run.argv and status == 0 and not self._signalled and not self.progress().stopped:
-                log = Appender(self.brief.attempt.metrics)
-                log.append({"t": round(time.time() - self.brief.started, 4), "returned": {}}, durable=True)
+                log = Appender(self.context.attempt.metrics)
+                log.append({"t": round(time.time() - self.context.started, 4), "returned": {}}, durable=True)
                 log.close()
             kills = hardware.oom_kills()
             oom_kill = None if kills is None else kills != self._oom_kills[0]

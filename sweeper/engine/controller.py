@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 
 from sweeper.engine import pool as events
 from sweeper.engine.actor import packages_digest
-from sweeper.engine.code import Code
 from sweeper.engine.faults import Faults
 from sweeper.engine.ledger import HALT_AFTER, Ledger
 from sweeper.engine.messages import Ending, Look, Order
 from sweeper.engine.pool import Node, Pool, Seat
 from sweeper.errors import SweeperError
 from sweeper.model import Guide, Machine, Reason, Run, State, Sweep, Usage
+from sweeper.project.code_version import Code
 from sweeper.schedule.policy import Scheduler, Start, never_fits, threads
 from sweeper.store.journal import History
 from sweeper.store.jsonl import is_disk_full, write_json

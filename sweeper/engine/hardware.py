@@ -97,7 +97,7 @@ def has_apple_gpu() -> bool:
     return sys.platform == "darwin" and platform.machine() == "arm64"
 
 
-class Card:
+class Device:
     def __init__(self, gpu: str) -> None:
         self.id = gpu
         self._memory: tuple[int, int] | None = None  # total and free, when it last said

@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import sweeper
+from sweeper import programs
 from sweeper.engine.cluster import free_port
 from sweeper.engine.hardware import APPLE
 from sweeper.engine.messages import Order, Setup
 from sweeper.engine.warm import THREAD_VARIABLES
 from sweeper.model import CONFIG_FILE
-from sweeper.store.brief import Brief
+from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.placeholders import fill
 
 _SITE = Path(sweeper.__file__).parent / "trial" / "site"
@@ -33,11 +34,11 @@ def device(gpus: list[str]) -> str:
     return "cpu" if not gpus else "mps" if gpus == [APPLE] else "cuda"
 
 
-def environment(base: Mapping[str, str], order: Order, brief: Brief) -> dict[str, str]:
+def environment(base: Mapping[str, str], order: Order, context: AttemptContext) -> dict[str, str]:
     env = dict.fromkeys(THREAD_VARIABLES, str(order.threads)) | dict(base)
     port = str(free_port())
     env |= {
-        "CUDA_VISIBLE_DEVICES": ",".join(order.gpus) if brief.device == "cuda" else "",
+        "CUDA_VISIBLE_DEVICES": ",".join(order.gpus) if context.device == "cuda" else "",
         # Runs that share a machine must not meet at torch's default port. torchrun reads the PET_ names.
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": port,
@@ -45,14 +46,14 @@ def environment(base: Mapping[str, str], order: Order, brief: Brief) -> dict[str
         "PET_NPROC_PER_NODE": str(max(1, len(order.gpus))),
     }
     paths = [str(_SITE)] if order.run.argv else []
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, [*paths, brief.root, base.get("PYTHONPATH")]))
-    extra = fill(order.env | order.run.env, brief.run_dir, brief.root, brief.secrets, base)
-    return {**env, **extra, **brief.environment()}
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [*paths, context.root, base.get("PYTHONPATH")]))
+    extra = fill(order.env | order.run.env, context.run_dir, context.root, context.secrets, base)
+    return {**env, **extra, **context.environment()}
 
 
-def command_line(order: Order, brief: Brief, fork: bool) -> list[str] | None:
+def command_line(order: Order, context: AttemptContext, fork: bool) -> list[str] | None:
     if order.run.argv:
-        argv = [word.replace(CONFIG_FILE, str(brief.attempt.config)) for word in order.run.argv]
-        return list(fill(argv, brief.run_dir, brief.root, (), {}))
+        argv = [word.replace(CONFIG_FILE, str(context.attempt.config)) for word in order.run.argv]
+        return list(fill(argv, context.run_dir, context.root, (), {}))
     # Metal does not survive a fork.
-    return None if fork and brief.device != "mps" else [sys.executable, "-P", "-m", "sweeper.trial.child"]
+    return None if fork and context.device != "mps" else programs.command("attempt")

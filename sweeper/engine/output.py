@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from sweeper.engine.printed import Printed
+from sweeper.metrics.printed import Printed
 from sweeper.store.placeholders import Redactor
 
 _TAIL_BYTES = 16_384

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from sweeper.engine.hardware import Card
+from sweeper.engine.hardware import Device
 
 _WHERE = "https://pytorch.org/get-started/locally/"
 _DRIVER_FOR_CUDA = {11: 450, 12: 525, 13: 580}
@@ -16,7 +16,7 @@ class TorchBuild:
     architectures: str  # "sm_75 sm_80 compute_120"
 
 
-def unsupported(build: TorchBuild, card: Card, bf16: bool) -> str | None:
+def unsupported(build: TorchBuild, card: Device, bf16: bool) -> str | None:
     """What is wrong and how to mend it, or None."""
     torch, where = f"torch {build.version}", f"GPU {card.id} ({card.name})"
     if not build.cuda:

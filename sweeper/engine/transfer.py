@@ -17,9 +17,9 @@ import ray
 
 from sweeper.engine.cluster import without_ray
 from sweeper.errors import SweeperError
+from sweeper.project.scan import project_files
 from sweeper.store import checkpoints
 from sweeper.store.folder import Folder
-from sweeper.store.project import project_files
 
 _CHUNK_BYTES = 8 << 20
 _MOST_CODE_BYTES = 1 << 30

@@ -4,11 +4,12 @@ import json
 import os
 import socket
 import subprocess
-import sys
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+
+from sweeper import programs
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
@@ -70,7 +71,7 @@ class Server:
         with theirs:
             # In its own session, so that it is still there to clean up when Ray kills the actor's group.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "sweeper.trial.server", str(theirs.fileno()), *self._preload],
+                programs.command("fork-server", theirs.fileno(), *self._preload),
                 pass_fds=[theirs.fileno()],
                 env=self._env,
                 stdin=subprocess.DEVNULL,

@@ -110,11 +110,11 @@ def _card_use(results: Results) -> CardUse | None:
     for attempt in history.all_attempts():
         for gpu in attempt.gpus if attempt.gpu_use is not None and _seconds(attempt) else ():
             on_card[attempt.session, attempt.machine, gpu].append(attempt)
-    stays = {(name, stay.machine): stay for name, one in history.sessions.items() for stay in one.stays}
+    spans = {(name, span.machine): span for name, one in history.sessions.items() for span in one.spans}
     card_s = used_s = run_s = cpu_s = core_s = 0.0
     peak_bytes = card_bytes = most = 0
     for (session, machine, _), attempts in on_card.items():
-        if not (stay := stays.get((session, machine))) or not stay.gpus:
+        if not (span := spans.get((session, machine))) or not span.gpus:
             continue
         changes = sorted(
             (t, sign, sign * (one.gpu_use or 0.0), sign * one.peak_gpu_bytes)
@@ -125,16 +125,16 @@ def _card_use(results: Results) -> CardUse | None:
         for t, sign, use, size in changes:
             if sharing:
                 card_s, used_s = card_s + t - since, used_s + (t - since) * uses / sharing
-                core_s += (t - since) * stay.cores / len(stay.gpus)
+                core_s += (t - since) * span.cores / len(span.gpus)
             since, sharing, uses, held = t, sharing + sign, uses + use, held + size
             peak_bytes, most = max(peak_bytes, held), max(most, sharing)
         run_s += sum(map(_seconds, attempts))
         cpu_s += sum(one.cpu_seconds / len(one.gpus) for one in attempts)
-        card_bytes = min(card_bytes or stay.gpus[0].memory_bytes, stay.gpus[0].memory_bytes)
+        card_bytes = min(card_bytes or span.gpus[0].memory_bytes, span.gpus[0].memory_bytes)
     if card_s < _LEAST_GPU_S:
         return None
     per_gpu = results.settings["resources"]["per_gpu"]
-    capped = per_gpu == most and len(results.runs) > most * max(len(stay.gpus) for stay in stays.values())
+    capped = per_gpu == most and len(results.runs) > most * max(len(span.gpus) for span in spans.values())
     return CardUse(
         used_s / card_s,
         cpu_s / run_s,
@@ -149,15 +149,15 @@ def _tail(results: Results) -> str | None:
     session = results.history.session
     if not session or session.outcome != "finished":
         return None
-    stayed = [stay for stay in session.stays if not stay.left]
-    where = {(session.name, stay.machine) for stay in stayed}
+    stayed = [span for span in session.spans if not span.left]
+    where = {(session.name, span.machine) for span in stayed}
     attempts = [one for one in results.history.all_attempts() if (one.session, one.machine) in where]
     if not attempts:
         return None
     paid, on_cards = results.cost.bill > 0, any(one.gpus for one in attempts)
     began, last = min(one.started for one in attempts), max(attempts, key=_end)
     if on_cards:
-        by_card = {(stay.machine, gpu.id): began for stay in stayed for gpu in stay.gpus if paid}
+        by_card = {(span.machine, gpu.id): began for span in stayed for gpu in span.gpus if paid}
         by_card |= {(one.machine, gpu): _end(one) for one in sorted(attempts, key=_end) for gpu in one.gpus}
         ends = list(by_card.values())
     else:

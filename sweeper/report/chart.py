@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from sweeper.model import State
-from sweeper.report.curves import Array, Curves, drawable, mean_curve, thin
-from sweeper.report.ranking import Config, summarize
+from sweeper.report.leaderboard import Config, summarize
 from sweeper.report.scales import Scale, scale, shades, spans_decades
+from sweeper.report.series import Array, Curves, drawable, mean_curve, thin
 from sweeper.report.values import Key, distinct, is_number, key, plural, shorten, show, show_params
 from sweeper.report.view import View
 

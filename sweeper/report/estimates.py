@@ -25,9 +25,9 @@ def comparisons(results: Results) -> list[Comparison]:
     failed_in = {start_of[one.session] for one in results.history.all_attempts() if one.state is State.FAILED}
     for session in {start_of[name]: one for name, one in results.history.sessions.items()}.values():
         over = session.outcome is not None or not results.running or session is not results.history.session
-        if (lease := leases.get(session.lease or "")) and lease.offer.get("est_hours") and lease.start:
-            where, basis, now = lease.title, lease.offer["basis"], time.time()
-            hours, usd, over = lease.offer["est_hours"], lease.offer["est_usd"], bool(lease.released)
+        if (lease := leases.get(session.lease or "")) and lease.offer.est_hours and lease.start:
+            where, basis, now = lease.title, lease.offer.basis, time.time()
+            hours, usd, over = lease.offer.est_hours, lease.offer.est_usd or 0.0, bool(lease.released)
             took_s, cost = lease.end(now) - lease.start, lease.usd(now)
         elif hours := results.history.origin(session).est_hours:
             where, basis, took_s = "this machine", "measured", results.history.elapsed(session)

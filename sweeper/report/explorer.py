@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from sweeper.report.curves import Curves, thin
 from sweeper.report.plots import numbers
 from sweeper.report.scales import shades
+from sweeper.report.series import Curves, thin
 from sweeper.report.values import distinct, is_number, key, shorten, show, show_params
 from sweeper.report.view import View
 from sweeper.store.results import Results

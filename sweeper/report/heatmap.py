@@ -6,8 +6,8 @@ import numpy as np
 
 from sweeper.model import State
 from sweeper.report.chart import MAX_PANELS, other_axes, split, title
-from sweeper.report.curves import Array, Curves, MeanCurve, mean_curve
 from sweeper.report.scales import Scale, slotted
+from sweeper.report.series import Array, Curves, MeanCurve, mean_curve
 from sweeper.report.values import distinct
 from sweeper.report.view import View
 

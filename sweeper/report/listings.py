@@ -10,7 +10,7 @@ from typing import Any
 
 from sweeper.model import State
 from sweeper.report.environment import Environments
-from sweeper.report.ranking import Config, Ranking, final_value, metric_names, summarize
+from sweeper.report.leaderboard import Config, Ranking, final_value, metric_names, summarize
 from sweeper.report.values import is_number, shorten, show, show_number, show_params, show_usd
 from sweeper.store.cost import PICO, TITLES, Cost
 from sweeper.store.results import Results

@@ -4,7 +4,7 @@ from collections import Counter
 
 from sweeper.model import State
 from sweeper.report.environment import Environments
-from sweeper.report.ranking import Ranking, metric_names
+from sweeper.report.leaderboard import Ranking, metric_names
 from sweeper.report.values import plural
 from sweeper.store.results import Results
 

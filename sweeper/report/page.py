@@ -10,12 +10,12 @@ import jinja2
 
 from sweeper.report import advice, listings, plots
 from sweeper.report.chart import Chart
-from sweeper.report.curves import Curves
 from sweeper.report.environment import Environments
 from sweeper.report.estimates import comparisons
 from sweeper.report.explorer import explorer
 from sweeper.report.heatmap import HeatMap
 from sweeper.report.notices import notices, tally
+from sweeper.report.series import Curves
 from sweeper.report.timeline import timeline
 from sweeper.report.values import plural, shorten, show, show_number
 from sweeper.report.view import View

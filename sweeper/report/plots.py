@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from sweeper.report.chart import Chart, Line, Panel
-from sweeper.report.curves import Array
 from sweeper.report.heatmap import HeatMap
 from sweeper.report.scales import Scale, shades
+from sweeper.report.series import Array
 from sweeper.report.timeline import Timeline
 from sweeper.report.values import shorten, show, show_number
 

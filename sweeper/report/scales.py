@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib import colormaps, colors
 
-from sweeper.report.curves import Array
+from sweeper.report.series import Array
 from sweeper.report.values import Key, distinct, is_number, key, shorten, show
 
 # After Okabe and Ito: told apart by colour-blind readers too.

@@ -9,7 +9,7 @@ from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
 from sweeper.model import State
-from sweeper.report.curves import Curves, read_curves
+from sweeper.report.series import Curves, read_curves
 from sweeper.store.results import Results
 
 if TYPE_CHECKING:

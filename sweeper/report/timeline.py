@@ -73,14 +73,14 @@ def _devices(results: Results) -> dict[tuple[str, str, str], tuple[str, str]]:
     found = {}
     for session in results.history.sessions.values():
         hosts: dict[str, list[str]] = defaultdict(list)
-        for stay in session.stays:
-            machines = hosts[stay.host]
-            machines += [stay.machine] * (stay.machine not in machines)
-            twin = machines.index(stay.machine)
-            host = f"{stay.host} ({twin + 1})" if twin else stay.host
-            for gpu in stay.gpus:
-                found[session.name, stay.machine, gpu.id] = (f"{host} GPU {gpu.id}", gpu.card)
-            found[session.name, stay.machine, ""] = (host, f"{stay.cores:g} cores")
+        for span in session.spans:
+            machines = hosts[span.host]
+            machines += [span.machine] * (span.machine not in machines)
+            twin = machines.index(span.machine)
+            host = f"{span.host} ({twin + 1})" if twin else span.host
+            for gpu in span.gpus:
+                found[session.name, span.machine, gpu.id] = (f"{host} GPU {gpu.id}", gpu.card)
+            found[session.name, span.machine, ""] = (host, f"{span.cores:g} cores")
     return found
 
 

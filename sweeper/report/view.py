@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sweeper.errors import SweeperError
-from sweeper.report.ranking import Config, Ranking, configs, final_value, metric_names, ranked
+from sweeper.report.leaderboard import Config, Ranking, configs, final_value, metric_names, ranked
 from sweeper.report.values import Key, distinct, is_number, key
 from sweeper.store.results import Results
 

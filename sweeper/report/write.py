@@ -6,10 +6,10 @@ from pathlib import Path
 
 from sweeper.errors import SweeperError
 from sweeper.report import chart, drawing, page, tables
-from sweeper.report.curves import read_curves
 from sweeper.report.environment import read_environments
 from sweeper.report.heatmap import heat_map
 from sweeper.report.notices import footnote
+from sweeper.report.series import read_curves
 from sweeper.report.view import choose
 from sweeper.store.jsonl import swap_in
 from sweeper.store.results import Results

@@ -5,7 +5,7 @@ from heapq import heappop, heappush
 
 from sweeper.schedule.attempt import Attempt
 from sweeper.schedule.forecast import Time
-from sweeper.schedule.places import Card
+from sweeper.schedule.places import SharedGpu
 from sweeper.schedule.waiting import Job, Waiting
 
 WORTH_S = 60.0  # a smaller gain does not pay for a checkpoint and a restart
@@ -38,16 +38,16 @@ class Outlook:
         self._latest = max(spread * _UNEVEN, longest)
         self._next_ending = min((left.alone_s for left, _ in lefts), default=0.0)
 
-    def load(self, card: Card) -> float:
+    def load(self, card: SharedGpu) -> float:
         return sum(left.load if (left := self._left.get(a, a.job.time)) else 1.0 for a in card.attempts)
 
-    def slowdown(self, card: Card, job: Job) -> float:
+    def slowdown(self, card: SharedGpu, job: Job) -> float:
         return max(self.load(card) + (job.time.load if job.time else 1.0), 1.0)
 
-    def ends_in_time(self, job: Job, card: Card | None = None) -> bool:
+    def ends_in_time(self, job: Job, card: SharedGpu | None = None) -> bool:
         return not job.time or job.time.alone_s * (self.slowdown(card, job) if card else 1) <= self.money_s
 
-    def stretches(self, card: Card, job: Job) -> bool:
+    def stretches(self, card: SharedGpu, job: Job) -> bool:
         """Would `job` make a run on this card end after the sweep otherwise could, or after the money?"""
         if self.horizon is None or job.time is None:
             return False
@@ -61,7 +61,7 @@ class Outlook:
                     return True
         return False
 
-    def urgent(self, job: Job, cards: Sequence[Card]) -> bool:
+    def urgent(self, job: Job, cards: Sequence[SharedGpu]) -> bool:
         """Waiting any longer for a place of its own, the run would be the one that ends the sweep."""
         if self.horizon is None or job.time is None or job.time.alone_s < WORTH_S or not cards:
             return False
@@ -72,7 +72,7 @@ class Outlook:
         left = self._left.get(attempt)
         return bool(left and self.horizon and left.alone_s / (attempt.pace or 1.0) * _SLACK**2 < self.horizon)
 
-    def in_the_way(self, card: Card) -> Sequence[Attempt]:
+    def in_the_way(self, card: SharedGpu) -> Sequence[Attempt]:
         """The runs that share a card with one which, at its present speed, will end the sweep late."""
         if self.horizon is None or len(card.attempts) < 2 or not card.sharing.timed:
             return ()

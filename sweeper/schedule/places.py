@@ -29,7 +29,7 @@ class Crowd:
         return max([count, *(held for held, at in self._left_at.items() if at > since)])
 
 
-class Card:
+class SharedGpu:
     def __init__(self, host: "Host", gpu: Gpu) -> None:
         self.host, self.gpu = host, gpu
         self.sharing = Sharing(host.probes)
@@ -106,18 +106,18 @@ class Host:
         self.machine, self.probes = machine, probes
         self.attempts: list[Attempt] = []
         self.crowd = Crowd()
-        self.cards: list[Card] = []  # those in the last reading
-        self._cards: dict[str, Card] = {}
+        self.cards: list[SharedGpu] = []  # those in the last reading
+        self._cards: dict[str, SharedGpu] = {}
 
     def read(self, now: float, machine: Machine) -> None:
         self.machine = machine
         for gpu in machine.gpus:
             if gpu.id not in self._cards:
-                self._cards[gpu.id] = Card(self, gpu)
+                self._cards[gpu.id] = SharedGpu(self, gpu)
             self._cards[gpu.id].read(now, gpu)
         self.cards = [self._cards[gpu.id] for gpu in machine.gpus]
 
-    def cards_of(self, attempt: Attempt) -> list[Card]:
+    def cards_of(self, attempt: Attempt) -> list[SharedGpu]:
         return [self._cards[gpu] for gpu in attempt.gpus]
 
     def admits(self, job: Job, measured: bool) -> bool:
@@ -140,7 +140,7 @@ class Host:
         # The headroom is a share of what we could have, so a machine that others have nearly filled is usable.
         return to_come + need + (1 - HEADROOM) * (ours + need) <= self.machine.available_bytes
 
-    def has_cores(self, now: float, job: Job, card: Card) -> bool:
+    def has_cores(self, now: float, job: Job, card: SharedGpu) -> bool:
         """Cards that are still finding their limit keep their even part of the cores."""
         even = self.machine.cores / len(self.cards)
         kept = sum(

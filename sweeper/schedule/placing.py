@@ -6,7 +6,7 @@ from typing import Literal
 
 from sweeper.model import GIB
 from sweeper.schedule.outlook import Outlook
-from sweeper.schedule.places import Card, Host
+from sweeper.schedule.places import Host, SharedGpu
 from sweeper.schedule.sharing import MOST
 from sweeper.schedule.waiting import Job
 
@@ -16,7 +16,7 @@ PerGpu = int | Literal["auto"]
 @dataclass(frozen=True)
 class Spot:
     host: Host
-    cards: tuple[Card, ...]
+    cards: tuple[SharedGpu, ...]
 
 
 class Placing:
@@ -26,7 +26,7 @@ class Placing:
         self._now, self._hosts, self._per_gpu, self._outlook = now, hosts, per_gpu, outlook
         self._auto = per_gpu == "auto"
         self.blocked: Job | None = None
-        self._held: Sequence[Card] = ()
+        self._held: Sequence[SharedGpu] = ()
         self._held_host: Host | None = None
 
     def find(self, job: Job, only_empty: bool = False) -> Spot | None:
@@ -63,7 +63,7 @@ class Placing:
                 if card not in self._held and (card.attempts or card.has_memory(job, self._auto))
             ]
             if len(cards) >= job.cards:
-                choices.append(sorted(cards, key=Card.drained_in)[: job.cards])
+                choices.append(sorted(cards, key=SharedGpu.drained_in)[: job.cards])
         if not choices:
             return None
         cards = min(choices, key=lambda cards: cards[-1].drained_in())
@@ -87,17 +87,17 @@ class Placing:
             card = min(fitting, key=self._fullness)
             return Spot(card.host, (card,))
         if self.blocked is None and (busy := [card for card in cards if card.attempts]):
-            self.blocked, self._held = job, [min(busy, key=Card.drained_in)]
+            self.blocked, self._held = job, [min(busy, key=SharedGpu.drained_in)]
         return None
 
-    def _fullness(self, card: Card) -> tuple[float, int, int]:
+    def _fullness(self, card: SharedGpu) -> tuple[float, int, int]:
         return (
             self._outlook.load(card) if self._auto else 0,
             len(card.attempts),
             int(card.foreign_bytes // GIB),
         )
 
-    def _wants(self, card: Card, job: Job, urgent: bool) -> bool:
+    def _wants(self, card: SharedGpu, job: Job, urgent: bool) -> bool:
         """Memory aside, should this card take the run?"""
         attempts, outlook = card.attempts, self._outlook
         if not attempts:

@@ -9,7 +9,7 @@ from sweeper.schedule.attempt import Attempt
 from sweeper.schedule.demands import never_fits, threads
 from sweeper.schedule.knowledge import Knowledge
 from sweeper.schedule.outlook import WORTH_S, Outlook
-from sweeper.schedule.places import Card, Host
+from sweeper.schedule.places import Host, SharedGpu
 from sweeper.schedule.placing import PerGpu, Placing, Spot
 from sweeper.schedule.sharing import SATURATED, Probes
 from sweeper.schedule.waiting import Job, Waiting
@@ -130,7 +130,7 @@ class Scheduler:
             card.sharing.join(now, attempt)
         return Start(job.run.id, attempt.machine, gpus)
 
-    def _pause(self, cards: list[Card], useless: list[Attempt], outlook: Outlook) -> list[str]:
+    def _pause(self, cards: list[SharedGpu], useless: list[Attempt], outlook: Outlook) -> list[str]:
         def movable(attempt: Attempt) -> bool:
             left = attempt.left()
             long = left is not None and left.alone_s > WORTH_S
@@ -166,11 +166,11 @@ class Scheduler:
             attempt.observe(now, usage, attempt.stepped, 1)
         self._knowledge.watch(attempt)
 
-    def _cards(self, attempt: Attempt) -> list[Card]:
+    def _cards(self, attempt: Attempt) -> list[SharedGpu]:
         return self._hosts[attempt.machine].cards_of(attempt)
 
     def _company(self, attempt: Attempt, host: bool) -> int:
-        places: Sequence[Host | Card] = [self._hosts[attempt.machine]] if host else self._cards(attempt)
+        places: Sequence[Host | SharedGpu] = [self._hosts[attempt.machine]] if host else self._cards(attempt)
         return max((p.crowd.around(self._now, attempt, len(p.attempts)) for p in places), default=1)
 
     def crowded(self, run_id: str, host: bool) -> bool:

@@ -169,17 +169,17 @@ class Sharing:
 
     def _raise(self, now: float) -> None:
         count, use = len(self.attempts), self.use
-        brief = now < self._brief_until
-        if not self.timed and now - self._calm_at < (_STALE_S + self._brief_s if brief else _PATIENCE_S):
+        context = now < self._brief_until
+        if not self.timed and now - self._calm_at < (_STALE_S + self._brief_s if context else _PATIENCE_S):
             return
         stepping = any(attempt.usage.step is not None for attempt in self.attempts)
         if use is not None and use < SATURATED:
             wanted = min(math.ceil(count / max(use, _IDLE)), 2 * count)
-            if use <= _IDLE and not (brief or self.steady):
+            if use <= _IDLE and not (context or self.steady):
                 wanted = min(wanted, BLIND)  # they may all be loading their data still
         elif self.timed and (use is None or self._probes.left > 0):
             wanted = count + 1
-        elif use is None and (brief or not stepping):
+        elif use is None and (context or not stepping):
             wanted = min(2 * count, BLIND)
         else:
             return

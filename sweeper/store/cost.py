@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from sweeper.model import State
-from sweeper.store.journal import Attempt, History, Session, Stay
+from sweeper.store.journal import Attempt, History, MachineSpan, Session
 from sweeper.store.leases import Lease
 
 PICO = 10**12
@@ -71,13 +71,13 @@ def cost(history: History, leases: Sequence[Lease] = ()) -> Cost:
     bills = {lease.id: _bill(lease, now) for lease in leases}
     used: dict[str, list[Period]] = defaultdict(list)
     for session in history.sessions.values():
-        for stay in session.stays or [_never_joined(session)]:
-            start, end = stay.joined, stay.left or session.last_seen
+        for span in session.spans or [_never_joined(session)]:
+            start, end = span.joined, span.left or session.last_seen
             if bill := bills.get(session.lease or ""):
                 start, end = max(start, bill.start), min(end, bill.end)
             period = Period(start, max(start, end), session.usd_per_hour)
             (used[session.lease] if bill and session.lease else result.periods).append(period)
-            _split(result, period, stay, placed[session.name, stay.machine])
+            _split(result, period, span, placed[session.name, span.machine])
     for lease in leases:
         _add_the_rest(result, lease, bills[lease.id], used[lease.id])
     return result
@@ -103,13 +103,13 @@ def _add_the_rest(result: Cost, lease: Lease, bill: Period, used: list[Period]) 
         result.lines[TRAFFIC] = result.lines.get(TRAFFIC, 0) + traffic.billed_by(traffic.end)
 
 
-def _never_joined(session: Session) -> Stay:
-    return Stay("", "", 0, 0, [], session.started)
+def _never_joined(session: Session) -> MachineSpan:
+    return MachineSpan("", "", 0, 0, [], session.started)
 
 
-def _split(result: Cost, period: Period, stay: Stay, attempts: list[tuple[Attempt, float]]) -> None:
-    ready = min(stay.ready or period.end, period.end)
-    devices: list[str | None] = [gpu.id for gpu in stay.gpus] or [None]
+def _split(result: Cost, period: Period, span: MachineSpan, attempts: list[tuple[Attempt, float]]) -> None:
+    ready = min(span.ready or period.end, period.end)
+    devices: list[str | None] = [gpu.id for gpu in span.gpus] or [None]
     for index, device in enumerate(devices):
         here = [pair for pair in attempts if device is None or device in pair[0].gpus]
         for start, end, sharers in _stretches(period, ready, here):

@@ -39,7 +39,7 @@ class Attempt:
 
 
 @dataclass
-class Stay:
+class MachineSpan:
     """One machine's time in one session."""
 
     machine: str
@@ -61,7 +61,7 @@ class Session:
     lease: str | None = None  # set on a rented machine
     cloud: str | None = None
     continues: str | None = None  # after a restart: the session that the user's command began
-    stays: list[Stay] = field(default_factory=list)
+    spans: list[MachineSpan] = field(default_factory=list)
     outcome: str | None = None  # docs/folder.md lists them; None if killed
     message: str = ""
     live: Record = field(default_factory=dict)  # the newest heartbeat of an unfinished session
@@ -145,14 +145,14 @@ class History:
         session.last_seen = max(session.last_seen, t)
         if kind == "machine":
             gpus = [Gpu(**gpu) for gpu in event.pop("gpus")]
-            session.stays.append(Stay(gpus=gpus, **event))
+            session.spans.append(MachineSpan(gpus=gpus, **event))
         elif kind == "gpu":
-            stay = next(stay for stay in reversed(session.stays) if stay.machine == event["machine"])
-            stay.gpus.append(Gpu(**event["gpu"]))
+            span = next(span for span in reversed(session.spans) if span.machine == event["machine"])
+            span.gpus.append(Gpu(**event["gpu"]))
         elif kind in ("ready", "left"):
-            for stay in session.stays:
-                if stay.machine == event["machine"] and stay.left is None:
-                    setattr(stay, kind, t)
+            for span in session.spans:
+                if span.machine == event["machine"] and span.left is None:
+                    setattr(span, kind, t)
         elif kind == "attempt":
             self.attempts.setdefault(event["run_id"], []).append(Attempt(session=name, started=t, **event))
         elif kind == "end":

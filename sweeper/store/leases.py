@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from sweeper.store import jsonl
+from sweeper.offer import Offer
+from sweeper.store import jsonl, schema
 from sweeper.store.folder import Folder
 
 LAPTOP, WANDB = "laptop", "wandb"  # the places for results that are not buckets
@@ -24,7 +25,7 @@ class Lease:
     id: str  # also the cluster's name at the provider
     folder: Folder
     ordered: float
-    offer: dict[str, Any]
+    offer: Offer
     limit: float  # when the money would be spent
     boot_by: float
     setup_s: float
@@ -49,7 +50,7 @@ class Lease:
 
     @property
     def usd_per_hour(self) -> float:
-        return float(self.offer["usd_per_hour"])
+        return self.offer.usd_per_hour
 
     @property
     def start(self) -> float | None:
@@ -74,8 +75,8 @@ class Lease:
 
     @property
     def traffic_usd(self) -> float:
-        downloads_usd = float(self.offer.get("usd_to_start", 0.0)) if self.start else 0.0
-        return downloads_usd + self.bytes_out / 1e9 * float(self.offer["usd_per_gb_out"])
+        downloads_usd = self.offer.usd_to_start if self.start else 0.0
+        return downloads_usd + self.bytes_out / 1e9 * self.offer.usd_per_gb_out
 
     def usd(self, now: float) -> float:
         hours = max(0.0, self.end(now) - self.start) / 3600 if self.start else 0.0
@@ -97,9 +98,9 @@ class Lease:
     @property
     def title(self) -> str:
         offer = self.offer
-        one = f"{offer['gpus']}×{offer['card']}" if offer["card"] else offer["instance"]
-        shape = one if offer["machines"] == 1 else f"{offer['machines']} × {one}"
-        return f"{shape}{' (spot)' if offer['spot'] else ''} on {offer['cloud']} in {offer['region']}"
+        one = f"{offer.gpus}×{offer.card}" if offer.card else offer.instance
+        shape = one if offer.machines == 1 else f"{offer.machines} × {one}"
+        return f"{shape}{' (spot)' if offer.spot else ''} on {offer.cloud} in {offer.region}"
 
 
 def user_dir() -> Path:
@@ -191,7 +192,7 @@ def _read(lease_id: str, folder: Folder | None) -> Lease | None:
     events = jsonl.read(_master(lease_id)) or (jsonl.read(folder.lease(lease_id)) if folder else [])
     if not events or events[0].get("event") != "ordered":
         return None
-    first = events[0]
+    first: jsonl.Record = events[0] | {"offer": schema.offer_from(events[0]["offer"])}
     terms = ("offer", "limit", "boot_by", "setup_s", "results", "checkpoints_every_s")
     lease = Lease(
         lease_id, folder or Folder(Path(first["folder"])), first["t"], *(first[key] for key in terms)

@@ -12,7 +12,7 @@ import wandb
 
 from sweeper.store import grids
 from sweeper.store.folder import Folder
-from sweeper.tracking import server, stream
+from sweeper.tracking import open_run, server
 from sweeper.tracking.account import Place, shortened
 
 _TYPE = "sweeper-results"
@@ -34,7 +34,7 @@ class Shelf:
         for inside, path in files.items():
             artifact.add_file(path, inside, skip_cache=True)  # copies it first: a log may still be growing
         name = shortened(f"{self._place.group} {_CARRIER}")
-        run = stream.start(
+        run = open_run.start(
             self._folder, self._place, _CARRIER, online=True, live=False, name=name, job_type=_CARRIER
         )
         version = run.log_artifact(artifact).wait().version

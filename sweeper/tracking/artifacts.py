@@ -6,12 +6,12 @@ A failure raises `Unfinished`, or `SweeperError` if the key is missing or refuse
 
 import json
 import subprocess
-import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from sweeper import programs
 from sweeper.errors import SweeperError, Unfinished
 from sweeper.store.folder import Folder
 from sweeper.tracking import account
@@ -59,7 +59,7 @@ def _call(folder: Folder, timeout_s: float, action: str, **arguments: object) ->
     with tempfile.TemporaryDirectory(prefix="sweeper-wandb-", ignore_cleanup_errors=True) as scratch:
         try:
             output = subprocess.run(
-                [sys.executable, "-P", "-m", "sweeper.tracking.artifact_worker"],
+                programs.command("wandb-artifact"),
                 input=json.dumps(request).encode(),
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,

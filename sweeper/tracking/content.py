@@ -84,7 +84,7 @@ def facts(results: Results, run: RunResult) -> dict[str, Any]:
     """What the run cost, and where and how it ran."""
     last = run.attempts[-1]
     session = results.history.sessions[last.session]
-    gpus = [gpu for stay in session.stays if stay.machine == last.machine for gpu in stay.gpus]
+    gpus = [gpu for span in session.spans if span.machine == last.machine for gpu in span.gpus]
     spans = [
         (
             max(

@@ -9,7 +9,7 @@ from urllib.parse import quote
 import wandb
 
 from sweeper.store.results import Results
-from sweeper.tracking import content, server, stream
+from sweeper.tracking import content, open_run, server
 from sweeper.tracking.account import Place, log_error, run_name, shortened
 
 SUMMARY = "summary"  # stands where a run's id would
@@ -25,7 +25,7 @@ def stamp(results: Results) -> str:
 
 def write_summary(results: Results, place: Place, online: bool) -> None:
     name = shortened(f"{results.name} summary")
-    client = stream.start(results.folder, place, SUMMARY, online, live=False, name=name, job_type=SUMMARY)
+    client = open_run.start(results.folder, place, SUMMARY, online, live=False, name=name, job_type=SUMMARY)
     try:
         client.define_metric("sweep/spent_usd", step_metric="sweep/hours")
         for second, usd in _spending(results):

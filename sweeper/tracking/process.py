@@ -8,7 +8,6 @@ import json
 import queue
 import shutil
 import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -18,6 +17,7 @@ from pathlib import Path
 from shlex import quote
 from typing import IO, Any
 
+from sweeper import programs
 from sweeper.errors import SweeperError, Unfinished
 from sweeper.store import grids
 from sweeper.store.folder import SWEEPS, Folder
@@ -74,14 +74,7 @@ class Following:
         self._folder.wandb.mkdir(exist_ok=True)
         with open(self._folder.wandb / "follower.log", "ab") as log:
             self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "sweeper.tracking.follower",
-                    self._mode,
-                    self._folder.path.absolute(),
-                ],
+                programs.command("wandb-follower", self._mode, self._folder.path.absolute()),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

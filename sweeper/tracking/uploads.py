@@ -11,8 +11,8 @@ from sweeper.store import jsonl
 from sweeper.store.folder import Folder
 from sweeper.store.results import Results, RunResult
 from sweeper.tracking import account, content, overview, server
+from sweeper.tracking.open_run import Stream
 from sweeper.tracking.server import Deleted, Held, Trouble
-from sweeper.tracking.stream import Stream
 
 _CLOSING_AT_ONCE = 6  # W&B limits requests by project
 # The server may take a moment to count the rows that it was sent, and longer to show their summary.

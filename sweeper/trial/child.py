@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from sweeper.store.brief import Brief
+from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.placeholders import fill
 from sweeper.trial import entry, wandb_bridge
 from sweeper.trial.loop import Stopped
@@ -19,27 +19,27 @@ from sweeper.trial.recorder import Recorder, current
 
 def main() -> int:
     recorder = current()
-    brief = recorder.brief
-    assert brief and brief.entry, "only the engine starts this"
+    context = recorder.context
+    assert context and context.entry, "only the engine starts this"
     faulthandler.enable()
-    sys.path.insert(0, brief.root)
-    sys.argv = [brief.entry]
+    sys.path.insert(0, context.root)
+    sys.argv = [context.entry]
     pid = os.getpid()
     try:
-        stored = json.loads(brief.attempt.config.read_text())
-        config = fill(stored, brief.run_dir, brief.root, brief.secrets, os.environ)
-        if brief.prepare:
-            entry.find(brief.entry, brief.root)([entry.as_dictconfig(one) for one in config])
+        stored = json.loads(context.attempt.config.read_text())
+        config = fill(stored, context.run_dir, context.root, context.secrets, os.environ)
+        if context.prepare:
+            entry.find(context.entry, context.root)([entry.as_dictconfig(one) for one in config])
             result = None
         else:
             wandb_bridge.install()
-            result = entry.call(brief.entry, config, brief.root)
+            result = entry.call(context.entry, config, context.root)
         with suppress(RuntimeError):
             recorder.report_gpu()
-        if _cut_short(brief):
+        if _cut_short(context):
             recorder.write(stopped=True)
         elif os.getpid() == pid and not recorder.stopped:
-            recorder.write(durable=True, returned=_final_metrics(result, recorder, brief))
+            recorder.write(durable=True, returned=_final_metrics(result, recorder, context))
     except Stopped as stopped:
         return int(stopped.code or 0)
     except BaseException as error:
@@ -53,17 +53,18 @@ def main() -> int:
     return 0
 
 
-def _cut_short(brief: Brief) -> bool:
+def _cut_short(context: AttemptContext) -> bool:
     """Code that catches SIGTERM may return early, and that is not a finished run."""
     return (
-        os.path.exists(f"{brief.stop_file}.signalled") and signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
+        os.path.exists(f"{context.stop_file}.signalled")
+        and signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
     )
 
 
-def _final_metrics(result: Any, recorder: Recorder, brief: Brief) -> dict[str, Any]:
+def _final_metrics(result: Any, recorder: Recorder, context: AttemptContext) -> dict[str, Any]:
     if not isinstance(result, Mapping):
         # Under the sweep's metric, unless the run logs that itself: the number may be something else.
-        name = brief.metric if brief.metric and brief.metric not in recorder.latest else "result"
+        name = context.metric if context.metric and context.metric not in recorder.latest else "result"
         result = {name: result} if hasattr(result, "__float__") else {}
     final: dict[str, Any] = {}
     for key, value in result.items():

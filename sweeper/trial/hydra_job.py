@@ -12,7 +12,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import setup_globals
 from omegaconf import DictConfig, OmegaConf
 
-from sweeper.store.brief import Brief
+from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.placeholders import Redactor
 
 _FORMAT = "[%(asctime)s][%(name)s][%(levelname)s] - %(message)s"
@@ -22,9 +22,9 @@ class _Redacting(logging.Formatter):
     """The engine redacts a run's output, but this file goes straight into the sweep folder."""
 
     def format(self, record: logging.LogRecord) -> str:
-        brief = Brief.received()
+        context = AttemptContext.received()
         # Made for each record, because the project may load its .env after logging is set up.
-        return Redactor(brief.secrets if brief else [], os.environ).text(super().format(record))
+        return Redactor(context.secrets if context else [], os.environ).text(super().format(record))
 
 
 def start(told: str, cfg: DictConfig, function: Callable[..., object], root: str) -> None:

@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any
 
 from sweeper.store import checkpoints
-from sweeper.store.brief import Brief
+from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.jsonl import swap_in
 from sweeper.trial import state as states
 from sweeper.trial.recorder import Recorder, current, distributed, rank
@@ -39,19 +39,19 @@ def steps(n: Any, state: dict[str, Any]) -> Iterator[int]:
         raise TypeError(f"steps() needs a whole number of steps, not {n!r}.")
     states.check(state)
     recorder = current()
-    if recorder.brief is None:
+    if recorder.context is None:
         return iter(range(int(n)))
-    return _steps(int(n), state, recorder, recorder.brief)
+    return _steps(int(n), state, recorder, recorder.context)
 
 
-def _steps(n: int, state: dict[str, Any], recorder: Recorder, brief: Brief) -> Iterator[int]:
+def _steps(n: int, state: dict[str, Any], recorder: Recorder, context: AttemptContext) -> Iterator[int]:
     if recorder.loop_step is not None:
         raise RuntimeError(
             "steps() cannot be nested. Use it for the outer loop, and range() for the inner one."
         )
     if state and _loops.saved:
         print("sweeper: only a run's first steps() loop with state has checkpoints.", file=sys.stderr)
-    saver = _Saver(state, recorder, brief) if state and not _loops.saved else None
+    saver = _Saver(state, recorder, context) if state and not _loops.saved else None
     _loops.saved |= saver is not None
     base, end = _loops.base, _loops.base + n
     first = (saver.resume(before=end) if saver else None) or base
@@ -62,7 +62,9 @@ def _steps(n: int, state: dict[str, Any], recorder: Recorder, brief: Brief) -> I
             recorder.loop_step, _loops.base = step, step + 1
             yield step - base
             now = time.monotonic()
-            stop, due = _agreed((os.path.exists(brief.stop_file), now - saved_at >= brief.checkpoint_every_s))
+            stop, due = _agreed(
+                (os.path.exists(context.stop_file), now - saved_at >= context.checkpoint_every_s)
+            )
             last = step + 1 == end
             if stop or due or last or step == first or now - shown_at >= _PROGRESS_EVERY_S:
                 recorder.write(finished=step + 1)
@@ -102,11 +104,11 @@ def _side_group(world: object) -> Any:
 class _Saver:
     """Copies the state between steps, and writes it while the next steps run."""
 
-    def __init__(self, state: dict[str, Any], recorder: Recorder, brief: Brief) -> None:
-        self._state, self._recorder, self._brief = state, recorder, brief
+    def __init__(self, state: dict[str, Any], recorder: Recorder, context: AttemptContext) -> None:
+        self._state, self._recorder, self._brief = state, recorder, context
         self._layouts = {name: states.layout(thing) for name, thing in state.items()}
         self._writing: Future[None] | None = None
-        self._kept = checkpoints.committed(brief.lineage)
+        self._kept = checkpoints.committed(context.lineage)
 
     def resume(self, before: int) -> int | None:
         for checkpoint in list(self._kept):

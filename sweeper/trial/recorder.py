@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from sweeper.store.brief import Brief
+from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.jsonl import Appender
 from sweeper.store.placeholders import Redactor
 
@@ -19,18 +19,18 @@ _MOST_ELEMENTS = 10_000  # in one value; the latest of each is in every heartbea
 
 
 class Recorder:
-    def __init__(self, brief: Brief | None) -> None:
-        self.brief = brief
+    def __init__(self, context: AttemptContext | None) -> None:
+        self.context = context
         self.latest: dict[str, Any] = {}
         self.loop_step: int | None = None  # set while inside `steps`
         self.next_step = 0
         self.stopped = False  # `steps` has broken off on request, whether or not the run let that end it
-        self._log = Appender(brief.attempt.metrics) if brief else None
-        self._redactor = Redactor(brief.secrets if brief else (), os.environ)
+        self._log = Appender(context.attempt.metrics) if context else None
+        self._redactor = Redactor(context.secrets if context else (), os.environ)
         # A folder of its own, or a script that resumes from run_dir() would pick up another launch's files.
         alone = Path("outputs", time.strftime("%Y-%m-%d_%H-%M-%S") + f"_{os.getpid()}")
         self._run_dir = Path(os.environ.get("SWEEPER_RUN_DIR") or alone).absolute()
-        if brief and brief.device == "cuda":
+        if context and context.device == "cuda":
             threading.Thread(target=self._watch_gpu, daemon=True).start()
 
     def run_dir(self) -> Path:
@@ -50,11 +50,11 @@ class Recorder:
         return row
 
     def write(self, durable: bool = False, **line: Any) -> None:
-        if self.brief and self._log and rank() == 0:
+        if self.context and self._log and rank() == 0:
             self._log.append({"t": self.now(), **line}, durable)
 
     def now(self) -> float:
-        return round(time.time() - self.brief.started, 4) if self.brief else 0.0
+        return round(time.time() - self.context.started, 4) if self.context else 0.0
 
     @property
     def offset(self) -> int:
@@ -86,7 +86,7 @@ class Recorder:
 
 @cache
 def current() -> Recorder:
-    return Recorder(Brief.received())
+    return Recorder(AttemptContext.received())
 
 
 def distributed() -> Any:

@@ -24,7 +24,7 @@ from wandb.sdk.wandb_helper import parse_config
 from wandb.sdk.wandb_summary import Summary
 from wandb.util import json_dumps_safer_history
 
-from sweeper.store.brief import Brief
+from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.jsonl import Appender
 from sweeper.store.placeholders import Redactor, fill
 from sweeper.trial.recorder import current, rank
@@ -46,15 +46,15 @@ _FROM_SERVER = _BEFORE_INIT["restore"]
 class _Attempt:
     """What the script's runs share, should it start several."""
 
-    def __init__(self, brief: Brief) -> None:
-        self.brief, self.recorder = brief, current()
-        self.steps = Steps(self.recorder, brief)
-        stored = json.loads(brief.attempt.config.read_text())
-        self.config = fill(stored, brief.run_dir, brief.root, brief.secrets, os.environ)
+    def __init__(self, context: AttemptContext) -> None:
+        self.context, self.recorder = context, current()
+        self.steps = Steps(self.recorder, context)
+        stored = json.loads(context.attempt.config.read_text())
+        self.config = fill(stored, context.run_dir, context.root, context.secrets, os.environ)
         self.media: dict[str, Any] = {}
         self.run: AttemptRun | None = None
-        self._notes = Appender(brief.attempt.wandb)
-        self._redactor = Redactor(brief.secrets, os.environ)
+        self._notes = Appender(context.attempt.wandb)
+        self._redactor = Redactor(context.secrets, os.environ)
 
     def note(self, **line: Any) -> None:
         if rank() == 0:
@@ -63,16 +63,16 @@ class _Attempt:
 
 @cache
 def _attempt() -> _Attempt:
-    brief = Brief.received()
-    assert brief, "the bridge is installed only in an attempt"
-    return _Attempt(brief)
+    context = AttemptContext.received()
+    assert context, "the bridge is installed only in an attempt"
+    return _Attempt(context)
 
 
 def init(*_: Any, config: Any = None, **asked: Any) -> "AttemptRun":
     """The sweep decides id, name, project and mode. The script's config supplies defaults."""
     attempt = _attempt()
     if attempt.run is None:
-        kept = [*Path(attempt.brief.run_dir).rglob("*"), *attempt.brief.attempt.script_files.glob("*")]
+        kept = [*Path(attempt.context.run_dir).rglob("*"), *attempt.context.attempt.script_files.glob("*")]
         # Without a file to resume from, even a script that allows resuming starts over.
         resumed = (
             bool(asked.get("resume")) and any(path.is_file() for path in kept) and attempt.steps.carry_on()
@@ -93,7 +93,7 @@ class AttemptRun(ClientRun):  # type: ignore[misc]
     def __init__(self, attempt: _Attempt, resumed: bool) -> None:
         self._attempt, self._is_finished = attempt, False
         self._noted: dict[str, str] = {}
-        self._files = attempt.brief.attempt.script_files
+        self._files = attempt.context.attempt.script_files
         self._files.mkdir(parents=True, exist_ok=True)
         variables = {"run_id": "RUN_ID", "run_group": "RUN_GROUP", "run_name": "NAME", "project": "PROJECT"}
         given: dict[str, Any] = {key: os.environ.get(f"WANDB_{name}") for key, name in variables.items()}
@@ -201,7 +201,7 @@ class AttemptRun(ClientRun):  # type: ignore[misc]
         if artifact.type != "run_table" and rank() == 0:  # a table is kept as media
             folder = os.urandom(4).hex()
             for inside, source in files.items():
-                target = self._attempt.brief.attempt.script_artifacts / folder / inside
+                target = self._attempt.context.attempt.script_artifacts / folder / inside
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(source, target)
             about = {key: getattr(artifact, key) for key in ("name", "type", "description", "metadata")}

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sweeper.store import jsonl
-from sweeper.store.brief import Brief
+from sweeper.store.attempt_context import AttemptContext
 from sweeper.trial.recorder import Recorder
 
 # Lightning and Transformers give no `step=`. They log their step as a value and chart against that.
@@ -15,8 +15,8 @@ _STEP_KEYS = ("trainer/global_step", "train/global_step")
 
 
 class Steps:
-    def __init__(self, recorder: Recorder, brief: Brief) -> None:
-        self._recorder, self._brief = recorder, brief
+    def __init__(self, recorder: Recorder, context: AttemptContext) -> None:
+        self._recorder, self._brief = recorder, context
         self._base = 0  # where the script's step 0 lies
         self._open: int | None = None  # a row that later calls still add to
         self._may_resume, self._told = True, False

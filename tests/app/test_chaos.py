@@ -25,12 +25,12 @@ def expected(seed):
 
 def strike(project, command, victim, chance):
     """True if the blow ends the command."""
-    forks = project.processes("sweeper.trial.server")
+    forks = project.processes("fork-server")
     depth = {one: sum(parent in forks for parent in one.parents()) for one in forks}
     targets = {
         "command": [psutil.Process(command.pid)],
         "interrupt": [psutil.Process(command.pid)],
-        "controller": project.processes("sweeper.app.controller"),
+        "controller": project.processes("sweeper.programs controller"),
         "actor": project.actors(),
         "server": [one for one in forks if depth[one] == 1],
         "run": [one for one in forks if depth[one] == 2],

@@ -96,13 +96,13 @@ def test_a_lost_machines_run_resumes_on_one_that_joins_and_cannot_be_overwritten
         command = project.start("run", "s.yaml", "--address", nodes.address)
         project.wait_until(saved_at_home)
         nodes.signal("first", signal.SIGSTOP)
-        project.wait_until(lambda results: results.history.session.stays[0].left)
+        project.wait_until(lambda results: results.history.session.spans[0].left)
         nodes.start("second")
         project.wait_until(lambda results: any(run.state == "done" for run in results.runs))
         nodes.signal("first", signal.SIGCONT)
         output = command.communicate()[0]
         assert command.returncode == 0, output
-        wait_for(lambda: not project.processes("sweeper.trial.server"))
+        wait_for(lambda: not project.processes("fork-server"))
         project.end()
 
     results = project.results()

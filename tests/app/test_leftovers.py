@@ -6,7 +6,7 @@ import subprocess
 import psutil
 import pytest
 
-from sweeper.app import guard
+from sweeper.engine import cleanup
 from tests.project import wait_for
 
 
@@ -39,14 +39,14 @@ def test_the_guard_sees_the_child(heir, monkeypatch):
     getsid = os.getsid
     # The session is shared with the test runner, whose other processes would end the search at once.
     monkeypatch.setattr(os, "getsid", lambda pid: getsid(pid) if pid in (0, *heir) else -1)
-    assert guard._others() == heir != []
+    assert cleanup._others() == heir != []
 
 
 def test_a_command_killed_while_its_controller_starts_leaves_nothing(project):
     project.code("def main(cfg): pass")
     project.config()
     command = project.start("run", "s.yaml")
-    wait_for(lambda: project.processes("sweeper.app.controller"))
+    wait_for(lambda: project.processes("sweeper.programs controller"))
     command.kill()
     command.communicate()
     project.assert_nothing_is_left()

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from sweeper.app import restart
+from sweeper.engine import restart
 from tests.folders import Writer
 from tests.project import wait_for
 from tests.standins import nvml
@@ -13,7 +13,7 @@ def control(project, *flags):
     project.code("def main(cfg): pass")
     quiet = {"entry": "job:main", "dashboard": False, "wandb": {"mode": "disabled"}}
     Writer(project.folder.path, [{"x": 1}], **quiet).finish(outcome="stopped")
-    command = [sys.executable, "-m", "sweeper.app.controller", project.folder.path, f"--root={project.path}"]
+    command = [sys.executable, "-m", "sweeper.app.session", project.folder.path, f"--root={project.path}"]
     status = subprocess.run([*command, *flags], env=project.env, start_new_session=True).returncode
     results = project.results()
     assert (status, results.history.session.outcome, results.runs[0].state) == (3, "stalled", "waiting")

@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass, replace
 
-from sweeper.app.bench.conductor import Conductor
+from sweeper.bench.round_scheduler import Conductor
 from sweeper.model import GIB, NEXT_STATE, Gpu, Machine, Reason, Usage
 from sweeper.store import grids
 from sweeper.store.journal import Journal

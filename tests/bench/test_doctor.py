@@ -73,7 +73,7 @@ def test_wandb_is_asked_about_the_key(wandb, monkeypatch):
 def test_the_torch_to_install_suits_the_card_and_the_driver(monkeypatch, capability, driver_cuda, wheel):
     card = SimpleNamespace(id="0", name="X", driver="1", capability=capability, driver_cuda=driver_cuda)
     monkeypatch.setattr(doctor.hardware, "visible_gpus", lambda: ["0"])
-    monkeypatch.setattr(doctor.hardware, "Card", lambda _: card)
+    monkeypatch.setattr(doctor.hardware, "Device", lambda _: card)
     [found] = doctor.check_cards(TorchBuild("2.14.1", "13.0", "sm_75 sm_80 sm_120"))
     assert (found.level, found.fix.rpartition("/")[2]) == (("fault", wheel) if wheel else ("ok", ""))
 

@@ -13,16 +13,16 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from sweeper.app.bench import machines, setup
-from sweeper.app.cloud import follow
+from sweeper.app import bench_plan, bench_run
 from sweeper.app.offers import rank
 from sweeper.app.plan import Request
 from sweeper.cli import bench as cli
 from sweeper.cli import cloud, small
 from sweeper.cli.leases import refreshed
-from sweeper.cloud import payload, release, rent, requirements
-from sweeper.cloud.provider import NotLaunched
 from sweeper.errors import SweeperError
+from sweeper.lease import follow, payload, release, rent
+from sweeper.lease.provider import NotLaunched
+from sweeper.project import requirements
 from sweeper.store import leases
 from sweeper.store.folder import Folder
 from tests.bench.rig import Code, machine, play
@@ -53,7 +53,7 @@ class Market(Desk):
             self._rent(lease)
 
     def _rent(self, lease):
-        card, lease = lease.offer["card"], leases.write(lease, "rented")
+        card, lease = lease.offer.card, leases.write(lease, "rented")
         if (fate := self.cards[card]) == "sold out":
             leases.write(lease, "refused", why=fate)
             raise NotLaunched(fate)
@@ -66,7 +66,7 @@ class Market(Desk):
         shutil.copytree(lease.folder.path, there.path, ignore=shutil.ignore_patterns(".*"))
         leases.report(there, lease.id, "beat")
         if isinstance(fate, Code):
-            on = machine(f"NVIDIA {card}", gib=lease.offer["gpu_memory_gib"])
+            on = machine(f"NVIDIA {card}", gib=lease.offer.gpu_memory_gib)
             play(there, fate, on, lease.id, "lambda", lease.usd_per_hour, setup_s=120)
             self.stop(lease.id)
         leases.write(lease, "launched")
@@ -93,7 +93,7 @@ def market(tmp_path, monkeypatch):
         (rent, "POLL_S"),
         (follow, "ROUND_S"),
         (follow, "RECONNECT_S"),
-        (machines, "_TICK_S"),
+        (bench_run, "_TICK_S"),
     ):
         monkeypatch.setattr(module, name, 0.02)
     return market
@@ -165,7 +165,7 @@ def test_a_card_that_was_too_small_is_passed_over_until_it_is_benched_by_name(be
 
 
 def test_a_machine_that_cannot_be_reached_is_given_up(bench, market, monkeypatch):
-    monkeypatch.setattr(machines, "PATIENCE_S", 0)
+    monkeypatch.setattr(bench_run, "PATIENCE_S", 0)
     market.cards["A10"] = "hangs"
     market.step = lambda name: (
         any(Path("sweeps").rglob("*.machine.jsonl")) and vars(market).update(reachable=False)
@@ -183,7 +183,7 @@ def test_ctrl_c_at_any_point_leaves_no_machine(bench, market, steps):
 
 
 def test_a_release_that_is_not_confirmed_is_an_alarm_and_stop_ends_it(market, capsys, monkeypatch):
-    monkeypatch.setattr(machines.guard, "guarding", nullcontext)  # it would try again, with SkyPilot
+    monkeypatch.setattr(bench_run.bench_guard, "guarding", nullcontext)  # it would try again, with SkyPilot
     monkeypatch.setattr(cloud, "wind_up", lambda *_: None)
     market.failing_terminations = 99
     assert cli.bench(Request("s.yaml"), "A10", None, None, yes=True, as_json=False) == 3
@@ -191,7 +191,7 @@ def test_a_release_that_is_not_confirmed_is_an_alarm_and_stop_ends_it(market, ca
     assert "A MACHINE MAY STILL BE BILLING" in err and "eleased" not in out
 
     with pytest.raises(SweeperError, match=r"Another bench of s still has 1×A10 .* sweeper stop s"):
-        setup.prepare(Request("s.yaml"), "A10", None, None)
+        bench_plan.prepare(Request("s.yaml"), "A10", None, None)
     refreshed("s")
     assert "For a bench, 1×A10 on lambda in us-east-1 is billing" in capsys.readouterr().err
     market.failing_terminations = 0
@@ -201,7 +201,7 @@ def test_a_release_that_is_not_confirmed_is_an_alarm_and_stop_ends_it(market, ca
 def test_a_killed_bench_has_its_leases_released_and_no_others(tmp_path):
     ours, other = (ordered(new_sweep(tmp_path / name), name) for name in ("ours", "other"))
     code = (
-        "import os, pathlib, sys; from sweeper.app.bench.guard import guarding, Folder\n"
+        "import os, pathlib, sys; from sweeper.app.bench_guard import guarding, Folder\n"
         "with guarding([Folder(pathlib.Path(sys.argv[1]))]): os.killpg(0, 9)"
     )
     assert (
@@ -247,7 +247,7 @@ def test_a_small_budget_takes_fewer_machines_and_nothing_is_rented_unasked(marke
 )
 def test_mistakes_are_named_before_anything_is_rented(market, request_flags, cards, key, budget_usd, said):
     with pytest.raises(SweeperError, match=said):
-        setup.prepare(Request("s.yaml", **request_flags), cards, key, budget_usd)
+        bench_plan.prepare(Request("s.yaml", **request_flags), cards, key, budget_usd)
     assert not Path("sweeps").exists()
 
 
@@ -258,6 +258,6 @@ def test_fit_composes_every_value_for_a_search_too(market):
         "+lr=interval(0.1,1)",
         "+half='${mul:0.5,${x}}'",
     ]
-    runs = setup.prepare(Request("s.yaml", search), "A10", "x", None).small.runs
+    runs = bench_plan.prepare(Request("s.yaml", search), "A10", "x", None).small.runs
     assert len({run.config["lr"] for run in runs}) == 1
     assert [(run.config["x"], run.config["half"]) for run in runs[:3]] == [(1, 0.5), (2, 1), (3, 1.5)]

@@ -4,11 +4,11 @@ from dataclasses import asdict, replace
 
 import pytest
 
-from sweeper.app.bench import fit, rows, sample
-from sweeper.app.bench.candidates import Candidate
-from sweeper.app.bench.machines import Visit
-from sweeper.cloud.work import work_left
+from sweeper.app.bench_run import MachineBench
+from sweeper.bench import fit, rows, sample
+from sweeper.bench.candidates import Candidate
 from sweeper.model import GIB, Run
+from sweeper.offers.work import work_left
 from sweeper.settings import Settings
 from sweeper.store import grids, leases
 from sweeper.store.folder import Folder
@@ -34,7 +34,7 @@ def bench(tmp_path):
         play(folder, code, on, usd_per_hour=sweep.settings.usd_per_hour, **options)
         made.work = work_left(sweep, Folder(tmp_path / "s"), whole=True)
         made.rounds, made.folder = rows.played(History(folder)), folder
-        return rows.read(Visit(folder), made.work)
+        return rows.read(MachineBench(folder), made.work)
 
     made = bench
     return bench
@@ -48,7 +48,7 @@ def test_the_published_example_comes_to_its_published_costs(tmp_path):
         "A10G": ("NVIDIA A10G", 24, 0.1859, 1.006, 1.76),
         "V100": ("Tesla V100-SXM2-16GB", 16, 0.2005, 2.95, 5.51),
     }
-    sweep, visits = sweep_of(tmp_path, 1), []
+    sweep, machines_benched = sweep_of(tmp_path, 1), []
     for card, (name, gib, step_s, price, _) in published.items():
         folder = small_folder(tmp_path, sample.to_time(sweep), card)
         rented = offer(usd_per_hour=price, cloud="aws", card=card, gpu_memory_gib=gib)
@@ -56,9 +56,9 @@ def test_the_published_example_comes_to_its_published_costs(tmp_path):
         lease = leases.write(leases.order(card, folder, offer=asdict(rented), **terms), "rented")
         play(folder, Code(33_000, step_s), machine(name, gib=gib), card, "aws", price, setup_s=120)
         leases.write(lease, "released", exact=True, reason="finished")
-        visits.append(Visit(folder, Candidate([rented])))
+        machines_benched.append(MachineBench(folder, Candidate([rented])))
     work = work_left(sweep, Folder(tmp_path / "s"), whole=True)
-    table = rows.marked([rows.read(visit, work) for visit in visits])
+    table = rows.marked([rows.read(benched, work) for benched in machines_benched])
     for row, (_, _, step_s, price, usd) in zip(table, published.values(), strict=True):
         assert row.sec_per_step == pytest.approx(step_s)
         assert row.usd_per_step == pytest.approx(step_s * price / 3600)
@@ -216,7 +216,7 @@ def test_fit_bisects(tmp_path, start, code, answer, said):
     rungs = [Run(str(n), {"n": n}, {"n": n}) for n in fit.ladder(start)]
     folder = small_folder(tmp_path, sample.to_fit(sweep, rungs, "n", start))
     play(folder, lambda run: code(run.params["n"]))
-    row = rows.read(Visit(folder), work_left(sweep, Folder(tmp_path / "s"), whole=True))
+    row = rows.read(MachineBench(folder), work_left(sweep, Folder(tmp_path / "s"), whole=True))
     assert (row.fit, row.status) == (answer, "finished" if answer else "failed")
     assert said in (row.notes[0] if answer else row.reason)
     assert len(History(folder).rounds) <= 18 and not History(folder).measurements

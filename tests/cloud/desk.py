@@ -7,18 +7,19 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from types import SimpleNamespace
 
-from sweeper.app.cloud.follow import collect
-from sweeper.cloud import node
-from sweeper.cloud.offers import Offer
-from sweeper.cloud.provider import NoAnswer, NotLaunched
-from sweeper.cloud.remote import Unreachable
-from sweeper.cloud.rent import Order
+from sweeper.lease import node_paths
+from sweeper.lease.follow import collect
+from sweeper.lease.provider import NoAnswer, NotLaunched
+from sweeper.lease.remote import Unreachable
+from sweeper.lease.rent import Order
 from sweeper.model import Run, Sweep
+from sweeper.offer import Offer
 from sweeper.settings import Settings
-from sweeper.store import grids, leases, mirror
+from sweeper.store import grids, leases
 from sweeper.store.folder import Folder
 from sweeper.store.journal import History, Journal
 from sweeper.store.jsonl import Appender
+from sweeper.sync import mirror
 
 
 def offer(region="east", usd_per_hour=1.0, cloud="lambda", **more):
@@ -93,7 +94,7 @@ class Desk:
             raise NotLaunched(fate)
         there = Folder(self.path / lease.id)
         self.billing[lease.id] = SimpleNamespace(folder=there, stage=fate, work=None)
-        self.rented.append(lease.offer["region"])
+        self.rented.append(lease.offer.region)
         self.step("boot")
         if isinstance(fate, BaseException):
             raise fate
@@ -144,7 +145,7 @@ class _Remote:
         return self._desk.billing[self._id]
 
     def read(self, path, machine=0):
-        return {node.STAGE: self._machine().stage, node.SETUP_LOG: self._desk.setup_log}[path]
+        return {node_paths.STAGE: self._machine().stage, node_paths.SETUP_LOG: self._desk.setup_log}[path]
 
     def clock_error_s(self):
         return self._desk.clock_error_s

@@ -4,9 +4,9 @@ import csv
 import io
 from pathlib import Path
 
-from sweeper.cloud import prices
-from sweeper.cloud.clouds import TERMS
 from sweeper.model import GIB, Run, Sweep
+from sweeper.offers import prices
+from sweeper.offers.clouds import TERMS
 from sweeper.settings import Settings
 from sweeper.store import grids
 from sweeper.store.folder import Folder

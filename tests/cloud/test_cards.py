@@ -2,9 +2,9 @@ import platform
 
 import pytest
 
-from sweeper.cloud import cards
-from sweeper.cloud.cuda import node_build
 from sweeper.errors import SweeperError
+from sweeper.offers import gpu_specs
+from sweeper.offers.torch_builds import node_build
 
 
 @pytest.mark.parametrize(
@@ -39,16 +39,16 @@ from sweeper.errors import SweeperError
     ],
 )
 def test_a_card_is_known_by_each_of_its_names(name, gib, expected):
-    assert cards.find(name, gib).name == expected
+    assert gpu_specs.find(name, gib).name == expected
 
 
 @pytest.mark.parametrize("name", ["MI300X", "NVIDIA GeForce RTX 4090 Laptop GPU", "A1000", "tpu-v3-8", ""])
 def test_a_stranger_is_not_taken_for_a_card_with_a_like_name(name):
-    assert cards.find(name) is None
+    assert gpu_specs.find(name) is None
 
 
 def test_every_card_is_found_by_its_own_name():
-    assert all(cards.find(name) is card for name, card in cards.CARDS.items())
+    assert all(gpu_specs.find(name) is card for name, card in gpu_specs.GPU_SPECS.items())
 
 
 @pytest.mark.parametrize(
@@ -65,12 +65,12 @@ def test_every_card_is_found_by_its_own_name():
     ],
 )
 def test_a_bare_model_means_all_its_forms(text, expected):
-    assert [card.name for card in cards.named(text)] == expected
+    assert [card.name for card in gpu_specs.named(text)] == expected
 
 
 def test_a_mistyped_card_gets_a_suggestion():
     with pytest.raises(SweeperError, match="Did you mean RTX4090"):
-        cards.named("RTX40900")
+        gpu_specs.named("RTX40900")
 
 
 @pytest.mark.parametrize("version", ["2.14.1", "2.14.1+cpu", "2.14.1+cu126"])

@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from sweeper.cloud import catalog, prices
+from sweeper.offers import catalog, prices
 from tests.cloud.markets import REAL_CATALOGS, as_csv, put, row
 
 

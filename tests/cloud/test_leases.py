@@ -7,17 +7,17 @@ from contextlib import suppress
 
 import pytest
 
-from sweeper.app.cloud import follow
 from sweeper.cli import leases as cli
-from sweeper.cloud import release, rent, vast_hosts
-from sweeper.cloud.bucket import Bucket
-from sweeper.cloud.offers import Host
-from sweeper.cloud.provider import CloudUnusable, NotLaunched
 from sweeper.errors import SweeperError, Unfinished
-from sweeper.store import jsonl, leases, mirror
+from sweeper.lease import bad_hosts, follow, release, rent
+from sweeper.lease.provider import CloudUnusable, NotLaunched
+from sweeper.offer import Host
+from sweeper.store import jsonl, leases
 from sweeper.store.folder import Folder
 from sweeper.store.journal import History
 from sweeper.store.results import Results
+from sweeper.sync import mirror
+from sweeper.sync.bucket import Bucket
 from tests.cloud.desk import Desk, new_sweep, offer, order, ordered
 
 EAST, WEST = offer("east"), offer("west")
@@ -114,7 +114,7 @@ def test_a_host_that_fails_its_checks_is_avoided_in_all_its_offers(desk, folder)
     offers = [offer(name, cloud="vast", host=host) for name, host in zip("abcd", hosts, strict=True)]
     rent.rent(offers, order(folder), desk, quiet)
     assert desk.rented == ["b", "d"]
-    assert vast_hosts.avoided() == {2: "its torch step failed (it is far slower than promised)"}
+    assert bad_hosts.avoided() == {2: "its torch step failed (it is far slower than promised)"}
 
 
 def test_it_stops_after_three_paid_failures(desk, folder):

@@ -13,11 +13,12 @@ import fsspec.config
 import psutil
 import pytest
 
-from sweeper.app.cloud import machine, uploader
-from sweeper.cloud import bootcheck, budget, node, strays
-from sweeper.cloud.bucket import Bucket
+from sweeper.lease import budget, node_paths
+from sweeper.node import bootcheck, strays, uploader
+from sweeper.node import job as node_job
 from sweeper.store import leases
 from sweeper.store.folder import Folder
+from sweeper.sync.bucket import Bucket
 from tests.cloud.desk import Work, new_sweep, ordered
 from tests.project import wait_for
 
@@ -29,19 +30,19 @@ OBEDIENT = "trap 'exit 130' TERM; echo $$ >$0; while sleep 0.05; do :; done"
 @pytest.fixture
 def home(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setattr(machine, "TICK_S", 0.01)
-    monkeypatch.setattr(machine, "_BALLAST_BYTES", 1000)
-    monkeypatch.setattr(machine, "_bytes_sent", lambda: 0)
+    monkeypatch.setattr(node_job, "TICK_S", 0.01)
+    monkeypatch.setattr(node_job, "_BALLAST_BYTES", 1000)
+    monkeypatch.setattr(node_job, "_bytes_sent", lambda: 0)
     monkeypatch.setattr(uploader, "RETRY_S", 0.01)
     monkeypatch.setitem(fsspec.config.conf, "file", {"auto_mkdir": True})  # a bucket needs no folders made
-    (tmp_path / node.BASE).mkdir(parents=True)
-    (tmp_path / node.FUSE).touch()
+    (tmp_path / node_paths.BASE).mkdir(parents=True)
+    (tmp_path / node_paths.FUSE).touch()
     return tmp_path
 
 
 class Job:
     def __init__(self, home, script, results="bucket", **terms):
-        self.home, self.folder = home, new_sweep(home / node.SWEEP)
+        self.home, self.folder = home, new_sweep(home / node_paths.SWEEP)
         self.url = f"file://{home}/.bucket" if results == "bucket" else results
         self._lease = ordered(self.folder, results=self.url, **terms)
         self.work = Work(self.folder, self._lease.id)
@@ -49,7 +50,7 @@ class Job:
         self.work.finish("a")
         command = ["sh", "-c", script, str(home / ".pid")]
         self.thread = threading.Thread(
-            target=machine.Supervisor(self._lease, home).run, args=[command], daemon=True
+            target=node_job.Supervisor(self._lease, home).run, args=[command], daemon=True
         )
 
     def start(self):
@@ -62,7 +63,7 @@ class Job:
 
     @property
     def fuse(self):
-        return (self.home / node.FUSE).stat().st_mtime
+        return (self.home / node_paths.FUSE).stat().st_mtime
 
     def controller(self):
         return psutil.Process(
@@ -71,7 +72,7 @@ class Job:
 
     def assert_saved_and_released(self):
         self.thread.join(60)
-        assert self.fuse == 0 and not (self.home / node.BALLAST).exists()
+        assert self.fuse == 0 and not (self.home / node_paths.BALLAST).exists()
         [copy] = map(Folder, (self.home / ".bucket").iterdir())
         assert (copy.run_dir("a") / "model.txt").exists()
         assert '"left"' in copy.lease_report(self._lease.id).read_text()
@@ -95,7 +96,7 @@ def test_a_controller_that_outstays_the_deadline_is_killed(home):
 def test_a_silent_controller_is_killed_long_before_the_budget_ends(home, monkeypatch):
     job = Job(home, HUNG).start()
     controller = job.controller()
-    monkeypatch.setattr(machine, "SILENCE_S", 0.0)
+    monkeypatch.setattr(node_job, "SILENCE_S", 0.0)
     job.assert_saved_and_released()
     assert not controller.is_running()
 
@@ -103,7 +104,7 @@ def test_a_silent_controller_is_killed_long_before_the_budget_ends(home, monkeyp
 def test_stop_ends_the_controller(home):
     job = Job(home, OBEDIENT).start()
     job.controller()
-    (home / node.STOP).touch()
+    (home / node_paths.STOP).touch()
     job.assert_saved_and_released()
     assert job.lease.why == ""
 
@@ -111,7 +112,7 @@ def test_stop_ends_the_controller(home):
 def test_traffic_spends_the_budget(home, monkeypatch):
     job = Job(home, OBEDIENT, usd_per_gb_out=0.1).start()  # $1 pays for an hour, or for 10 GB
     job.controller()
-    monkeypatch.setattr(machine, "_bytes_sent", lambda: 9.5e9)
+    monkeypatch.setattr(node_job, "_bytes_sent", lambda: 9.5e9)
     job.assert_saved_and_released()
     assert job.lease.why == "The budget is spent." and job.lease.traffic_usd == pytest.approx(0.95)
 
@@ -145,21 +146,27 @@ def test_results_for_the_laptop_wait_until_the_cutoff_and_no_longer(home):
 
 @pytest.mark.parametrize("first", ["fuse", "cutoff"])
 def test_the_fuse_burns_at_its_time_or_the_cutoff(home, first):
-    shutil.copy(node.SCRIPTS / "fuse.sh", home / node.BASE)
+    shutil.copy(node_paths.SCRIPTS / "fuse.sh", home / node_paths.BASE)
     python = home / "skypilot-runtime/bin/python"
     python.parent.mkdir(parents=True)
     python.write_text(f'#!/bin/sh\necho "$1" >>{home}/burnt\n')
     python.chmod(0o755)
     later = int(time.time()) + 3600
-    machine.move_fuse(home, later)
-    argv = ["bash", home / node.BASE / "fuse.sh", "burn", str(later if first == "fuse" else 1), "lambda"]
+    job.move_fuse(home, later)
+    argv = [
+        "bash",
+        home / node_paths.BASE / "fuse.sh",
+        "burn",
+        str(later if first == "fuse" else 1),
+        "lambda",
+    ]
     with subprocess.Popen(argv, start_new_session=True) as fuse:
         try:
             if first == "fuse":
                 wait_for(psutil.Process(fuse.pid).children)
                 time.sleep(0.2)
                 assert not (home / "burnt").exists()
-                machine.move_fuse(home, 0)
+                job.move_fuse(home, 0)
             assert (
                 wait_for(lambda: (home / "burnt").exists() and (home / "burnt").read_text())
                 == "terminate.py\n"
@@ -170,29 +177,29 @@ def test_the_fuse_burns_at_its_time_or_the_cutoff(home, first):
 
 @pytest.mark.parametrize("has_results", [False, True])
 def test_after_a_restart_the_fuse_is_lit_again_and_results_get_time_to_leave(home, has_results):
-    base, later = home / node.BASE, int(time.time()) + 3600
-    shutil.copy(node.SCRIPTS / "fuse.sh", base)
-    for name in ("bin/crontab", "bin/flock", f"{node.BASE}/env/bin/python"):
+    base, later = home / node_paths.BASE, int(time.time()) + 3600
+    shutil.copy(node_paths.SCRIPTS / "fuse.sh", base)
+    for name in ("bin/crontab", "bin/flock", f"{node_paths.BASE}/env/bin/python"):
         (home / name).parent.mkdir(parents=True, exist_ok=True)
         (home / name).write_text(f'#!/bin/sh\n[ "$1" = -l ] || echo "$* $(cat)" >>{home}/${{0##*/}}.log\n')
         (home / name).chmod(0o755)
     (base / "fuse.lock").touch()
-    (home / node.STAGE).write_text("ready" if has_results else "install")
+    (home / node_paths.STAGE).write_text("ready" if has_results else "install")
     env = os.environ | {"PATH": f"{home}/bin:{os.environ['PATH']}"}
     subprocess.run(["bash", base / "fuse.sh", "light", "0", str(later), "aws", "one"], env=env, check=True)
-    machine.move_fuse(home, later)
+    job.move_fuse(home, later)
 
     at_reboot = (home / "crontab.log").read_text().partition("@reboot ")[2]
     subprocess.run(at_reboot, shell=True, env=env, check=True)
     lit = home / "flock.log"
     wait_for(lambda: lit.exists() and lit.read_text().count(f"burn {later} aws") == 2)
-    assert ((home / node.FUSE).stat().st_mtime > time.time()) is has_results
+    assert ((home / node_paths.FUSE).stat().st_mtime > time.time()) is has_results
     if has_results:
         wait_for(lambda: (log := home / "python.log").exists() and "one --restarted" in log.read_text())
 
 
 def test_files_outside_run_dir_are_collected_or_named(home, monkeypatch):
-    folder, project = new_sweep(home / node.SWEEP), home / node.PROJECT
+    folder, project = new_sweep(home / node_paths.SWEEP), home / node_paths.PROJECT
     (project / "out").mkdir(parents=True)
     (project / "train.py").write_text("uploaded")
     time.sleep(0.02)
@@ -238,5 +245,5 @@ def driver(tmp_path_factory):
 def test_the_boot_check(driver, unlike, fault):
     cards = {"CARD": "NVIDIA A10", "GPUS": "2", "GPU_MIB": "22731", "CUDA": "13000"} | unlike
     env = {"LD_LIBRARY_PATH": str(driver)} | {f"STANDIN_{name}": value for name, value in cards.items()}
-    found = subprocess.check_output([sys.executable, "-S", node.SCRIPTS / "check.py"], env=env)
+    found = subprocess.check_output([sys.executable, "-S", node_paths.SCRIPTS / "gpu_probe.py"], env=env)
     assert bootcheck.fault(A10, json.loads(found)) == fault

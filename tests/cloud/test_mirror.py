@@ -8,14 +8,14 @@ import sys
 
 import pytest
 
-from sweeper.cloud import payload
-from sweeper.cloud.bucket import Bucket
-from sweeper.cloud.stream import Receiver
-from sweeper.store import mirror
+from sweeper.lease import payload
 from sweeper.store.checkpoints import committed
 from sweeper.store.folder import Folder
 from sweeper.store.journal import History
 from sweeper.store.results import Results
+from sweeper.sync import mirror
+from sweeper.sync.bucket import Bucket
+from sweeper.sync.stream import Receiver
 from tests.cloud.desk import Work, new_sweep
 
 LEASE = "sweeper-1"
@@ -49,7 +49,7 @@ def sync(request, tmp_path, work, home):
         url = f"memory://{tmp_path.name}"
         yield lambda heavy: (push(work, url, heavy), Bucket(url, home).pull())
         return
-    argv = [sys.executable, "-m", "sweeper.cloud.stream", work.folder.path, LEASE]
+    argv = [sys.executable, "-m", "sweeper.sync.stream", work.folder.path, LEASE]
     with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as machine:
         yield Receiver(home, machine.stdin, machine.stdout).pull
 

@@ -10,12 +10,14 @@ import jinja2
 import pytest
 import yaml
 
-from sweeper.app.cloud import preflight, quote
-from sweeper.cloud import accounts, node, payload, requirements, skypilot
-from sweeper.cloud.offers import Ranked
-from sweeper.cloud.task import TaskFile
+from sweeper.app import preflight, quote
 from sweeper.config import bundle_root, load_sweep
 from sweeper.errors import SweeperError
+from sweeper.lease import node_paths, payload
+from sweeper.offer import Ranked
+from sweeper.project import requirements
+from sweeper.providers import accounts, skypilot
+from sweeper.providers.skypilot.task import TaskFile
 from sweeper.settings.cloud import CLOUDS
 from sweeper.store.folder import Folder
 from tests.cloud.desk import new_sweep, offer, ordered
@@ -85,13 +87,16 @@ def test_a_secret_goes_only_if_it_is_named(root, monkeypatch):
     archive = payload.pack_lease(ordered(new_sweep(root / "sweeps/s")), variables, torch=True)
     assert stat.S_IMODE(archive.stat().st_mode) == 0o600
     with tarfile.open(archive) as tar:
-        assert set(json.load(tar.extractfile(node.SECRETS))) == {
+        assert set(json.load(tar.extractfile(node_paths.SECRETS))) == {
             "HF_TOKEN",
             "WANDB_API_KEY",
             "WANDB_BASE_URL",
         }
-        assert tar.extractfile(f"{node.KEYS}/GOOGLE_APPLICATION_CREDENTIALS").read() == b"the file's content"
-        assert tar.getmember(node.SECRETS).mode == 0o600
+        assert (
+            tar.extractfile(f"{node_paths.KEYS}/GOOGLE_APPLICATION_CREDENTIALS").read()
+            == b"the file's content"
+        )
+        assert tar.getmember(node_paths.SECRETS).mode == 0o600
 
 
 def test_paths_that_the_machine_will_lack_are_named(root):
@@ -200,7 +205,7 @@ def test_skypilot_takes_the_bundled_tasks(root, name):
 
 @pytest.mark.parametrize("cloud", CLOUDS)
 def test_every_clouds_template_lights_the_fuse_first_and_sends_no_ssh_key(cloud):
-    from sweeper.cloud.skypilot import plugin
+    from sweeper.providers.skypilot import plugin
 
     text = plugin.template(cloud, "LIGHT")
     jinja2.Environment().parse(text)

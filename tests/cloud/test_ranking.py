@@ -3,6 +3,7 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import asdict
 
 import pytest
 from pydantic import ValidationError
@@ -10,9 +11,10 @@ from rich.console import Console
 
 from sweeper.app.offers import rank
 from sweeper.cli.offers import offers_json, show_offers
-from sweeper.cloud import accounts, prices, ranking
-from sweeper.cloud.clouds import TERMS
 from sweeper.errors import SweeperError
+from sweeper.offers import prices, ranking
+from sweeper.offers.clouds import TERMS
+from sweeper.providers import accounts
 from sweeper.settings.cloud import CLOUDS, Cloud
 from sweeper.store import leases
 from sweeper.store.folder import Folder
@@ -206,7 +208,9 @@ def test_measured_set_up_replaces_the_assumed(tmp_path, folder):
     sweep = sweep_of(tmp_path, 1)
     folder.create()
     terms = {"limit": 0, "boot_by": 0, "setup_s": 0, "results": "laptop", "checkpoints_every_s": 1}
-    lease = leases.write(leases.order("one", folder, offer={}, **terms), "rented")
+    lease = leases.write(
+        leases.order("one", folder, offer=asdict(rank(sweep, folder).offers[0]), **terms), "rented"
+    )
     Past(folder.path, sweep, "lambda", "NVIDIA A10", lease="one", t=lease.start + 90).measure(sweep.runs, 600)
     assert rank(sweep, folder).offers[0].est_hours * 3600 == pytest.approx(90 + 600 + ranking.ENDING_S)
 

@@ -10,8 +10,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from sweeper.cloud import node, skypilot
-from sweeper.cloud.remote import Remote, Unreachable
+from sweeper.lease import node_paths
+from sweeper.lease.remote import Remote, Unreachable
+from sweeper.providers import skypilot
 from sweeper.settings.cloud import CLOUDS
 from sweeper.store import jsonl, leases
 from tests.cloud.desk import new_sweep, ordered
@@ -90,7 +91,7 @@ def plugged(folder, tmp_path, monkeypatch):
     from sky.catalog import vast_catalog
     from sky.server import daemons, plugins
 
-    from sweeper.cloud.skypilot import plugin
+    from sweeper.providers.skypilot import plugin
 
     for name, text in ((".lambda_cloud/lambda_keys", "api_key = k"), (".runpod/config.toml", "")):
         (tmp_path / name).parent.mkdir()
@@ -109,10 +110,12 @@ def test_the_plugin_sends_one_key_and_marks_the_machine(plugged, folder):
     spec = override(
         None, None, _extra_launch_context={"lease": lease.id}, _is_launched_by_jobs_controller=False
     )
-    sent = [path for path in spec.variables["credentials"] if node.BASE not in path]
+    sent = [path for path in spec.variables["credentials"] if node_paths.BASE not in path]
     assert sent == ["~/.lambda_cloud/lambda_keys"]
     with open(spec.template_path) as template:
-        assert re.search(f"setup_commands:\n  - .*{node.mark(lease.id)}.*fuse.sh light", template.read())
+        assert re.search(
+            f"setup_commands:\n  - .*{node_paths.mark(lease.id)}.*fuse.sh light", template.read()
+        )
 
 
 def test_a_cancelled_lease_rents_nothing(plugged, folder):
@@ -146,7 +149,7 @@ def pods(folder, tmp_path, monkeypatch):
 
 
 def cluster(folder, **record):
-    from sweeper.cloud.skypilot.machines import Cluster
+    from sweeper.providers.skypilot.machines import Cluster
 
     lease = ordered(folder, cloud="runpod")
     record |= {"name": "ours", "provider": {}, "head": "ours"}
@@ -186,9 +189,9 @@ def test_only_a_plain_no_is_trusted_to_have_rented_nothing(folder, monkeypatch, 
 
 
 def test_another_lease_at_the_same_address_is_left_alone(folder, tmp_path):
-    (tmp_path / node.BASE).mkdir(parents=True)
-    (tmp_path / node.mark("new")).touch()
-    (python := tmp_path / node.PYTHON).parent.mkdir(parents=True)
+    (tmp_path / node_paths.BASE).mkdir(parents=True)
+    (tmp_path / node_paths.mark("new")).touch()
+    (python := tmp_path / node_paths.PYTHON).parent.mkdir(parents=True)
     python.write_text("#!/bin/sh\ntouch mirrored\n")
     python.chmod(0o755)
     old, new = (Remote(["sh", "-c", 'eval "$1"'], ["host"], name) for name in ("old", "new"))
@@ -196,6 +199,6 @@ def test_another_lease_at_the_same_address_is_left_alone(folder, tmp_path):
         old.ask_to_stop()
     with pytest.raises(EOFError), old.mirror(ordered(folder, "old")):
         pass
-    assert not (tmp_path / node.STOP).exists() and not (tmp_path / "mirrored").exists()
+    assert not (tmp_path / node_paths.STOP).exists() and not (tmp_path / "mirrored").exists()
     new.ask_to_stop()
-    assert (tmp_path / node.STOP).exists()
+    assert (tmp_path / node_paths.STOP).exists()

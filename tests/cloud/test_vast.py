@@ -10,9 +10,12 @@ from dataclasses import asdict
 import pytest
 
 from sweeper.app.offers import rank
-from sweeper.cloud import cards, prices, vast_hosts, vast_market, vast_rental, vast_speed
-from sweeper.cloud.vast_api import Vast
-from sweeper.cloud.vast_rental import NotRented
+from sweeper.lease import bad_hosts
+from sweeper.node import gpu_speed
+from sweeper.offers import gpu_specs, prices
+from sweeper.providers.vast import marketplace, rental
+from sweeper.providers.vast.api import Vast
+from sweeper.providers.vast.rental import NotRented
 from sweeper.store import leases
 from sweeper.store.folder import Folder
 from tests.cloud.markets import as_csv, put, row, sell, sign_up, sweep_of
@@ -28,7 +31,7 @@ def api(tmp_path, monkeypatch):
     server = listen(api, "127.0.0.1", tmp_path / "api.log")
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("VAST_URL", f"http://127.0.0.1:{server.server_port}")
-    monkeypatch.setattr(vast_rental, "_POLL_S", 0)
+    monkeypatch.setattr(rental, "_POLL_S", 0)
     sign_up("vast", KEY)
     yield api
     server.shutdown()
@@ -50,7 +53,7 @@ def order(ranked):
 
 
 def rent(offer, boot_s=60):
-    return vast_rental.rent(Vast(), offer, "ours-head", boot_s, "ssh-ed25519 AAAA me@laptop", "an/image", 0)
+    return rental.rent(Vast(), offer, "ours-head", boot_s, "ssh-ed25519 AAAA me@laptop", "an/image", 0)
 
 
 FLAWS = [
@@ -96,8 +99,10 @@ def test_an_api_that_ignores_the_filters_and_lists_eight_h200s_first_rents_us_wh
 
 
 def test_every_card_is_asked_for_by_a_name_that_means_it():
-    for name, card in cards.CARDS.items():
-        assert {cards.find(spelled, card.memory_gib).name for spelled in vast_market._names(name)} == {name}
+    for name, card in gpu_specs.GPU_SPECS.items():
+        assert {gpu_specs.find(spelled, card.memory_gib).name for spelled in marketplace._names(name)} == {
+            name
+        }
 
 
 @pytest.mark.parametrize(
@@ -174,7 +179,7 @@ def test_an_instance_is_found_beyond_the_first_page(api, ranked):
     for other in others:
         Vast().create(int(other.instance), label="the user's own", image="an/image")
     assert rent(offer) == list(api.instances)[26]
-    vast_rental.release(Vast(), "ours-head")
+    rental.release(Vast(), "ours-head")
     assert len(api.instances) == 26
 
 
@@ -227,22 +232,22 @@ def test_trouble_at_vast_is_not_held_against_the_host(api, ranked):
 
 
 def test_a_remembered_host_is_avoided_in_all_its_offers_until_its_time_is_up(ranked, monkeypatch):
-    vast_hosts.remember(1001, "it did not boot")
-    with open(vast_hosts.path(), "a") as file:
+    bad_hosts.remember(1001, "it did not boot")
+    with open(bad_hosts.path(), "a") as file:
         file.write('{"machine_id": 1002}\n{"machine_id": 10')
     result = ranked(ask(1, 0.3), ask(2, 0.4), ask(3, 0.35, machine_id=1001))
     assert order(result) == [2]
     assert {item.reason for item in result.rejected} == {"this host is being avoided: it did not boot"}
-    later = time.time() + 31 * vast_hosts.DAY_S
+    later = time.time() + 31 * bad_hosts.DAY_S
     monkeypatch.setattr(time, "time", lambda: later)
-    assert vast_hosts.avoided() == {}
+    assert bad_hosts.avoided() == {}
 
 
 # In a process of its own, as SkyPilot's state is global.
 IN_SKYPILOT = """
 import json, types, sky
 from sky import provision
-from sweeper.cloud.skypilot import vast
+from sweeper.providers.skypilot import provisioner as vast
 
 def attempt(call, *args):
     try:
@@ -263,7 +268,7 @@ vast.take_over()
 said["with"] = price("anywhere")
 config = types.SimpleNamespace(node_config={"PublicKey": "ssh-ed25519 AAAA", "ImageId": "an/image"})
 said["gone"] = attempt(provision.run_instances, "vast", "anywhere", "lease-2", "lease-2", config)
-vast.vast_rental._POLL_S = 0
+vast.rental._POLL_S = 0
 provision.run_instances("vast", "anywhere", "lease-1", "lease-1", config)
 said["statuses"] = statuses("lease-1") + statuses("new")
 for name in ("lease-1", "new"):
@@ -295,13 +300,13 @@ def test_skypilot_rents_a_leased_offer_through_the_plugin_and_nothing_without_it
     said = json.loads(done.stdout.splitlines()[-1])
     assert "Invalid instance type" in said["without"]
     assert said["with"] == [{"RTX4090": 1}, 0.316]
-    assert said["gone"] == vast_hosts.avoided()[1002] == "its offer was gone"
+    assert said["gone"] == bad_hosts.avoided()[1002] == "its offer was gone"
     assert said["statuses"] == ["UP", "STOPPED"]
     assert ([order["id"] for order in api.orders], api.instances) == ([3, 1], {})
 
 
 def test_a_host_is_far_too_slow_below_a_quarter_of_its_own_promise():
-    assert vast_speed.fault("RTX4090", 1.0, 80) is None
-    assert "far slower than promised" in vast_speed.fault("RTX4090", 1.0, 30)
-    assert vast_speed.fault("RTX4090", 0.5, 30) is None
-    assert vast_speed.fault("RTX4090", 1.0, vast_speed.tflops("cpu", bf16=False, size=64, seconds=0))
+    assert gpu_speed.fault("RTX4090", 1.0, 80) is None
+    assert "far slower than promised" in gpu_speed.fault("RTX4090", 1.0, 30)
+    assert gpu_speed.fault("RTX4090", 0.5, 30) is None
+    assert gpu_speed.fault("RTX4090", 1.0, gpu_speed.tflops("cpu", bf16=False, size=64, seconds=0))

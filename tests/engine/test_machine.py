@@ -11,12 +11,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from sweeper.cloud import cards
 from sweeper.engine import hardware
 from sweeper.engine.endings import judge
-from sweeper.engine.imports import heavy_imports
 from sweeper.engine.support import TorchBuild, unsupported
 from sweeper.model import GIB, Reason, Sweep
+from sweeper.offers import gpu_specs
+from sweeper.project.imports import heavy_imports
 from sweeper.settings import Settings
 from sweeper.store.curves import Progress
 from tests.standins import nvml
@@ -67,15 +67,15 @@ def test_a_card_that_is_counted_but_does_not_open_is_named(tmp_path, lost, allow
 @pytest.mark.parametrize("allowed", ["1", "MIG-00000001-aaaa"])
 def test_a_split_card_has_the_name_and_memory_of_its_slice(tmp_path, allowed):
     script = (
-        "import json; from sweeper.engine.hardware import Card, visible_gpus\n"
-        "[card] = map(Card, visible_gpus())\n"
+        "import json; from sweeper.engine.hardware import Device, visible_gpus\n"
+        "[card] = map(Device, visible_gpus())\n"
         "print(json.dumps([card.name, card.capability, card.read().memory_bytes]))"
     )
     env = os.environ | nvml.build(tmp_path) | {"CUDA_VISIBLE_DEVICES": allowed}
     (tmp_path / "split").touch()
     name, capability, size = json.loads(subprocess.check_output([sys.executable, "-c", script], env=env))
     assert (name, capability, size) == ("NVIDIA A100-SXM4-40GB MIG 2g.10gb", [8, 0], 10 * GIB)
-    assert cards.find(name) is None  # or a slice's speed would price whole cards
+    assert gpu_specs.find(name) is None  # or a slice's speed would price whole cards
 
 
 V2 = {"box/cpu.max": "50000 100000", "box/job/cpu.max": "max 100000", "box/job/memory.max": "max"}
@@ -102,7 +102,7 @@ def test_a_system_without_proc_or_affinity_is_still_read(tmp_path, monkeypatch):
     monkeypatch.delattr(os, "sched_getaffinity", raising=False)
     assert hardware.cores() == os.cpu_count()
     assert hardware.oom_kills(tmp_path / "none") is None
-    apple = hardware.Card(hardware.APPLE).read()
+    apple = hardware.Device(hardware.APPLE).read()
     assert (apple.card, apple.memory_bytes) == ("Apple GPU", hardware.read_machine("m").memory_bytes)
 
 

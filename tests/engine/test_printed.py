@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from sweeper.engine.printed import Printed
+from sweeper.metrics.printed import Printed
 from sweeper.store import curves
 from sweeper.store.folder import Folder
 from sweeper.store.jsonl import Appender

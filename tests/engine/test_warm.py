@@ -13,10 +13,10 @@ from sweeper.engine import launch
 from sweeper.engine.attempt import Running
 from sweeper.engine.messages import Order
 from sweeper.engine.output import Output
-from sweeper.engine.printed import Printed
 from sweeper.engine.warm import Server
+from sweeper.metrics.printed import Printed
 from sweeper.model import Reason, Run
-from sweeper.store.brief import Brief
+from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.folder import AttemptDir
 from sweeper.store.jsonl import write_json
 from sweeper.store.placeholders import Redactor
@@ -39,14 +39,16 @@ def running(project, config=None, argv=None, threads=1, **run):
     write_json(directory.config, config or {})
     order = Order(Run("r", {}, {}, argv, **run), directory.path.name, threads=threads)
     places = (str(directory.path), str(project.path), str(project.path))
-    brief = Brief(*places, "job:main", [], time.time(), 300, str(directory.path / "stop"), None, [], "cpu")
-    printed = Printed(directory.printed, brief.started, [], {})
-    return Running(order, brief, Output(directory.output, Redactor([], project.env), printed))
+    context = AttemptContext(
+        *places, "job:main", [], time.time(), 300, str(directory.path / "stop"), None, [], "cpu"
+    )
+    printed = Printed(directory.printed, context.started, [], {})
+    return Running(order, context, Output(directory.output, Redactor([], project.env), printed))
 
 
 def finish(project, server, attempt, fork=True):
-    env = launch.environment(project.env, attempt.order, attempt.brief)
-    argv = launch.command_line(attempt.order, attempt.brief, fork)
+    env = launch.environment(project.env, attempt.order, attempt.context)
+    argv = launch.command_line(attempt.order, attempt.context, fork)
     return attempt.watch(server.spawn(env, str(project.path), argv), grace_s=5)
 
 

@@ -5,8 +5,8 @@ from dataclasses import asdict, replace
 
 import pytest
 
-from sweeper.cloud import work
 from sweeper.model import GIB, Reason
+from sweeper.offers import work
 from sweeper.report import advice
 from sweeper.report.estimates import Comparison, comparisons
 from sweeper.report.write import write_report

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from sweeper.errors import SweeperError
 from sweeper.model import Reason
 from sweeper.report import chart
-from sweeper.report.curves import read_curves, thin
 from sweeper.report.heatmap import heat_map
 from sweeper.report.scales import scale
+from sweeper.report.series import read_curves, thin
 from sweeper.report.view import choose
 from sweeper.store.results import Results
 from tests.folders import Writer

@@ -7,9 +7,9 @@ import pytest
 
 from sweeper.report import page
 from sweeper.report.chart import figure
-from sweeper.report.curves import Curve
 from sweeper.report.environment import read_environments
 from sweeper.report.heatmap import heat_map
+from sweeper.report.series import Curve
 from sweeper.report.view import choose
 from sweeper.report.write import write_report
 from tests.report.sweeps import IMAGE, LINK, SCRIPT, grid, sweep, troubled

@@ -5,7 +5,7 @@ import pandas as pd
 
 import sweeper
 from sweeper.model import Reason
-from sweeper.report.curves import read_curves
+from sweeper.report.series import read_curves
 from sweeper.report.tables import curves_table, runs_table
 from tests.folders import Writer
 from tests.report.sweeps import NAN, grid, sweep

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from sweeper.errors import SweeperError
 from sweeper.model import Reason
+from sweeper.project.scan import project_files
 from sweeper.store import grids, jsonl, lock
 from sweeper.store.folder import Folder
 from sweeper.store.placeholders import Redactor
-from sweeper.store.project import project_files
 from sweeper.store.results import Results
 from tests.folders import Writer
 

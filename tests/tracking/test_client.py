@@ -11,12 +11,12 @@ from wandb.sdk.wandb_config import Config
 from wandb.sdk.wandb_run import Run, RunStatusChecker
 from wandb.sdk.wandb_summary import Summary
 
-from sweeper.tracking import server, stream
+from sweeper.tracking import open_run, server
 from sweeper.trial.wandb_run import AttemptRun
 
 
 def test_every_setting_is_one_that_the_client_has():
-    assert (stream._QUIET | stream._IMPATIENT).keys() <= wandb.Settings.model_fields.keys()
+    assert (open_run._QUIET | open_run._IMPATIENT).keys() <= wandb.Settings.model_fields.keys()
     assert "settings.stop_fn" in inspect.getsource(RunStatusChecker)
 
 

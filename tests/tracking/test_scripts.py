@@ -14,7 +14,7 @@ import pytest
 import sweeper.trial
 from sweeper import tracking
 from sweeper.model import Reason
-from sweeper.store.brief import Brief
+from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.jsonl import write_json
 from sweeper.store.results import Results
 from tests.folders import Writer
@@ -35,10 +35,10 @@ def attempt(writer, script, config=None, reason=Reason.DONE, **env):
     root = folder.path.parent
     given = {"attempt_dir": str(directory.path), "run_dir": str(folder.run_dir(run.id)), "root": str(root)}
     rest = {"entry": None, "metric": None, "stop_file": str(root / "stop"), "device": "cpu"}
-    brief = Brief(
+    context = AttemptContext(
         **given, **rest, earlier=earlier, started=time.time(), checkpoint_every_s=0, secrets=["PIN"]
     )
-    env = os.environ | brief.environment() | tracking.run_environment(folder, writer.sweep, run) | env
+    env = os.environ | context.environment() | tracking.run_environment(folder, writer.sweep, run) | env
     (root / "train.py").write_text(textwrap.dedent(script))
     done = subprocess.run(
         [sys.executable, "train.py"],

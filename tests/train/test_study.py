@@ -10,7 +10,7 @@ import torch
 from omegaconf import OmegaConf
 
 from sweeper.store import checkpoints, curves
-from sweeper.store.brief import Brief
+from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.folder import Folder
 from tests.train.samples import ROOT, config, write_fashion
 from train import machine
@@ -63,7 +63,7 @@ def start_attempt(folder, cfg, earlier):
     attempt.path.mkdir(parents=True)
     stored = {key: value for key, value in OmegaConf.to_container(cfg).items() if key != "sweeper"}
     attempt.config.write_text(json.dumps(stored))
-    brief = Brief(
+    context = AttemptContext(
         attempt_dir=str(attempt.path),
         run_dir=str(folder.path / "files"),
         root=str(ROOT),
@@ -76,7 +76,7 @@ def start_attempt(folder, cfg, earlier):
         secrets=[],
         device="cpu",
     )
-    env = os.environ | brief.environment() | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    env = os.environ | context.environment() | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
     return attempt, subprocess.Popen([sys.executable, "-m", "sweeper.trial.child"], env=env)
 
 

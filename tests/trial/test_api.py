@@ -12,7 +12,7 @@ import time
 import pytest
 
 from sweeper.store import checkpoints, curves
-from sweeper.store.brief import Brief
+from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.folder import Folder
 
 DIE = """
@@ -36,7 +36,7 @@ class OneRun:
         self.dir.path.mkdir(parents=True)
         self.dir.config.write_text(json.dumps(config))
         stop_file = self.path / f"stop{len(self.names)}"
-        self.brief = Brief(
+        self.context = AttemptContext(
             *(
                 str(self.dir.path),
                 str(self.folder.run_dir("r")),
@@ -47,7 +47,7 @@ class OneRun:
             *(time.time(), every, str(stop_file), metric, list(env or ()), "cpu"),
         )
         self.names.append(self.dir.path.name)
-        variables = os.environ | self.brief.environment() | {"STOP": str(stop_file)} | (env or {})
+        variables = os.environ | self.context.environment() | {"STOP": str(stop_file)} | (env or {})
         self.process = subprocess.run(
             [sys.executable, "-B", "-m", "sweeper.trial.child"], env=variables, capture_output=True, text=True
         )
@@ -58,7 +58,7 @@ class OneRun:
         return curve if name is None else [row[name] for row in curve.values()]
 
     def saved(self):
-        return [checkpoint.step for checkpoint in checkpoints.committed(self.brief.lineage)]
+        return [checkpoint.step for checkpoint in checkpoints.committed(self.context.lineage)]
 
 
 @pytest.fixture

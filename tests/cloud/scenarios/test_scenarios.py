@@ -168,7 +168,7 @@ def test_the_wrong_card(scene):
     scene.api.flaws.append({"card": "Tesla T4", "gpu_mib": 15360})
     assert "its card is Tesla T4, not A10" in scene.run().ends(0).text
     assert not scene.machines[0].file(".sweeper/node/env").exists()  # nothing was installed on paid time
-    assert {stay.gpus[0].card for one in scene.results().history.sessions.values() for stay in one.stays} == {
+    assert {span.gpus[0].card for one in scene.results().history.sessions.values() for span in one.spans} == {
         "NVIDIA A10"
     }
     scene.assert_settled()

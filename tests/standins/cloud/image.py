@@ -17,7 +17,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from sweeper.cloud import requirements
+from sweeper.project import requirements
 
 UID = 1500
 CACHE = Path(pwd.getpwuid(os.getuid()).pw_dir) / ".cache" / "sweeper-standin"

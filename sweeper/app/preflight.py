@@ -1,0 +1,246 @@
+"""Everything that can be found wrong for free. Nothing here rents or writes to the sweep folder."""
+
+import json
+import os
+import site
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from sweeper import tracking
+from sweeper.config import bundle_root
+from sweeper.errors import SweeperError
+from sweeper.lease.payload import names_a_key_file
+from sweeper.model import ROOT, Sweep, map_text
+from sweeper.project import requirements
+from sweeper.project.imports import outside_imports
+from sweeper.project.scan import project_files
+from sweeper.providers.skypilot.task import TaskFile
+from sweeper.settings.cloud import Cloud
+from sweeper.store.leases import LAPTOP, WANDB
+from sweeper.store.placeholders import Redactor
+from sweeper.store.results import flatten
+from sweeper.tracking import account
+
+_CHECK_S = 300
+_WANDB_SETTINGS = ("WANDB_ENTITY", "WANDB_PROJECT", "WANDB_MODE", "WANDB_TAGS", "WANDB_NOTES")
+_NO_CREDENTIALS = (
+    "PATH",
+    "LANG",
+    "PYTHONPATH",
+    "REQUESTS_CA_BUNDLE",
+    "SSL_CERT_FILE",
+    "HTTPS_PROXY",
+    "NO_PROXY",
+)
+_TRY_IMPORT = """
+import json, sys
+from sweeper.trial.entry import find
+for entry in sys.argv[1:]:
+    find(entry, ".")
+files = [getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())]
+print("\\n" + json.dumps(files, default=str))
+"""
+
+
+@dataclass(frozen=True)
+class Shipment:
+    """What a machine gets."""
+
+    sweep: Sweep
+    files: list[Path]  # of the project
+    upload_bytes: int
+    needs: requirements.Needs
+    task: TaskFile
+    results: str
+    variables: dict[str, str]  # with their values: never to be printed
+    warnings: list[str]
+
+    @property
+    def cloud(self) -> Cloud:
+        return self.sweep.settings.cloud or Cloud()
+
+    @property
+    def credentials(self) -> list[str]:
+        """Besides the provider's own key."""
+        return [name for name in self.variables if name == "WANDB_API_KEY" or name in self.cloud.results_env]
+
+
+def check(sweep: Sweep, results: str | None = None) -> Shipment:
+    """`results` overrides the config's."""
+    cloud = sweep.settings.cloud or Cloud()
+    results = results or _results(sweep, cloud)
+    variables = _variables(sweep, cloud, results)
+    task = TaskFile.read(_task_path(sweep, cloud), sweep.root)
+    files = _project(sweep)
+    modules = [name.partition(".")[0] for name in (*outside_imports(sweep), *_targets(sweep))]
+    modules += ["optuna"] if sweep.settings.search or sweep.settings.early_stop else []
+    if results == WANDB or account.wanted_mode(vars(sweep.settings.wandb)) != "disabled":
+        modules += ["wandb", "wandb_workspaces"]
+    if results not in (LAPTOP, WANDB):
+        from sweeper.sync.bucket import module_for
+
+        modules.append(module_for(results))
+        _try_the_bucket(sweep, results, variables)
+    _try_the_entry(sweep, files)
+    needs = requirements.needs(sweep.root, modules)
+    size = sum(map(_size, [*(sweep.root / file for file in files), *map(Path, task.local_mounts)]))
+    warnings = [*needs.notes, *_left_out(sweep, files, task)]
+    return Shipment(sweep, files, size, needs, task, results, variables, warnings)
+
+
+def _results(sweep: Sweep, cloud: Cloud) -> str:
+    if cloud.results:
+        return cloud.results
+    if tracking.api_key() and account.wanted_mode(vars(sweep.settings.wandb)) in ("auto", "online"):
+        return WANDB
+    raise SweeperError(
+        f"{sweep.source}: results must leave a rented machine before it goes, and have nowhere to go. Choose one:\n"
+        "  sweeper.cloud.results=s3://BUCKET/PATH   a bucket; name its keys' variables in sweeper.cloud.results_env\n"
+        "  sweeper.cloud.results=wandb              W&B artifacts; the default after `wandb login`\n"
+        "  sweeper.cloud.results=laptop             the machine waits, billing, until you pull or the budget ends"
+    )
+
+
+def _variables(sweep: Sweep, cloud: Cloud, results: str) -> dict[str, str]:
+    if unset := [name for name in cloud.results_env if not os.environ.get(name)]:
+        raise SweeperError(
+            f"{sweep.source}: sweeper.cloud.results_env names {', '.join(unset)}, which is not set here."
+        )
+    variables = {name: os.environ[name] for name in cloud.results_env}
+    variables |= {name: os.environ[name] for name in _WANDB_SETTINGS if name in os.environ}
+    key = tracking.api_key()
+    if results == WANDB and not key:
+        raise SweeperError(
+            f"{sweep.source}: sweeper.cloud.results is wandb, which needs a key. {account.HOW_TO_LOG_IN}."
+        )
+    if key and (results == WANDB or account.wanted_mode(vars(sweep.settings.wandb)) in ("auto", "online")):
+        variables |= {"WANDB_API_KEY": key, "WANDB_BASE_URL": account.base_url()}
+    if withheld := [name for name in sweep.secrets if name not in variables]:
+        raise SweeperError(
+            f"{sweep.source}: the config reads {', '.join(withheld)}, and a rented machine gets no secret unless it is "
+            "named. Add it to sweeper.cloud.results_env."
+        )
+    return variables
+
+
+def _task_path(sweep: Sweep, cloud: Cloud) -> Path:
+    name = Path(cloud.task or f"tasks/{'gpu' if sweep.takes_gpus else 'cpu'}.yaml").expanduser()
+    own, bundled = sweep.root / name, bundle_root() / name
+    return bundled if not own.exists() and bundled.is_file() and name.parts[0] == "tasks" else own
+
+
+def _project(sweep: Sweep) -> list[Path]:
+    files = list(project_files(sweep.root))
+    # In a checkout the bundle is the whole repository. And a copy of sweeper would hide the one that we send.
+    if sweep.bundled or sweep.root == bundle_root():
+        return [file for file in files if file.parts[0] not in ("sweeper", "tests", "docs", "benchmarks")]
+    return files
+
+
+def _targets(sweep: Sweep) -> Iterator[str]:
+    """What Hydra's `instantiate` will import, and a command that is a package's program."""
+    for run in sweep.runs:
+        yield from (str(value) for key, value in flatten(run.config).items() if key.endswith("_target_"))
+    yield from (word.replace("torchrun", "torch") for word in (sweep.settings.command or [])[:1])
+
+
+def _size(path: Path) -> int:
+    try:
+        return (
+            sum(map(_size, path.iterdir()))
+            if path.is_dir() and not path.is_symlink()
+            else path.stat().st_size
+        )
+    except OSError:
+        return 0
+
+
+def _python(
+    what: str, *args: str, cwd: Path | str, env: dict[str, str]
+) -> "subprocess.CompletedProcess[str]":
+    try:
+        return subprocess.run(
+            [sys.executable, *args],
+            cwd=cwd,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_CHECK_S,
+        )
+    except subprocess.TimeoutExpired:
+        raise SweeperError(f"{what} did not end within {_CHECK_S} s. Nothing was rented.") from None
+
+
+def _try_the_bucket(sweep: Sweep, url: str, variables: dict[str, str]) -> None:
+    """With just what the machine will have: a key that works only from ~/.aws would fail there."""
+    env = {name: os.environ[name] for name in _NO_CREDENTIALS if name in os.environ}
+    env |= {"PYTHONUSERBASE": site.getuserbase(), "AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}
+    env |= {
+        name: os.path.abspath(value) if names_a_key_file(name, value) else value
+        for name, value in variables.items()
+    }
+    with tempfile.TemporaryDirectory() as home:
+        done = _python(
+            f"A write to {url}",
+            "-m",
+            "sweeper.programs",
+            "bucket-check",
+            url,
+            cwd=home,
+            env=env | {"HOME": home},
+        )
+    if done.returncode:
+        named = ", ".join((sweep.settings.cloud or Cloud()).results_env) or "none"
+        why = Redactor((), variables).text(done.stderr.strip().rpartition("\n")[2])
+        raise SweeperError(
+            f"{sweep.source}: sweeper.cloud.results: cannot write to {url}: {why}\n"
+            f"The machine has only the variables named in sweeper.cloud.results_env (now: {named}). For S3 those are "
+            "AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and, away from AWS, AWS_ENDPOINT_URL. The bucket must exist."
+        )
+
+
+def _try_the_entry(sweep: Sweep, files: list[Path]) -> None:
+    if not (entries := [name for name in (sweep.settings.entry, sweep.settings.prepare) if name]):
+        return
+    env = dict(os.environ, PYTHONDONTWRITEBYTECODE="1")
+    done = _python(f"Importing {entries[0]}", "-c", _TRY_IMPORT, *entries, cwd=sweep.root, env=env)
+    if done.returncode or not done.stdout.rstrip().endswith("]"):
+        last = "\n".join(done.stderr.strip().splitlines()[-6:])
+        raise SweeperError(
+            f"{last}\n{sweep.source}: {' or '.join(entries)} cannot be imported. Nothing was rented."
+        )
+    ours = (Path(sys.prefix), Path(sys.base_prefix), Path(__file__).parents[2])
+    for path in (Path(name) for name in json.loads(done.stdout.splitlines()[-1]) if name):
+        inside = path.is_relative_to(sweep.root) and not any(path.is_relative_to(place) for place in ours)
+        if inside and path.relative_to(sweep.root) not in files:
+            raise SweeperError(
+                f"{sweep.source}: the entry imports {path.relative_to(sweep.root)}, which .gitignore or .skyignore "
+                f"leaves out. To send it, add to .skyignore: !{path.relative_to(sweep.root)}"
+            )
+
+
+def _left_out(sweep: Sweep, files: list[Path], task: TaskFile) -> Iterator[str]:
+    texts: dict[str, None] = {}
+    for run in sweep.runs:
+        map_text([run.config, run.argv or []], lambda text: texts.setdefault(text) or text)
+    sent = {*files, *(parent for file in files for parent in file.parents)}
+    for text in texts:
+        named = text.replace(ROOT, str(sweep.root))
+        with suppress(OSError, ValueError, RuntimeError):  # most text is no path
+            path = Path(os.path.normpath(sweep.root / Path(named).expanduser()))
+            if not path.exists() or str(path) in task.local_mounts or str(path) in ("/", "/tmp"):
+                continue
+            if not path.is_relative_to(sweep.root) or (Path(text).is_absolute()):
+                yield f"The config names {named}, which the machine will not have: only the project goes there."
+            elif path.relative_to(sweep.root) not in sent:
+                yield (
+                    f"The config names {named}, which is left out of the upload. "
+                    "Fetch it in sweeper.prepare, or mount it in the task file."
+                )

@@ -1,0 +1,221 @@
+"""The controller's process: `python -m sweeper.app.session FOLDER`.
+
+It needs only the sweep folder and the project, so it is the same here and on a rented machine. All that it
+has to say goes into the journal; `sweeper run` is one of the journal's readers.
+"""
+
+import argparse
+import math
+import os
+import shutil
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from sweeper import tracking
+from sweeper.app import searching
+from sweeper.app.outcome import exit_status
+from sweeper.bench.round_scheduler import Conductor
+from sweeper.engine import cleanup, cluster, hardware, restart
+from sweeper.engine.ledger import Ledger
+from sweeper.errors import SweeperError
+from sweeper.model import State, Sweep
+from sweeper.project.imports import heavy_imports
+from sweeper.store import grids, lock
+from sweeper.store.folder import Folder
+from sweeper.store.jsonl import write_json
+from sweeper.store.placeholders import Redactor
+from sweeper.store.results import Results
+
+_WRAP_UP_S = 20  # kept back from a deadline, for the report and W&B
+_WANDB_PATIENCE_S = {"finished": 60.0, "halted": 10.0, "stalled": 10.0, "deadline": 10.0}
+
+
+def main() -> int:
+    options = _parse()
+    stop = threading.Event()
+    _listen(stop)
+    if options.restarts:
+        restart.wait_for_the_old_guard()
+    folder, private = Folder(options.folder.absolute()), cluster.private_dir()
+    cleanup.start(private)
+    if options.follow_parent:
+        threading.Thread(target=_die_with_parent, daemon=True).start()
+    try:
+        with lock.held(folder, options.lock) as options.lock:
+            sweep = grids.load(folder)
+            _control(
+                replace(sweep, root=(options.root or sweep.root).absolute()), folder, private, options, stop
+            )
+        return exit_status(Results(folder))
+    except SweeperError as error:
+        print(error, file=sys.stderr)
+        return error.exit_status
+    finally:
+        shutil.rmtree(private, ignore_errors=True)
+
+
+def _parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--root", type=Path, help="the project, if it is not where the sweep was planned")
+    parser.add_argument("--address", help="a Ray cluster that this machine belongs to")
+    parser.add_argument("--deadline", type=float, help="when to have saved and exited, in Unix time")
+    parser.add_argument("--idle-limit", type=float, default=math.inf, help="seconds with no run, then stop")
+    parser.add_argument("--lease")
+    parser.add_argument("--cloud")
+    parser.add_argument("--usd-per-hour", type=float, help="for each machine")
+    parser.add_argument("--retry-failed", action="store_true")
+    parser.add_argument("--apple", action="store_true", help="use Apple's GPU")
+    parser.add_argument("--lock", type=int, help="an inherited descriptor that holds the folder's lock")
+    parser.add_argument("--restarts", type=int, default=0, help="how often its Ray has died")
+    parser.add_argument("--follow-parent", action="store_true", help="end at once when standard input closes")
+    return parser.parse_args()
+
+
+def _listen(stop: threading.Event) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: stop.set())
+
+
+def _die_with_parent() -> None:
+    while os.read(0, 1):
+        pass
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _control(
+    sweep: Sweep, folder: Folder, private: Path, options: argparse.Namespace, stop: threading.Event
+) -> None:
+    ledger = Ledger(folder, folder.name, sweep.settings.retries)
+    rate = sweep.settings.usd_per_hour if options.usd_per_hour is None else options.usd_per_hour
+    start = {"t": ledger.started, "usd_per_hour": rate, "lease": options.lease, "cloud": options.cloud}
+    if options.restarts and ledger.history.session:
+        start["continues"] = ledger.history.origin(ledger.history.session).name
+    ledger.write("start", **start)
+    ledger.recover()
+    folder.dashboard.unlink(missing_ok=True)  # a killed controller's
+    if options.retry_failed:
+        ledger.write("retry", runs=[run.id for run in Results(folder).runs if run.state is State.FAILED])
+    with tracking.follow(folder) as follower:
+        try:
+            outcome, message = _sweep(sweep, ledger, private, options, stop, follower.messages)
+        except SweeperError as error:
+            outcome, message = "error", str(error)
+        except SystemExit:  # SIGTERM, while Ray's own handler was in place
+            outcome, message = "stopped", ""
+        except Exception:
+            outcome, message = (
+                "bug",
+                f"This is a bug in sweeper. Nothing finished is lost.\n{traceback.format_exc()}",
+            )
+        folder.dashboard.unlink(missing_ok=True)
+        ledger.recover()
+        ledger.finish(outcome, message)
+        if outcome in _WANDB_PATIENCE_S and not sweep.bench:
+            _write_report(folder, ledger)
+        patience = _WANDB_PATIENCE_S.get(outcome, 2.0)
+        if options.deadline:
+            patience = min(patience, max(1.0, options.deadline - time.time()))
+        for text in follower.finish(patience):
+            ledger.note(text)
+
+
+def _sweep(
+    sweep: Sweep,
+    ledger: Ledger,
+    private: Path,
+    options: argparse.Namespace,
+    stop: threading.Event,
+    messages: Callable[[], list[str]],
+) -> tuple[str, str]:
+    folder, env = ledger.folder, dict(os.environ)  # the user's, before Ray's settings are added
+    if options.restarts > (0 if sweep.bench else restart.MOST):  # a bench's rounds do not resume
+        times = "" if sweep.bench else f" {options.restarts} times"
+        return "stalled", f"Ray died{times}. Is memory short, or is something ending its processes?"
+    if options.restarts:
+        ledger.note("Ray died, and is being started again. Runs resume from their checkpoints.", "warning")
+    if missing := [name for name in sweep.secrets if name not in env]:
+        ledger.note(f"{', '.join(missing)} is not set on this machine; runs get an empty value.", "warning")
+    gpus = hardware.visible_gpus() if sweep.takes_gpus else []
+    own = options.address is None
+    with (
+        cluster.local(private, gpus, sweep.settings.dashboard)
+        if own
+        else cluster.joined(options.address) as board
+    ):
+        _listen(stop)  # Ray has replaced the handler
+        # Only now may Ray be imported: it reads its settings as it loads.
+        from sweeper.engine.controller import Controller, Hooks
+        from sweeper.engine.messages import Setup
+        from sweeper.engine.pool import Pool
+        from sweeper.project.code_version import Code
+
+        if board:
+            with suppress(OSError):
+                write_json(folder.dashboard, vars(board))
+            where = "" if options.lease else f" at {board.url}"
+            ledger.note(f"Ray's dashboard is up{where}. To get in: sweeper dashboard {folder.name}")
+        setup = Setup(
+            root=str(sweep.root),
+            folder=str(folder.path),
+            env=env,
+            secrets={name: env.get(name, "") for name in sweep.secrets},
+            preload=heavy_imports(sweep),
+            settings=sweep.settings.model_dump(mode="json"),
+            read_only=sweep.bundled,
+            apple=options.apple,
+            signals=str(private / "signals"),
+        )
+        hooks = Hooks(stop.is_set, lambda run: tracking.run_environment(folder, sweep, run), messages)
+        hooks.guide = searching.guide(
+            sweep, folder, ledger.proposed, lambda text: ledger.note(text, "warning")
+        )
+        hooks.idle_limit_s = options.idle_limit
+        if own:
+            hooks.on_beat = restart.when_ray_dies(env, options.lock, options.restarts, stop.is_set)
+        if sweep.bench:
+            hooks.scheduler = Conductor(sweep, folder, ledger.write)
+        elif own and folder.benches() and not options.restarts:
+            _estimate(sweep, ledger, [hardware.APPLE] if options.apple else gpus)
+        code = Code(sweep.root, folder, Redactor(sweep.secrets, env))
+        pool = Pool(sweep, folder, setup, own)
+        try:
+            deadline = options.deadline and options.deadline - _WRAP_UP_S
+            return Controller(sweep, pool, ledger, code, hooks, deadline).run()
+        finally:
+            for text in pool.close():
+                ledger.note(text, "warning")
+
+
+def _estimate(sweep: Sweep, ledger: Ledger, gpus: list[str]) -> None:
+    """What `bench --local` leads us to expect, for the report to set beside the actual."""
+    from sweeper.offers.work import work_left
+
+    machine = hardware.read_machine("here", [hardware.Device(gpu).read() for gpu in gpus])
+    if hours := work_left(sweep, ledger.folder).hours_here(machine):
+        ledger.write("estimate", hours=hours + (time.time() - ledger.started) / 3600)
+
+
+def _write_report(folder: Folder, ledger: Ledger) -> None:
+    from sweeper.report.write import write_report
+
+    try:
+        write_report(Results(folder))
+    except Exception as error:  # the results are safe, and W&B is still to be finished
+        traceback.print_exc()
+        ledger.note(
+            f"The report could not be written ({error}). Try: sweeper report {folder.name}", "warning"
+        )
+
+
+if __name__ == "__main__":
+    status = main()
+    sys.stderr.flush()
+    os._exit(status)  # unloading Ray and the plotting libraries would take another second

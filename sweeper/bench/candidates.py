@@ -1,0 +1,100 @@
+"""Which machines a bench rents, and each one's part of its budget."""
+
+from dataclasses import dataclass, replace
+
+from sweeper.errors import SweeperError
+from sweeper.lease import budget
+from sweeper.offer import Offer, Ranked
+from sweeper.offers import gpu_specs
+from sweeper.offers.ranking import SETUP_S
+from sweeper.store.folder import Folder
+
+BUDGET_USD = 2.0
+LEAST_S = SETUP_S + 300.0 + budget.SAVE_S + budget.RELEASE_S  # five minutes of it are for the runs
+_FEW = 3
+_DEARER = 1.25  # the most that a fallback may cost, over the first choice
+
+
+@dataclass(frozen=True)
+class Candidate:
+    offers: list[Offer]  # one card on one cloud, to be tried in this order
+    budget_usd: float = 0.0
+
+
+@dataclass(frozen=True)
+class Choice:
+    candidates: list[Candidate]
+    missing: dict[str, str]  # the cards that were named and cannot be had, and why
+    notes: list[str]
+
+
+def choose(ranked: Ranked, named: list[str], budget_usd: float) -> Choice:
+    """The budget is split so that every machine may stay equally long."""
+    kinds, missing, notes = _kinds(ranked), {}, []
+    chosen: list[list[Offer]] = []
+    for name in named:
+        forms = {card.name for card in gpu_specs.named(name)}
+        if kind := next((kind for kind in kinds if kind[0].card in forms), None):
+            chosen += [kind] * (kind not in chosen)
+        else:
+            missing[name] = _why_not(ranked, forms)
+    if not named:
+        for kind in kinds:
+            if len(chosen) < _FEW and _least_usd([*chosen, kind]) <= budget_usd:
+                chosen.append(kind)
+        chosen = chosen or sorted(kinds, key=lambda kind: _least_usd([kind]))[:1]
+        if left_out := [kind[0].shape for kind in kinds[:_FEW] if kind not in chosen]:
+            notes.append(f"The bench's budget leaves out {', '.join(left_out)}. --budget raises it.")
+    if not chosen:
+        reasons = [f"{name}: {why}" for name, why in missing.items()] or [_why_not(ranked, None)]
+        lines = "".join(f"\n  {text}" for text in (*reasons, *ranked.notes))
+        raise SweeperError(f"There is no offer to bench. `sweeper plan` says more.{lines}")
+    if (least := _least_usd(chosen)) > budget_usd:
+        raise SweeperError(
+            f"The bench's budget is ${budget_usd:.2f}, and setting up and timing "
+            f"{', '.join(kind[0].shape for kind in chosen)} takes about ${least:.2f}. "
+            f"Add --budget {least + 0.005:.2f}, or name fewer or cheaper cards with --cards."
+        )
+    hours = (budget_usd - sum(kind[0].usd_to_start for kind in chosen)) / sum(
+        kind[0].usd_per_hour for kind in chosen
+    )
+    shares = [Candidate(kind, kind[0].usd_to_start + hours * kind[0].usd_per_hour) for kind in chosen]
+    return Choice(shares, missing, notes)
+
+
+def _kinds(ranked: Ranked) -> list[list[Offer]]:
+    """For each card on each cloud, best first: its smallest machines, since one card tells as much as eight."""
+    groups: dict[tuple[str, str | None], list[Offer]] = {}
+    for offer in ranked.rentable:
+        group = groups.setdefault((offer.cloud, offer.card), [])
+        if offer.machines == 1:
+            group.append(replace(offer, est_hours=None, est_usd=None, basis="unknown"))
+    kinds = []
+    for group in filter(None, groups.values()):
+        first, *rest = sorted(group, key=lambda offer: offer.gpus)
+        kinds.append([first, *(one for one in rest if one.usd_per_hour <= first.usd_per_hour * _DEARER)])
+    return kinds
+
+
+def _least_usd(kinds: list[list[Offer]]) -> float:
+    return sum(kind[0].usd_to_start + kind[0].usd_per_hour * LEAST_S / 3600 for kind in kinds)
+
+
+def _why_not(ranked: Ranked, forms: set[str] | None) -> str:
+    reasons = (
+        one.reason
+        for one in ranked.rejected
+        if one.offer.cloud in ranked.set_up and (forms is None or one.offer.card in forms)
+    )
+    return next(reasons, f"no offer on {', '.join(sorted(ranked.set_up))}")
+
+
+@dataclass
+class MachineBench:
+    """One machine's bench."""
+
+    folder: Folder
+    candidate: Candidate | None = None  # None: this machine
+    trouble: str = ""  # why it came to nothing, where its journal cannot say
+    stopped: bool = False  # the bench ended before it did
+    alarm: str = ""  # its machine may still be billing

@@ -1,0 +1,204 @@
+"""Stands in the scheduler's place in a bench's controller: it runs the rounds, one after another."""
+
+import math
+import shutil
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from sweeper.bench import rounds, sample, timing
+from sweeper.bench.rounds import Round, Step
+from sweeper.bench.timing import Pace, Trace
+from sweeper.model import Gpu, Machine, Measurement, Reason, Run, Sweep, Usage
+from sweeper.schedule.policy import Decision, Scheduler, Start, threads
+from sweeper.store.folder import AttemptDir, Folder
+from sweeper.store.jsonl import Follower
+
+UNSIZED_S = 600.0  # a run that does not say how long it is gets this long to finish
+_SIZED_S = 1800.0
+_BRIEF_S = 60.0  # for a run that reports no steps, when only its memory is wanted
+
+
+@dataclass
+class _Copy:
+    own: Trace
+    printed: Trace
+    logs: list[Follower] = field(default_factory=list)
+    usage: Usage = field(default_factory=Usage)
+    age_s: float = 0.0
+    warm: tuple[float, float] | None = None  # its age and processor seconds at the end of the warm-up
+    reason: Reason | None = None
+
+    @property
+    def trace(self) -> Trace:
+        return self.own if self.own.marks else self.printed
+
+    @property
+    def cores(self) -> float:
+        warm = self.warm if self.warm and self.age_s - self.warm[0] > timing.WARM_UP_S else (0.0, 0.0)
+        return (self.usage.cpu_seconds - warm[1]) / max(self.age_s - warm[0], 1e-3)
+
+
+@dataclass
+class _Playing:
+    step: Step
+    began: float
+    gpus: list[Gpu]
+    copies: dict[str, _Copy]
+    uses: dict[bool, list[float]] = field(default_factory=lambda: {False: [], True: []})  # by: all are warm
+    host_memory: bool = False
+
+    @property
+    def warm_at(self) -> float | None:
+        times = [copy.trace.warm_at for copy in self.copies.values()]
+        return None if None in times else max(t or 0.0 for t in times)
+
+    def paces(self) -> list[Pace | None]:
+        return [copy.trace.pace(self.warm_at) for copy in self.copies.values()]
+
+
+class Conductor(Scheduler):
+    """`write` adds an event to the journal."""
+
+    def __init__(self, sweep: Sweep, folder: Folder, write: Callable[..., None]) -> None:
+        super().__init__(sweep.settings.resources.per_gpu)
+        self._script, self._settings = sample.Script.of(sweep), sweep.settings
+        self._folder, self._write = folder, write
+        self._used: set[str] = set()
+        self._rounds: list[Round] = []
+        self._playing: _Playing | None = None
+        self._over = False
+        self._gpus: list[Gpu] = []  # as they were before any run, the emptiest first
+
+    @property
+    def waiting(self) -> int:
+        return 0 if self._over else 1
+
+    def add(self, run: Run, progress: float = 0.0) -> None:
+        """The script says what runs, and a run that was cut short does not go on."""
+
+    def decide(self, now: float, machines: Sequence[Machine], deadline: float | None = None) -> Decision:
+        machine = machines[0]
+        if playing := self._playing:
+            ours = {gpu.id for gpu in playing.gpus}
+            uses = [gpu.use for gpu in machine.gpus if gpu.id in ours and gpu.use is not None]
+            running = [run_id for run_id, copy in playing.copies.items() if copy.reason is None]
+            if len(running) == len(playing.copies):
+                playing.uses[playing.warm_at is not None] += uses
+            return Decision([], running if self._is_due(playing, now - playing.began) else [])
+        step = self._script.next_step(self._rounds, machine)
+        self._over = step is None
+        return Decision(self._begin(now, step, machine) if step else [], [])
+
+    def _begin(self, now: float, step: Step, machine: Machine) -> list[Start]:
+        runs = self._script.runs_for(step, self._used)
+        self._used |= {run.id for run in runs}
+        cards = 1 if runs[0].gpus is None else runs[0].gpus
+        self._gpus = self._gpus or sorted(machine.gpus, key=lambda gpu: gpu.used_bytes)
+        gpus = self._gpus[:cards]
+        metric = self._settings.metric.name if self._settings.metric else None
+        copies = {run.id: _Copy(Trace(metric), Trace(metric)) for run in runs}
+        self._playing = _Playing(step, now, gpus, copies)
+        count = threads(runs[0], self._script.sweep_size, self._per_gpu, machine)
+        return [Start(run.id, machine.id, tuple(gpu.id for gpu in gpus), count) for run in runs]
+
+    def _is_due(self, playing: _Playing, age_s: float) -> bool:
+        copies = playing.copies.values()
+        if any(copy.reason not in (None, Reason.DONE) for copy in copies):
+            return True
+        traces, paces = [copy.trace for copy in copies], playing.paces()
+        evaluates = self._settings.metric is not None and all(one.evaluated for one in self._rounds)
+        sized = all(trace.progress.total_steps is not None for trace in traces)
+        if self._script.key:
+            seen = paces[0] and (traces[0].evaluated or not evaluates or paces[0].seconds > timing.PATIENCE_S)
+            return bool(seen) or age_s > (UNSIZED_S if traces[0].marks else _BRIEF_S)
+        # Only its end tells how long it is. That is of no use once another has been cut short without one.
+        may_finish = not sized and all(one.seconds for one in self._rounds if one.alone)
+        if may_finish and (playing.step.copies == 1 or not traces[0].marks):
+            return age_s > UNSIZED_S
+        if not all(timing.is_enough(pace, evaluates) for pace in paces):
+            return age_s > (_SIZED_S if sized else UNSIZED_S if traces[0].marks else _BRIEF_S)
+        step_s = paces[0].sec_per_step if paces[0] else 0.0
+        left_s = ((traces[0].progress.total_steps or math.inf) - traces[0].steps) * step_s
+        if left_s < timing.WINDOW_S:  # its end, with any last evaluation, is worth the wait
+            return age_s > traces[0].marks[-1].t + UNSIZED_S
+        # A run saves between steps, so a slow one is asked shortly before the next is over.
+        return age_s >= traces[0].marks[-1].t + step_s - self._settings.stop_grace / 2
+
+    def observe(self, now: float, run_id: str, usage: Usage) -> None:
+        assert self._playing
+        copy = self._playing.copies[run_id]
+        copy.age_s = now - self._playing.began
+        copy.usage = usage if usage.cpu_seconds >= copy.usage.cpu_seconds else copy.usage
+        if not copy.logs and (started := next(self._folder.run(run_id).glob("[0-9]*-*"), None)):
+            copy.logs = [Follower(AttemptDir(started).metrics), Follower(AttemptDir(started).printed)]
+        for trace, log in zip((copy.own, copy.printed), copy.logs, strict=False):
+            trace.update(log.read())
+        if copy.warm is None and self._playing.warm_at is not None:
+            copy.warm = copy.age_s, copy.usage.cpu_seconds
+
+    def crowded(self, run_id: str, host: bool) -> bool:
+        assert self._playing
+        self._playing.host_memory = host
+        return self._playing.step.copies > 1
+
+    def ended(self, now: float, run_id: str, reason: Reason, usage: Usage) -> Measurement | None:
+        self.observe(now, run_id, usage)
+        playing = self._playing
+        assert playing
+        playing.copies[run_id].reason = reason
+        if all(copy.reason for copy in playing.copies.values()):
+            self._playing = None
+            self._rounds.append(played := self._sum_up(playing))
+            self._write("round", **vars(played))
+            self._tidy(playing.copies)
+            if not self._script.key:
+                for measurement in rounds.measurements(self._script.runs, self._rounds, self._per_gpu):
+                    self._write("measured", **vars(measurement))
+        return None
+
+    def _sum_up(self, playing: _Playing) -> Round:
+        copies, step = list(playing.copies.values()), playing.step
+        failure = next((c.reason for c in copies if c.reason not in (Reason.DONE, Reason.PAUSED)), None)
+        speeds: list[float | None] = []
+        lengths: list[float | None] = []
+        for copy, pace in zip(copies, playing.paces(), strict=True):
+            if copy.reason is Reason.DONE:
+                if pace is None and (marks := copy.trace.marks):  # it was over before it was warm
+                    pace = copy.trace.pace(marks[0].t + 1e-6) or copy.trace.pace(0)
+                lengths.append(copy.age_s)
+            else:
+                lengths.append(
+                    copy.trace.whole_seconds(pace, self._settings.checkpoint_every) if pace else None
+                )
+            speeds.append(pace.sec_per_step if pace else None)
+        uses, gpu = playing.uses[True] or playing.uses[False], next(iter(playing.gpus), None)
+        saved = self._folder.run(next(iter(playing.copies))).glob("*/checkpoints/*.ckpt")
+        return Round(
+            step.run.id,
+            step.copies,
+            step.one_card,
+            failure,
+            playing.host_memory,
+            steps=min(copy.trace.steps for copy in copies),
+            sec_per_step=None if failure else _mean(speeds),
+            seconds=None if failure else _mean(lengths),
+            evaluated=all(copy.reason is not Reason.PAUSED or copy.trace.evaluated for copy in copies),
+            card=gpu.card if gpu else None,
+            card_bytes=gpu.memory_bytes - gpu.used_bytes if gpu else 0,
+            peak_gpu_bytes=max(copy.usage.peak_gpu_bytes for copy in copies),
+            peak_host_bytes=max(copy.usage.peak_host_bytes for copy in copies),
+            gpu_use=fmean(uses) if uses else None,
+            cores=fmean(copy.cores for copy in copies),
+            checkpoint_bytes=max((path.stat().st_size for path in saved), default=0),
+        )
+
+    def _tidy(self, run_ids: Iterable[str]) -> None:
+        """Checkpoints could fill the disk, and a rented machine would bill while they were pulled."""
+        for run_id in run_ids:
+            for path in (*self._folder.run(run_id).glob("*/checkpoints"), self._folder.run_dir(run_id)):
+                shutil.rmtree(path, ignore_errors=True)
+
+
+def _mean(figures: list[float | None]) -> float | None:
+    return None if None in figures else fmean(figure or 0.0 for figure in figures)

@@ -1,0 +1,112 @@
+"""The small sweep that a bench runs: a few of the real sweep's runs, and spare copies of them to pack."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from sweeper.bench import fit, rounds
+from sweeper.bench.rounds import Round, Step
+from sweeper.model import Machine, Run, Sweep
+
+_ONE_CARD = "one-card"
+
+
+def representatives(sweep: Sweep) -> list[Run]:
+    """The largest, the smallest and one between. The largest is first, as the likeliest to fail."""
+    repeat = sweep.settings.repeat
+
+    def point(run: Run) -> dict[str, object]:
+        return {key: value for key, value in run.params.items() if key != repeat}
+
+    def size(run: Run) -> tuple[float, ...]:
+        # Undeclared, it is guessed from the whole numbers: widths and depths are such, and rates are not.
+        guess = sum(math.log(value) for value in point(run).values() if type(value) is int and value > 0)
+        work = round(guess, 9) if run.tflop is None else run.tflop
+        return run.gpus or 0, work if run.tflop else 0, run.min_seconds or 0, run.gpu_memory_gib or 0, work
+
+    distinct = list({repr(point(run)): run for run in reversed(sweep.runs)}.values())[::-1]
+    ordered = sorted(distinct, key=size)
+    largest, smallest, between = ordered[-1], ordered[0], ordered[len(ordered) // 2]
+    if size(smallest) != size(largest):
+        # Runs that differ on one axis alone show its effect, which the estimate carries to the rest.
+        def like_the_largest(wanted: tuple[float, ...]) -> Run:
+            runs = (run for run in ordered if size(run) == wanted)
+            return min(runs, key=lambda run: sum(run.params.get(k) != v for k, v in largest.params.items()))
+
+        sizes = sorted(set(map(size, ordered)))
+        smallest, between = like_the_largest(sizes[0]), like_the_largest(sizes[len(sizes) // 2])
+    return list({run.id: run for run in (largest, smallest, between)}.values())
+
+
+def to_time(sweep: Sweep) -> Sweep:
+    """The chosen runs keep their ids, which is how their measurements count for the real sweep."""
+    chosen, search = representatives(sweep), sweep.settings.search
+    size = max(len(sweep.runs), (search.runs or 2**20) if search else 0)
+    runs = list(chosen)
+    for run in chosen:
+        if (run.gpus or 1) > 1:
+            runs.append(replace(run, id=f"{run.id}-{_ONE_CARD}", gpus=1))
+        else:
+            runs += [replace(run, id=f"{run.id}-{n}") for n in range(1, rounds.most_copies(size))]
+    return _small(sweep, runs, {"runs": [run.id for run in chosen], "sweep_size": size})
+
+
+def to_fit(sweep: Sweep, rungs: Sequence[Run], key: str, start: int) -> Sweep:
+    runs = [replace(run, id=f"fit-{run.params[key]}", gpu_memory_gib=None) for run in rungs]
+    script = {"runs": [run.id for run in runs], "sweep_size": len(sweep.runs), "key": key, "start": start}
+    return _small(sweep, runs, script)
+
+
+def _small(sweep: Sweep, runs: list[Run], script: dict[str, object]) -> Sweep:
+    settings = sweep.settings
+    changes = {
+        "search": None,
+        "early_stop": None,
+        "metric": settings.metric and settings.metric.model_copy(update={"target": None}),
+        "retries": 0,
+        "dashboard": False,
+        "wandb": settings.wandb.model_copy(update={"mode": "disabled"}),
+    }
+    return replace(
+        sweep,
+        name=f"{sweep.name}-bench",
+        settings=settings.model_copy(update=changes),
+        runs=tuple(runs),
+        space=None,
+        recipe=None,
+        bench=script,
+    )
+
+
+@dataclass(frozen=True)
+class Script:
+    """A small sweep, read back."""
+
+    runs: list[Run]
+    spares: list[Run]
+    sweep_size: int
+    key: str | None = None  # for --fit, with the value to begin at
+    start: int = 1
+
+    @classmethod
+    def of(cls, sweep: Sweep) -> "Script":
+        assert sweep.bench
+        named = set(sweep.bench["runs"])
+        runs, spares = ([run for run in sweep.runs if (run.id in named) is kind] for kind in (True, False))
+        script: dict[str, Any] = sweep.bench | {"runs": runs, "spares": spares}
+        return cls(**script)
+
+    def bisection(self, played: Sequence[Round]) -> fit.Bisection:
+        assert self.key
+        return fit.Bisection(self.key, self.start, self.runs, played)
+
+    def next_step(self, played: Sequence[Round], machine: Machine) -> Step | None:
+        if self.key:
+            return self.bisection(played).next_step()
+        return rounds.next_step(self.runs, played, machine, self.sweep_size)
+
+    def runs_for(self, step: Step, used: set[str]) -> list[Run]:
+        """No run is started twice, since it would resume."""
+        own = [step.run, *(run for run in self.spares if run.id.startswith(f"{step.run.id}-"))]
+        return [run for run in own if run.id not in used][: step.copies]

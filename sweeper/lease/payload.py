@@ -1,0 +1,120 @@
+"""What goes to a rented machine, as two archives: one for the sweep, and a small one for each lease.
+
+Archives, because SkyPilot would filter a folder by its own reading of the ignore files.
+"""
+
+import io
+import json
+import os
+import secrets
+import tarfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from importlib import metadata
+from pathlib import Path
+
+import sweeper
+from sweeper.lease import node_paths
+from sweeper.model import State
+from sweeper.offers import torch_builds
+from sweeper.project.requirements import Needs
+from sweeper.store import leases
+from sweeper.store.leases import Lease
+from sweeper.store.results import Results
+from sweeper.sync import mirror
+
+
+def sweep_files(results: Results, retry_failed: bool) -> list[str]:
+    """The folder, less what only finished runs need, and with one checkpoint of each of the others."""
+    folder = results.folder
+    to_do = {State.WAITING, State.RUNNING, *([State.FAILED] if retry_failed else [])}
+    going_on = {run.id for run in results.runs if run.state in to_do}
+    newest = {name for run_id in going_on for name in mirror.newest_checkpoint(results.history, run_id)}
+    left_out = (
+        folder.report,
+        folder.leases,
+        folder.strays("x").parent,
+        *(one.path for one in folder.benches()),
+    )
+
+    def is_needed(name: str) -> bool:
+        if mirror.checkpoint_of(name):
+            return name in newest
+        if run_id := mirror.state_of(name):
+            return run_id in going_on
+        return not any((folder.path / name).is_relative_to(path) for path in left_out)
+
+    return list(filter(is_needed, mirror.index(folder)))
+
+
+def pack_sweep(
+    path: Path,
+    root: Path,
+    project: list[Path],
+    results: Results,
+    retry_failed: bool,
+    needs: Needs,
+    setup: str,
+) -> None:
+    package, ours = Path(sweeper.__file__).parent, metadata.distribution("sweeper")
+    with _archive(path) as tar:
+        for file in project:
+            tar.add(root / file, f"{node_paths.PROJECT}/{file}")
+        for name in sweep_files(results, retry_failed):
+            tar.add(results.folder.path / name, f"{node_paths.SWEEP}/{name}")
+        for file in package.rglob("*"):
+            inside = file.relative_to(package)
+            if file.is_file() and inside.parts[0] != "bundle" and "__pycache__" not in inside.parts:
+                tar.add(file, f"{node_paths.LIBRARY}/sweeper/{inside}")
+        about = f"Metadata-Version: 2.1\nName: sweeper\nVersion: {ours.version}\n"
+        _add(tar, f"{node_paths.LIBRARY}/sweeper-{ours.version}.dist-info/METADATA", about)
+        _add(tar, f"{node_paths.BASE}/requirements.txt", "\n".join(needs.lines))
+        _add(tar, f"{node_paths.BASE}/constraints.txt", "\n".join(needs.constraints))
+        if setup.strip():
+            _add(tar, f"{node_paths.BASE}/user-setup.sh", setup)
+
+
+def pack_lease(lease: Lease, variables: Mapping[str, str], torch: bool) -> Path:
+    path, offer = leases.private_dir(lease.id) / "lease.tar", lease.offer
+    with _archive(path) as tar:
+        for journal in lease.folder.leases.glob("*.jsonl"):
+            tar.add(journal, f"{node_paths.SWEEP}/{journal.relative_to(lease.folder.path)}")
+        files = {name: value for name, value in variables.items() if names_a_key_file(name, value)}
+        for name, value in files.items():
+            _add(tar, f"{node_paths.KEYS}/{name}", Path(value).read_bytes())
+        _add(
+            tar,
+            node_paths.SECRETS,
+            json.dumps({name: variables[name] for name in variables.keys() - files.keys()}),
+        )
+        _add(tar, node_paths.RAY_TOKEN, secrets.token_hex(32))
+        if offer.card:
+            promised = {key: asdict(offer)[key] for key in ("card", "gpus", "gpu_memory_gib", "host")}
+            _add(
+                tar,
+                f"{node_paths.BASE}/promised.json",
+                json.dumps(promised | {"cuda": int(torch_builds.node_build().cuda) if torch else 0}),
+            )
+            if torch:
+                _add(tar, f"{node_paths.BASE}/uses-torch", "")
+    return path
+
+
+def names_a_key_file(name: str, value: str) -> bool:
+    """As GOOGLE_APPLICATION_CREDENTIALS does. The file then goes too."""
+    return name.endswith(("_CREDENTIALS", "_FILE", "_BUNDLE")) and os.path.isfile(value)
+
+
+@contextmanager
+def _archive(path: Path) -> Iterator[tarfile.TarFile]:
+    path.touch(mode=0o600)
+    with tarfile.open(path, "w", dereference=True) as tar:
+        yield tar
+
+
+def _add(tar: tarfile.TarFile, name: str, content: str | bytes) -> None:
+    data = content.encode() if isinstance(content, str) else content
+    entry = tarfile.TarInfo(name)
+    entry.size, entry.mode = len(data), 0o600
+    tar.addfile(entry, io.BytesIO(data))

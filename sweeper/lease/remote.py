@@ -1,0 +1,99 @@
+"""A launched lease's machines, reached by SSH."""
+
+import shlex
+import socket
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from sweeper.lease import node_paths
+from sweeper.store.leases import Lease
+from sweeper.sync.stream import Receiver
+
+_MARK = "<sweeper>"  # a login script may print before the command does
+_TIMEOUT_S = 60
+
+
+class Unreachable(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Remote:
+    ssh: list[str]  # the command, up to the host
+    hosts: list[str]  # the head first
+    lease_id: str
+
+    def _on_ours(self, script: str) -> str:
+        """The same SSH key opens all of the user's leases, and another one may have this address by now."""
+        return f"cd && test -e {node_paths.mark(self.lease_id)} && {script}"
+
+    def run(self, script: str, machine: int = 0) -> str:
+        argv = [*self.ssh, self.hosts[machine], self._on_ours(f"echo {shlex.quote(_MARK)} && {script}")]
+        try:
+            done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT_S)
+        except subprocess.TimeoutExpired:
+            raise Unreachable("it does not answer") from None
+        if done.returncode:
+            raise Unreachable(
+                done.stderr.decode(errors="replace").strip() or "another machine has its address"
+            )
+        return done.stdout.decode(errors="replace").partition(f"{_MARK}\n")[2]
+
+    def read(self, path: str, machine: int = 0) -> str:
+        """Empty if there is no such file."""
+        return self.run(f"{{ cat {shlex.quote(path)} 2>/dev/null || true; }}", machine)
+
+    def clock_error_s(self) -> float:
+        """How far its clock is from ours, at the least."""
+        before, there = time.time(), float(self.run("date +%s"))
+        return max(0.0, there - time.time(), before - there - 1)
+
+    def ask_to_stop(self) -> None:
+        self.run(f"touch {node_paths.STOP}")
+
+    @contextmanager
+    def mirror(self, lease: Lease) -> Iterator[Receiver]:
+        """Raises EOFError when the connection is lost, or the machine is not set up yet."""
+        start, arguments = f"exec {node_paths.PYTHON} -P -m", f"{node_paths.SWEEP} {lease.id}"
+        # A machine that the first release rented has that release's code, which has no named programs.
+        script = self._on_ours(
+            f"if test -e {node_paths.LIBRARY}/sweeper/programs.py; "
+            f"then {start} sweeper.programs node-mirror {arguments}; "
+            f"else {start} sweeper.cloud.stream {arguments}; fi"
+        )
+        with self._open([self.hosts[0], script]) as process:
+            assert process.stdin and process.stdout
+            yield Receiver(lease.folder, process.stdin, process.stdout)
+
+    @contextmanager
+    def tunnel(self, here: int, there: int) -> Iterator["subprocess.Popen[bytes]"]:
+        """From a port of this machine's loopback to one of the head's. It closes with us, however we end."""
+        forward = ["-o", "ExitOnForwardFailure=yes", "-L", f"127.0.0.1:{here}:127.0.0.1:{there}"]
+        with self._open([*forward, self.hosts[0], "cat"]) as process:
+            while not _listens(here):
+                if process.poll() is not None:
+                    raise Unreachable("the tunnel did not open")
+                time.sleep(0.1)
+            yield process
+
+    @contextmanager
+    def _open(self, words: list[str]) -> Iterator["subprocess.Popen[bytes]"]:
+        pipe = subprocess.PIPE
+        argv = [*self.ssh, *words]
+        process = subprocess.Popen(
+            argv, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, start_new_session=True
+        )
+        try:
+            yield process
+        finally:
+            process.kill()
+            with suppress(OSError), process:
+                pass
+
+
+def _listens(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0

@@ -1,0 +1,172 @@
+"""From ranked offers to one machine that is ready. A machine that fails on the way is released first."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from sweeper.errors import SweeperError, Unfinished
+from sweeper.lease import bad_hosts, budget, node_paths
+from sweeper.lease.provider import BadHost, CloudUnusable, NoAnswer, NotLaunched, Provider
+from sweeper.lease.release import StillBilling, release
+from sweeper.lease.remote import Unreachable
+from sweeper.offer import Offer
+from sweeper.store import leases
+from sweeper.store.folder import Folder, shown
+from sweeper.store.leases import Lease
+
+POLL_S = 2.0
+_MOST_TRIES = 30
+_MOST_PAID_FAILURES = 3
+_MOST_CLOCK_ERROR_S = 30
+_FUSE_LATE_S = 120
+_STAGES = {
+    "check": "Checking the card",
+    "install": "Installing packages",
+    "setup": "Running the task's setup",
+    "torch": "Trying torch on the card",
+}
+
+Say = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Order:
+    folder: Folder
+    budget_usd: float  # for all of the folder's leases together
+    partial: bool  # an offer may be taken although its estimate is above what is left
+    results: str
+    boot_s: float
+    setup_s: float
+    checkpoints_every_s: float
+    task: Callable[[Lease], dict[str, Any]]  # what SkyPilot is to launch
+    collect: Callable[[Lease], Lease]  # fetches what a released lease left at its destination
+
+
+def affordable(offer: Offer, left_usd: float, partial: bool) -> bool:
+    lasts = budget.seconds(left_usd - offer.usd_to_start, offer.usd_per_hour) >= budget.LEAST_S
+    return lasts and (partial or offer.est_usd is None or offer.est_usd <= left_usd)
+
+
+def rent(offers: Sequence[Offer], order: Order, provider: Provider, say: Say) -> Lease:
+    """The lease that it returns runs its sweep and ends without the laptop. On any exception none is open."""
+    unusable: set[str] = set()
+    tried: list[Lease] = []
+    for offer in offers:
+        left_usd = order.budget_usd - leases.spent_usd(order.folder, time.time())
+        if offer.cloud in unusable or not affordable(offer, left_usd, order.partial):
+            continue
+        if offer.host and offer.host.machine_id in bad_hosts.avoided():
+            continue
+        lease = _write_down(offer, left_usd, order)
+        try:
+            try:
+                say(f"Renting {lease.title}, at ${offer.usd_per_hour:.2f} an hour.")
+                provider.launch(lease, order.task(lease))
+                return wait_until_ready(leases.get(lease.id, lease.folder), provider, say)
+            except NotLaunched as error:
+                if leases.get(lease.id, lease.folder).cancelled:
+                    raise Unfinished(f"{lease.id} was released by another command.") from None
+                lease = release(lease, provider, str(error))
+                # If the laptop slept, a machine that is gone may have done the whole sweep meanwhile.
+                tried.append(leases.write(lease, "collected") if lease.exact else order.collect(lease))
+                if tried[-1].heard:
+                    return tried[-1]
+                blame(lease, error)
+                say(f"Gave up on {lease.title}: {error}.")
+                unusable |= {offer.cloud} if isinstance(error, CloudUnusable) else set()
+        except StillBilling:
+            raise
+        except BaseException as error:
+            if not leases.get(lease.id, lease.folder).released:
+                if isinstance(error, KeyboardInterrupt):
+                    with suppress(OSError, SystemExit):  # as Rich raises when a pipe is broken
+                        say(f"Releasing {lease.title}.")
+                give_up(
+                    lease, provider, "its set-up failed" if isinstance(error, Exception) else "interrupted"
+                )
+            raise
+        if len(tried) == _MOST_TRIES or sum(bool(one.start) for one in tried) == _MOST_PAID_FAILURES:
+            break
+    logs = f" The logs are in {shown(order.folder.leases)}." if tried else ""
+    raise Unfinished(
+        f"No machine could be had within the budget, after trying {len(tried)} of {len(offers)} offers. "
+        f"Nothing is billing.{logs}\n"
+        "Try again later, allow more clouds, regions or cards, or raise sweeper.cloud.budget_usd."
+    )
+
+
+def blame(lease: Lease, error: NotLaunched) -> None:
+    """Only a marketplace says which host is behind an offer."""
+    if isinstance(error, BadHost) and (host := lease.offer.host):
+        bad_hosts.remember(host.machine_id, str(error))
+
+
+def give_up(lease: Lease, provider: Provider, reason: str) -> Lease:
+    """Release a lease that has no results yet."""
+    return leases.write(release(lease, provider, reason), "collected")
+
+
+def _write_down(offer: Offer, left_usd: float, order: Order) -> Lease:
+    now = time.time()
+    limit = now + budget.seconds(left_usd - offer.usd_to_start, offer.usd_per_hour)
+    return leases.order(
+        f"sweeper-{os.urandom(4).hex()}",
+        order.folder,
+        offer=asdict(offer),
+        limit=limit,
+        boot_by=min(now + order.boot_s, budget.cutoff(limit, offer.usd_per_hour)),
+        setup_s=order.setup_s,
+        results=order.results,
+        checkpoints_every_s=order.checkpoints_every_s,
+    )
+
+
+def wait_until_ready(lease: Lease, provider: Provider, say: Say) -> Lease:
+    """Raises NotLaunched if another machine may do better, and SweeperError if the fault is the project's."""
+    assert lease.launched
+    remote, said, clock_checked = provider.remote(lease), None, False
+    while not leases.get(lease.id, lease.folder).cancelled:
+        try:
+            if not clock_checked and (error_s := remote.clock_error_s()) > _MOST_CLOCK_ERROR_S:
+                raise NotLaunched(
+                    f"its clock and this computer's differ by {error_s:.0f} s, and clocks keep the budget"
+                )
+            clock_checked = True
+            stages = [remote.read(node_paths.STAGE, machine).strip() for machine in range(len(remote.hosts))]
+            for machine, stage in enumerate(stages):
+                if stage.startswith("failed"):
+                    raise _failure(
+                        lease, stage.removeprefix("failed "), remote.read(node_paths.SETUP_LOG, machine)
+                    )
+            if set(stages) == {"ready"}:
+                return lease
+            if stages[0] != said and stages[0] in _STAGES:
+                say(f"{_STAGES[stages[0]]}.")
+            said = stages[0]
+        except Unreachable:
+            with suppress(NoAnswer):
+                if not provider.is_alive(lease):
+                    raise NotLaunched("it vanished during its set-up") from None
+            if time.time() > lease.launched + lease.setup_s + _FUSE_LATE_S:
+                return lease  # its fuse has not burnt, so it got through while we could not look
+            time.sleep(POLL_S)
+            continue
+        if time.time() > min(lease.launched + lease.setup_s, lease.limit):
+            raise BadHost("its set-up did not end within sweeper.cloud.setup_timeout")
+        time.sleep(POLL_S)
+    raise NotLaunched("it was released")
+
+
+def _failure(lease: Lease, stage: str, log: str) -> Exception:
+    path = lease.folder.lease_log(lease.id, "setup")
+    path.write_text(log)
+    lines = log.strip().splitlines() or ["no output"]
+    if stage == "setup" or (stage == "install" and ("No solution found" in log or "Failed to build" in log)):
+        what = "The task file's setup" if stage == "setup" else "Installing the project's requirements"
+        return SweeperError(
+            "\n".join([*lines[-15:], f"{what} failed on the machine, which was released. Log: {shown(path)}"])
+        )
+    return BadHost(lines[-1] if stage == "check" else f"its {stage} step failed ({lines[-1].strip()})")

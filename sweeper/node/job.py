@@ -1,0 +1,215 @@
+"""A rented machine's job: `python -m sweeper.node.job LEASE`.
+
+It runs the controller, ends it on time, sees the results off, and then burns the fuse. It needs no laptop.
+If it dies or hangs itself, nobody moves the fuse any more, and the machine goes down all the same.
+"""
+
+import argparse
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from sweeper import programs
+from sweeper.engine.cluster import without_ray
+from sweeper.lease import budget, node_paths
+from sweeper.node import ray_cluster
+from sweeper.node.uploader import Uploader
+from sweeper.store import grids, leases, lock
+from sweeper.store.folder import SWEEPS, Folder
+from sweeper.store.leases import Lease
+
+TICK_S = 0.5
+SILENCE_S = 600.0  # a controller that has written no heartbeat for this long is hung
+IDLE_S = 600.0  # one that has had no run for this long is waiting for something that will not come
+_FUSE_S = 300.0
+_BEAT_S = 15.0
+LINGER_S = 25.0  # a machine is taken to bill for a little longer than this after its last word
+_BALLAST_BYTES = 64 << 20
+_EXIT_S = 30.0  # after `stop_grace`, for the report and W&B
+
+
+class Supervisor:
+    def __init__(self, lease: Lease, home: Path) -> None:
+        self._lease, self._home, self._folder = lease, home, lease.folder
+        self._uploader = Uploader(lease, home)
+        self._stop_s = grids.load(lease.folder).settings.stop_grace + _EXIT_S
+        self._sent_before, self._beat_at = _bytes_sent() - lease.bytes_out, 0.0
+
+    def run(self, command: list[str] | str) -> None:
+        """In place of a command, why an earlier job is gone: then only save what that one left."""
+        self._tick()
+        self._uploader.start()
+        with suppress(OSError):
+            (self._home / node_paths.BALLAST).write_bytes(bytes(_BALLAST_BYTES))
+        why = self._end_leftover(command) if isinstance(command, str) else self._supervise(command)
+        (self._home / node_paths.BALLAST).unlink(missing_ok=True)
+        self._report("ended", why=why)
+        self._uploader.finish()
+        while self._uploader.is_alive():
+            self._tick()
+        if self._uploader.saved:
+            move_fuse(self._home, 0)
+            return
+        while time.time() < self._cutoff():  # the laptop pulls, and releases the machine
+            self._tick()
+
+    def linger(self) -> None:
+        """After the job, and outside it: a machine that is still here is still billing, and says so."""
+        while True:
+            time.sleep(LINGER_S)
+            self._report("beat")
+            self._uploader.push(heavy=True)
+
+    def _supervise(self, command: list[str]) -> str:
+        """Returns why the controller had to be ended, if it had to."""
+        deadline = budget.deadline(self._cutoff())
+        with open(self._folder.lease_log(self._lease.id, "controller"), "ab") as log:
+            controller = subprocess.Popen(
+                [*command, f"--deadline={deadline}", f"--idle-limit={IDLE_S}"],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        began, kill_at, why = time.time(), None, ""
+        while controller.poll() is None:
+            self._tick()
+            now, with_traffic = time.time(), budget.deadline(self._cutoff(), self._uploader.unsent_bytes)
+            # Traffic brings the deadline forward, which the controller cannot know.
+            short = with_traffic < deadline - 1 and now > with_traffic - self._stop_s
+            if kill_at is None and (short or (self._home / node_paths.STOP).exists()):
+                controller.terminate()
+                kill_at, why = now + self._stop_s, "The budget is spent." if short else ""
+            hung = now - max(began, self._last_heartbeat()) > SILENCE_S
+            if hung or now > min(kill_at or deadline, deadline):
+                _kill(controller.pid)
+                controller.wait()
+                return "The controller hung, and was ended."
+        died = controller.returncode < 0 and kill_at is None
+        return f"The controller died, of signal {-controller.returncode}." if died else why
+
+    def _end_leftover(self, why: str) -> str:
+        if pid := lock.holder(self._folder):
+            os.kill(pid, signal.SIGTERM)
+            give_up = time.time() + self._stop_s
+            while lock.holder(self._folder) and time.time() < give_up:
+                self._tick()
+            if lock.holder(self._folder):
+                _kill(pid)
+        return self._lease.why if self._lease.ended else why
+
+    def _tick(self) -> None:
+        move_fuse(self._home, min(time.time() + _FUSE_S, self._cutoff()))
+        if time.time() - self._beat_at > _BEAT_S:
+            self._beat_at = time.time()
+            self._report("beat")
+        time.sleep(TICK_S)
+
+    def _report(self, event: str, **values: object) -> None:
+        leases.report(self._folder, self._lease.id, event, bytes_out=self._bytes_out(), **values)
+
+    def _bytes_out(self) -> int:
+        return _bytes_sent() - self._sent_before
+
+    def _cutoff(self) -> float:
+        gb = (self._bytes_out() + self._uploader.unsent_bytes) / 1e9
+        return budget.cutoff(
+            self._lease.limit, self._lease.usd_per_hour, gb * self._lease.offer.usd_per_gb_out
+        )
+
+    def _last_heartbeat(self) -> float:
+        with suppress(OSError):
+            return self._folder.journals.stat().st_mtime  # each heartbeat is swapped in
+        return 0.0
+
+
+def move_fuse(home: Path, to: float) -> None:
+    os.utime(home / node_paths.FUSE, (to, to))
+
+
+def _bytes_sent() -> int:
+    """All of it, which is never less than the provider counts."""
+    cards = psutil.net_io_counters(pernic=True)
+    return sum(
+        card.bytes_sent for name, card in cards.items() if not name.startswith(("lo", "docker", "veth"))
+    )
+
+
+def _kill(pid: int) -> None:
+    with suppress(psutil.Error):
+        for process in [*psutil.Process(pid).children(recursive=True), psutil.Process(pid)]:
+            with suppress(psutil.Error):
+                process.kill()
+
+
+def _become_the_users_shell(home: Path) -> None:
+    """This process descends from a worker of SkyPilot's Ray, and has its settings."""
+    env = without_ray(os.environ) | json.loads((home / node_paths.SECRETS).read_text())
+    env |= {path.name: str(path) for path in (home / node_paths.KEYS).glob("*")}
+    env.pop("CUDA_VISIBLE_DEVICES", None)
+    env["VIRTUAL_ENV"] = sys.prefix
+    env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), env.get("PATH", os.defpath)])
+    os.environ.clear()
+    os.environ.update(env)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("lease")
+    parser.add_argument("--retry-failed", action="store_true")
+    parser.add_argument("--linger", action="store_true")
+    parser.add_argument("--restarted", action="store_true")
+    options, home = parser.parse_args(), Path.home()
+    _become_the_users_shell(home)
+    lease = leases.get(options.lease, Folder(home / node_paths.SWEEP))
+    if options.restarted:
+        Supervisor(lease, home).run(
+            "The machine was restarted, which ended the sweep. Any time for which it was stopped is counted as billed."
+        )
+    if options.linger or options.restarted:
+        Supervisor(leases.get(lease.id, lease.folder), home).linger()
+    rank, addresses = int(os.environ["SKYPILOT_NODE_RANK"]), os.environ["SKYPILOT_NODE_IPS"].split()
+    if rank:
+        move_fuse(home, time.time() + _FUSE_S)
+        ray_cluster.join(addresses[0], addresses[rank], home)
+        while ray_cluster.is_up(addresses[0]):
+            move_fuse(home, time.time() + _FUSE_S)
+            time.sleep(5)
+        move_fuse(home, 0)
+        return
+    supervisor = Supervisor(lease, home)
+    if lease.heard:
+        supervisor.run("The machine's job died, and ended the sweep.")
+        return
+    sweep = grids.load(lease.folder)
+    # Under sweeps/, so that the commands which the controller suggests name it as the user does.
+    os.chdir(home / node_paths.BASE)
+    SWEEPS.mkdir(exist_ok=True)
+    if not (named := SWEEPS / sweep.name).exists():
+        named.symlink_to(lease.folder.path)
+    command = programs.command("controller", named)
+    command += [
+        f"--root={home / node_paths.PROJECT}",
+        f"--lease={lease.id}",
+        f"--cloud={lease.offer.cloud}",
+    ]
+    command += [
+        f"--usd-per-hour={lease.usd_per_hour / len(addresses)}",
+        *["--retry-failed"] * options.retry_failed,
+    ]
+    if len(addresses) > 1:
+        move_fuse(home, time.time() + _FUSE_S)
+        command.append(f"--address={ray_cluster.lead(addresses[0], home, sweep.settings.dashboard)}")
+    supervisor.run(command)
+
+
+if __name__ == "__main__":
+    main()

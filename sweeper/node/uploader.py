@@ -1,0 +1,93 @@
+"""On the machine: sends results to their destination all along, and once more at the end."""
+
+import os
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from sweeper.model import State
+from sweeper.node import strays
+from sweeper.store import leases
+from sweeper.store.journal import History
+from sweeper.store.leases import Lease
+from sweeper.store.placeholders import Redactor
+from sweeper.sync import destination, mirror
+
+RETRY_S = 20.0
+_LOOK_S = 5.0
+
+
+class Uploader(threading.Thread):
+    """A thread, so that an upload that hangs holds up nothing else."""
+
+    def __init__(self, lease: Lease, home: Path) -> None:
+        super().__init__(daemon=True)
+        self.saved = False
+        self.unsent_bytes = 0  # what a stop would add: a checkpoint of each unfinished run
+        self._lease, self._home = lease, home
+        self._history = History(lease.folder)
+        self._destination = destination.of(lease)
+        self._finishing = threading.Event()
+
+    def finish(self) -> None:
+        """The thread ends once the results are saved, or at once if they are to wait for the laptop."""
+        self._finishing.set()
+
+    def run(self) -> None:
+        every_s = self._lease.checkpoints_every_s
+        light_at, heavy_at, failing = 0.0, time.time() + every_s, False
+        while not self._finishing.wait(min(_LOOK_S, every_s)):
+            self._measure()
+            if heavy := time.time() >= heavy_at:
+                self._collect_strays()
+                heavy_at = time.time() + every_s
+            if self._destination and (heavy or time.time() >= light_at):
+                trouble = self.push(heavy)
+                if trouble and not failing:
+                    self._report("warning", text=f"Results are not reaching {self._lease.results}: {trouble}")
+                light_at, failing = time.time() + self._destination.every_s, bool(trouble)
+        self._measure()
+        if warning := self._collect_strays():
+            self._report("warning", text=warning)
+        self._save()
+
+    def _save(self) -> None:
+        if not self._destination:
+            self._report("waiting", why="its results are to be pulled")
+            return
+        while trouble := self.push(heavy=True):
+            self._report("waiting", why=f"the upload to {self._lease.results} failed: {trouble}")
+            time.sleep(RETRY_S)
+        self._report("left")
+        self.push(heavy=True)  # only the line that says when the bill ended
+        self.saved = True
+
+    def push(self, heavy: bool) -> str | None:
+        """What went wrong, if anything did. Each kind of bucket raises errors of its own."""
+        if not self._destination:
+            return None
+        try:
+            changes = mirror.changes(self._history, self._lease.id, self._destination.have(), heavy)
+            self._destination.push(changes)
+        except Exception as error:
+            return Redactor((), os.environ).text(str(error) or type(error).__name__)[:300]
+        return None
+
+    def _measure(self) -> None:
+        self._history.refresh()
+        unsent = 0
+        for run_id, attempts in self._history.attempts.items():
+            if attempts[-1].state in (State.RUNNING, State.WAITING):
+                saved = self._lease.folder.attempt(run_id, attempts[-1].name).checkpoints
+                with suppress(OSError):
+                    unsent += max((path.stat().st_size for path in saved.iterdir()), default=0)
+        self.unsent_bytes = unsent
+
+    def _collect_strays(self) -> str | None:
+        here = {name for name, session in self._history.sessions.items() if session.lease == self._lease.id}
+        starts = [attempt.started for attempt in self._history.all_attempts() if attempt.session in here]
+        return strays.collect(self._home, min(starts), self._lease.folder, self._lease.id) if starts else None
+
+    def _report(self, event: str, **values: str) -> None:
+        leases.report(self._lease.folder, self._lease.id, event, **values)

@@ -1,0 +1,190 @@
+"""Offers in order of what the whole sweep would cost on them."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from sweeper.offer import Offer, Rejection
+from sweeper.offers.clouds import TERMS
+from sweeper.offers.needs import Needs
+from sweeper.offers.work import Work
+from sweeper.project.scan import project_files
+from sweeper.schedule.estimate import Estimate, Shape
+from sweeper.settings.cloud import Cloud
+
+# Assumptions, which docs/offers.md lists. No catalog gives these.
+SETUP_S = 420.0  # boot, SkyPilot's runtime and the install
+ENDING_S = 60.0  # the last upload and the teardown
+INSTALL_GB = 5.0  # an image, and torch with its CUDA libraries
+_USUAL_MBPS = 1000.0  # the speed that SETUP_S allows for
+INTERRUPTIONS_PER_HOUR = 0.05  # of each spot machine
+
+_UNKNOWN_HOURS = 24.0  # how long a host must stay for a sweep of unknown length
+_MACHINES = (2, 3, 4, 6, 8)
+_WORTH_A_MACHINE = 0.9  # one more must cut the hours to this share
+_WORTH_A_ROW = 0.95
+
+
+@dataclass
+class Pricer:
+    work: Work
+    mirror_every_s: float  # how often checkpoints leave the machine
+    project_gb: float = 0.0
+    _estimates: dict[Shape, Estimate] = field(default_factory=dict)
+
+    def priced(self, offer: Offer) -> Offer:
+        if offer.host:
+            offer = replace(offer, usd_to_start=(INSTALL_GB + self.project_gb) * offer.host.usd_per_gb_in)
+        shape = self.work.shape(offer)
+        if shape not in self._estimates:
+            self._estimates[shape] = self.work.estimate(offer)
+        estimate = self._estimates[shape]
+        if estimate.hours is None:
+            return offer
+        busy_h = estimate.hours / (offer.host.speed if offer.host else 1.0)
+        setup_h = self._setup_s(offer) / 3600
+        interruptions = INTERRUPTIONS_PER_HOUR * offer.machines * busy_h if offer.spot else 0.0
+        busy_h += interruptions * self._rework_h(offer, busy_h)
+        hours = busy_h + (1 + interruptions) * setup_h + ENDING_S / 3600
+        usd = hours * offer.usd_per_hour + self._gb_out(offer, busy_h) * offer.usd_per_gb_out
+        usd += (1 + interruptions) * offer.usd_to_start
+        return replace(offer, est_hours=hours, est_usd=usd, basis=estimate.basis)
+
+    def _setup_s(self, offer: Offer) -> float:
+        seconds = self.work.setup_s.get(offer.cloud, SETUP_S)
+        if offer.host:
+            megabits = (INSTALL_GB + self.project_gb) * 8000
+            allowed_s = min(INSTALL_GB * 8000 / _USUAL_MBPS, seconds / 2)
+            seconds += megabits / max(offer.host.download_mbps, 1.0) - allowed_s
+        return seconds
+
+    def _rework_h(self, offer: Offer, busy_h: float) -> float:
+        """What one interruption undoes: on average, half of the time since the work last left the machine."""
+        run_h = min(busy_h, busy_h * max(offer.gpus, 1) * offer.machines / len(self.work.runs))
+        if self.work.resumable:
+            return min(run_h, (self.mirror_every_s + self.work.sweep.settings.checkpoint_every) / 3600) / 2
+        # A run that starts again may be interrupted again.
+        hazard = min(INTERRUPTIONS_PER_HOUR * offer.machines * run_h, 20.0)
+        return run_h * (math.expm1(hazard) - hazard) / hazard**2 if hazard > 1e-6 else run_h / 2
+
+    def _gb_out(self, offer: Offer, busy_h: float) -> float:
+        """Each run's last checkpoint, and those of the runs under way at every mirroring."""
+        runs = len(self.work.runs)
+        under_way = min(runs, max(offer.cores * offer.machines, 1))
+        return self.work.checkpoint_bytes / 1e9 * (runs + under_way * (busy_h * 3600 // self.mirror_every_s))
+
+
+def pricer(work: Work, live: bool) -> Pricer:
+    """`live` offers name their host, whose downloads are counted."""
+    every_s = (work.sweep.settings.cloud or Cloud()).mirror_checkpoints_every
+    return Pricer(work, every_s, _project_gb(work.sweep.root) if live else 0.0)
+
+
+def _project_gb(root: Path) -> float:
+    size = 0
+    for path in project_files(root):
+        with suppress(OSError):
+            size += (root / path).stat().st_size
+    return size / 1e9
+
+
+def rank(listed: Iterable[Offer], needs: Needs, pricer: Pricer) -> tuple[list[Offer], list[Rejection]]:
+    """`listed` are single machines. A machine that fails alike in many regions is rejected once."""
+    qualified: list[Offer] = []
+    rejected: dict[tuple[object, ...], Rejection] = {}
+    for offer in sorted(listed, key=lambda offer: offer.usd_per_hour):
+        if reason := needs.objection(offer):
+            rejected.setdefault((*_machine(offer), reason), Rejection(offer, reason))
+        else:
+            qualified.append(offer)
+
+    offers: list[Offer] = []
+    clusters: list[Offer] = []
+    for offer in map(pricer.priced, qualified if needs.gpus else _one_of_each_size(qualified)):
+        if offer.host and (offer.est_hours or _UNKNOWN_HOURS) > offer.host.hours_left:
+            rejected[_machine(offer)] = Rejection(offer, "its owner may take it back before the sweep ends")
+        else:
+            offers.append(offer)
+            clusters += _clusters(offer, needs, pricer)
+    by_cloud: dict[str, list[Offer]] = defaultdict(list)
+    for offer in (*offers, *clusters):
+        by_cloud[offer.cloud].append(offer)
+    # A cluster is worth listing only if nothing on its cloud is both cheaper and faster.
+    offers += [offer for group in by_cloud.values() for offer in _front(group) if offer.machines > 1]
+    offers.sort(key=lambda offer: _order(offer, needs, pricer.work))
+    return offers, list(rejected.values())
+
+
+def _machine(offer: Offer) -> tuple[object, ...]:
+    return offer.cloud, offer.instance, offer.card, offer.gpus, offer.gpu_memory_gib, offer.spot
+
+
+def _one_of_each_size(by_price: list[Offer]) -> list[Offer]:
+    """The large clouds list dozens of CPU machines of each size, which we cannot tell apart but by price."""
+    cheapest: dict[tuple[object, ...], str] = {}
+    return [
+        offer
+        for offer in by_price
+        if cheapest.setdefault((offer.cloud, offer.cores, offer.memory_gib, offer.spot), offer.instance)
+        == offer.instance
+    ]
+
+
+def _clusters(one: Offer, needs: Needs, pricer: Pricer) -> Iterator[Offer]:
+    hours = one.est_hours
+    if hours is None or not TERMS[one.cloud].several_machines:
+        return
+    for machines in _MACHINES:
+        cluster = replace(one, machines=machines, usd_per_hour=one.usd_per_hour * machines)
+        if machines > len(pricer.work.runs) or needs.objection(cluster):
+            return
+        cluster = pricer.priced(cluster)
+        if cluster.est_hours is not None and cluster.est_hours <= hours * _WORTH_A_MACHINE:
+            hours = cluster.est_hours
+            yield cluster
+
+
+def _order(offer: Offer, needs: Needs, work: Work) -> tuple[int, float, float]:
+    if offer.est_hours is None or offer.est_usd is None:
+        # Cards or cores beyond what the runs could ever fill are paid for and add nothing.
+        runs = len(work.runs) or math.inf
+        units = min(offer.gpus, runs * needs.gpus) if needs.gpus else min(offer.cores, runs * needs.cores)
+        throughput = units * work.shape(offer).tflops * (offer.host.speed if offer.host else 1.0)
+        return 2, float(f"{offer.usd_per_hour / throughput:.3g}"), offer.usd_per_hour
+    if is_late(offer, needs.limits.finish_within):
+        return 1, offer.est_hours, offer.est_usd
+    return 0, offer.est_usd, offer.est_hours
+
+
+def is_late(offer: Offer, finish_within_s: float | None) -> bool:
+    return bool(finish_within_s and offer.est_hours and offer.est_hours * 3600 > finish_within_s)
+
+
+def _front(offers: Iterable[Offer]) -> list[Offer]:
+    """From the cheapest to the fastest: the offers that no other beats on both cost and time."""
+    known = [(o.est_usd, o.est_hours, o) for o in offers if o.est_usd is not None and o.est_hours is not None]
+    front, best = [], (math.inf, math.inf)
+    for usd, hours, offer in sorted(known, key=lambda entry: entry[:2]):
+        if hours < best[1] or (usd, hours) == best:
+            front.append(offer)
+            best = (usd, hours)
+    return front
+
+
+def shortlist(offers: list[Offer], rows: int = 6) -> list[Offer]:
+    """The best, the cheapest, the fastest and a few in between, in the order of `offers`."""
+    steps: list[Offer] = []
+    for offer in _front(offers):
+        if not steps or (offer.est_hours or 0) < (steps[-1].est_hours or 0) * _WORTH_A_ROW:
+            steps.append(offer)
+    if len(steps) >= rows:
+        steps = [steps[round(row * (len(steps) - 1) / (rows - 2))] for row in range(rows - 1)]
+    chosen: dict[tuple[object, ...], Offer] = {}
+    for offer in (*offers[:1], *steps, *offers):
+        if len(chosen) < rows:
+            chosen.setdefault((offer.cloud, offer.shape, offer.spot), offer)
+    shown = set(map(id, chosen.values()))
+    return [offer for offer in offers if id(offer) in shown]

@@ -1,0 +1,204 @@
+"""What is left of a sweep, and what its folder and its benches have measured."""
+
+import itertools
+import statistics
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from sweeper.model import GIB, Machine, Measurement, Run, State, Sweep
+from sweeper.offer import Offer
+from sweeper.offers import gpu_specs
+from sweeper.schedule.estimate import Estimate, Estimator, Shape
+from sweeper.store import grids, leases
+from sweeper.store.folder import Folder
+from sweeper.store.journal import History, Session
+from sweeper.store.leases import Lease
+from sweeper.store.results import Results
+
+_CORE_TFLOPS = 0.048  # half of a 3 GHz core with two 8-wide multiply-add units
+
+
+@dataclass(frozen=True)
+class Work:
+    sweep: Sweep
+    runs: tuple[Run, ...]  # still to do; empty also for a search that has proposed none yet
+    estimator: Estimator
+    is_over: bool
+    memory_is_measured: bool  # for the runs that may need the most
+    checkpoint_bytes: float  # one checkpoint of a run, on average; 0 if none has been seen
+    resumable: bool  # as far as is known
+    setup_s: dict[str, float]  # by cloud: from the start of billing to the first run, as measured
+
+    @property
+    def gpus_each(self) -> list[int]:
+        declared = [run.gpus for run in self.runs] or [self.sweep.settings.resources.gpus]
+        return [1 if gpus is None else gpus for gpus in declared]
+
+    def estimate(self, offer: Offer) -> Estimate:
+        if not self.runs:
+            return Estimate(None, "unknown")
+        return self.estimator.estimate(self.shape(offer))
+
+    def hours_here(self, machine: Machine) -> float | None:
+        """On the user's own machine, without set-up. None unless its kind of card has been timed there."""
+        name, size = (machine.gpus[0].card, machine.gpus[0].memory_bytes) if machine.gpus else (None, 0)
+        card = gpu_specs.find(name, size / GIB) if name else None
+        label = _label(None, card.name if card else name)
+        shape = Shape(label, 0.0, size, len(machine.gpus), 1, machine.cores, machine.memory_bytes)
+        return self.estimator.estimate(shape).hours if self.runs else None
+
+    def shape(self, offer: Offer) -> Shape:
+        return Shape(
+            card=_label(offer.cloud, offer.card),
+            tflops=_tflops(offer.card, self.sweep.settings.resources.bf16),
+            gpu_memory_bytes=round(usable_gib(offer) * GIB),
+            gpus=offer.gpus,
+            machines=offer.machines,
+            cores=offer.cores,
+            memory_bytes=round(offer.memory_gib * GIB),
+        )
+
+
+def usable_gib(offer: Offer) -> float:
+    card = gpu_specs.GPU_SPECS.get(offer.card or "")
+    return offer.gpu_memory_gib * card.usable_gib / card.memory_gib if card else 0.0
+
+
+def _label(cloud: str | None, card: str | None) -> str:
+    """Measurements count for one card on one cloud: the same card elsewhere has another host around it."""
+    return f"{cloud or 'own'}/{card or 'cpu'}"
+
+
+def _tflops(card: str | None, bf16: bool) -> float:
+    return gpu_specs.GPU_SPECS[card].tflops(bf16) if card else _CORE_TFLOPS
+
+
+def work_left(sweep: Sweep, folder: Folder, retry_failed: bool = False, whole: bool = False) -> Work:
+    """With `whole`, as if no run had been started."""
+    past = Results(folder) if folder.exists() and grids.paths(folder) else None
+    history = past.history if past else History(folder)
+    searched = [run for run, search in history.proposed.values() if search.get("space") == sweep.space]
+    known = {run.id: run for run in (*sweep.runs, *searched)}
+    to_do = {State.WAITING, State.RUNNING, *([State.FAILED] if retry_failed else [])}
+    runs = [run for run in known.values() if whole or not past or past.result(run).state in to_do]
+    runs += _yet_to_propose(sweep, list(known.values()))
+
+    histories = [*map(History, folder.benches()), history]
+    rented = {lease.id: lease for source in histories for lease in leases.of_sweep(source.folder)}
+    measured, throughput = _measurements(sweep, known, histories, rented)
+    saved = {run_id: size for source in histories for run_id, size in _checkpoint_sizes(source).items()}
+    estimator = Estimator(
+        runs,
+        measured,
+        throughput,
+        known=known.values(),
+        progress={run.id: _progress(history, run) for run in runs if run.id in saved and not whole},
+        per_gpu=sweep.settings.resources.per_gpu,
+    )
+    return Work(
+        sweep,
+        tuple(runs),
+        estimator,
+        is_over=bool(known) and not runs,
+        memory_is_measured=_covers(runs, [known[seen.run_id] for seen in measured if seen.peak_gpu_bytes]),
+        checkpoint_bytes=statistics.fmean(saved.values()) if saved else 0.0,
+        resumable=bool(saved) or (sweep.settings.command is None and not _never_saved(sweep, histories)),
+        setup_s=_setup_s(histories, rented),
+    )
+
+
+def _measurements(
+    sweep: Sweep, runs: dict[str, Run], histories: list[History], rented: dict[str, Lease]
+) -> tuple[list[Measurement], dict[str, float]]:
+    """The newest of each run on each cloud's card, and the throughput of those to scale from."""
+    latest: dict[tuple[str, str], Measurement] = {}
+    throughput: dict[str, float] = {}
+    sessions = [session for history in histories for session in history.sessions.values()]
+    for session in sorted(sessions, key=lambda session: session.started):
+        host = rented[session.lease].offer.host if session.lease in rented else None
+        for seen in session.measurements.values():
+            if seen.run_id not in runs:
+                continue
+            card = _card(session, seen)
+            label = _label(session.cloud, card)
+            if (card in gpu_specs.GPU_SPECS) if sweep.takes_gpus else (card is None):
+                throughput[label] = _tflops(card, sweep.settings.resources.bf16)
+            seen, earlier = replace(seen, card=label), latest.get((seen.run_id, label))
+            if host:
+                seen = _on_the_usual_host(seen, host.speed)
+            if seen.seconds or not (earlier and earlier.seconds):
+                latest[seen.run_id, label] = seen
+    return list(latest.values()), throughput
+
+
+def _covers(runs: list[Run], measured: list[Run]) -> bool:
+    """A small run's memory says little of a large one's: each must be measured, or one with as much work."""
+    ids, most = {run.id for run in measured}, max((run.tflop or 0 for run in measured), default=0)
+    return bool(runs) and all(run.id in ids or 0 < (run.tflop or 0) <= most for run in runs)
+
+
+def _yet_to_propose(sweep: Sweep, proposed: list[Run]) -> list[Run]:
+    """A search's future runs, taken to be like its past ones."""
+    search = sweep.settings.search
+    missing = max(0, search.runs - len(proposed)) if search and search.runs else 0
+    like = itertools.islice(itertools.cycle(proposed), missing)
+    return [replace(run, id=f"{run.id}+{number}") for number, run in enumerate(like)]
+
+
+def _card(session: Session, seen: Measurement) -> str | None:
+    if seen.card is None:
+        return None
+    sizes = (gpu.memory_bytes / GIB for span in session.spans for gpu in span.gpus if gpu.card == seen.card)
+    card = gpu_specs.find(seen.card, next(sizes, None))
+    return card.name if card else seen.card
+
+
+def _on_the_usual_host(seen: Measurement, speed: float) -> Measurement:
+    return replace(
+        seen,
+        seconds=seen.seconds and seen.seconds * speed,
+        alone_seconds=seen.alone_seconds and seen.alone_seconds * speed,
+        busy_seconds=seen.busy_seconds and seen.busy_seconds * speed,
+    )
+
+
+def _progress(history: History, run: Run) -> float:
+    shares = [0.0]
+    for attempt in history.attempts.get(run.id, []):
+        share = 1.0 if attempt.state is State.DONE else attempt.progress
+        shares.append(share * attempt.extent / run.extent if attempt.extent and run.extent else share)
+    return min(max(shares), 1.0)
+
+
+def _checkpoint_sizes(history: History) -> dict[str, int]:
+    """A bench deletes its checkpoints, and keeps their sizes."""
+    sizes = {one["run_id"]: one["checkpoint_bytes"] for one in history.rounds if one["checkpoint_bytes"]}
+    for attempt in history.all_attempts():
+        with suppress(OSError):  # there are none, or one has just been superseded
+            for path in history.folder.attempt(attempt.run_id, attempt.name).checkpoints.glob("*.ckpt"):
+                sizes[attempt.run_id] = path.stat().st_size
+    return sizes
+
+
+def _never_saved(sweep: Sweep, histories: list[History]) -> bool:
+    """Whether attempts have run long enough to save, and none did."""
+    long = [
+        attempt
+        for history in histories
+        for attempt in history.all_attempts()
+        if attempt.ended and attempt.ended - attempt.started > 2 * sweep.settings.checkpoint_every
+    ]
+    return bool(long) and not any(attempt.kept_s for attempt in long)
+
+
+def _setup_s(histories: list[History], rented: dict[str, Lease]) -> dict[str, float]:
+    waits: dict[str, list[float]] = {}
+    for history in histories:
+        for session in history.sessions.values():
+            if session.continues:  # the machine was set up before its controller started over
+                continue
+            began = rented[session.lease].start if session.lease in rented else None
+            ready = [span.ready for span in session.spans if span.ready]
+            if session.cloud and began and ready and max(ready) > began:
+                waits.setdefault(session.cloud, []).append(max(ready) - began)
+    return {cloud: statistics.median(seconds) for cloud, seconds in waits.items()}

@@ -1,0 +1,39 @@
+"""Starts sweeper's internal programs by name: `python -m sweeper.programs NAME [ARGUMENT]...`.
+
+The names are stable, and the modules behind them may move. That matters because a laptop starts some of them
+on a rented machine, which keeps the release of sweeper that it was rented with.
+"""
+
+import runpy
+import sys
+
+MODULES = {
+    "controller": "sweeper.app.session",
+    "cleanup": "sweeper.engine.cleanup",
+    "fork-server": "sweeper.trial.server",
+    "attempt": "sweeper.trial.child",
+    "wandb-follower": "sweeper.tracking.follower",
+    "wandb-artifact": "sweeper.tracking.artifact_worker",
+    "bucket-check": "sweeper.sync.bucket",
+    "bench-guard": "sweeper.app.bench_guard",
+    "cloud-credentials": "sweeper.providers.skypilot.credentials",
+    "cloud-launch": "sweeper.providers.skypilot.launch",
+    "cloud-machines": "sweeper.providers.skypilot.machines",
+    # These run on a rented machine.
+    "node-job": "sweeper.node.job",
+    "node-mirror": "sweeper.sync.stream",
+    "node-bootcheck": "sweeper.node.bootcheck",
+    "node-gpu-probe": "sweeper.node.gpu_probe",
+    "node-gpu-speed": "sweeper.node.gpu_speed",
+    "node-terminate": "sweeper.node.terminate",
+}
+
+
+def command(name: str, *arguments: object) -> list[str]:
+    """Return the command line that starts a program. `-P` keeps the user's project off its import path."""
+    assert name in MODULES
+    return [sys.executable, "-P", "-m", "sweeper.programs", name, *map(str, arguments)]
+
+
+if __name__ == "__main__":
+    runpy.run_module(MODULES[sys.argv.pop(1)], run_name="__main__", alter_sys=True)

@@ -1,0 +1,1 @@
+"""Getting a machine from each cloud, and giving it back."""

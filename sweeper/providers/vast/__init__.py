@@ -1,0 +1,1 @@
+"""Vast's marketplace: its API, its offers, and renting exactly one of them."""

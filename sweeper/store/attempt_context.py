@@ -1,0 +1,45 @@
+"""What the engine tells an attempt's processes, through their environment."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from sweeper.store.folder import AttemptDir
+
+
+@dataclass(frozen=True)
+class AttemptContext:
+    attempt_dir: str
+    run_dir: str
+    root: str
+    entry: str | None
+    earlier: list[str]  # the names of the run's earlier attempts, oldest first
+    started: float  # on this machine's clock
+    checkpoint_every_s: float
+    stop_file: str  # appears when the attempt should save and end
+    metric: str | None  # the name that a bare returned number gets
+    secrets: list[str]  # names of variables
+    device: str  # cuda, mps or cpu
+    prepare: bool = False  # `entry` is the sweep's `prepare`, and the config a list of configs
+
+    @property
+    def attempt(self) -> AttemptDir:
+        return AttemptDir(Path(self.attempt_dir))
+
+    @property
+    def lineage(self) -> list[AttemptDir]:
+        return [*map(self.attempt.sibling, self.earlier), self.attempt]
+
+    def environment(self) -> dict[str, str]:
+        return {
+            "SWEEPER_BRIEF": json.dumps(vars(self)),
+            "SWEEPER_ATTEMPT_DIR": self.attempt_dir,
+            "SWEEPER_RUN_DIR": self.run_dir,
+            "SWEEPER_DEVICE": self.device,
+        }
+
+    @classmethod
+    def received(cls) -> "AttemptContext | None":
+        text = os.environ.get("SWEEPER_BRIEF")
+        return cls(**json.loads(text)) if text else None

@@ -1,0 +1,73 @@
+"""Where a lease's results go while it runs: a bucket, or W&B artifacts."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Protocol
+
+from sweeper.store import leases
+from sweeper.store.folder import Folder
+from sweeper.store.jsonl import write_json
+from sweeper.store.leases import Lease
+from sweeper.sync import mirror
+from sweeper.sync.mirror import Changes, Index, Stamp
+from sweeper.tracking import artifacts
+
+_INDEX = ".index.json"
+_TRANSFER_S = 1800.0
+
+
+class Destination(Protocol):
+    every_s: float
+
+    def have(self) -> Index: ...
+
+    def push(self, changes: Changes) -> None: ...
+
+    def pull(self) -> None: ...
+
+
+def of(lease: Lease) -> Destination | None:
+    """None when the results wait for the laptop."""
+    if lease.results == leases.LAPTOP:
+        return None
+    if lease.results == leases.WANDB:
+        return Artifact(lease)
+    from sweeper.sync.bucket import Bucket
+
+    return Bucket(lease.results, lease.folder)
+
+
+class Artifact:
+    """A version holds a whole copy, of which W&B takes only the files that it lacks. One version is kept."""
+
+    every_s = 300.0
+
+    def __init__(self, lease: Lease) -> None:
+        self._folder, self._name = lease.folder, lease.id
+        self._copy = Folder(lease.folder.path / ".artifact")
+        self._have: Index = {}
+
+    def have(self) -> Index:
+        return self._have
+
+    def push(self, changes: Changes) -> None:
+        done = mirror.copy(self._folder, self._copy, changes)
+        have = {
+            name: stamp
+            for name, stamp in (self._have | done.files).items()
+            if (self._copy.path / name).exists()
+        }
+        write_json(self._copy.path / _INDEX, have)
+        files = {name: self._copy.path / name for name in (*have, _INDEX)}
+        artifacts.put(self._folder, self._name, files, _TRANSFER_S, keep=1)
+        self._have = have
+
+    def pull(self) -> None:
+        with tempfile.TemporaryDirectory(prefix=".pull-", dir=self._folder.path) as scratch:
+            if artifacts.get(self._folder, self._name, Path(scratch), _TRANSFER_S):
+                index = {
+                    name: Stamp(*stamp)
+                    for name, stamp in json.loads(Path(scratch, _INDEX).read_text()).items()
+                }
+                mirror.adopt(Folder(Path(scratch)), self._folder, mirror.missing(self._folder, index))
