@@ -29,7 +29,7 @@ def comparisons(results: Results) -> list[Comparison]:
             where, basis, now = lease.title, lease.offer.basis, time.time()
             hours, usd, over = lease.offer.est_hours, lease.offer.est_usd or 0.0, bool(lease.released)
             took_s, cost = lease.end(now) - lease.start, lease.usd(now)
-        elif hours := results.history.origin(session).est_hours:
+        elif hours := results.history.origin(session).est_hours or 0.0:
             where, basis, took_s = "this machine", "measured", results.history.elapsed(session)
             usd, cost = hours * session.usd_per_hour, took_s / 3600 * session.usd_per_hour
         else:

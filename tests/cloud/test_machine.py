@@ -152,7 +152,7 @@ def test_the_fuse_burns_at_its_time_or_the_cutoff(home, first):
     python.write_text(f'#!/bin/sh\necho "$1" >>{home}/burnt\n')
     python.chmod(0o755)
     later = int(time.time()) + 3600
-    job.move_fuse(home, later)
+    node_job.move_fuse(home, later)
     argv = [
         "bash",
         home / node_paths.BASE / "fuse.sh",
@@ -166,7 +166,7 @@ def test_the_fuse_burns_at_its_time_or_the_cutoff(home, first):
                 wait_for(psutil.Process(fuse.pid).children)
                 time.sleep(0.2)
                 assert not (home / "burnt").exists()
-                job.move_fuse(home, 0)
+                node_job.move_fuse(home, 0)
             assert (
                 wait_for(lambda: (home / "burnt").exists() and (home / "burnt").read_text())
                 == "terminate.py\n"
@@ -187,7 +187,7 @@ def test_after_a_restart_the_fuse_is_lit_again_and_results_get_time_to_leave(hom
     (home / node_paths.STAGE).write_text("ready" if has_results else "install")
     env = os.environ | {"PATH": f"{home}/bin:{os.environ['PATH']}"}
     subprocess.run(["bash", base / "fuse.sh", "light", "0", str(later), "aws", "one"], env=env, check=True)
-    job.move_fuse(home, later)
+    node_job.move_fuse(home, later)
 
     at_reboot = (home / "crontab.log").read_text().partition("@reboot ")[2]
     subprocess.run(at_reboot, shell=True, env=env, check=True)
