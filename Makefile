@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test test-cloud test-gpu lint
+.PHONY: run test test-slow test-cloud test-gpu lint
 
 run: $(VENV)/installed
 	$(BIN)/sweeper run conf/ddd.yaml
 
 test: $(VENV)/installed-dev
 	$(BIN)/pytest -n 2 --dist loadfile
+
+test-slow: $(VENV)/installed-dev
+	$(BIN)/pytest -m slow -n 2 --dist loadfile
 
 # Needs root and micromamba. ALL=1 runs every scenario.
 test-cloud: $(VENV)/installed-dev
