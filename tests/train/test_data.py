@@ -45,8 +45,7 @@ def mirror(monkeypatch):
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            if self.headers["Method"] != "HEAD":  # how torchvision looks for redirects
-                asked.append(self.path)
+            asked.append(self.path)
             self.send_response(200 if self.path in files else 404)
             self.end_headers()
             self.wfile.write(files.get(self.path, b""))
@@ -103,6 +102,7 @@ def test_cifar_is_read_from_an_existing_copy(name, source, classes, tmp_path, mo
     planes *= np.arange(1, 4, dtype=np.uint8)[:, None, None]
     batch = {"data": planes.reshape(6, -1), "labels" if classes == 10 else "fine_labels": [0, 1, 2, 3, 4, 9]}
     meta = write(source.meta["filename"], {source.meta["key"]: list(map(str, range(classes)))})
+    monkeypatch.setitem(data.MIRRORS, name, [])
     monkeypatch.setattr(source, "url", (tmp_path / "absent.tar.gz").as_uri())
     monkeypatch.setattr(source, "train_list", [(file, write(file, batch)) for file in "ab"])
     monkeypatch.setattr(source, "test_list", [("c", write("c", batch))])
