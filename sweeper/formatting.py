@@ -1,0 +1,30 @@
+"""Formats counts, dollars, durations and sizes for people to read. Standard library only."""
+
+
+def count(n: int, noun: str) -> str:
+    """Return "1 run" or "1,200 runs"."""
+    return f"{n:,} {noun}{'' if n == 1 else 's'}"
+
+
+def dollars(usd: float) -> str:
+    """Return "$1,234.50", or "$0.0042" for an amount under ten cents."""
+    return f"${usd:.4f}" if 0 < usd < 0.1 else f"${usd:,.2f}"
+
+
+def duration(seconds: float) -> str:
+    """Return "45s", "2m 05s" or "1h 30m"."""
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}h {minutes:02d}m" if hours else f"{minutes}m {seconds:02d}s" if minutes else f"{seconds}s"
+
+
+def decimal_duration(seconds: float) -> str:
+    """Return "45 s", "2.1 min" or "1.50 h", for figures that a reader compares or multiplies by a price."""
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 3600 else f"{seconds / 3600:,.2f} h"
+
+
+def gib(size_bytes: float, decimals: int = 1) -> str:
+    """Return an amount of memory as "22.5 GiB"."""
+    return f"{size_bytes / 2**30:.{decimals}f} GiB"
