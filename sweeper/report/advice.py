@@ -1,13 +1,14 @@
 """What wasted money: a line each, with the evidence and the fix. Each rule gives None when all is well."""
 
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 
+from sweeper.formatting import decimal_duration
 from sweeper.model import GIB, State
-from sweeper.report.values import show_span
-from sweeper.store.journal import Attempt
+from sweeper.store.journal import Attempt, Session
 from sweeper.store.results import Results, RunResult
 
 _BUSY_GPU = 0.8
@@ -66,33 +67,57 @@ def long_setup(setup_s: float, total_s: float, expected: bool = False) -> str | 
     if setup_s < max(total_s * _LARGE_SHARE, _WORTH_S):
         return None
     return (
-        f"Set-up {'would take' if expected else 'took'} {show_span(setup_s)}, {setup_s / total_s:.0%} of the paid "
-        "time. Put more runs in one sweep, use an image that has your packages, or shorten sweeper.prepare."
+        f"Set-up {'would take' if expected else 'took'} {decimal_duration(setup_s)}, "
+        f"{setup_s / total_s:.0%} of the paid time. Put more runs in one sweep, "
+        "use an image that has your packages, or shorten sweeper.prepare."
     )
 
 
-def poor_scaling(label: str, cards: int, fewer: int, speed_up: float) -> str | None:
+def poor_scaling(label: str, cards: int, fewer: int, speed_up: float, paid: bool = True) -> str | None:
     if speed_up >= _POOR_SCALING * cards / fewer:
         return None
+    price = f", for {cards / fewer:g}× the cost an hour" if paid else ""
     return (
-        f"Run {label} scales poorly: on {cards} GPUs it is {speed_up:.1f}× as fast as on {fewer}, for "
-        f"{cards / fewer:g}× the cost an hour. Give each GPU a larger batch, or keep the total batch and set "
-        f"sweeper.resources.gpus={fewer}."
+        f"Run {label} scales poorly: on {cards} GPUs it is {speed_up:.1f}× as fast as on {fewer}{price}. "
+        f"Give each GPU a larger batch, or keep the total batch and set sweeper.resources.gpus={fewer}."
     )
 
 
 def of_sweep(results: Results) -> list[str]:
     if results.state == "running":
         return []
-    paid, lines = results.cost.bill > 0, []
-    if cards := _card_use(results):
-        lines += [starved(cards), unused_memory(cards, paid)]
-    lines += [_tail(results), _waiting(results), next(_scalings(results), None)]
-    if paid:
-        billed = {(period.start, period.end) for period in results.cost.periods}
-        total_s = sum(end - start for start, end in billed)
-        lines.append(long_setup(total_s * results.cost.lines["setup"] / results.cost.bill, total_s))
+    sessions = list(results.history.sessions.values())
+    anywhere = _card_use(results, sessions)
+    paid = _card_use(results, [session for session in sessions if session.usd_per_hour])
+    lines = [
+        starved(anywhere) if anywhere else None,
+        (unused_memory(anywhere, paid=False) if anywhere else None)
+        or (unused_memory(paid, paid=True) if paid else None),
+        _tail(results),
+        _waiting(results),
+        next(_scalings(results), None),
+        long_setup(*_paid_seconds(results)),
+    ]
     return list(filter(None, lines))
+
+
+def _paid_seconds(results: Results) -> tuple[float, float]:
+    """Return the paid seconds that went on set-up, and all paid seconds. Unpriced time is in neither."""
+    now = time.time()
+    bills = {lease.id: (lease.start, lease.end(now)) for lease in results.leases if lease.usd_per_hour}
+    sessions: dict[str, list[Session]] = {lease_id: [] for lease_id in bills}
+    for session in results.history.sessions.values():
+        if session.lease in bills:
+            sessions[session.lease].append(session)
+        elif session.usd_per_hour:
+            bills[session.name], sessions[session.name] = (session.started, session.last_seen), [session]
+    setup_s = total_s = 0.0
+    for name, (start, end) in bills.items():
+        if start and start < end:
+            readies = [span.ready for session in sessions[name] for span in session.spans if span.ready]
+            setup_s += max(min([end, *readies]) - start, 0.0)
+            total_s += end - start
+    return setup_s, total_s
 
 
 def _end(attempt: Attempt) -> float:
@@ -103,14 +128,14 @@ def _seconds(attempt: Attempt) -> float:
     return _end(attempt) - attempt.started
 
 
-def _card_use(results: Results) -> CardUse | None:
+def _card_use(results: Results, sessions: list[Session]) -> CardUse | None:
     """Means over the time that a card had a run on it."""
     history = results.history
     on_card: dict[tuple[str, str, str], list[Attempt]] = defaultdict(list)
     for attempt in history.all_attempts():
         for gpu in attempt.gpus if attempt.gpu_use is not None and _seconds(attempt) else ():
             on_card[attempt.session, attempt.machine, gpu].append(attempt)
-    spans = {(name, span.machine): span for name, one in history.sessions.items() for span in one.spans}
+    spans = {(one.name, span.machine): span for one in sessions for span in one.spans}
     card_s = used_s = run_s = cpu_s = core_s = 0.0
     peak_bytes = card_bytes = most = 0
     for (session, machine, _), attempts in on_card.items():
@@ -154,7 +179,7 @@ def _tail(results: Results) -> str | None:
     attempts = [one for one in results.history.all_attempts() if (one.session, one.machine) in where]
     if not attempts:
         return None
-    paid, on_cards = results.cost.bill > 0, any(one.gpus for one in attempts)
+    paid, on_cards = session.usd_per_hour > 0, any(one.gpus for one in attempts)
     began, last = min(one.started for one in attempts), max(attempts, key=_end)
     if on_cards:
         by_card = {(span.machine, gpu.id): began for span in stayed for gpu in span.gpus if paid}
@@ -191,8 +216,8 @@ def _waiting(results: Results) -> str | None:
     if idle_s < max(_WORTH_S, _LARGE_SHARE * sum(end - (lease.start or end) for lease, end in spans)):
         return None
     return (
-        f"After the last run the machine stood idle for {show_span(idle_s)}, billing, as its results had not left "
-        "it. Set sweeper.cloud.results to a bucket or wandb, and it releases itself."
+        f"After the last run the machine stood idle for {decimal_duration(idle_s)}, billing, as its results "
+        "had not left it. Set sweeper.cloud.results to a bucket or wandb, and it releases itself."
     )
 
 
@@ -210,5 +235,6 @@ def _scalings(results: Results) -> Iterator[str]:
             base, seconds = fewest.setdefault(rest, run), _seconds(run.attempts[0])
             if base is not run and seconds >= _LEAST_GPU_S:
                 speed_up = _seconds(base.attempts[0]) / seconds
-                if line := poor_scaling(run.label, run.run.gpus or 1, base.run.gpus or 1, speed_up):
+                paid = results.history.sessions[run.attempts[0].session].usd_per_hour > 0
+                if line := poor_scaling(run.label, run.run.gpus or 1, base.run.gpus or 1, speed_up, paid):
                     yield line

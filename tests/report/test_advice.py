@@ -91,6 +91,47 @@ def test_each_kind_of_waste_gets_one_line_with_its_evidence_and_fix(tmp_path, sp
     assert evidence in line and fix in line
 
 
+def and_at_home(results, start, end, gpus=("0",), usd_per_hour=0.0, **ending):
+    """The same folder, after one more session on the user's own machine has run its first run again."""
+    t0, journal = results.history.session.started, Journal(results.folder)
+    journal.write("start", t=t0 + start, usd_per_hour=usd_per_hour, lease=None, cloud=None)
+    cards = [{"id": gpu, "card": "NVIDIA A10", "memory_bytes": 24 * GIB} for gpu in gpus]
+    machine = {"machine": "m", "host": "box", "cores": 8, "memory_bytes": GIB, "gpus": cards}
+    journal.write("machine", t=t0 + start, joined=t0 + start, **machine)
+    journal.write("ready", t=t0 + start, machine="m")
+    attempt = {"run_id": results.runs[0].id, "name": "2-home"}
+    journal.write("attempt", t=t0 + start, machine="m", gpus=["0"], **attempt)
+    journal.write("end", t=t0 + end, ended=t0 + end, reason="done", state="done", **attempt | WELL | ending)
+    journal.write("finish", t=t0 + end, outcome="finished", message="")
+    journal.close()
+    return Results(results.folder)
+
+
+@pytest.mark.parametrize(("usd_per_hour", "share"), [(0.0, "33%"), (0.1, "25%")])
+def test_set_up_is_a_share_of_the_time_that_was_paid_for(tmp_path, usd_per_hour, share):
+    rented = sweep(tmp_path, ONE_BY_ONE, lease={"start": -599})
+    [line] = advice.of_sweep(and_at_home(rented, 2000, 2590, usd_per_hour=usd_per_hour))
+    assert f"Set-up took 10.0 min, {share} of the paid time" in line
+
+
+def test_data_transfer_does_not_shorten_the_set_up(tmp_path):
+    [line] = advice.of_sweep(sweep(tmp_path, ONE_BY_ONE, lease={"start": -599, "usd_to_start": 0.1}))
+    assert "Set-up took 10.0 min, 33% of the paid time" in line
+
+
+def test_a_free_gpu_that_stood_idle_wasted_no_money(tmp_path):
+    rented = sweep(tmp_path, ONE_BY_ONE, lease={})
+    assert advice.of_sweep(and_at_home(rented, 2000, 5000, gpus=("0", "1"))) == []
+
+
+def test_only_a_paid_gpu_can_be_too_large(tmp_path):
+    on_cpus = sweep(tmp_path / "a", [(1, 600, "")], gpus=(), lease={})
+    assert advice.of_sweep(and_at_home(on_cpus, 2000, 5000, peak_gpu_bytes=GIB)) == []
+    too_large = sweep(tmp_path / "b", ONE_BY_ONE, peak_gpu_bytes=2 * GIB, lease={})
+    [line] = advice.of_sweep(and_at_home(too_large, 2000, 5000))
+    assert "At most 2.0 of" in line and "may be cheaper" in line
+
+
 def test_the_page_has_the_advice_and_the_estimate(tmp_path):
     lease = {"est_hours": 0.5, "est_usd": 0.5, "basis": "measured"}
     page = write_report(sweep(tmp_path, ONE_BY_ONE, gpu_use=0.45, lease=lease)).page.read_text()
@@ -102,9 +143,10 @@ def test_runs_that_share_a_card_count_together(tmp_path):
     assert advice.of_sweep(sweep(tmp_path, packed, peak_gpu_bytes=2 * GIB, lease={})) == []
 
 
+@pytest.mark.parametrize("usd_per_hour", [0, 1])
 @pytest.mark.parametrize(("seconds", "poor"), [(1000, False), (2400, True)])
-def test_a_sweep_over_the_number_of_gpus_shows_how_it_scales(tmp_path, seconds, poor):
-    writer = Writer(tmp_path / "s", [{"cards": 1}, {"cards": 4}], gpus=tuple("0123"))
+def test_a_sweep_over_the_number_of_gpus_shows_how_it_scales(tmp_path, seconds, poor, usd_per_hour):
+    writer = Writer(tmp_path / "s", [{"cards": 1}, {"cards": 4}], tuple("0123"), usd_per_hour)
     one, four = (replace(run, gpus=run.params["cards"]) for run in writer.runs)
     grids.save(writer.folder, replace(writer.sweep, runs=(one, four)))
     writer.attempt(one, [], 1, 3601, ["0"], **WELL)
@@ -113,6 +155,7 @@ def test_a_sweep_over_the_number_of_gpus_shows_how_it_scales(tmp_path, seconds, 
     assert ["cards=4 scales poorly: on 4 GPUs it is 1.5× as fast as on 1" in line for line in lines] == [
         True
     ] * poor
+    assert all(("4× the cost an hour" in line) == bool(usd_per_hour) for line in lines)
 
 
 @pytest.mark.parametrize(("ending", "verdict"), [(Reason.DONE, "-30%"), (Reason.CRASHED, "with failed runs")])
