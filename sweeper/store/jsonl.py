@@ -15,14 +15,19 @@ def is_disk_full(error: BaseException) -> bool:
 
 
 class Appender:
-    """Appends whole lines. A write that fails, say on a full disk, leaves no partial line behind."""
+    """Appends whole lines. A write that fails, say on a full disk, leaves no partial line behind.
+
+    If an earlier writer died in the middle of a line, that line is ended and not cut off, because copies of
+    the file and checkpoints refer to its bytes by offset. Readers skip the damaged line.
+    """
 
     def __init__(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        self._fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
+        self._torn = os.pread(self._fd, 1, max(0, self.size - 1)) not in (b"", b"\n")
 
     def append(self, record: Record, durable: bool = False) -> None:
-        line = json.dumps(record, separators=(",", ":")).encode() + b"\n"
+        line = b"\n" * self._torn + json.dumps(record, separators=(",", ":")).encode() + b"\n"
         written = 0
         try:
             while written < len(line):
@@ -30,6 +35,7 @@ class Appender:
         except OSError:
             os.ftruncate(self._fd, self.size - written)
             raise
+        self._torn = False
         if durable:
             os.fsync(self._fd)
 

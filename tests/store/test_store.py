@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from sweeper.errors import SweeperError
 from sweeper.model import Reason
 from sweeper.project.scan import project_files
-from sweeper.store import grids, jsonl, lock
+from sweeper.store import grids, jsonl, leases, lock
 from sweeper.store.folder import Folder
 from sweeper.store.placeholders import Redactor
 from sweeper.store.results import Results
@@ -178,3 +178,32 @@ def test_only_the_projects_own_files_may_leave(tmp_path):
     (root / "link").symlink_to(tmp_path / "outside")
     (root / "innocent").symlink_to(root / ".env")
     assert sorted(map(str, project_files(root))) == sent
+
+
+@pytest.mark.parametrize("torn", [b'{"b":', b'{"b":"x', b'{"b":[1', b"\0\0\0", '{"b":"é'.encode()[:-1]])
+def test_a_record_appended_after_a_torn_line_is_read_and_no_earlier_byte_moves(tmp_path, torn):
+    path, before = tmp_path / "log", b'{"a":1}\n' + torn
+    path.write_bytes(before)
+    follower, log = jsonl.Follower(path), jsonl.Appender(path)
+    assert follower.read() == [{"a": 1}]
+    log.append({"c": 3})
+    offset = log.size
+    log.append({"d": 4})
+    assert follower.read() == [{"c": 3}, {"d": 4}]
+    assert jsonl.read(path, up_to=offset) == [{"a": 1}, {"c": 3}]
+    assert path.read_bytes() == before + b'\n{"c":3}\n{"d":4}\n'
+
+
+def test_a_lease_event_after_a_torn_line_counts(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    folder = Folder(tmp_path / "s")
+    offer = {"cloud": "lambda", "region": "r", "instance": "i", "card": None, "gpus": 0, "usd_per_hour": 1.0}
+    offer |= {"gpu_memory_gib": 0, "cores": 2, "memory_gib": 4, "disk_gib": 9, "machines": 1, "spot": False}
+    terms = {"limit": 9e9, "boot_by": 9e9, "setup_s": 1, "results": "laptop", "checkpoints_every_s": 1}
+    lease = leases.order("one", folder, offer=offer, **terms)
+    leases.report(folder, lease.id, "alive")
+    for path in (*leases.user_dir().glob("leases/*"), folder.lease_report(lease.id)):
+        path.write_bytes(path.read_bytes() + b'{"event":"laun')
+    leases.report(folder, lease.id, "ended", why="")
+    lease = leases.write(lease, "released", exact=True, reason="down")
+    assert lease.released and lease.ended
