@@ -14,6 +14,7 @@ from sweeper.model import State, Sweep
 from sweeper.project import scan
 from sweeper.store import grids
 from sweeper.store.folder import SWEEPS, Folder
+from sweeper.store.remaining import remaining
 from sweeper.store.results import Results
 
 Mode = Literal["local", "cloud", "rehearsal"]
@@ -102,11 +103,15 @@ def make_plan(request: Request, to_run: bool = False) -> Plan:
             )
             raise SweeperError(f"{folder.path} holds {holds}. Name another folder with --dir.")
         check_continuity(sweep, [result.run for result in past.runs if result.state is State.DONE])
-        states |= {run.id: past.result(run).state for run in sweep.runs}
-        if sweep.space and sweep.space == past.grid.get("space"):
-            states |= {result.id: result.state for result in past.runs if result.in_grid}
+        left = remaining(sweep, past.history)
+        states = {result.id: past.result(result.run).state for result in left.known}
         started, sessions = set(past.history.attempts), set(past.history.sessions)
         notes += _about_the_past(sweep, past, states) + _set_back(sweep, past)
+        if (metric := sweep.settings.metric) and left.reached is not None:
+            notes.append(
+                f"{metric.name} has reached {left.reached:g}, and the target is {metric.target:g}, so no run will "
+                "start. To go on, change or remove sweeper.metric.target."
+            )
     return Plan(sweep, folder, mode, states, started, sessions, [*sweep.notes, *notes], apple)
 
 

@@ -15,6 +15,7 @@ from sweeper.search.asha import Asha
 from sweeper.store import curves
 from sweeper.store.folder import Folder
 from sweeper.store.journal import History
+from sweeper.store.remaining import reached, run_result
 
 if TYPE_CHECKING:
     from sweeper.config import Draws
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 _ENDED = (State.DONE, State.PRUNED, State.FAILED)
 _BLIND_RUNS = 3  # that end without the metric, before a search that needs it gives up
 _MOST_RUNS = 100_000
+_MOST_COUNTED = 20_000  # points of a finite space, which are counted one by one
 
 
 def _space(sweep: Sweep) -> tuple[Draws, Study]:
@@ -61,10 +63,17 @@ def with_known_runs(sweep: Sweep) -> Sweep:
         drawn[found[0].id] = found[1]
     if not runs:
         raise SweeperError(f"{sweep.source}: sweeper.exclude drops every point. Remove one of its entries.")
-    notes = list(sweep.notes)
-    if len(drawn) < count:
-        notes.append(f"The search's space has only {len(drawn)} points, and each runs once.")
-    more = 0 if len(drawn) < count else None if search.runs is None else search.runs - count
+    notes, total = list(sweep.notes), search.runs
+    size = len(drawn) if len(drawn) < count else None
+    if size is None and count != total:
+        if (points := study.points(_MOST_COUNTED)) is not None:
+            size = sum(draws.point(point) is not None for point in points)
+        elif not _next(draws, study, taken):
+            size = count
+    if size is not None and (size < total if total else size == len(drawn)):
+        notes.append(f"The search's space has only {size} points, and each runs once.")
+        total = size
+    more = None if total is None else total - len(drawn)
     recipe = sweep.recipe | {"drawn": drawn, "more": more}
     return replace(sweep, runs=tuple(runs), recipe=recipe, notes=tuple(notes))
 
@@ -132,6 +141,7 @@ class Searching:
                 raise SweeperError(f"{self._unmeasured()} The search stopped, with nothing to go by.")
             if (found := _next(*self._search, set(self._runs))) is None:
                 self._exhausted = True
+                self._record_size()
                 self._warn(f"The search has tried all {len(self._drawn)} points of its space.")
                 break
             run, self._drawn[run.id] = found[0], found[1]
@@ -142,6 +152,14 @@ class Searching:
             self._record(run, record)  # an earlier grid or search in this folder has run it
             self._learn(run)
         return None
+
+    def _record_size(self) -> None:
+        """Journal the last proposal again with the space's size, so that no later session is started in vain."""
+        if self._drawn:
+            run_id, draw = list(self._drawn.items())[-1]
+            self._record(
+                self._runs[run_id], {"space": self._sweep.space, "draw": draw, "points": len(self._drawn)}
+            )
 
     def keep(self, run_id: str, step: int) -> bool:
         if not self._asha or not self._asha.due(run_id, step):
@@ -166,7 +184,7 @@ class Searching:
     def _learn(self, run: Run) -> None:
         if not self._metric or run.id not in self._history.attempts:
             return
-        name, target, last = self._metric.name, self._metric.target, self._history.attempts[run.id][-1]
+        name, target, last = self._metric.name, self._metric.target, self._history.standing(run)[-1]
         value = None if last.state is State.FAILED else _number(last.metrics.get(name))
         if self._asha:
             self._asha.keep(run.id, self._curve(run.id))
@@ -178,7 +196,7 @@ class Searching:
         self._last_steps.add(last.step)
         if value is None:
             self._blind.append(last.metrics)
-        elif target is not None and (value <= target if self._metric.goal == "minimize" else value >= target):
+        elif reached(self._metric.model_dump(), [run_result(self._history, run)]) is not None:
             self._reached = (
                 f"{name} reached {value:g}, and the target was {target:g}, so no more runs were started."
             )

@@ -91,12 +91,16 @@ class Draws:
         self.laws = {name: Law(**law) for name, law in sweep.recipe["laws"].items()}
 
     def run(self, drawn: dict[str, Any], number: int) -> Run | None:
-        """`drawn` has a number for each law. None if `sweeper.exclude` drops that point."""
+        """Return the run for a number drawn from each law, or None if `sweeper.exclude` drops that point."""
+        point = self.point(drawn)
+        return None if point is None else self._maker.run(point, number)
+
+    def point(self, drawn: dict[str, Any]) -> Point | None:
         point: Point = dict(self._record["first"])
         for name, value in drawn.items():
             rows = self._record["choices"].get(name)
             point |= rows[value] if rows else {name: value}
-        return None if points.excluded(point, self._record["exclusions"]) else self._maker.run(point, number)
+        return None if points.excluded(point, self._record["exclusions"]) else point
 
     def like(self, earlier: Run) -> Run | None:
         """What this config makes of the point of a run that an earlier one made."""

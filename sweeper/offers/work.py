@@ -9,11 +9,11 @@ from sweeper.model import GIB, Machine, Measurement, Run, State, Sweep
 from sweeper.offer import Offer
 from sweeper.offers import gpu_specs
 from sweeper.schedule.estimate import Estimate, Estimator, Shape
-from sweeper.store import grids, leases
+from sweeper.store import leases
 from sweeper.store.folder import Folder
 from sweeper.store.journal import History, Session
 from sweeper.store.leases import Lease
-from sweeper.store.results import Results
+from sweeper.store.remaining import remaining
 
 _CORE_TFLOPS = 0.048  # half of a 3 GHz core with two 8-wide multiply-add units
 
@@ -74,14 +74,16 @@ def _tflops(card: str | None, bf16: bool) -> float:
 
 
 def work_left(sweep: Sweep, folder: Folder, retry_failed: bool = False, whole: bool = False) -> Work:
-    """With `whole`, as if no run had been started."""
-    past = Results(folder) if folder.exists() and grids.paths(folder) else None
-    history = past.history if past else History(folder)
-    searched = [run for run, search in history.proposed.values() if search.get("space") == sweep.space]
-    known = {run.id: run for run in (*sweep.runs, *searched)}
-    to_do = {State.WAITING, State.RUNNING, *([State.FAILED] if retry_failed else [])}
-    runs = [run for run in known.values() if whole or not past or past.result(run).state in to_do]
-    runs += _yet_to_propose(sweep, list(known.values()))
+    """Return what is left to price. With `whole`, it is the sweep as if no run had been started."""
+    history = History(folder)
+    left = remaining(sweep, history, retry_failed)
+    known = {result.id: result.run for result in left.known}
+    runs = [result.run for result in (left.known if whole else left.to_do)]
+    is_over = left.is_over and not whole
+    if not is_over:
+        # A search's future runs are taken to be like its past ones.
+        like = itertools.islice(itertools.cycle(known.values()), left.undrawn or 0)
+        runs += [replace(run, id=f"{run.id}+{number}") for number, run in enumerate(like)]
 
     histories = [*map(History, folder.benches()), history]
     rented = {lease.id: lease for source in histories for lease in leases.of_sweep(source.folder)}
@@ -99,7 +101,7 @@ def work_left(sweep: Sweep, folder: Folder, retry_failed: bool = False, whole: b
         sweep,
         tuple(runs),
         estimator,
-        is_over=bool(known) and not runs,
+        is_over=is_over,
         memory_is_measured=_covers(runs, [known[seen.run_id] for seen in measured if seen.peak_gpu_bytes]),
         checkpoint_bytes=statistics.fmean(saved.values()) if saved else 0.0,
         resumable=bool(saved) or (sweep.settings.command is None and not _never_saved(sweep, histories)),
@@ -135,14 +137,6 @@ def _covers(runs: list[Run], measured: list[Run]) -> bool:
     """A small run's memory says little of a large one's: each must be measured, or one with as much work."""
     ids, most = {run.id for run in measured}, max((run.tflop or 0 for run in measured), default=0)
     return bool(runs) and all(run.id in ids or 0 < (run.tflop or 0) <= most for run in runs)
-
-
-def _yet_to_propose(sweep: Sweep, proposed: list[Run]) -> list[Run]:
-    """A search's future runs, taken to be like its past ones."""
-    search = sweep.settings.search
-    missing = max(0, search.runs - len(proposed)) if search and search.runs else 0
-    like = itertools.islice(itertools.cycle(proposed), missing)
-    return [replace(run, id=f"{run.id}+{number}") for number, run in enumerate(like)]
 
 
 def _card(session: Session, seen: Measurement) -> str | None:

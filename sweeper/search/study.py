@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from decimal import Decimal
 from statistics import NormalDist
 from typing import Any, TypeVar
@@ -56,6 +56,18 @@ class Study:
     def values(self, draw: Draw) -> Draw:
         return {name: _value(law, draw[name]) for name, law in self._laws.items()}
 
+    def points(self, most: int) -> Iterator[Draw] | None:
+        """Return every point that can be drawn, or None if there may be more than `most` of them."""
+        values = [_all_values(law) for law in self._laws.values()]
+        ranges = [one for one in values if one is not None]
+        if len(ranges) < len(values) or math.prod(one.stop - one.start for one in ranges) > most:
+            return None
+        columns = [
+            [_multiple(law.q, number) for number in numbers] if law.q else numbers
+            for law, numbers in zip(self._laws.values(), ranges, strict=True)
+        ]
+        return (dict(zip(self._laws, point, strict=True)) for point in itertools.product(*columns))
+
     def started(self, key: str, draw: Draw) -> None:
         """Until it is told, TPE takes it for a bad point, which spreads parallel proposals."""
         self._taken.add(tuple(self.values(draw).values()))
@@ -102,6 +114,24 @@ def _distribution(law: Law) -> BaseDistribution:
     return FloatDistribution(_EDGE, 1 - _EDGE)  # a quantile of the law
 
 
+def _all_values(law: Law) -> range | None:
+    """Return the values of a law that has finitely many, in multiples of its `q` if it has one."""
+    if law.kind in ("choice", "ordered"):
+        return range(int(law.b))
+    if law.q and "normal" not in law.kind:
+        low, high = (0, 1) if law.kind == "beta" else (law.a, law.b)
+        return range(_nearest(law.q, low), _nearest(law.q, high) + 1)
+    return range(int(law.a), int(law.b) + 1) if law.kind in ("int", "log_int") else None
+
+
+def _nearest(q: float, value: float) -> int:
+    return round(Decimal(value) / Decimal(repr(q)))
+
+
+def _multiple(q: float, count: int) -> float:
+    return type(q)(count * Decimal(repr(q)))
+
+
 def _shortened(law: Law, drawn: float) -> float:
     """Six digits keep labels readable; a narrow law far from zero gets more."""
     width = law.b - law.a if "uniform" in law.kind else law.b if law.kind == "normal" else 1
@@ -123,5 +153,4 @@ def _value(law: Law, drawn: float) -> float:
         drawn = math.exp(min(drawn, 700)) if law.kind == "log_normal" else drawn
     if law.q is None:
         return drawn if isinstance(drawn, int) else _shortened(law, drawn)
-    q = Decimal(repr(law.q))
-    return type(law.q)(round(Decimal(drawn) / q) * q)
+    return _multiple(law.q, _nearest(law.q, drawn))

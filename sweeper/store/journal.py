@@ -1,5 +1,6 @@
 """What controllers did. Each start of a controller is a session, and writes a journal of its own."""
 
+import re
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -9,6 +10,9 @@ from sweeper.model import Gpu, Measurement, Reason, Run, State
 from sweeper.store.folder import Folder, next_name, numbered
 from sweeper.store.grids import run_from
 from sweeper.store.jsonl import Appender, Follower, Record, read_json
+
+# Before proposals had `points`, this note was the only record that a search had used up its space.
+_USED_UP = re.compile(r"The search has tried all (\d+) points")
 
 
 @dataclass
@@ -88,6 +92,7 @@ class History:
         self.notes: list[Note] = []
         self.rounds: list[Record] = []  # of a bench
         self.proposed: dict[str, tuple[Run, Record]] = {}  # runs that a search made, with its own record
+        self._last_proposal: dict[str, Record] = {}  # by session
         self._followers: dict[str, Follower] = {}
         self.refresh()
 
@@ -168,12 +173,15 @@ class History:
             self.measurements[key] = session.measurements[key] = Measurement(**event)
         elif kind == "proposed":
             self.proposed[event["run"]["id"]] = (run_from(event["run"]), event["search"])
+            self._last_proposal[name] = event["search"]
         elif kind == "estimate":
             session.est_hours = event["hours"]
         elif kind == "round":
             self.rounds.append(event)
         elif kind == "note":
             self.notes.append(Note(t, name, **event))
+            if found := _USED_UP.match(event["text"]):
+                self._last_proposal.get(name, {}).setdefault("points", int(found[1]))
         elif kind == "finish":
             session.outcome, session.message, session.live = event["outcome"], event["message"], {}
 

@@ -2,34 +2,18 @@
 
 import os
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from sweeper.model import Run, State
+from sweeper.model import Run
 from sweeper.store import curves, grids, leases, lock
 from sweeper.store.cost import Cost, cost
 from sweeper.store.folder import AttemptDir, Folder
 from sweeper.store.journal import Attempt, History
 from sweeper.store.jsonl import Record
-
-
-@dataclass(frozen=True)
-class RunResult:
-    run: Run
-    state: State
-    attempts: list[Attempt]
-    step: int | None = None  # the last step reached
-    metrics: dict[str, Any] = field(default_factory=dict)  # the latest value of each; final once done
-    in_grid: bool = True
-
-    @property
-    def id(self) -> str:
-        return self.run.id
-
-    @property
-    def label(self) -> str:
-        return self.run.label
+from sweeper.store.remaining import Remaining, informative, known_runs, reached, run_result, undrawn
+from sweeper.store.remaining import RunResult as RunResult
 
 
 class Results:
@@ -61,16 +45,13 @@ class Results:
         self.live: Record = session.live if session and self.running else {}
 
         space = self.grid.get("space")
-        searched = [run for run, search in self.history.proposed.values() if search.get("space") == space]
-        current = {run.id: run for run in (*self._planned, *searched)}
-        self.runs = [self.result(run) for run in current.values()]
-        more = (self.grid.get("recipe") or {}).get("more") or 0
-        self.expected = max(
-            len(current), len(self._planned) + more
-        )  # with those that a search has yet to draw
-        self._all_ended = not any(run.state in (State.WAITING, State.RUNNING) for run in self.runs)
+        self.runs = self._in_grid = [
+            self.result(run) for run in known_runs(self._planned, space, self.history)
+        ]
+        self._undrawn = undrawn(self.grid.get("recipe"), space, self.history)
+        self.expected = len(self.runs) + (self._undrawn or 0)
         if all:
-            self._add_departed(current)
+            self._add_departed()
 
     @classmethod
     def open(cls, sweep: str | os.PathLike[str], all: bool = False) -> "Results":
@@ -82,10 +63,12 @@ class Results:
         booting = self._working and not (session and session.lease in self._working)
         if self.running or booting:
             return "running"
-        if session and session.outcome == "finished" and session.message:
-            return "finished"  # it reached its target, and the runs that wait are not needed
-        open_ended = self.grid.get("space") and not (session and session.outcome == "finished")
-        return "finished" if self._all_ended and not open_ended else "stopped"
+        return "finished" if self.remaining().is_over else "stopped"
+
+    def remaining(self, retry_failed: bool = False) -> Remaining:
+        """Return what is left of the sweep that the folder last saved."""
+        value = reached(self.settings.get("metric"), self._in_grid)
+        return Remaining(self._in_grid, self._undrawn, value, retry_failed)
 
     @cached_property
     def cost(self) -> Cost:
@@ -93,42 +76,24 @@ class Results:
         return cost(self.history, self.leases)
 
     def curve(self, run: RunResult) -> curves.Curve:
-        return curves.curve(self.folder, run.id, [attempt.name for attempt in _telling(run.attempts)])
+        return curves.curve(self.folder, run.id, [attempt.name for attempt in informative(run.attempts)])
 
     def attempt_dir(self, attempt: Attempt) -> AttemptDir:
         return self.folder.attempt(attempt.run_id, attempt.name)
 
     def result(self, run: Run, in_grid: bool = True) -> RunResult:
-        attempts = self.history.standing(run)
-        state = self.history.state(run)
-        step, metrics = None, {}
-        for attempt in reversed(_telling(attempts)):
-            step, metrics = attempt.step, attempt.metrics
-            if attempt.ended is None:
-                session = self.history.session
-                if self.running and session and attempt.session == session.name:
-                    live = self.live.get("attempts", {}).get(run.id, {})
-                    if live.get("name") == attempt.name:
-                        step, metrics = live["step"], live["metrics"]
-                else:
-                    progress = curves.progress(self.attempt_dir(attempt))
-                    step, metrics = progress.step, progress.latest
-                    if attempt is attempts[-1]:
-                        finished = progress.returned and (run.extent or 0) <= (attempt.extent or 0)
-                        state = State.DONE if finished else State.WAITING
-            if step is not None or metrics:
-                break
-        return RunResult(run, state, attempts, step, metrics, in_grid)
+        return run_result(self.history, run, self.running, in_grid)
 
-    def _add_departed(self, current: dict[str, Run]) -> None:
+    def _add_departed(self) -> None:
         """Add the points that were started under an earlier grid, and give every run every varied key."""
+        current = {result.id for result in self.runs}
         earlier = {run.id: run for run, _ in self.history.proposed.values()}
         for path in self._grid_files[:-1]:
             earlier |= {record["id"]: grids.run_from(record) for record in grids.read(path)["runs"]}
         departed = [
             run for run in earlier.values() if run.id not in current and run.id in self.history.attempts
         ]
-        self.runs += [self.result(run, in_grid=False) for run in departed]
+        self.runs = [*self.runs, *(self.result(run, in_grid=False) for run in departed)]
         if not departed:
             return
         # A key that was edited rather than swept also tells runs apart, and must not be averaged over.
@@ -140,14 +105,6 @@ class Results:
             replace(result, run=replace(result.run, params={key: values.get(key) for key in self.axes}))
             for result, values in zip(self.runs, flat, strict=True)
         ]
-
-
-def _telling(attempts: list[Attempt]) -> list[Attempt]:
-    """Less the latest ones, if they ended before they could take up an earlier one's checkpoint."""
-    for index in reversed(range(len(attempts))):
-        if attempts[index].progress or attempts[index].state in (State.DONE, State.RUNNING):
-            return attempts[: index + 1]
-    return attempts
 
 
 def _unexplained(runs: list[dict[str, Any]], axes: list[str]) -> list[str]:

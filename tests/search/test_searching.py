@@ -6,11 +6,13 @@ import statistics
 import pytest
 
 from sweeper.app import searching
+from sweeper.app.plan import Request, make_plan
 from sweeper.config import check_continuity, load_sweep
 from sweeper.engine.ledger import Ledger
 from sweeper.engine.messages import Ending, Look
 from sweeper.errors import SweeperError
 from sweeper.model import Reason, State, Usage
+from sweeper.offers.work import work_left
 from sweeper.store import grids
 from sweeper.store.folder import Folder
 from sweeper.store.jsonl import Appender
@@ -161,3 +163,77 @@ def test_plan_describes_the_space():
         "runs": 12,
         "space": {"x": "0.0001 to 1, log scale", "y": "one of a, b"},
     }
+
+
+GRID = ("~sweeper.search", "x=1,2,3,4,5")
+
+
+def left(folder, *overrides, **options):
+    """Return how many runs a rental would be priced for, or None if nothing would be rented."""
+    work = work_left(load(*overrides), Folder(folder), **options)
+    return None if work.is_over else len(work.runs)
+
+
+def test_nothing_is_left_while_the_target_that_is_asked_for_is_reached(tmp_path):
+    folder, target = tmp_path / "a", "sweeper.metric.target=0.5"
+    assert Session(folder, *GRID, target).go(lambda x: None if x == 1 else [(x - 3) ** 2]) == [1, 2, 3]
+    assert Results.open(folder).state == "finished"
+    assert left(folder, *GRID, target) is None
+    assert left(folder, *GRID, target, retry_failed=True) is None
+    assert left(folder, *GRID, target, "x=range(1,9)") is None
+    assert left(folder, *GRID, target, whole=True) == 5
+    assert left(folder, *GRID, target, "x=1,2,4") == 1  # the run that reached it has left the grid
+    assert left(folder, *GRID, target, "sweeper.metric.goal=maximize") is None
+    assert left(folder, *GRID, "sweeper.metric.target=-1") == left(folder, *GRID) == 2
+    assert left(folder, *GRID, retry_failed=True) == 3
+    notes = make_plan(Request("s.yaml", [*GRID, target], dir=folder, local=True)).notes
+    assert "loss has reached 0, and the target is 0.5" in notes[-1]
+
+
+def test_a_sweep_is_unfinished_again_once_its_target_is_raised(tmp_path):
+    session = Session(tmp_path / "a", *GRID, "sweeper.metric.target=0.5")
+    session.go()
+    session.ledger.finish("finished", session.guide.enough())
+    grids.save(session.folder, load(*GRID, "sweeper.metric.target=-1"))
+    assert Results(session.folder).state == "stopped"
+
+
+@pytest.mark.parametrize(
+    ("space", "points"),
+    [
+        (("x=range(4)", "sweeper.search.method=random"), 4),
+        (("x=range(4)",), 4),
+        (("x=int(interval(1,3))", "y=a,b", "sweeper.exclude=[{x:1,y:a}]"), 5),
+    ],
+)
+def test_a_small_space_is_priced_by_its_points_and_is_over_once_they_have_run(tmp_path, space, points):
+    settings = (*space, "sweeper.search.runs=50")
+    assert left(tmp_path / "a", *settings) == searching.describe(load(*settings))["runs"] == points
+    assert len(Session(tmp_path / "a", *settings).go()) == points
+    assert left(tmp_path / "a", *settings) is left(tmp_path / "a", *space, "sweeper.search.runs=99") is None
+    results = Results.open(tmp_path / "a")
+    assert (results.state, results.expected) == ("finished", points)
+
+
+@pytest.mark.parametrize("points", [4, 6])
+@pytest.mark.parametrize("runs", ["50", "null"])
+def test_a_search_whose_space_turns_out_to_be_finite_is_over(tmp_path, points, runs):
+    def floats(count):
+        return f"x=interval(1,{1 + (count - 1) * 2**-52})"  # It holds only `count` floating-point numbers.
+
+    rest = (f"sweeper.search.runs={runs}", "sweeper.metric.target=-1")
+    Session(tmp_path / "a", floats(points), *rest).go(most=points)
+    assert Session(tmp_path / "a", floats(points), *rest).go() == []
+    assert left(tmp_path / "a", floats(points), *rest) is None
+    assert left(tmp_path / "a", floats(9), *rest) is not None
+
+
+def test_a_search_goes_on_when_it_is_given_more_runs_or_has_yet_to_reach_its_target(tmp_path):
+    session = Session(tmp_path / "a", "sweeper.search.runs=5")
+    session.go()
+    session.ledger.finish("finished")
+    assert left(tmp_path / "a", "sweeper.search.runs=5") is None
+    assert left(tmp_path / "a", "sweeper.search.runs=8") == 3
+    assert left(tmp_path / "a", "sweeper.search.runs=null", "sweeper.metric.target=-1") == 0
+    grids.save(session.folder, load("sweeper.search.runs=8"))
+    assert Results(session.folder).state == "stopped"

@@ -1,0 +1,128 @@
+"""Works out what is left to do in a sweep. Planning, pricing, shipping and the controller all ask here."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from sweeper.model import Run, State, Sweep
+from sweeper.store import curves
+from sweeper.store.journal import Attempt, History
+
+
+@dataclass(frozen=True)
+class RunResult:
+    run: Run
+    state: State
+    attempts: list[Attempt]
+    step: int | None = None  # the last step reached
+    metrics: dict[str, Any] = field(default_factory=dict)  # the latest value of each; final once done
+    in_grid: bool = True
+
+    @property
+    def id(self) -> str:
+        return self.run.id
+
+    @property
+    def label(self) -> str:
+        return self.run.label
+
+
+@dataclass(frozen=True)
+class Remaining:
+    known: list[RunResult]  # every run of the sweep so far, whatever its state, proposals included
+    undrawn: int | None  # how many more runs a search may propose; None if only its target ends it
+    reached: float | None  # the metric of a finished run that meets `metric.target`
+    retry_failed: bool = False
+
+    @property
+    def to_do(self) -> list[RunResult]:
+        """Return the known runs that are to be started or resumed. There are none once the target is reached."""
+        states = (State.WAITING, State.RUNNING, *([State.FAILED] if self.retry_failed else []))
+        return [one for one in self.known if one.state in states] if self.reached is None else []
+
+    @property
+    def is_over(self) -> bool:
+        """Return whether a controller that started now would have nothing to run."""
+        return self.reached is not None or (self.undrawn == 0 and not self.to_do)
+
+
+def remaining(sweep: Sweep, history: History, retry_failed: bool = False) -> Remaining:
+    """Return what is left of `sweep`, given the history of its folder, which need not exist yet.
+
+    Start a controller or rent a machine only if not `is_over`. The runs to schedule, and whose checkpoints to
+    ship, are `to_do`; it can be empty while a search has yet to propose more. For the sweep that a folder last
+    saved, `Results.remaining` gives the same answer.
+
+    The target is the one that `sweep` has now, and only its own finished runs can reach it. So changing or
+    removing the target reopens a sweep, while adding grid points or retrying failed runs does not.
+    """
+    known = [run_result(history, run) for run in known_runs(sweep.runs, sweep.space, history)]
+    metric = sweep.settings.metric
+    return Remaining(
+        known,
+        undrawn(sweep.recipe, sweep.space, history),
+        reached(metric.model_dump() if metric else None, known),
+        retry_failed,
+    )
+
+
+def known_runs(planned: Iterable[Run], space: str | None, history: History) -> list[Run]:
+    """Return the planned runs, followed by those that the search over `space` has proposed."""
+    proposed = (run for run, search in history.proposed.values() if search.get("space") == space)
+    return list({run.id: run for run in (*planned, *proposed)}.values())
+
+
+def undrawn(recipe: Mapping[str, Any] | None, space: str | None, history: History) -> int | None:
+    """Return how many more runs a search may propose, or None if nothing but its target limits it."""
+    if not recipe:
+        return 0
+    proposals = {key: search for key, (_, search) in history.proposed.items() if search.get("space") == space}
+    planned = recipe.get("drawn", {})
+    limits = [search["points"] for search in proposals.values() if "points" in search]
+    if (more := recipe.get("more", 0)) is not None:
+        limits.append(len(planned) + more)
+    return max(0, min(limits) - len(proposals.keys() | planned.keys())) if limits else None
+
+
+def reached(metric: Mapping[str, Any] | None, results: Iterable[RunResult]) -> float | None:
+    """Return the metric of the first finished run that meets the target of `metric`, the settings' section."""
+    if not metric or metric.get("target") is None:
+        return None
+    sign = 1 if metric["goal"] == "minimize" else -1
+    values = (one.metrics.get(metric["name"]) for one in results if one.state is State.DONE)
+    numbers = (float(value) for value in values if isinstance(value, int | float))
+    return next((value for value in numbers if sign * value <= sign * metric["target"]), None)
+
+
+def run_result(history: History, run: Run, running: bool = False, in_grid: bool = True) -> RunResult:
+    """Return a run's state and latest metrics. `running` says that the newest session's controller is alive.
+
+    An attempt whose controller was killed is judged by its own log: it is done if it had returned.
+    """
+    attempts, state = history.standing(run), history.state(run)
+    step, metrics = None, {}
+    for attempt in reversed(informative(attempts)):
+        step, metrics = attempt.step, attempt.metrics
+        if attempt.ended is None:
+            session = history.session
+            if running and session and attempt.session == session.name:
+                live = session.live.get("attempts", {}).get(run.id, {})
+                if live.get("name") == attempt.name:
+                    step, metrics = live["step"], live["metrics"]
+            else:
+                progress = curves.progress(history.folder.attempt(run.id, attempt.name))
+                step, metrics = progress.step, progress.latest
+                if attempt is attempts[-1]:
+                    finished = progress.returned and (run.extent or 0) <= (attempt.extent or 0)
+                    state = State.DONE if finished else State.WAITING
+        if step is not None or metrics:
+            break
+    return RunResult(run, state, attempts, step, metrics, in_grid)
+
+
+def informative(attempts: list[Attempt]) -> list[Attempt]:
+    """Drop the trailing attempts that died before they could resume."""
+    for index in reversed(range(len(attempts))):
+        if attempts[index].progress or attempts[index].state in (State.DONE, State.RUNNING):
+            return attempts[: index + 1]
+    return attempts
