@@ -9,6 +9,7 @@ from sweeper.config import tree
 from sweeper.config.axes import as_hydra
 from sweeper.config.tree import Tree
 from sweeper.model import map_text
+from sweeper.nested import leaves
 from sweeper.settings import Flags
 from sweeper.store.literals import escape, unpack
 
@@ -57,7 +58,7 @@ def _respelled(word: str, source: Any, raw: Tree) -> str:
 
 
 def flags(config: Tree, raw: Tree, style: Flags) -> Iterator[str]:
-    for path, value in tree.leaves(config):
+    for path, value in leaves(config):
         name, source = tree.dotted(path), _source(raw, path)
         flag = name if name.startswith("-") else f"--{name}"
         if isinstance(value, bool) and style.booleans in ("switch", "negate"):
@@ -75,7 +76,7 @@ def flags(config: Tree, raw: Tree, style: Flags) -> Iterator[str]:
 
 
 def hydra(config: Tree, raw: Tree, prefixes: Mapping[str, str]) -> Iterator[str]:
-    for path, value in tree.leaves(config):
+    for path, value in leaves(config):
         name, source = tree.dotted(path), _source(raw, path)
         prefix = next((one for key, one in prefixes.items() if f"{name}.".startswith(f"{key}.")), "")
         yield f"{prefix}{name}={as_hydra(source if tree.spelling(source) else map_text(value, _for_hydra))}"

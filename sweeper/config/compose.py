@@ -22,8 +22,9 @@ from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
 from sweeper.config import files, limits
 from sweeper.config.axes import Axis
-from sweeper.config.tree import Tree, dotted, leaves, merge, plain, suggest
+from sweeper.config.tree import Tree, dotted, merge, plain, suggest
 from sweeper.errors import SweeperError
+from sweeper.nested import leaves
 from sweeper.store.literals import pack
 
 # sweeper does the work of Hydra's launchers and sweepers, so a config that names one needs no plugin.

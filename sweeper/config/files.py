@@ -1,6 +1,5 @@
 """Reading one YAML file, however it was saved, within the limits."""
 
-import codecs
 import math
 import os
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from omegaconf._utils import get_yaml_loader
 from sweeper.config import limits
 from sweeper.config.tree import written
 from sweeper.errors import SweeperError
+from sweeper.text import decode
 
 _Parser: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _OMEGACONF = get_yaml_loader()
@@ -35,7 +35,7 @@ def shown(path: Path) -> str:
 
 def read(path: Path) -> File:
     name = shown(path)
-    text = _decode(name, path)
+    text = _read_text(name, path)
     try:
         values = _measure(name, text)
         data = yaml.load(text, _Loader)
@@ -46,7 +46,7 @@ def read(path: Path) -> File:
     return File(name, text, {} if data is None else data, values)
 
 
-def _decode(name: str, path: Path) -> str:
+def _read_text(name: str, path: Path) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(limits.FILE_BYTES + 1)
@@ -56,16 +56,8 @@ def _decode(name: str, path: Path) -> str:
         raise SweeperError(
             f"{name} is over the limit of 1 MiB. Keep data in a file of its own, and name that."
         )
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    else:
-        encoding = "utf-8"
-    # Bytes of an older encoding do no harm in a comment; `_measure` refuses them in a value.
-    text = data.decode(encoding, errors="replace").lstrip("\ufeff").rstrip("\x1a")
+    # Bytes of an older encoding do no harm in a comment, and `_measure` refuses them in a value.
+    text = decode(data).lstrip("\ufeff").rstrip("\x1a")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

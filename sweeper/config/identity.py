@@ -14,6 +14,7 @@ from sweeper.config.axes import as_hydra
 from sweeper.config.tree import ABSENT, KeyPath, Tree
 from sweeper.errors import SweeperError
 from sweeper.model import Run, Sweep
+from sweeper.nested import leaves
 
 
 def digest(value: Any) -> str:
@@ -78,11 +79,11 @@ def check(sweep: Sweep, runs: Sequence[Run], earlier: Sequence[Run]) -> None:
     count = f"all {len(earlier)} finished runs" if len(earlier) > 1 else "the finished run"
 
     old = [_view(run) for run in earlier]
-    for shape in {frozenset(path for path, _ in tree.leaves(view)) for view in old}:
+    for shape in {frozenset(path for path, _ in leaves(view)) for view in old}:
         matches = []
         for run in runs:
             view = _view(run)
-            added = [path for path, _ in tree.leaves(view) if path not in shape]
+            added = [path for path, _ in leaves(view) if path not in shape]
             declared = any(_within(tree.dotted(path), key) for path in added for key in identity.added)
             if added and not declared and digest([what, _without(view, added)]) in finished:
                 matches.append({tree.dotted(path): tree.at(run.config, path) for path in added})

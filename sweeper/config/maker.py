@@ -14,6 +14,7 @@ from sweeper.config.resolve import Resolver, World, file_of
 from sweeper.config.tree import ABSENT, KeyPath, Tree
 from sweeper.errors import SweeperError
 from sweeper.model import RUN_DIR, Run, secret_placeholder
+from sweeper.nested import leaves
 from sweeper.settings import Settings
 from sweeper.settings.search import Law
 from sweeper.store.literals import LATER
@@ -144,7 +145,7 @@ class Maker:
             if path is None:
                 self._check_new(raw, axis, axis.key)
             elif isinstance(old, dict) and isinstance(value, dict):
-                for inner, _ in tree.leaves(value):
+                for inner, _ in leaves(value):
                     if tree.at(old, inner) is ABSENT and isinstance(tree.at(old, inner[:-1]), dict):
                         self._check_new(raw, axis, f"{axis.key}.{tree.dotted(inner)}")
         if path is None:

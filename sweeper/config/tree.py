@@ -2,11 +2,12 @@
 
 import difflib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any
 
 from sweeper.model import map_text
+from sweeper.nested import leaves
 from sweeper.store.literals import escape, pack_key, unpack
 
 Tree = dict[str, Any]
@@ -100,15 +101,6 @@ def merge(old: Any, new: Any) -> Any:
     if isinstance(old, dict) and isinstance(new, dict):
         return old | {pack_key(key): merge(old.get(key), value) for key, value in new.items()}
     return new
-
-
-def leaves(node: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
-    """Lists and empty dicts are leaves."""
-    if isinstance(node, dict) and (node or not path):
-        for key, value in node.items():
-            yield from leaves(value, (*path, key))
-    else:
-        yield path, node
 
 
 def dotted(path: KeyPath) -> str:

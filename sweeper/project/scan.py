@@ -9,6 +9,8 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
+from sweeper.text import decode
+
 # Never sent, whatever the ignore files say.
 _NEVER = GitIgnoreSpec.from_lines(
     [
@@ -77,10 +79,8 @@ def _walk(root: Path, directory: Path, rules: list[tuple[Path, GitIgnoreSpec]]) 
 
 
 def _read_rules(path: Path) -> GitIgnoreSpec:
-    data = path.read_bytes()
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     usable = []
-    for line in data.decode(encoding, errors="replace").splitlines():
+    for line in decode(path.read_bytes()).splitlines():
         try:
             GitIgnoreSpec.from_lines([line])
         except ValueError:

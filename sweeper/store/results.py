@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from sweeper.model import Run
+from sweeper.nested import flatten as flatten
 from sweeper.store import curves, grids, leases, lock
 from sweeper.store.cost import Cost, cost
 from sweeper.store.folder import AttemptDir, Folder
@@ -122,14 +123,3 @@ def _unexplained(runs: list[dict[str, Any]], axes: list[str]) -> list[str]:
         if not follows:
             found.append(key)
     return found
-
-
-def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested dicts as one dict with dotted keys. Lists stay whole."""
-    flat: dict[str, Any] = {}
-    for key, value in config.items():
-        if isinstance(value, dict) and value:
-            flat |= flatten(value, f"{prefix}{key}.")
-        else:
-            flat[f"{prefix}{key}"] = value
-    return flat

@@ -18,6 +18,8 @@ SAVED = {
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16-be": lambda text: text.encode("utf-16-be"),
+    "utf-16-le": lambda text: text.encode("utf-16-le"),
+    "utf-32": lambda text: text.encode("utf-32"),
     "old comment": lambda text: text.encode() + "# café\n".encode("cp1252"),
     "markers": lambda text: text.replace("\n", "\n---\n", 1).encode() + b"...\n",
 }
