@@ -1,8 +1,9 @@
-"""Running a program with a time limit, and noticing that a parent process has ended. Standard library only."""
+"""Runs a program with a time limit, and notices that a parent process has ended. It needs only the standard library."""
 
 import os
 import subprocess
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -40,6 +41,18 @@ def when_parent_ends(action: Callable[[], object]) -> None:
 
     def watch() -> None:
         wait_for_parent()
+        action()
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def when_orphaned(action: Callable[[], object]) -> None:
+    """Do as `when_parent_ends` does, in a process whose parent is not ours and so gave it no pipe."""
+    parent = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
         action()
 
     threading.Thread(target=watch, daemon=True).start()

@@ -10,7 +10,7 @@ import sys
 MODULES = {
     "controller": "sweeper.app.session",
     "cleanup": "sweeper.engine.cleanup",
-    "fork-server": "sweeper.trial.server",
+    "fork-server": "sweeper.trial.fork_server",
     "attempt": "sweeper.trial.child",
     "wandb-follower": "sweeper.tracking.follower",
     "wandb-artifact": "sweeper.tracking.artifact_worker",

@@ -1,4 +1,4 @@
-"""Starting a controller on this machine, and stopping one."""
+"""Starts a controller on this machine, and stops one."""
 
 import signal
 import subprocess
@@ -15,6 +15,8 @@ from sweeper.model import State
 from sweeper.schedule.policy import never_fits
 from sweeper.store import grids, lock
 from sweeper.store.folder import Folder
+from sweeper.store.journal import History
+from sweeper.store.remaining import remaining
 
 _HANDOVER_S = 15  # a controller that is starting has the lock before its id is in it
 
@@ -22,7 +24,7 @@ _HANDOVER_S = 15  # a controller that is starting has the lock before its id is 
 def start(
     plan: Plan, address: str | None, retry_failed: bool, detach: bool
 ) -> subprocess.Popen[bytes] | None:
-    """Save the sweep and start its controller. None if there is nothing to do; may raise AlreadyRunning.
+    """Save the sweep and start its controller, or return None if nothing is left. It may raise AlreadyRunning.
 
     The controller has a session of its own, so the terminal's signals reach only us. Unless detached, it
     ends at once when its standard input closes, which covers our being killed.
@@ -34,14 +36,11 @@ def start(
     try:
         with lock.held(folder) as held:
             grids.save(folder, plan.sweep)
-            to_do = {State.WAITING, State.RUNNING, *([State.FAILED] if retry_failed else [])}
-            if not plan.sweep.space and not to_do & set(plan.states.values()):
+            if remaining(plan.sweep, History(folder), retry_failed).is_over:
                 return None
             flags = {"--retry-failed": retry_failed, "--apple": plan.apple, "--follow-parent": not detach}
             command = programs.command("controller", folder.path, f"--lock={held}")
-            command += [flag for flag, on in flags.items() if on] + (
-                [f"--address={address}"] if address else []
-            )
+            command += [flag for flag, on in (flags | {f"--address={address}": address}).items() if on]
             with open(folder.controller_log, "ab") as log:
                 stdin = subprocess.DEVNULL if detach else subprocess.PIPE
                 return subprocess.Popen(
@@ -68,7 +67,7 @@ def wait(folder: Folder) -> None:
 
 
 def stop(folder: Folder) -> bool:
-    """Ask the folder's controller to save and end, and wait for it. False if there was none."""
+    """Ask the folder's controller to save and end, and wait for it. Return False if there was none."""
     asked, give_up = None, time.monotonic() + _HANDOVER_S
     while pid := lock.holder(folder):
         if pid != asked and _interrupt(pid, folder):
@@ -82,7 +81,7 @@ def stop(folder: Folder) -> bool:
 
 
 def _interrupt(pid: int, folder: Folder) -> bool:
-    """Only if it has the lock open: on a shared disk, the id may be that of another machine's process."""
+    """Interrupt the process if it has the lock open. On a shared disk, the id may belong to another machine."""
     try:
         process = psutil.Process(pid)
         if holds := any(Path(file.path) == folder.lock.resolve() for file in process.open_files()):

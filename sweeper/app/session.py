@@ -1,4 +1,4 @@
-"""The controller's process: `python -m sweeper.app.session FOLDER`.
+"""Runs a sweep's controller in a process of its own: `python -m sweeper.programs controller FOLDER`.
 
 It needs only the sweep folder and the project, so it is the same here and on a rented machine. All that it
 has to say goes into the journal; `sweeper run` is one of the journal's readers.
@@ -18,14 +18,17 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from sweeper import tracking
+from sweeper import processes, tracking
 from sweeper.app import searching
 from sweeper.app.outcome import exit_status
 from sweeper.bench.round_scheduler import Conductor
 from sweeper.engine import cleanup, cluster, hardware, restart
+from sweeper.engine.controller import Controller, Hooks
 from sweeper.engine.ledger import Ledger
+from sweeper.engine.messages import Setup
 from sweeper.errors import SweeperError
 from sweeper.model import State, Sweep
+from sweeper.project.code_version import Code
 from sweeper.project.imports import heavy_imports
 from sweeper.store import grids, lock
 from sweeper.store.folder import Folder
@@ -40,13 +43,13 @@ _WANDB_PATIENCE_S = {"finished": 60.0, "halted": 10.0, "stalled": 10.0, "deadlin
 def main() -> int:
     options = _parse()
     stop = threading.Event()
-    _listen(stop)
+    _stop_on_signals(stop)
     if options.restarts:
-        restart.wait_for_the_old_guard()
+        restart.wait_for_cleanup()
     folder, private = Folder(options.folder.absolute()), cluster.private_dir()
     cleanup.start(private)
     if options.follow_parent:
-        threading.Thread(target=_die_with_parent, daemon=True).start()
+        processes.when_parent_ends(lambda: os.kill(os.getpid(), signal.SIGKILL))
     try:
         with lock.held(folder, options.lock) as options.lock:
             sweep = grids.load(folder)
@@ -67,7 +70,9 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--root", type=Path, help="the project, if it is not where the sweep was planned")
     parser.add_argument("--address", help="a Ray cluster that this machine belongs to")
     parser.add_argument("--deadline", type=float, help="when to have saved and exited, in Unix time")
-    parser.add_argument("--idle-limit", type=float, default=math.inf, help="seconds with no run, then stop")
+    parser.add_argument(
+        "--idle-limit", type=float, default=math.inf, help="stop after this many idle seconds"
+    )
     parser.add_argument("--lease")
     parser.add_argument("--cloud")
     parser.add_argument("--usd-per-hour", type=float, help="for each machine")
@@ -79,15 +84,9 @@ def _parse() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def _listen(stop: threading.Event) -> None:
+def _stop_on_signals(stop: threading.Event) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: stop.set())
-
-
-def _die_with_parent() -> None:
-    while os.read(0, 1):
-        pass
-    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def _control(
@@ -105,7 +104,7 @@ def _control(
         ledger.write("retry", runs=[run.id for run in Results(folder).runs if run.state is State.FAILED])
     with tracking.follow(folder) as follower:
         try:
-            outcome, message = _sweep(sweep, ledger, private, options, stop, follower.messages)
+            outcome, message = _run_sweep(sweep, ledger, private, options, stop, follower.messages)
         except SweeperError as error:
             outcome, message = "error", str(error)
         except SystemExit:  # SIGTERM, while Ray's own handler was in place
@@ -127,7 +126,7 @@ def _control(
             ledger.note(text)
 
 
-def _sweep(
+def _run_sweep(
     sweep: Sweep,
     ledger: Ledger,
     private: Path,
@@ -140,9 +139,9 @@ def _sweep(
         times = "" if sweep.bench else f" {options.restarts} times"
         return "stalled", f"Ray died{times}. Is memory short, or is something ending its processes?"
     if options.restarts:
-        ledger.note("Ray died, and is being started again. Runs resume from their checkpoints.", "warning")
+        ledger.warn("Ray died, and is being started again. Runs resume from their checkpoints.")
     if missing := [name for name in sweep.secrets if name not in env]:
-        ledger.note(f"{', '.join(missing)} is not set on this machine; runs get an empty value.", "warning")
+        ledger.warn(f"{', '.join(missing)} is not set on this machine; runs get an empty value.")
     gpus = hardware.visible_gpus() if sweep.takes_gpus else []
     own = options.address is None
     with (
@@ -150,12 +149,9 @@ def _sweep(
         if own
         else cluster.joined(options.address) as board
     ):
-        _listen(stop)  # Ray has replaced the handler
+        _stop_on_signals(stop)  # Ray has replaced the handler
         # Only now may Ray be imported: it reads its settings as it loads.
-        from sweeper.engine.controller import Controller, Hooks
-        from sweeper.engine.messages import Setup
-        from sweeper.engine.pool import Pool
-        from sweeper.project.code_version import Code
+        from sweeper.engine.ray_pool import RayPool
 
         if board:
             with suppress(OSError):
@@ -174,9 +170,7 @@ def _sweep(
             signals=str(private / "signals"),
         )
         hooks = Hooks(stop.is_set, lambda run: tracking.run_environment(folder, sweep, run), messages)
-        hooks.guide = searching.guide(
-            sweep, folder, ledger.proposed, lambda text: ledger.note(text, "warning")
-        )
+        hooks.guide = searching.guide(sweep, folder, ledger.proposed, ledger.warn)
         hooks.idle_limit_s = options.idle_limit
         if own:
             hooks.on_beat = restart.when_ray_dies(env, options.lock, options.restarts, stop.is_set)
@@ -185,17 +179,18 @@ def _sweep(
         elif own and folder.benches() and not options.restarts:
             _estimate(sweep, ledger, [hardware.APPLE] if options.apple else gpus)
         code = Code(sweep.root, folder, Redactor(sweep.secrets, env))
-        pool = Pool(sweep, folder, setup, own)
+        # Each machine of a lease has the project already, with whatever the task's `setup` put there.
+        pool = RayPool(sweep, folder, setup, own, send_project=not own and not options.lease)
         try:
             deadline = options.deadline and options.deadline - _WRAP_UP_S
             return Controller(sweep, pool, ledger, code, hooks, deadline).run()
         finally:
             for text in pool.close():
-                ledger.note(text, "warning")
+                ledger.warn(text)
 
 
 def _estimate(sweep: Sweep, ledger: Ledger, gpus: list[str]) -> None:
-    """What `bench --local` leads us to expect, for the report to set beside the actual."""
+    """Journal the time that `bench --local` predicts, for the report to compare with the actual time."""
     from sweeper.offers.work import work_left
 
     machine = hardware.read_machine("here", [hardware.Device(gpu).read() for gpu in gpus])
@@ -210,9 +205,7 @@ def _write_report(folder: Folder, ledger: Ledger) -> None:
         write_report(Results(folder))
     except Exception as error:  # the results are safe, and W&B is still to be finished
         traceback.print_exc()
-        ledger.note(
-            f"The report could not be written ({error}). Try: sweeper report {folder.name}", "warning"
-        )
+        ledger.warn(f"The report could not be written ({error}). Try: sweeper report {folder.name}")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ _GPU_FULL = re.compile(
     r"(CUDA|HIP|MPS backend)( error:)? out of memory|OutOfMemoryError|CU(BLAS|DNN)_STATUS_ALLOC_FAILED"
     r"|RESOURCE_EXHAUSTED|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY"
 )
-_CARD_FAULT = re.compile(
+_GPU_FAULT = re.compile(
     r"No CUDA GPUs are available|CUDA unknown error|CUDA driver initialization failed|uncorrectable ECC"
     r"|CUDA error: (unknown error|no CUDA-capable device)"
 )
@@ -60,8 +60,8 @@ def judge(
     return Verdict(Reason.CRASHED, error or f"exited with status {status}")
 
 
-def blames_card(message: str) -> bool:
-    return bool(_CARD_FAULT.search(message))
+def blames_gpu(message: str) -> bool:
+    return bool(_GPU_FAULT.search(message))
 
 
 def _error(progress: Progress, output: str) -> str:

@@ -1,22 +1,23 @@
-"""Writes down what happens to attempts, and decides what each ending means for its run."""
+"""Journals what happens to attempts, and decides what each ending means for its run."""
 
 import re
 import time
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from sweeper.engine.endings import usage_of
-from sweeper.engine.messages import Ending, Look
+from sweeper.engine.messages import Ending, Status
 from sweeper.model import GIB, NEXT_STATE, Reason, Run, State
 from sweeper.store import checkpoints, curves
 from sweeper.store.folder import Folder
 from sweeper.store.grids import run_record
 from sweeper.store.journal import History, Journal
-from sweeper.store.jsonl import is_disk_full
+from sweeper.store.jsonl import is_disk_full, write_json
 
 HALT_AFTER = 5  # runs that fail the same way, when they are the first to start
-_MOST_LOSSES = 10  # of a run's actor or machine with no new checkpoint: the run is then the likely cause
+_MOST_LOSSES = 10  # deaths of a run's actor or machine with no new checkpoint, before the run is blamed
 _MOST_TRACEBACKS = 3
 _RESERVE_BYTES = 256 << 10
 
@@ -36,9 +37,11 @@ class Ledger:
         self._first: dict[str, str | None] = {}  # the first runs to start, and how each failed
         self._halted: list[str] = []
         self._shown: set[str] = set()
-        self._some_work = False  # a run has got past the point where the first ones failed
+        self._code_works = False  # a run has got past the point where the first ones failed
         self._failed_by = 0  # the last step that any of those reached
-        self._suspects = {one.run_id for one in self.history.all_attempts() if one.reason is Reason.CRASHED}
+        self._crashed_before = {
+            one.run_id for one in self.history.all_attempts() if one.reason is Reason.CRASHED
+        }
         for attempt in self.history.all_attempts():
             if attempt.retried or attempt.state in (State.DONE, State.FAILED):
                 self._failures[attempt.run_id] = 0
@@ -52,10 +55,19 @@ class Ledger:
         self._flush()
 
     def _flush(self, durable: bool = False) -> None:
-        try:
+        with self._noting_full_disk():
             while self._backlog:
                 self._journal.write(self._backlog[0][0], durable, **self._backlog[0][1])
                 del self._backlog[0]
+
+    def write_live(self, **heartbeat: Any) -> None:
+        with self._noting_full_disk():
+            write_json(self.folder.live(self.session), heartbeat)
+
+    @contextmanager
+    def _noting_full_disk(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
             if not is_disk_full(error):
                 raise
@@ -63,6 +75,9 @@ class Ledger:
 
     def note(self, text: str, level: str = "info") -> None:
         self.write("note", text=text, level=level)
+
+    def warn(self, text: str) -> None:
+        self.note(text, "warning")
 
     def proposed(self, run: Run, search: dict[str, Any]) -> None:
         self.write("proposed", run=run_record(run), search=search)
@@ -81,38 +96,37 @@ class Ledger:
         self.history.refresh()
         for attempt in self.history.all_attempts():
             if attempt.ended is None and not self._backlog:
-                ending = self.unattended(attempt.run_id, attempt.name, Reason.NODE_LOST)
+                ending = self.ending_from_log(attempt.run_id, attempt.name, Reason.NODE_LOST)
                 at = self.history.sessions[attempt.session].last_seen
                 self._write_end(attempt.run_id, ending, NEXT_STATE[ending.reason], at)
 
-    def unattended(self, run_id: str, name: str, reason: Reason) -> Ending:
-        """The ending of an attempt whose actor cannot tell us, from the log that we have."""
+    def ending_from_log(self, run_id: str, name: str, reason: Reason) -> Ending:
+        """Work out how an attempt ended from its metrics log, when its actor cannot report."""
         progress = curves.progress(self.folder.attempt(run_id, name))
         if progress.returned:
             checkpoints.prune([self.folder.attempt(run_id, one) for one in self._names[run_id]])
-        look = Look(name, usage_of(progress), progress.step, progress.latest)
-        return Ending(Reason.DONE if progress.returned else reason, look, kept_s=progress.saved_at)
+        status = Status(name, usage_of(progress), progress.step, progress.latest)
+        return Ending(Reason.DONE if progress.returned else reason, status, kept_s=progress.saved_at)
 
     def begin(self, run: Run, **placement: Any) -> tuple[str, list[str]]:
-        """The new attempt's name, and those of the run's earlier ones."""
+        """Journal a new attempt, and return its name and those of the run's earlier attempts."""
         earlier = self._names.get(run.id, [])
         name = f"{len(earlier) + 1}-{self.session.partition('-')[2]}"
         self._names[run.id] = [*earlier, name]
-        # One that has failed before says nothing about the runs that have not been tried.
-        if len(self._first) < HALT_AFTER and run.id not in self._suspects:
+        # A run that has failed before says nothing about the runs that have not been tried.
+        if len(self._first) < HALT_AFTER and run.id not in self._crashed_before:
             self._first.setdefault(run.id, None)
         self.write("attempt", run_id=run.id, name=name, extent=run.extent, **placement)
         return name, earlier
 
     def end(self, run: Run, ending: Ending) -> State:
+        """Journal an attempt's end, and return the state that it leaves the run in."""
         state, message = NEXT_STATE[ending.reason], ending.message
         if ending.reason is Reason.NODE_LOST:
             self._losses[run.id] = 0 if ending.kept_s else self._losses[run.id] + 1
             if self._losses[run.id] >= _MOST_LOSSES:
-                state, message = (
-                    State.FAILED,
-                    f"its actor, card or machine died {_MOST_LOSSES} times in a row",
-                )
+                state = State.FAILED
+                message = f"its actor, GPU or machine died {_MOST_LOSSES} times in a row"
         elif ending.reason is Reason.OUT_OF_MEMORY:
             message = _out_of_memory(ending)  # it would happen again, so there is no retry
         elif state is State.FAILED:
@@ -121,10 +135,10 @@ class Ledger:
                 state = State.WAITING
         self._write_end(run.id, ending, state, time.time(), message)
         if state in (State.DONE, State.PRUNED):
-            self._some_work, self._halted = True, [other for other in self._halted if other != run.id]
+            self._code_works, self._halted = True, [other for other in self._halted if other != run.id]
         if ending.reason is Reason.CRASHED and run.id in self._first:
             self._first[run.id] = message
-            self._failed_by = max(self._failed_by, ending.look.usage.step or 0)
+            self._failed_by = max(self._failed_by, ending.status.usage.step or 0)
         if state is State.FAILED or NEXT_STATE[ending.reason] is State.FAILED:
             self._tell_failure(run, ending, message, state)
         return state
@@ -135,10 +149,10 @@ class Ledger:
         `furthest` is the most steps that a run which is still going has finished.
         """
         failures = [failure for failure in self._first.values() if failure]
-        if self._some_work or len(failures) < HALT_AFTER or len(set(map(_kind, failures))) > 1:
+        if self._code_works or len(failures) < HALT_AFTER or len(set(map(_kind, failures))) > 1:
             return None
         if furthest > self._failed_by:
-            self._some_work = True
+            self._code_works = True
             return None
         self._halted = list(self._first)
         return (
@@ -147,24 +161,24 @@ class Ledger:
         )
 
     def _write_end(self, run_id: str, ending: Ending, state: State, at: float, message: str = "") -> None:
-        usage = ending.look.usage
-        record = {
-            "run_id": run_id,
-            "name": ending.look.name,
-            "ended": at,
-            "reason": ending.reason,
-            "state": state,
-            "message": message,
-            "step": ending.look.step,
-            "metrics": ending.look.metrics,
-            "kept_s": ending.kept_s,
-            "progress": (usage.saved_step or 0) / (usage.total_steps or 1),
-            "peak_gpu_bytes": usage.peak_gpu_bytes,
-            "peak_host_bytes": usage.peak_host_bytes,
-            "cpu_seconds": round(usage.cpu_seconds, 3),
-            "gpu_use": ending.gpu_use,
-        }
-        self.write("end", **record)
+        usage = ending.status.usage
+        self.write(
+            "end",
+            run_id=run_id,
+            name=ending.status.name,
+            ended=at,
+            reason=ending.reason,
+            state=state,
+            message=message,
+            step=ending.status.step,
+            metrics=ending.status.metrics,
+            kept_s=ending.kept_s,
+            progress=(usage.saved_step or 0) / (usage.total_steps or 1),
+            peak_gpu_bytes=usage.peak_gpu_bytes,
+            peak_host_bytes=usage.peak_host_bytes,
+            cpu_seconds=round(usage.cpu_seconds, 3),
+            gpu_use=ending.gpu_use,
+        )
 
     def _tell_failure(self, run: Run, ending: Ending, message: str, state: State) -> None:
         kind = _kind(message)
@@ -187,7 +201,7 @@ def _kind(message: str) -> str:
 
 
 def _out_of_memory(ending: Ending) -> str:
-    usage = ending.look.usage
+    usage = ending.status.usage
     if ending.host_memory or not ending.gpu:
         peak = f" (last seen at {usage.peak_host_bytes / GIB:.1f} GiB)" if usage.peak_host_bytes else ""
         return (
@@ -196,8 +210,8 @@ def _out_of_memory(ending: Ending) -> str:
         )
     gpu = ending.gpu
     others = f", while others hold {gpu.used_bytes / GIB:.1f}" if gpu.used_bytes > GIB else ""
-    held = f"it held {usage.peak_gpu_bytes / GIB:.1f} of" if usage.peak_gpu_bytes else "the card has"
+    held = f"it held {usage.peak_gpu_bytes / GIB:.1f} of" if usage.peak_gpu_bytes else "the GPU has"
     return (
         f"it ran out of memory alone on {gpu.card} ({held} {gpu.memory_bytes / GIB:.1f} GiB{others}). "
-        f"Lower the batch size or the model's size, or use a larger card. {ending.message}"
+        f"Lower the batch size or the model's size, or use a larger GPU. {ending.message}"
     )

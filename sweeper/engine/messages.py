@@ -1,4 +1,4 @@
-"""What the controller and its actors send each other."""
+"""The data that the controller and its actors send each other."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,14 +8,14 @@ from sweeper.model import Gpu, Machine, Reason, Run, Usage
 
 @dataclass(frozen=True)
 class Setup:
-    """What holds for every attempt on a machine."""
+    """Holds what is the same for every attempt on a machine."""
 
     root: str
     folder: str
-    env: dict[str, str] | None  # the user's own, for the machine they typed the command on
+    env: dict[str, str] | None  # the user's variables, on the machine where they typed the command
     secrets: dict[str, str]
     preload: list[str]
-    # `sweeper:` as plain data: importing pydantic would slow every actor's start.
+    # This is `sweeper:` as plain data, because importing pydantic would slow every actor's start.
     settings: dict[str, Any]
     read_only: bool  # nothing may be written under `root`
     apple: bool
@@ -23,15 +23,19 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Hello:
+class ActorInfo:
+    """Describes an actor that has just started."""
+
     host: str
     version: str
-    machine: Machine  # with this actor's card alone
+    machine: Machine  # with only this actor's GPU
     packages: dict[str, str]
 
 
 @dataclass(frozen=True)
-class Order:
+class Assignment:
+    """Tells an actor to start one attempt."""
+
     run: Run
     name: str
     earlier: list[str] = field(default_factory=list)
@@ -42,29 +46,47 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Look:
-    """How a running attempt is doing."""
+class Status:
+    """Says how a running attempt is doing."""
 
     name: str
-    usage: Usage
-    step: int | None
-    metrics: dict[str, Any]
+    usage: Usage = field(default_factory=Usage)
+    step: int | None = None
+    metrics: dict[str, Any] = field(default_factory=dict)
+
+
+Look = Status  # tests/search still imports this name
+
+
+@dataclass(frozen=True)
+class Activity:
+    """Holds the signs of life of a running `prepare`. The figures are totals over its processes."""
+
+    last_line: str = ""
+    output_bytes: int = 0
+    io_bytes: int = 0
+    peak_host_bytes: int = 0
+    cpu_seconds: float = 0.0
 
 
 @dataclass(frozen=True)
 class Reading:
-    machine: Machine  # with this actor's card alone
-    attempts: dict[str, Look]  # by run id
+    """Holds an actor's latest measurements."""
+
+    machine: Machine  # with only this actor's GPU
+    attempts: dict[str, Status]  # by run id
 
 
 @dataclass(frozen=True)
 class Ending:
+    """Says how and why an attempt ended."""
+
     reason: Reason
-    look: Look
+    status: Status
     message: str = ""  # one line
     output: str = ""  # the last lines, after a failure
-    host_memory: bool = False  # it was the machine's memory that ran out, not the card's
+    host_memory: bool = False  # it was the machine's memory that ran out, not the GPU's
     kept_s: float = 0.0
     gpu_use: float | None = None
     gpu: Gpu | None = None
-    card_fault: bool = False  # it crashed because its card did not work
+    gpu_fault: bool = False  # it crashed because its GPU did not work

@@ -1,8 +1,8 @@
-"""An attempt's output, on its way from a pipe to its log file."""
+"""Writes an attempt's output to its log file, with secrets hidden."""
 
 from pathlib import Path
 
-from sweeper.metrics.printed import Printed
+from sweeper.metrics.printed import COLOUR, Printed
 from sweeper.store.placeholders import Redactor
 
 _TAIL_BYTES = 16_384
@@ -13,12 +13,12 @@ class Output:
         self._file = open(path, "ab", buffering=0)  # noqa: SIM115  (closed by `close`)
         self._redactor = redactor
         self.printed = printed
-        self._tail = b""
+        self._tail, self.size = b"", 0
         self.error: OSError | None = None
 
     def write(self, chunk: bytes) -> None:
         data = self._redactor.stream(chunk)
-        self._tail = (self._tail + data)[-_TAIL_BYTES:]
+        self._tail, self.size = (self._tail + data)[-_TAIL_BYTES:], self.size + len(chunk)
         try:
             self.printed.feed(data)
             while data:
@@ -37,3 +37,8 @@ class Output:
     @property
     def tail(self) -> str:
         return self._tail.decode(errors="replace")
+
+    @property
+    def last_line(self) -> str:
+        """Return the last line that has any text, or the latest drawing of a progress bar."""
+        return (COLOUR.sub("", self.tail).strip().splitlines() or [""])[-1].strip()[:200]

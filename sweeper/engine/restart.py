@@ -32,6 +32,6 @@ def when_ray_dies(
     return check
 
 
-def wait_for_the_old_guard() -> None:
+def wait_for_cleanup() -> None:
     """It is ending all else in this session, and would end what we start too."""
     psutil.wait_procs(psutil.Process().children(), _CLEAN_UP_S)

@@ -1,4 +1,4 @@
-"""Moving files to and from machines that share no disk with the controller.
+"""Moves files to and from Ray machines that share no disk with the controller, in the order of `sync/mirror.py`.
 
 Only the controller writes to the sweep folder, and only by pulling from attempts that it believes alive,
 so a machine that comes back cannot overwrite a result.
@@ -8,77 +8,58 @@ import io
 import os
 import shutil
 import tarfile
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any
-
-import ray
 
 from sweeper.engine.cluster import without_ray
 from sweeper.errors import SweeperError
 from sweeper.project.scan import project_files
 from sweeper.store import checkpoints
 from sweeper.store.folder import Folder
+from sweeper.sync import mirror, stray_files
+from sweeper.sync.mirror import Index, Stamp
 
 _CHUNK_BYTES = 8 << 20
 _MOST_CODE_BYTES = 1 << 30
-_MOST_STRAY_BYTES = 1 << 30
-
-Listing = dict[str, tuple[int, int]]  # relative path -> size and time of change
-_unlisted = ray.method(enable_task_events=False)  # or these calls would bury the attempts in the dashboard
 
 
-class Depot:
-    """The calls that an actor answers for its machine's disk."""
+class Disk:
+    """Reads and writes a remote machine's files. Its methods run in that machine's actor."""
 
-    def scratch(self, name: str) -> str:
+    stamps = staticmethod(mirror.stamps)
+
+    def new_scratch(self, name: str) -> Path:
         env = without_ray(os.environ)
         cache = env.get("XDG_CACHE_HOME") or Path(env.get("HOME", "/tmp"), ".cache")
-        return str(Path(cache, "sweeper", "machines", name))
+        self.remove(scratch := Path(cache, "sweeper", "machines", name))
+        return scratch
 
-    def unpack(self, archive: bytes, into: str) -> None:
-        Path(into).mkdir(parents=True, exist_ok=True)
+    def unpack(self, archive: bytes, into: Path) -> None:
+        into.mkdir(parents=True, exist_ok=True)
         with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
             tar.extraction_filter = getattr(tarfile, "data_filter", None)  # Debian 12's Python has none
             tar.extractall(into)
 
-    @_unlisted
-    def listing(self, base: str, parts: list[str]) -> Listing:
-        return _listing(Path(base), parts)
+    def read(self, folder: Folder, name: str, stamp: Stamp, offset: int) -> bytes | None:
+        """Return the next chunk of a file, or None if the file has changed since it was stamped."""
+        end = min(stamp.size, offset + _CHUNK_BYTES)
+        try:
+            return b"".join(mirror.read(folder, name, stamp._replace(size=end), offset))
+        except mirror.Changed:
+            return None
 
-    @_unlisted
-    def read(self, path: str, offset: int, size: int) -> tuple[bytes, int] | None:
-        with suppress(FileNotFoundError), open(path, "rb") as file:
-            file.seek(offset)
-            return file.read(size), os.fstat(file.fileno()).st_mtime_ns
-        return None
-
-    @_unlisted
-    def write(self, path: str, offset: int, data: bytes) -> None:
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
+    def write(self, path: Path, offset: int, data: bytes) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
         with open(path, "ab" if offset else "wb") as file:
             file.write(data)
 
-    @_unlisted
-    def remove(self, path: str) -> None:
+    def remove(self, path: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-def _listing(base: Path, parts: Iterable[str]) -> Listing:
-    found: Listing = {}
-    for part in parts:
-        # Unlike rglob, this survives a run deleting a folder meanwhile.
-        below = (Path(folder, name) for folder, _, names in os.walk(base / part) for name in names)
-        for path in (base / part, *below):
-            with suppress(FileNotFoundError):
-                if path.is_file() and not path.name.endswith(".partial"):
-                    stat = path.stat()
-                    found.setdefault(str(path.relative_to(base)), (stat.st_size, stat.st_mtime_ns))
-    return found
-
-
 def pack(root: Path) -> bytes:
+    """Return the project as a tar archive."""
     files = list(project_files(root))
     if (size := sum((root / file).stat().st_size for file in files)) > _MOST_CODE_BYTES:
         raise SweeperError(
@@ -92,104 +73,54 @@ def pack(root: Path) -> bytes:
     return buffer.getvalue()
 
 
-def fetch(actor: Any, source: str, target: Path, size: int, changed: int) -> bool:
-    """Copy a whole file. False if it changed or went away meanwhile; the old copy then stays."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{target.name}.partial")
-    try:
-        with open(partial, "wb") as file:
-            for offset in range(0, size, _CHUNK_BYTES):
-                piece = ray.get(actor.read.remote(source, offset, _CHUNK_BYTES))
-                if piece is None or piece[1] != changed:
-                    return False
-                file.write(piece[0])
-        os.replace(partial, target)
-        return True
-    finally:
-        partial.unlink(missing_ok=True)
+def _chunks(disk: Disk, folder: Folder, name: str, stamp: Stamp, offset: int = 0) -> Iterator[bytes]:
+    for start in range(offset, stamp.size, _CHUNK_BYTES):
+        if (chunk := disk.read(folder, name, stamp, start)) is None:
+            raise mirror.Changed(name)
+        yield chunk
 
 
-class Ferry:
-    """Carries one attempt's files between the sweep folder and a machine's copy of it."""
+class RunFiles:
+    """Copies one run's files between the sweep folder and a remote machine. The last of `names` runs there."""
 
-    def __init__(self, actor: Any, here: Folder, there: Folder, run_id: str, names: list[str]) -> None:
-        self._actor = actor
-        self._here, self._there = here.run(run_id), there.run(run_id)
+    def __init__(self, disk: Disk, here: Folder, there: Folder, run_id: str, names: list[str]) -> None:
+        self._disk, self._here, self._there, self._run_id = disk, here, there, run_id
         self._lineage = [here.attempt(run_id, name) for name in names]
         attempt = self._lineage[-1]
-        self._logs = [self._relative(path) for path in (attempt.metrics, attempt.printed, attempt.output)]
-        own = (here.run_dir(run_id), attempt.script_files, attempt.script_artifacts)
-        self._files = [self._relative(path) for path in own]
-        self._known: Listing = {}
+        self._own = self._names(here.run_dir(run_id), attempt.script_files, attempt.script_artifacts)
+        self._have: Index = {}
 
-    def _relative(self, path: Path) -> str:
-        return str(path.relative_to(self._here))
+    def _names(self, *paths: Path) -> list[str]:
+        return [path.relative_to(self._here.path).as_posix() for path in paths]
 
     def push(self) -> None:
         """Send what the run needs to resume: its own files, its checkpoints and its earlier logs."""
         self.clear()
-        saved = checkpoints.committed(self._lineage)
-        logs = [attempt.metrics for attempt in self._lineage[:-1]]
-        needed = map(self._relative, [*logs, *(one.path for one in saved)])
-        for name in _listing(self._here, [*self._files, *needed]):
-            with open(self._here / name, "rb") as file:
-                for offset in range(0, os.fstat(file.fileno()).st_size or 1, _CHUNK_BYTES):
-                    ray.get(
-                        self._actor.write.remote(str(self._there / name), offset, file.read(_CHUNK_BYTES))
-                    )
-        self._known = ray.get(self._actor.listing.remote(str(self._there), self._files))
+        saved = [checkpoint.path for checkpoint in checkpoints.committed(self._lineage)]
+        needed = self._names(*(attempt.metrics for attempt in self._lineage[:-1]), *saved)
+        for name, stamp in mirror.stamps(self._here.path, *self._own, *needed).items():
+            with open(self._here.path / name, "rb") as file:
+                for offset in range(0, stamp.size or 1, _CHUNK_BYTES):
+                    self._disk.write(self._there.path / name, offset, file.read(_CHUNK_BYTES))
+        self._have = self._disk.stamps(self._there.path, *self._own)
 
     def pull(self) -> None:
-        # The logs are measured first and copied last, so all that they speak of has arrived before them.
-        parts = [*self._logs, self._lineage[-1].path.name, *self._files]
-        listing: Listing = ray.get(self._actor.listing.remote(str(self._there), parts))
-        for name, stamp in listing.items():
-            wanted = name not in self._logs and self._known.get(name) != stamp
-            if wanted and fetch(self._actor, str(self._there / name), self._here / name, *stamp):
-                self._known[name] = stamp
-        for name in reversed(self._logs):  # the metrics commit checkpoints, so they come last of all
-            if name in listing:
-                self._extend(name, listing[name][0])
-        for name in [name for name in self._known if name not in listing]:
-            del self._known[name]
-            if any(map(Path(name).is_relative_to, self._files)):
-                (self._here / name).unlink(missing_ok=True)
+        """Bring home what the attempt has written since the last call."""
+        # The metrics are measured first, so that every checkpoint which they commit is in the listing.
+        attempt = self._names(self._lineage[-1].metrics, self._lineage[-1].path)
+        present = self._disk.stamps(self._there.path, *attempt, *self._own)
+        due = {name: stamp for name, stamp in present.items() if mirror.differs(name, stamp, self._have)}
+        own = tuple(f"{folder}/" for folder in self._own)
+        gone = [name for name in self._have if name not in present and name.startswith(own)]
+        changes = mirror.Changes(mirror.journals_last(due), gone)
+        mirror.apply(self._here, changes, partial(_chunks, self._disk, self._there), self._have)
         checkpoints.prune(self._lineage)
 
-    def _extend(self, name: str, size: int) -> None:
-        (self._here / name).parent.mkdir(parents=True, exist_ok=True)
-        with open(self._here / name, "ab") as file:
-            while (left := size - file.tell()) > 0:
-                piece = ray.get(
-                    self._actor.read.remote(str(self._there / name), file.tell(), min(left, _CHUNK_BYTES))
-                )
-                if not piece or not piece[0]:
-                    break
-                file.write(piece[0])
-
     def clear(self) -> None:
-        ray.get(self._actor.remove.remote(str(self._there)))
+        self._disk.remove(self._there.run(self._run_id))
 
 
-def collect_strays(actor: Any, root: str, shipped: Listing, into: Path) -> list[str]:
-    """Bring home what runs wrote into a machine's copy of the project, smallest first, and say so."""
-    listing: Listing = ray.get(actor.listing.remote(root, ["."]), timeout=30)
-    new = [
-        name for name, stamp in listing.items() if shipped.get(name) != stamp and "__pycache__" not in name
-    ]
-    copied: list[str] = []
-    left: list[str] = []
-    room = _MOST_STRAY_BYTES
-    for name in sorted(new, key=listing.__getitem__):
-        room -= listing[name][0]
-        fits = room >= 0 and fetch(actor, f"{root}/{name}", into / name, *listing[name])
-        (copied if fits else left).append(name)
-    advice = "Write such files under sweeper.run_dir()."
-    said = [f"Runs wrote {_some(copied)} outside their own folders; see {into}. {advice}"] if copied else []
-    return said + (
-        [f"{_some(left)}, written outside the runs' folders, could not be kept. {advice}"] if left else []
-    )
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+def collect_strays(disk: Disk, root: Path, before: Index, folder: Folder, machine: str) -> str | None:
+    """Bring home what runs wrote into a remote machine's project, and return what to tell the user."""
+    new = {name: stamp for name, stamp in disk.stamps(root).items() if before.get(name) != stamp}
+    return stray_files.collect(new, partial(_chunks, disk, Folder(root)), folder, machine)

@@ -7,12 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from sweeper.nested import flatten
 from sweeper.store.jsonl import Appender
-from sweeper.store.results import flatten
 
 _MOST_NAMES = 50
 _LONGEST_LINE = 4096
-_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _PAIR = re.compile(
     r"""
     (?<![\w./\\@-])
@@ -86,7 +86,7 @@ class Printed:
     def _read(self, line: bytes) -> None:
         if len(line) >= _LONGEST_LINE:
             return  # cutting it short might cut a number short
-        text = _COLOUR.sub("", line.decode(errors="replace"))
+        text = COLOUR.sub("", line.decode(errors="replace"))
         values = dict(self._pairs(text) if self._patterns is None else self._groups(text, self._patterns))
         self._names.update(list(values)[: max(0, _MOST_NAMES - len(self._names))])
         if not (values := {name: value for name, value in values.items() if name in self._names}):

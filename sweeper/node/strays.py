@@ -1,55 +1,35 @@
-"""Files that runs wrote outside their `run_dir()`, which would go down with the machine."""
+"""Finds the files that runs wrote anywhere in a rented machine's home folder."""
 
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from sweeper.lease import node_paths
 from sweeper.store.folder import Folder
+from sweeper.sync import stray_files
+from sweeper.sync.mirror import Stamp
+from sweeper.sync.stray_files import MOST_BYTES
 
-MOST_BYTES = 1 << 30
-_NOT_THE_USERS = (
-    "sky_logs",
-    "skypilot-runtime",
-    "sky_templates",
-    "sky-user-env",
-    "miniconda3",
-    "__pycache__",
-)
-_NAMED = 5
+_NOT_THE_USERS = ("sky_logs", "skypilot-runtime", "sky_templates", "sky-user-env", "miniconda3")
 
 
 def collect(home: Path, since: float, folder: Folder, name: str) -> str | None:
-    """Copy what is new under `home` into the sweep folder, smallest first. Returns what to tell the user."""
-    into, room = folder.strays(name), MOST_BYTES
-    kept, left = [], []
-    for size, changed_ns, path in sorted(_written(home, since)):
-        inside = path.relative_to(
-            home / node_paths.PROJECT if path.is_relative_to(home / node_paths.PROJECT) else home.parent
-        )
-        try:
-            if size > room:
-                raise OSError
-            if not (into / inside).exists() or (into / inside).stat().st_mtime_ns != changed_ns:
-                (into / inside).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy2(path, into / inside)
-        except OSError:
-            left.append(f"{inside} ({size / 1e6:,.0f} MB)")
-        else:
-            kept.append(str(inside))
-            room -= size
-    said = [f"Collected in {into.relative_to(folder.path)}/: {_listed(kept)}."] if kept else []
-    said += [f"NOT collected, for lack of room: {_listed(left[::-1])}."] if left else []
-    return " ".join(["Runs wrote files outside sweeper.run_dir().", *said]) if said else None
+    """Copy what is new under `home` into the sweep folder, and return what to tell the user."""
+    project, paths, files = home / node_paths.PROJECT, {}, {}
+    for path, stamp in _written(home, since):
+        inside = path.relative_to(project if path.is_relative_to(project) else home.parent).as_posix()
+        paths[inside], files[inside] = path, stamp
+
+    def read(inside: str, _: Stamp) -> Iterator[bytes]:
+        with open(paths[inside], "rb") as file:
+            yield from iter(partial(file.read, 1 << 20), b"")
+
+    return stray_files.collect(files, read, folder, name, MOST_BYTES)
 
 
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else "")
-
-
-def _written(home: Path, since: float) -> Iterator[tuple[int, int, Path]]:
+def _written(home: Path, since: float) -> Iterator[tuple[Path, Stamp]]:
     for directory, folders, files in os.walk(home):
         # Hidden ones at the top are caches and keys, and a mounted bucket keeps its files anyway.
         top = directory == str(home)
@@ -63,4 +43,4 @@ def _written(home: Path, since: float) -> Iterator[tuple[int, int, Path]]:
         for path in (Path(directory, name) for name in files if not (top and name[0] == ".")):
             with suppress(OSError):
                 if path.is_file() and not path.is_symlink() and (stat := path.stat()).st_ctime >= since:
-                    yield stat.st_size, stat.st_mtime_ns, path
+                    yield path, Stamp.of(stat)

@@ -1,15 +1,17 @@
-"""Keeping a copy of a rented machine's sweep folder, at the laptop or in a bucket.
+"""The rule for copying a sweep folder from another machine, whether over Ray, over SSH or through a bucket.
 
-A copy is whole at every instant: the journals are measured first and sent last, so all that they speak of has
-arrived before them, and nothing is deleted until what supersedes it is there.
+A copy is whole at every instant: the journals are measured first and sent last, so every file that they
+mention has arrived before them, and nothing is deleted until what supersedes it is there.
 """
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
+from stat import S_ISREG
 from typing import NamedTuple
 
 from sweeper.model import State
@@ -24,12 +26,17 @@ _JOURNAL = re.compile(r"(journal|leases)/[^/]+\.jsonl")
 _LOG = re.compile(r"(journal|leases)/[^/]+\.(jsonl|log)|runs/[^/]+/(?!files/)[^/]+/[^/]+\.(jsonl|log)")
 _CHECKPOINT = re.compile(r"runs/([^/]+)/(?!files/)[^/]+/checkpoints/[^/]+")
 _OWN_FILE = re.compile(r"runs/([^/]+)/files/.+", re.DOTALL)
+_PARTIAL = re.compile(r"\..*\.partial", re.DOTALL)
 _LOCAL = re.compile(r"\..*|(.*/)?\.[^/]*\.partial|leases/[^/.]+(\.jsonl|\.launch\.log)", re.DOTALL)
 
 
 class Stamp(NamedTuple):
     size: int
     changed_ms: int
+
+    @classmethod
+    def of(cls, stat: os.stat_result) -> "Stamp":
+        return cls(stat.st_size, stat.st_mtime_ns // 1_000_000)
 
 
 Index = dict[str, Stamp]  # by path within the sweep folder
@@ -42,7 +49,7 @@ class Changes:
 
 
 def is_log(name: str) -> bool:
-    """A log only grows, so of two copies the longer is the newer."""
+    """Say whether a file only grows, so that of two copies the longer is the newer."""
     return bool(_LOG.fullmatch(name))
 
 
@@ -51,30 +58,37 @@ def is_journal(name: str) -> bool:
 
 
 def is_mirrored(name: str) -> bool:
-    """Also the guard on names from another machine: none may lead out of the folder."""
+    """Say whether a file belongs in a copy. This also refuses a name that leads out of the folder."""
     return not _LOCAL.fullmatch(name) and not {"", ".", ".."} & set(name.split("/")) and "\0" not in name
 
 
 def checkpoint_of(name: str) -> str | None:
-    """The run's id, if this is one of its checkpoints."""
+    """Return the run's id if this file is one of its checkpoints."""
     return match[1] if (match := _CHECKPOINT.fullmatch(name)) else None
 
 
 def state_of(name: str) -> str | None:
-    """The run's id, if this is something that it resumes from: a checkpoint or a file of its own."""
+    """Return the run's id if it resumes from this file, which is a checkpoint or a file of its own."""
     return checkpoint_of(name) or (match[1] if (match := _OWN_FILE.fullmatch(name)) else None)
 
 
-def index(folder: Folder, under: Path | None = None) -> Index:
-    found = {}
-    for directory, _, names in os.walk(under or folder.path):
-        base = Path(directory).relative_to(folder.path)
-        for name in filter(is_mirrored, ((base / name).as_posix() for name in names)):
+def stamps(base: Path, *parts: str) -> Index:
+    """Return the stamps of the files at or under each part of `base`, or all of it. They are measured in order."""
+    found: Index = {}
+    for part in parts or (".",):
+        # Unlike rglob, os.walk survives a run deleting a folder meanwhile.
+        below = (Path(directory, name) for directory, _, names in os.walk(base / part) for name in names)
+        for path in chain([base / part], below):
             with suppress(OSError):
-                stat = os.stat(folder.path / name)
-                if os.path.isfile(folder.path / name):
-                    found[name] = Stamp(stat.st_size, stat.st_mtime_ns // 1_000_000)
+                if S_ISREG((stat := path.stat()).st_mode) and not _PARTIAL.fullmatch(path.name):
+                    found.setdefault(path.relative_to(base).as_posix(), Stamp.of(stat))
     return found
+
+
+def index(folder: Folder, under: Path | None = None) -> Index:
+    """Return the stamps of the files that belong in a copy of the folder."""
+    found = stamps(folder.path, str((under or folder.path).relative_to(folder.path)))
+    return {name: stamp for name, stamp in found.items() if is_mirrored(name)}
 
 
 def differs(name: str, stamp: Stamp, have: Index) -> bool:
@@ -84,12 +98,15 @@ def differs(name: str, stamp: Stamp, have: Index) -> bool:
 
 
 def journals_last(files: Index) -> Index:
-    """Metrics commit checkpoints, so they follow the other logs. The lease's journal ends the sweep."""
+    """Return the files in the order in which to copy them: plain files, logs, metrics, and then journals.
 
-    def turn(name: str) -> tuple[bool, bool, bool, str]:
+    Metrics commit checkpoints, and journals commit attempts. The lease's journal, which ends the sweep, is last.
+    """
+
+    def rank(name: str) -> tuple[bool, bool, bool, str]:
         return is_log(name), is_journal(name), name.endswith("/metrics.jsonl"), name
 
-    return {name: files[name] for name in sorted(files, key=turn)}
+    return {name: files[name] for name in sorted(files, key=rank)}
 
 
 def newest_checkpoint(history: History, run_id: str) -> list[str]:
@@ -99,14 +116,14 @@ def newest_checkpoint(history: History, run_id: str) -> list[str]:
 
 
 def changes(history: History, lease_id: str, have: Index, heavy: bool) -> Changes:
-    """What a copy that holds `have` lacks. An unfinished run's checkpoint goes only if `heavy`."""
+    """Return what a copy that holds `have` lacks. An unfinished run's checkpoint is included only if `heavy`."""
     folder = history.folder
     journals = index(folder, folder.leases) | index(folder, folder.journals)
     history.refresh()
     here = {name for name, session in history.sessions.items() if session.lease == lease_id}
     last = {run_id: tries[-1] for run_id, tries in history.attempts.items() if tries[-1].session in here}
     over = {run_id for run_id, attempt in last.items() if attempt.state not in (State.RUNNING, State.WAITING)}
-    # Chosen before the logs are measured, so that each one's commit line goes with it.
+    # These are chosen before the logs are measured, so that each one's commit line goes with it.
     newest = {run_id: newest_checkpoint(history, run_id) for run_id in last.keys() - over} if heavy else {}
     present = index(folder) | {name: stamp for name, stamp in journals.items() if is_journal(name)}
 
@@ -136,7 +153,7 @@ class Changed(Exception):
 
 
 def read(folder: Folder, name: str, stamp: Stamp, offset: int = 0) -> Iterator[bytes]:
-    """The file as it was when it was stamped."""
+    """Yield the file as it was when it was stamped, or raise `Changed`."""
     try:
         with open(folder.path / name, "rb") as file:
             file.seek(offset)
@@ -144,21 +161,27 @@ def read(folder: Folder, name: str, stamp: Stamp, offset: int = 0) -> Iterator[b
                 if not (chunk := file.read(min(left, _CHUNK_BYTES))):
                     raise Changed(name)
                 yield chunk
-            if not is_log(name) and os.fstat(file.fileno()).st_mtime_ns // 1_000_000 != stamp.changed_ms:
+            if not is_log(name) and Stamp.of(os.fstat(file.fileno())).changed_ms != stamp.changed_ms:
                 raise Changed(name)
     except FileNotFoundError:
         raise Changed(name) from None
 
 
 def write(folder: Folder, name: str, stamp: Stamp, chunks: Iterable[bytes], offset: int = 0) -> None:
-    """Harmless twice, and beside another process that mirrors the same machine."""
+    """Extend a log or replace another file. It is harmless twice, even from two processes at once."""
     path = folder.path / name
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if is_log(name):
-        with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
-            file.seek(offset)
-            file.writelines(chunks)
+    if not is_log(name):
+        replace(path, stamp, chunks)
         return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+        file.seek(offset)
+        file.writelines(chunks)
+
+
+def replace(path: Path, stamp: Stamp, chunks: Iterable[bytes]) -> None:
+    """Swap a whole file in. The old one stays if `chunks` raises."""
+    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{os.urandom(6).hex()}.partial")
     try:
         with open(partial, "wb") as file:
@@ -169,24 +192,41 @@ def write(folder: Folder, name: str, stamp: Stamp, chunks: Iterable[bytes], offs
         partial.unlink(missing_ok=True)
 
 
-def copy(source: Folder, target: Folder, changes: Changes) -> Changes:
-    """Returns what was done, which is less if files changed meanwhile."""
+def apply(
+    target: Folder, changes: Changes, source: Callable[[str, Stamp, int], Iterable[bytes] | None], have: Index
+) -> Changes:
+    """Make the changes in `target`, update `have`, and return those made, which omit files that changed meanwhile.
+
+    `source` returns a file's bytes from an offset, or None if it has put the file in place itself.
+    """
     done, skipped = {}, set()
     for name, stamp in changes.files.items():
+        offset = have[name].size if name in have and is_log(name) else 0
         try:
-            if not (checkpoint_of(name) and _link(source.path / name, target.path / name)):
-                write(target, name, stamp, read(source, name, stamp))
-            done[name] = stamp
+            if (chunks := source(name, stamp, offset)) is not None:
+                write(target, name, stamp, chunks, offset)
+            done[name] = have[name] = stamp
         except Changed:
             skipped.add(state_of(name))
     gone = [name for name in changes.gone if state_of(name) not in skipped]
     for name in gone:
         (target.path / name).unlink(missing_ok=True)
+        have.pop(name, None)
     return Changes(done, gone)
 
 
+def copy(source: Folder, target: Folder, changes: Changes) -> Changes:
+    """Make the changes from one folder to another on this machine, and return those made."""
+
+    def chunks(name: str, stamp: Stamp, offset: int) -> Iterator[bytes] | None:
+        linked = checkpoint_of(name) and _link(source.path / name, target.path / name)
+        return None if linked else read(source, name, stamp, offset)
+
+    return apply(target, changes, chunks, {})
+
+
 def _link(source: Path, target: Path) -> bool:
-    """A checkpoint is never written twice, and a disk that they have filled has no room for copies."""
+    """Hard-link a checkpoint, as a full disk has no room for a copy. That is safe because it never changes."""
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         os.link(source, target)
@@ -210,7 +250,7 @@ def adopt(downloaded: Folder, folder: Folder, changes: Changes) -> None:
 
 
 def missing(folder: Folder, copy: Index) -> Changes:
-    """What to bring home from a bucket, whose copy may be older than the folder."""
+    """Return what to download from a bucket, whose copy may be older than the folder."""
     have = index(folder)
     current = all(
         stamp.size <= copy.get(name, Stamp(0, 0)).size

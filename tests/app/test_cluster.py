@@ -9,8 +9,11 @@ from pathlib import Path
 
 import psutil
 
+from sweeper import programs
 from sweeper.engine import cluster
 from sweeper.store.checkpoints import committed
+from sweeper.store.folder import Folder
+from tests.folders import Writer
 from tests.project import wait_for
 
 # Ray's own test cluster, in a process of its own: `ray start` cannot join a cluster and stay on loopback.
@@ -118,6 +121,31 @@ def test_a_lost_machines_run_resumes_on_one_that_joins_and_cannot_be_overwritten
         "once "
     ] * 2
     assert "stray-second.txt" in output and next(project.folder.path.glob("strays/*/stray-second.txt"))
+
+
+def test_a_leases_other_machines_use_the_project_that_was_set_up_there(project, tmp_path):
+    project.code("data.txt", ".gitignore")
+    project.code("made by setup", "data.txt")
+    project.code("""
+        import os
+        def main(cfg):
+            open("stray.txt", "w").write("kept")
+            return {"cwd": os.getcwd(), "data": open("data.txt").read()}
+    """)
+    project.folder = Folder(tmp_path / "sweep")
+    quiet = {"entry": "job:main", "retries": 0, "wandb": {"mode": "disabled"}}
+    Writer(project.folder.path, [{"x": 1}], **quiet).finish(outcome="stopped")
+    with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as private:
+        nodes = Nodes(project, Path(private))
+        nodes.start("worker")
+        flags = f"--root={project.path}", "--lease=one", f"--address={nodes.address}"
+        command = programs.command("controller", project.folder.path, *flags)
+        subprocess.run(command, env=project.env, start_new_session=True)
+        project.end()
+    assert project.results().runs[0].metrics == {"cwd": str(project.path), "data": "made by setup"}
+    assert [path.name for path in project.folder.path.glob("strays/*/*")] == ["stray.txt"]
+    assert (project.path / "data.txt").exists(), "tidying the machine must leave its project alone"
+    assert not list((tmp_path / "worker").glob(".cache/sweeper/machines/*"))
 
 
 def test_an_address_where_nothing_answers_is_an_error_at_once(project):

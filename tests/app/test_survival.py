@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from sweeper.cli.terminal import duration
+from sweeper.formatting import duration
 from sweeper.store import checkpoints
 from tests.project import CHECKOUT, SWEEPER, wait_for
 

@@ -3,7 +3,7 @@
 import pytest
 
 from sweeper.engine.ledger import HALT_AFTER, Ledger
-from sweeper.engine.messages import Ending, Look
+from sweeper.engine.messages import Ending, Status
 from sweeper.model import Reason, Usage
 from tests.folders import Writer
 
@@ -16,7 +16,9 @@ def writer(tmp_path):
 def crash(ledger, runs, step):
     for run in runs:
         name, _ = ledger.begin(run, machine="m", gpus=[])
-        ledger.end(run, Ending(Reason.CRASHED, Look(name, Usage(step=step), None, {}), f"KeyError: {run.id}"))
+        ledger.end(
+            run, Ending(Reason.CRASHED, Status(name, Usage(step=step), None, {}), f"KeyError: {run.id}")
+        )
     return ledger
 
 

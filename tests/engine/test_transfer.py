@@ -11,21 +11,20 @@ from tests.cloud.desk import Work, new_sweep
 
 
 def lost_after(calls):
-    depot, made = transfer.Depot(), count()
+    disk, made = transfer.Disk(), count()
 
     def answer(method):
-        def remote(*arguments):
+        def call(*arguments):
             if next(made) >= calls:
                 raise ConnectionError
             return method(*arguments)
 
-        return SimpleNamespace(remote=remote)
+        return call
 
-    return SimpleNamespace(listing=answer(depot.listing), read=answer(depot.read))
+    return SimpleNamespace(stamps=answer(disk.stamps), read=answer(disk.read))
 
 
-def test_a_checkpoint_counts_only_once_all_that_came_before_it_is_home(tmp_path, monkeypatch):
-    monkeypatch.setattr(transfer.ray, "get", lambda value: value)
+def test_a_checkpoint_counts_only_once_all_that_came_before_it_is_home(tmp_path):
     work = Work(new_sweep(tmp_path / "machine"), "lease")
     work.start("a")
     (work.folder.run_dir("a") / "own.txt").write_text("own")
@@ -35,7 +34,7 @@ def test_a_checkpoint_counts_only_once_all_that_came_before_it_is_home(tmp_path,
     for calls in range(12):
         home = Folder(tmp_path / str(calls))
         with suppress(ConnectionError):
-            transfer.Ferry(lost_after(calls), home, work.folder, "a", [work.name]).pull()
+            transfer.RunFiles(lost_after(calls), home, work.folder, "a", [work.name]).pull()
         attempt = home.attempt("a", work.name)
         saved.append(bool(checkpoints.committed([attempt])))
         if saved[-1]:

@@ -9,10 +9,10 @@ import time
 import psutil
 import pytest
 
-from sweeper.engine import launch
-from sweeper.engine.attempt import Running
-from sweeper.engine.messages import Order
+from sweeper.engine import attempt_env
+from sweeper.engine.messages import Assignment
 from sweeper.engine.output import Output
+from sweeper.engine.running import RunningAttempt
 from sweeper.engine.warm import Server
 from sweeper.metrics.printed import Printed
 from sweeper.model import Reason, Run
@@ -37,18 +37,18 @@ FAMILY = """
 def running(project, config=None, argv=None, threads=1, **run):
     directory = AttemptDir(project.path / os.urandom(4).hex())
     write_json(directory.config, config or {})
-    order = Order(Run("r", {}, {}, argv, **run), directory.path.name, threads=threads)
+    assignment = Assignment(Run("r", {}, {}, argv, **run), directory.path.name, threads=threads)
     places = (str(directory.path), str(project.path), str(project.path))
     context = AttemptContext(
         *places, "job:main", [], time.time(), 300, str(directory.path / "stop"), None, [], "cpu"
     )
     printed = Printed(directory.printed, context.started, [], {})
-    return Running(order, context, Output(directory.output, Redactor([], project.env), printed))
+    return RunningAttempt(assignment, context, Output(directory.output, Redactor([], project.env), printed))
 
 
 def finish(project, server, attempt, fork=True):
-    env = launch.environment(project.env, attempt.order, attempt.context)
-    argv = launch.command_line(attempt.order, attempt.context, fork)
+    env = attempt_env.environment(project.env, attempt.assignment, attempt.context)
+    argv = attempt_env.command_line(attempt.assignment, attempt.context, fork)
     return attempt.watch(server.spawn(env, str(project.path), argv), grace_s=5)
 
 
@@ -99,7 +99,7 @@ def test_forks_are_fresh_and_can_use_cuda_threads_and_their_own_random_numbers(p
                         torch=torch.rand(1), numpy=numpy.random.rand(), python=random.random())
     """)
     server = Server(["numpy.random", "torch"], project.env)
-    one, two = (finish(project, server, running(project, threads=n)).look.metrics for n in (1, 2))
+    one, two = (finish(project, server, running(project, threads=n)).status.metrics for n in (1, 2))
     assert [key for key in one if one[key] == two[key]] == ["runs", "bad_fork", "blocked", "server_threads"]
     assert (two["runs"], two["bad_fork"], two["blocked"], two["server_threads"]) == (1, False, 0, 1)
     assert (one["threads"], two["threads"]) == (1, 2)
@@ -110,7 +110,7 @@ def test_forks_are_fresh_and_can_use_cuda_threads_and_their_own_random_numbers(p
 def test_forking_can_be_turned_off(project):
     project.code("import sys\ndef main(cfg): return {'warm': 'colorsys' in sys.modules}")
     server = Server(["colorsys"], project.env)
-    warm = [finish(project, server, running(project), fork).look.metrics["warm"] for fork in (True, False)]
+    warm = [finish(project, server, running(project), fork).status.metrics["warm"] for fork in (True, False)]
     assert warm == [True, False]
 
 
@@ -118,7 +118,9 @@ def test_variables_that_a_preloaded_library_sets_reach_the_run(project):
     project.code("import os; os.environ['KMP_SOMETHING'] = 'set'", "library.py")
     project.code("import os\ndef main(cfg): return {'seen': os.environ.get('KMP_SOMETHING')}")
     project.env["PYTHONPATH"] += f":{project.path}"
-    assert finish(project, Server(["library"], project.env), running(project)).look.metrics == {"seen": "set"}
+    assert finish(project, Server(["library"], project.env), running(project)).status.metrics == {
+        "seen": "set"
+    }
 
 
 def test_subprocesses_end_with_their_run(project, any_system):
@@ -177,7 +179,7 @@ def test_a_step_that_outlasts_the_grace_is_killed(project):
 
 
 def test_a_run_that_has_returned_but_never_exits_is_killed_and_done(project, monkeypatch):
-    monkeypatch.setattr("sweeper.engine.attempt.EXIT_S", 0.2)
+    monkeypatch.setattr("sweeper.engine.running.EXIT_S", 0.2)
     project.code(
         "import threading, time\ndef main(cfg): threading.Thread(target=time.sleep, args=[600]).start()"
     )

@@ -1,4 +1,4 @@
-"""The environment and command line that an attempt starts with."""
+"""Builds the environment and command line that an attempt starts with."""
 
 import os
 import sys
@@ -9,7 +9,7 @@ import sweeper
 from sweeper import programs
 from sweeper.engine.cluster import free_port
 from sweeper.engine.hardware import APPLE
-from sweeper.engine.messages import Order, Setup
+from sweeper.engine.messages import Assignment, Setup
 from sweeper.engine.warm import THREAD_VARIABLES
 from sweeper.model import CONFIG_FILE
 from sweeper.store.attempt_context import AttemptContext
@@ -34,26 +34,26 @@ def device(gpus: list[str]) -> str:
     return "cpu" if not gpus else "mps" if gpus == [APPLE] else "cuda"
 
 
-def environment(base: Mapping[str, str], order: Order, context: AttemptContext) -> dict[str, str]:
-    env = dict.fromkeys(THREAD_VARIABLES, str(order.threads)) | dict(base)
+def environment(base: Mapping[str, str], assignment: Assignment, context: AttemptContext) -> dict[str, str]:
+    env = dict.fromkeys(THREAD_VARIABLES, str(assignment.threads)) | dict(base)
     port = str(free_port())
     env |= {
-        "CUDA_VISIBLE_DEVICES": ",".join(order.gpus) if context.device == "cuda" else "",
+        "CUDA_VISIBLE_DEVICES": ",".join(assignment.gpus) if context.device == "cuda" else "",
         # Runs that share a machine must not meet at torch's default port. torchrun reads the PET_ names.
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": port,
         "PET_RDZV_ENDPOINT": f"127.0.0.1:{port}",
-        "PET_NPROC_PER_NODE": str(max(1, len(order.gpus))),
+        "PET_NPROC_PER_NODE": str(max(1, len(assignment.gpus))),
     }
-    paths = [str(_SITE)] if order.run.argv else []
+    paths = [str(_SITE)] if assignment.run.argv else []
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [*paths, context.root, base.get("PYTHONPATH")]))
-    extra = fill(order.env | order.run.env, context.run_dir, context.root, context.secrets, base)
+    extra = fill(assignment.env | assignment.run.env, context.run_dir, context.root, context.secrets, base)
     return {**env, **extra, **context.environment()}
 
 
-def command_line(order: Order, context: AttemptContext, fork: bool) -> list[str] | None:
-    if order.run.argv:
-        argv = [word.replace(CONFIG_FILE, str(context.attempt.config)) for word in order.run.argv]
+def command_line(assignment: Assignment, context: AttemptContext, fork: bool) -> list[str] | None:
+    if assignment.run.argv:
+        argv = [word.replace(CONFIG_FILE, str(context.attempt.config)) for word in assignment.run.argv]
         return list(fill(argv, context.run_dir, context.root, (), {}))
     # Metal does not survive a fork.
     return None if fork and context.device != "mps" else programs.command("attempt")

@@ -1,4 +1,4 @@
-"""One attempt as its actor sees it: started, watched, asked to stop, and judged."""
+"""Watches one attempt's process from its actor: measures it, stops it on request, and says why it ended."""
 
 import os
 import selectors
@@ -14,7 +14,7 @@ import psutil
 
 from sweeper.engine import hardware
 from sweeper.engine.endings import Verdict, judge, usage_of
-from sweeper.engine.messages import Ending, Look, Order
+from sweeper.engine.messages import Activity, Assignment, Ending, Status
 from sweeper.engine.output import Output
 from sweeper.engine.warm import Child
 from sweeper.model import Reason
@@ -22,14 +22,14 @@ from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.curves import Progress
 from sweeper.store.jsonl import Appender, Follower
 
-# What a process holds on a card besides its allocator's blocks. An estimate: 0.3 to 0.6 GiB on most cards.
+# This is what a process holds on a GPU besides its allocator's blocks, estimated at 0.3 to 0.6 GiB.
 _CUDA_CONTEXT_BYTES = 600 << 20
 EXIT_S = 300.0  # for a run that has returned: a thread that it left behind may never end
 
 
-class Running:
-    def __init__(self, order: Order, context: AttemptContext, output: Output) -> None:
-        self.order, self.context, self._output = order, context, output
+class RunningAttempt:
+    def __init__(self, assignment: Assignment, context: AttemptContext, output: Output) -> None:
+        self.assignment, self.context, self._output = assignment, context, output
         self.child: Child | None = None
         self.family: list[psutil.Process] = []
         self.gpu_uses: list[float] = []
@@ -38,8 +38,8 @@ class Running:
         self._lock = threading.Lock()
         self._asked: Reason | None = None
         self._kill_at = float("inf")
-        self._told = self._signalled = False
-        # The count as of the last few looks: a kill long ago has nothing to do with this ending.
+        self._stop_sent = self._signalled = False
+        # Only the last few counts are kept, because a kill long ago has nothing to do with this ending.
         self._oom_kills = deque([hardware.oom_kills()], maxlen=30)
         self._gpu_bytes = self._peak_gpu_bytes = self._host_bytes = self._peak_host_bytes = 0
         self._cpu_seconds = 0.0
@@ -49,44 +49,45 @@ class Running:
         self._kill_at = min(self._kill_at, time.monotonic() + grace_s)
 
     def watch(self, child: Child, grace_s: float) -> Ending:
+        """Block until the attempt's process has ended."""
         self.child = child
         began, open_pipe = None, [child.output]
         while not child.over:
             ready = _readable([child.reply.fileno(), *open_pipe], 0.1)
-            if child.output in ready and not self._pump(child):
+            if child.output in ready and not self._copy_output(child):
                 open_pipe = []
             if child.reply.fileno() in ready:
                 child.receive()
             if child.pid and not child.over:
                 began = began or time.monotonic()
-                if (limit := self.order.run.timeout_s) and time.monotonic() - began > limit:
+                if (limit := self.assignment.run.timeout_s) and time.monotonic() - began > limit:
                     self.stop(Reason.TIMEOUT, grace_s)
                 if self._output.error:
                     self.stop(Reason.DISK_FULL, grace_s)
                 if self._progress.returned:
                     self._kill_at = min(self._kill_at, time.monotonic() + EXIT_S)
                 if self._asked or time.monotonic() >= self._kill_at:
-                    self._press(child)
+                    self._ask_to_stop(child)
         if child.exit is None:
             self._kill_family(child)
-        while open_pipe and _readable(open_pipe, 0) and self._pump(child):
+        while open_pipe and _readable(open_pipe, 0) and self._copy_output(child):
             pass
         child.close()
         self._output.close()
         return self._ending(child)
 
-    def _pump(self, child: Child) -> bool:
+    def _copy_output(self, child: Child) -> bool:
         if chunk := os.read(child.output, 1 << 16):
             self._output.write(chunk)
         return bool(chunk)
 
-    def _press(self, child: Child) -> None:
-        """A run that can save is asked to; any other gets SIGTERM. At the end of the grace, SIGKILL."""
+    def _ask_to_stop(self, child: Child) -> None:
+        """Ask a run that can save to do so, and send any other SIGTERM. Send SIGKILL once the grace is over."""
         if time.monotonic() >= self._kill_at:
             self._signalled = True
             child.signal(signal.SIGKILL)
-        elif not self._told:
-            self._told = True
+        elif not self._stop_sent:
+            self._stop_sent = True
             self._signalled = not (self.progress().resumable and _touch(self.context.stop_file))
             if self._signalled:
                 _touch(f"{self.context.stop_file}.signalled")
@@ -121,26 +122,35 @@ class Running:
             self._oom_kills.append(hardware.oom_kills())
 
     def own_gpu_bytes(self, by_pid: dict[int, int]) -> int:
-        """What the driver says its processes hold or else what they say themselves; 0 if neither does."""
-        told = self.progress().gpu_bytes
+        """Return the attempt's GPU memory as the driver reports it, or else as torch does. It is 0 if unknown."""
+        reported = self.progress().gpu_bytes
         held = sum(by_pid.get(process.pid, 0) for process in self.family)
-        return held or (told and told + _CUDA_CONTEXT_BYTES)
+        return held or (reported and reported + _CUDA_CONTEXT_BYTES)
 
     def measure_gpu(self, gpu_bytes: int) -> None:
         self._gpu_bytes, self._peak_gpu_bytes = gpu_bytes, max(gpu_bytes, self._peak_gpu_bytes)
 
-    def look(self) -> Look:
+    def status(self) -> Status:
         progress = self.progress()
-        told = progress.peak_gpu_bytes and progress.peak_gpu_bytes + _CUDA_CONTEXT_BYTES
+        reported = progress.peak_gpu_bytes and progress.peak_gpu_bytes + _CUDA_CONTEXT_BYTES
         usage = replace(
             usage_of(progress),
             gpu_bytes=self._gpu_bytes,
-            peak_gpu_bytes=max(self._peak_gpu_bytes, told),
+            peak_gpu_bytes=max(self._peak_gpu_bytes, reported),
             host_bytes=self._host_bytes,
             peak_host_bytes=self._peak_host_bytes,
             cpu_seconds=self._cpu_seconds,
         )
-        return Look(self.order.name, usage, progress.step, progress.latest)
+        return Status(self.assignment.name, usage, progress.step, progress.latest)
+
+    def activity(self) -> Activity:
+        io_bytes = 0
+        for process in self.family:
+            with suppress(psutil.Error, AttributeError):  # macOS does not count a process's I/O
+                counters = process.io_counters()
+                io_bytes += counters.read_chars + counters.write_chars
+        output = self._output
+        return Activity(output.last_line, output.size, io_bytes, self._peak_host_bytes, self._cpu_seconds)
 
     def _ending(self, child: Child) -> Ending:
         status = child.exit.status if child.exit else None
@@ -151,7 +161,12 @@ class Running:
             Path(path).unlink(missing_ok=True)
         try:
             # A command cannot say that it has finished. One that we signalled may exit with 0 halfway.
-            if self.order.run.argv and status == 0 and not self._signalled and not self.progress().stopped:
+            if (
+                self.assignment.run.argv
+                and status == 0
+                and not self._signalled
+                and not self.progress().stopped
+            ):
                 log = Appender(self.context.attempt.metrics)
                 log.append({"t": round(time.time() - self.context.started, 4), "returned": {}}, durable=True)
                 log.close()
@@ -161,10 +176,12 @@ class Running:
         except OSError as error:
             verdict = Verdict(Reason.DISK_FULL, str(error))
         if verdict.reason is Reason.TIMEOUT:
-            verdict = replace(verdict, message=f"ran past sweeper.timeout ({self.order.run.timeout_s:g}s)")
+            verdict = replace(
+                verdict, message=f"ran past sweeper.timeout ({self.assignment.run.timeout_s:g}s)"
+            )
         return Ending(
             verdict.reason,
-            self.look(),
+            self.status(),
             verdict.message,
             "" if verdict.reason is Reason.DONE else self._output.tail,
             verdict.host_memory,
@@ -174,7 +191,7 @@ class Running:
 
 
 def _readable(descriptors: list[int], seconds: float) -> list[int]:
-    """`select` itself fails on a descriptor above 1023."""
+    """Return the descriptors that can be read. Plain `select` would fail on one above 1023."""
     with selectors.DefaultSelector() as selector:
         for descriptor in descriptors:
             selector.register(descriptor, selectors.EVENT_READ)

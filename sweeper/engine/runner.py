@@ -1,0 +1,221 @@
+"""Starts and measures every attempt on one GPU, or on one machine without GPUs. It runs inside an actor."""
+
+import hashlib
+import json
+import os
+import platform
+import shutil
+import socket
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from sweeper.engine import attempt_env, hardware
+from sweeper.engine.cluster import without_ray
+from sweeper.engine.endings import blames_gpu
+from sweeper.engine.messages import Activity, ActorInfo, Assignment, Ending, Reading, Setup, Status
+from sweeper.engine.output import Output
+from sweeper.engine.running import RunningAttempt
+from sweeper.engine.support import TorchBuild, unsupported
+from sweeper.engine.warm import Server
+from sweeper.metrics.printed import Printed
+from sweeper.model import Reason, Run, Sweep
+from sweeper.store import checkpoints
+from sweeper.store.attempt_context import AttemptContext
+from sweeper.store.folder import AttemptDir, Folder
+from sweeper.store.jsonl import is_disk_full, write_json
+from sweeper.store.placeholders import Redactor
+
+_HELPER = ""  # the run id under which `prepare` and the torch check run
+
+
+class Runner:
+    def __init__(self, gpu: hardware.Device | None) -> None:
+        self._gpu, self._host = gpu, socket.gethostname()
+        self._running: dict[str, RunningAttempt] = {}
+        self._stops: dict[tuple[str, str], tuple[Reason, float]] = {}
+        self._idle_bytes = 0  # what others held on the GPU when we last had nothing on it
+
+    def join(self, setup: Setup) -> ActorInfo:
+        self._setup, self._folder = setup, Folder(Path(setup.folder))
+        self._env = attempt_env.base_environment(setup.env or without_ray(os.environ), setup)
+        self._signals = Path(setup.signals)
+        self._signals.mkdir(parents=True, exist_ok=True)
+        forks = setup.settings["fork"] and setup.settings["entry"] and not setup.apple
+        self._server = Server(setup.preload if forks else [], self._env)
+        self._packages = installed_packages()
+        self._version = version("sweeper")
+        return ActorInfo(self._host, self._version, self.poll().machine, self._packages)
+
+    def check_torch(self) -> str | None:
+        """Return why the installed torch cannot use this GPU, or None if it can."""
+        if not self._gpu or self._gpu.id == hardware.APPLE or not self._uses_our_python():
+            return None
+        ending = self._call("sweeper.trial.probe:torch_build", {}, prepare=False)
+        if ending.reason is not Reason.DONE:
+            return f"torch does not import on {self._host}: {ending.message}. Install it again."
+        bf16 = self._setup.settings["resources"]["bf16"]
+        return unsupported(TorchBuild(**ending.status.metrics), self._gpu, bf16)
+
+    def _uses_our_python(self) -> bool:
+        """Say whether runs use this environment. A command may use another, whose torch we cannot check."""
+        words = [word for word in self._setup.settings["command"] or [] if Path(word).name != "env"]
+        program = shutil.which(words[0], path=self._env["PATH"]) if words else sys.executable
+        return program is not None and Path(program).parent == Path(sys.executable).parent
+
+    def prepare(self, configs: list[dict[str, Any]]) -> Ending:
+        return self._call(self._setup.settings["prepare"], configs, prepare=True)
+
+    def prepare_activity(self) -> Activity:
+        if not (running := self._running.get(_HELPER)):
+            return Activity()
+        _measure_hosts([running])
+        return running.activity()
+
+    def _call(self, entry: str, config: Any, prepare: bool) -> Ending:
+        """Run a function as an attempt is run, in a folder that is thrown away."""
+        scratch = Path(tempfile.mkdtemp(dir=self._signals))
+        try:
+            assignment = Assignment(
+                Run(_HELPER, {}, config), scratch.name, threads=max(1, int(hardware.cores()))
+            )
+            context = self._context(assignment, AttemptDir(scratch), scratch)
+            return self._run(assignment, replace(context, entry=entry, prepare=prepare))
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+    def attempt(self, assignment: Assignment) -> Ending:
+        directory = self._folder.attempt(assignment.run.id, assignment.name)
+        context = self._context(assignment, directory, self._folder.run_dir(assignment.run.id))
+        try:
+            write_json(directory.environment, self._environment(assignment))
+            ending = self._run(assignment, context)
+        except OSError as error:
+            reason = Reason.DISK_FULL if is_disk_full(error) else Reason.CRASHED
+            return Ending(reason, Status(assignment.name), f"could not start: {error}")
+        if ending.reason is Reason.DONE:
+            checkpoints.prune(context.lineage, keep=1 if assignment.run.extent is None else checkpoints.KEPT)
+        if not self._gpu:
+            return ending
+        fault = ending.reason is Reason.CRASHED and (self._gpu.is_lost() or blames_gpu(ending.message))
+        return replace(ending, gpu=self._gpu.read(), gpu_fault=fault and bool(assignment.gpus))
+
+    def _run(self, assignment: Assignment, context: AttemptContext) -> Ending:
+        write_json(context.attempt.config, assignment.run.config)
+        Path(context.run_dir).mkdir(parents=True, exist_ok=True)
+        patterns = self._setup.settings["patterns"] if assignment.run.id else []  # a helper has no metrics
+        printed = Printed(context.attempt.printed, context.started, patterns, assignment.run.config)
+        output = Output(context.attempt.output, Redactor(context.secrets, self._env), printed)
+        running = RunningAttempt(assignment, context, output)
+        self._running[assignment.run.id] = running
+        try:
+            if early := self._stops.pop((assignment.run.id, assignment.name), None):
+                running.stop(*early)
+            argv = attempt_env.command_line(assignment, context, self._setup.settings["fork"])
+            child = self._server.spawn(
+                attempt_env.environment(self._env, assignment, context), context.root, argv
+            )
+            return running.watch(child, self._seconds("stop_grace"))
+        finally:
+            del self._running[assignment.run.id]
+
+    def stop(self, run_id: str, name: str, reason: Reason, grace_s: float) -> None:
+        self._stops[run_id, name] = (reason, grace_s)  # calls run on threads, so this may overtake `attempt`
+        if (running := self._running.get(run_id)) and running.assignment.name == name:
+            self._stops.pop((run_id, name), None)
+            running.stop(reason, grace_s)
+
+    def poll(self) -> Reading:
+        running = [attempt for run_id, attempt in list(self._running.items()) if run_id]
+        _measure_hosts(running)
+        gpus = [self._gpu.read()] if self._gpu else []
+        if self._gpu:
+            on_gpu = [attempt for attempt in running if attempt.assignment.gpus]
+            self._measure_gpu(on_gpu, self._gpu.processes(), gpus[0].used_bytes)
+            for attempt in on_gpu:
+                attempt.gpu_uses += [] if gpus[0].use is None else [gpus[0].use]
+        statuses = {attempt.assignment.run.id: attempt.status() for attempt in running}
+        return Reading(hardware.read_machine(self._host, gpus), statuses)
+
+    def _measure_gpu(self, running: list[RunningAttempt], by_pid: dict[int, int], used_bytes: int) -> None:
+        if not running:
+            self._idle_bytes = used_bytes
+        held = [attempt.own_gpu_bytes(by_pid) for attempt in running]
+        # In a container the driver's process ids may mean nothing. Memory that has no owner is then shared out.
+        blind = not by_pid or not all(size and psutil.pid_exists(pid) for pid, size in by_pid.items())
+        spare = max(0, used_bytes - self._idle_bytes - sum(held)) if blind else 0
+        for attempt, own in zip(running, held, strict=True):
+            attempt.measure_gpu(own or spare // held.count(0))
+
+    def _context(self, assignment: Assignment, directory: AttemptDir, run_dir: Path) -> AttemptContext:
+        settings = self._setup.settings
+        return AttemptContext(
+            attempt_dir=str(directory.path),
+            run_dir=str(run_dir),
+            root=self._setup.root,
+            entry=settings["entry"],
+            earlier=assignment.earlier,
+            started=time.time(),
+            checkpoint_every_s=self._seconds("checkpoint_every"),
+            stop_file=str(self._signals / f"{assignment.run.id}-{assignment.name}.stop"),
+            metric=settings["metric"] and settings["metric"]["name"],
+            secrets=list(self._setup.secrets),
+            device=attempt_env.device(assignment.gpus),
+        )
+
+    def _seconds(self, key: str) -> float:
+        return float(self._setup.settings[key].removesuffix("s"))
+
+    def _environment(self, assignment: Assignment) -> dict[str, Any]:
+        gpu = self._gpu if assignment.gpus else None
+        return {
+            "host": self._host,
+            "platform": f"{platform.system()} {platform.release()} {platform.machine()}",
+            "python": platform.python_version(),
+            "sweeper": self._version,
+            "card": gpu and gpu.name,
+            "driver": gpu and gpu.driver,
+            "gpus": assignment.gpus,
+            "threads": assignment.threads,
+            "code": assignment.code,
+            "packages": packages_digest(self._packages),
+        }
+
+
+def prepare_failure(sweep: Sweep, host: str, ending: Ending) -> str:
+    return (
+        f"{ending.output.rstrip()}\n{sweep.source}: sweeper.prepare ({sweep.settings.prepare}) failed on "
+        f"{host}: {ending.message}".lstrip()
+    )
+
+
+def installed_packages() -> dict[str, str]:
+    """Return each package's version. They come from folder names, as reading the metadata takes a second."""
+    found = (path.stem.partition("-") for place in sys.path[::-1] for path in Path(place).glob("*.dist-info"))
+    return dict(sorted({name.replace("_", "-").lower(): number for name, _, number in found}.items()))
+
+
+def packages_digest(packages: dict[str, str]) -> str:
+    return hashlib.sha256(json.dumps(packages).encode()).hexdigest()[:12]
+
+
+def _measure_hosts(running: list[RunningAttempt]) -> None:
+    """Have each attempt measure its process and all of that one's descendants."""
+    children = defaultdict(list)
+    for process in psutil.process_iter(["ppid"]) if running else ():
+        children[process.info["ppid"]].append(process)
+    for attempt in running:
+        family = []
+        with suppress(psutil.Error):
+            family = [psutil.Process(attempt.child.pid)] if attempt.child and attempt.child.pid else []
+        for process in family:
+            family += children[process.pid]
+        attempt.measure_host(family)
