@@ -48,7 +48,10 @@ class Writer:
         self.count[run.id] = self.count.get(run.id, 0) + 1
         name = f"{self.count[run.id]}-{self.journal.session[5:]}"
         gpus = self.gpus[:1] if gpus is None else gpus
-        self.journal.write("attempt", t=self.t0 + start, run_id=run.id, name=name, machine="m", gpus=gpus)
+        began = {key: ending.pop(key) for key in ("extent", "code", "threads") if key in ending}
+        self.journal.write(
+            "attempt", t=self.t0 + start, run_id=run.id, name=name, machine="m", gpus=gpus, **began
+        )
         directory = self.folder.attempt(run.id, name)
         log, latest = Appender(directory.metrics), {}
         for step, values in enumerate(rows):

@@ -3,7 +3,7 @@
 import difflib
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from sweeper.config import arguments, identity, section, tree
@@ -17,6 +17,7 @@ from sweeper.model import RUN_DIR, Run, secret_placeholder
 from sweeper.nested import leaves
 from sweeper.settings import Settings
 from sweeper.settings.search import Law
+from sweeper.store import schema
 from sweeper.store.literals import LATER
 
 PER_RUN = ("tflop", "min_seconds", "timeout", "resources.gpus", "resources.cpus", "resources.gpu_memory_gib")
@@ -45,8 +46,14 @@ class Recipe:
 
     @classmethod
     def restore(cls, record: dict[str, Any]) -> "Recipe":
-        axes = [Axis(**axis | {"law": axis["law"] and Law(**axis["law"])}) for axis in record["axes"]]
-        return replace(cls(**record), world=World(**record["world"]), axes=axes)
+        axes = [
+            schema.known(
+                Axis, axis | {"law": axis["law"] and schema.known(Law, axis["law"], schema.LAW)}, schema.AXIS
+            )
+            for axis in record["axes"]
+        ]
+        world = schema.known(World, record["world"], schema.WORLD)
+        return schema.known(cls, record | {"world": world, "axes": axes}, schema.RECIPE)
 
 
 class Maker:

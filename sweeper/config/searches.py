@@ -12,6 +12,7 @@ from sweeper.config.tree import plain
 from sweeper.errors import SweeperError
 from sweeper.model import Run, Sweep
 from sweeper.settings.search import Law
+from sweeper.store import schema
 
 
 def prepared(sweep: Sweep, maker: Maker, space: Space) -> Sweep:
@@ -88,7 +89,7 @@ class Draws:
         assert sweep.recipe
         self._record = sweep.recipe
         self._maker = Maker(Recipe.restore(sweep.recipe["recipe"]), sweep.settings)
-        self.laws = {name: Law(**law) for name, law in sweep.recipe["laws"].items()}
+        self.laws = {name: schema.known(Law, law, schema.LAW) for name, law in sweep.recipe["laws"].items()}
 
     def run(self, drawn: dict[str, Any], number: int) -> Run | None:
         """Return the run for a number drawn from each law, or None if `sweeper.exclude` drops that point."""

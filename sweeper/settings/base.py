@@ -2,9 +2,17 @@
 
 import re
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    PlainSerializer,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 _UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _PART = r"(\d+(?:\.\d*)?(?:e[+-]?\d+)?|\.\d+)\s*(ms|s|m|h|d)\s*"
@@ -23,6 +31,18 @@ Duration = Annotated[float, BeforeValidator(seconds), PlainSerializer(lambda val
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @classmethod
+    def from_stored(cls, record: dict[str, Any]) -> Self:
+        """Read settings from a sweep folder, ignoring those that a later release may have added."""
+        return cls.model_validate(record, context="stored")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_unknown_if_stored(cls, value: object, info: ValidationInfo) -> object:
+        if info.context == "stored" and isinstance(value, dict):
+            return {key: item for key, item in value.items() if key in cls.model_fields}
+        return value
 
     @field_validator("*", mode="wrap")
     @classmethod

@@ -1,24 +1,17 @@
 """Each version of a sweep that was ever started, whole: a controller needs nothing but the newest."""
 
 import json
-from dataclasses import fields
 from pathlib import Path
-from typing import Any
 
 from sweeper.errors import SweeperError
 from sweeper.model import Run, Sweep
+from sweeper.store import schema
 from sweeper.store.folder import Folder, next_name, numbered
 from sweeper.store.jsonl import Record, read_json, write_json
 
 
 def run_record(run: Run) -> Record:
     return {key: value for key, value in vars(run).items() if value is not None}
-
-
-def run_from(record: Record) -> Run:
-    argv = record.get("argv")
-    fields: Record = record | {"argv": None if argv is None else tuple(argv)}
-    return Run(**fields)
 
 
 def save(folder: Folder, sweep: Sweep) -> None:
@@ -55,12 +48,9 @@ def load(folder: Folder) -> Sweep:
     from sweeper.settings import Settings  # pydantic is slow to import, and readers do without it
 
     record = newest(folder)
-    values: dict[str, Any] = {
-        field.name: tuple(value) if isinstance(value := record[field.name], list) else value
-        for field in fields(Sweep)
-        if field.name in record
-    }
+    values: Record = {name: tuple(one) if isinstance(one, list) else one for name, one in record.items()}
     values["root"] = Path(record["root"])
-    values["settings"] = Settings.model_validate(record["settings"])
-    values["runs"] = tuple(map(run_from, record["runs"]))
-    return Sweep(**values)
+    values["settings"] = Settings.from_stored(record["settings"])
+    values["runs"] = tuple(map(schema.run_from, record["runs"]))
+    values["bench"] = record.get("bench") and schema.only(schema.BENCH, record["bench"])
+    return schema.known(Sweep, values, schema.GRID)

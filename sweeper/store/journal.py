@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sweeper.model import Gpu, Measurement, Reason, Run, State
+from sweeper.store import schema
 from sweeper.store.folder import Folder, next_name, numbered
-from sweeper.store.grids import run_from
 from sweeper.store.jsonl import Appender, Follower, Record, read_json
 
 # Before proposals had `points`, this note was the only record that a search had used up its space.
@@ -141,19 +141,20 @@ class History:
             return State.WAITING
         return last.state
 
-    def _fold(self, name: str, event: Record) -> None:
-        kind, t = event.pop("event", None), event.pop("t", 0.0)
+    def _fold(self, name: str, record: Record) -> None:
+        kind, t = record.get("event", ""), record.get("t", 0.0)
+        event = schema.only(schema.JOURNAL.get(kind, ()), record)
         if kind == "start":
             where = event["usd_per_hour"], event["lease"], event["cloud"]
             self.sessions[name] = Session(name, t, t, *where, continues=event.get("continues"))
         session = self.sessions.setdefault(name, Session(name, t, t))
         session.last_seen = max(session.last_seen, t)
         if kind == "machine":
-            gpus = [Gpu(**gpu) for gpu in event.pop("gpus")]
+            gpus = [schema.known(Gpu, gpu, schema.GPU) for gpu in event.pop("gpus")]
             session.spans.append(MachineSpan(gpus=gpus, **event))
         elif kind == "gpu":
             span = next(span for span in reversed(session.spans) if span.machine == event["machine"])
-            span.gpus.append(Gpu(**event["gpu"]))
+            span.gpus.append(schema.known(Gpu, event["gpu"], schema.GPU))
         elif kind in ("ready", "left"):
             for span in session.spans:
                 if span.machine == event["machine"] and span.left is None:
@@ -172,7 +173,7 @@ class History:
             key = event["run_id"], event["card"]
             self.measurements[key] = session.measurements[key] = Measurement(**event)
         elif kind == "proposed":
-            self.proposed[event["run"]["id"]] = (run_from(event["run"]), event["search"])
+            self.proposed[event["run"]["id"]] = (schema.run_from(event["run"]), event["search"])
             self._last_proposal[name] = event["search"]
         elif kind == "estimate":
             session.est_hours = event["hours"]

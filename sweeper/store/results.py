@@ -8,7 +8,7 @@ from typing import Any
 
 from sweeper.model import Run
 from sweeper.nested import flatten as flatten
-from sweeper.store import curves, grids, leases, lock
+from sweeper.store import curves, grids, leases, lock, schema
 from sweeper.store.cost import Cost, cost
 from sweeper.store.folder import AttemptDir, Folder
 from sweeper.store.journal import Attempt, History
@@ -29,7 +29,7 @@ class Results:
         same = since is not None and since._grid_files == self._grid_files
         self.grid: Record = since.grid if since and same else grids.newest(folder)
         self._planned: list[Run] = (
-            since._planned if since and same else [grids.run_from(run) for run in self.grid["runs"]]
+            since._planned if since and same else [schema.run_from(run) for run in self.grid["runs"]]
         )
         self.name: str = self.grid["name"]
         self.settings: Record = self.grid["settings"]
@@ -90,7 +90,7 @@ class Results:
         current = {result.id for result in self.runs}
         earlier = {run.id: run for run, _ in self.history.proposed.values()}
         for path in self._grid_files[:-1]:
-            earlier |= {record["id"]: grids.run_from(record) for record in grids.read(path)["runs"]}
+            earlier |= {record["id"]: schema.run_from(record) for record in grids.read(path)["runs"]}
         departed = [
             run for run in earlier.values() if run.id not in current and run.id in self.history.attempts
         ]

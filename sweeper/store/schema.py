@@ -1,19 +1,127 @@
-"""The records of a sweep folder, and how they are read."""
+"""Format 1 of a sweep folder: the fields of every record, which docs/folder.md explains.
 
-from collections.abc import Mapping
-from dataclasses import fields
+Released folders hold these names, so none may be renamed or removed, whatever becomes of the dataclasses that
+they are read into. An optional field or a new event may be added, because readers ignore those that they do not
+know. Any other change, such as a new `reason` or `state`, needs a higher `folder.FORMAT`.
+"""
+
+import dataclasses
+from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
+from sweeper.model import Run
 from sweeper.offer import Host, Offer
 
 _T = TypeVar("_T")
 
 
-def known(kind: type[_T], record: Mapping[str, Any]) -> _T:
-    """Build a dataclass from a record, ignoring the fields that a later release may have added."""
-    names = {field.name for field in fields(kind)}  # type: ignore[arg-type]
-    return kind(**{name: value for name, value in record.items() if name in names})
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# sweep.json
+HEADER = _names("format salt created")
+
+# grids/*.json. Its `settings` are the config's own `sweeper:` keys.
+GRID = _names(
+    "name source root settings axes runs overrides space recipe secrets rehearsal bundled notes bench"
+)
+RUN = _names("id params config argv env gpus cpus gpu_memory_gib tflop min_seconds timeout_s extent identity")
+BENCH = _names("runs sweep_size key start")
+SEARCH = _names("laws choices first words exclusions recipe drawn more")  # the grid's `recipe`
+RECIPE = _names("world axes params passing holes lead tail hydra_job composed")  # the `recipe` within that
+WORLD = _names("source root now env theirs")
+AXIS = _names("key values where prefix swept law group in_file glob stop")
+LAW = _names("kind a b q weights")
+
+# journal/*.jsonl, by event. Every event, here and in a lease's journals, also has `event` and `t`.
+JOURNAL = {
+    "start": _names("usd_per_hour lease cloud continues"),
+    "machine": _names("machine host cores memory_bytes gpus joined"),
+    "gpu": _names("machine gpu"),
+    "ready": _names("machine"),
+    "left": _names("machine"),
+    "attempt": _names("run_id name machine gpus code extent threads"),
+    "end": _names(
+        "run_id name ended reason state message step metrics kept_s progress "
+        "peak_gpu_bytes peak_host_bytes cpu_seconds gpu_use"
+    ),
+    "retry": _names("runs"),
+    "measured": _names(
+        "run_id card peak_gpu_bytes peak_host_bytes cores seconds sharing alone_seconds busy_seconds extent"
+    ),
+    "proposed": _names("run search"),
+    "estimate": _names("hours"),
+    "round": _names(
+        "run_id copies one_card failure host_memory steps sec_per_step seconds evaluated card card_bytes "
+        "peak_gpu_bytes peak_host_bytes gpu_use cores checkpoint_bytes"
+    ),
+    "note": _names("text level"),
+    "finish": _names("outcome message"),
+}
+GPU = _names("id card memory_bytes used_bytes use watts")
+PROPOSAL = _names("space draw points")  # the `search` of a `proposed` event
+
+# journal/*.live.json. Its `gpus` have `machine` besides the fields of GPU, and its `attempts` are by run id.
+HEARTBEAT = _names("t doing stopping seconds_left gpus attempts")
+HEARTBEAT_ATTEMPT = _names("name step metrics finished total")
+
+# An attempt's metrics.jsonl and printed.jsonl, by the field that tells the kind of line. Every line has `t`.
+METRICS = {
+    "values": _names("step"),
+    "loop": _names("first resumable"),
+    "checkpoint": _names("offset crc32 latest last"),
+    "resume": _names("from_step latest"),
+    **dict.fromkeys(("finished", "returned", "stopped", "raised", "gpu"), _names("")),
+}
+ENVIRONMENT = _names("host platform python sweeper card driver gpus threads code packages")
+CODE = _names("commit dirty diff files")
+
+# leases/ID.jsonl, which the laptop writes.
+LEASE = {
+    "ordered": _names("folder offer limit boot_by setup_s results checkpoints_every_s"),
+    "refused": _names("why"),
+    "ready": _names("note"),
+    "released": _names("exact reason ending"),
+    **dict.fromkeys(("rented", "launched", "cancelled", "collected"), _names("")),
+}
+OFFER = _names(
+    "cloud region instance card gpus machines gpu_memory_gib cores memory_gib disk_gib spot usd_per_hour "
+    "usd_per_gb_out usd_to_start est_hours est_usd basis zone accelerator arm host"
+)
+HOST = _names(
+    "machine_id reliability download_mbps dlperf cuda nvlink free_disk_gib hours_left usd_per_gb_in speed "
+    "bid_usd_per_hour"
+)
+
+# leases/ID.machine.jsonl, which the rented machine writes.
+LEASE_MACHINE = {
+    "beat": _names("bytes_out"),
+    "ended": _names("bytes_out why"),
+    "waiting": _names("why"),
+    "warning": _names("text"),
+    "left": _names(""),
+}
+
+
+def only(fields: Collection[str], record: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a record without the fields that a later release may have added."""
+    return {name: value for name, value in record.items() if name in fields}
+
+
+def known(kind: type[_T], record: Mapping[str, Any], fields: frozenset[str] = frozenset()) -> _T:
+    """Build a dataclass from a record, ignoring the fields that a later release may have added.
+
+    The record's `fields` in this schema are always passed on, so that renaming one in the dataclass raises a
+    TypeError and does not quietly give it its default.
+    """
+    return kind(**only(fields | {field.name for field in dataclasses.fields(kind)}, record))  # type: ignore[arg-type]
+
+
+def run_from(record: Mapping[str, Any]) -> Run:
+    argv = record.get("argv")
+    return known(Run, {**record, "argv": None if argv is None else tuple(argv)}, RUN)
 
 
 def offer_from(record: Mapping[str, Any]) -> Offer:
-    return known(Offer, {**record, "host": record.get("host") and known(Host, record["host"])})
+    return known(Offer, {**record, "host": record.get("host") and known(Host, record["host"], HOST)}, OFFER)
