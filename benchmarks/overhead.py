@@ -1,4 +1,4 @@
-"""The same grids through sweeper and its peers, two runs at a time, with dashboards and tracking off.
+"""Run the same grids through sweeper and its peers, two runs at a time, with dashboards and tracking off.
 
     pip install -e '.[peers]'
     python benchmarks/overhead.py
@@ -74,7 +74,7 @@ def write_project(folder: Path, body: str, runs: int) -> dict[str, str]:
 
 
 def measure(peer: str, body: str, runs: int) -> tuple[float, int]:
-    """Seconds, and how many processes the runs had between them."""
+    """Return the seconds taken, and how many processes the runs had between them."""
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as name:
         folder = Path(name)
         env, command = write_project(folder, body, runs), ["-m", "sweeper", "run", "s.yaml"]

@@ -1,6 +1,6 @@
 """Simulate `per_gpu: auto` beside a pool, the best fixed `per_gpu` and the lower bound.
 
-python benchmarks/packing.py [--seed N] [--variants]
+python -m benchmarks.packing [--seed N] [--variants]
 
 The simulator drives the real scheduler. docs/packing.md has the model's assumptions and the results.
 """
@@ -16,7 +16,7 @@ from typing import Any
 
 from sweeper.model import GIB, Gpu, Machine, Measurement, Reason, Run, Usage
 from sweeper.schedule.policy import Decision, Scheduler, Start
-from sweeper.schedule.simulate import Physics, Policy, Simulation, Truth, lower_bound
+from tests.schedule.simulator import Physics, Policy, RunProfile, Simulation, lower_bound
 
 PEAK_TFLOPS = 165.0  # an RTX 4090 in bf16
 FIXED = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16)
@@ -25,7 +25,7 @@ FIXED = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16)
 @dataclass(frozen=True)
 class Mix:
     name: str
-    truths: list[Truth]
+    profiles: list[RunProfile]
     gpus: int
     physics: Physics = Physics()  # noqa: RUF009
 
@@ -39,41 +39,45 @@ def run(params: dict[str, Any], tflop: float | None = None, min_seconds: float |
     return Run("-".join(map(str, params.values())), params, {}, tflop=tflop, min_seconds=min_seconds)
 
 
-def study(widths: Sequence[int]) -> list[Truth]:
-    truths = []
+def study(widths: Sequence[int]) -> list[RunProfile]:
+    profiles = []
     for width in widths:
         tflop = 0.0435 * width**2 * 4000
         busy = 120 + tflop / (PEAK_TFLOPS / 2)  # even the smallest kernels take some time
         alone = max(busy / 0.98, 1600)
         for noise in (0, 0.1, 0.2):
             declared = run({"width": width, "label_noise": noise}, tflop, 1600)
-            truths.append(Truth(declared, alone, busy / alone, round((1 + width / 40) * GIB), steps=4000))
-    return truths
+            profiles.append(
+                RunProfile(declared, alone, busy / alone, round((1 + width / 40) * GIB), steps=4000)
+            )
+    return profiles
 
 
-def memory_bound() -> list[Truth]:
-    """Memory runs out long before the card is busy."""
+def memory_bound() -> list[RunProfile]:
+    """Return runs that fill a GPU's memory long before they keep it busy."""
     return [
-        Truth(run({"context": context, "seed": seed}), 600 + context / 8, 0.1 + gib / 60, round(gib * GIB))
+        RunProfile(
+            run({"context": context, "seed": seed}), 600 + context / 8, 0.1 + gib / 60, round(gib * GIB)
+        )
         for context, gib in ((512, 2.5), (1024, 4.5), (2048, 8.5), (4096, 16.5))
         for seed in range(12)
     ]
 
 
-def launch_bound() -> list[Truth]:
+def launch_bound() -> list[RunProfile]:
     return [
-        Truth(run({"depth": depth, "seed": seed}), 200 + 50 * depth, 0.12, GIB)
+        RunProfile(run({"depth": depth, "seed": seed}), 200 + 50 * depth, 0.12, GIB)
         for depth in (2, 4, 6, 8)
         for seed in range(24)
     ]
 
 
-def one_giant() -> list[Truth]:
-    def truth(params: dict[str, Any], alone: float, load: float, gib: int) -> Truth:
-        return Truth(run(params, alone * load * PEAK_TFLOPS / 2), alone, load, gib * GIB)
+def one_giant() -> list[RunProfile]:
+    def profile(params: dict[str, Any], alone: float, load: float, gib: int) -> RunProfile:
+        return RunProfile(run(params, alone * load * PEAK_TFLOPS / 2), alone, load, gib * GIB)
 
-    small = [truth({"width": 8, "seed": seed}, 600, 0.2, 1) for seed in range(60)]
-    return [*small, truth({"width": 256, "seed": 0}, 9000, 0.98, 6)]
+    small = [profile({"width": 8, "seed": seed}, 600, 0.2, 1) for seed in range(60)]
+    return [*small, profile({"width": 256, "seed": 0}, 9000, 0.98, 6)]
 
 
 def mixes() -> list[Mix]:
@@ -86,8 +90,8 @@ def mixes() -> list[Mix]:
     ]
 
 
-def with_truths(change: Callable[[Truth], Truth]) -> Callable[[Mix], Mix]:
-    return lambda mix: replace(mix, truths=[change(truth) for truth in mix.truths])
+def with_truths(change: Callable[[RunProfile], RunProfile]) -> Callable[[Mix], Mix]:
+    return lambda mix: replace(mix, profiles=[change(profile) for profile in mix.profiles])
 
 
 VARIANTS: dict[str, Callable[[Mix], Mix]] = {
@@ -103,7 +107,7 @@ VARIANTS: dict[str, Callable[[Mix], Mix]] = {
 
 
 class Pool:
-    """The usual script: run i goes to GPU i mod G, in the grid's order, `per_gpu` at a time."""
+    """Does what the usual script does: run i goes to GPU i mod G, in the grid's order, `per_gpu` at a time."""
 
     def __init__(self, gpus: int, per_gpu: int) -> None:
         self._queues: list[deque[str]] = [deque() for _ in range(gpus)]
@@ -134,23 +138,23 @@ class Pool:
 
 
 def varied(mix: Mix, seed: int) -> Mix:
-    """No two runs take quite the same time."""
+    """Vary the runs' lengths a little, as no two real runs take quite the same time."""
     draw = random.Random(seed)
     return with_truths(lambda t: replace(t, alone_s=t.alone_s * draw.gauss(1, 0.02)))(mix)
 
 
 def hours(mix: Mix, policy: Policy, seed: int) -> float:
-    """Infinite for a policy that loses a run."""
-    outcome = Simulation(policy, mix.truths, mix.machines, mix.physics, seed).run()
-    return outcome.seconds / 3600 if len(outcome.done) == len(mix.truths) else math.inf
+    """Return the hours that a policy takes, or infinity if it loses a run."""
+    outcome = Simulation(policy, mix.profiles, mix.machines, mix.physics, seed).run()
+    return outcome.seconds / 3600 if len(outcome.done) == len(mix.profiles) else math.inf
 
 
 def best(mix: Mix, policy: Callable[[int], Policy], seed: int) -> tuple[float, int]:
-    """The hours at the best number of runs to a GPU, and that number."""
+    """Return the hours at the best number of runs to a GPU, and that number."""
     found = math.inf, 0
     for count in sorted(FIXED, key=lambda count: abs(count - 8)):
         # So few at a time may be sure to lose, even if every run went at full speed.
-        if sum(truth.alone_s for truth in mix.truths) / (count * mix.gpus) / 3600 < found[0]:
+        if sum(profile.alone_s for profile in mix.profiles) / (count * mix.gpus) / 3600 < found[0]:
             found = min(found, (hours(mix, policy(count), seed), count))
     return found
 
@@ -164,13 +168,13 @@ def compare(seed: int) -> None:
         auto = hours(mix, Scheduler("auto"), seed)
         print(
             f"| {mix.name} | {mix.gpus} | {pool:.2f} ({pool_count}) | {fixed:.2f} ({fixed_count}) "
-            f"| {auto:.2f} | {lower_bound(mix.truths, mix.machines) / 3600:.2f} | {auto / fixed - 1:+.1%} |",
+            f"| {auto:.2f} | {lower_bound(mix.profiles, mix.machines) / 3600:.2f} | {auto / fixed - 1:+.1%} |",
             flush=True,
         )
 
 
 def compare_variants(seed: int) -> None:
-    small = [varied(mix, seed) for mix in mixes() if len(mix.truths) < 100]
+    small = [varied(mix, seed) for mix in mixes() if len(mix.profiles) < 100]
     print("| Change |", " | ".join(mix.name for mix in small), "|")
     print("|---" * (len(small) + 1) + "|")
     for name, change in VARIANTS.items():

@@ -1,4 +1,4 @@
-"""How long `sweeper plan` and `sweeper --help` take, beside Hydra's own compose and a bare Python.
+"""Time `sweeper plan` and `sweeper --help`, beside Hydra's own compose and a bare Python.
 
     python benchmarks/plan.py [--runs 10000] [--repeats 5]
 
@@ -37,7 +37,7 @@ PAST_A_LIMIT = {
 
 
 def timed(command: list[str], folder: str, status: int = 0) -> tuple[float, float, bytes]:
-    """Seconds, peak megabytes and the output."""
+    """Run a command, and return its seconds, peak megabytes and output."""
     start = time.perf_counter()
     with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         assert process.stdout

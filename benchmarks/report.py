@@ -1,4 +1,4 @@
-"""How long the report takes to write, how large its page is, and how quickly that page responds.
+"""Measure how long the report takes to write, how large its page is, and how quickly that page responds.
 
     python -m benchmarks.report [--runs 192] [--steps 4000] [--keep DIR]
 
@@ -48,10 +48,10 @@ def synthetic_sweep(path: Path, count: int, steps: int) -> Folder:
     settings = Settings.model_validate({"entry": "train:main", "metric": {"name": "test_error"}})
     grids.save(folder, Sweep("synthetic", "sweep.yaml", path, settings, ("width", "label_noise"), runs))
     journal, start = Journal(folder), time.time() - 1e6
-    cards = [{"id": str(gpu), "card": "NVIDIA A10", "memory_bytes": 24 << 30} for gpu in range(GPUS)]
+    gpus = [{"id": str(gpu), "card": "NVIDIA A10", "memory_bytes": 24 << 30} for gpu in range(GPUS)]
     journal.write("start", t=start, usd_per_hour=1.2, lease=None, cloud=None)
     journal.write(
-        "machine", t=start, machine="m", host="box", cores=8, memory_bytes=0, gpus=cards, joined=start
+        "machine", t=start, machine="m", host="box", cores=8, memory_bytes=0, gpus=gpus, joined=start
     )
     journal.write("ready", t=start + 300, machine="m")
     free = [start + 300] * (2 * GPUS)
@@ -79,7 +79,7 @@ def peer(folder: Folder) -> Path:
 
 
 def browse(page: Path, drawn: str, chromium: str) -> str:
-    """Seconds until every plot is drawn, and to zoom the curves."""
+    """Return the seconds until every plot is drawn, and those that a zoom of the curves takes."""
     zoom = """async () => {
         const start = performance.now(), plot = document.querySelector("#curve-plot, .plotly-graph-div");
         // Our page draws again after a zoom, with the points that it had thinned away.

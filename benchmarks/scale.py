@@ -1,4 +1,4 @@
-"""Does a sweep slow down or swell as it grows, and does `status` stay quick?
+"""Measure how time and memory grow with the size of a sweep, and whether `status` stays quick.
 
     python -m benchmarks.scale
 
@@ -44,7 +44,7 @@ def sweep(project: Path, runs: int) -> tuple[float, float]:
 
 
 def status(project: Path) -> None:
-    """On the 1,000 runs just made, with their logs filled out."""
+    """Time `status` on the 1,000 runs just made, with their logs filled out."""
     rows = [
         {"t": step, "step": step, "values": {"loss": 1 / (step + 1), "error": 0.25}} for step in range(4000)
     ]

@@ -1,4 +1,4 @@
-"""Best test error against compute on the digits task: grid, random, TPE, and TPE with ASHA.
+"""Compare the best test error against compute on the digits task: grid, random, TPE, and TPE with ASHA.
 
     python benchmarks/search.py [--seeds 5] [--cache FILE]
 
@@ -81,7 +81,7 @@ def search(curves: Curves, seed: int, settings: Search, first_rung: int | None =
 
 
 def best(runs: list[Spent], share: int, flops: bool = False) -> float:
-    """Of the runs that end within 1/share of the grid's epochs, or of its FLOPs, which go with the width."""
+    """Return the best error of the runs that end within 1/share of the grid's epochs, or of its FLOPs."""
     budget = GRID_EPOCHS * (statistics.fmean(WIDTHS) if flops else 1) / share
     totals = itertools.accumulate(epochs * (width if flops else 1) for epochs, width, _ in runs)
     return 100 * min(error for (_, _, error), total in zip(runs, totals, strict=True) if total <= budget)

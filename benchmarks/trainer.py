@@ -1,4 +1,4 @@
-"""Seconds per CIFAR-10 epoch at each width: the study's trainer against the textbook loop, alone and packed.
+"""Time a CIFAR-10 epoch at each width: the study's trainer against the textbook loop, alone and packed.
 
     python benchmarks/trainer.py [--widths 1 8 64] [--pack 3] [--usd-per-hour 0.27]
 
@@ -132,7 +132,7 @@ Build = Callable[[Recipe, data.Dataset, int], Loop]
 def one_run(
     build: Build, recipe: Recipe, args: argparse.Namespace, threads: int, together: Barrier
 ) -> tuple[str, float, list[tuple[int, float]]]:
-    """Its path, its start-up time, and (repeats, seconds) of training and of evaluation."""
+    """Time one run. Return its path, its start-up time, and (repeats, seconds) of training and of evaluation."""
     try:
         torch.set_num_threads(threads)
         torch.compiler.reset()  # each width would count towards the limit on recompiling
@@ -189,14 +189,14 @@ def tflop_per_epoch(recipe: Recipe) -> float:
     return float(counter.get_total_flops() + evaluation) * CIFAR_IMAGES / 1e12
 
 
-def arguments(on_card: bool) -> argparse.Namespace:
+def arguments(on_gpu: bool) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
     add("--widths", type=int, nargs="+", default=[1, 2, 4, 8, 16, 32, 64])
-    add("--pack", type=int, default=3 if on_card else 2, help="runs at once (%(default)s)")
-    add("--images", type=int, default=CIFAR_IMAGES if on_card else 128, help="in an epoch (%(default)s)")
-    add("--seconds", type=float, default=10 if on_card else 0.5, help="least per timing (%(default)s)")
-    add("--precision", choices=["bf16", "fp16", "fp32"], default="bf16" if on_card else "fp32", help="ours")
+    add("--pack", type=int, default=3 if on_gpu else 2, help="runs at once (%(default)s)")
+    add("--images", type=int, default=CIFAR_IMAGES if on_gpu else 128, help="in an epoch (%(default)s)")
+    add("--seconds", type=float, default=10 if on_gpu else 0.5, help="least per timing (%(default)s)")
+    add("--precision", choices=["bf16", "fp16", "fp32"], default="bf16" if on_gpu else "fp32", help="ours")
     add("--fast-path", choices=["auto", "plain", *fast.MAKERS], default="auto")
     add("--workers", type=int, default=0, help="of the textbook's DataLoaders (%(default)s)")
     add("--usd-per-hour", type=float, default=0.27, help="(%(default)s)")

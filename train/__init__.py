@@ -1,1 +1,1 @@
-"""The double-descent study. Start reading at `ddd.py`."""
+"""Trains the networks of the double-descent study. Start reading at `ddd.py`."""

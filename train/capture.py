@@ -1,4 +1,4 @@
-"""Faster ways to take a learner's step. Each is tried and checked by `fast.py` before a run relies on it.
+"""Makes faster versions of a learner's step. `fast.py` checks each before a run relies on it.
 
 Both are made for one shape of batch, and hand an epoch's short last batch to the plain step.
 Making one may train the learner for a few steps.
@@ -26,13 +26,14 @@ def graph(learner: Learner, example: Tensor) -> Step:
 
 
 def compiled(learner: Learner, example: Tensor) -> Step:
-    """Fuse the norms, activations and casts with `torch.compile`. On a card, make a graph of that too."""
+    """Fuse the norms, activations and casts with `torch.compile`. On a GPU, make a graph of that too."""
     from torch._inductor import config
 
     # torch's own choice, which it writes into this variable, is under TMPDIR: per job on many clusters.
     if Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torchinductor_")).name.startswith("torchinductor_"):
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(machine.cache_dir() / "compiled")
-    config.compile_threads = torch.get_num_threads()  # or each packed run starts a compiler on every core
+    # Otherwise each packed run starts a compiler on every core.
+    config.compile_threads = torch.get_num_threads()
     if not example.is_cuda:
         config.layout_optimization = False  # it would bring in channels_last: see Feed
 
@@ -49,7 +50,7 @@ def _for_full_batches(fast: Step, learner: Learner, size: int) -> Step:
 class _Recorded:
     def __init__(self, step: Step, example: Tensor) -> None:
         if not example.is_cuda:
-            raise RuntimeError("graphs need a CUDA card")
+            raise RuntimeError("graphs need a CUDA GPU")
         self._step = step  # a graph holds only the addresses of the kernels and tensors that this owns
         self._picks, self._graph = example.clone(), torch.cuda.CUDAGraph()
         # A stream for this graph alone: cuBLAS's workspace belongs to the stream, and goes when a graph does.
@@ -60,7 +61,7 @@ class _Recorded:
             with torch.cuda.stream(stream):
                 for _ in range(_WARM_UP_STEPS):  # compiling and cuDNN's trials cannot happen in a capture
                     step(self._picks)
-                gc.collect()  # nor can the freeing of a rejected graph
+                gc.collect()  # A rejected graph cannot be freed during a capture either.
                 # thread_local: another thread's call into CUDA must not spoil the capture.
                 with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
                     self._loss = step(self._picks)

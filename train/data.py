@@ -1,4 +1,4 @@
-"""Fetching a data set, and corrupting its training labels."""
+"""Loads a data set, and corrupts its training labels."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -34,7 +34,7 @@ _SPLIT, _NOISE = 0, 1  # independent random streams of one seed
 
 @dataclass(frozen=True)
 class Dataset:
-    """Images are uint8, as (count, height, width, channels). The network gets (image - mean) / deviation."""
+    """Holds uint8 images as (count, height, width, channels). The network gets (image - mean) / deviation."""
 
     train_images: Tensor
     train_labels: Tensor
@@ -46,7 +46,7 @@ class Dataset:
 
 
 def prepare(configs: Sequence[Any]) -> None:
-    """Before any run starts on a machine: refuse a bad config, and download what the runs need."""
+    """Refuse a bad config and download what the runs need. It is called once on each machine, before any run."""
     recipes = [read(cfg) for cfg in configs]
     for name, root in {(recipe.data, recipe.data_root) for recipe in recipes if recipe.data in _TORCHVISION}:
         _fetch(name, root)
@@ -94,7 +94,7 @@ def _images(name: str, root: str | None) -> Dataset:
 
 
 def _channel_statistics(images: Tensor) -> tuple[Tensor, Tensor]:
-    """From histograms, because CIFAR in floating point would cost every run another 600 MB."""
+    """Return each channel's mean and deviation. Histograms spare every run 600 MB of CIFAR in floating point."""
     counts = torch.stack([channel.flatten().bincount(minlength=256) for channel in images.unbind(-1)])
     shares, levels = counts.double() / counts.sum(1, keepdim=True), torch.arange(256).double()
     mean = shares @ levels

@@ -1,4 +1,4 @@
-"""One run of the study: train a network of one width on labels with one level of noise."""
+"""Trains one run of the study: a network of one width, on labels with one level of noise."""
 
 from typing import Any
 

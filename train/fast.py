@@ -1,4 +1,4 @@
-"""Choosing how a run takes its steps. A fast path is used only once it has matched the plain one here."""
+"""Chooses how a run takes its steps. A fast path is used only once it has matched the plain one here."""
 
 import gc
 import math
@@ -34,7 +34,7 @@ _TIMED_ROUNDS, _TIMED_STEPS = 5, 20
 
 
 class Path(NamedTuple):
-    """Each has a learner of its own, so one that fails half-way through a step leaves nothing behind."""
+    """Names one way to take a step. Each has its own learner, so one that fails mid-step leaves nothing behind."""
 
     name: str
     learner: Learner
@@ -42,7 +42,7 @@ class Path(NamedTuple):
 
 
 def start(recipe: Recipe, feed: Feed) -> Path:
-    """An untrained learner, and the best way to step it on this machine."""
+    """Return an untrained learner, and the best way to step it on this machine."""
     if recipe.fast_path != "auto":
         names = [] if recipe.fast_path == "plain" else [recipe.fast_path]
     elif feed.device.type == "cuda":
@@ -63,7 +63,7 @@ def start(recipe: Recipe, feed: Feed) -> Path:
 
 
 def choose(recipe: Recipe, feed: Feed, makers: Mapping[str, Maker], timed: bool) -> Path:
-    """Of the paths that match the plain one, the fastest if `timed`, else the last. Plain always counts."""
+    """Return the fastest path that matches the plain one if `timed`, and otherwise the last that does."""
     learner = Learner(recipe, feed)
     paths = [plain := Path("plain", learner, learner.step)]
     if not makers:
@@ -96,7 +96,7 @@ def choose(recipe: Recipe, feed: Feed, makers: Mapping[str, Maker], timed: bool)
 
 
 def _check_step(path: Path, plain: Path, picks: Tensor) -> None:
-    """From the same state each time, so that rounding doesn't build up. That also tries out a resume."""
+    """Compare one step with the plain path's. Both start from the same state, so rounding cannot build up."""
     before = deepcopy(plain.learner.state_dict())
     path.learner.load_state_dict(before)
     wanted_loss, loss = float(plain.step(picks)), float(path.step(picks))
@@ -116,7 +116,7 @@ def _distance(these: Mapping[str, Tensor], those: Mapping[str, Tensor]) -> float
 
 
 def _fastest(paths: Sequence[Path], batches: Sequence[Tensor]) -> Path:
-    """The paths take turns, because the load from the card's other runs comes and goes."""
+    """Return the fastest path. They are timed in turns, as the load from the GPU's other runs comes and goes."""
     rounds: dict[Path, list[float]] = {path: [] for path in paths}
     for _ in range(_TIMED_ROUNDS):
         for path in list(rounds):
@@ -147,7 +147,7 @@ def _reject(name: str, error: Exception, learner: Learner) -> None:
     try:
         machine.synchronize(learner.device)
     except RuntimeError:
-        # After an illegal address, say, only a new process can use the card. The retry must not do the same.
+        # After an illegal address, say, only a new process can use the GPU. The retry must not do the same.
         note = _fatal_note(name, learner.recipe)
         note.parent.mkdir(parents=True, exist_ok=True)
         note.write_text(reason)

@@ -1,4 +1,4 @@
-"""A data set that lives on the device, and the batches that are cut from it there."""
+"""Keeps a data set on the device, and cuts batches from it there."""
 
 from collections.abc import Iterator, Sequence
 
@@ -36,7 +36,7 @@ class Feed:
             self._in_order = [torch.arange(count, device=device)[:, None]]
 
     def epoch(self, shuffle: torch.Generator) -> Sequence[Tensor]:
-        """The picks for each batch of an epoch: a row of (image, top, left, flip) for each example.
+        """Return the picks for each batch of an epoch: a row of (image, top, left, flip) for each example.
 
         They are drawn on the host, so that every kind of device sees the same batches.
         """

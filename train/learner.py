@@ -1,4 +1,4 @@
-"""A network with its optimizer: one update, one evaluation, and the state that a checkpoint needs.
+"""Holds a network with its optimizer: one update, one evaluation, and the state that a checkpoint needs.
 
 Nothing in `step` reads a value back from the device, and no tensor of the state is ever replaced.
 That is what lets a CUDA graph record a step once, and replay it after a resume as well.
@@ -27,7 +27,8 @@ class Learner:
     def __init__(self, recipe: Recipe, feed: Feed) -> None:
         self.recipe, self.feed, self.device = recipe, feed, feed.device
         torch.backends.cudnn.benchmark = True
-        torch.backends.cudnn.allow_tf32 = False  # or fp32 would mean 10 bits on some cards and 23 on others
+        # Otherwise fp32 would mean 10 bits on some GPUs and 23 on others.
+        torch.backends.cudnn.allow_tf32 = False
         self._require_precision()
         torch.manual_seed(recipe.seed)
         self.model = MODELS[recipe.model](recipe.width, feed.shape, feed.classes)
@@ -64,7 +65,7 @@ class Learner:
 
     @torch.no_grad()
     def evaluate(self, images: Tensor, labels: Tensor) -> tuple[float, float]:
-        """The error, as a fraction, and the mean loss."""
+        """Return the error, as a fraction, and the mean loss."""
         self.model.eval()
         size = _EVAL_PASSES * self._pass_size
         with self._autocast():
@@ -79,14 +80,14 @@ class Learner:
         return {"tensors": self.tensors(), "scaler": self.scaler.state_dict()}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        """In place. An optimizer's own method would swap its tensors for new ones, behind a graph's back."""
+        """Load a state in place. The optimizer's own method would replace tensors that a CUDA graph refers to."""
         for kind, tensors in self.tensors().items():
             for name, tensor in tensors.items():
                 tensor.copy_(saved["tensors"][kind][name])
         self.scaler.load_state_dict(saved["scaler"])
 
     def tensors(self) -> dict[str, dict[str, Tensor]]:
-        """All that a step changes, by kind and name."""
+        """Return every tensor that a step changes, by kind and name."""
         kinds: dict[str, dict[str, Tensor]] = {"weights": {}, "updates": {"sgd": self._updates}}
         for name, parameter in self.model.named_parameters():
             kinds["weights"][name] = parameter.detach()
@@ -121,7 +122,7 @@ class Learner:
         return torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
 
     def _require_precision(self) -> None:
-        """Where hardware lacks a precision, torch emulates it or quietly computes in another."""
+        """Refuse a precision that the device lacks, which torch would emulate or quietly replace."""
         precision, one = self.recipe.precision, torch.ones(1, 1, device=self.device)
         emulated = (
             self.device.type == "cuda"

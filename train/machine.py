@@ -1,4 +1,4 @@
-"""What differs from one machine to the next. None of it is in the config, so none of it is in a run's id."""
+"""Finds this machine's device and cache. Neither is in the config, so neither is in a run's id."""
 
 import os
 from pathlib import Path
@@ -11,7 +11,7 @@ def device() -> torch.device:
         return torch.device("cuda")
     given = os.environ.get("SWEEPER_DEVICE")  # unset outside a sweep
     if given == "cuda":
-        raise RuntimeError(  # on the CPU it would take months, beside a card that is being paid for
+        raise RuntimeError(  # on the CPU it would take months, beside a GPU that is being paid for
             f"This run was given a GPU that torch {torch.__version__} cannot use. "
             "Install a build of torch that suits the driver that nvidia-smi shows."
         )

@@ -1,4 +1,4 @@
-"""The paper's networks, each scaled by one width, with PyTorch's default initialisation."""
+"""Builds the paper's networks, each scaled by one width, with PyTorch's default initialisation."""
 
 import math
 from collections.abc import Sequence

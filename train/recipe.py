@@ -1,4 +1,4 @@
-"""One run's config, checked. A typo must stop the run, not quietly train something else."""
+"""Checks one run's config. A typo must stop the run, and not quietly train something else."""
 
 import math
 from dataclasses import dataclass

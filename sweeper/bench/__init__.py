@@ -1,1 +1,1 @@
-"""`sweeper bench`. Each machine gets a small sweep of its own, whose controller follows a `Conductor`."""
+"""Implements `sweeper bench`. Each machine gets a small sweep of its own, which a `RoundScheduler` runs."""

@@ -1,4 +1,4 @@
-"""Which machines a bench rents, and each one's part of its budget."""
+"""Chooses the machines that a bench rents, and each one's part of its budget."""
 
 from dataclasses import dataclass, replace
 
@@ -17,23 +17,23 @@ _DEARER = 1.25  # the most that a fallback may cost, over the first choice
 
 @dataclass(frozen=True)
 class Candidate:
-    offers: list[Offer]  # one card on one cloud, to be tried in this order
+    offers: list[Offer]  # one GPU on one cloud, to be tried in this order
     budget_usd: float = 0.0
 
 
 @dataclass(frozen=True)
 class Choice:
     candidates: list[Candidate]
-    missing: dict[str, str]  # the cards that were named and cannot be had, and why
+    missing: dict[str, str]  # the GPUs that were named and cannot be had, and why
     notes: list[str]
 
 
 def choose(ranked: Ranked, named: list[str], budget_usd: float) -> Choice:
-    """The budget is split so that every machine may stay equally long."""
+    """Choose the machines, and split the budget so that each may be rented equally long."""
     kinds, missing, notes = _kinds(ranked), {}, []
     chosen: list[list[Offer]] = []
     for name in named:
-        forms = {card.name for card in gpu_specs.named(name)}
+        forms = {spec.name for spec in gpu_specs.named(name)}
         if kind := next((kind for kind in kinds if kind[0].card in forms), None):
             chosen += [kind] * (kind not in chosen)
         else:
@@ -53,7 +53,7 @@ def choose(ranked: Ranked, named: list[str], budget_usd: float) -> Choice:
         raise SweeperError(
             f"The bench's budget is ${budget_usd:.2f}, and setting up and timing "
             f"{', '.join(kind[0].shape for kind in chosen)} takes about ${least:.2f}. "
-            f"Add --budget {least + 0.005:.2f}, or name fewer or cheaper cards with --cards."
+            f"Add --budget {least + 0.005:.2f}, or name fewer or cheaper GPUs with --cards."
         )
     hours = (budget_usd - sum(kind[0].usd_to_start for kind in chosen)) / sum(
         kind[0].usd_per_hour for kind in chosen
@@ -63,7 +63,7 @@ def choose(ranked: Ranked, named: list[str], budget_usd: float) -> Choice:
 
 
 def _kinds(ranked: Ranked) -> list[list[Offer]]:
-    """For each card on each cloud, best first: its smallest machines, since one card tells as much as eight."""
+    """Return the smallest machines of each GPU model on each cloud, best first. One GPU tells as much as eight."""
     groups: dict[tuple[str, str | None], list[Offer]] = {}
     for offer in ranked.rentable:
         group = groups.setdefault((offer.cloud, offer.card), [])
@@ -91,7 +91,7 @@ def _why_not(ranked: Ranked, forms: set[str] | None) -> str:
 
 @dataclass
 class MachineBench:
-    """One machine's bench."""
+    """Holds the state of the bench on one machine."""
 
     folder: Folder
     candidate: Candidate | None = None  # None: this machine

@@ -1,4 +1,4 @@
-"""`--fit`: the largest value of a key at which a run fits a card."""
+"""Finds the largest value of a key at which a run fits a GPU, for `--fit`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from sweeper.bench.rounds import Round, Step
 from sweeper.model import Reason, Run
 
-HEADROOM = 0.9  # the share of a card that a run may fill
+HEADROOM = 0.9  # the share of a GPU that a run may fill
 MOST = 2**20
-_RUNGS_PER_DOUBLING = 32
+_VALUES_PER_DOUBLING = 32
 
 
 def ladder(start: int) -> list[int]:
-    """Every number up to 64, and from there round ones at most 3% apart. Each is a config, made in advance."""
+    """Return the values that may be tried: all up to 64, and then round ones at most 3% apart."""
     values, value = {start}, 1
     while value <= MOST:
         values.add(value)
-        value += max(1, 2 ** (value.bit_length() - 1) // _RUNGS_PER_DOUBLING)
+        value += max(1, 2 ** (value.bit_length() - 1) // _VALUES_PER_DOUBLING)
     return sorted(values)
 
 
@@ -28,7 +28,7 @@ def fits(probe: Round) -> bool:
 class Bisection:
     key: str
     start: int
-    runs: Sequence[Run]  # one for each rung, in order
+    runs: Sequence[Run]  # one for each candidate value, in order
     probes: Sequence[Round]
 
     def value(self, probe: Round) -> int:
@@ -40,16 +40,16 @@ class Bisection:
 
     @property
     def low(self) -> Round | None:
-        """The largest that fits."""
+        """Return the largest probe that fits."""
         return max(filter(fits, self._finished), key=self.value, default=None)
 
     @property
     def high(self) -> Round | None:
-        """The smallest that does not."""
+        """Return the smallest probe that does not fit."""
         return min((probe for probe in self._finished if not fits(probe)), key=self.value, default=None)
 
     def next_step(self) -> Step | None:
-        """It doubles until a probe fails, as a leap to the middle of the ladder could swamp the machine."""
+        """Return the next probe. Values double until one fails, as a larger leap could swamp the machine."""
         low, high = self.low, self.high
         if high and not low and high.failure not in (None, Reason.OUT_OF_MEMORY):
             return None  # the code is broken, whatever the value

@@ -1,4 +1,4 @@
-"""Stands in the scheduler's place in a bench's controller: it runs the rounds, one after another."""
+"""Runs a bench's rounds one after another, in place of the controller's usual scheduler."""
 
 import math
 import shutil
@@ -40,7 +40,7 @@ class _Copy:
 
 
 @dataclass
-class _Playing:
+class _OpenRound:
     step: Step
     began: float
     gpus: list[Gpu]
@@ -57,8 +57,8 @@ class _Playing:
         return [copy.trace.pace(self.warm_at) for copy in self.copies.values()]
 
 
-class Conductor(Scheduler):
-    """`write` adds an event to the journal."""
+class RoundScheduler(Scheduler):
+    """Starts, times and stops each round. `write` adds an event to the journal."""
 
     def __init__(self, sweep: Sweep, folder: Folder, write: Callable[..., None]) -> None:
         super().__init__(sweep.settings.resources.per_gpu)
@@ -66,7 +66,7 @@ class Conductor(Scheduler):
         self._folder, self._write = folder, write
         self._used: set[str] = set()
         self._rounds: list[Round] = []
-        self._playing: _Playing | None = None
+        self._round: _OpenRound | None = None
         self._over = False
         self._gpus: list[Gpu] = []  # as they were before any run, the emptiest first
 
@@ -75,17 +75,17 @@ class Conductor(Scheduler):
         return 0 if self._over else 1
 
     def add(self, run: Run, progress: float = 0.0) -> None:
-        """The script says what runs, and a run that was cut short does not go on."""
+        """Ignore the run. The script says what starts, and a run that was cut short does not resume."""
 
     def decide(self, now: float, machines: Sequence[Machine], deadline: float | None = None) -> Decision:
         machine = machines[0]
-        if playing := self._playing:
-            ours = {gpu.id for gpu in playing.gpus}
+        if current := self._round:
+            ours = {gpu.id for gpu in current.gpus}
             uses = [gpu.use for gpu in machine.gpus if gpu.id in ours and gpu.use is not None]
-            running = [run_id for run_id, copy in playing.copies.items() if copy.reason is None]
-            if len(running) == len(playing.copies):
-                playing.uses[playing.warm_at is not None] += uses
-            return Decision([], running if self._is_due(playing, now - playing.began) else [])
+            running = [run_id for run_id, copy in current.copies.items() if copy.reason is None]
+            if len(running) == len(current.copies):
+                current.uses[current.warm_at is not None] += uses
+            return Decision([], running if self._is_due(current, now - current.began) else [])
         step = self._script.next_step(self._rounds, machine)
         self._over = step is None
         return Decision(self._begin(now, step, machine) if step else [], [])
@@ -93,20 +93,20 @@ class Conductor(Scheduler):
     def _begin(self, now: float, step: Step, machine: Machine) -> list[Start]:
         runs = self._script.runs_for(step, self._used)
         self._used |= {run.id for run in runs}
-        cards = 1 if runs[0].gpus is None else runs[0].gpus
+        gpu_count = 1 if runs[0].gpus is None else runs[0].gpus
         self._gpus = self._gpus or sorted(machine.gpus, key=lambda gpu: gpu.used_bytes)
-        gpus = self._gpus[:cards]
+        gpus = self._gpus[:gpu_count]
         metric = self._settings.metric.name if self._settings.metric else None
         copies = {run.id: _Copy(Trace(metric), Trace(metric)) for run in runs}
-        self._playing = _Playing(step, now, gpus, copies)
+        self._round = _OpenRound(step, now, gpus, copies)
         count = threads(runs[0], self._script.sweep_size, self._per_gpu, machine)
         return [Start(run.id, machine.id, tuple(gpu.id for gpu in gpus), count) for run in runs]
 
-    def _is_due(self, playing: _Playing, age_s: float) -> bool:
-        copies = playing.copies.values()
+    def _is_due(self, current: _OpenRound, age_s: float) -> bool:
+        copies = current.copies.values()
         if any(copy.reason not in (None, Reason.DONE) for copy in copies):
             return True
-        traces, paces = [copy.trace for copy in copies], playing.paces()
+        traces, paces = [copy.trace for copy in copies], current.paces()
         evaluates = self._settings.metric is not None and all(one.evaluated for one in self._rounds)
         sized = all(trace.progress.total_steps is not None for trace in traces)
         if self._script.key:
@@ -114,7 +114,7 @@ class Conductor(Scheduler):
             return bool(seen) or age_s > (UNSIZED_S if traces[0].marks else _BRIEF_S)
         # Only its end tells how long it is. That is of no use once another has been cut short without one.
         may_finish = not sized and all(one.seconds for one in self._rounds if one.alone)
-        if may_finish and (playing.step.copies == 1 or not traces[0].marks):
+        if may_finish and (current.step.copies == 1 or not traces[0].marks):
             return age_s > UNSIZED_S
         if not all(timing.is_enough(pace, evaluates) for pace in paces):
             return age_s > (_SIZED_S if sized else UNSIZED_S if traces[0].marks else _BRIEF_S)
@@ -126,43 +126,43 @@ class Conductor(Scheduler):
         return age_s >= traces[0].marks[-1].t + step_s - self._settings.stop_grace / 2
 
     def observe(self, now: float, run_id: str, usage: Usage) -> None:
-        assert self._playing
-        copy = self._playing.copies[run_id]
-        copy.age_s = now - self._playing.began
+        assert self._round
+        copy = self._round.copies[run_id]
+        copy.age_s = now - self._round.began
         copy.usage = usage if usage.cpu_seconds >= copy.usage.cpu_seconds else copy.usage
         if not copy.logs and (started := next(self._folder.run(run_id).glob("[0-9]*-*"), None)):
             copy.logs = [Follower(AttemptDir(started).metrics), Follower(AttemptDir(started).printed)]
         for trace, log in zip((copy.own, copy.printed), copy.logs, strict=False):
             trace.update(log.read())
-        if copy.warm is None and self._playing.warm_at is not None:
+        if copy.warm is None and self._round.warm_at is not None:
             copy.warm = copy.age_s, copy.usage.cpu_seconds
 
     def crowded(self, run_id: str, host: bool) -> bool:
-        assert self._playing
-        self._playing.host_memory = host
-        return self._playing.step.copies > 1
+        assert self._round
+        self._round.host_memory = host
+        return self._round.step.copies > 1
 
     def ended(self, now: float, run_id: str, reason: Reason, usage: Usage) -> Measurement | None:
         self.observe(now, run_id, usage)
-        playing = self._playing
-        assert playing
-        playing.copies[run_id].reason = reason
-        if all(copy.reason for copy in playing.copies.values()):
-            self._playing = None
-            self._rounds.append(played := self._sum_up(playing))
-            self._write("round", **vars(played))
-            self._tidy(playing.copies)
+        current = self._round
+        assert current
+        current.copies[run_id].reason = reason
+        if all(copy.reason for copy in current.copies.values()):
+            self._round = None
+            self._rounds.append(ended := self._sum_up(current))
+            self._write("round", **vars(ended))
+            self._delete_files(current.copies)
             if not self._script.key:
                 for measurement in rounds.measurements(self._script.runs, self._rounds, self._per_gpu):
                     self._write("measured", **vars(measurement))
         return None
 
-    def _sum_up(self, playing: _Playing) -> Round:
-        copies, step = list(playing.copies.values()), playing.step
+    def _sum_up(self, current: _OpenRound) -> Round:
+        copies, step = list(current.copies.values()), current.step
         failure = next((c.reason for c in copies if c.reason not in (Reason.DONE, Reason.PAUSED)), None)
         speeds: list[float | None] = []
         lengths: list[float | None] = []
-        for copy, pace in zip(copies, playing.paces(), strict=True):
+        for copy, pace in zip(copies, current.paces(), strict=True):
             if copy.reason is Reason.DONE:
                 if pace is None and (marks := copy.trace.marks):  # it was over before it was warm
                     pace = copy.trace.pace(marks[0].t + 1e-6) or copy.trace.pace(0)
@@ -172,14 +172,14 @@ class Conductor(Scheduler):
                     copy.trace.whole_seconds(pace, self._settings.checkpoint_every) if pace else None
                 )
             speeds.append(pace.sec_per_step if pace else None)
-        uses, gpu = playing.uses[True] or playing.uses[False], next(iter(playing.gpus), None)
-        saved = self._folder.run(next(iter(playing.copies))).glob("*/checkpoints/*.ckpt")
+        uses, gpu = current.uses[True] or current.uses[False], next(iter(current.gpus), None)
+        saved = self._folder.run(next(iter(current.copies))).glob("*/checkpoints/*.ckpt")
         return Round(
             step.run.id,
             step.copies,
-            step.one_card,
+            step.one_gpu,
             failure,
-            playing.host_memory,
+            current.host_memory,
             steps=min(copy.trace.steps for copy in copies),
             sec_per_step=None if failure else _mean(speeds),
             seconds=None if failure else _mean(lengths),
@@ -193,8 +193,8 @@ class Conductor(Scheduler):
             checkpoint_bytes=max((path.stat().st_size for path in saved), default=0),
         )
 
-    def _tidy(self, run_ids: Iterable[str]) -> None:
-        """Checkpoints could fill the disk, and a rented machine would bill while they were pulled."""
+    def _delete_files(self, run_ids: Iterable[str]) -> None:
+        """Delete the runs' checkpoints and files. They could fill the disk, and pulling them takes paid time."""
         for run_id in run_ids:
             for path in (*self._folder.run(run_id).glob("*/checkpoints"), self._folder.run_dir(run_id)):
                 shutil.rmtree(path, ignore_errors=True)
@@ -202,3 +202,6 @@ class Conductor(Scheduler):
 
 def _mean(figures: list[float | None]) -> float | None:
     return None if None in figures else fmean(figure or 0.0 for figure in figures)
+
+
+Conductor = RoundScheduler

@@ -1,14 +1,11 @@
-"""A round is one run on one card, alone or as several copies. Here: which comes next, and what they add up to."""
+"""Chooses a bench's next round and sums the rounds up. A round times one run, alone or as several copies."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sweeper.model import Machine, Measurement, Reason, Run
+from sweeper.schedule.capacity import MOST, PerGpu, Resources, runs_that_fit
 from sweeper.schedule.estimate import SLICING
-from sweeper.schedule.forecast import HEADROOM
-from sweeper.schedule.places import CORES_SLACK
-from sweeper.schedule.placing import PerGpu
-from sweeper.schedule.sharing import MOST
 
 _GAIN = 1.1  # more copies must raise the throughput by this much
 _UNSLOWED = 0.9
@@ -16,16 +13,16 @@ _UNSLOWED = 0.9
 
 @dataclass(frozen=True)
 class Step:
-    """What to try next."""
+    """Says what the next round tries."""
 
     run: Run
     copies: int = 1
-    one_card: bool = False  # a multi-GPU run, on a single card
+    one_gpu: bool = False  # a multi-GPU run, on a single GPU
 
 
 @dataclass(frozen=True)
 class Round:
-    """The journal's `round` event. Times and cores are the mean over the copies, and memory the most of any."""
+    """Holds the journal's `round` event. Times and cores are means over the copies, and memory is the most."""
 
     run_id: str
     copies: int = 1
@@ -54,7 +51,7 @@ class Round:
 
 
 def speed_up(alone: Round, other: Round) -> float | None:
-    """The work that `other` gets through in an hour, over that of the run alone."""
+    """Return the throughput of `other` divided by that of the run alone."""
     for before, after in ((alone.seconds, other.seconds), (alone.sec_per_step, other.sec_per_step)):
         if before and after and not other.failure:
             return other.copies * before / after
@@ -62,7 +59,7 @@ def speed_up(alone: Round, other: Round) -> float | None:
 
 
 def best_packing(rounds: Sequence[Round], alone: Round, per_gpu: PerGpu = "auto") -> tuple[Round, float]:
-    """The round with the most throughput, unless one with fewer copies is nearly as good, and its speed-up."""
+    """Return the round with the most throughput, and its speed-up. Fewer copies win if nearly as good."""
     best = alone, 1.0
     for other in rounds:
         if other.run_id == alone.run_id and 1 < other.copies <= (MOST if per_gpu == "auto" else per_gpu):
@@ -72,12 +69,12 @@ def best_packing(rounds: Sequence[Round], alone: Round, per_gpu: PerGpu = "auto"
 
 
 def most_copies(sweep_size: int) -> int:
-    """Over all of one run's rounds."""
+    """Return how many copies of one run all its rounds may need together."""
     return 2 * MOST if sweep_size > 1 else 1
 
 
 def next_step(runs: Sequence[Run], rounds: Sequence[Round], machine: Machine, sweep_size: int) -> Step | None:
-    """Every run alone comes first: the estimate needs those, and the budget may end before the rest."""
+    """Return the next round. Runs alone come first, as the estimate needs them and the budget may end early."""
     alone = {one.run_id: one for one in rounds if one.alone}
     if any(one.failure for one in alone.values()):
         return None
@@ -90,24 +87,21 @@ def next_step(runs: Sequence[Run], rounds: Sequence[Round], machine: Machine, sw
             continue
         if (run.gpus or 1) > 1:
             if last is first:
-                return Step(run, one_card=True)
+                return Step(run, one_gpu=True)
         elif best_packing(rounds, first)[0] is last:
-            copies = min(2 * last.copies, _room(run, first, machine), sweep_size, MOST)
+            copies = int(min(2 * last.copies, _copies_that_fit(run, first, machine), sweep_size, MOST))
             if copies > last.copies and (last.copies & (last.copies - 1)) == 0:
                 return Step(run, copies)
     return None
 
 
-def _room(run: Run, alone: Round, machine: Machine) -> int:
-    """How many fit one card, with its share of the machine."""
-    share = 1 / len(machine.gpus) if alone.card else 1.0
+def _copies_that_fit(run: Run, alone: Round, machine: Machine) -> float:
     cores = run.cpus or (alone.cores if alone.card else max(alone.cores, 1.0))
-    limits = [
-        (machine.cores * share + CORES_SLACK, cores),
-        (machine.available_bytes * share * HEADROOM, alone.peak_host_bytes),
-        (alone.card_bytes * HEADROOM, alone.peak_gpu_bytes if alone.card else 0),
-    ]
-    return int(min((have // need for have, need in limits if need), default=MOST))
+    return runs_that_fit(
+        Resources(cores, alone.peak_host_bytes, alone.peak_gpu_bytes),
+        Resources(machine.cores, machine.available_bytes, alone.card_bytes),
+        len(machine.gpus) if alone.card else 0,
+    )
 
 
 def all_timed(runs: Sequence[Run], rounds: Sequence[Round]) -> bool:
@@ -115,11 +109,14 @@ def all_timed(runs: Sequence[Run], rounds: Sequence[Round]) -> bool:
 
 
 def measurements(runs: Sequence[Run], rounds: Sequence[Round], per_gpu: PerGpu) -> list[Measurement]:
-    """Times count only once all the runs have one: a small run's would otherwise stand for the large ones'."""
+    """Return the runs' measurements. Times are left out until all runs have one.
+
+    Otherwise a small run's time would stand for the large ones too.
+    """
     timed, extents = all_timed(runs, rounds), {run.id: run.extent for run in runs}
     found = []
     for one in (one for one in rounds if one.alone):
-        if one.filled_the_card:  # so that no card of this size is rented for it
+        if one.filled_the_card:  # so that no GPU of this size is rented for it
             found.append(Measurement(one.run_id, one.card, one.card_bytes, one.peak_host_bytes, one.cores))
         elif not one.failure and (one.steps or one.seconds):
             # The estimator takes a CPU run's time as it is, however many run beside it.
@@ -142,10 +139,10 @@ def measurements(runs: Sequence[Run], rounds: Sequence[Round], per_gpu: PerGpu) 
 
 
 def _load(rounds: Sequence[Round], alone: Round) -> float:
-    """The share of a card that the run takes, such that the estimator arrives at the measured throughput."""
+    """Return the run's share of a GPU, such that the estimator arrives at the measured throughput."""
     best, gain = best_packing(rounds, alone)
     load = 1 / (gain * SLICING)
     tried_more = any(one.run_id == alone.run_id and one.copies > best.copies for one in rounds)
     if tried_more or gain < best.copies * _UNSLOWED or best.gpu_use is None:
         return load
-    return min(load, max(best.gpu_use, 0.01) / gain)  # it was not the card that set the limit
+    return min(load, max(best.gpu_use, 0.01) / gain)  # it was not the GPU that set the limit

@@ -1,19 +1,19 @@
-"""The small sweep that a bench runs: a few of the real sweep's runs, and spare copies of them to pack."""
+"""Builds the small sweep that a bench runs: a few of the real sweep's runs, and spare copies to pack."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from sweeper.bench import fit, rounds
 from sweeper.bench.rounds import Round, Step
 from sweeper.model import Machine, Run, Sweep
+from sweeper.store import schema
 
-_ONE_CARD = "one-card"
+_ONE_GPU = "one-card"
 
 
 def representatives(sweep: Sweep) -> list[Run]:
-    """The largest, the smallest and one between. The largest is first, as the likeliest to fail."""
+    """Return the largest run, the smallest and one between. The largest is first, as the likeliest to fail."""
     repeat = sweep.settings.repeat
 
     def point(run: Run) -> dict[str, object]:
@@ -40,20 +40,20 @@ def representatives(sweep: Sweep) -> list[Run]:
 
 
 def to_time(sweep: Sweep) -> Sweep:
-    """The chosen runs keep their ids, which is how their measurements count for the real sweep."""
+    """Return the small sweep to time. Its runs keep their ids, so their measurements count for the real one."""
     chosen, search = representatives(sweep), sweep.settings.search
     size = max(len(sweep.runs), (search.runs or 2**20) if search else 0)
     runs = list(chosen)
     for run in chosen:
         if (run.gpus or 1) > 1:
-            runs.append(replace(run, id=f"{run.id}-{_ONE_CARD}", gpus=1))
+            runs.append(replace(run, id=f"{run.id}-{_ONE_GPU}", gpus=1))
         else:
             runs += [replace(run, id=f"{run.id}-{n}") for n in range(1, rounds.most_copies(size))]
     return _small(sweep, runs, {"runs": [run.id for run in chosen], "sweep_size": size})
 
 
-def to_fit(sweep: Sweep, rungs: Sequence[Run], key: str, start: int) -> Sweep:
-    runs = [replace(run, id=f"fit-{run.params[key]}", gpu_memory_gib=None) for run in rungs]
+def to_fit(sweep: Sweep, candidates: Sequence[Run], key: str, start: int) -> Sweep:
+    runs = [replace(run, id=f"fit-{run.params[key]}", gpu_memory_gib=None) for run in candidates]
     script = {"runs": [run.id for run in runs], "sweep_size": len(sweep.runs), "key": key, "start": start}
     return _small(sweep, runs, script)
 
@@ -81,7 +81,7 @@ def _small(sweep: Sweep, runs: list[Run], script: dict[str, object]) -> Sweep:
 
 @dataclass(frozen=True)
 class Script:
-    """A small sweep, read back."""
+    """Holds what a bench's small sweep says to run."""
 
     runs: list[Run]
     spares: list[Run]
@@ -94,19 +94,18 @@ class Script:
         assert sweep.bench
         named = set(sweep.bench["runs"])
         runs, spares = ([run for run in sweep.runs if (run.id in named) is kind] for kind in (True, False))
-        script: dict[str, Any] = sweep.bench | {"runs": runs, "spares": spares}
-        return cls(**script)
+        return schema.known(cls, sweep.bench | {"runs": runs, "spares": spares})
 
-    def bisection(self, played: Sequence[Round]) -> fit.Bisection:
+    def bisection(self, done: Sequence[Round]) -> fit.Bisection:
         assert self.key
-        return fit.Bisection(self.key, self.start, self.runs, played)
+        return fit.Bisection(self.key, self.start, self.runs, done)
 
-    def next_step(self, played: Sequence[Round], machine: Machine) -> Step | None:
+    def next_step(self, done: Sequence[Round], machine: Machine) -> Step | None:
         if self.key:
-            return self.bisection(played).next_step()
-        return rounds.next_step(self.runs, played, machine, self.sweep_size)
+            return self.bisection(done).next_step()
+        return rounds.next_step(self.runs, done, machine, self.sweep_size)
 
     def runs_for(self, step: Step, used: set[str]) -> list[Run]:
-        """No run is started twice, since it would resume."""
+        """Return unused copies of the step's run. One that was started twice would resume."""
         own = [step.run, *(run for run in self.spares if run.id.startswith(f"{step.run.id}-"))]
         return [run for run in own if run.id not in used][: step.copies]

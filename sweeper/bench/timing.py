@@ -1,4 +1,4 @@
-"""How long a whole run takes, from the log of its first steps. Times are seconds into the attempt."""
+"""Works out a whole run's length from the log of its first steps. Times are seconds into the attempt."""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from sweeper.store.curves import Progress
 from sweeper.store.jsonl import Record
 
-WARM_UP_S = 2.0  # and the whole of the step in which these end
+WARM_UP_S = 2.0  # The warm-up lasts to the end of the step in which this time ends.
 WINDOW_S = 10.0
 PATIENCE_S = 90.0  # how far the window stretches for slow steps and rare evaluations
 _LEAST_STEPS = 3
@@ -29,7 +29,7 @@ class Pace:
 
 
 class Trace:
-    """One attempt's log so far. An evaluation is a row with `metric`, or else with the rarest name."""
+    """Follows one attempt's log. An evaluation is a row with `metric`, or else with the rarest name."""
 
     def __init__(self, metric: str | None) -> None:
         self.progress = Progress()
@@ -67,7 +67,7 @@ class Trace:
         return self.marks[at].t if at < len(self.marks) else None
 
     def pace(self, since: float | None) -> Pace | None:
-        """Over the steps that began after `since`."""
+        """Return the pace of the steps that began after `since`."""
         at = len(self.marks) if since is None else bisect_left(self.marks, (since,))
         if at >= len(self.marks) - 1:
             return None
@@ -83,7 +83,7 @@ class Trace:
         return Pace(start, end.steps - start.steps, end.t - start.t, sec_per_step, len(rows) - index)
 
     def whole_seconds(self, pace: Pace, checkpoint_every_s: float) -> float | None:
-        """Start-up and warm-up as they were, the other steps at this pace, and every checkpoint."""
+        """Estimate the whole run: start-up and warm-up as they were, other steps at this pace, and checkpoints."""
         if self.progress.total_steps is None:
             return None
         seconds = pace.since.t + (self.progress.total_steps - pace.since.steps) * pace.sec_per_step

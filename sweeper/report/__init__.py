@@ -1,1 +1,1 @@
-"""Figures, a page and tables from a sweep folder. Import the module you need: the plotting ones are slow."""
+"""Makes figures, a page and tables from a sweep folder. Import modules singly, as the plotting ones are slow."""

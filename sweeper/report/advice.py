@@ -1,4 +1,4 @@
-"""What wasted money: a line each, with the evidence and the fix. Each rule gives None when all is well."""
+"""Says what wasted time or money, with the evidence and the fix. Each rule returns None when all is well."""
 
 import time
 from collections import defaultdict
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 
-from sweeper.formatting import decimal_duration
+from sweeper.formatting import decimal_duration, gib
 from sweeper.model import GIB, State
 from sweeper.store.journal import Attempt, Session
 from sweeper.store.results import Results, RunResult
@@ -16,43 +16,41 @@ _BUSY_CORES = 0.8  # of one core for each run, or of all the machine's
 _LITTLE_MEMORY = 0.3
 _LARGE_SHARE = 0.25
 _POOR_SCALING = 0.7
-_LATE = 0.1  # a run that began within this share of the sweep could hardly have begun sooner
-_WORTH_S = 60.0  # less time than this is not worth a line
+_LATE = 0.1  # A run that began within this share of the sweep could hardly have begun sooner.
+_WORTH_S = 60.0  # Less time than this is not worth a line.
 _LEAST_GPU_S = 10.0
 
 
 @dataclass(frozen=True)
-class CardUse:
+class GpuUse:
     gpu_use: float
     cores_per_run: float
     core_use: float  # the share of the machine's cores that runs kept busy
-    peak_bytes: int  # the most that the runs on one card held together
+    peak_bytes: int  # the most that the runs on one GPU held together
     card_bytes: int
-    capped_at: int | None = None  # `per_gpu`, if that is what kept more runs off the card
+    capped_at: int | None = None  # `per_gpu`, if that is what kept more runs off the GPU
 
 
-def starved(cards: CardUse) -> str | None:
-    if cards.gpu_use >= _BUSY_GPU or max(cards.cores_per_run, cards.core_use) < _BUSY_CORES:
+def starved(use: GpuUse) -> str | None:
+    if use.gpu_use >= _BUSY_GPU or max(use.cores_per_run, use.core_use) < _BUSY_CORES:
         return None
     return (
-        f"GPU use was {cards.gpu_use:.0%} while each run kept {cards.cores_per_run:.1f} cores busy, so the card "
+        f"GPU use was {use.gpu_use:.0%} while each run kept {use.cores_per_run:.1f} cores busy, so the GPU "
         "probably waits for its input pipeline. Use more data loader workers, pinned memory and prefetching, "
         "and keep the data on a local disk or on the GPU."
     )
 
 
-def unused_memory(cards: CardUse, paid: bool) -> str | None:
-    if not 0 < cards.peak_bytes < cards.card_bytes * _LITTLE_MEMORY:
+def unused_memory(use: GpuUse, paid: bool) -> str | None:
+    if not 0 < use.peak_bytes < use.card_bytes * _LITTLE_MEMORY:
         return None
-    evidence = f"At most {cards.peak_bytes / GIB:.1f} of a card's {cards.card_bytes / GIB:.0f} GiB was used"
-    if cards.capped_at and cards.gpu_use < _BUSY_GPU:
+    evidence = f"At most {use.peak_bytes / GIB:.1f} of a GPU's {gib(use.card_bytes, 0)} was used"
+    if use.capped_at and use.gpu_use < _BUSY_GPU:
         return (
-            f"{evidence}, at {cards.gpu_use:.0%} GPU use and {cards.capped_at} to a card. "
+            f"{evidence}, at {use.gpu_use:.0%} GPU use and {use.capped_at} to a GPU. "
             "Pack more runs: sweeper.resources.per_gpu=auto."
         )
-    smaller = (
-        f"{evidence}. A card with less memory may be cheaper: compare some with `sweeper bench --cards`."
-    )
+    smaller = f"{evidence}. A GPU with less memory may be cheaper: compare some with `sweeper bench --cards`."
     return smaller if paid else None
 
 
@@ -73,12 +71,12 @@ def long_setup(setup_s: float, total_s: float, expected: bool = False) -> str | 
     )
 
 
-def poor_scaling(label: str, cards: int, fewer: int, speed_up: float, paid: bool = True) -> str | None:
-    if speed_up >= _POOR_SCALING * cards / fewer:
+def poor_scaling(label: str, gpus: int, fewer: int, speed_up: float, paid: bool = True) -> str | None:
+    if speed_up >= _POOR_SCALING * gpus / fewer:
         return None
-    price = f", for {cards / fewer:g}× the cost an hour" if paid else ""
+    price = f", for {gpus / fewer:g}× the cost an hour" if paid else ""
     return (
-        f"Run {label} scales poorly: on {cards} GPUs it is {speed_up:.1f}× as fast as on {fewer}{price}. "
+        f"Run {label} scales poorly: on {gpus} GPUs it is {speed_up:.1f}× as fast as on {fewer}{price}. "
         f"Give each GPU a larger batch, or keep the total batch and set sweeper.resources.gpus={fewer}."
     )
 
@@ -87,8 +85,8 @@ def of_sweep(results: Results) -> list[str]:
     if results.state == "running":
         return []
     sessions = list(results.history.sessions.values())
-    anywhere = _card_use(results, sessions)
-    paid = _card_use(results, [session for session in sessions if session.usd_per_hour])
+    anywhere = _gpu_use(results, sessions)
+    paid = _gpu_use(results, [session for session in sessions if session.usd_per_hour])
     lines = [
         starved(anywhere) if anywhere else None,
         (unused_memory(anywhere, paid=False) if anywhere else None)
@@ -128,17 +126,17 @@ def _seconds(attempt: Attempt) -> float:
     return _end(attempt) - attempt.started
 
 
-def _card_use(results: Results, sessions: list[Session]) -> CardUse | None:
-    """Means over the time that a card had a run on it."""
+def _gpu_use(results: Results, sessions: list[Session]) -> GpuUse | None:
+    """Return how these sessions used their GPUs, as means over the time that a GPU had a run on it."""
     history = results.history
-    on_card: dict[tuple[str, str, str], list[Attempt]] = defaultdict(list)
+    on_gpu: dict[tuple[str, str, str], list[Attempt]] = defaultdict(list)
     for attempt in history.all_attempts():
         for gpu in attempt.gpus if attempt.gpu_use is not None and _seconds(attempt) else ():
-            on_card[attempt.session, attempt.machine, gpu].append(attempt)
+            on_gpu[attempt.session, attempt.machine, gpu].append(attempt)
     spans = {(one.name, span.machine): span for one in sessions for span in one.spans}
-    card_s = used_s = run_s = cpu_s = core_s = 0.0
-    peak_bytes = card_bytes = most = 0
-    for (session, machine, _), attempts in on_card.items():
+    gpu_s = used_s = run_s = cpu_s = core_s = 0.0
+    peak_bytes = gpu_bytes = most = 0
+    for (session, machine, _), attempts in on_gpu.items():
         if not (span := spans.get((session, machine))) or not span.gpus:
             continue
         changes = sorted(
@@ -149,23 +147,23 @@ def _card_use(results: Results, sessions: list[Session]) -> CardUse | None:
         since, sharing, uses, held = 0.0, 0, 0.0, 0
         for t, sign, use, size in changes:
             if sharing:
-                card_s, used_s = card_s + t - since, used_s + (t - since) * uses / sharing
+                gpu_s, used_s = gpu_s + t - since, used_s + (t - since) * uses / sharing
                 core_s += (t - since) * span.cores / len(span.gpus)
             since, sharing, uses, held = t, sharing + sign, uses + use, held + size
             peak_bytes, most = max(peak_bytes, held), max(most, sharing)
         run_s += sum(map(_seconds, attempts))
         cpu_s += sum(one.cpu_seconds / len(one.gpus) for one in attempts)
-        card_bytes = min(card_bytes or span.gpus[0].memory_bytes, span.gpus[0].memory_bytes)
-    if card_s < _LEAST_GPU_S:
+        gpu_bytes = min(gpu_bytes or span.gpus[0].memory_bytes, span.gpus[0].memory_bytes)
+    if gpu_s < _LEAST_GPU_S:
         return None
     per_gpu = results.settings["resources"]["per_gpu"]
     capped = per_gpu == most and len(results.runs) > most * max(len(span.gpus) for span in spans.values())
-    return CardUse(
-        used_s / card_s,
+    return GpuUse(
+        used_s / gpu_s,
         cpu_s / run_s,
         cpu_s / (core_s or 1),
         peak_bytes,
-        card_bytes,
+        gpu_bytes,
         most if capped else None,
     )
 
@@ -179,12 +177,12 @@ def _tail(results: Results) -> str | None:
     attempts = [one for one in results.history.all_attempts() if (one.session, one.machine) in where]
     if not attempts:
         return None
-    paid, on_cards = session.usd_per_hour > 0, any(one.gpus for one in attempts)
+    paid, on_gpus = session.usd_per_hour > 0, any(one.gpus for one in attempts)
     began, last = min(one.started for one in attempts), max(attempts, key=_end)
-    if on_cards:
-        by_card = {(span.machine, gpu.id): began for span in stayed for gpu in span.gpus if paid}
-        by_card |= {(one.machine, gpu): _end(one) for one in sorted(attempts, key=_end) for gpu in one.gpus}
-        ends = list(by_card.values())
+    if on_gpus:
+        by_gpu = {(span.machine, gpu.id): began for span in stayed for gpu in span.gpus if paid}
+        by_gpu |= {(one.machine, gpu): _end(one) for one in sorted(attempts, key=_end) for gpu in one.gpus}
+        ends = list(by_gpu.values())
     else:
         changes = sorted((t, sign) for one in attempts for t, sign in ((one.started, 1), (_end(one), -1)))
         ends = sorted(map(_end, attempts))[-max(1, *accumulate(sign for _, sign in changes)) :]
@@ -196,19 +194,19 @@ def _tail(results: Results) -> str | None:
         declared = any(run.run.tflop for run in results.runs)
         fixes.append(f"{'correct' if declared else 'set'} sweeper.tflop, so that the long runs start first")
     if session.lease:
-        fixes.append(f"rent less, with sweeper.cloud.{'max_gpus' if on_cards else 'max_usd_per_hour'}")
+        fixes.append(f"rent less, with sweeper.cloud.{'max_gpus' if on_gpus else 'max_usd_per_hour'}")
     elif paid:
         fixes.append("add runs, such as more seeds, to fill that time")
     if not fixes:
         return None
     return (
         f"While the last runs finished, {idle_s / len(ends) / span_s:.0%} of the time of the {len(ends)} "
-        f"{'GPUs' if on_cards else 'places for runs'} was idle. {'; or '.join(fixes).capitalize()}."
+        f"{'GPUs' if on_gpus else 'slots for runs'} was idle. {'; or '.join(fixes).capitalize()}."
     )
 
 
 def _waiting(results: Results) -> str | None:
-    """A machine whose results wait for the laptop goes on billing."""
+    """Return a line if machines went on billing while their results waited for the laptop."""
     over = {session.lease: session.last_seen for session in results.history.sessions.values()}
     waited = [lease for lease in results.leases if lease.waiting and lease.released and lease.id in over]
     spans = [(lease, lease.end(lease.released or 0.0)) for lease in waited]
@@ -222,7 +220,7 @@ def _waiting(results: Results) -> str | None:
 
 
 def _scalings(results: Results) -> Iterator[str]:
-    """Runs that differ only in an axis that is their number of GPUs can be compared."""
+    """Yield a line for each run that scales poorly, where an axis is the number of GPUs."""
     done = [
         run for run in results.runs if run.state is State.DONE and len(run.attempts) == 1 and run.run.gpus
     ]
@@ -238,3 +236,6 @@ def _scalings(results: Results) -> Iterator[str]:
                 paid = results.history.sessions[run.attempts[0].session].usd_per_hour > 0
                 if line := poor_scaling(run.label, run.run.gpus or 1, base.run.gpus or 1, speed_up, paid):
                     yield line
+
+
+CardUse = GpuUse

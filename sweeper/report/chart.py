@@ -1,4 +1,4 @@
-"""The figure and the mean curves as plain data, which matplotlib and the page both draw.
+"""Describes the figure and the mean curves as plain data, which matplotlib and the page both draw.
 
 Every point is one config. An axis that is not on x becomes a colour, a panel or more lines, never a mean.
 """
@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from sweeper.formatting import count
 from sweeper.model import State
 from sweeper.report.leaderboard import Config, summarize
 from sweeper.report.scales import Scale, scale, shades, spans_decades
 from sweeper.report.series import Array, Curves, drawable, mean_curve, thin
-from sweeper.report.values import Key, distinct, is_number, key, plural, shorten, show, show_params
+from sweeper.report.values import Key, distinct, is_number, key, shorten, show, show_params
 from sweeper.report.view import View
 
 MAX_PANELS = 12
@@ -25,7 +26,7 @@ _CURVE_POINTS = 60_000
 
 @dataclass
 class Line:
-    """All the lines of one colour in one panel, with NaN between them."""
+    """Holds all the lines of one colour in one panel, with NaN between them."""
 
     colour: str
     x: list[float] = field(default_factory=list)
@@ -40,7 +41,7 @@ class Line:
         self.configs += [*configs, None]
 
     def banded(self, joined: bool) -> Array:
-        """Which points show their spread as a band. That takes a neighbour; the others get a bar."""
+        """Return which points show their spread as a band. That takes a neighbour, and the others get a bar."""
         known: Array = np.isfinite(np.array([self.x, self.y, self.spread])).all(axis=0) & joined
         return known & (np.roll(known, 1) | np.roll(known, -1))
 
@@ -64,7 +65,7 @@ class Chart:
 
 
 def split(configs: Sequence[Config], axes: Sequence[str]) -> list[list[Config]]:
-    """The configs that agree on these axes, in the axes' own order."""
+    """Group the configs that agree on these axes, in the order of the axes' values."""
     order = {a: {key(v): i for i, v in enumerate(distinct(c.params[a] for c in configs))} for a in axes}
     groups: dict[tuple[int, ...], list[Config]] = {}
     for config in configs:
@@ -77,11 +78,11 @@ def title(config: Config, axes: Sequence[str]) -> str:
 
 
 def other_axes(view: View) -> list[str]:
-    """The axes that vary at one value of x. One that is zipped with x does not."""
+    """Return the axes that vary at one value of x, which leaves out those that are zipped with x."""
     if view.along is None:
         return view.axes
-    count = len(split(view.configs, [view.along]))
-    return [a for a in view.axes if a in view.group_by or len(split(view.configs, [view.along, a])) > count]
+    along = len(split(view.configs, [view.along]))
+    return [a for a in view.axes if a in view.group_by or len(split(view.configs, [view.along, a])) > along]
 
 
 class Colours:
@@ -92,7 +93,7 @@ class Colours:
         zipped = [a for a in others if a not in axes and len(split(configs, [*axes, a])) == len(firsts)]
         self.axes = axes = [*axes, *zipped]
         self._shades = dict(zip(map(self._key, firsts), shades(len(firsts), ordered), strict=True))
-        if len(firsts) > _MAX_LEGEND:  # a few stand for a ramp of numbers; for text, nothing would
+        if len(firsts) > _MAX_LEGEND:  # A few entries can stand for a ramp of numbers, but not for text.
             firsts = [firsts[round(at)] for at in np.linspace(0, len(firsts) - 1, 8)] if ordered else []
         texts = [", ".join(shorten(show(c.params[axis]), 28) for axis in axes) for c in firsts]
         self.legend = list(zip(texts, map(self.of, firsts), strict=True)) if axes else []
@@ -105,7 +106,7 @@ class Colours:
 
 
 def figure(view: View, curves: Curves) -> Chart | None:
-    """The final metric against x. None until some run has finished with a value."""
+    """Return the chart of the final metric against x, or None until some run has finished with a value."""
     if view.x is None:
         return over_steps(view, curves) or _final(view, [""])
     return _final(view, view.scattered or [view.x])
@@ -125,7 +126,7 @@ def _final(view: View, xs: list[str]) -> Chart | None:
             members = _lines(configs, [*colours.axes, *rest])
             for number, group in enumerate(members):
                 group.sort(key=lambda config: (math.isnan(at := place(config)), at))
-                # Side by side, so that the error bars of one category do not cover each other.
+                # Lines are set side by side, so that the error bars of one category do not cover each other.
                 dodge = 0 if x_scale.ordered else (number - (len(members) - 1) / 2) * 0.5 / (len(members) + 1)
                 points = drawable(
                     np.array([(place(c) + dodge, c.mean, c.spread) for c in group], dtype=float)
@@ -141,7 +142,7 @@ def _final(view: View, xs: list[str]) -> Chart | None:
     if any(config.count and config.caveat for config in view.configs):
         notes.append("Hollow points leave out runs that are unfinished, failed or NaN.")
     if missing := sum(not config.count for config in view.configs):
-        notes.append(f"Not drawn: {plural(missing, 'config')} with no finite final value.")
+        notes.append(f"Not drawn: {count(missing, 'config')} with no finite final value.")
     return _chart(view, panels, colours, rest, notes, over_steps=False)
 
 
@@ -165,7 +166,7 @@ def _lines(configs: Sequence[Config], axes: Sequence[str]) -> list[list[Config]]
 
 
 def over_steps(view: View, curves: Curves) -> Chart | None:
-    """The metric against the step, a line per config."""
+    """Return the chart of the metric against the step, with a line for each config."""
     metric = view.ranking.metric
     if metric is None:
         return None
@@ -198,7 +199,7 @@ def over_steps(view: View, curves: Curves) -> Chart | None:
 
 
 def _panel_axes(configs: Sequence[Config], axes: list[str]) -> tuple[list[str], list[str]]:
-    """As many axes as fit get panels; the rest get more lines."""
+    """Split the axes into those that get panels, as many as fit, and those that get more lines."""
     taken: list[str] = []
     for axis in axes:
         if len(split(configs, [*taken, axis])) <= min(MAX_PANELS, len(configs) // 2):

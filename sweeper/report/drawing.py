@@ -1,4 +1,4 @@
-"""Charts and heat maps as PNG and PDF, at the width of a paper's text."""
+"""Draws charts and heat maps as PNG and PDF, at the width of a paper's text."""
 
 import io
 import math
@@ -22,7 +22,7 @@ from sweeper.report.scales import Scale
 from sweeper.report.values import shorten
 
 _DPI = 200
-_MARKERS = "osD^vP"  # so that lines can be told apart in grey
+_MARKERS = "osD^vP"  # They tell lines apart in greyscale.
 _STYLE: dict[str, Any] = {
     "font.size": 9,
     "axes.titlesize": 9,
@@ -37,14 +37,14 @@ _STYLE: dict[str, Any] = {
     "legend.edgecolor": "none",
     "legend.framealpha": 0.9,
     "pdf.fonttype": 42,  # journals refuse Type 3 fonts
-    "text.parse_math": False,  # a $ in a name is a $
+    "text.parse_math": False,  # A $ in a name must not begin a formula.
 }
 
 
 def draw(picture: Chart | HeatMap, footnote: str) -> dict[str, bytes]:
-    """The picture's files, by suffix."""
+    """Return the contents of the picture's files, by suffix."""
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of missing glyphs and tight layouts, which no user can act on
+        warnings.simplefilter("ignore")  # No user can act on warnings of missing glyphs and tight layouts.
         count = len(picture.panels)
         columns = 2 if count == 4 else min(count, 3 if count <= 9 else 4)
         rows = math.ceil(count / columns)
@@ -149,7 +149,7 @@ def _x_axis(ax: Axes, scale: Scale, panels: int) -> None:
 
 
 def _plain_ticks(axis: Axis, scale: Scale) -> None:
-    """Log ticks as ordinary numbers: matplotlib's own are TeX."""
+    """Label a log axis with ordinary numbers, as matplotlib's own labels are TeX."""
     if scale.log:
         low, high = axis.get_data_interval()
         narrow = low > 0 and high < 50 * low

@@ -1,4 +1,4 @@
-"""What each attempt ran on: code, packages, card and driver. Any of it may be missing from the folder."""
+"""Reads what each attempt ran on: code, packages, GPU and driver. Any of it may be missing from the folder."""
 
 import json
 from collections import Counter
@@ -21,7 +21,7 @@ class Environments:
         return len(self.runs_by_code) > 1
 
     def changed_files(self) -> list[str]:
-        """The files that differ between the versions of the code."""
+        """Return the files that differ between the versions of the code."""
         versions = [files for digest in self.runs_by_code if (files := self.code[digest].get("files"))]
         paths = {path for files in versions for path in files}
         return sorted(path for path in paths if len({files.get(path) for files in versions}) > 1)

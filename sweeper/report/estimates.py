@@ -1,13 +1,13 @@
-"""Each estimate that a session was started on, beside what came of it."""
+"""Compares the estimate that a session was started on with its actual time and cost."""
 
 import time
 from dataclasses import dataclass
 
+from sweeper.formatting import decimal_duration, dollars
 from sweeper.model import State
-from sweeper.report.values import show_span, show_usd
 from sweeper.store.results import Results
 
-_BASES = {"spec": "rough, from tflop", "scaled": "scaled from another card"}
+_BASES = {"spec": "rough, from tflop", "scaled": "scaled from another GPU"}
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Comparison:
 
 
 def comparisons(results: Results) -> list[Comparison]:
-    """Oldest first. An estimate is for all that was left, so only a session that did it all is scored."""
+    """Return the comparisons, oldest first. Only a session that did all that was left gets a percentage."""
     found, leases = [], {lease.id: lease for lease in results.leases}
     # A start has several sessions if its controller started over. The last stands for them all.
     start_of = {name: one.continues or name for name, one in results.history.sessions.items()}
@@ -46,4 +46,4 @@ def comparisons(results: Results) -> list[Comparison]:
 
 
 def _amount(usd: float, seconds: float) -> str:
-    return f"{show_usd(usd)} in {show_span(seconds)}" if usd else show_span(seconds)
+    return f"{dollars(usd)} in {decimal_duration(seconds)}" if usd else decimal_duration(seconds)

@@ -1,4 +1,4 @@
-"""The metric over axis × step: a column per config, and a panel per value of the other axes."""
+"""Describes the metric over axis × step, with a column per config and a panel per value of the other axes."""
 
 from dataclasses import dataclass
 
@@ -80,14 +80,14 @@ def heat_map(view: View, curves: Curves) -> HeatMap | None:
 
 
 def _edges(firsts: Array, lasts: Array, log: bool) -> Array:
-    """Halfway between rows, so that a run which logs rarely is drawn where it logged."""
+    """Return edges halfway between the rows, so that a run which logs rarely is drawn where it logged."""
     between = np.sqrt(lasts[:-1] * firsts[1:]) if log else (lasts[:-1] + firsts[1:]) / 2
     bottom = firsts[0] * lasts[0] / between[0] if log else firsts[0] + lasts[0] - between[0]
     return np.concatenate([[bottom], between, [lasts[-1] + firsts[-1] - between[-1]]])
 
 
 def _limits(panels: list[Array], minimize: bool) -> tuple[float, float]:
-    """Set by where the runs end up: the untrained first steps would use up most of the colours."""
+    """Return the colour range, set by where the runs end. Untrained first steps would use up most colours."""
     sign = 1 if minimize else -1
     columns = [found for column in sign * np.hstack(panels).T if len(found := column[np.isfinite(column)])]
     values = np.concatenate(columns)
@@ -99,7 +99,7 @@ def _limits(panels: list[Array], minimize: bool) -> tuple[float, float]:
 
 
 def _column(curve: MeanCurve, starts: Array, minimize: bool) -> Array:
-    """The worst value in each row, so that no spike is lost. A row with no step repeats the one before."""
+    """Return the worst value in each row, so that no spike is lost. A row with no step repeats the last."""
     column = np.full(len(starts), np.nan)
     if len(curve.steps):
         rows, firsts = np.unique(np.searchsorted(starts, curve.steps, "right") - 1, return_index=True)

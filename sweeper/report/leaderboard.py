@@ -1,4 +1,4 @@
-"""Which config won. A config is the runs that differ only in the repeat axis."""
+"""Ranks a sweep's configs. A config is the runs that differ only in the repeat axis."""
 
 import math
 import re
@@ -35,7 +35,7 @@ class Config:
 
     @property
     def summary(self) -> str:
-        """`0.1893 ± 0.0061`: where it fits, both to the same decimal place."""
+        """Return `0.1893 ± 0.0061`, with both figures to the same decimal place where that fits."""
         if self.mean is None or self.spread is None:
             return show_number(self.mean)
         if 1e-5 < self.spread < 100 and abs(self.mean) < 1e6:
@@ -74,13 +74,13 @@ def ranked(results: Results, metric: str | None = None) -> Ranking:
 
 
 def metric_names(results: Results) -> list[str]:
-    """The metrics whose latest value is a number in some run."""
+    """Return the metrics whose latest value is a number in some run."""
     pairs = (pair for run in results.runs for pair in run.metrics.items())
     return list(dict.fromkeys(name for name, value in pairs if measure(value) is not None))
 
 
 def configs(results: Results, metric: str | None, repeat: str | None) -> list[Config]:
-    """The sweep's configs, in the order of the grid."""
+    """Return the sweep's configs, in the order of the grid."""
     axes = [axis for axis in results.axes if axis != repeat]
     groups: dict[tuple[tuple[Key, ...], int], list[RunResult]] = {}
     seen: Counter[object] = Counter()

@@ -1,4 +1,4 @@
-"""The page's tables and lists: configs, runs, cost lines, failures and environments."""
+"""Builds the page's tables and lists: configs, runs, cost lines, failures and environments."""
 
 import math
 import os
@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from sweeper.formatting import dollars
 from sweeper.model import State
 from sweeper.report.environment import Environments
 from sweeper.report.leaderboard import Config, Ranking, final_value, metric_names, summarize
-from sweeper.report.values import is_number, shorten, show, show_number, show_params, show_usd
+from sweeper.report.values import is_number, shorten, show, show_number, show_params
 from sweeper.store.cost import PICO, TITLES, Cost
 from sweeper.store.results import Results
 
@@ -90,7 +91,7 @@ def _number(value: float | None) -> Cell:
 
 
 def _mean(config: Config, ranked: Config) -> Cell:
-    """Each metric answers for its own NaNs: the row's note is about the ranked one."""
+    """Return a metric's cell. It shows its own count if the row's note, about the ranked metric, is not true of it."""
     own = config.count and (config.not_finite or config.caveat != ranked.caveat)
     text = config.summary if config.spread else show_number(config.mean)
     text += f" (of {config.count})" if own else ""
@@ -103,11 +104,11 @@ def _coverage(config: Config) -> str:
 
 
 def _usd(results: Results, usd: float) -> list[Cell]:
-    return [Cell(show_usd(usd), usd)] if results.cost.bill else []
+    return [Cell(dollars(usd), usd)] if results.cost.bill else []
 
 
 def cost_lines(cost: Cost) -> list[tuple[str, str, float]]:
-    """Name, dollars and share of each line, then of the bill. The dollars add up as they are shown."""
+    """Return the name, dollars and share of each line, then of the bill. The dollars add up as shown."""
     digits = 2 if cost.usd >= 0.1 else 4
     unit = PICO // 10**digits
     bill = round(round(cost.usd, digits) * 10**digits)
@@ -128,7 +129,7 @@ class Failure:
 
 
 def failures(results: Results) -> tuple[list[Failure], int]:
-    """The first failures, with each different message among them if it fits, and how many there are."""
+    """Return the failures to show, with as many different messages as fit, and how many there are in all."""
     failed = [run for run in results.runs if run.state is State.FAILED]
     seen: Counter[str] = Counter()
     repeats = {}
@@ -159,7 +160,7 @@ def _last_lines(path: Path) -> str:
 
 
 def environment_listing(environments: Environments) -> Listing:
-    """A row for each different environment."""
+    """Return a table with a row for each different environment."""
     fields = ("host", "card", "driver", "platform", "python", "sweeper", "code", "packages")
     known = [field for field in fields if any(attempt.get(field) for attempt in environments.attempts)]
     counts = Counter(

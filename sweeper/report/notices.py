@@ -1,16 +1,16 @@
-"""What a reader must know before trusting the numbers."""
+"""Says what a reader must know before trusting the numbers."""
 
 from collections import Counter
 
+from sweeper.formatting import count
 from sweeper.model import State
 from sweeper.report.environment import Environments
 from sweeper.report.leaderboard import Ranking, metric_names
-from sweeper.report.values import plural
 from sweeper.store.results import Results
 
 
 def tally(results: Results) -> str:
-    """`110 done, 7 failed`."""
+    """Return the number of runs in each state, as in `110 done, 7 failed`."""
     counts = Counter(run.state for run in results.runs)
     order = (State.DONE, State.PRUNED, State.FAILED, State.RUNNING, State.WAITING)
     return ", ".join(f"{counts[state]:,} {state}" for state in order if counts[state]) or "no runs yet"
@@ -39,12 +39,12 @@ def notices(results: Results, ranking: Ranking, environments: Environments) -> l
             f"to one of: {', '.join(logged[:30])}."
         )
     if departed := sum(not run.in_grid for run in results.runs):
-        found.append(f"Included: {plural(departed, 'run')} no longer in the grid.")
+        found.append(f"Included: {count(departed, 'run')} no longer in the grid.")
     return found
 
 
 def footnote(results: Results, environments: Environments) -> str:
-    """The same in a few words, for figures, which travel without the page."""
+    """Return the notices in a few words, for figures, which are shared without the page."""
     notes = {
         "Rehearsal.": results.grid.get("rehearsal"),
         f"Unfinished sweep: {tally(results)}.": results.state != "finished",

@@ -1,4 +1,4 @@
-"""index.html: one file, with plotly.js and the data inside it. The layout is assets/page.html."""
+"""Renders index.html from assets/page.html, as one file with plotly.js and the data inside it."""
 
 import base64
 import gzip
@@ -8,16 +8,16 @@ from importlib import resources
 
 import jinja2
 
+from sweeper.formatting import count
 from sweeper.report import advice, listings, plots
 from sweeper.report.chart import Chart
 from sweeper.report.environment import Environments
 from sweeper.report.estimates import comparisons
-from sweeper.report.explorer import explorer
 from sweeper.report.heatmap import HeatMap
 from sweeper.report.notices import notices, tally
 from sweeper.report.series import Curves
 from sweeper.report.timeline import timeline
-from sweeper.report.values import plural, shorten, show, show_number
+from sweeper.report.values import shorten, show, show_number
 from sweeper.report.view import View
 from sweeper.store.results import Results
 
@@ -31,7 +31,7 @@ def render(
     environments: Environments,
     files: list[str],
 ) -> bytes:
-    usage, explored = timeline(results), explorer(results, view, curves)
+    usage, explored = timeline(results), plots.explorer(results, view, curves)
     data = {
         "plots": {
             "figure": plots.chart_plots(figure) if figure else [],
@@ -48,7 +48,7 @@ def render(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {"plural": plural, "shorten": shorten, "show": show, "number": show_number}
+    templates.filters |= {"plural": count, "shorten": shorten, "show": show, "number": show_number}
     page = templates.get_template("page.html").render(
         results=results,
         tally=tally(results),

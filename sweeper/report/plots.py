@@ -1,4 +1,4 @@
-"""Charts, heat maps and the timeline as plotly.js figures. Each panel is its own, so that the page can wrap."""
+"""Builds the page's plotly.js figures. Each panel is a figure of its own, so that the page can wrap them."""
 
 import html
 import math
@@ -10,18 +10,23 @@ import numpy as np
 from sweeper.report.chart import Chart, Line, Panel
 from sweeper.report.heatmap import HeatMap
 from sweeper.report.scales import Scale, shades
-from sweeper.report.series import Array
+from sweeper.report.series import Array, Curves, thin
 from sweeper.report.timeline import Timeline
-from sweeper.report.values import shorten, show, show_number
+from sweeper.report.values import distinct, is_number, key, shorten, show, show_number, show_params
+from sweeper.report.view import View
+from sweeper.store.results import Results
 
 Plot = dict[str, Any]
 
 _OUTCOME_COLOURS = {"done": "#0072b2", "running": "#56b4e9", "pruned": "#999999", "failed": "#c1272d"}
 _INTERRUPTED = "#e69f00"
+_MAX_RUNS = 1000
+_MAX_METRICS = 12
+_POINTS = 400_000  # at most 4 MB once compressed. The ranked metric gets half
 
 
 def text(value: str) -> str:
-    """plotly.js reads tags, links among them, in every string that it shows."""
+    """Escape a string for plotly.js, which reads tags and links in every string that it shows."""
     return html.escape(shorten(value, 160), quote=False)
 
 
@@ -87,7 +92,7 @@ def _traces(chart: Chart, panel: Panel, line: Line) -> list[Plot]:
 
 
 def _band(line: Line, log: bool) -> Plot:
-    """A closed shape for each unbroken stretch."""
+    """Return the band of a line's spread, as a closed shape for each unbroken stretch."""
     x, y, spread = np.array(line.x), np.array(line.y), np.array(line.spread)
     low = np.where(log & (y <= spread), y, y - spread)
     banded = np.flatnonzero(line.banded(True))
@@ -171,7 +176,7 @@ def timeline_plot(timeline: Timeline) -> Plot:
         "xaxis": {"title": {"text": f"{unit} of running"}},
         "yaxis": {
             "tickvals": [lane + 0.5 for lane in range(len(lanes))],
-            "ticktext": [f"{text(shorten(name, 18))}<br>{text(shorten(card, 24))}" for name, card in lanes],
+            "ticktext": [f"{text(shorten(name, 18))}<br>{text(shorten(kind, 24))}" for name, kind in lanes],
             "range": [len(lanes), 0],
             "showgrid": False,
             "fixedrange": True,
@@ -179,3 +184,44 @@ def timeline_plot(timeline: Timeline) -> Plot:
         "shapes": [dotted | {"x0": at / seconds, "x1": at / seconds} for at in timeline.restarts],
     }
     return {"data": traces, "layout": layout}
+
+
+def explorer(results: Results, view: View, curves: Curves) -> dict[str, Any] | None:
+    """Return every run's curves for the zoomable plot, thinned so that the page stays small."""
+    logged = [run for config in view.ranking.configs for run in config.runs if len(curves[run.id].steps) > 1]
+    runs = logged[:_MAX_RUNS]
+    names = dict.fromkeys(name for run in runs for name in curves[run.id].columns)
+    numeric = [name for name in names if any(len(curves[run.id].numbers(name)[0]) > 1 for run in runs)]
+    metrics = sorted(numeric, key=lambda name: name != view.ranking.metric)[:_MAX_METRICS]
+    if not metrics:
+        return None
+    shares = [1 / 2, *(1 / 2 / (len(metrics) - 1) for _ in metrics[1:])]
+    records: list[dict[str, Any]] = []
+    for run in runs:
+        series = []
+        for metric, share in zip(metrics, shares, strict=True):
+            steps, values = curves[run.id].numbers(metric)
+            kept = thin(values, int(_POINTS * share / len(runs)))
+            series.append([steps[kept].tolist(), numbers(values[kept].tolist())])
+        label = shorten(show_params(run.run.params), 160) or run.id
+        records.append({"id": run.id, "state": run.state.value, "label": label, "series": series, "at": []})
+    axes = []
+    for axis in results.axes:
+        values_of_axis = distinct(run.run.params.get(axis) for run in results.runs)
+        index = {key(value): number for number, value in enumerate(values_of_axis)}
+        places = [index[key(run.run.params.get(axis))] for run in runs]
+        used = {place: number for number, place in enumerate(sorted(set(places)))}
+        for record, place in zip(records, places, strict=True):
+            record["at"].append(used[place])
+        texts = [shorten(show(values_of_axis[place]), 80) for place in used]
+        axes.append(
+            {"name": axis, "values": texts, "colours": shades(len(used), all(map(is_number, values_of_axis)))}
+        )
+    notes = ["Drag to zoom in, double-click to zoom out. Long curves are thinned to their highs and lows."]
+    if len(logged) > len(runs):
+        notes.append(f"The page holds the best {len(runs):,} of {len(logged):,} runs.")
+    if len(numeric) > len(metrics):
+        notes.append(f"It holds {len(metrics)} of {len(numeric):,} metrics; --y picks another.")
+    colour_by = results.axes.index(view.along) if view.along else 0
+    caption = " ".join([*notes, "curves.csv has every step."])
+    return {"metrics": metrics, "axes": axes, "runs": records, "colour_by": colour_by, "caption": caption}

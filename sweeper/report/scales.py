@@ -1,4 +1,4 @@
-"""How values become positions and colours, for the page and the files alike."""
+"""Turns values into positions and colours, for the page and the files alike."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from matplotlib import colormaps, colors
 from sweeper.report.series import Array
 from sweeper.report.values import Key, distinct, is_number, key, shorten, show
 
-# After Okabe and Ito: told apart by colour-blind readers too.
+# Colour-blind readers can tell these colours apart too. They follow the Okabe-Ito palette.
 PALETTE = ("#0072b2", "#e69f00", "#c1272d", "#009e73", "#cc79a7", "#56b4e9", "#5d3a9b", "#555555")
 _SHADES = 64  # lines of one shade are drawn as one, which keeps thousands of them quick
 _MAX_TICKS = 14
@@ -29,7 +29,10 @@ class Scale:
 
 
 def scale(label: str, values: Sequence[Any]) -> Scale:
-    """Linear or log, whichever spreads the values more evenly. Text, and 0 among powers of ten, get slots."""
+    """Return a linear or log scale, whichever spreads the values more evenly.
+
+    Text, and 0 among powers of ten, get evenly spaced slots.
+    """
     found = distinct(values)
     if not all(map(is_number, found)):
         return slotted(label, found)
@@ -66,7 +69,7 @@ def _suits_log(values: Array) -> bool:
 
 
 def spans_decades(values: Array) -> bool:
-    """Whether a linear axis would flatten most of a metric's values."""
+    """Return whether a linear axis would flatten most of a metric's values."""
     finite = values[np.isfinite(values)]
     return bool(len(finite) and finite.min() > 0 and finite.max() > 20 * np.median(finite))
 

@@ -1,4 +1,4 @@
-"""Curves as arrays: read once, averaged over repeats, and thinned for drawing."""
+"""Reads curves into arrays, averages them over repeats, and thins them for drawing."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class Curve:
     columns: dict[str, Array]  # floats, or else objects with None where a step lacks the metric
 
     def numbers(self, metric: str) -> tuple[Array, Array]:
-        """The steps at which the metric was a number, and its values there."""
+        """Return the steps at which the metric was a number, and its values there."""
         column = self.columns.get(metric)
         if column is None:
             return self.steps[:0], np.empty(0)
@@ -55,7 +55,7 @@ class MeanCurve:
 
 
 def mean_curve(runs: Sequence[RunResult], curves: Curves, metric: str) -> MeanCurve:
-    """Over the finished runs. Without any it is the furthest run: a mean would jump where each one ends."""
+    """Average the finished runs. With none, take the furthest run, as a mean would jump where each ends."""
     finished = [run for run in runs if run.state is State.DONE]
     chosen = finished or [max(runs, key=lambda run: len(curves[run.id].steps))]
     logged, values = map(
@@ -69,12 +69,12 @@ def mean_curve(runs: Sequence[RunResult], curves: Curves, metric: str) -> MeanCu
 
 
 def drawable(values: Array) -> Array:
-    """NaN for infinities, and for values so near them that an axis around them would overflow."""
+    """Put NaN for infinities, and for values so large that an axis around them would overflow."""
     return np.where(np.abs(values) < 1e150, values, np.nan)
 
 
 def thin(values: Array, limit: int) -> Array:
-    """The indices of at most `limit` points that keep the ends, and each stretch's extremes and gap."""
+    """Return the indices of at most `limit` points that keep the ends, and each stretch's extremes and gap."""
     if len(values) <= limit:
         return np.arange(len(values))
     gaps = ~np.isfinite(values)

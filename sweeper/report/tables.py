@@ -1,4 +1,4 @@
-"""The table of runs and the table of curves, as DataFrames and as CSV."""
+"""Builds the table of runs and the table of curves, as DataFrames and as CSV."""
 
 import csv
 import io
@@ -20,17 +20,17 @@ _PLAIN = {float, int, bool, type(None)}
 
 
 class Loaded:
-    """A sweep's results, as `sweeper.load` returns them."""
+    """Holds a sweep's results, as `sweeper.load` returns them."""
 
     def __init__(self, results: Results) -> None:
         self._results = results
 
     def runs(self) -> "pd.DataFrame":
-        """A row per run: `run_id`, `state`, the varied keys, final metrics (if it is done) and `cost_usd`."""
+        """Return a row per run: `run_id`, `state`, the varied keys, final metrics (once done) and `cost_usd`."""
         return runs_table(self._results).frame()
 
     def curves(self) -> "pd.DataFrame":
-        """A row per step of every run, done or not: `run_id`, `step`, the varied keys, the metrics."""
+        """Return a row per step of every run, done or not: `run_id`, `step`, the varied keys and the metrics."""
         return curves_table(self._results, read_curves(self._results)).frame()
 
     def __repr__(self) -> str:
@@ -43,7 +43,7 @@ class Table:
     rows: Iterable[Sequence[Any]]
 
     def frame(self) -> "pd.DataFrame":
-        import pandas as pd  # the report does without it
+        import pandas as pd  # It is slow to import, and the report does not need it.
 
         frame = pd.DataFrame(list(self.rows), columns=self.header)
         # A metric that no finished run has yet should still take part in arithmetic.
@@ -98,7 +98,7 @@ def curves_table(results: Results, curves: Curves) -> Table:
 
 
 def _column_names(axes: list[str], metrics: list[str]) -> list[str]:
-    """A name that is taken gets a prefix, and never displaces one that the user spelt that way."""
+    """Return the columns' names. A taken name gets a prefix, but never displaces one that the user spelt so."""
     taken, spelt = dict.fromkeys(_OWN_COLUMNS), {*axes, *metrics}
     for prefix, names in (("config.", axes), ("metric.", metrics)):
         for name in names:

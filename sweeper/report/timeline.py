@@ -1,4 +1,4 @@
-"""What ran on each GPU, or on each machine that has none. The time between sessions is left out."""
+"""Lays out what ran on each GPU, or on each machine that has none. The time between sessions is left out."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -24,14 +24,14 @@ class Bar:
 
 @dataclass(frozen=True)
 class Timeline:
-    lanes: list[tuple[str, str]]  # the device's name, and its card or cores
+    lanes: list[tuple[str, str]]  # the device's name, and its GPU or cores
     bars: list[Bar]
     restarts: list[float]
     caption: str
 
 
 def timeline(results: Results) -> Timeline | None:
-    """The whole folder's attempts, as in the bill."""
+    """Return the timeline of every attempt in the folder, which is also what the bill covers."""
     history = results.history
     attempts = sorted(history.all_attempts(), key=lambda attempt: (attempt.session, attempt.started))
     if not attempts:
@@ -69,7 +69,7 @@ def timeline(results: Results) -> Timeline | None:
 
 
 def _devices(results: Results) -> dict[tuple[str, str, str], tuple[str, str]]:
-    """Lane names by session, machine and GPU. A host keeps its lanes from one session to the next."""
+    """Return lane names by session, machine and GPU. A host keeps its lanes from one session to the next."""
     found = {}
     for session in results.history.sessions.values():
         hosts: dict[str, list[str]] = defaultdict(list)
@@ -85,7 +85,7 @@ def _devices(results: Results) -> dict[tuple[str, str, str], tuple[str, str]]:
 
 
 def _rows(spans: list[tuple[float, float]]) -> list[int]:
-    """For each span, in order of start, the first row that is free."""
+    """Return the first free row for each span. The spans must be in order of their start."""
     ends: list[float] = []
     rows = []
     for start, end in spans:

@@ -1,4 +1,4 @@
-"""What to plot against what: `--x`, `--y` and `--group-by`, checked, with defaults that suit the sweep."""
+"""Checks `--x`, `--y` and `--group-by`, and chooses defaults for them that suit the sweep."""
 
 import difflib
 from collections.abc import Sequence
@@ -50,7 +50,7 @@ def choose(results: Results, x: str | None, y: str | None, group_by: Sequence[st
 
 
 def _sets(results: Results, axis: str, metric: str) -> bool:
-    """Whether the axis alone decides the metric, as a width decides the number of parameters."""
+    """Return whether the axis alone decides the metric, as a width decides the number of parameters."""
     seen: dict[Key, float] = {}
     return all(
         seen.setdefault(key(run.run.params.get(axis)), value) == value
@@ -60,7 +60,7 @@ def _sets(results: Results, axis: str, metric: str) -> bool:
 
 
 def _find(flag: str, name: str, known: list[str], kind: str) -> str:
-    """Labels cut a key to its last part, so that is accepted too."""
+    """Return the full name that the user meant. A key's last part will do, as labels show only that."""
     known = list(dict.fromkeys(known))
     tails = [full for full in known if full.endswith(f".{name}")]
     if name in known or len(tails) == 1:

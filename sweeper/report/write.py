@@ -44,7 +44,7 @@ def write_report(
 
 
 def _put(results: Results, name: str, data: bytes | None) -> None:
-    """With no data, remove what an earlier report left."""
+    """Write one file of the report. With no data, remove what an earlier report left."""
     path = results.folder.report / name
     try:
         if data is None:

@@ -1,0 +1,1 @@
+"""Decides which run starts where, and estimates how long a sweep takes. It uses no clock, Ray or disk."""

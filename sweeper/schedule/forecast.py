@@ -1,4 +1,4 @@
-"""What a run is expected to need on one kind of card: measured, else from its neighbours, else declared."""
+"""Forecasts a run's needs on one GPU model: from its measurements, its neighbours' or its declarations."""
 
 import math
 from dataclasses import dataclass
@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from sweeper.model import GIB, Measurement, Run
 from sweeper.schedule.neighbours import Neighbours
 
-ACHIEVED = 0.5  # the share of a card's peak throughput that training is taken to reach
-HEADROOM = 0.95  # the share of any memory that runs are packed into
-LAUNCH_BOUND = 0.8  # a run that keeps its card less busy than this is waiting for its host
+ACHIEVED = 0.5  # the share of a GPU's peak throughput that training is taken to reach
+LAUNCH_BOUND = 0.8  # a run that keeps its GPU less busy than this is waiting for its host
 _ALIKE = 0.1
-_DOUBT = 1.1
+_GUESS_MARGIN = 1.1
 
 
 @dataclass(frozen=True)
@@ -25,8 +24,8 @@ class Size:
 
 @dataclass(frozen=True)
 class Time:
-    alone_s: float  # with a card to itself
-    busy_s: float  # the card's own time
+    alone_s: float  # with a GPU to itself
+    busy_s: float  # the GPU's own time
 
     @property
     def load(self) -> float:
@@ -37,7 +36,7 @@ class Time:
 
 
 def declared_time(run: Run, tflops: float) -> Time | None:
-    """From `tflop` and `min_seconds` alone, on a card with this peak throughput."""
+    """Return the time that `tflop` and `min_seconds` imply on a GPU with this peak throughput."""
     if run.tflop is None:
         return None
     busy = run.tflop / (tflops * ACHIEVED)
@@ -59,7 +58,7 @@ class Forecast:
             self._times.put(run, (alone * extended, min(busy, alone) * extended))
 
     def size(self, run: Run) -> Size:
-        """A declaration is a floor: a run seen to take more is given more."""
+        """Return the memory and cores to reserve. A run that was seen to take more than it declares gets more."""
         declared = (run.gpu_memory_gib or 0.0) * GIB
         guess = self._sizes.guess(run)
         if guess is None:
@@ -69,7 +68,9 @@ class Forecast:
         alike = guess.distance < _ALIKE
         if declared:
             return Size(max(declared, gpu_bytes if alike else 0), host_bytes, cores, known=True, alike=True)
-        return Size(gpu_bytes, host_bytes, cores, known=True, alike=alike, margin=1.0 if alike else _DOUBT)
+        return Size(
+            gpu_bytes, host_bytes, cores, known=True, alike=alike, margin=1.0 if alike else _GUESS_MARGIN
+        )
 
     def time(self, run: Run) -> Time | None:
         guess = self._times.guess(run)

@@ -1,4 +1,4 @@
-"""Guess figures for a point of the grid from the measured points near it, at a cost that does not grow."""
+"""Guesses the figures of a grid point from the measured points near it, at a cost that does not grow."""
 
 import math
 from bisect import bisect_left, insort
@@ -26,7 +26,7 @@ class Guess:
 
 
 class _Line:
-    """Measured runs by their value on one axis."""
+    """Indexes measured runs by their value on one axis."""
 
     def __init__(self) -> None:
         self.ids: dict[Value, str] = {}
@@ -48,7 +48,7 @@ class _Line:
 
 
 class Neighbours:
-    """An axis's effect is read off the longest line of measured runs that differ on that axis alone."""
+    """Guesses from measured runs. An axis's effect comes from the longest line of runs that differ only on it."""
 
     def __init__(self) -> None:
         self._runs: dict[str, tuple[Run, Point, Figures]] = {}
@@ -111,7 +111,7 @@ class Neighbours:
         return distance, run_id, changes
 
     def _level(self, axis: str, value: Value) -> Figures | None:
-        """The logarithms of the figures at this value, along the axis's longest line."""
+        """Return the logarithms of the figures at this value, along the axis's longest line."""
         if (axis, value) not in self._levels:
             line = self._longest.get(axis)
             self._levels[axis, value] = self._read(line, value) if line and len(line.ids) > 1 else None

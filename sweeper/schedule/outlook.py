@@ -1,30 +1,33 @@
-"""When the sweep could end, and so which runs decide that."""
+"""Works out when the sweep could end, and which runs decide that."""
 
 from collections.abc import Iterable, Sequence
 from heapq import heappop, heappush
 
-from sweeper.schedule.attempt import Attempt
 from sweeper.schedule.forecast import Time
-from sweeper.schedule.places import SharedGpu
+from sweeper.schedule.hosts import SharedGpu
+from sweeper.schedule.running import Attempt
 from sweeper.schedule.waiting import Job, Waiting
 
 WORTH_S = 60.0  # a smaller gain does not pay for a checkpoint and a restart
 _SLACK = 1.1  # forecasts err by this much
 _UNEVEN = 1.02  # work never spreads quite evenly
 _SLOWED = 0.9
-_PLAYED_OUT = 500  # with more runs waiting than this, the last wave hardly counts
+_MOST_SIMULATED = 500  # with more runs waiting than this, the last wave hardly counts
 
 
 class Outlook:
-    """`horizon` is the least time left: the cards' work evenly spread, or the longest run alone."""
+    """Looks ahead from one moment. `horizon` is the least time left, with the GPUs' work evenly spread.
 
-    def __init__(self, waiting: Waiting, running: Iterable[Attempt], cards: int, money_s: float) -> None:
-        self.money_s, self._waiting = money_s, waiting
+    It is never less than the longest run takes alone.
+    """
+
+    def __init__(self, waiting: Waiting, running: Iterable[Attempt], gpus: int, budget_s: float) -> None:
+        self.budget_s, self._waiting = budget_s, waiting
         self._left = {attempt: attempt.left() for attempt in running}
         self.horizon: float | None = None
         self._latest = self._next_ending = 0.0
         self.work = waiting.work()
-        lefts = [(left, attempt.job.cards) for attempt, left in self._left.items() if left]
+        lefts = [(left, attempt.job.gpus) for attempt, left in self._left.items() if left]
         if self.work is None or len(lefts) < len(self._left):
             return
         self.work = Time(
@@ -33,50 +36,50 @@ class Outlook:
         )
         times = [job.time for job in waiting.next_up()[:1]] + [left for left, _ in lefts]
         longest = max((time.alone_s for time in times if time), default=0.0)
-        spread = self.work.busy_s / cards if cards else 0.0
+        spread = self.work.busy_s / gpus if gpus else 0.0
         self.horizon = max(spread, longest)
         self._latest = max(spread * _UNEVEN, longest)
         self._next_ending = min((left.alone_s for left, _ in lefts), default=0.0)
 
-    def load(self, card: SharedGpu) -> float:
-        return sum(left.load if (left := self._left.get(a, a.job.time)) else 1.0 for a in card.attempts)
+    def load(self, gpu: SharedGpu) -> float:
+        return sum(left.load if (left := self._left.get(a, a.job.time)) else 1.0 for a in gpu.attempts)
 
-    def slowdown(self, card: SharedGpu, job: Job) -> float:
-        return max(self.load(card) + (job.time.load if job.time else 1.0), 1.0)
+    def slowdown(self, gpu: SharedGpu, job: Job) -> float:
+        return max(self.load(gpu) + (job.time.load if job.time else 1.0), 1.0)
 
-    def ends_in_time(self, job: Job, card: SharedGpu | None = None) -> bool:
-        return not job.time or job.time.alone_s * (self.slowdown(card, job) if card else 1) <= self.money_s
+    def ends_in_time(self, job: Job, gpu: SharedGpu | None = None) -> bool:
+        return not job.time or job.time.alone_s * (self.slowdown(gpu, job) if gpu else 1) <= self.budget_s
 
-    def stretches(self, card: SharedGpu, job: Job) -> bool:
-        """Would `job` make a run on this card end after the sweep otherwise could, or after the money?"""
+    def stretches(self, gpu: SharedGpu, job: Job) -> bool:
+        """Return whether `job` would make a run on this GPU outlast the rest of the sweep, or the budget."""
         if self.horizon is None or job.time is None:
             return False
-        slowdown = self.slowdown(card, job)
+        slowdown = self.slowdown(gpu, job)
         latest = max(self._latest, self._next_ending + job.time.alone_s)  # the end, if it waits instead
-        for attempt in card.attempts:
+        for attempt in gpu.attempts:
             if left := self._left.get(attempt, attempt.job.time):
                 # It is slowed only for as long as the newcomer is there.
                 seconds = left.alone_s + min(left.alone_s, job.time.alone_s) * (slowdown - 1)
-                if seconds > latest + 1e-6 or left.alone_s <= self.money_s < seconds:
+                if seconds > latest + 1e-6 or left.alone_s <= self.budget_s < seconds:
                     return True
         return False
 
-    def urgent(self, job: Job, cards: Sequence[SharedGpu]) -> bool:
-        """Waiting any longer for a place of its own, the run would be the one that ends the sweep."""
-        if self.horizon is None or job.time is None or job.time.alone_s < WORTH_S or not cards:
+    def urgent(self, job: Job, gpus: Sequence[SharedGpu]) -> bool:
+        """Return whether the run would be the last to end if it waited any longer for a slot."""
+        if self.horizon is None or job.time is None or job.time.alone_s < WORTH_S or not gpus:
             return False
-        return job.time.alone_s * min(self.slowdown(card, job) for card in cards) * _SLACK >= self.horizon
+        return job.time.alone_s * min(self.slowdown(gpu, job) for gpu in gpus) * _SLACK >= self.horizon
 
     def can_wait(self, attempt: Attempt) -> bool:
-        """Paused, it would not be urgent at once."""
+        """Return whether the attempt could be paused without becoming urgent at once."""
         left = self._left.get(attempt)
         return bool(left and self.horizon and left.alone_s / (attempt.pace or 1.0) * _SLACK**2 < self.horizon)
 
-    def in_the_way(self, card: SharedGpu) -> Sequence[Attempt]:
-        """The runs that share a card with one which, at its present speed, will end the sweep late."""
-        if self.horizon is None or len(card.attempts) < 2 or not card.sharing.timed:
+    def in_the_way(self, gpu: SharedGpu) -> Sequence[Attempt]:
+        """Return the runs that slow another on this GPU so much that the sweep will end late."""
+        if self.horizon is None or len(gpu.attempts) < 2 or not gpu.sharing.timed:
             return ()
-        ends = {a: left.alone_s / (a.pace or 1.0) for a in card.attempts if (left := self._left.get(a))}
+        ends = {a: left.alone_s / (a.pace or 1.0) for a in gpu.attempts if (left := self._left.get(a))}
         last = max(ends, key=ends.__getitem__)
         pace = last.pace or 1.0
         others = max(seconds for attempt, seconds in ends.items() if attempt is not last)
@@ -85,15 +88,15 @@ class Outlook:
             return ()
         return [attempt for attempt, seconds in ends.items() if attempt is not last and seconds > WORTH_S]
 
-    def seconds_left(self, places: int) -> float | None:
-        """`places` is how many runs go at once. The last wave takes its whole time, however few are in it."""
+    def seconds_left(self, slots: int) -> float | None:
+        """Estimate the time left with `slots` runs at once. The last wave takes its whole time, however small."""
         if self.horizon is None or self.work is None:
             return None
-        ends = [left.alone_s for one, left in self._left.items() if left for _ in range(one.job.cards)]
-        ends = sorted(ends + [0.0] * (places - len(ends)))
-        for job in self._waiting.first(_PLAYED_OUT):
+        ends = [left.alone_s for one, left in self._left.items() if left for _ in range(one.job.gpus)]
+        ends = sorted(ends + [0.0] * (slots - len(ends)))
+        for job in self._waiting.first(_MOST_SIMULATED):
             if job.time:
-                taken = [heappop(ends) for _ in range(min(job.cards, len(ends)))]
+                taken = [heappop(ends) for _ in range(min(job.gpus, len(ends)))]
                 for _ in taken:
                     heappush(ends, taken[-1] + job.time.alone_s)
-        return max(self.horizon, self.work.alone_s / places, *ends)
+        return max(self.horizon, self.work.alone_s / slots, *ends)

@@ -1,26 +1,23 @@
-"""One round of choosing where runs go."""
+"""Chooses the machine and GPUs for each run that can start now."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 from sweeper.model import GIB
+from sweeper.schedule.capacity import MOST, PerGpu
+from sweeper.schedule.hosts import Host, SharedGpu
 from sweeper.schedule.outlook import Outlook
-from sweeper.schedule.places import Host, SharedGpu
-from sweeper.schedule.sharing import MOST
 from sweeper.schedule.waiting import Job
-
-PerGpu = int | Literal["auto"]
 
 
 @dataclass(frozen=True)
-class Spot:
+class Placement:
     host: Host
-    cards: tuple[SharedGpu, ...]
+    gpus: tuple[SharedGpu, ...]
 
 
-class Placing:
-    """The first run that lacks memory or cards holds a place, which later runs may not take from it."""
+class Placer:
+    """Places runs for one decision. The first that lacks memory or GPUs reserves some against later runs."""
 
     def __init__(self, now: float, hosts: Sequence[Host], per_gpu: PerGpu, outlook: Outlook) -> None:
         self._now, self._hosts, self._per_gpu, self._outlook = now, hosts, per_gpu, outlook
@@ -29,21 +26,21 @@ class Placing:
         self._held: Sequence[SharedGpu] = ()
         self._held_host: Host | None = None
 
-    def find(self, job: Job, only_empty: bool = False) -> Spot | None:
-        hosts = [host for host in self._hosts if len(host.cards) >= (job.run.gpus or 0)]
+    def find(self, job: Job, only_empty: bool = False) -> Placement | None:
+        hosts = [host for host in self._hosts if len(host.gpus) >= (job.run.gpus or 0)]
         admitting = [host for host in hosts if host is not self._held_host and host.admits(job, self._auto)]
-        with_cards = [host for host in admitting if host.cards and job.run.gpus != 0]
-        if job.cards > 1:
-            spot = self._whole_cards(job, with_cards)
+        with_gpus = [host for host in admitting if host.gpus and job.run.gpus != 0]
+        if job.gpus > 1:
+            placement = self._whole_gpus(job, with_gpus)
         else:
-            spot = self._one_card(job, with_cards, only_empty) or self._cores(
-                job, [host for host in admitting if host not in with_cards], only_empty
+            placement = self._one_gpu(job, with_gpus, only_empty) or self._cores(
+                job, [host for host in admitting if host not in with_gpus], only_empty
             )
-        if spot is None and self.blocked is None and hosts and not admitting:
+        if placement is None and self.blocked is None and hosts and not admitting:
             self.blocked, self._held_host = job, min(hosts, key=lambda host: len(host.attempts))
-        return spot
+        return placement
 
-    def _cores(self, job: Job, hosts: list[Host], only_empty: bool) -> Spot | None:
+    def _cores(self, job: Job, hosts: list[Host], only_empty: bool) -> Placement | None:
         def has_room(host: Host) -> bool:
             if only_empty and host.attempts:
                 return False
@@ -52,57 +49,57 @@ class Placing:
             return host.has_core_each(job)
 
         roomy = [host for host in hosts if has_room(host)]
-        return Spot(min(roomy, key=lambda h: len(h.attempts) / h.machine.cores), ()) if roomy else None
+        return Placement(min(roomy, key=lambda h: len(h.attempts) / h.machine.cores), ()) if roomy else None
 
-    def _whole_cards(self, job: Job, hosts: list[Host]) -> Spot | None:
+    def _whole_gpus(self, job: Job, hosts: list[Host]) -> Placement | None:
         choices = []
         for host in hosts:
-            cards = [
-                card
-                for card in host.cards
-                if card not in self._held and (card.attempts or card.has_memory(job, self._auto))
+            gpus = [
+                gpu
+                for gpu in host.gpus
+                if gpu not in self._held and (gpu.attempts or gpu.has_memory(job, self._auto))
             ]
-            if len(cards) >= job.cards:
-                choices.append(sorted(cards, key=SharedGpu.drained_in)[: job.cards])
+            if len(gpus) >= job.gpus:
+                choices.append(sorted(gpus, key=SharedGpu.drained_in)[: job.gpus])
         if not choices:
             return None
-        cards = min(choices, key=lambda cards: cards[-1].drained_in())
-        if not any(card.attempts for card in cards):
-            return Spot(cards[0].host, tuple(card for card in cards[0].host.cards if card in cards))
+        gpus = min(choices, key=lambda gpus: gpus[-1].drained_in())
+        if not any(gpu.attempts for gpu in gpus):
+            return Placement(gpus[0].host, tuple(gpu for gpu in gpus[0].host.gpus if gpu in gpus))
         if self.blocked is None:
-            self.blocked, self._held = job, cards
+            self.blocked, self._held = job, gpus
         return None
 
-    def _one_card(self, job: Job, hosts: list[Host], only_empty: bool) -> Spot | None:
-        cards = [card for host in hosts for card in host.cards if not (only_empty and card.attempts)]
-        urgent = self._auto and self._outlook.urgent(job, cards)
-        cards = [card for card in cards if self._wants(card, job, urgent)]
+    def _one_gpu(self, job: Job, hosts: list[Host], only_empty: bool) -> Placement | None:
+        gpus = [gpu for host in hosts for gpu in host.gpus if not (only_empty and gpu.attempts)]
+        urgent = self._auto and self._outlook.urgent(job, gpus)
+        gpus = [gpu for gpu in gpus if self._wants(gpu, job, urgent)]
         fitting = [
-            card
-            for card in cards
-            if card.has_memory(job, self._auto)
-            and (card not in self._held or (self.blocked and card.may_pass(job, self.blocked)))
+            gpu
+            for gpu in gpus
+            if gpu.has_memory(job, self._auto)
+            and (gpu not in self._held or (self.blocked and gpu.may_pass(job, self.blocked)))
         ]
         if fitting:
-            card = min(fitting, key=self._fullness)
-            return Spot(card.host, (card,))
-        if self.blocked is None and (busy := [card for card in cards if card.attempts]):
+            gpu = min(fitting, key=self._fullness)
+            return Placement(gpu.host, (gpu,))
+        if self.blocked is None and (busy := [gpu for gpu in gpus if gpu.attempts]):
             self.blocked, self._held = job, [min(busy, key=SharedGpu.drained_in)]
         return None
 
-    def _fullness(self, card: SharedGpu) -> tuple[float, int, int]:
+    def _fullness(self, gpu: SharedGpu) -> tuple[float, int, int]:
         return (
-            self._outlook.load(card) if self._auto else 0,
-            len(card.attempts),
-            int(card.foreign_bytes // GIB),
+            self._outlook.load(gpu) if self._auto else 0,
+            len(gpu.attempts),
+            int(gpu.foreign_bytes // GIB),
         )
 
-    def _wants(self, card: SharedGpu, job: Job, urgent: bool) -> bool:
-        """Memory aside, should this card take the run?"""
-        attempts, outlook = card.attempts, self._outlook
+    def _wants(self, gpu: SharedGpu, job: Job, urgent: bool) -> bool:
+        """Return whether this GPU should take the run, if its memory allows."""
+        attempts, outlook = gpu.attempts, self._outlook
         if not attempts:
             return True
-        if attempts[0].job.cards > 1:
+        if attempts[0].job.gpus > 1:
             return False
         if isinstance(self._per_gpu, int):
             return len(attempts) < self._per_gpu
@@ -110,10 +107,10 @@ class Placing:
             return False
         return (
             (
-                len(attempts) < card.sharing.limit
-                or (urgent and card.sharing.full and not card.sharing.making_way)
+                len(attempts) < gpu.sharing.limit
+                or (urgent and gpu.sharing.full and not gpu.sharing.making_way)
             )
-            and outlook.ends_in_time(job, card)
-            and not outlook.stretches(card, job)
-            and card.host.has_cores(self._now, job, card)
+            and outlook.ends_in_time(job, gpu)
+            and not outlook.stretches(gpu, job)
+            and gpu.host.has_cores(self._now, job, gpu)
         )

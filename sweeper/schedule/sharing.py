@@ -1,17 +1,17 @@
-"""How many runs one card should hold: more, for as long as the total throughput rises."""
+"""Finds how many runs one GPU should hold, by adding runs for as long as the total throughput rises."""
 
 import math
 from dataclasses import dataclass
 
-from sweeper.schedule.attempt import Attempt
+from sweeper.schedule.capacity import MOST as MOST
+from sweeper.schedule.running import Attempt
 
-MOST = 32
-BLIND = 4  # when neither speeds nor the card's use can be had
+MOST_UNMEASURED = 4  # the most runs on a GPU when neither their speeds nor its use can be read
 SATURATED = 0.95
 _IDLE = 0.03
 _STALE_S = 1.0  # how old a reading may be
 _USE_WINDOW_S = 1.0
-_PATIENCE_S = 5.0  # how long to wait for speeds, before going by the card's use alone
+_PATIENCE_S = 5.0  # how long to wait for speeds, before going by the GPU's use alone
 _BRIEF_S = 30.0  # runs shorter than this come and go too fast to be judged one by one
 _LONGEST_START_UP_S = 60.0
 _USUAL_START_UP_S = 10.0
@@ -33,20 +33,20 @@ class _Trial:
 
 @dataclass
 class Probes:
-    """A card that reads as fully busy may still have room. The sweep tries a few times, and more if it pays."""
+    """Counts the tries left at adding a run to a GPU that reads as full. A try that pays earns more."""
 
     left: int = 2
 
 
 class Sharing:
-    """A low reading of the card's use lets the limit double at once; the runs' own speeds have the last word."""
+    """Sets one GPU's limit. A low reading of its use doubles it at once, and the runs' speeds then confirm it."""
 
     def __init__(self, probes: Probes) -> None:
         self._probes = probes
         self.attempts: list[Attempt] = []
         self.limit = 1
         self.making_way = False  # a run was paused for another's sake, and none has ended since
-        self.use: float | None = None  # the mean in the present company
+        self.use: float | None = None  # the mean since its runs last changed
         self._reading: float | None = None
         self._read_at = self._calm_at = -math.inf
         self._busy_s = self._watched_s = 0.0
@@ -54,7 +54,7 @@ class Sharing:
         self._brief_until, self._brief_s = -math.inf, 0.0
         self._trial: _Trial | None = None
         self._weighed = False
-        # A failed trial caps the limit, until enough runs have been replaced or the card's use has dropped.
+        # A failed trial caps the limit, until enough runs have been replaced or the GPU's use has dropped.
         self._ceiling, self._ceiling_use, self._ceiling_endings, self._failures = MOST, 0.0, 0, 0
 
     @property
@@ -71,12 +71,12 @@ class Sharing:
 
     @property
     def full(self) -> bool:
-        """As far as the driver tells."""
+        """Return whether the driver reports the GPU as fully busy, or reports nothing."""
         use = self._reading if self.use is None else self.use
         return use is None or use >= SATURATED
 
     def warming(self, now: float) -> bool:
-        """It may be about to ask for more runs."""
+        """Return whether the limit may be about to rise."""
         return self.limit < self._ceiling and now - self._calm_at < _PATIENCE_S + 2 * _STALE_S
 
     def join(self, now: float, attempt: Attempt) -> None:
@@ -97,7 +97,7 @@ class Sharing:
             if lasted < _BRIEF_S:
                 self._brief_until, self._brief_s = now + 2 * lasted + _STALE_S, lasted
             elif (self._reading or 0.0) >= SATURATED and self.load >= SATURATED:
-                # The rest may fill the card by themselves. If they don't, the limit is back in seconds.
+                # The rest may fill the GPU by themselves. If they don't, the limit is back in seconds.
                 self.limit = max(min(self.limit, len(self.attempts)), 1)
         self._changed(now)
 
@@ -110,7 +110,7 @@ class Sharing:
     def _changed(self, now: float) -> None:
         self._weighed = False
         for attempt in self.attempts:
-            attempt.company_changed()
+            attempt.sharing_changed()
         if now >= self._brief_until:
             self._watch_afresh(now)
 
@@ -133,8 +133,8 @@ class Sharing:
             attempt.busy_s += min(passed, age) * (use or 0.0) / len(self.attempts)
             start_up_s = self._start_up_s or (_USUAL_START_UP_S if use is None else _LONGEST_START_UP_S)
             attempt.working = attempt.working or age >= start_up_s
-        # A run that is loading its data keeps a core busy, and does not show in the card's use yet.
-        if now >= self._brief_until and not all(each.working or each.asleep for each in self.attempts):
+        # A run that is loading its data keeps a core busy, and does not show in the GPU's use yet.
+        if now >= self._brief_until and not all(each.working or each.cpu_idle for each in self.attempts):
             self._watch_afresh(now)
         elif use is not None and self.attempts and now - self._calm_at > _STALE_S:
             passed = min(passed, now - self._calm_at - _STALE_S)
@@ -144,7 +144,7 @@ class Sharing:
                 self.use = self._busy_s / self._watched_s
 
     def review(self, now: float) -> list[Attempt]:
-        """Move the limit. Returns newcomers that added nothing, which would be better off waiting."""
+        """Move the limit, and return the new runs that added no throughput and had better wait."""
         if not self.attempts or any(attempt.pausing for attempt in self.attempts):
             return []
         if self._reading is not None and self.use is None:
@@ -163,24 +163,24 @@ class Sharing:
                     return [attempt for attempt in self.attempts if attempt not in trial.paces]
         if self.use is not None and self.use < self._ceiling_use - 0.1:
             self._ceiling, self._ceiling_use = MOST, 0.0
-        if len(self.attempts) >= self.limit and self.attempts[0].job.cards == 1:
+        if len(self.attempts) >= self.limit and self.attempts[0].job.gpus == 1:
             self._raise(now)
         return []
 
     def _raise(self, now: float) -> None:
         count, use = len(self.attempts), self.use
-        context = now < self._brief_until
-        if not self.timed and now - self._calm_at < (_STALE_S + self._brief_s if context else _PATIENCE_S):
+        brief_runs = now < self._brief_until
+        if not self.timed and now - self._calm_at < (_STALE_S + self._brief_s if brief_runs else _PATIENCE_S):
             return
         stepping = any(attempt.usage.step is not None for attempt in self.attempts)
         if use is not None and use < SATURATED:
             wanted = min(math.ceil(count / max(use, _IDLE)), 2 * count)
-            if use <= _IDLE and not (context or self.steady):
-                wanted = min(wanted, BLIND)  # they may all be loading their data still
+            if use <= _IDLE and not (brief_runs or self.steady):
+                wanted = min(wanted, MOST_UNMEASURED)  # they may all be loading their data still
         elif self.timed and (use is None or self._probes.left > 0):
             wanted = count + 1
-        elif use is None and (context or not stepping):
-            wanted = min(2 * count, BLIND)
+        elif use is None and (brief_runs or not stepping):
+            wanted = min(2 * count, MOST_UNMEASURED)
         else:
             return
         if min(wanted, self._ceiling) > count:
@@ -191,7 +191,7 @@ class Sharing:
             self._watch_afresh(now)
 
     def _rose(self, trial: _Trial) -> bool:
-        """A newcomer's own speed alone is not known: it is taken to be slowed as much as the worst hit."""
+        """Return whether the trial raised the throughput. New runs count as slowed like the worst hit old one."""
         paces = [attempt.pace or 1.0 for attempt in trial.paces]
         added = min(paces) * (len(self.attempts) - len(paces))
         return sum(paces) + added - sum(trial.paces.values()) > added * (

@@ -1,4 +1,4 @@
-"""The waiting runs, longest first."""
+"""Keeps the waiting runs in order, longest first."""
 
 import math
 from bisect import bisect_left, insort
@@ -18,7 +18,7 @@ Key = tuple[int, float, int]
 
 @dataclass
 class Job:
-    """A run that is waiting or running, and what is expected of it."""
+    """Holds a waiting or running run, and what is expected of it."""
 
     run: Run
     order: int
@@ -27,10 +27,10 @@ class Job:
     time: Time | None = None  # of what is left; only ever from measurements
     key: Key = (0, 0.0, 0)
     pauses: int = 0
-    crowdings: int = 0
-    # What running out of memory has taught: the most runs its card and its machine may hold, and its least need.
-    card_company: float = math.inf
-    machine_company: float = math.inf
+    gpu_shortages: int = 0
+    # What running out of memory has taught: the most runs its GPU and its machine may hold, and its least need.
+    most_on_gpu: float = math.inf
+    most_on_machine: float = math.inf
     least_gpu_bytes: float = 0.0
 
     @property
@@ -38,12 +38,12 @@ class Job:
         return max(self.size.gpu_bytes * self.size.margin, self.least_gpu_bytes)
 
     @property
-    def cards(self) -> int:
+    def gpus(self) -> int:
         return self.run.gpus or 1
 
 
 class Waiting:
-    """New measurements reach the order a few runs at a time, so that no decision walks the whole queue."""
+    """Queues jobs. New measurements reorder a few at a time, so that no decision walks the whole queue."""
 
     def __init__(self, forecast: Forecast) -> None:
         self._forecast = forecast
@@ -68,8 +68,8 @@ class Waiting:
         job.time = time and time.times(left)
         expected = time or declared_time(job.run, _GUESSED_TFLOPS)
         seconds = expected.alone_s if expected else job.run.min_seconds or 0.0
-        # Runs that need several cards go first: later, small runs would have to drain to let them in.
-        job.key = -job.cards, _rank(seconds * left, measured=time is not None), job.order
+        # Runs that need several GPUs go first: later, small runs would have to drain to let them in.
+        job.key = -job.gpus, _rank(seconds * left, measured=time is not None), job.order
         insort(self._keys, job.key)
         self._jobs[job.order] = job
         self._count(job, 1)
@@ -82,11 +82,11 @@ class Waiting:
     def _count(self, job: Job, sign: int) -> None:
         if job.time:
             self._timed += sign
-            self._alone_s += sign * job.time.alone_s * job.cards
-            self._busy_s += sign * (job.time.busy_s if job.cards == 1 else job.time.alone_s * job.cards)
+            self._alone_s += sign * job.time.alone_s * job.gpus
+            self._busy_s += sign * (job.time.busy_s if job.gpus == 1 else job.time.alone_s * job.gpus)
 
     def work(self) -> Time | None:
-        """Of all waiting runs together. Those not forecast yet count as average ones."""
+        """Return the time of all waiting runs together. Those not forecast yet count as average ones."""
         if not self._timed:
             return None if self._keys else Time(0.0, 0.0)
         return Time(self._alone_s, self._busy_s).times(len(self) / self._timed)
@@ -109,7 +109,7 @@ class Waiting:
                 self.put(job)
 
     def next_up(self, within_s: float = math.inf) -> list[Job]:
-        """The first runs, the first that may end in time, and the shortest, which fits where others don't."""
+        """Return the candidates: the first runs, the first that may end in time, and the shortest."""
         keys = self._keys[:_WINDOW]
         if within_s < math.inf:
             at = max(bisect_left(self._keys, (-1, _rank(within_s, measured=True), 0)), _WINDOW)
@@ -119,12 +119,12 @@ class Waiting:
         return [self._jobs[key[2]] for key in keys]
 
     def renew(self, job: Job) -> None:
-        """In a long queue the first run's turn may be far off, and its size must not be out of date."""
+        """Forecast the job's size again now. In a long queue its turn in `refresh` may be far off."""
         job.size = self._forecast.size(job.run)
 
 
 def _rank(seconds: float, measured: bool) -> float:
-    """Measured lengths within a tenth of each other are ties, so that noise does not shuffle the grid."""
+    """Return a length's sort key. Measured lengths within a tenth tie, so that noise does not shuffle them."""
     if not measured:
         return -seconds
     return -math.exp(round(math.log(seconds) * 10) / 10) if seconds > _BRIEF_S else 0.0

@@ -1,4 +1,4 @@
-"""Which W&B server, key, project and ids a sweep uses. Works without importing the client."""
+"""Works out which W&B server, key, project and ids a sweep uses, without importing the client."""
 
 import configparser
 import netrc
@@ -35,36 +35,36 @@ def base_url() -> str:
 
 
 def api_key() -> str | None:
-    """The key from WANDB_API_KEY, or the one that `wandb login` saved for this server."""
+    """Return the key from WANDB_API_KEY, or the one that `wandb login` saved for this server."""
     if key := os.environ.get("WANDB_API_KEY", "").strip():
         return key
     with suppress(OSError, ValueError, netrc.NetrcParseError):
         hosts = netrc.netrc(os.path.expanduser(os.environ.get("NETRC") or "~/.netrc")).hosts
-        # Not `authenticators`: its `default` entry is some other service's password.
+        # `authenticators` would fall back on the `default` entry, which is some other service's password.
         if entry := hosts.get(urlsplit(base_url()).netloc):
             return entry[2] or None
     return None
 
 
 def without_key(text: str) -> str:
-    """An error may quote the request that caused it."""
+    """Remove the key from a text, since an error may quote the request that caused it."""
     key = api_key()
     return text.replace(key, "<key>") if key else text
 
 
 def log_error(error: BaseException) -> None:
-    """For the follower, whose standard error is a file in the sweep folder."""
+    """Print a traceback without the key. The follower's standard error is a file in the sweep folder."""
     print(without_key("".join(traceback.format_exception(error))), end="", file=sys.stderr, flush=True)
 
 
 def wanted_mode(settings: Mapping[str, Any]) -> str:
-    """The config's mode. Where that is `auto`, WANDB_MODE may still keep the sweep off the network."""
+    """Return the config's mode. Where that is `auto`, WANDB_MODE may still keep the sweep off the network."""
     asked = os.environ.get("WANDB_MODE", "").replace("dryrun", "offline")
     return asked if settings["mode"] == "auto" and asked in ("offline", "disabled") else str(settings["mode"])
 
 
 def client_environment(scratch: Path) -> dict[str, str]:
-    """For a process that runs the client: no prompt, no telemetry, and its own files under `scratch`."""
+    """Return the environment for running the client: no prompt, no telemetry, and its files under `scratch`."""
     env = {name: value for name, value in os.environ.items() if not _ABOUT_ONE_RUN.fullmatch(name)}
     env.setdefault("WANDB_ERROR_REPORTING", "false")
     return env | {
@@ -81,7 +81,7 @@ def client_environment(scratch: Path) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Place:
-    """Where a sweep's runs go."""
+    """Says which entity, project and group a sweep's runs go to."""
 
     entity: str | None  # None: the key's default
     project: str
@@ -103,7 +103,7 @@ class Place:
 
 
 def shortened(name: str) -> str:
-    """Within W&B's limit, and still distinct."""
+    """Shorten a name to W&B's limit, and keep it distinct from others."""
     if len(name) <= NAME_LIMIT:
         return name
     return f"{name[: NAME_LIMIT - 9]}~{zlib.crc32(name.encode(errors='replace')):08x}"
@@ -114,7 +114,7 @@ def run_name(run: Run) -> str:
 
 
 def run_environment(folder: Folder, sweep: Sweep, run: Run) -> dict[str, str]:
-    """What an attempt's own `wandb.init` is told. Its client stays off the network: see trial/wandb_run.py."""
+    """Return the variables for an attempt's own `wandb.init`, whose client stays off the network."""
     place = Place.of(folder, sweep.name, vars(sweep.settings.wandb))
     return {
         "WANDB_MODE": "offline",

@@ -1,4 +1,4 @@
-"""Does one call of artifacts.py: a JSON request on its input, a JSON reply on its output."""
+"""Carries out one call of artifacts.py. It reads a JSON request and writes a JSON reply."""
 
 import json
 import math
@@ -16,10 +16,10 @@ from sweeper.tracking import open_run, server
 from sweeper.tracking.account import Place, shortened
 
 _TYPE = "sweeper-results"
-_CARRIER = "results"  # an artifact is logged by a run; this stands where that run's id would
+_RESULTS_RUN = "results"  # Only a run can log an artifact, and this is that run's id.
 
 
-class Shelf:
+class ArtifactSet:
     def __init__(self, folder: Folder, name: str) -> None:
         grid = grids.newest(folder)
         self._folder = folder
@@ -32,10 +32,11 @@ class Shelf:
     def put(self, files: dict[str, str], keep: int | None) -> str:
         artifact = wandb.Artifact(self._name, _TYPE)
         for inside, path in files.items():
-            artifact.add_file(path, inside, skip_cache=True)  # copies it first: a log may still be growing
-        name = shortened(f"{self._place.group} {_CARRIER}")
+            # This copies the file first, as a log may still be growing.
+            artifact.add_file(path, inside, skip_cache=True)
+        name = shortened(f"{self._place.group} {_RESULTS_RUN}")
         run = open_run.start(
-            self._folder, self._place, _CARRIER, online=True, live=False, name=name, job_type=_CARRIER
+            self._folder, self._place, _RESULTS_RUN, online=True, live=False, name=name, job_type=_RESULTS_RUN
         )
         version = run.log_artifact(artifact).wait().version
         run.finish()
@@ -67,12 +68,15 @@ class Shelf:
 
 def main() -> None:
     request = json.load(sys.stdin)
-    signal.alarm(math.ceil(request["timeout_s"]) + 1)  # should the caller be killed
+    # This ends the process on time even if its caller is killed.
+    signal.alarm(math.ceil(request["timeout_s"]) + 1)
     channel = os.dup(1)
-    os.dup2(2, 1)
+    # wandb-core outlives this process by a moment, and the caller would wait for any pipe that it inherited.
+    for descriptor in (1, 2):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
     try:
-        shelf = Shelf(Folder(Path(request["folder"])), request["with"].pop("name"))
-        reply = {"result": getattr(shelf, request["action"])(**request["with"])}
+        artifacts = ArtifactSet(Folder(Path(request["folder"])), request["with"].pop("name"))
+        reply = {"result": getattr(artifacts, request["action"])(**request["with"])}
     except Exception as error:
         trouble = server.as_trouble(error)
         reply = {"trouble": str(trouble), "refused": isinstance(trouble, server.Refused)}

@@ -1,17 +1,16 @@
-"""Named sets of files, kept as W&B artifacts in a sweep's project. A name belongs to one sweep folder.
+"""Keeps named sets of files as W&B artifacts in a sweep's project. A name belongs to one sweep folder.
 
 Each call runs the client in a process of its own, which takes a second or two and ends within `timeout_s`.
 A failure raises `Unfinished`, or `SweeperError` if the key is missing or refused.
 """
 
 import json
-import subprocess
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from sweeper import programs
+from sweeper import processes, programs
 from sweeper.errors import SweeperError, Unfinished
 from sweeper.store.folder import Folder
 from sweeper.tracking import account
@@ -37,12 +36,12 @@ def get(folder: Folder, name: str, into: Path, timeout_s: float, version: str = 
 
 
 def versions(folder: Folder, name: str, timeout_s: float) -> list[str]:
-    """Oldest first; empty if there is no such set."""
+    """Return the set's versions, oldest first. The list is empty if there is no such set."""
     return list(_call(folder, timeout_s, "versions", name=name))
 
 
 def delete(folder: Folder, name: str, timeout_s: float, keep: int = 0) -> None:
-    """Delete all but the newest `keep` versions. Harmless twice."""
+    """Delete all but the newest `keep` versions. It is safe to call twice."""
     _call(folder, timeout_s, "delete", name=name, keep=keep)
 
 
@@ -58,19 +57,18 @@ def _call(folder: Folder, timeout_s: float, action: str, **arguments: object) ->
     failed = f"W&B artifact {arguments['name']}:"
     with tempfile.TemporaryDirectory(prefix="sweeper-wandb-", ignore_cleanup_errors=True) as scratch:
         try:
-            output = subprocess.run(
+            output = processes.output(
                 programs.command("wandb-artifact"),
-                input=json.dumps(request).encode(),
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
+                timeout_s,
+                json.dumps(request),
                 cwd=scratch,
                 env=account.client_environment(Path(scratch)),
-                timeout=timeout_s,
                 start_new_session=True,
-            ).stdout
-        except subprocess.TimeoutExpired:
-            raise Unfinished(f"{failed} W&B did not finish within {timeout_s:g} s.") from None
-    reply = json.loads(output or '{"trouble": "the client died."}')
+            )
+        except processes.Failed as error:
+            why = f"W&B did not finish within {timeout_s:g} s" if error.timed_out else "the client died"
+            raise Unfinished(f"{failed} {why}.") from None
+    reply = json.loads(output)
     if "trouble" in reply:
         raise (SweeperError if reply.get("refused") else Unfinished)(f"{failed} {reply['trouble']}")
     return reply["result"]

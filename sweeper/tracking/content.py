@@ -1,4 +1,4 @@
-"""What W&B should hold of a run, worked out from the folder and kept within W&B's limits."""
+"""Works out from the folder what W&B should hold of a run, within W&B's limits."""
 
 import hashlib
 import json
@@ -26,7 +26,7 @@ _STEADY_S = 20
 
 @dataclass
 class Extras:
-    """What a script gave its own `wandb.init` run beyond metrics. trial/wandb_run.py writes these."""
+    """Holds what a script gave its own `wandb.init` run beyond metrics."""
 
     config: dict[str, Any] = field(default_factory=dict)
     tags: list[str] = field(default_factory=list)
@@ -54,7 +54,7 @@ def extras(results: Results, run: RunResult) -> Extras:
 
 
 def config(results: Results, run: RunResult, own: Extras) -> dict[str, Any]:
-    """The script's defaults under the run's config. `sweeper.setting` is what repeats have in common."""
+    """Merge the run's config over the script's defaults, and add `sweeper.setting`, which repeats share."""
     whole = _merged(own.config, run.run.config)
     if len(json.dumps(whole)) > _CONFIG_BYTES:
         whole = {key: _fitted(value, _CONFIG_BYTES // len(whole)) for key, value in whole.items()}
@@ -64,7 +64,7 @@ def config(results: Results, run: RunResult, own: Extras) -> dict[str, Any]:
 
 def rows(results: Results, run: RunResult, own: Extras) -> Curve:
     unfinished = run.state in (State.RUNNING, State.WAITING)
-    curve = {} if unfinished and _only_printed_in_passing(results, run) else results.curve(run)
+    curve = {} if unfinished and _must_hold_back_printed(results, run) else results.curve(run)
     if own.media:
         curve = {step: own.media.get(step, {}) | curve.get(step, {}) for step in sorted({*curve, *own.media})}
     steps = list(curve)[-2:]
@@ -81,7 +81,7 @@ def fitted(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def facts(results: Results, run: RunResult) -> dict[str, Any]:
-    """What the run cost, and where and how it ran."""
+    """Return what the run cost, and where and how it ran."""
     last = run.attempts[-1]
     session = results.history.sessions[last.session]
     gpus = [gpu for span in session.spans if span.machine == last.machine for gpu in span.gpus]
@@ -121,10 +121,10 @@ def stamp(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
 
 
-def _only_printed_in_passing(results: Results, run: RunResult) -> bool:
-    """Numbers read from the output give way to the first that the run logs, and W&B could not take them back.
+def _must_hold_back_printed(results: Results, run: RunResult) -> bool:
+    """Return whether the run's printed numbers must be held back, as logged ones may yet replace them.
 
-    So they are sent early only once one of them has kept coming for a while, as no start-up banner does.
+    W&B could not take them back. They are sent once one has kept coming for a while, unlike a start-up banner.
     """
     attempts = [results.attempt_dir(attempt) for attempt in run.attempts]
     for attempt in reversed(attempts):
@@ -153,7 +153,7 @@ def _fitted(value: Any, limit: int) -> Any:
 
 
 def _thinned(curve: Curve) -> Curve:
-    """Each metric has its own count, so that a rare one loses nothing to a frequent one."""
+    """Thin a long curve. Each metric is counted apart, so that a rare one loses nothing to a frequent one."""
     seen: Counter[str] = Counter()
     thin: Curve = {}
     for step, values in curve.items():

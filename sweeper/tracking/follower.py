@@ -1,4 +1,4 @@
-"""The one process that talks to W&B: `python -m sweeper.tracking.follower online|offline|sync FOLDER`.
+"""Runs the one process that talks to W&B. Its arguments are `online|offline|sync FOLDER`.
 
 It may block on W&B for as long as W&B likes. process.py describes what it says, and ends it on time.
 """
@@ -10,6 +10,7 @@ import sys
 import threading
 from pathlib import Path
 
+from sweeper import processes
 from sweeper.store.folder import Folder
 from sweeper.tracking.account import log_error
 
@@ -27,9 +28,10 @@ def main() -> None:
         finishing.set()
     else:
         os.nice(10)
-    threading.Thread(target=_obey, args=[finishing], daemon=True).start()
+    threading.Thread(target=_watch_parent, args=[finishing], daemon=True).start()
     try:
-        from sweeper.tracking.sender import Sender  # slow, so only once we would notice the parent's death
+        # The import is slow, so it waits until the parent is being watched.
+        from sweeper.tracking.sender import Sender
 
         Sender(folder, mode, tell, finishing).run()
     except Exception as error:
@@ -40,9 +42,11 @@ def main() -> None:
         os._exit(0)  # an ordinary exit would wait for the client to flush
 
 
-def _obey(finishing: threading.Event) -> None:
-    while os.read(0, 64):
+def _watch_parent(finishing: threading.Event) -> None:
+    """Wait for the request to finish, and then for the parent's end, which ends this process too."""
+    if os.read(0, 64):
         finishing.set()
+    processes.wait_for_parent()
     scratch = Path.cwd()
     if scratch.name.startswith("sweeper-wandb-"):
         shutil.rmtree(scratch, ignore_errors=True)

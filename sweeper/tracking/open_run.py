@@ -1,4 +1,4 @@
-"""One W&B run, open in the real client."""
+"""Opens a W&B run in the real client, and sends a run's steps, files and summary to it."""
 
 import glob
 import json
@@ -14,7 +14,7 @@ from sweeper.store.folder import Folder
 from sweeper.store.results import Results, RunResult
 from sweeper.tracking import content
 from sweeper.tracking.account import Place, run_name
-from sweeper.tracking.server import ROW, Held
+from sweeper.tracking.server import ROW, RemoteRun
 
 _STALE = "sweeper/stale_through_step"
 _ARTIFACTS = "sweeper/artifacts"
@@ -35,7 +35,8 @@ _QUIET: dict[str, Any] = {
     "x_disable_machine_info": True,
     "x_disable_viewer": True,
     "x_save_requirements": False,
-    "stop_fn": lambda: None,  # or Stop, pressed on one run's page, would interrupt the follower of them all
+    # Otherwise Stop, pressed on one run's page, would interrupt the follower of them all.
+    "stop_fn": lambda: None,
     # `init_timeout` does not bound `init`; these do.
     "x_graphql_retry_max": 2,
     "x_graphql_retry_wait_min_seconds": 0.5,
@@ -43,8 +44,8 @@ _QUIET: dict[str, Any] = {
     "x_graphql_timeout_seconds": 20,
     "x_file_stream_retry_wait_max_seconds": 15,  # so that the end of an outage is soon noticed
 }
-# For an upload that has nothing to wait for. A live run keeps the client's days of patience.
-_IMPATIENT: dict[str, Any] = {
+# A finished run's upload gives up soon. A live run keeps the client's default of retrying for days.
+_FEW_RETRIES: dict[str, Any] = {
     f"x_{channel}_{name}": value
     for channel in ("file_stream", "file_transfer")
     for name, value in {"retry_max": 2, "retry_wait_min_seconds": 0.5, "retry_wait_max_seconds": 2}.items()
@@ -52,12 +53,12 @@ _IMPATIENT: dict[str, Any] = {
 
 
 def start(folder: Folder, place: Place, run_id: str, online: bool, live: bool, **about: Any) -> wandb.Run:
-    """Online, continue the run. Offline there is no continuing, so its files are written afresh."""
+    """Open a run. Online it is continued. Offline runs cannot be continued, so their files are written afresh."""
     mode: Literal["online", "offline"] = "online" if online else "offline"
     if not online:
         for earlier in folder.wandb.glob(f"offline-run-*-{place.id(run_id)}"):
             shutil.rmtree(earlier)
-    settings: dict[str, Any] = _QUIET | ({} if live else _IMPATIENT) | {"x_skip_transaction_log": online}
+    settings: dict[str, Any] = _QUIET | ({} if live else _FEW_RETRIES) | {"x_skip_transaction_log": online}
     try:
         client = wandb.init(
             id=place.id(run_id),
@@ -81,11 +82,11 @@ def start(folder: Folder, place: Place, run_id: str, online: bool, live: bool, *
     return client
 
 
-class Stream:
+class OpenRun:
     """Sends each step once, in order. W&B's history can only grow."""
 
-    def __init__(self, results: Results, run: RunResult, place: Place, held: Held | None) -> None:
-        """`held` is None offline."""
+    def __init__(self, results: Results, run: RunResult, place: Place, held: RemoteRun | None) -> None:
+        """Open the run in W&B. `held` is what the server has of it already, and None offline."""
         own = content.extras(results, run)
         self._config = content.config(results, run, own)
         first = results.attempt_dir(run.attempts[0])
@@ -100,7 +101,7 @@ class Stream:
             job_type="run",
             config=self._config,
         )
-        held = held or Held()
+        held = held or RemoteRun()
         self.last_step, self.rows, self._to_skip = held.last_step, held.rows, held.rows_not_shown
         self.stale_step: int | None = None
         self._last_row = held.last_row
@@ -135,7 +136,7 @@ class Stream:
         self._client.summary.update(summary | {key: mark for key, mark in marks.items() if mark is not None})
 
     def close(self, state: State) -> None:
-        """Blocks for as long as an outage lasts."""
+        """Finish the run. This blocks for as long as an outage lasts."""
         if state is State.WAITING:
             self._client.mark_preempting()
         self._client.finish(exit_code=0 if state in (State.DONE, State.PRUNED) else 1)
@@ -179,7 +180,7 @@ class Stream:
 
 
 def _differ(ours: dict[str, Any], sent: dict[str, Any]) -> bool:
-    """Whether an attempt that did a step again got other numbers than W&B was given."""
+    """Return whether an attempt that did a step again got other numbers than W&B was given."""
     return any(
         isinstance(value, int | float)
         and isinstance(was := sent.get(key), int | float)
@@ -189,7 +190,7 @@ def _differ(ours: dict[str, Any], sent: dict[str, Any]) -> bool:
 
 
 def _paths(media: object) -> list[str]:
-    """The files that the client's JSON for an image, a table or a list of them refers to."""
+    """Return the files that the client's JSON for an image, a table or a list of them refers to."""
     if isinstance(media, list):
         return [path for item in media for path in _paths(item)]
     if not isinstance(media, dict):

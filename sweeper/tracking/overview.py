@@ -1,4 +1,4 @@
-"""The sweep as a whole: its summary run, and a saved view that compares its runs."""
+"""Writes the sweep's summary run, and a saved view that compares its runs."""
 
 import json
 import math
@@ -12,9 +12,9 @@ from sweeper.store.results import Results
 from sweeper.tracking import content, open_run, server
 from sweeper.tracking.account import Place, log_error, run_name, shortened
 
-SUMMARY = "summary"  # stands where a run's id would
+SUMMARY = "summary"  # the id of the summary run
 
-_SPENDING_POINTS = 50  # for each machine's stay
+_SPENDING_POINTS = 50  # for each billed period
 _PANELS = 12
 
 
@@ -44,7 +44,7 @@ def write_summary(results: Results, place: Place, online: bool) -> None:
 
 
 def _add_table(client: wandb.Run, table: wandb.Table) -> None:
-    """As an artifact, which is the client's way and takes more rows. Failing that, as a file of the run."""
+    """Attach the table as an artifact, which takes more rows. If that fails, attach it as a file of the run."""
     if not client.offline:
         try:
             client.summary["sweep/results"] = table
@@ -56,7 +56,7 @@ def _add_table(client: wandb.Run, table: wandb.Table) -> None:
 
 
 def _spending(results: Results) -> list[tuple[int, float]]:
-    """Dollars spent by each of some whole seconds since the sweep began."""
+    """Return the dollars spent by each of some whole seconds since the sweep began."""
     periods = results.cost.periods
     began = min((period.start for period in periods), default=0.0)
     seconds = {
@@ -94,7 +94,7 @@ def group_url(place: Place) -> str:
 
 
 def workspace_url(results: Results, place: Place) -> str:
-    """Save the view unless it is there already: the user may have arranged it since."""
+    """Return the view's address. Save the view only if it is missing, as the user may have rearranged it."""
     short = f"sweeper{place.salt}"
     if not server.has_view(place, f"nw-{short}-v"):
         _save_workspace(results, place, f"nw-{short}-v")
@@ -102,7 +102,7 @@ def workspace_url(results: Results, place: Place) -> str:
 
 
 def _save_workspace(results: Results, place: Place, internal_name: str) -> None:
-    # Slow to import, so only when needed; and by name, as its annotations hide most of what it exports.
+    # These are slow to import, and are imported by name because their annotations hide most exports.
     panels, ws = import_module("wandb_workspaces.reports.v2"), import_module("wandb_workspaces.workspaces")
 
     logged = [

@@ -1,4 +1,4 @@
-"""Starts the follower, hears from it, and ends it on time.
+"""Starts the follower process, reads its messages, and ends it on time.
 
 The follower writes JSON lines: `{"say": TEXT}`, `{"left": RUNS}`, `{"trouble": TEXT, "refused": BOOL}` and
 `{"complete": true}`. A line on its input asks it to finish; the end of its input means that we are gone.
@@ -19,6 +19,7 @@ from typing import IO, Any
 
 from sweeper import programs
 from sweeper.errors import SweeperError, Unfinished
+from sweeper.formatting import count
 from sweeper.store import grids
 from sweeper.store.folder import SWEEPS, Folder
 from sweeper.tracking import account
@@ -27,20 +28,20 @@ _SYNC_SILENCE_S = 300  # a sync that gets nowhere for this long is given up
 
 
 class Following:
-    """The controller's end of the follower. Nothing here raises or waits because of W&B."""
+    """Gives the controller a handle to the follower. Nothing here raises or waits because of W&B."""
 
     def __init__(self, folder: Folder, mode: str) -> None:
         self._folder, self._mode = folder, mode
-        self._said: queue.SimpleQueue[str] = queue.SimpleQueue()
-        self._known: dict[str, Any] = {}
-        self._heard = time.monotonic()
+        self._messages: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._status: dict[str, Any] = {}
+        self._last_heard = time.monotonic()
         self._process: subprocess.Popen[bytes] | None = None
         self._scratch: Path | None = None
         self._listener = threading.Thread()
 
     def messages(self) -> list[str]:
-        """What there is to tell the user since the last call."""
-        return [self._said.get() for _ in range(self._said.qsize())]
+        """Return the messages for the user that have come since the last call."""
+        return [self._messages.get() for _ in range(self._messages.qsize())]
 
     def finish(self, patience_s: float) -> list[str]:
         """Let it catch up for at most `patience_s`. Returns the last messages, and what is left to send."""
@@ -52,17 +53,17 @@ class Following:
         self._listener.join(patience_s)
         self._end()
         if self._mode == "offline":
-            self._said.put(f"Nothing was sent to W&B. To send this sweep: {self._sync_command}")
-        elif not self._known.get("complete"):
-            self._said.put(f"W&B still lacks {self._lacking}. To send the rest: {self._sync_command}")
+            self._messages.put(f"Nothing was sent to W&B. To send this sweep: {self._sync_command}")
+        elif not self._status.get("complete"):
+            self._messages.put(f"W&B still lacks {self._lacking}. To send the rest: {self._sync_command}")
         return self.messages()
 
     @property
     def _lacking(self) -> str:
-        left = self._known.get("left")
+        left = self._status.get("left")
         if left is None:
             return "part of this sweep"
-        return f"{left:,} run{'s' * (left != 1)}" if left else "the summary run"
+        return count(left, "run") if left else "the summary run"
 
     @property
     def _sync_command(self) -> str:
@@ -91,10 +92,10 @@ class Following:
             for line in lines:
                 with suppress(ValueError):  # killed in the middle of a line
                     event = json.loads(line)
-                    self._heard = time.monotonic()
-                    self._known |= event
+                    self._last_heard = time.monotonic()
+                    self._status |= event
                     if "say" in event:
-                        self._said.put(event["say"])
+                        self._messages.put(event["say"])
 
     def _end(self) -> None:
         process, self._process = self._process, None
@@ -115,15 +116,19 @@ def follow(folder: Folder) -> Iterator[Following]:
     online = wanted in ("auto", "online") and account.api_key() is not None
     following = Following(folder, "online" if online else "offline")
     if wanted == "offline":
-        following._said.put("W&B is offline.")
+        following._messages.put("W&B is offline.")
     elif wanted != "disabled" and not online:
-        following._said.put(f"W&B is offline, as there is no key. {account.HOW_TO_LOG_IN}, for live curves.")
+        following._messages.put(
+            f"W&B is offline, as there is no key. {account.HOW_TO_LOG_IN}, for live curves."
+        )
     try:
         try:
             if wanted != "disabled":
                 following._start()
         except OSError as error:
-            following._said.put(f"W&B is off: {error}. Training goes on. Later: {following._sync_command}")
+            following._messages.put(
+                f"W&B is off: {error}. Training goes on. Later: {following._sync_command}"
+            )
         yield following
     finally:
         following._end()
@@ -131,13 +136,13 @@ def follow(folder: Folder) -> Iterator[Following]:
 
 def sync(folder: Folder, say: Callable[[str], None]) -> None:
     """Ask W&B what it has of this folder, and send the rest."""
-    grids.newest(folder)  # a folder that was never started is the user's to hear about
+    grids.newest(folder)  # This raises the user's error for a folder that was never started.
     following = Following(folder, "sync")
     if account.api_key() is None:
         raise SweeperError(f"There is no W&B key. {account.HOW_TO_LOG_IN}. Then: {following._sync_command}")
     try:
         following._start()
-        while following._listener.is_alive() and time.monotonic() - following._heard < _SYNC_SILENCE_S:
+        while following._listener.is_alive() and time.monotonic() - following._last_heard < _SYNC_SILENCE_S:
             following._listener.join(0.2)
             for message in following.messages():
                 say(message)
@@ -147,8 +152,8 @@ def sync(folder: Folder, say: Callable[[str], None]) -> None:
         following._end()
     for message in following.messages():
         say(message)
-    known = following._known
-    if not known.get("complete"):
-        trouble = known.get("trouble", "W&B stopped answering.")
-        kind = SweeperError if known.get("refused") else Unfinished
+    status = following._status
+    if not status.get("complete"):
+        trouble = status.get("trouble", "W&B stopped answering.")
+        kind = SweeperError if status.get("refused") else Unfinished
         raise kind(f"{trouble} Nothing is lost. To send the rest: {following._sync_command}")

@@ -1,4 +1,4 @@
-"""The follower's loop: look at the folder, decide what W&B lacks, and back off while it is away."""
+"""Runs the follower's loop: it reads the folder, sends what W&B lacks, and backs off during an outage."""
 
 import threading
 import time
@@ -13,11 +13,11 @@ from sweeper.tracking.account import Place, log_error
 from sweeper.tracking.server import Refused, Rejected, Trouble
 from sweeper.tracking.uploads import Uploads
 
-_LOOK_EVERY_S = 2.0
-_REST_PER_WORK = 20  # looking takes about a twentieth of a core, however large the sweep
-_BACKLOG_TURN_S = 10.0  # then the live curves are due again
+_READ_EVERY_S = 2.0
+_REST_PER_WORK = 20  # Reading the folder takes about a twentieth of a core, however large the sweep.
+_BACKLOG_TURN_S = 10.0  # After this long on finished runs, the live curves are due again.
 _LONGEST_WAIT_S = 60.0
-_REJECTIONS = 10  # so many are an outage, not something about those runs
+_REJECTIONS = 10  # This many rejected runs mean an outage, and not a fault of those runs.
 _LAST_TRIES, _LAST_TRIES_IF_LIMITED = 3, 5
 
 
@@ -33,22 +33,22 @@ class Sender:
         self._stamps: dict[str, tuple[object, str]] = {}
         self._failures, self._retry_at, self._left = 0, 0.0, 0
         self._said: set[str] = set()
-        self._greeted = self._linked = self._warned = False
+        self._key_checked = self._linked = self._warned = False
 
     def run(self) -> None:
         try:
             while not self._finishing.is_set():
-                self._finishing.wait(max(_LOOK_EVERY_S, self._follow() * _REST_PER_WORK))
+                self._finishing.wait(max(_READ_EVERY_S, self._follow() * _REST_PER_WORK))
             self._failures = 0
-            while not self._conclude():
+            while not self._send_the_rest():
                 time.sleep(max(0.0, self._retry_at - time.monotonic()))
         except Trouble:
             return  # the parent has been told
 
     def _follow(self) -> float:
-        """One round. Returns the processor time that looking took."""
+        """Send what is new, once. Return the processor time that reading the folder took."""
         began, uploads = time.thread_time(), self._uploads
-        runs = self._look()
+        runs = self._read()
         live = [run for run in runs if run.state is State.RUNNING and uploads.online]
         lacking = self._lacking(runs)
         spent = 0.0
@@ -59,7 +59,7 @@ class Sender:
             spent = time.thread_time() - began
             uploads.collect()
             if time.monotonic() >= self._retry_at:
-                self._greet()
+                self._check_key()
                 turn_ends = time.monotonic() + _BACKLOG_TURN_S
                 new = [run for run in live if run.id not in uploads.open]
                 for run in self._in_order(new + lacking):
@@ -72,17 +72,17 @@ class Sender:
             self._back_off(trouble)
         return spent
 
-    def _conclude(self) -> bool:
-        """One try at sending all the rest."""
+    def _send_the_rest(self) -> bool:
+        """Try once to send all the rest, and return whether that worked."""
         uploads = self._uploads
         self._stamps.clear()  # a run's share of the bill can still move just after it has ended
-        runs = self._look()
+        runs = self._read()
         if not self._syncing:
             runs = [replace(run, state=State.WAITING) if run.state is State.RUNNING else run for run in runs]
         try:
             self._lacking(runs)
-            self._greeted = False  # an outage shows here at once, where closing a run would wait it out
-            self._greet()
+            self._key_checked = False  # an outage shows here at once, where closing a run would wait it out
+            self._check_key()
             uploads.collect(0)
             rejections = self._send_all(self._lacking(runs))
             uploads.collect(0)
@@ -120,12 +120,12 @@ class Sender:
                     raise
         return rejections
 
-    def _look(self) -> list[RunResult]:
+    def _read(self) -> list[RunResult]:
         self._results = Results(self._results.folder, since=self._results)
         return [run for run in (*self._results.runs, *self._departed) if run.attempts]
 
     def _lacking(self, runs: list[RunResult]) -> list[RunResult]:
-        """The runs that are not running, and that W&B is not known to have as they are now."""
+        """Return the runs that are not running, and that W&B is not known to have as they are now."""
         lacking = [run for run in runs if run.state is not State.RUNNING and not self._is_sent(run)]
         self._left = len(lacking)
         self._tell(
@@ -143,17 +143,17 @@ class Sender:
         return self._stamps[run.id][1] == sent
 
     def _in_order(self, runs: list[RunResult]) -> list[RunResult]:
-        """A run that keeps failing goes last, and so holds up no other. So does one that is likely there."""
-        return sorted(runs, key=lambda run: (self._uploads.strikes[run.id], run.id in self._uploads.noted))
+        """Sort runs for sending. Those that keep failing go last, after those that W&B probably has."""
+        return sorted(runs, key=lambda run: (self._uploads.failures[run.id], run.id in self._uploads.cached))
 
     def _send(self, run: RunResult) -> None:
         if run.state is State.RUNNING or not self._is_sent(run):  # it may have closed since the list was made
             self._uploads.send(self._results, run)
 
-    def _greet(self) -> None:
-        if self._uploads.online and not self._greeted:
+    def _check_key(self) -> None:
+        if self._uploads.online and not self._key_checked:
             place = self._uploads.place = server.with_entity(self._uploads.place)
-            self._greeted = True
+            self._key_checked = True
             self._say(f"W&B: sending to {place.entity}/{place.project}, group {place.group}.")
 
     def _link(self) -> None:

@@ -56,8 +56,8 @@ class Deleted(Trouble):
 
 
 @dataclass(frozen=True)
-class Held:
-    """What the server has of one run. The summary and the last row come from a cache; the count is current."""
+class RemoteRun:
+    """Holds what the server has of one run. The count is current, but the rest comes from its cache."""
 
     summary: dict[str, Any] = field(default_factory=dict)
     last_row: dict[str, Any] = field(default_factory=dict)
@@ -69,13 +69,13 @@ class Held:
 
     @property
     def rows_not_shown(self) -> int:
-        """How many rows it has after `last_row`."""
+        """Return how many rows the server has after `last_row`."""
         shown = self.last_row.get(ROW, self.rows) if self.last_row else 0
         return max(0, self.rows - int(shown))
 
 
 def as_trouble(error: Exception) -> Trouble:
-    """Whatever the client raised, as one short sentence without the key."""
+    """Turn whatever the client raised into one short sentence without the key."""
     if isinstance(error, Trouble):
         return error
     text = _sentence(str(error))
@@ -100,18 +100,18 @@ def with_entity(place: account.Place) -> account.Place:
     return replace(place, entity=entity)
 
 
-def held(place: account.Place, run_id: str) -> Held:
+def held(place: account.Place, run_id: str) -> RemoteRun:
     reply = _ask(_RUN, entity=place.entity, project=place.project, name=place.id(run_id))
     bucket = (reply.get("model") or {}).get("bucket") or {}
     tail = json.loads(bucket.get("historyTail") or "[]")
     summary = json.loads(bucket.get("summaryMetrics") or "{}")
-    return Held(summary, json.loads(tail[-1]) if tail else {}, bucket.get("historyLineCount") or 0)
+    return RemoteRun(summary, json.loads(tail[-1]) if tail else {}, bucket.get("historyLineCount") or 0)
 
 
 def was_deleted(place: account.Place, run_id: str) -> bool:
-    """Only a try at making the run tells. The client retries W&B's HTTP 409, and then drops the reason."""
+    """Return whether the user deleted the run, by trying to create it. The client's own try drops the reason."""
     try:
-        if held(place, run_id) == Held():
+        if held(place, run_id) == RemoteRun():
             _ask(_MAKE_RUN, entity=place.entity, project=place.project, name=place.id(run_id))
     except Trouble as trouble:
         return _DELETED in str(trouble)

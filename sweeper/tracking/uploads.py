@@ -11,16 +11,16 @@ from sweeper.store import jsonl
 from sweeper.store.folder import Folder
 from sweeper.store.results import Results, RunResult
 from sweeper.tracking import account, content, overview, server
-from sweeper.tracking.open_run import Stream
-from sweeper.tracking.server import Deleted, Held, Trouble
+from sweeper.tracking.open_run import OpenRun
+from sweeper.tracking.server import Deleted, RemoteRun, Trouble
 
 _CLOSING_AT_ONCE = 6  # W&B limits requests by project
 # The server may take a moment to count the rows that it was sent, and longer to show their summary.
-_CONFIRM_WAITS_S, _LOOKS_FOR_ROWS = (0, 0.5, 1.5, 3, 5, 10), 3
+_CONFIRM_WAITS_S, _CHECKS_FOR_ROWS = (0, 0.5, 1.5, 3, 5, 10), 3
 
 
 class Uploads:
-    """Methods that reach the server raise `Trouble`, and may be called again."""
+    """Tracks each run's upload. Methods that reach the server raise `Trouble`, and may be called again."""
 
     def __init__(
         self,
@@ -32,15 +32,15 @@ class Uploads:
     ) -> None:
         self.place, self.online, self._syncing = place, mode != "offline", mode == "sync"
         self._say, self._progress = say, progress
-        # Only a cache, which spares a resumed sweep a question for each old run. A sync asks about them all.
-        ledger = (
+        # This cache spares a resumed sweep one request for each old run. A sync asks about them all.
+        cache = (
             folder.wandb / f"sent-{content.stamp([self.online and account.base_url(), vars(place)])}.jsonl"
         )
-        self.noted = {line.get("run"): line.get("stamp") for line in jsonl.read(ledger)}
-        self.sent = {} if self._syncing else dict(self.noted)  # stamps, by run id
-        self._ledger = jsonl.Appender(ledger)
-        self.open: dict[str, Stream] = {}
-        self.strikes: Counter[str] = Counter()
+        self.cached = {line.get("run"): line.get("stamp") for line in jsonl.read(cache)}
+        self.sent = {} if self._syncing else dict(self.cached)  # stamps, by run id
+        self._cache = jsonl.Appender(cache)
+        self.open: dict[str, OpenRun] = {}
+        self.failures: Counter[str] = Counter()
         self.uploaded: set[str] = set()
         self.outdated: set[str] = set()  # runs that W&B has more of than this copy of the folder
         self._deleted: set[str] = set()
@@ -49,7 +49,7 @@ class Uploads:
         self._pool = ThreadPoolExecutor(_CLOSING_AT_ONCE)
 
     def send(self, results: Results, run: RunResult) -> None:
-        """A running run is left open. Any other is closed in the background: see `collect`."""
+        """Send a run. A running one is left open, and any other is closed in the background: see `collect`."""
         if any(run.id == run_id for run_id, _ in self._closing.values()):
             return
         self.collect(_CLOSING_AT_ONCE - 1)
@@ -69,7 +69,7 @@ class Uploads:
             return
         try:
             if run.id not in self.open:
-                self.open[run.id] = Stream(results, run, self.place, held)
+                self.open[run.id] = OpenRun(results, run, self.place, held)
             if run.state is State.RUNNING:
                 self.advance(results, run)
                 return
@@ -77,20 +77,20 @@ class Uploads:
         except Exception as error:
             self._failed(run.id, stamp, error)
             return
-        stream = self.open.pop(run.id)
-        if stream.stale_step is not None:
+        opened = self.open.pop(run.id)
+        if opened.stale_step is not None:
             self._say(
-                f"W&B cannot take steps back: up to step {stream.stale_step}, its curve of {run.label} "
+                f"W&B cannot take steps back: up to step {opened.stale_step}, its curve of {run.label} "
                 "has values from an attempt that was lost. Its summary and the report have the final ones."
             )
-        self._closing[self._pool.submit(self._close, stream, run, stamp)] = run.id, stamp
+        self._closing[self._pool.submit(self._close, opened, run, stamp)] = run.id, stamp
 
     def advance(self, results: Results, run: RunResult) -> None:
-        """For an open run. This never waits for the server."""
+        """Send what an open run has added. This never waits for the server."""
         try:
             self.open[run.id].advance(results, run)
         except Exception:  # something about this one run; `send` reports it when the run ends
-            self.strikes[run.id] += 1
+            self.failures[run.id] += 1
 
     def send_summary(self, results: Results) -> None:
         name, stamp = overview.SUMMARY, overview.stamp(results)
@@ -117,26 +117,26 @@ class Uploads:
                     self.uploaded.add(run_id)
                     self._note(run_id, stamp)
 
-    def _close(self, stream: Stream, run: RunResult, stamp: str) -> None:
-        stream.close(run.state)
-        self._confirm(run.id, stamp, stream.last_step, stream.rows)
+    def _close(self, opened: OpenRun, run: RunResult, stamp: str) -> None:
+        opened.close(run.state)
+        self._confirm(run.id, stamp, opened.last_step, opened.rows)
 
     def _confirm(self, run_id: str, stamp: str, last_step: int, rows: int) -> None:
         if not self.online:
             return
-        for looks, pause in enumerate(_CONFIRM_WAITS_S, 1):
+        for checks, pause in enumerate(_CONFIRM_WAITS_S, 1):
             time.sleep(pause)
             held = server.held(self.place, run_id)
             has_rows = held.last_step >= last_step or held.rows >= rows
             if has_rows and held.summary.get(content.STAMP) == stamp:
                 return
-            if not has_rows and looks >= _LOOKS_FOR_ROWS:
+            if not has_rows and checks >= _CHECKS_FOR_ROWS:
                 break
         raise Trouble("W&B did not take all that it was sent.")
 
     def _failed(self, run_id: str, stamp: str, error: Exception) -> None:
         trouble = server.as_trouble(error)
-        self.strikes[run_id] += 1
+        self.failures[run_id] += 1
         unexplained = self.online and "giving up after" in str(trouble)
         if isinstance(trouble, Deleted) or (unexplained and server.was_deleted(self.place, run_id)):
             self._say("Runs that were deleted in W&B are not sent again.")
@@ -150,15 +150,15 @@ class Uploads:
 
     def _note(self, run_id: str, stamp: str) -> None:
         self.sent[run_id] = stamp
-        if self.noted.get(run_id) != stamp:
-            self.noted[run_id] = stamp
+        if self.cached.get(run_id) != stamp:
+            self.cached[run_id] = stamp
             with suppress(OSError):  # a full disk is the more reason to send
-                self._ledger.append({"run": run_id, "stamp": stamp})
+                self._cache.append({"run": run_id, "stamp": stamp})
         self._progress()
 
 
-def _is_ahead(held: Held, results: Results, run: RunResult) -> bool:
-    """A rented machine sends to W&B itself, and the laptop's copy of its folder may be hours older."""
+def _is_ahead(held: RemoteRun, results: Results, run: RunResult) -> bool:
+    """Return whether W&B has more of the run than this folder, as when a rented machine has sent it since."""
     if run.state is not State.WAITING:
         return False
     theirs, ours = held.summary.get("sweeper/attempts", 0), len(results.history.attempts[run.id])

@@ -1,9 +1,9 @@
-"""Plays the controller for the real conductor, on a clock of its own, with runs whose true length is known."""
+"""Plays the controller for the real scheduler, on a clock of its own, with runs whose true length is known."""
 
 import time
 from dataclasses import dataclass, replace
 
-from sweeper.bench.round_scheduler import Conductor
+from sweeper.bench.round_scheduler import RoundScheduler
 from sweeper.model import GIB, NEXT_STATE, Gpu, Machine, Reason, Usage
 from sweeper.store import grids
 from sweeper.store.journal import Journal
@@ -20,7 +20,7 @@ class Code:
     eval_every: int = 1
     eval_s: float = 0.0
     save_s: float = 0.0
-    load: float = 1.0  # the share of the card, or without one of the machine, that it takes
+    load: float = 1.0  # the share of the GPU, or without one of the machine, that it takes
     gib: float = 1.0
     cores: float = 0.1
     says: str = "steps"  # or "rows", for a script that only logs, or "nothing"
@@ -28,8 +28,8 @@ class Code:
 
 
 def machine(card="NVIDIA A10", gpus=1, gib=24, cores=16):
-    cards = tuple(Gpu(str(n), card, gib * GIB, use=0.0) for n in range(gpus if card else 0))
-    return Machine("m", cores, 64 * GIB, 64 * GIB, cards)
+    found = tuple(Gpu(str(n), card, gib * GIB, use=0.0) for n in range(gpus if card else 0))
+    return Machine("m", cores, 64 * GIB, 64 * GIB, found)
 
 
 class _Attempt:
@@ -77,10 +77,10 @@ def play(folder, code, on=None, lease=None, cloud=None, usd_per_hour=0.0, setup_
     about = {"host": "h", "cores": on.cores, "memory_bytes": on.memory_bytes, "joined": began}
     write("machine", machine="m", gpus=[vars(gpu) for gpu in on.gpus], **about)
     write("ready", machine="m")
-    conductor = Conductor(sweep, folder, write)
-    while running or (conductor.waiting and now - began < lasts_s):
+    scheduler = RoundScheduler(sweep, folder, write)
+    while running or (scheduler.waiting and now - began < lasts_s):
         use = min(1.0, sum(one.code.load for one in running.values()))
-        decision = conductor.decide(now, [replace(on, gpus=tuple(replace(gpu, use=use) for gpu in on.gpus))])
+        decision = scheduler.decide(now, [replace(on, gpus=tuple(replace(gpu, use=use) for gpu in on.gpus))])
         for start in decision.starts:
             write("attempt", run_id=start.run_id, name=name, machine="m", gpus=start.gpus)
             made = code(runs[start.run_id]) if callable(code) else code
@@ -100,11 +100,11 @@ def play(folder, code, on=None, lease=None, cloud=None, usd_per_hour=0.0, setup_
             else:
                 reason = Reason.STOPPED if now - began > lasts_s else one.advance(age_s)
             if reason is None:
-                conductor.observe(now, run_id, usage)
+                scheduler.observe(now, run_id, usage)
                 continue
             running.pop(run_id).log.close()
-            conductor.ended(now, run_id, reason, usage)
+            scheduler.ended(now, run_id, reason, usage)
             ending = {"reason": reason, "state": NEXT_STATE[reason], "message": "Boom" * one.code.crashes}
             write("end", run_id=run_id, name=name, ended=now, **ending)
-    write("finish", outcome="deadline" if conductor.waiting else "finished", message="")
+    write("finish", outcome="deadline" if scheduler.waiting else "finished", message="")
     journal.close()

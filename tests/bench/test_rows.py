@@ -93,7 +93,7 @@ def test_a_run_that_is_nearly_over_is_left_to_finish(bench):
     [
         (Code(load=1.0), [1, 2], 1, 1),
         (Code(load=0.25), [1, 2, 4, 8], 4, 4),
-        (Code(load=0.1, gib=7), [1, 2, 3], 3, 3),  # the card's memory
+        (Code(load=0.1, gib=7), [1, 2, 3], 3, 3),  # the GPU's memory
         (Code(load=0.1, cores=8), [1, 2], 2, 2),  # the machine's cores
     ],
 )
@@ -152,14 +152,14 @@ def test_a_crash_is_a_row_with_its_reason_and_its_cost(bench):
     assert rows.marked([row]) == [row]
 
 
-def test_a_card_that_is_too_small_is_remembered_without_what_others_held(bench):
+def test_a_gpu_that_is_too_small_is_remembered_without_what_others_held(bench):
     on = machine()
     on = replace(on, gpus=(replace(on.gpus[0], used_bytes=4 * GIB),))
     assert "out of memory" in bench(Code(gib=22), on=on).reason
     assert bench.work.estimator.peak_gpu_bytes == 20 * GIB
 
 
-def test_a_card_that_others_use_is_pointed_out(bench):
+def test_a_gpu_that_others_use_is_pointed_out(bench):
     on = machine()
     row = bench(Code(), on=replace(on, gpus=(replace(on.gpus[0], use=0.9),)))
     assert "Other processes were using the card" in row.notes[0]
@@ -177,13 +177,13 @@ def test_the_budget_spoils_a_row_only_if_it_ends_before_each_run_was_timed_alone
     [
         (Code(gib=12), {}, None),
         (Code(gib=12, load=0.3, cores=1), {}, "GPU use was 30% while each run kept 1.0 cores busy"),
-        (Code(gib=1, load=0.25, cores=1), {"count": 8}, None),  # packing fills the card
+        (Code(gib=1, load=0.25, cores=1), {"count": 8}, None),  # packing fills the GPU
         (
             Code(load=0.25),
             {"count": 8, "settings": {"resources": {"per_gpu": 1}}},
             "4 runs at once got 4.0× as much",
         ),
-        (Code(gib=2), {"settings": {"usd_per_hour": 1}}, "At most 2.0 of a card's 24 GiB was used"),
+        (Code(gib=2), {"settings": {"usd_per_hour": 1}}, "At most 2.0 of a GPU's 24 GiB was used"),
         (Code(600, gib=12), {"settings": {"usd_per_hour": 1}, "setup_s": 300}, "would take 5.0 min, 50%"),
         (lambda run: Code(gib=12, step_s=0.5 / run.gpus**0.9), {"each": {"gpus": 4}}, None),
         (

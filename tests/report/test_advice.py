@@ -20,7 +20,7 @@ WELL = {"gpu_use": 0.95, "peak_gpu_bytes": 16 * GIB, "cpu_seconds": 600}
 
 
 def sweep(path, spans, gpus=("0",), lease=None, **options):
-    """`spans` are each run's start, end and cards. With `lease`, the machine was rented from -60 s."""
+    """`spans` are each run's start, end and GPUs. With `lease`, the machine was rented from -60 s."""
     ending = WELL | {key: options.pop(key) for key in (*WELL, "reason") if key in options}
     writer = Writer(path / "s", [{"x": n} for n in range(len(spans))], gpus, t0=time.time() - 1e5, **options)
     if lease is not None:
@@ -56,9 +56,9 @@ ONE_EACH = {"resources": {"per_gpu": 1}}
     ("spans", "options"),
     [
         (EVEN, TWO | {"lease": {}}),
-        (ONE_BY_ONE, {"gpu_use": 0.4, "cpu_seconds": 60}),  # it is not the cores that the card waits for
-        (ONE_BY_ONE, {"peak_gpu_bytes": GIB} | ONE_EACH),  # the card is busy, and nobody pays for its memory
-        (ONE_BY_ONE, TWO),  # nor for a card that is never used
+        (ONE_BY_ONE, {"gpu_use": 0.4, "cpu_seconds": 60}),  # it is not the cores that the GPU waits for
+        (ONE_BY_ONE, {"peak_gpu_bytes": GIB} | ONE_EACH),  # the GPU is busy, and nobody pays for its memory
+        (ONE_BY_ONE, TWO),  # nor for a GPU that is never used
         (ONE_BY_ONE, {"gpu_use": None, "peak_gpu_bytes": 0, "lease": {}}),  # the driver gives no figures
         (LONG_FIRST, TWO),  # no order would have helped
         ([(1, 3, "0"), (1, 3, "1"), (3, 6, "0")], TWO | {"gpu_use": 0.1, "usd_per_hour": 1}),  # too brief
@@ -72,16 +72,16 @@ def test_it_stays_quiet_when_nothing_was_wasted(tmp_path, spans, options):
     ("spans", "options", "evidence", "fix"),
     [
         (ONE_BY_ONE, {"gpu_use": 0.45}, "GPU use was 45% while each run kept 1.0 cores busy", "workers"),
-        (ONE_BY_ONE, {"peak_gpu_bytes": 2 * GIB, "lease": {}}, "2.0 of a card's 24 GiB", "less memory"),
+        (ONE_BY_ONE, {"peak_gpu_bytes": 2 * GIB, "lease": {}}, "2.0 of a GPU's 24 GiB", "less memory"),
         (
             ONE_BY_ONE,
             {"peak_gpu_bytes": 2 * GIB, "gpu_use": 0.3, "cpu_seconds": 1} | ONE_EACH,
-            "at 30% GPU use and 1 to a card",
+            "at 30% GPU use and 1 to a GPU",
             "per_gpu=auto",
         ),
         (LONG_LAST, TWO, "40% of the time of the 2 GPUs was idle", "Set sweeper.tflop"),
         (LONG_FIRST, TWO | {"lease": {}}, "40% of the time", "Rent less, with sweeper.cloud.max_gpus"),
-        ([(a, b, "") for a, b, _ in LONG_LAST], {"gpus": ()}, "the 2 places for runs", "sweeper.tflop"),
+        ([(a, b, "") for a, b, _ in LONG_LAST], {"gpus": ()}, "the 2 slots for runs", "sweeper.tflop"),
         (ONE_BY_ONE, {"lease": {"start": -599}}, "Set-up took 10.0 min, 33% of the paid time", "image"),
         (ONE_BY_ONE, {"lease": {"end": 4800, "waiting": True}}, "stood idle for 1.00 h", "cloud.results"),
     ],
@@ -138,7 +138,7 @@ def test_the_page_has_the_advice_and_the_estimate(tmp_path):
     assert "<p>GPU use was 45%" in page and "actual <strong>$0.35 in 21.0 min (-30%)" in page
 
 
-def test_runs_that_share_a_card_count_together(tmp_path):
+def test_runs_that_share_a_gpu_count_together(tmp_path):
     packed = [(1, 600, "0")] * 4
     assert advice.of_sweep(sweep(tmp_path, packed, peak_gpu_bytes=2 * GIB, lease={})) == []
 

@@ -1,4 +1,4 @@
-"""`per_gpu: auto`, on simulated cards."""
+"""`per_gpu: auto`, on simulated GPUs."""
 
 import random
 from dataclasses import replace
@@ -7,12 +7,12 @@ import pytest
 
 from sweeper.model import GIB, Reason, Usage
 from sweeper.schedule.policy import Scheduler
-from sweeper.schedule.simulate import Physics, Simulation, Truth, lower_bound
+from tests.schedule.simulator import Physics, RunProfile, Simulation, lower_bound
 from tests.schedule.worlds import alike, machine, run, scheduler, simulation
 
 
 @pytest.mark.parametrize("steps", [{}, {"steps": 3}, {"reports_steps": False}])
-def test_light_runs_fill_the_card_within_a_minute(steps):
+def test_light_runs_fill_the_gpu_within_a_minute(steps):
     outcome = simulation(alike(20, 600, load=0.1, **steps)).run(until=60)
     assert 8 <= outcome.most_sharing <= 12
 
@@ -40,7 +40,7 @@ def test_heavy_runs_stop_sharing_once_it_has_not_paid():
 
 
 def drive(use, speed_of, seconds=90):
-    """A card whose reading never moves, and runs that take `speed_of(sharing)` steps a second."""
+    """A GPU whose reading never moves, and runs that take `speed_of(sharing)` steps a second."""
     policy = scheduler([run(index) for index in range(40)])
     here = machine(cores=64)
     here = replace(here, gpus=(replace(here.gpus[0], use=use),))
@@ -59,16 +59,16 @@ def drive(use, speed_of, seconds=90):
     return len(running)
 
 
-def test_a_card_that_reads_idle_gets_no_more_runs_when_speeds_only_divide():
+def test_a_gpu_that_reads_idle_gets_no_more_runs_when_speeds_only_divide():
     assert drive(0.3, lambda sharing: 100 * min(2 / sharing, 1)) == 2
 
 
-def test_a_card_that_reads_full_gets_more_runs_while_speeds_hold():
+def test_a_gpu_that_reads_full_gets_more_runs_while_speeds_hold():
     assert drive(1.0, lambda sharing: 100 * min(3 / sharing, 1)) == 3
 
 
 @pytest.mark.parametrize(
-    ("here", "truth", "most"),
+    ("here", "profile", "most"),
     [
         (machine(), {"gib": 7}, 3),
         (machine(held_gib=8), {"gib": 7}, 2),
@@ -81,40 +81,40 @@ def test_a_card_that_reads_full_gets_more_runs_while_speeds_hold():
         (machine(host_gib=32), {"host_bytes": 10 * GIB}, 3),
     ],
 )
-def test_memory_and_cores_cap_packing_before_anything_fails(here, truth, most):
-    outcome = simulation(alike(10, 150, load=0.05, **truth), here).run()
+def test_memory_and_cores_cap_packing_before_anything_fails(here, profile, most):
+    outcome = simulation(alike(10, 150, load=0.05, **profile), here).run()
     assert outcome.most_sharing == most
     assert outcome.endings == {Reason.DONE: 10}
 
 
-def test_cards_share_scarce_cores_evenly():
+def test_gpus_share_scarce_cores_evenly():
     outcome = simulation(alike(20, 600, load=0.05), machine(gpus=2, cores=6)).run(until=100)
     assert sorted(start.gpus[0] for _, start in outcome.starts) == list("000111")
 
 
 def test_the_giant_starts_first_and_is_not_stretched():
     small = alike(16, 300, declared={"tflop": 1})
-    giant = Truth(run("giant", tflop=100), 2000, 1.0, GIB)
+    giant = RunProfile(run("giant", tflop=100), 2000, 1.0, GIB)
     outcome = simulation([*small, giant], machine(gpus=2)).run()
     assert outcome.starts[0][1].run_id == "giant"
     assert outcome.seconds < 2000 * 1.03
 
 
-def test_a_giant_found_late_has_its_card_cleared():
-    truths = [
+def test_a_giant_found_late_has_its_gpu_cleared():
+    profiles = [
         *alike(3, 1500, load=0.45),
-        Truth(run("giant"), 6000, 1.0, GIB),
+        RunProfile(run("giant"), 6000, 1.0, GIB),
         *alike(3, 1500, load=0.45, prefix="z"),
     ]
-    outcome = simulation(truths, machine(gpus=2), physics=Physics(fair=False)).run()
+    outcome = simulation(profiles, machine(gpus=2), physics=Physics(fair=False)).run()
     began = next(at for at, start in outcome.starts if start.run_id == "giant")
     assert outcome.done["giant"] - began < 6000 * 1.1
 
 
 @pytest.mark.parametrize("per_gpu", ["auto", 6])
 def test_a_surprise_in_memory_costs_no_run(per_gpu):
-    truths = [*alike(6), *alike(3, gib=22, prefix="big"), *alike(6, prefix="z")]
-    outcome = simulation(truths, per_gpu=per_gpu).run()
+    profiles = [*alike(6), *alike(3, gib=22, prefix="big"), *alike(6, prefix="z")]
+    outcome = simulation(profiles, per_gpu=per_gpu).run()
     assert outcome.endings[Reason.CROWDED]
     assert len(outcome.done) == 15
 
@@ -122,8 +122,8 @@ def test_a_surprise_in_memory_costs_no_run(per_gpu):
 @pytest.mark.parametrize("per_gpu", ["auto", 8])
 @pytest.mark.parametrize("too_much", [{"gib": 30}, {"host_bytes": 300 * GIB}])
 def test_a_run_too_large_to_run_alone_fails_after_a_few_tries(per_gpu, too_much):
-    truths = [*alike(7), *alike(1, prefix="huge", **too_much), *alike(12, prefix="z")]
-    outcome = simulation(truths, per_gpu=per_gpu).run()
+    profiles = [*alike(7), *alike(1, prefix="huge", **too_much), *alike(12, prefix="z")]
+    outcome = simulation(profiles, per_gpu=per_gpu).run()
     assert outcome.failed == ["huge0"]
     assert len(outcome.done) == 19
     assert sum(start.run_id == "huge0" for _, start in outcome.starts) <= 6
@@ -145,21 +145,21 @@ def test_a_multi_gpu_run_is_not_starved_and_shares_with_nobody(per_gpu):
 
 
 def test_a_deadline_finishes_the_runs_that_can_be_finished():
-    truths = [
+    profiles = [
         *alike(4, 1000, 1.0, declared={"tflop": 10}),
         *alike(6, 100, 1.0, declared={"tflop": 1}, prefix="s"),
     ]
-    assert len(simulation(truths).run(until=1600).done) == 1
-    assert len(simulation(truths).run(until=1600, deadline=1600).done) >= 5
+    assert len(simulation(profiles).run(until=1600).done) == 1
+    assert len(simulation(profiles).run(until=1600, deadline=1600).done) >= 5
 
 
 def test_time_left_is_near_the_truth():
-    truths = [
+    profiles = [
         *alike(2, 2000, 1.0, declared={"tflop": 20}),
         *alike(12, 400, 0.2, declared={"tflop": 0.8, "min_seconds": 400}, prefix="s"),
     ]
     policy = Scheduler("auto")
-    world = Simulation(policy, truths, [machine()])
+    world = Simulation(policy, profiles, [machine()])
     assert policy.seconds_left(0, [machine()]) is None
     world.run(until=200)
     left = policy.seconds_left(200, [machine()])
@@ -181,8 +181,8 @@ def test_any_mix_that_fits_is_finished(seed):
     machines = [
         machine(draw.choice([2, 3]), draw.choice([2, 8]), 32, draw.choice([0, 3]), name) for name in "ab"
     ]
-    truths = [
-        Truth(
+    profiles = [
+        RunProfile(
             run(
                 index,
                 {"a": draw.randint(0, 3), "b": draw.choice("xy")},
@@ -197,6 +197,6 @@ def test_any_mix_that_fits_is_finished(seed):
         )
         for index in range(20)
     ]
-    outcome = simulation(truths, *machines, per_gpu=draw.choice(["auto", "auto", 4])).run()
+    outcome = simulation(profiles, *machines, per_gpu=draw.choice(["auto", "auto", 4])).run()
     assert len(outcome.done) == 20
-    assert outcome.seconds >= 0.95 * lower_bound([t for t in truths if t.run.gpus != 0], machines)
+    assert outcome.seconds >= 0.95 * lower_bound([t for t in profiles if t.run.gpus != 0], machines)

@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 from sweeper.model import GIB, Measurement
+from sweeper.schedule.capacity import Resources, runs_that_fit
 from sweeper.schedule.estimate import Estimate, Estimator, Shape
 from sweeper.schedule.forecast import Forecast
 from tests.schedule.worlds import alike, machine, run, simulation
@@ -23,11 +24,13 @@ MIXES = {
 
 @pytest.mark.parametrize("mix", MIXES)
 def test_measurements_from_one_machine_predict_the_simulator_on_another(mix):
-    truths = MIXES[mix]
-    seen = simulation(truths, machine(gpus=2)).run().measurements.values()
-    estimate = Estimator([truth.run for truth in truths], seen).estimate(replace(ONE_CARD, gpus=3, cores=9))
+    profiles = MIXES[mix]
+    seen = simulation(profiles, machine(gpus=2)).run().measurements.values()
+    estimate = Estimator([profile.run for profile in profiles], seen).estimate(
+        replace(ONE_CARD, gpus=3, cores=9)
+    )
     assert estimate.basis == "measured"
-    assert estimate.hours * 3600 == pytest.approx(simulation(truths, machine(3, 9)).run().seconds, rel=0.15)
+    assert estimate.hours * 3600 == pytest.approx(simulation(profiles, machine(3, 9)).run().seconds, rel=0.15)
 
 
 def timed(each, seconds, busy=None, card="card", gib=1):
@@ -44,16 +47,16 @@ def test_one_run_of_unknown_length_leaves_no_total():
 
 
 @pytest.mark.parametrize(("busy", "hours"), [(3600, 0.5), (360, 1)])
-def test_a_faster_card_speeds_up_only_runs_that_kept_theirs_busy(busy, hours):
+def test_a_faster_gpu_speeds_up_only_runs_that_kept_theirs_busy(busy, hours):
     estimator = Estimator([run(0)], [timed(run(0), 3600, busy, "slow")], {"slow": 50})
     assert estimator.estimate(ONE_CARD) == Estimate(pytest.approx(hours), "scaled")
 
 
-def test_a_card_of_unknown_throughput_is_not_scaled_from():
+def test_a_gpu_of_unknown_throughput_is_not_scaled_from():
     assert Estimator([run(0)], [timed(run(0), 3600, card="odd")]).estimate(ONE_CARD).basis == "unknown"
 
 
-def test_cards_beyond_the_runs_stand_idle():
+def test_gpus_beyond_the_runs_stand_idle():
     estimate = Estimator([run(0, tflop=180_000)]).estimate(replace(ONE_CARD, gpus=2, machines=2))
     assert estimate.hours == 1
 
@@ -97,3 +100,28 @@ def test_parameters_of_any_type_can_be_compared():
         each = run(index, {"x": value, f"y{index % 2}": 1})
         assert index == 0 or forecast.time(each).alone_s == pytest.approx(50)
         forecast.learn(each, timed(each, 50))
+
+
+@pytest.mark.parametrize(
+    ("need", "gpus", "fit"),
+    [
+        (Resources(0.1, GIB, 8 * GIB), 2, 2),  # A third would leave the GPU no headroom.
+        (Resources(0.1, 12 * GIB, GIB), 2, 2.5),
+        (Resources(2.05, GIB, GIB), 2, 2),  # Measured cores may exceed the machine's a little.
+        (Resources(0.1, 0, 0), 2, 32),
+        (Resources(0.1, GIB, 30 * GIB), 2, 1),
+        (Resources(9, GIB, GIB), 2, 0.5),
+        (Resources(1, GIB, 30 * GIB), 0, 8),
+    ],
+)
+def test_the_scarcest_resource_says_how_many_runs_fit(need, gpus, fit):
+    assert runs_that_fit(need, Resources(8, 64 * GIB, 24 * GIB), gpus) == fit
+
+
+@pytest.mark.parametrize("need", [{"gib": 7}, {"gib": 1, "cores": 5}, {"gib": 1, "host_bytes": 70 * GIB}])
+def test_live_packing_reaches_the_number_that_estimates_assume(need):
+    [one, *_] = profiles = alike(8, 300, 0.05, **need)
+    each = Resources(one.cores, one.host_bytes, one.gpu_bytes)
+    assert simulation(profiles).run().most_sharing == runs_that_fit(
+        each, Resources(16, 256 * GIB, 24 * GIB), 1
+    )

@@ -12,7 +12,7 @@ def runs(count, **declared):
     return [run(index, **declared) for index in range(count)]
 
 
-def test_a_fixed_number_share_each_card_and_the_card_is_chosen_when_a_slot_frees():
+def test_a_fixed_number_share_each_card_and_the_gpu_is_chosen_when_a_slot_frees():
     policy, here = scheduler(runs(6), 2), [machine(gpus=2, cores=1)]
     assert [start.gpus for start in policy.decide(0, here).starts] == [("0",), ("1",), ("0",), ("1",)]
     assert policy.decide(1, here).starts == []
@@ -54,7 +54,7 @@ def test_what_is_saved_counts_against_a_runs_length():
     assert ids(policy.decide(0, [machine()])) == ["short", "nearly done"]
 
 
-def test_another_cards_times_are_not_taken_for_this_ones():
+def test_another_gpus_times_are_not_taken_for_this_ones():
     policy = scheduler(runs(1), measurements=[Measurement("0", "other", GIB, GIB, 1, 500)])
     policy.decide(0, [machine()])
     assert policy.seconds_left(0, [machine()]) is None
@@ -70,7 +70,7 @@ def test_machines_come_and_go():
     assert policy.decide(2, [machine(name="b")]).starts == [Start("0", "b", ("0",))]
 
 
-def test_a_card_that_someone_else_has_filled_is_waited_for():
+def test_a_gpu_that_someone_else_has_filled_is_waited_for():
     policy = scheduler(runs(1))
     assert policy.decide(0, [machine(held_gib=23)]).starts == []
     assert "other processes hold 23.0 of 24.0 GiB on GPU 0" in policy.why_waiting([machine(held_gib=23)])
@@ -96,7 +96,7 @@ def test_two_runs_that_fail_together_were_both_crowded_and_then_run_alone():
     assert not policy.crowded("0", host=False)
 
 
-def test_runs_on_other_cards_crowd_the_host_only():
+def test_runs_on_other_gpus_crowd_the_host_only():
     policy = scheduler(runs(2), 1)
     policy.decide(0, [machine(gpus=2)])
     assert not policy.crowded("0", host=False)

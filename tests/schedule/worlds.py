@@ -2,7 +2,7 @@
 
 from sweeper.model import GIB, Gpu, Machine, Run
 from sweeper.schedule.policy import Scheduler
-from sweeper.schedule.simulate import Simulation, Truth
+from tests.schedule.simulator import RunProfile, Simulation
 
 
 def machine(gpus=1, cores=16, host_gib=256, held_gib=0, name="m"):
@@ -14,21 +14,21 @@ def run(name, params=None, **declared):
     return Run(str(name), params or {"seed": name}, {}, **declared)
 
 
-def alike(count, alone_s=100, load=0.2, gib=1, declared=None, prefix="", **truth):
+def alike(count, alone_s=100, load=0.2, gib=1, declared=None, prefix="", **profile):
     return [
-        Truth(
+        RunProfile(
             run(f"{prefix}{index}", {"kind": prefix, "seed": index}, **declared or {}),
             alone_s,
             load,
             round(gib * GIB),
-            **truth,
+            **profile,
         )
         for index in range(count)
     ]
 
 
-def simulation(truths, *machines, per_gpu="auto", physics=None):
-    return Simulation(Scheduler(per_gpu), truths, machines or [machine()], physics)
+def simulation(profiles, *machines, per_gpu="auto", physics=None):
+    return Simulation(Scheduler(per_gpu), profiles, machines or [machine()], physics)
 
 
 def scheduler(runs, per_gpu="auto", **options):

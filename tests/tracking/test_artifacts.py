@@ -34,6 +34,9 @@ def test_a_failure_never_passes_for_success_or_for_absence(server, folder, tmp_p
     server.fail = {"*": HANG}
     with pytest.raises(Unfinished, match="within 1 s"):
         artifacts.versions(folder, "set", 1)
+    with monkeypatch.context() as patch, pytest.raises(Unfinished, match="the client died"):
+        patch.setattr(artifacts.programs, "command", lambda name: ["false"])
+        artifacts.versions(folder, "set", 100)
     monkeypatch.delenv("WANDB_API_KEY")
     with pytest.raises(SweeperError, match="wandb login"):
         artifacts.versions(folder, "set", 100)

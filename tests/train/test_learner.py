@@ -99,7 +99,7 @@ def test_state_is_complete_and_is_restored_in_place(kind):
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)
 def test_a_step_reads_no_value_back(kind):
-    """On a card each of these would be a wait for the device, and would break a graph's capture."""
+    """On a GPU each of these would be a wait for the device, and would break a graph's capture."""
     called = set()
 
     class Watch(TorchDispatchMode):

@@ -1,4 +1,4 @@
-"""A model of machines, cards and training runs, on which the real scheduler can be tried in seconds.
+"""Simulates machines, GPUs and training runs, so that the real scheduler can be tried in seconds.
 
 The scheduler sees only what the engine would show it. docs/packing.md lists the model's assumptions.
 """
@@ -19,12 +19,12 @@ _CALM_AFTER_S = 20.0
 
 
 @dataclass(frozen=True)
-class Truth:
-    """What a run is really like."""
+class RunProfile:
+    """Describes how a run really behaves, which the scheduler has to find out."""
 
     run: Run
-    alone_s: float  # with a card to itself, start-up aside
-    load: float  # the share of that time in which the card is busy
+    alone_s: float  # with a GPU to itself, start-up aside
+    load: float  # the share of that time in which the GPU is busy
     gpu_bytes: int
     host_bytes: int = 2 * GIB
     cores: float = 1.0
@@ -35,9 +35,9 @@ class Truth:
 
 @dataclass(frozen=True)
 class Physics:
-    slicing: float = 0.05  # the share of a card lost to switching between two runs; it nears double with many
-    fair: bool = True  # light runs keep their speed on a full card; else all are slowed alike
-    noise: float = 0.03  # of a run's speed from second to second, and of the card's reported use
+    slicing: float = 0.05  # the share of a GPU lost to switching between two runs; it nears double with many
+    fair: bool = True  # light runs keep their speed on a full GPU; else all are slowed alike
+    noise: float = 0.03  # of a run's speed from second to second, and of the GPU's reported use
     reports_use: bool = True
     checkpoint_s: float = 300.0
 
@@ -63,7 +63,7 @@ class Outcome:
 
 @dataclass
 class _Process:
-    truth: Truth
+    profile: RunProfile
     start: Start
     began: float
     first_step: int
@@ -79,11 +79,11 @@ class _Process:
     stop_at: int | None = None
 
     def usage(self) -> Usage:
-        truth = self.truth
-        counted = truth.reports_steps and self.pace > 0
+        profile = self.profile
+        counted = profile.reports_steps and self.pace > 0
         return Usage(
             int(self.steps) if counted else None,
-            truth.steps if counted else None,
+            profile.steps if counted else None,
             self.step_at if counted else None,
             self.first_step,
             self.saved or None,
@@ -96,30 +96,31 @@ class _Process:
         )
 
 
-def lower_bound(truths: Sequence[Truth], machines: Sequence[Machine]) -> float:
-    """No schedule beats the longest run, or an even spread of the cards' time, their memory or the cores."""
+def lower_bound(profiles: Sequence[RunProfile], machines: Sequence[Machine]) -> float:
+    """Return a time that no schedule beats: the longest run, or an even spread of GPU time, memory or cores."""
     gpus = [gpu for machine in machines for gpu in machine.gpus]
     return max(
-        max(truth.alone_s + truth.start_up_s for truth in truths),
-        sum(t.alone_s * (t.load if (t.run.gpus or 1) == 1 else t.run.gpus or 1) for t in truths) / len(gpus),
-        sum(t.alone_s * t.gpu_bytes for t in truths) / sum(gpu.memory_bytes for gpu in gpus),
-        sum(t.alone_s * t.cores for t in truths) / sum(machine.cores for machine in machines),
+        max(profile.alone_s + profile.start_up_s for profile in profiles),
+        sum(t.alone_s * (t.load if (t.run.gpus or 1) == 1 else t.run.gpus or 1) for t in profiles)
+        / len(gpus),
+        sum(t.alone_s * t.gpu_bytes for t in profiles) / sum(gpu.memory_bytes for gpu in gpus),
+        sum(t.alone_s * t.cores for t in profiles) / sum(machine.cores for machine in machines),
     )
 
 
 class Simulation:
-    """A card's `used_bytes` in `machines` is what other people hold on it throughout."""
+    """Plays a policy against runs. A GPU's `used_bytes` in `machines` is held by other people throughout."""
 
     def __init__(
         self,
         policy: Policy,
-        truths: Sequence[Truth],
+        profiles: Sequence[RunProfile],
         machines: Sequence[Machine],
         physics: Physics | None = None,
         seed: int = 0,
     ) -> None:
         self._policy, self._machines, self._physics = policy, machines, physics or Physics()
-        self._truths = {truth.run.id: truth for truth in truths}
+        self._profiles = {profile.run.id: profile for profile in profiles}
         self._random = random.Random(seed)
         self._saved: dict[str, int] = {}
         self._running: dict[str, _Process] = {}
@@ -128,12 +129,12 @@ class Simulation:
         self._readings = machines
         self.now = 0.0
         self.outcome = Outcome()
-        for truth in truths:
-            policy.add(truth.run)
+        for profile in profiles:
+            policy.add(profile.run)
 
     def run(self, until: float = math.inf, deadline: float | None = None) -> Outcome:
         outcome = self.outcome
-        while len(outcome.done) + len(outcome.failed) < len(self._truths) and self.now < until:
+        while len(outcome.done) + len(outcome.failed) < len(self._profiles) and self.now < until:
             self._decide(deadline)
             if not self._running and self.now - self._changed_at > _CALM_AFTER_S:
                 break
@@ -147,8 +148,8 @@ class Simulation:
         decision = self._policy.decide(self.now, self._readings, deadline)
         for start in decision.starts:
             saved = self._saved.get(start.run_id, 0)
-            truth = self._truths[start.run_id]
-            self._running[start.run_id] = _Process(truth, start, self.now, saved, saved, saved, self.now)
+            profile = self._profiles[start.run_id]
+            self._running[start.run_id] = _Process(profile, start, self.now, saved, saved, saved, self.now)
             self.outcome.starts.append((self.now, start))
             self._changed_at = self.now
         for run_id in decision.pauses:
@@ -161,27 +162,27 @@ class Simulation:
     def _set_speeds(self) -> None:
         for machine in self._machines:
             here = self._on(machine)
-            by_cores = min(machine.cores / (sum(process.truth.cores for process in here) or 1), 1.0)
+            by_cores = min(machine.cores / (sum(process.profile.cores for process in here) or 1), 1.0)
             for process in here:
                 process.pace = (
-                    by_cores if self.now >= process.began + process.truth.start_up_s - 1e-6 else 0.0
+                    by_cores if self.now >= process.began + process.profile.start_up_s - 1e-6 else 0.0
                 )
             for gpu in machine.gpus:
                 self._use[machine.id, gpu.id] = self._slice([p for p in self._on(machine, gpu) if p.pace])
                 self.outcome.most_sharing = max(self.outcome.most_sharing, len(self._on(machine, gpu)))
 
     def _slice(self, working: list[_Process]) -> float:
-        """Share one card's time out. Returns its use, in which switching counts as busy."""
+        """Share one GPU's time out. Returns its use, in which switching counts as busy."""
         if not working:
             return 0.0
         capacity = 1 - 2 * self._physics.slicing * (1 - 1 / len(working))
-        wanted = sum(process.truth.load * process.pace for process in working)
+        wanted = sum(process.profile.load * process.pace for process in working)
         left = capacity
-        for done, process in enumerate(sorted(working, key=lambda process: process.truth.load)):
-            wants = process.truth.load * process.pace
+        for done, process in enumerate(sorted(working, key=lambda process: process.profile.load)):
+            wants = process.profile.load * process.pace
             most = left / (len(working) - done) if self._physics.fair else wants * capacity / wanted
             left -= min(wants, most)
-            process.pace = min(wants, most) / process.truth.load
+            process.pace = min(wants, most) / process.profile.load
         return min(wanted / capacity, 1.0)
 
     def _reading(self, machine: Machine) -> Machine:
@@ -197,46 +198,46 @@ class Simulation:
         return replace(machine, available_bytes=available, gpus=tuple(gpus))
 
     def _tick(self) -> float:
-        """A second at a time after any change, and in longer strides while nothing happens."""
+        """Return the next time step: a second after any change, and longer while nothing happens."""
         quiet = self.now - self._changed_at
         tick = max((quiet - _CALM_AFTER_S) / 4, 1.0)
         for process in self._running.values():
-            truth = process.truth
+            profile = process.profile
             noise = self._random.gauss(1, self._physics.noise / math.sqrt(tick))
-            process.rate = process.pace * noise * truth.steps / truth.alone_s
+            process.rate = process.pace * noise * profile.steps / profile.alone_s
         for process in self._running.values():
             if process.rate:
-                tick = min(tick, ((process.stop_at or process.truth.steps) - process.steps) / process.rate)
+                tick = min(tick, ((process.stop_at or process.profile.steps) - process.steps) / process.rate)
             else:
-                tick = min(tick, process.began + process.truth.start_up_s - self.now)
+                tick = min(tick, process.began + process.profile.start_up_s - self.now)
         return max(tick, 1e-3)
 
     def _advance(self, seconds: float) -> None:
         self.now += seconds
         for run_id, process in list(self._running.items()):
-            truth, before = process.truth, int(process.steps)
-            last = process.stop_at or truth.steps
+            profile, before = process.profile, int(process.steps)
+            last = process.stop_at or profile.steps
             process.steps = min(process.steps + process.rate * seconds + 1e-9, last)
-            process.cpu_seconds += truth.cores * seconds  # waiting for a card spins a core
+            process.cpu_seconds += profile.cores * seconds  # waiting for a GPU spins a core
             if int(process.steps) > before:
                 process.step_at = self.now - process.began - process.steps % 1 / process.rate
                 due = self.now - process.saved_at >= self._physics.checkpoint_s or process.steps == last
-                if due and truth.reports_steps:
+                if due and profile.reports_steps:
                     process.saved, process.saved_at = int(process.steps), self.now
             reason = self._allocate(process)
             if reason is None and process.steps == last:
-                reason = Reason.DONE if last >= truth.steps else Reason.PAUSED
+                reason = Reason.DONE if last >= profile.steps else Reason.PAUSED
             if reason:
                 self._end(process, reason)
             else:
                 self._policy.observe(self.now, run_id, process.usage())
 
     def _allocate(self, process: _Process) -> Reason | None:
-        """Start-up takes a CUDA context, training most of the peak, and the first step's end the rest."""
-        truth = process.truth
+        """Give the process its memory, or return why it fails. It reaches its peak as its first step ends."""
+        profile = process.profile
         share = 1.0 if process.steps >= process.first_step + 1 else _TRAINING_SHARE if process.pace else 0.0
-        gpu_bytes = max(round(truth.gpu_bytes * share), min(_CONTEXT_BYTES, truth.gpu_bytes))
-        host_bytes = round(truth.host_bytes * max(share, 0.25))
+        gpu_bytes = max(round(profile.gpu_bytes * share), min(_CONTEXT_BYTES, profile.gpu_bytes))
+        host_bytes = round(profile.host_bytes * max(share, 0.25))
         if host_bytes == process.host_bytes and gpu_bytes == process.gpu_bytes:
             return None
         machine = next(machine for machine in self._machines if machine.id == process.start.machine)
@@ -244,19 +245,19 @@ class Simulation:
             sum(other.host_bytes for other in self._on(machine)) - process.host_bytes + host_bytes
             > machine.available_bytes
         )
-        card_full = any(
+        gpu_full = any(
             sum(other.gpu_bytes for other in self._on(machine, gpu)) - process.gpu_bytes + gpu_bytes
             > gpu.memory_bytes - gpu.used_bytes
             for gpu in machine.gpus
             if gpu.id in process.start.gpus
         )
-        if host_full or card_full:
-            return Reason.CROWDED if self._policy.crowded(truth.run.id, host_full) else Reason.OUT_OF_MEMORY
+        if host_full or gpu_full:
+            return Reason.CROWDED if self._policy.crowded(profile.run.id, host_full) else Reason.OUT_OF_MEMORY
         process.gpu_bytes, process.host_bytes = gpu_bytes if process.start.gpus else 0, host_bytes
         return None
 
     def _end(self, process: _Process, reason: Reason) -> None:
-        run, outcome = process.truth.run, self.outcome
+        run, outcome = process.profile.run, self.outcome
         del self._running[run.id]
         self._changed_at = self.now
         outcome.endings[reason] += 1
@@ -268,4 +269,4 @@ class Simulation:
             outcome.failed.append(run.id)
         else:
             self._saved[run.id] = process.saved
-            self._policy.add(run, process.saved / process.truth.steps)
+            self._policy.add(run, process.saved / process.profile.steps)

@@ -1,55 +1,55 @@
-"""The sweep's measurements: those of earlier sessions and of this one, merged and fed to the forecast."""
+"""Merges the measurements of earlier sessions and of this one, and feeds them to the forecast."""
 
 import math
 from collections.abc import Iterable
 from dataclasses import replace
 
 from sweeper.model import Measurement, Reason, Run
-from sweeper.schedule.attempt import Attempt
 from sweeper.schedule.forecast import Forecast
+from sweeper.schedule.running import Attempt
 
 _CHANGE = 0.05  # a running attempt's figures are passed on when they have moved by this much
 
 
-class Knowledge:
+class MeasurementLog:
     def __init__(self, measurements: Iterable[Measurement], known: Iterable[Run]) -> None:
         self.forecast = Forecast()
-        self._news = False
+        self._changed = False
         self._runs = {run.id: run for run in known}
         self._kept: dict[str, dict[str | None, Measurement]] = {}
-        self._cards: set[str | None] = set()
+        self._models: set[str | None] = set()
         for seen in measurements:
             self._kept.setdefault(seen.run_id, {})[seen.card] = seen
 
-    def take_news(self) -> bool:
-        news, self._news = self._news, False
-        return news
+    def take_changed(self) -> bool:
+        changed, self._changed = self._changed, False
+        return changed
 
-    def meet(self, run: Run) -> None:
+    def add_run(self, run: Run) -> None:
         if run.id in self._kept and run.id not in self._runs:
             self._runs[run.id] = run
             self._recall(run)
 
-    def see(self, card: str | None) -> None:
-        """Earlier measurements count once their kind of card turns up."""
-        if card not in self._cards:
-            self._cards.add(card)
+    def add_model(self, model: str | None) -> None:
+        """Start using the earlier measurements that were made on this GPU model."""
+        if model not in self._models:
+            self._models.add(model)
             for run in self._runs.values():
                 self._recall(run)
 
     def _recall(self, run: Run) -> None:
         for seen in self._kept.get(run.id, {}).values():
-            if seen.card in self._cards:
+            if seen.card in self._models:
                 self._learn(run, seen)
-            elif seen.card and any(self._cards):
-                self._learn(run, replace(seen, seconds=None))  # memory carries over to another card
+            elif seen.card and any(self._models):
+                self._learn(run, replace(seen, seconds=None))  # memory carries over to another GPU
 
     def _learn(self, run: Run, seen: Measurement) -> None:
         self.forecast.learn(run, seen)
-        self._news = True
+        self._changed = True
 
     def of(self, attempt: Attempt, finished: bool = False) -> Measurement:
-        """The attempt's figures on top of its run's earlier ones: the higher peaks, and the less shared time."""
+        """Merge an attempt's figures with its run's earlier ones, keeping higher peaks and less shared times."""
         seen = attempt.measurement(finished)
         old = self._kept.get(seen.run_id, {}).get(seen.card)
         if old is None:
@@ -64,14 +64,14 @@ class Knowledge:
         )
 
     def watch(self, attempt: Attempt) -> None:
-        """Pass a running attempt's figures on, when they may have moved: as it ages, that is ever more rarely."""
+        """Pass a running attempt's figures to the forecast if they have moved. Older ones are checked less often."""
         age = attempt.seen_at - attempt.started
-        state = attempt.peak_gpu_bytes, attempt.sure, attempt.pace is None, round(math.log1p(age) * 3)
+        state = attempt.peak_gpu_bytes, attempt.peak_seen, attempt.pace is None, round(math.log1p(age) * 3)
         if state == attempt.learned_from or not attempt.working:
             return
         attempt.learned_from = state
         seen = replace(self.of(attempt), cores=attempt.cores)
-        if not attempt.sure:
+        if not attempt.peak_seen:
             # It may not have allocated yet, so it is taken to need no less than was expected of it.
             size = attempt.job.size
             seen = replace(
@@ -84,9 +84,12 @@ class Knowledge:
             self._learn(attempt.job.run, seen)
 
     def close(self, attempt: Attempt, reason: Reason) -> Measurement | None:
-        """An attempt that ended during its start-up teaches nothing: it would pass for a very small run."""
+        """Keep and return an ended attempt's figures. One that ended in its start-up gives None.
+
+        It would pass for a very small run.
+        """
         finished = reason is Reason.DONE
-        if not (finished or attempt.sure):
+        if not (finished or attempt.peak_seen):
             return None
         seen = self.of(attempt, finished)
         self._kept.setdefault(seen.run_id, {})[seen.card] = seen

@@ -1,4 +1,4 @@
-"""One running attempt: what it has been seen to use, and how fast it goes."""
+"""Tracks what a running attempt has been seen to use, and how fast it goes."""
 
 import math
 from collections import deque
@@ -15,35 +15,36 @@ _LEAST_CORES = 0.02
 _SPEED_WINDOW_S = 2.0
 _SPEED_STEPS = 3
 _LONG_STEP_S = 30.0  # one step this long is a fair sample
-_SURE_AFTER_S = 60.0  # code that reports no steps has reached its peak by now
+_PEAK_SEEN_AFTER_S = 60.0  # code that reports no steps has reached its peak by now
 _EARLY_MARGIN = 1.25  # evaluation and the optimizer's state may still be to come
 
 
 class Attempt:
-    def __init__(self, job: Job, now: float, machine: str, gpus: tuple[str, ...], card: str | None) -> None:
-        self.job, self.started, self.machine, self.gpus, self.card = job, now, machine, gpus, card
+    def __init__(self, job: Job, now: float, machine: str, gpus: tuple[str, ...], model: str | None) -> None:
+        self.job, self.started, self.machine, self.gpus, self.gpu_model = job, now, machine, gpus, model
         self.usage = Usage()
         self.seen_at = now
         self.cores = job.size.cores
-        self.asleep = False  # it uses next to no processor time
-        self.working = False  # past its start-up, so the card's readings show it
-        self.jumped = False  # started ahead of a run that was waiting for memory
+        self.cpu_idle = False  # It uses almost no processor time.
+        self.working = False  # It is past its start-up, so the GPU's readings show it.
+        self.jumped = False  # It started ahead of a run that was waiting for memory.
         self.pausing = False
-        self.rate: float | None = None  # steps a second, in its present company
+        self.rate: float | None = None  # steps a second, since its co-located runs last changed
         self.alone_rate: float | None = None
-        self.load: float | None = None  # the share of the card that it would keep busy alone
-        self.busy_s = 0.0  # its even part of the card's busy time, for when speeds tell no better
-        self.lost_s = 0.0  # and what sharing has cost it, likewise
+        self.load: float | None = None  # the share of the GPU that it would keep busy alone
+        self.busy_s = 0.0  # its even part of the GPU's busy time, used when speeds are not known
+        self.lost_s = 0.0  # the time that sharing has cost it, used in the same case
         self.most_sharing = 1
         self.learned: Measurement | None = None  # as last passed on to the forecast
         self.learned_from: object = None
-        self._best: tuple[int, float] | None = None  # the least sharing with a speed, and that speed
+        # The fewest co-located runs that it was timed with, and its speed then.
+        self._best: tuple[int, float] | None = None
         self._anchor: tuple[int, float] | None = None
         self._cpu_mark = now, 0.0
         self._lately = deque([(now, self.usage)])
 
     def observe(self, now: float, usage: Usage, steady: bool, sharing: int) -> None:
-        """`steady`: everyone on its card is past the first step."""
+        """Take in a report. `steady` says that every run on its GPU is past its first step."""
         before, self.usage, self.seen_at = self.usage, usage, now
         self.working = self.working or self.stepped
         self._lately.append((now, usage))
@@ -53,8 +54,8 @@ class Attempt:
         if now - since >= _CORES_WINDOW_S:
             recent = max((usage.cpu_seconds - cpu_seconds) / (now - since), _LEAST_CORES)
             self.cores = self.job.run.cpus or (recent if since == self.started else (self.cores + recent) / 2)
-            self.asleep = recent < _ASLEEP_CORES
-            self.working = self.working or (self.asleep and self.peak_gpu_bytes > 0)
+            self.cpu_idle = recent < _ASLEEP_CORES
+            self.working = self.working or (self.cpu_idle and self.peak_gpu_bytes > 0)
             self._cpu_mark = now, usage.cpu_seconds
         if not steady or usage.step is None or usage.step_at is None or usage.step == before.step:
             return
@@ -69,7 +70,7 @@ class Attempt:
                 self._best = sharing, self.rate
 
     def finish(self, now: float, usage: Usage) -> None:
-        """An attempt whose machine was lost ends with an empty report, which must not undo the earlier ones."""
+        """Take in the last report. A lost machine gives an empty one, which must not undo the earlier ones."""
         seen, self.seen_at = self.usage, now
         self.usage = replace(
             seen if usage.step is None else usage,
@@ -79,7 +80,7 @@ class Attempt:
         )
         self.working = self.working or self.stepped
 
-    def company_changed(self) -> None:
+    def sharing_changed(self) -> None:
         if self.rate and self.alone_rate:
             self.alone_rate = max(self.alone_rate, self.rate)
         self.rate = self._anchor = None
@@ -90,11 +91,11 @@ class Attempt:
 
     @property
     def pace(self) -> float | None:
-        """Its speed now, as a share of its speed alone."""
+        """Return its present speed as a share of its speed alone."""
         return min(self.rate / self.alone_rate, 1.0) if self.rate and self.alone_rate else None
 
     def expected_pace(self) -> float | None:
-        """Its speed now, as a share of the speed that was forecast for it alone."""
+        """Return its present speed as a share of the speed that was forecast for it alone."""
         steps = (self.usage.total_steps or 0) - self.usage.first_step
         return (
             self.rate * self.job.time.alone_s / steps if self.rate and self.job.time and steps > 0 else None
@@ -106,7 +107,7 @@ class Attempt:
 
     @property
     def shown_gpu_bytes(self) -> int:
-        """What it has held for so long that any reading of the card includes it."""
+        """Return the memory that it has held for so long that any reading of the GPU includes it."""
         return min(usage.gpu_bytes for _, usage in self._lately)
 
     @property
@@ -122,29 +123,34 @@ class Attempt:
         return max(self.usage.peak_host_bytes, self.usage.host_bytes)
 
     @property
-    def sure(self) -> bool:
-        return self.stepped or (self.working and self.seen_at - self.started > _SURE_AFTER_S)
+    def peak_seen(self) -> bool:
+        return self.stepped or (self.working and self.seen_at - self.started > _PEAK_SEEN_AFTER_S)
 
     @property
     def margin(self) -> float:
-        return 1.0 if self.sure or self.job.size.alike else _EARLY_MARGIN
+        return 1.0 if self.peak_seen or self.job.size.alike else _EARLY_MARGIN
 
-    def card_company(self, measured: bool) -> float:
-        """After one shortage, a run whose peak has since been seen needs only its memory kept for it."""
-        trusted = measured and self.job.crowdings == 1 and self.sure and self.peak_gpu_bytes
-        return math.inf if trusted else self.job.card_company
+    def most_on_gpu(self, measured: bool) -> float:
+        """Return the most runs that its GPU may hold.
+
+        A run that has run out of memory only once, and whose peak has since been seen, sets no limit.
+        """
+        trusted = measured and self.job.gpu_shortages == 1 and self.peak_seen and self.peak_gpu_bytes
+        return math.inf if trusted else self.job.most_on_gpu
 
     def reserved_gpu_bytes(self) -> float:
         job = self.job
-        expected = job.least_gpu_bytes if self.sure and not job.size.alike else job.gpu_bytes
+        expected = job.least_gpu_bytes if self.peak_seen and not job.size.alike else job.gpu_bytes
         return max(self.peak_gpu_bytes * self.margin, expected)
 
     def reserved_host_bytes(self) -> float:
         size = self.job.size
-        return max(self.peak_host_bytes * self.margin, 0 if self.sure and not size.alike else size.host_bytes)
+        return max(
+            self.peak_host_bytes * self.margin, 0 if self.peak_seen and not size.alike else size.host_bytes
+        )
 
     def left(self) -> Time | None:
-        """What it has still to do."""
+        """Return the time that it still needs, if that can be told."""
         usage, expected = self.usage, self.job.time
         rate = self.alone_rate
         if rate and usage.total_steps is not None and usage.step is not None:
@@ -168,7 +174,7 @@ class Attempt:
             seconds = usage.total_steps / rate
             alone = min(usage.total_steps / (self.alone_rate or rate), seconds)
             busy = alone * self.load if self.load else None
-            if finished and not usage.first_step and age < 2 * _SURE_AFTER_S:
+            if finished and not usage.first_step and age < 2 * _PEAK_SEEN_AFTER_S:
                 seconds, alone = age, age * alone / seconds  # start-up is a real part of a brief run
         elif finished and age > 0 and self.job.progress < 0.5:
             seconds = age / (1 - self.job.progress)
@@ -176,7 +182,7 @@ class Attempt:
             busy = self.busy_s / (1 - self.job.progress) or None
         return Measurement(
             self.job.run.id,
-            self.card,
+            self.gpu_model,
             self.peak_gpu_bytes,
             self.peak_host_bytes,
             usage.cpu_seconds / age if age > 0 else 0.0,
