@@ -1,7 +1,11 @@
-"""The real command and controller, on a stand-in card. The runs sleep, so load changes little."""
+"""The real command and controller, on a stand-in GPU. The runs sleep, so load changes little."""
+
+import pytest
 
 from sweeper.store.journal import History
 from tests.standins import nvml
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_bench_cuts_a_long_run_short_and_leaves_a_sweep_that_has_not_begun(project, tmp_path):

@@ -134,11 +134,12 @@ def test_auto_on_a_cpu_neither_compiles_nor_asks_the_clock(monkeypatch, capsys):
     assert capsys.readouterr().out == "Training on cpu in fp32, by the plain path.\n"
 
 
-def test_a_graph_without_a_card_falls_back(capsys):
+def test_a_graph_without_a_gpu_falls_back(capsys):
     assert fast.start(recipe(fast_path="graph"), feed_for(recipe())).name == "plain"
     assert "graphs need a CUDA card" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_compiled_path_follows_the_plain_one_and_uses_the_machines_cache(monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "torchinductor_someone"))
     chosen = recipe(model="mlp", width=8, lr=0.01, fast_path="compile")

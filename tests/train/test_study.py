@@ -29,6 +29,7 @@ def test_the_configs_follow_the_protocol():
     assert read(config(name="ddd-paper")) == study
 
 
+@pytest.mark.slow
 def test_the_rehearsal_shows_the_peak_and_only_with_noise(train):
     def last(width, noise):
         rows = [
@@ -80,6 +81,7 @@ def start_attempt(folder, cfg, earlier):
     return attempt, subprocess.Popen([sys.executable, "-m", "sweeper.trial.child"], env=env)
 
 
+@pytest.mark.slow
 def test_a_run_that_was_extended_and_killed_equals_an_unbroken_one_bit_for_bit(train, tmp_path):
     write_fashion(tmp_path, train=72, test=20)
     overrides = "data=fashion_mnist model.width=2 batch_size=32 label_noise=0.2 precision=fp32 eval_every=1"
@@ -116,7 +118,7 @@ def test_apples_gpu_is_used_only_when_it_was_given_or_outside_a_sweep(card, give
     assert machine.device().type == wanted
 
 
-def test_a_card_that_torch_cannot_use_is_an_error(monkeypatch):
+def test_a_gpu_that_torch_cannot_use_is_an_error(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setenv("SWEEPER_DEVICE", "cuda")
     with pytest.raises(RuntimeError, match="cannot use"):
