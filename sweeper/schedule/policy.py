@@ -173,8 +173,10 @@ class Scheduler:
         return self._hosts[attempt.machine].gpus_of(attempt)
 
     def _most_sharing(self, attempt: Attempt, host: bool) -> int:
-        slots: Sequence[Host | SharedGpu] = [self._hosts[attempt.machine]] if host else self._gpus_of(attempt)
-        return max((p.peak.around(self._now, attempt, len(p.attempts)) for p in slots), default=1)
+        shared: Sequence[Host | SharedGpu] = (
+            [self._hosts[attempt.machine]] if host else self._gpus_of(attempt)
+        )
+        return max((one.peak.around(self._now, attempt, len(one.attempts)) for one in shared), default=1)
 
     def crowded(self, run_id: str, host: bool) -> bool:
         """Return whether a run that ran out of memory was sharing it with our other runs. Call it before `ended`.
@@ -246,7 +248,7 @@ class Scheduler:
             for host in hosts:
                 full = [gpu for gpu in host.gpus if gpu.sharing.load >= SATURATED]
                 at_once += sum(
-                    max(int(host.machine.cores / len(host.gpus)) - len(c.attempts), 0) for c in full
+                    max(int(host.machine.cores / len(host.gpus)) - len(gpu.attempts), 0) for gpu in full
                 )
         return self._outlook(hosts).seconds_left(at_once or len(hosts))
 

@@ -16,7 +16,7 @@ from sweeper.trial.wandb_run import AttemptRun
 
 
 def test_every_setting_is_one_that_the_client_has():
-    assert (open_run._QUIET | open_run._IMPATIENT).keys() <= wandb.Settings.model_fields.keys()
+    assert (open_run._QUIET | open_run._FEW_RETRIES).keys() <= wandb.Settings.model_fields.keys()
     assert "settings.stop_fn" in inspect.getsource(RunStatusChecker)
 
 

@@ -42,9 +42,9 @@ class Mirrors(BaseHTTPRequestHandler):
             self.send_header("Content-Length", str(len(content)))
         self.end_headers()
         pieces = [content[at : at + 500] for at in range(0, len(content), 500)]
-        sent = {"wrong": [content[::-1]], "cut": pieces[:2], "hangs": pieces[:2]}.get(how, pieces)
+        sent = {"wrong": [content[::-1]], "cut": pieces[:2], "hangs": pieces[:2], "crawls": pieces}
         with suppress(ConnectionError):
-            for piece in itertools.repeat(content) if how == "endless" else sent:
+            for piece in itertools.repeat(content) if how == "endless" else sent.get(how, [content]):
                 self.wfile.write(piece)
                 time.sleep(0.02 * (how == "crawls"))
         if how == "hangs":
