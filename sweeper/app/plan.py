@@ -1,4 +1,4 @@
-"""What `run` would do. `plan` prints this very object, and `run` carries it out."""
+"""Works out what `run` would do. `plan` prints this very object, and `run` carries it out."""
 
 import shutil
 from collections import Counter
@@ -22,7 +22,7 @@ Mode = Literal["local", "cloud", "rehearsal"]
 
 @dataclass(frozen=True)
 class Request:
-    """The command line of `plan`, `run` or `bench`."""
+    """Holds the command line of `plan`, `run` or `bench`."""
 
     config: str | None
     overrides: list[str] = field(default_factory=list)
@@ -62,7 +62,7 @@ class Plan:
         return self.states.get(run_id, State.WAITING)
 
     def tally(self) -> str:
-        """`12 done, 6 new`"""
+        """Return the runs' states in words, such as `12 done, 6 new`."""
         counts = Counter(
             state.value if state is not State.WAITING else "to resume" if run_id in self.started else "new"
             for run_id, state in self.states.items()
@@ -74,24 +74,24 @@ class Plan:
 
 
 def make_plan(request: Request, to_run: bool = False) -> Plan:
-    """With `to_run`, a sweep that cannot run here gives way to its rehearsal."""
+    """Return the plan for a request. With `to_run`, a sweep that cannot run here is replaced by its rehearsal."""
     chosen = [request.local, request.cloud, request.address is not None, request.rehearse]
     if sum(chosen) > 1 and chosen != [True, False, False, True]:
         raise SweeperError("Give only one of --local, --cloud, --address and --rehearse.")
     sweep = request.load(request.rehearse)
     mode, notes = _mode(request, sweep), []
     apple = mode == "local" and request.local and hardware.has_apple_gpu() and sweep.takes_gpus
-    needs_card = (
+    needs_gpu = (
         mode == "local" and not apple and request.address is None and any(run.gpus for run in sweep.runs)
     )
-    if needs_card and not hardware.visible_gpus():
+    if needs_gpu and not hardware.visible_gpus():
         if sweep.settings.rehearsal is not None:
             mode = "rehearsal"
             sweep = request.load(rehearse=True) if to_run else sweep
         elif to_run:
-            raise SweeperError(_no_card(sweep))
+            raise SweeperError(_no_gpu(sweep))
         else:
-            notes.append(_no_card(sweep))
+            notes.append(_no_gpu(sweep))
     folder = Folder((request.dir or SWEEPS / sweep.name).expanduser().absolute())
     folder.check_usable()
     states, started, sessions = {run.id: State.WAITING for run in sweep.runs}, set(), set()
@@ -106,7 +106,7 @@ def make_plan(request: Request, to_run: bool = False) -> Plan:
         left = remaining(sweep, past.history)
         states = {result.id: past.result(result.run).state for result in left.known}
         started, sessions = set(past.history.attempts), set(past.history.sessions)
-        notes += _about_the_past(sweep, past, states) + _set_back(sweep, past)
+        notes += _notes_on_changes(sweep, past, states) + _notes_on_restarts(sweep, past)
         if (metric := sweep.settings.metric) and left.reached is not None:
             notes.append(
                 f"{metric.name} has reached {left.reached:g}, and the target is {metric.target:g}, so no run will "
@@ -127,16 +127,16 @@ def _mode(request: Request, sweep: Sweep) -> Mode:
     return "cloud" if set_up_clouds() else "local"
 
 
-def _no_card(sweep: Sweep) -> str:
+def _no_gpu(sweep: Sweep) -> str:
     hidden = "CUDA_VISIBLE_DEVICES or the driver hides this machine's" if shutil.which("nvidia-smi") else None
     apple = "use Apple's GPU with --local, " if hardware.has_apple_gpu() else ""
     return (
-        f"{sweep.source}: sweeper.resources.gpus asks for a GPU, and {hidden or 'this machine has no'} CUDA card. "
+        f"{sweep.source}: sweeper.resources.gpus asks for a GPU, and {hidden or 'this machine has no'} CUDA GPU. "
         f"Rent one with --cloud, {apple}run on the CPU with sweeper.resources.gpus=0, or add a sweeper.rehearsal."
     )
 
 
-def _about_the_past(sweep: Sweep, past: Results, states: dict[str, State]) -> list[str]:
+def _notes_on_changes(sweep: Sweep, past: Results, states: dict[str, State]) -> list[str]:
     notes = []
     if left := sum(result.id not in states and result.state is State.DONE for result in past.runs):
         notes.append(f"{left:,} finished runs are no longer in the grid. Their results are kept: see --all.")
@@ -151,8 +151,8 @@ def _about_the_past(sweep: Sweep, past: Results, states: dict[str, State]) -> li
     return notes
 
 
-def _set_back(sweep: Sweep, past: Results) -> list[str]:
-    """Only the newest checkpoints are kept, so a run cannot go back to an earlier step."""
+def _notes_on_restarts(sweep: Sweep, past: Results) -> list[str]:
+    """Warn of runs that must start over. Only the newest checkpoints are kept, so a run cannot go back."""
     count = sum(
         past.history.state(run) is not State.DONE
         and any(one.progress * (one.extent or 0) >= run.extent for one in past.history.standing(run)[-1:])

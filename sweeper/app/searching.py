@@ -1,4 +1,4 @@
-"""A search, a target and early stopping, as one guide for the controller.
+"""Guides the controller through a search, a target and early stopping.
 
 The folder is the only state: a new guide replays what was proposed and how it ended.
 """
@@ -18,27 +18,27 @@ from sweeper.store.journal import History
 from sweeper.store.remaining import reached, run_result
 
 if TYPE_CHECKING:
-    from sweeper.config import Draws
+    from sweeper.config import SearchSpace
     from sweeper.search.study import Draw, Study
 
 _ENDED = (State.DONE, State.PRUNED, State.FAILED)
-_BLIND_RUNS = 3  # that end without the metric, before a search that needs it gives up
+_RUNS_WITHOUT_METRIC = 3  # A search gives up when this many have finished and none had its metric.
 _MOST_RUNS = 100_000
 _MOST_COUNTED = 20_000  # points of a finite space, which are counted one by one
 
 
-def _space(sweep: Sweep) -> tuple[Draws, Study]:
-    from sweeper.config import Draws  # a plain grid's controller needs neither Hydra nor Optuna
+def _open(sweep: Sweep) -> tuple[SearchSpace, Study]:
+    from sweeper.config import SearchSpace  # a plain grid's controller needs neither Hydra nor Optuna
     from sweeper.search.study import Study
 
-    search, metric, draws = sweep.settings.search, sweep.settings.metric, Draws(sweep)
+    search, metric, space = sweep.settings.search, sweep.settings.metric, SearchSpace(sweep)
     assert search
-    return draws, Study(draws.laws, search, metric.goal if metric else "minimize")
+    return space, Study(space.laws, search, metric.goal if metric else "minimize")
 
 
-def _next(draws: Draws, study: Study, taken: set[str]) -> tuple[Run, Draw] | None:
+def _next(space: SearchSpace, study: Study, taken: set[str]) -> tuple[Run, Draw] | None:
     def make(values: Draw) -> Run | None:
-        run = draws.run(values, len(study))
+        run = space.run(values, len(study))
         return None if run is None or run.id in taken else run
 
     if found := study.ask(make):
@@ -55,10 +55,10 @@ def with_known_runs(sweep: Sweep) -> Sweep:
     count = search.runs or _MOST_RUNS
     if search.method == "tpe" or not search.runs:
         count = min(count, max(1, search.startup_runs))
-    draws, study = _space(sweep)
+    space, study = _open(sweep)
     runs, taken = list(sweep.runs), {run.id for run in sweep.runs}
     drawn: dict[str, Draw] = {}
-    while len(drawn) < count and (found := _next(draws, study, taken)):
+    while len(drawn) < count and (found := _next(space, study, taken)):
         runs.append(found[0])
         drawn[found[0].id] = found[1]
     if not runs:
@@ -67,8 +67,8 @@ def with_known_runs(sweep: Sweep) -> Sweep:
     size = len(drawn) if len(drawn) < count else None
     if size is None and count != total:
         if (points := study.points(_MOST_COUNTED)) is not None:
-            size = sum(draws.point(point) is not None for point in points)
-        elif not _next(draws, study, taken):
+            size = sum(space.point(point) is not None for point in points)
+        elif not _next(space, study, taken):
             size = count
     if size is not None and (size < total if total else size == len(drawn)):
         notes.append(f"The search's space has only {size} points, and each runs once.")
@@ -79,7 +79,7 @@ def with_known_runs(sweep: Sweep) -> Sweep:
 
 
 def describe(sweep: Sweep) -> dict[str, Any] | None:
-    """A search, for `plan`: how many runs it makes (None: until its target), and each axis's law in words."""
+    """Describe a search for `plan`: how many runs it makes (None: until its target), and each axis in words."""
     search, recipe = sweep.settings.search, sweep.recipe
     if not search or not recipe:
         return None
@@ -87,8 +87,8 @@ def describe(sweep: Sweep) -> dict[str, Any] | None:
     return {"method": search.method, "runs": runs, "space": recipe["words"]}
 
 
-class Searching:
-    """`record` journals a proposal, and `warn` a note."""
+class SearchGuide:
+    """Proposes and prunes runs for one session. `record` journals a proposal, and `warn` journals a note."""
 
     def __init__(
         self,
@@ -103,11 +103,11 @@ class Searching:
         self._history = History(folder)
         self._runs = {run.id: run for run in sweep.runs}
         self._drawn: dict[str, Draw] = dict(sweep.recipe["drawn"]) if sweep.recipe else {}
-        self._search: tuple[Draws, Study] | None = None
+        self._search: tuple[SearchSpace, Study] | None = None
         self._exhausted = False
         self._last_steps: set[int | None] = set()  # of the runs that ran to their end
         self._measured = 0
-        self._blind: list[dict[str, Any]] = []  # the metrics of the runs that finished without ours
+        self._without_metric: list[dict[str, Any]] = []  # the metrics of the runs that finished without ours
         self._reached: str | None = None
         if sweep.recipe:
             self._replay(sweep.recipe["more"] != 0)
@@ -121,11 +121,11 @@ class Searching:
         earlier = [one for one in self._history.proposed.values() if one[1]["space"] == self._sweep.space]
         if not goes_on and not earlier:
             return
-        self._search = draws, study = _space(self._sweep)
+        self._search = space, study = _open(self._sweep)
         for run, record in earlier:
             if run.id not in self._runs:
                 # A key that is left out of ids, such as a path, may have been corrected since.
-                fresh = draws.run(study.values(record["draw"]), len(self._drawn))
+                fresh = space.run(study.values(record["draw"]), len(self._drawn))
                 if fresh and fresh.config != run.config and self._history.state(run) is not State.DONE:
                     self._record(run := fresh, record)
                 self._runs[run.id], self._drawn[run.id] = run, record["draw"]
@@ -137,7 +137,7 @@ class Searching:
         while search and self._search and not self._exhausted and not self._reached:
             if len(self._drawn) >= (search.runs or _MOST_RUNS):
                 break
-            if len(self._blind) >= _BLIND_RUNS and not self._measured:
+            if len(self._without_metric) >= _RUNS_WITHOUT_METRIC and not self._measured:
                 raise SweeperError(f"{self._unmeasured()} The search stopped, with nothing to go by.")
             if (found := _next(*self._search, set(self._runs))) is None:
                 self._exhausted = True
@@ -172,7 +172,7 @@ class Searching:
         self._history.refresh()
         self._learn(self._runs[run_id])
         if (
-            len(self._blind) == 1
+            len(self._without_metric) == 1
             and not self._measured
             and self._history.state(self._runs[run_id]) is State.DONE
         ):
@@ -195,7 +195,7 @@ class Searching:
             return
         self._last_steps.add(last.step)
         if value is None:
-            self._blind.append(last.metrics)
+            self._without_metric.append(last.metrics)
         elif reached(self._metric.model_dump(), [run_result(self._history, run)]) is not None:
             self._reached = (
                 f"{name} reached {value:g}, and the target was {target:g}, so no more runs were started."
@@ -211,7 +211,7 @@ class Searching:
 
     def _unmeasured(self) -> str:
         assert self._metric
-        name, logged = self._metric.name, ", ".join(list(self._blind[0])[:20])
+        name, logged = self._metric.name, ", ".join(list(self._without_metric[0])[:20])
         fix = (
             f"It has {logged}: set sweeper.metric.name to one of those."
             if logged
@@ -226,7 +226,9 @@ def _number(value: Any) -> float | None:
 
 def guide(
     sweep: Sweep, folder: Folder, record: Callable[[Run, dict[str, Any]], None], warn: Callable[[str], None]
-) -> Searching | None:
+) -> SearchGuide | None:
     settings = sweep.settings
     aims = settings.metric is not None and settings.metric.target is not None
-    return Searching(sweep, folder, record, warn) if settings.search or settings.early_stop or aims else None
+    return (
+        SearchGuide(sweep, folder, record, warn) if settings.search or settings.early_stop or aims else None
+    )

@@ -1,23 +1,21 @@
-"""Files and overrides become a validated sweep, whose runs have ids. Nothing here writes to the disk."""
+"""Turns files and overrides into a validated sweep whose runs have ids. Nothing here writes to the disk."""
 
 import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from sweeper.config import identity, locate, secrets
-from sweeper.config.code import Code
-from sweeper.config.importers import inline
-from sweeper.config.load import Loader
-from sweeper.config.locate import bundle_root
-from sweeper.config.origin import Origin
-from sweeper.config.searches import Draws
+from sweeper.config import identity, locate, variables
+from sweeper.config.importers import Origin, bundle_root, inline
+from sweeper.config.load import load
+from sweeper.config.searches import SearchSpace
 from sweeper.config.section import validated
 from sweeper.errors import SweeperError
 from sweeper.model import Run, Sweep
+from sweeper.project.user_code import UserCode
 from sweeper.store.placeholders import Redactor
 
-__all__ = ["Draws", "bundle_root", "check_continuity", "load_sweep"]
+__all__ = ["SearchSpace", "bundle_root", "check_continuity", "load_sweep"]
 
 
 def load_sweep(
@@ -29,7 +27,7 @@ def load_sweep(
     command: Sequence[str] | None = None,
     count: int | None = None,
 ) -> Sweep:
-    """`entry` is --entry, `command` is what follows `--`, and `count` is --count."""
+    """Return the sweep that a command line names. `entry` is --entry, `command` follows `--`, `count` is --count."""
     if config and ("=" in config or config.startswith("~sweeper")) and not os.path.exists(config):
         overrides, config = [config, *overrides], None
     if config is None and (late := [one for one in overrides if "=" not in one and os.path.isfile(one)]):
@@ -37,7 +35,7 @@ def load_sweep(
     try:
         return _load(config, overrides, rehearse, entry, command or None, count)
     except SweeperError as error:
-        hidden = Redactor(secrets.typed_secrets(str(error)), os.environ)
+        hidden = Redactor(variables.typed_secrets(str(error)), os.environ)
         raise SweeperError(hidden.text(str(error))) from None
 
 
@@ -52,7 +50,7 @@ def _load(
     if entry and command:
         raise SweeperError("Both --entry and a command after -- say what to run. Keep one.")
     entry = validated({"entry": entry}, lambda key: "--entry").entry
-    if command and Code(Path.cwd(), None, command).hydra_main:
+    if command and UserCode(Path.cwd(), None, command).hydra_main:
         command = locate.for_one_job(command)
     if config is not None:
         origin = locate.from_file(config, has_code=bool(entry or command))
@@ -68,12 +66,12 @@ def _load(
             "Name a config, as in: sweeper run conf/ddd.yaml\n"
             "or a command, as in: sweeper run -- python train.py --lr=1e-3,1e-4"
         )
-    return Loader(origin, entry, command, rehearse).load([secrets.by_name(one) for one in overrides], count)
+    return load(origin, [variables.by_name(one) for one in overrides], entry, command, rehearse, count)
 
 
 def check_continuity(sweep: Sweep, earlier: Sequence[Run]) -> None:
-    """Raise if an edit that may mean nothing would make new runs of all the finished ones, `earlier`."""
+    """Raise if an edit that may mean nothing would give new ids to all the finished runs, `earlier`."""
     runs = list(sweep.runs)
     if sweep.recipe:
-        runs += filter(None, map(Draws(sweep).like, earlier))
+        runs += filter(None, map(SearchSpace(sweep).like, earlier))
     identity.check(sweep, runs, earlier)

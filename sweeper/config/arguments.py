@@ -1,30 +1,49 @@
-"""A run's config as the arguments of a command."""
+"""Writes a run's config as the arguments of a command."""
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from sweeper.config import tree
 from sweeper.config.axes import as_hydra
 from sweeper.config.tree import Tree
-from sweeper.model import map_text
+from sweeper.config.variables import Environment
+from sweeper.errors import SweeperError
+from sweeper.model import CONFIG_FILE, map_text
 from sweeper.nested import leaves
 from sweeper.settings import Flags
 from sweeper.store.literals import escape, unpack
 
 _REFERENCE = re.compile(r"\$\{(\w[\w.]*)\}")
+WANDB_MACROS: dict[str, Callable[[dict[str, Any]], list[str]]] = {
+    "args": lambda config: [f"--{key}={value}" for key, value in config.items()],
+    "args_no_hyphens": lambda config: [f"{key}={value}" for key, value in config.items()],
+    "args_no_boolean_flags": lambda config: [
+        f"--{key}" if value is True else f"--{key}={value}"
+        for key, value in config.items()
+        if value is not False
+    ],
+    "args_no_equals": lambda config: [
+        word for key, value in config.items() for word in (f"--{key}", str(value))
+    ],
+    "args_append_hydra": lambda config: [f"+{key}={value}" for key, value in config.items()],
+    "args_override_hydra": lambda config: [f"++{key}={value}" for key, value in config.items()],
+    "args_json": lambda config: [json.dumps(config)],
+    "args_json_file": lambda config: [CONFIG_FILE],
+}
+WANDB_VARIABLE = re.compile(r"\$\{envvar:([A-Z0-9_]+)\}")
 
 
 def as_written(value: Any, raw: Any) -> str:
-    """`raw` is the value before it was resolved, which may remember its spelling."""
+    """Return a value as an argument, spelled as in `raw`, the same value before it was resolved."""
     if isinstance(value, str):
         return str(unpack(value))
     return tree.spelling(raw) or (repr(value) if isinstance(value, float) else json.dumps(unpack(value)))
 
 
 def _source(raw: Tree, path: tree.KeyPath | None) -> Any:
-    """A value before it was resolved, or the one that it is a plain reference to."""
+    """Return a value as it was before it was resolved, following any plain reference."""
     value = tree.at(raw, path)
     if isinstance(value, str) and (match := _REFERENCE.fullmatch(value)):
         return _source(raw, tree.locate(raw, match[1]))  # it has been resolved, so there is no loop
@@ -32,7 +51,7 @@ def _source(raw: Tree, path: tree.KeyPath | None) -> Any:
 
 
 def respelled(words: list[str], raw: Tree) -> list[str]:
-    """Resolving `--version=${version}` turns 1.10 into 1.1. This turns it back."""
+    """Restore the spelling of numbers in a command. Resolving `--version=${version}` turns 1.10 into 1.1."""
     sources = raw["sweeper"]["command"]
     if not isinstance(sources, list):
         return words
@@ -83,14 +102,30 @@ def hydra(config: Tree, raw: Tree, prefixes: Mapping[str, str]) -> Iterator[str]
 
 
 def _for_hydra(text: str) -> str:
-    """The app reads a secret from its own environment."""
+    """Escape text for a Hydra app, which is left to read any secret from its own environment."""
     return re.sub(r"<secret:([^>]+)>", r"${oc.env:\1}", escape(text))
 
 
 def inline(command: list[str], holes: Mapping[str, str], config: Tree, raw: Tree, style: Flags) -> list[str]:
-    """Put each value back where it was typed. Keys from elsewhere follow as flags."""
+    """Put each value back where it was typed, and add keys from elsewhere as flags."""
     argv = list(command)
     for position, key in holes.items():
         argv[int(position)] += as_written(config.get(key, ""), raw.get(key))
     rest = {key: value for key, value in config.items() if key not in holes.values()}
     return [*argv, *flags(rest, raw, style)]
+
+
+def wandb(command: list[str], config: Tree, world: Environment) -> list[str]:
+    """Expand the macros in a W&B sweep's `command`."""
+
+    def variable(match: re.Match[str]) -> str:
+        value = world.getenv(match[1])
+        if value is None:
+            raise SweeperError(f"{world.source}: command reads ${match[1]}, which is not set. Export it.")
+        return value
+
+    argv = []
+    for word in command:
+        macro = WANDB_MACROS.get(word[2:-1]) if word.startswith("${") and word.endswith("}") else None
+        argv += macro(unpack(config)) if macro else [WANDB_VARIABLE.sub(variable, word)]
+    return argv

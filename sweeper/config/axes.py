@@ -1,4 +1,4 @@
-"""Axes, and Hydra's override grammar in which they are written."""
+"""Reads and writes axes in Hydra's override grammar."""
 
 import json
 import math
@@ -22,19 +22,22 @@ from hydra.core.override_parser.types import (
 )
 from hydra.errors import HydraException
 
-from sweeper.config import limits
-from sweeper.config.files import too_nested
+from sweeper.config.files import MAX_EXPRESSION, MAX_NESTING, too_nested
 from sweeper.config.tree import plain, spelling, written
 from sweeper.errors import SweeperError
 from sweeper.settings.search import Law
 from sweeper.store.literals import pack, unpack
+
+MAX_RUNS = 100_000
+MAX_AXIS_VALUES = 500_000  # in all axes together, which are listed before their product is known
+MAX_BOUND = 1e300  # of an interval, so that its width is finite
 
 _PREFIX = re.compile(r"(\+\+|\+|~)?(.*)", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class Axis:
-    """One key and the values that it takes. A plain override is an axis with one value."""
+    """An axis is one key and the values that it takes. A plain override is an axis with one value."""
 
     key: str
     values: list[Any]  # empty for an interval
@@ -66,7 +69,7 @@ def _parser() -> OverridesParser:
 
 
 def _sort(*args: Any, **named: Any) -> Any:
-    """Hydra 1.3 reverses range(1,10,4) into 6, 2, -2."""
+    """Sort as Hydra's `sort` should. Hydra 1.3 reverses range(1,10,4) into 6, 2, -2."""
     found = named.get("sweep", args[0] if len(args) == 1 else None)
     if isinstance(found, RangeSweep):
         values = _range(Axis("", [], "sort"), found, "the range").values
@@ -76,10 +79,10 @@ def _sort(*args: Any, **named: Any) -> Any:
 
 def parse(text: str, where: str) -> Axis:
     """Read one override, such as `+model.width=2,4`."""
-    if len(text) > limits.EXPRESSION or too_nested(text):
+    if len(text) > MAX_EXPRESSION or too_nested(text):
         raise SweeperError(
-            f"{where}: {text[:40]}... is past the limit of {limits.EXPRESSION:,} characters or "
-            f"{limits.NESTING} levels for an override. Put it in the file as a list, or use range(...)."
+            f"{where}: {text[:40]}... is past the limit of {MAX_EXPRESSION:,} characters or "
+            f"{MAX_NESTING} levels for an override. Put it in the file as a list, or use range(...)."
         )
     try:
         override = _parser().parse_override(text)
@@ -140,13 +143,13 @@ def from_file(key: str, value: Any, where: str) -> Axis:
 
 
 def bounded(axes: Iterable[Axis]) -> list[Axis]:
-    """`axes` is lazy, so that many long ranges are refused before they fill the memory."""
+    """Return the axes as a list, refusing too many values. Pass them lazily, or they fill the memory first."""
     found, total = [], 0
     for axis in axes:
         found.append(axis)
-        if (total := total + len(axis.values)) > limits.AXIS_VALUES:
+        if (total := total + len(axis.values)) > MAX_AXIS_VALUES:
             raise SweeperError(
-                f"{axis.where}: with {axis.key}, the axes pass the limit of {limits.AXIS_VALUES:,} values "
+                f"{axis.where}: with {axis.key}, the axes pass the limit of {MAX_AXIS_VALUES:,} values "
                 "together. Shorten them, or search an interval(...) with sweeper.search."
             )
     return found
@@ -164,7 +167,7 @@ def _spelled(values: list[Any], text: str) -> list[Any]:
 
 def _interval(found: IntervalSweep, where: str) -> Law:
     low, high, log = found.start or 0, found.end or 0, "log" in found.tags
-    if not -limits.BOUND <= low < high <= limits.BOUND or (log and low <= 0):
+    if not -MAX_BOUND <= low < high <= MAX_BOUND or (log and low <= 0):
         raise SweeperError(f"{where} needs finite bounds, the lower first{', and above 0' if log else ''}.")
     if isinstance(found.start, int) and isinstance(found.end, int):
         return Law("log_int" if log else "int", low, high)
@@ -182,9 +185,9 @@ def _range(axis: Axis, found: RangeSweep, text: str) -> Axis:
     count = math.ceil((stop - start) / stride)
     if count <= 0:
         raise SweeperError(f"{axis.where}: {text} is empty. A range stops before its second number.")
-    if count > limits.RUNS:
+    if count > MAX_RUNS:
         raise SweeperError(
-            f"{axis.where}: {text} has {count:,} values, over the limit of {limits.RUNS:,} runs. "
+            f"{axis.where}: {text} has {count:,} values, over the limit of {MAX_RUNS:,} runs. "
             "Narrow it, or search an interval(...) with sweeper.search."
         )
     kind = int if all(isinstance(number, int) for number in bounds) else float

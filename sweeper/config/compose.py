@@ -1,4 +1,4 @@
-"""Hydra's composition, over files that `files.read` has read."""
+"""Composes a config with Hydra, reading its files through `files.read`."""
 
 import copy
 import re
@@ -20,41 +20,46 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
-from sweeper.config import files, limits
+from sweeper.config import files
 from sweeper.config.axes import Axis
+from sweeper.config.files import MAX_VALUES
 from sweeper.config.tree import Tree, dotted, merge, plain, suggest
 from sweeper.errors import SweeperError
 from sweeper.nested import leaves
+from sweeper.store.folder import shown
 from sweeper.store.literals import pack
 
 # sweeper does the work of Hydra's launchers and sweepers, so a config that names one needs no plugin.
 _PLUGIN = re.compile(r"hydra/(launcher|sweeper|sweeper/sampler)/(\w+)")
 _UNUSED = re.compile(r"hydra/(help|hydra_help|job_logging|hydra_logging)/\w+")  # and slow to compose
+_MAX_DEFAULTS = 500  # configs drawn in by `defaults:`
 
 
 class Composer:
-    """`register` is called when a config is missing, and says whether the project's code has added any."""
+    """Composes one primary config with any overrides of its groups, and remembers the results."""
 
-    def __init__(self, path: Path, primary: files.File, register: Callable[[], bool]) -> None:
+    def __init__(self, path: Path, primary: files.File) -> None:
         self.path, self.name = path.absolute(), primary.name
-        self._register = register
         self._files = {self.path: primary}
         self._drawn: dict[Path, int] = {}  # the sizes of the files in the present composition
         self._typed = False
         self._composed: dict[tuple[tuple[str, ...], bool], Tree] = {}
         self._loader = _Loader(self)
 
-    def compose(self, overrides: Sequence[str], partial: bool = False) -> Tree:
-        """With `partial`, a group that is still `???` is passed over."""
+    def compose(self, overrides: Sequence[str], partial: bool, register: Callable[[], bool]) -> Tree:
+        """Return the composed config. With `partial`, a group that is still `???` is passed over.
+
+        `register` is called when a config is missing, and says whether the project's code has now added any.
+        """
         key = (tuple(overrides), partial)
         if key not in self._composed:
             try:
                 self._composed[key] = self._compose(list(overrides), partial)
             except MissingConfigException as error:
-                if self._typed or not self._register():
+                if self._typed or not register():
                     raise SweeperError(self._missing(error)) from None
                 self._typed = True
-                return self.compose(overrides, partial)
+                return self.compose(overrides, partial, register)
             except RecursionError:
                 raise SweeperError(
                     f"{self.name}: its defaults include one another. Break the loop."
@@ -67,7 +72,7 @@ class Composer:
         return self._composed[key]
 
     def placed(self, axis: Axis) -> Axis:
-        """Say whether the axis names a group, and expand its glob."""
+        """Return the axis with its glob expanded, and marked if it names a config group."""
         name = axis.key.partition("@")[0]
         repository = self._loader.repository
         values = axis.values
@@ -77,7 +82,7 @@ class Composer:
             if not values:
                 raise SweeperError(
                     f"{axis.where}: the glob for {axis.key} is empty: it matches no file in "
-                    f"{files.shown(self.path.parent / name)}/. A glob chooses among a config group's options."
+                    f"{shown(self.path.parent / name)}/. A glob chooses among a config group's options."
                 )
         if group:  # the option in 18.yaml is "18"
             values = [str(one) if type(one) in (int, float) else one for one in plain(values)]
@@ -131,14 +136,14 @@ class Composer:
         hint = suggest(
             option, options, f"The options are: {', '.join(options)}." if options else "Create it."
         )
-        wanted = files.shown(self.path.parent / f"{error.missing_cfg_file}.yaml")
+        wanted = shown(self.path.parent / f"{error.missing_cfg_file}.yaml")
         return f"{self.name}: {group or 'defaults'} names {option}, and there is no {wanted}. {hint}"
 
 
 def _check_size(source: str, newest: str, values: int) -> None:
-    if values > limits.VALUES:
+    if values > MAX_VALUES:
         raise SweeperError(
-            f"{source}: with {newest}, its defaults pass the limit of {limits.VALUES:,} values. "
+            f"{source}: with {newest}, its defaults pass the limit of {MAX_VALUES:,} values. "
             "Keep data in a file of its own."
         )
 
@@ -202,9 +207,9 @@ class _Counting(CachingConfigRepository):
 
     def load_config(self, config_path: str) -> ConfigResult | None:
         self.loads += 1
-        if self.loads > 3 * limits.DEFAULTS:  # Hydra asks for each config up to three times
+        if self.loads > 3 * _MAX_DEFAULTS:  # Hydra asks for each config up to three times
             raise SweeperError(
-                f"{self.name}: its defaults draw in more than the limit of {limits.DEFAULTS} configs. "
+                f"{self.name}: its defaults draw in more than the limit of {_MAX_DEFAULTS} configs. "
                 f"Look for a loop or a repeat near {config_path}."
             )
         return super().load_config(config_path)

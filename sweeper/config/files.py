@@ -1,7 +1,6 @@
-"""Reading one YAML file, however it was saved, within the limits."""
+"""Reads one YAML file, however it was saved, within limits on its size."""
 
 import math
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,10 +8,17 @@ from typing import Any
 import yaml
 from omegaconf._utils import get_yaml_loader
 
-from sweeper.config import limits
 from sweeper.config.tree import written
 from sweeper.errors import SweeperError
+from sweeper.store.folder import shown
 from sweeper.text import decode
+
+# These bounds make a slip fail in a moment, where it would otherwise fill the memory.
+MAX_FILE_BYTES = 2**20
+MAX_NESTING = 32  # of dicts and lists, and of interpolations within one value
+MAX_VALUES = 50_000  # in a file with its aliases expanded, and in a run's resolved config
+MAX_TEXT = 4 * 2**20  # characters, likewise
+MAX_EXPRESSION = 4_000  # characters in a value that interpolates, or in one override
 
 _Parser: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _OMEGACONF = get_yaml_loader()
@@ -26,11 +32,6 @@ class File:
     text: str
     data: Any  # with scalars as `tree.written` makes them
     values: int
-
-
-def shown(path: Path) -> str:
-    absolute = Path(os.path.abspath(path))
-    return str(absolute.relative_to(Path.cwd()) if absolute.is_relative_to(Path.cwd()) else absolute)
 
 
 def read(path: Path) -> File:
@@ -49,10 +50,10 @@ def read(path: Path) -> File:
 def _read_text(name: str, path: Path) -> str:
     try:
         with path.open("rb") as file:
-            data = file.read(limits.FILE_BYTES + 1)
+            data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise SweeperError(f"Cannot read {name}: {error.strerror}.") from None
-    if len(data) > limits.FILE_BYTES:
+    if len(data) > MAX_FILE_BYTES:
         raise SweeperError(
             f"{name} is over the limit of 1 MiB. Keep data in a file of its own, and name that."
         )
@@ -89,11 +90,11 @@ def _measure(name: str, text: str) -> int:
             values, characters, depth = values + more_values, characters + more_characters, depth + deeper
         if open_nodes:
             open_nodes[-1][3] = max(open_nodes[-1][3], depth)
-        if depth > limits.NESTING:
-            problem = f"values are nested deeper than the limit of {limits.NESTING}. Flatten them"
-        if values > limits.VALUES or characters > limits.TEXT:
+        if depth > MAX_NESTING:
+            problem = f"values are nested deeper than the limit of {MAX_NESTING}. Flatten them"
+        if values > MAX_VALUES or characters > MAX_TEXT:
             problem = (
-                f"with its aliases expanded, the file passes the limit of {limits.VALUES:,} values "
+                f"with its aliases expanded, the file passes the limit of {MAX_VALUES:,} values "
                 "or 4 MiB of text. Write a long axis as range(...), and keep data in a file of its own"
             )
         if problem:
@@ -109,12 +110,10 @@ def _scalar_problem(event: yaml.ScalarEvent) -> str | None:
     if not event.style and text and (text[0] in _SPACES or any(f":{space}" in text for space in _SPACES)):
         return "there is a no-break space here, as in text copied from a web page. Type a plain space"
     if "${" in text:
-        if len(text) > limits.EXPRESSION:
-            return (
-                f"a value that interpolates is over the limit of {limits.EXPRESSION:,} characters. Split it"
-            )
+        if len(text) > MAX_EXPRESSION:
+            return f"a value that interpolates is over the limit of {MAX_EXPRESSION:,} characters. Split it"
         if too_nested(text):
-            return f"interpolations are nested deeper than the limit of {limits.NESTING}. Split the value"
+            return f"interpolations are nested deeper than the limit of {MAX_NESTING}. Split the value"
     return None
 
 
@@ -122,7 +121,7 @@ def too_nested(text: str) -> bool:
     depth = 0
     for character in text:
         depth = max(0, depth + (character in "[{(") - (character in ")}]"))
-        if depth > limits.NESTING:
+        if depth > MAX_NESTING:
             return True
     return False
 
@@ -177,7 +176,7 @@ def _explain(name: str, text: str, error: yaml.MarkedYAMLError) -> str:
     if error.context and error.context_mark and error.context_mark.line != number:
         problem = f"{error.context} that starts on line {error.context_mark.line + 1}, {error.problem}"
     if "nesting depth" in problem:  # libyaml's own bound, met as it looks ahead
-        problem = f"values are nested deeper than the limit of {limits.NESTING}. Flatten them"
+        problem = f"values are nested deeper than the limit of {MAX_NESTING}. Flatten them"
     elif line.startswith("```"):
         problem = "this is a Markdown fence, not YAML. Remove the lines of backticks"
     elif "':'" in problem and any(f":{space}" in text for space in _SPACES):

@@ -1,7 +1,7 @@
-"""Run ids, and noticing when an edit would orphan every finished run.
+"""Gives runs their ids, and notices when an edit would change the id of every finished run.
 
-An id is a hash of what runs (`entry` or `command`, and `identity.version`) and of the run's view: its resolved
-config, less the keys left out, and with placeholders for whatever must not change it.
+An id is a hash of what runs (`entry` or `command`, and `identity.version`) and of the run's view. The view is
+its resolved config without the ignored keys, and with placeholders for whatever must not change the id.
 """
 
 import hashlib
@@ -24,7 +24,7 @@ def digest(value: Any) -> str:
 def identify(
     what: str, config: Tree, masked: Tree, left_out: Sequence[KeyPath]
 ) -> tuple[str, dict[str, Any]]:
-    """The id, and the little that rebuilds the view from the config."""
+    """Return a run's id, and the record that rebuilds its view from its config."""
     view = _without(masked, left_out)
     identity: dict[str, Any] = {"of": what}
     if left_out:
@@ -45,7 +45,7 @@ def _changes(config: Any, view: Any, path: KeyPath) -> Iterator[tuple[KeyPath, A
 
 
 def _without(view: Tree, paths: Sequence[KeyPath]) -> Tree:
-    """A dict that held nothing else goes too, so that a key in a new section can be left out."""
+    """Remove keys from a view. A dict left empty goes too, so that a key in a new section can be ignored."""
     for path in paths:
         if tree.at(view, path) is ABSENT:
             continue

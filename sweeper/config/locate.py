@@ -1,4 +1,4 @@
-"""Finding what the command line names: a file here, a bundled one, or a Hydra app's own."""
+"""Finds the config that the command line names: a file here, a bundled one, or a Hydra app's own."""
 
 import os
 import shutil
@@ -7,17 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from sweeper.config import files
-from sweeper.config.code import Code
-from sweeper.config.importers import inline, wandb_file
-from sweeper.config.origin import Origin
+from sweeper.config.importers import Origin, bundle_root, inline, wandb_file
 from sweeper.config.tree import suggest
 from sweeper.errors import SweeperError
-
-
-def bundle_root() -> Path:
-    """Where conf/, train/ and tasks/ lie: inside the package in a wheel, and beside it in a checkout."""
-    package = Path(__file__).resolve().parent.parent
-    return package / "bundle" if (package / "bundle").is_dir() else package.parent
+from sweeper.project.user_code import UserCode
+from sweeper.store.folder import shown
 
 
 def from_file(config: str, has_code: bool) -> Origin:
@@ -52,8 +46,8 @@ def from_file(config: str, has_code: bool) -> Origin:
 
 
 def apps_own(entry: str | None, command: Sequence[str] | None) -> tuple[str, list[str], list[str]] | None:
-    """If the code is a Hydra app: its config file, the command that starts it, and the overrides typed after."""
-    code = Code(Path.cwd(), entry, command)
+    """Return a Hydra app's config file, its command and the overrides typed after that, or None for other code."""
+    code = UserCode(Path.cwd(), entry, command)
     if not (code.main and (main := code.hydra_main)):
         return None
     start = inline.own_arguments(command or [])
@@ -69,10 +63,10 @@ def apps_own(entry: str | None, command: Sequence[str] | None) -> tuple[str, lis
     path = Path(f"{main.config}.yaml")
     if not (main.config and path.is_file()) or any(word.startswith("-") for word in rest):
         return None
-    return files.shown(path), list((command or [])[:start]), rest
+    return shown(path), list((command or [])[:start]), rest
 
 
 def for_one_job(command: Sequence[str]) -> list[str]:
-    """A Hydra app's command without -m, with which it would leave the run's folder for one of its own."""
+    """Drop -m from a Hydra app's command. With it, the app would leave the run's folder for one of its own."""
     start = inline.own_arguments(command)
     return [*command[:start], *(word for word in command[start:] if word not in ("-m", "--multirun"))]

@@ -1,4 +1,4 @@
-"""From axes to points: overriding, zipping, excluding and including."""
+"""Turns axes into points, by overriding, zipping, excluding and including."""
 
 import itertools
 import math
@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from sweeper.config import limits
-from sweeper.config.axes import Axis, split_prefix
+from sweeper.config.axes import MAX_RUNS, Axis, split_prefix
 from sweeper.config.tree import canonical, plain, suggest
 from sweeper.errors import SweeperError
 
@@ -19,7 +18,7 @@ def same(value: Any) -> str:
 
 
 def overridden(axes: Sequence[Axis]) -> list[Axis]:
-    """A later axis replaces an earlier one on the same key, and keeps its place."""
+    """Merge axes on the same key. The later one replaces the earlier, and takes its place in the order."""
     result: dict[tuple[str, bool], Axis] = {}
     for axis in axes:
         if axis.prefix == "~":
@@ -32,7 +31,7 @@ def overridden(axes: Sequence[Axis]) -> list[Axis]:
 
 
 class Space:
-    """The points of a sweep. `in_file` are its axes before any override."""
+    """Lists the points of a sweep. `in_file` are its axes before any override."""
 
     def __init__(self, source: str, axes: Sequence[Axis], in_file: Sequence[Axis], section: Any) -> None:
         self._source = source
@@ -50,11 +49,11 @@ class Space:
                     "Give it values, or add sweeper.search: {method: tpe, runs: 50}."
                 )
         count = math.prod(map(len, self.blocks)) + len(self._include)
-        if count > limits.RUNS:
+        if count > MAX_RUNS:
             sizes = " × ".join(f"{len(rows):,} {'/'.join(rows[0])}" for rows in self.blocks if len(rows) > 1)
             raise SweeperError(
                 f"{self._source}: sweeper.grid has {count:,} points ({sizes}), over the limit of "
-                f"{limits.RUNS:,} runs. Shorten an axis, or sample them with sweeper.search."
+                f"{MAX_RUNS:,} runs. Shorten an axis, or sample them with sweeper.search."
             )
         everything = (
             {key: value for row in rows for key, value in row.items()}
@@ -68,14 +67,14 @@ class Space:
         return points
 
     def sample(self) -> Point:
-        """Some point of a search, to try the config on."""
+        """Return one point of a search, to try the config on."""
         return {
             key: axis.values[0] if axis.values else axis.law and axis.law.a
             for key, axis in self._axes.items()
         }
 
     def extras(self) -> list[Point]:
-        """An override still has the last word: it narrows an axis, and replaces any other value."""
+        """Return the points of `sweeper.include`. An override filters them by an axis, and replaces other values."""
         fixed = {key: axis.values[0] for key, axis in self._axes.items() if len(axis.values) == 1}
         typed = {key: axis for key, axis in self._axes.items() if not axis.in_file}
         extras = []
@@ -86,7 +85,7 @@ class Space:
         return extras
 
     def _blocks(self, zips: list[list[str]]) -> list[list[Point]]:
-        """Each block is one factor of the product: an axis, or axes that advance together."""
+        """Return the factors of the product. Each is one axis, or several that advance together."""
         together: dict[str, list[Point]] = {}
         seen: set[str] = set()
         for group in zips:

@@ -1,14 +1,12 @@
-"""Resolving interpolations in plain data, with OmegaConf's grammar.
+"""Resolves interpolations in plain data, with OmegaConf's grammar.
 
 OmegaConf's own containers take milliseconds a run, bound no growth, and cannot say what depends on what.
 """
 
 import json
-import os
 import re
 import sys
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
 from datetime import datetime
 from functools import lru_cache
 from typing import Any
@@ -17,9 +15,10 @@ from omegaconf import grammar_parser
 from omegaconf.errors import OmegaConfBaseException
 from omegaconf.grammar_visitor import GrammarVisitor
 
-from sweeper.config import limits, secrets, tree
-from sweeper.config.files import too_nested
+from sweeper.config import tree
+from sweeper.config.files import MAX_EXPRESSION, MAX_NESTING, MAX_TEXT, MAX_VALUES, too_nested
 from sweeper.config.tree import ABSENT, WRITTEN, KeyPath, Tree
+from sweeper.config.variables import Environment, is_secret
 from sweeper.errors import SweeperError
 from sweeper.model import ROOT, RUN_DIR, secret_placeholder
 from sweeper.store.literals import ARITHMETIC, LATER, pack, unpack
@@ -28,31 +27,6 @@ MASK = "<sweeper:masked>"  # in a run's id, stands for what must not change it
 _REFERENCE = re.compile(r"\$\{\.*\w+(?:\.\w+)*\}", re.ASCII)
 _ARGUMENT = rf"(?:{_REFERENCE.pattern}|(?:0|[1-9]\d{{0,17}})(?:\.\d+)?)"
 _FLAT_CALL = re.compile(rf"\$\{{([a-z]+):({_ARGUMENT}(?:,{_ARGUMENT})*)\}}", re.ASCII)
-
-
-@dataclass
-class World:
-    """What interpolations see outside the config. It is recorded, so that a search sees the same later."""
-
-    source: str
-    root: str
-    now: str = field(default_factory=lambda: datetime.now().isoformat())
-    env: dict[str, str | None] = field(default_factory=dict)  # secrets as their placeholders
-    theirs: dict[str, bool] = field(default_factory=dict)  # resolvers and $VARIABLES that the code supplies
-
-    @property
-    def secrets(self) -> list[str]:
-        return sorted(name for name, value in self.env.items() if value == secret_placeholder(name))
-
-    def getenv(self, name: str) -> str | None:
-        if name not in self.env:
-            value = os.environ.get(name)
-            if value is not None and secrets.is_secret(name):
-                value = secret_placeholder(name)
-            elif value is not None and f"{value}/".startswith(f"{self.root}/"):
-                value = ROOT + value.removeprefix(self.root)
-            self.env[name] = value
-        return self.env[name]
 
 
 class _Problem(Exception):
@@ -65,19 +39,19 @@ class _NoKey(_Problem):
 
 @lru_cache(maxsize=4096)
 def _parse(text: str, rule: str = "configValue") -> Any:
-    if len(text) > limits.EXPRESSION or too_nested(text):
+    if len(text) > MAX_EXPRESSION or too_nested(text):
         raise _Problem("is past the limit on the length or nesting of an interpolation. Split it")
     return grammar_parser.parse(text, rule, "DEFAULT_MODE" if rule == "configValue" else "VALUE_MODE")
 
 
 class Resolver:
-    """One config's values. With `masked`, the values that its id is made of: see `identity.py`."""
+    """Resolves one config's values. With `masked`, it gives the values that its id is made of: see `identity.py`."""
 
     def __init__(
         self,
         raw: Tree,
-        world: World,
-        supplies: Callable[[str], bool],
+        world: Environment,
+        supplies: Callable[[str], bool] = lambda name: False,
         masked: Collection[KeyPath] | None = None,
         extend: KeyPath | None = None,
     ) -> None:
@@ -150,7 +124,7 @@ class Resolver:
         return self._known[path]
 
     def _evaluate(self, text: str) -> Any:
-        """The two commonest forms skip the grammar, whose walk is most of the time that a large plan takes."""
+        """Evaluate an interpolation. The two commonest forms skip the grammar, which would slow a large plan."""
         if _REFERENCE.fullmatch(text):
             return self._reference(text[2:-1])
         if match := _FLAT_CALL.fullmatch(text):
@@ -160,7 +134,7 @@ class Resolver:
         return self._visitor.visit(_parse(text))
 
     def _for_later(self, text: str) -> str:
-        """There our arithmetic goes by other names, which leaves the plain ones to the project."""
+        """Mark text for the training process to resolve, where the arithmetic resolvers are named `sweeper.NAME`."""
         for name in ARITHMETIC:
             if f"${{{name}:" in text and not self._supplies(name):
                 text = text.replace(f"${{{name}:", f"${{sweeper.{name}:")
@@ -173,11 +147,11 @@ class Resolver:
         elif isinstance(value, dict | list):
             for item in value.values() if isinstance(value, dict) else value:
                 self._grow(item, path, depth + 1)
-        if self.values > 2 * limits.VALUES or self.characters > 2 * limits.TEXT or depth > limits.NESTING:
+        if self.values > 2 * MAX_VALUES or self.characters > 2 * MAX_TEXT or depth > MAX_NESTING:
             self._open.append(path)
             raise _Problem(
-                f"grows by interpolation past the limit of {limits.VALUES:,} values, 4 MiB of text or "
-                f"{limits.NESTING} levels. Refer to less"
+                f"grows by interpolation past the limit of {MAX_VALUES:,} values, 4 MiB of text or "
+                f"{MAX_NESTING} levels. Refer to less"
             )
 
     def _reference(self, key: str, memo: object = None) -> Any:
@@ -227,7 +201,7 @@ class Resolver:
             return LATER
         if value is None and default is ABSENT:
             raise _Problem(f"reads ${name}, which is not set. Export it, or write ${{oc.env:{name},DEFAULT}}")
-        if value is None and secrets.is_secret(name):
+        if value is None and is_secret(name):
             self.volatile = True
             if self._masked is not None:
                 return secret_placeholder(name)
@@ -306,7 +280,7 @@ def _holds(value: Any, mark: str) -> bool:
 
 
 def file_of(raw: Tree, key: str, source: str) -> str:
-    """The file that set a key, or something within or around it."""
+    """Return the name of the file that set a key, or something within or around it."""
     origins: dict[str, str] = raw["hydra"].get("files", {})
     near = (
         name for one, name in origins.items() if f"{key}.".startswith(f"{one}.") or one.startswith(f"{key}.")

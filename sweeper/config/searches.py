@@ -1,12 +1,13 @@
-"""A search's side of the config: what it may draw, and the run for what it drew."""
+"""Describes what a search may draw, and builds the run for what it drew."""
 
 import itertools
 import math
 from dataclasses import asdict, replace
 from typing import Any
 
-from sweeper.config import identity, limits, points
-from sweeper.config.maker import Maker, Recipe
+from sweeper.config import identity, points
+from sweeper.config.axes import MAX_RUNS
+from sweeper.config.builder import Recipe, RunBuilder
 from sweeper.config.points import Point, Space
 from sweeper.config.tree import plain
 from sweeper.errors import SweeperError
@@ -14,30 +15,32 @@ from sweeper.model import Run, Sweep
 from sweeper.settings.search import Law
 from sweeper.store import schema
 
+_MAX_GROUP_COMBINATIONS = 200
 
-def prepared(sweep: Sweep, maker: Maker, space: Space) -> Sweep:
-    """Try every choice once, so that a mistake shows now, and pack what the controller will need."""
+
+def prepared(sweep: Sweep, builder: RunBuilder, space: Space) -> Sweep:
+    """Return the sweep with its search's recipe. Every choice is tried once, so that a mistake shows now."""
     search, metric = sweep.settings.search, sweep.settings.metric
     assert search
-    if (search.runs or 0) > limits.RUNS:
+    if (search.runs or 0) > MAX_RUNS:
         raise SweeperError(
-            f"{sweep.source}: the search's {search.runs:,} runs are over the limit of {limits.RUNS:,}."
+            f"{sweep.source}: the search's {search.runs:,} runs are over the limit of {MAX_RUNS:,}."
         )
-    recipe = maker.recipe
+    recipe = builder.recipe
     by_key = {axis.key: axis for axis in recipe.axes if axis.prefix != "~"}
     first = space.sample()
     groups = [rows for rows in space.blocks if any(by_key[key].group for key in rows[0])]
-    if math.prod(map(len, groups)) > limits.SEARCH_GROUPS:
+    if math.prod(map(len, groups)) > _MAX_GROUP_COMBINATIONS:
         raise SweeperError(
             f"{sweep.source}: the search's config groups combine in more than the limit of "
-            f"{limits.SEARCH_GROUPS} ways. Search over fewer options."
+            f"{_MAX_GROUP_COMBINATIONS} ways. Search over fewer options."
         )
     for chosen in itertools.product(*groups):
-        maker.run(first | {key: value for row in chosen for key, value in row.items()}, 0)
+        builder.run(first | {key: value for row in chosen for key, value in row.items()}, 0)
     for rows in space.blocks:
         for row in rows[:100]:
-            maker.run(first | row, 0)
-    extras = [maker.run(point, number) for number, point in enumerate(space.extras())]
+            builder.run(first | row, 0)
+    extras = [builder.run(point, number) for number, point in enumerate(space.extras())]
 
     laws = {key: axis.law for key, axis in by_key.items() if axis.law and not axis.values}
     choices = {}
@@ -82,19 +85,19 @@ def _in_words(law: Law, rows: list[Point] | None) -> str:
     return shape.format(f"{law.a:g}", f"{law.b:g}") + (f", in multiples of {law.q:g}" if law.q else "")
 
 
-class Draws:
-    """The space of a loaded search. It needs nothing but the sweep itself."""
+class SearchSpace:
+    """Builds the runs of a loaded search, from nothing but the sweep itself."""
 
     def __init__(self, sweep: Sweep) -> None:
         assert sweep.recipe
         self._record = sweep.recipe
-        self._maker = Maker(Recipe.restore(sweep.recipe["recipe"]), sweep.settings)
+        self._builder = RunBuilder(Recipe.restore(sweep.recipe["recipe"]), sweep.settings)
         self.laws = {name: schema.known(Law, law, schema.LAW) for name, law in sweep.recipe["laws"].items()}
 
     def run(self, drawn: dict[str, Any], number: int) -> Run | None:
         """Return the run for a number drawn from each law, or None if `sweeper.exclude` drops that point."""
         point = self.point(drawn)
-        return None if point is None else self._maker.run(point, number)
+        return None if point is None else self._builder.run(point, number)
 
     def point(self, drawn: dict[str, Any]) -> Point | None:
         point: Point = dict(self._record["first"])
@@ -104,10 +107,10 @@ class Draws:
         return None if points.excluded(point, self._record["exclusions"]) else point
 
     def like(self, earlier: Run) -> Run | None:
-        """What this config makes of the point of a run that an earlier one made."""
+        """Return the run that this config gives for the point of a run from an earlier config, if it has one."""
         first = self._record["first"]
         try:
-            return self._maker.run(
+            return self._builder.run(
                 first | {key: earlier.params[key] for key in first if key in earlier.params}, 0
             )
         except (SweeperError, LookupError):

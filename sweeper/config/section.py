@@ -1,4 +1,4 @@
-"""The `sweeper:` section: its overrides, and its mistakes as sentences."""
+"""Applies overrides to the `sweeper:` section, validates it, and explains its mistakes."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, get_args
@@ -71,7 +71,7 @@ def _model(annotation: Any) -> type[BaseModel] | None:
 
 
 def _key(location: Sequence[Any]) -> str:
-    """Without the names that pydantic gives to the members of a union."""
+    """Return an error's location as a dotted key, without the names that pydantic gives to a union's members."""
     parts = ["sweeper"]
     model: type[BaseModel] | None = Settings
     for part in location:

@@ -1,4 +1,4 @@
-"""A config as plain dicts and lists, before its interpolations are resolved."""
+"""Reads and edits a config as plain dicts and lists, before its interpolations are resolved."""
 
 import difflib
 import json
@@ -24,12 +24,12 @@ def written(value: Any, text: str) -> Any:
 
 
 def literal(text: str) -> str:
-    """Text that is never an interpolation or a missing value."""
+    """Escape text so that it is never read as an interpolation or a missing value."""
     return str(written(text, text)) if text == "???" else escape(text)
 
 
 def plain(value: Any) -> Any:
-    """Forget how scalars were written."""
+    """Return a value without the record of how its scalars were spelled."""
     return map_text(value, lambda text: json.loads(text.split(WRITTEN)[1]) if text[:1] == WRITTEN else text)
 
 
@@ -38,7 +38,7 @@ def spelling(value: Any) -> str | None:
 
 
 def step(node: Any, part: str | int) -> str | int | None:
-    """The key or index of `node` that one part of a dotted key means."""
+    """Return the key or index of `node` that one part of a dotted key means."""
     if isinstance(node, dict):
         if part in node:
             return part
@@ -53,7 +53,7 @@ def split(key: str) -> list[str]:
 
 
 def locate(node: Any, key: str) -> KeyPath | None:
-    """The path of a dotted key. A name may itself hold dots, as in a W&B sweep."""
+    """Return the path of a dotted key, or None. A name may itself hold dots, as in a W&B sweep."""
     parts, path = split(key), []
     while parts:
         for length in range(1, len(parts) + 1):
@@ -83,7 +83,7 @@ def get(node: Any, key: str, default: Any = None) -> Any:
 
 
 def put(node: Any, path: KeyPath, value: Any) -> Any:
-    """A copy with `value` at `path`, or without that key if it is ABSENT. What is unchanged is shared."""
+    """Return a copy with `value` at `path`, or without that key if it is ABSENT. What is unchanged is shared."""
     if not path:
         return value
     found = step(node, path[0])
@@ -108,7 +108,7 @@ def dotted(path: KeyPath) -> str:
 
 
 def keys(node: Tree) -> list[str]:
-    """Every dotted key, those of dicts included."""
+    """Return every dotted key, including those of dicts."""
     return list({dotted(path[: n + 1]): 0 for path, _ in leaves(node) for n in range(len(path))})
 
 
@@ -126,7 +126,7 @@ def suggest(word: str, known: Iterable[str], otherwise: str = "") -> str:
 
 
 def canonical(value: Any) -> str:
-    """Equal for equal values, whatever the order of keys or the spelling of numbers. `true` is not 1."""
+    """Return JSON that is equal for equal values, whatever the key order or spelling. `true` is not 1."""
     return json.dumps(_whole(value), sort_keys=True, separators=(",", ":"))
 
 

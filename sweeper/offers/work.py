@@ -1,4 +1,4 @@
-"""What is left of a sweep, and what its folder and its benches have measured."""
+"""Gathers what is left of a sweep, and what its folder and its benches have measured, for pricing."""
 
 import itertools
 import statistics
@@ -40,10 +40,13 @@ class Work:
         return self.estimator.estimate(self.shape(offer))
 
     def hours_here(self, machine: Machine) -> float | None:
-        """On the user's own machine, without set-up. None unless its kind of card has been timed there."""
+        """Estimate the hours on the user's own machine, without set-up.
+
+        It is None unless such a GPU was timed there.
+        """
         name, size = (machine.gpus[0].card, machine.gpus[0].memory_bytes) if machine.gpus else (None, 0)
-        card = gpu_specs.find(name, size / GIB) if name else None
-        label = _label(None, card.name if card else name)
+        gpu = gpu_specs.find(name, size / GIB) if name else None
+        label = _label(None, gpu.name if gpu else name)
         shape = Shape(label, 0.0, size, len(machine.gpus), 1, machine.cores, machine.memory_bytes)
         return self.estimator.estimate(shape).hours if self.runs else None
 
@@ -60,17 +63,17 @@ class Work:
 
 
 def usable_gib(offer: Offer) -> float:
-    card = gpu_specs.GPU_SPECS.get(offer.card or "")
-    return offer.gpu_memory_gib * card.usable_gib / card.memory_gib if card else 0.0
+    gpu = gpu_specs.GPU_SPECS.get(offer.card or "")
+    return offer.gpu_memory_gib * gpu.usable_gib / gpu.memory_gib if gpu else 0.0
 
 
-def _label(cloud: str | None, card: str | None) -> str:
-    """Measurements count for one card on one cloud: the same card elsewhere has another host around it."""
-    return f"{cloud or 'own'}/{card or 'cpu'}"
+def _label(cloud: str | None, gpu: str | None) -> str:
+    """Name a GPU on a cloud. Measurements are kept by both, as another cloud puts the GPU in another host."""
+    return f"{cloud or 'own'}/{gpu or 'cpu'}"
 
 
-def _tflops(card: str | None, bf16: bool) -> float:
-    return gpu_specs.GPU_SPECS[card].tflops(bf16) if card else _CORE_TFLOPS
+def _tflops(gpu: str | None, bf16: bool) -> float:
+    return gpu_specs.GPU_SPECS[gpu].tflops(bf16) if gpu else _CORE_TFLOPS
 
 
 def work_left(sweep: Sweep, folder: Folder, retry_failed: bool = False, whole: bool = False) -> Work:
@@ -112,7 +115,7 @@ def work_left(sweep: Sweep, folder: Folder, retry_failed: bool = False, whole: b
 def _measurements(
     sweep: Sweep, runs: dict[str, Run], histories: list[History], rented: dict[str, Lease]
 ) -> tuple[list[Measurement], dict[str, float]]:
-    """The newest of each run on each cloud's card, and the throughput of those to scale from."""
+    """Return each run's newest measurement on each cloud's GPU, and those GPUs' throughput to scale from."""
     latest: dict[tuple[str, str], Measurement] = {}
     throughput: dict[str, float] = {}
     sessions = [session for history in histories for session in history.sessions.values()]
@@ -121,10 +124,10 @@ def _measurements(
         for seen in session.measurements.values():
             if seen.run_id not in runs:
                 continue
-            card = _card(session, seen)
-            label = _label(session.cloud, card)
-            if (card in gpu_specs.GPU_SPECS) if sweep.takes_gpus else (card is None):
-                throughput[label] = _tflops(card, sweep.settings.resources.bf16)
+            gpu = _gpu_name(session, seen)
+            label = _label(session.cloud, gpu)
+            if (gpu in gpu_specs.GPU_SPECS) if sweep.takes_gpus else (gpu is None):
+                throughput[label] = _tflops(gpu, sweep.settings.resources.bf16)
             seen, earlier = replace(seen, card=label), latest.get((seen.run_id, label))
             if host:
                 seen = _on_the_usual_host(seen, host.speed)
@@ -134,17 +137,17 @@ def _measurements(
 
 
 def _covers(runs: list[Run], measured: list[Run]) -> bool:
-    """A small run's memory says little of a large one's: each must be measured, or one with as much work."""
+    """Return whether the memory of every run, or of one with at least as much work, has been measured."""
     ids, most = {run.id for run in measured}, max((run.tflop or 0 for run in measured), default=0)
     return bool(runs) and all(run.id in ids or 0 < (run.tflop or 0) <= most for run in runs)
 
 
-def _card(session: Session, seen: Measurement) -> str | None:
+def _gpu_name(session: Session, seen: Measurement) -> str | None:
     if seen.card is None:
         return None
-    sizes = (gpu.memory_bytes / GIB for span in session.spans for gpu in span.gpus if gpu.card == seen.card)
-    card = gpu_specs.find(seen.card, next(sizes, None))
-    return card.name if card else seen.card
+    sizes = (one.memory_bytes / GIB for span in session.spans for one in span.gpus if one.card == seen.card)
+    gpu = gpu_specs.find(seen.card, next(sizes, None))
+    return gpu.name if gpu else seen.card
 
 
 def _on_the_usual_host(seen: Measurement, speed: float) -> Measurement:
@@ -165,7 +168,7 @@ def _progress(history: History, run: Run) -> float:
 
 
 def _checkpoint_sizes(history: History) -> dict[str, int]:
-    """A bench deletes its checkpoints, and keeps their sizes."""
+    """Return the size of a checkpoint of each run. A bench deletes its checkpoints, but records their sizes."""
     sizes = {one["run_id"]: one["checkpoint_bytes"] for one in history.rounds if one["checkpoint_bytes"]}
     for attempt in history.all_attempts():
         with suppress(OSError):  # there are none, or one has just been superseded
@@ -175,7 +178,7 @@ def _checkpoint_sizes(history: History) -> dict[str, int]:
 
 
 def _never_saved(sweep: Sweep, histories: list[History]) -> bool:
-    """Whether attempts have run long enough to save, and none did."""
+    """Return whether attempts have run long enough to save, and none did."""
     long = [
         attempt
         for history in histories

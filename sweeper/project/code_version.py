@@ -1,11 +1,11 @@
-"""Which code an attempt got: a digest of the project's source files, with the commit and changes behind it."""
+"""Records which code an attempt got: a digest of the source files, with the commit and changes behind it."""
 
 import difflib
-import subprocess
 import time
 from contextlib import suppress
 from pathlib import Path
 
+from sweeper import processes
 from sweeper.project.scan import code_hashes, code_stamps
 from sweeper.store.folder import Folder
 from sweeper.store.jsonl import write_json
@@ -19,14 +19,14 @@ class Code:
         self._root, self._folder, self._redactor = root, folder, redactor
         self._stamps: dict[str, tuple[int, int]] | None = None
         self._digest = ""
-        self._next_look = 0.0
+        self._next_scan = 0.0
 
     def digest(self) -> str:
-        """Looks again whenever that takes no more than a twentieth of the time."""
+        """Return the code's digest. The files are scanned again only if that takes under a twentieth of the time."""
         began = time.monotonic()
-        if began >= self._next_look:
+        if began >= self._next_scan:
             stamps = code_stamps(self._root)
-            self._next_look = began + 20 * (time.monotonic() - began)
+            self._next_scan = began + 20 * (time.monotonic() - began)
             if stamps != self._stamps:
                 self._stamps = stamps
                 self._digest, files = code_hashes(self._root, stamps)
@@ -51,9 +51,6 @@ class Code:
 
     def _git(self, *args: str) -> str:
         try:
-            done = subprocess.run(
-                ["git", "--no-optional-locks", *args], cwd=self._root, capture_output=True, timeout=20
-            )
-        except (OSError, subprocess.TimeoutExpired):
+            return processes.output(["git", "--no-optional-locks", *args], 20, cwd=self._root)
+        except (OSError, processes.Failed):
             return ""
-        return done.stdout.decode(errors="replace") if done.returncode == 0 else ""

@@ -1,7 +1,11 @@
-"""Which heavy libraries the user's code imports, found without running it."""
+"""Follows the imports of the user's code without running it."""
 
 import ast
-from collections.abc import Iterator
+import math
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import lru_cache
 from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
@@ -17,26 +21,48 @@ _WITH_PARTS = ("sklearn", "scipy", "torchvision")  # their slow parts load only 
 _ON_TORCH = {"torch", "torchvision", "lightning", "pytorch_lightning", "torchmetrics", "timm"}
 
 
+def follow_imports(
+    starts: Iterable[Path], bases: Sequence[Path], package: Path | None = None, most: float = math.inf
+) -> tuple[dict[Path, bytes], set[str]]:
+    """Return the files that `starts` lead to, with their source, and the imported names that lie elsewhere.
+
+    A name is looked up under `bases`, beside the file that imports it, and in `package` if it starts with its name.
+    """
+    queue, sources, outside = list(starts), dict[Path, bytes](), set[str]()
+    for file in queue:
+        if file in sources or len(sources) >= most:
+            continue
+        sources[file] = b""
+        with suppress(OSError):
+            sources[file] = file.read_bytes()
+        for level, module in _imports(sources[file]):
+            top = module.partition(".")[0]
+            if level:
+                places = list(file.parents[level - 1 : level])
+                queue += [path for place in places if (path := place / "__init__.py").is_file()]
+            elif top == "sweeper":  # In a checkout it lies beside the project, and is still no part of it.
+                places = []
+            else:
+                places = [*bases, file.parent, *([package.parent] if package and top == package.name else [])]
+            local = [path for place in dict.fromkeys(places) for path in _files(place, module)]
+            queue += local
+            if not local and not level:
+                outside.add(module)
+    return sources, outside
+
+
 def outside_imports(sweep: Sweep) -> set[str]:
-    """Follows the project's own imports from the entry, or from the scripts that a command names."""
+    """Return what the entry, `prepare` or a command's scripts import from outside the project, at any depth."""
     root, argv = sweep.root, sweep.settings.command or []
-    queue = [root / word for word in argv if word.endswith(".py") and (root / word).is_file()]
+    starts = [root / word for word in argv if word.endswith(".py") and (root / word).is_file()]
     modules = [word for flag, word in pairwise(argv) if flag == "-m"]
     modules += [name.partition(":")[0] for name in (sweep.settings.entry, sweep.settings.prepare) if name]
-    queue += [file for module in modules for file in _files(root, module)]
-    seen, found = set(queue), {module for module in modules if not any(_files(root, module))}
-    while queue:
-        file = queue.pop()
-        for module, base in _imports(file, root):
-            local = [*_files(base, module), *_files(file.parent, module)]
-            queue += [path for path in local if path not in seen]
-            seen.update(local)
-            if not local and base == root:
-                found.add(module)
-    return found
+    starts += [file for module in modules for file in _files(root, module)]
+    return follow_imports(starts, [root])[1] | {module for module in modules if not any(_files(root, module))}
 
 
 def heavy_imports(sweep: Sweep) -> list[str]:
+    """Return the slow libraries that the code uses and that are safe to import before forking."""
     found = {
         ".".join(module.split(".")[:2]) if top in _WITH_PARTS else top
         for module in outside_imports(sweep)
@@ -53,14 +79,20 @@ def _files(base: Path, module: str) -> Iterator[Path]:
         yield from (path for path in (base / "__init__.py", base.with_name(f"{part}.py")) if path.is_file())
 
 
-def _imports(file: Path, root: Path) -> Iterator[tuple[str, Path]]:
+@lru_cache(maxsize=1024)
+def _imports(source: bytes) -> tuple[tuple[int, str], ...]:
+    """Return each imported name with its count of leading dots. A file that does not parse imports nothing."""
     try:
-        tree = ast.parse(file.read_bytes())
-    except (OSError, SyntaxError, ValueError, RecursionError):
-        return
-    for node in ast.walk(tree):
+        with warnings.catch_warnings(action="ignore"):
+            nodes: list[ast.AST] = [ast.parse(source)]
+    except (SyntaxError, ValueError, RecursionError):
+        return ()
+    found = []
+    for node in nodes:
         if isinstance(node, ast.Import):
-            yield from ((alias.name, root) for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.level <= len(file.parents):
-            base = file.parents[node.level - 1] if node.level else root
-            yield from ((f"{node.module or ''}.{alias.name}", base) for alias in node.names)
+            found += [(0, alias.name) for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            found += [(node.level, f"{node.module or ''}.{alias.name}") for alias in node.names]
+        else:  # Expressions hold no imports, and are most of a file.
+            nodes += (child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.expr))
+    return tuple(found)

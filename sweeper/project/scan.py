@@ -1,4 +1,4 @@
-"""The user's project: which of its files may leave this machine, and which are its code."""
+"""Lists the files of the user's project that may leave this machine, and those that are its code."""
 
 import hashlib
 import json
@@ -11,46 +11,22 @@ from pathspec import GitIgnoreSpec
 
 from sweeper.text import decode
 
-# Never sent, whatever the ignore files say.
-_NEVER = GitIgnoreSpec.from_lines(
-    [
-        *(
-            ".git",
-            "/sweeps/",
-            "__pycache__/",
-            "node_modules/",
-            ".mypy_cache/",
-            ".ruff_cache/",
-            ".pytest_cache/",
-        ),
-        *(".env", ".env.*", "*.env", ".envrc", ".netrc", ".pypirc", ".npmrc", ".git-credentials"),
-        *(".ssh/", ".aws/", ".azure/", ".config/", ".kube/", ".sky/", ".gnupg/", ".docker/", ".nebius/"),
-        *(
-            ".lambda_cloud/",
-            ".runpod/",
-            ".kaggle/",
-            ".huggingface/",
-            ".cache/",
-            ".vast_api_key",
-            "lambda_keys",
-        ),
-        *("*.pem", "*.key", "*.p12", "*.pfx", "*.ppk", "id_rsa*", "id_dsa*", "id_ecdsa*", "id_ed25519*"),
-        *(
-            "credentials",
-            "credentials.json",
-            "*service[-_]account*.json",
-            "client_secret*.json",
-            "kaggle.json",
-        ),
-    ]
-)
+# These are never sent, whatever the ignore files say.
+_NEVER_NAMES = """
+    .git /sweeps/ __pycache__/ node_modules/ .mypy_cache/ .ruff_cache/ .pytest_cache/ .env .env.* *.env
+    .envrc .netrc .pypirc .npmrc .git-credentials .ssh/ .aws/ .azure/ .config/ .kube/ .sky/ .gnupg/ .docker/
+    .nebius/ .lambda_cloud/ .runpod/ .kaggle/ .huggingface/ .cache/ .vast_api_key lambda_keys *.pem *.key
+    *.p12 *.pfx *.ppk id_rsa* id_dsa* id_ecdsa* id_ed25519* credentials credentials.json
+    *service[-_]account*.json client_secret*.json kaggle.json
+"""
+_NEVER = GitIgnoreSpec.from_lines(_NEVER_NAMES.split())
 _SOURCE = {".py", ".pyx", ".sh", ".c", ".cc", ".cpp", ".cu", ".h", ".jl", ".R"}
 _OUTPUTS = ("wandb", "outputs", "multirun", "lightning_logs")  # runs copy their code into these
-_MARKS_OF_NO_PROJECT = ("pyvenv.cfg", "conda-meta")
+_ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
 
 
 def project_files(root: Path) -> Iterator[Path]:
-    """What `.gitignore` and `.skyignore` allow, less sweep folders, environments and key files.
+    """Yield what `.gitignore` and `.skyignore` allow, except sweep folders, environments and key files.
 
     Paths are relative to `root`. A link to a folder is not followed, nor is one to a file outside `root`.
     """
@@ -63,7 +39,7 @@ def _walk(root: Path, directory: Path, rules: list[tuple[Path, GitIgnoreSpec]]) 
     except OSError:
         return
     is_sweep = "sweep.json" in entries and "grids" in entries
-    if directory.parts and (is_sweep or any(mark in entries for mark in _MARKS_OF_NO_PROJECT)):
+    if directory.parts and (is_sweep or any(mark in entries for mark in _ENVIRONMENT_MARKERS)):
         return
     for name in (".gitignore", ".skyignore"):
         if name in entries and entries[name].is_file():
@@ -105,7 +81,7 @@ def _is_safe_link(root: Path, path: Path) -> bool:
 
 
 def code_stamps(root: Path) -> dict[str, tuple[int, int]]:
-    """The size and time of change of each source file."""
+    """Return the size and modification time of each source file."""
     stamps = {}
     for path in project_files(root):
         if path.suffix in _SOURCE and path.parts[0] not in _OUTPUTS:
@@ -116,7 +92,7 @@ def code_stamps(root: Path) -> dict[str, tuple[int, int]]:
 
 
 def code_hashes(root: Path, names: Iterable[str]) -> tuple[str, dict[str, str]]:
-    """One digest for all the named files, and a hash for each."""
+    """Return one digest for all the named files, and a hash for each."""
     hashes = {}
     for name in names:
         with suppress(OSError):

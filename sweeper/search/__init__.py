@@ -1,1 +1,1 @@
-"""Proposing and pruning runs. Both work on numbers alone, and keep nothing that a sweep folder cannot rebuild."""
+"""Proposes and prunes runs. It works on numbers alone, and keeps nothing that a sweep folder cannot rebuild."""

@@ -1,4 +1,4 @@
-"""Asynchronous successive halving: at each rung, only the best 1/eta of the runs so far go on."""
+"""Prunes by asynchronous successive halving: at each rung, only the best 1/eta of the runs so far go on."""
 
 import bisect
 import math
@@ -15,11 +15,11 @@ class Asha:
         self._due: dict[str, int] = {}
 
     def due(self, run_id: str, step: int) -> bool:
-        """Whether a run at this step can have reached a new rung. Reading its curve is not free."""
+        """Return whether a run at this step can have reached a new rung, and so is worth reading the curve of."""
         return step + 1 >= self._due.get(run_id, 0)
 
     def keep(self, run_id: str, curve: Sequence[tuple[int, float]]) -> bool:
-        """Take in a run's (step, value) pairs so far. It is judged once at each rung."""
+        """Return whether a run goes on, given its (step, value) pairs so far. It is judged once at each rung."""
         counts = [step + 1 for step, _ in curve] if self._rule.unit == "steps" else range(1, len(curve) + 1)
         scores = [self._sign * value if math.isfinite(value) else math.inf for _, value in curve]
         before = reached = self._reached.get(run_id, 0)

@@ -1,4 +1,4 @@
-"""Optuna's ask and tell, over the laws of a sweep's axes."""
+"""Draws points from a sweep's axes with Optuna's ask and tell."""
 
 import hashlib
 import itertools
@@ -24,7 +24,7 @@ _EDGE = 1e-9  # a quantile of 0 or 1 is infinite
 
 
 class Study:
-    """The nth proposal depends only on the seed and on what was told, so a resumed search goes on unchanged."""
+    """Proposes points. Each depends only on the seed and on what was told, so a resumed search goes on unchanged."""
 
     def __init__(self, laws: Mapping[str, Law], search: Search, goal: str = "minimize") -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -41,7 +41,7 @@ class Study:
         return len(self._trials)
 
     def ask(self, make: Callable[[Draw], Made | None]) -> tuple[Made, Draw] | None:
-        """`make` gets the axes' values, and may refuse them. None once the space has no new point."""
+        """Return what `make` builds from a new point, and its draw, or None if none is left. `make` may refuse one."""
         informed = self._search.method == "tpe" and len(self) >= self._search.startup_runs and self._any_value
         # With one point of n left, 10n draws miss it once in 20,000 times.
         for attempt in range(200 + 10 * len(self._taken)):
@@ -69,13 +69,13 @@ class Study:
         return (dict(zip(self._laws, point, strict=True)) for point in itertools.product(*columns))
 
     def started(self, key: str, draw: Draw) -> None:
-        """Until it is told, TPE takes it for a bad point, which spreads parallel proposals."""
+        """Record a started run. Until its result is told, TPE takes it for bad, which spreads parallel proposals."""
         self._taken.add(tuple(self.values(draw).values()))
         self._study.enqueue_trial(draw)
         self._trials[key] = self._study.ask(self._space)
 
     def tell(self, key: str, value: float | None, pruned_at: int | None = None) -> None:
-        """A run with no finite value ranks below every other, so that TPE steers away from it."""
+        """Record a run's result. One with no finite value ranks last, so that TPE steers away from it."""
         trial = self._trials[key]
         if value is not None and math.isfinite(value):
             self._any_value = True
@@ -133,7 +133,7 @@ def _multiple(q: float, count: int) -> float:
 
 
 def _shortened(law: Law, drawn: float) -> float:
-    """Six digits keep labels readable; a narrow law far from zero gets more."""
+    """Round to six digits, which keeps labels readable. A narrow range far from zero gets more."""
     width = law.b - law.a if "uniform" in law.kind else law.b if law.kind == "normal" else 1
     far = 0 if law.kind == "log_normal" else abs(drawn) / width
     short = float(f"{drawn:.{6 + int(math.log10(max(1, far)))}g}")

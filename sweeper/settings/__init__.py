@@ -1,4 +1,4 @@
-"""The schema of a config's `sweeper:` section. Durations are held as seconds."""
+"""Defines a config's `sweeper:` section. Durations are held as seconds."""
 
 import re
 from typing import Any, Literal
@@ -25,7 +25,7 @@ class Identity(Section):
 
 
 class Resources(Section):
-    """`gpus`, `cpus` and `gpu_memory_gib` may differ from run to run: read those from `Run`."""
+    """Says what a run needs. `gpus`, `cpus` and `gpu_memory_gib` may differ between runs: read those from `Run`."""
 
     gpus: NonNegativeInt | None = None
     per_gpu: PositiveInt | Literal["auto"] = "auto"

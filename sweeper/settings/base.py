@@ -1,4 +1,4 @@
-"""What every part of the `sweeper:` section is built from."""
+"""Defines the base class and the duration type that every part of the `sweeper:` section uses."""
 
 import re
 from collections.abc import Callable
@@ -47,7 +47,7 @@ class Section(BaseModel):
     @field_validator("*", mode="wrap")
     @classmethod
     def _no_truth_as_number(cls, value: object, check: Callable[[object], object]) -> object:
-        """`budget_usd: yes` is not one dollar."""
+        """Refuse a boolean for a number, so that `budget_usd: yes` is not one dollar."""
         checked = check(value)
         if isinstance(value, bool) and type(checked) in (int, float):
             raise ValueError(f"{str(value).lower()} is not a number")

@@ -1,4 +1,4 @@
-"""The `sweeper.search` and `sweeper.early_stop` sections, and the laws that a search draws from."""
+"""Defines the `sweeper.search` and `sweeper.early_stop` sections, and the distributions that a search draws from."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -26,10 +26,11 @@ class EarlyStop(Section):
 
 @dataclass(frozen=True)
 class Law:
-    """How one axis is drawn. `a` and `b` are its bounds, a normal's mean and deviation, or a beta's shapes.
+    """A law is the probability distribution of one axis.
 
-    `choice` and `ordered` draw a position in the axis's `b` values; `ordered` tells TPE that neighbours are
-    alike. The `int` kinds include both bounds.
+    `a` and `b` are its bounds, a normal's mean and deviation, or a beta's shapes. `choice` and `ordered` draw a
+    position in the axis's `b` values, and `ordered` tells TPE that neighbours are alike. The `int` kinds include
+    both bounds.
     """
 
     kind: Literal[

@@ -1,4 +1,4 @@
-"""The `sweeper.wandb` section."""
+"""Defines the `sweeper.wandb` section."""
 
 import re
 from typing import Literal

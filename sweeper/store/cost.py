@@ -1,4 +1,4 @@
-"""Who spent the money. A machine's bill is split over its GPUs, and a GPU's over the runs that shared it.
+"""Splits each machine's bill over its GPUs, and each GPU's over the runs that shared it.
 
 Sums are kept in whole picodollars and every split hands out its remainder, so the lines add up exactly.
 """
@@ -21,7 +21,7 @@ TITLES = LINES | {TRAFFIC: "Data transfer"}
 
 @dataclass(frozen=True)
 class Period:
-    """A stretch of time billed at one rate."""
+    """A period is a stretch of time billed at one rate."""
 
     start: float
     end: float
@@ -62,10 +62,10 @@ def cost(history: History, leases: Sequence[Lease] = ()) -> Cost:
     for attempts in history.attempts.values():
         for attempt in attempts:
             # What an attempt did after its last checkpoint is lost if another attempt has to do it again.
-            stands = attempt.state in (State.RUNNING, State.DONE, State.PRUNED) or (
+            is_kept = attempt.state in (State.RUNNING, State.DONE, State.PRUNED) or (
                 attempt.state is State.FAILED and attempt is attempts[-1]
             )
-            lost_from = float("inf") if stands else attempt.started + attempt.kept_s
+            lost_from = float("inf") if is_kept else attempt.started + attempt.kept_s
             placed[attempt.session, attempt.machine].append((attempt, lost_from))
     now = time.time()
     bills = {lease.id: _bill(lease, now) for lease in leases}
@@ -79,7 +79,7 @@ def cost(history: History, leases: Sequence[Lease] = ()) -> Cost:
             (used[session.lease] if bill and session.lease else result.periods).append(period)
             _split(result, period, span, placed[session.name, span.machine])
     for lease in leases:
-        _add_the_rest(result, lease, bills[lease.id], used[lease.id])
+        _add_time_outside_sessions(result, lease, bills[lease.id], used[lease.id])
     return result
 
 
@@ -88,8 +88,8 @@ def _bill(lease: Lease, now: float) -> Period:
     return Period(start, max(start, lease.end(now)) if lease.start else start, lease.usd_per_hour)
 
 
-def _add_the_rest(result: Cost, lease: Lease, bill: Period, used: list[Period]) -> None:
-    """A lease is billed from renting to release: also before its controller starts, and after it ends."""
+def _add_time_outside_sessions(result: Cost, lease: Lease, bill: Period, used: list[Period]) -> None:
+    """Add the parts of a lease's bill that fall outside its sessions: set-up, idle time and data transfer."""
     if bill.end == bill.start:
         return
     rest = bill.billed_by(bill.end) - sum(period.billed_by(period.end) for period in used)
@@ -134,7 +134,7 @@ def _share(amount: int, parts: int, index: int) -> int:
 def _stretches(
     period: Period, ready: float, attempts: list[tuple[Attempt, float]]
 ) -> Iterator[tuple[float, float, list[tuple[Attempt, float]]]]:
-    """Cut a device's time wherever anything changes, and say who was on it in each piece."""
+    """Cut a device's time wherever anything changes, and yield each piece with the attempts that ran in it."""
     changes: dict[float, list[tuple[int, bool]]] = {t: [] for t in (period.start, ready, period.end)}
     for number, (attempt, lost_from) in enumerate(attempts):
         start, end = max(attempt.started, period.start), min(attempt.ended or period.end, period.end)

@@ -1,7 +1,7 @@
-"""An attempt's metrics log, and the one curve that a run's attempts add up to.
+"""Reads an attempt's metrics log, and joins a run's attempts into one curve.
 
+A run's curve is its parent attempt's rows up to the checkpoint that it resumed from, then its own.
 docs/folder.md describes the log's lines.
-A run's curve is its parent's rows up to the checkpoint that it resumed from, then its own.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ Curve = dict[int, dict[str, Any]]  # step -> metrics, in order of step
 
 @dataclass
 class Progress:
-    """What one attempt's log says so far."""
+    """Holds what one attempt's log says so far."""
 
     step: int | None = None  # the last step reached
     finished: int | None = None  # how many steps are over
@@ -64,7 +64,7 @@ class Progress:
                 self.latest.update(line["returned"])
 
     def or_printed(self, printed: "Progress") -> "Progress":
-        """A copy, with what the run printed if it has logged nothing."""
+        """Return a copy that uses the metrics which the run printed, if it has logged none."""
         if self.logged or printed.step is None:
             return replace(self, latest=dict(self.latest))
         place = printed if self.step is None else self
@@ -86,7 +86,7 @@ def progress(attempt: AttemptDir) -> Progress:
 
 
 def curve(folder: Folder, run_id: str, attempts: Sequence[str]) -> Curve:
-    """Each step once. `attempts` are the run's attempt names, oldest first."""
+    """Return a run's metrics with each step once. `attempts` are its attempts' names, oldest first."""
     for name in reversed(attempts):
         attempt = folder.attempt(run_id, name)
         # An attempt that died before it logged or resumed anything says nothing about the run.

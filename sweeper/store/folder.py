@@ -1,4 +1,4 @@
-"""Where everything lies in a sweep folder. No other module knows these paths."""
+"""Names every path in a sweep folder. No other module knows them."""
 
 import os
 import time
@@ -30,7 +30,7 @@ class AttemptDir:
 
     @property
     def printed(self) -> Path:
-        """Metrics read from the output, in the same format. They count only if the run logs none."""
+        """This log holds the metrics read from the output. They count only if the run logs none."""
         return self.path / "printed.jsonl"
 
     @property
@@ -39,12 +39,12 @@ class AttemptDir:
 
     @property
     def wandb(self) -> Path:
-        """What the run gave its own `wandb.init` run besides metrics: config, media and the like."""
+        """This log holds what the run gave its own `wandb.init` run besides metrics, such as config and media."""
         return self.path / "wandb.jsonl"
 
     @property
     def script_files(self) -> Path:
-        """`wandb.run.dir`, which all of a run's attempts share."""
+        """This is `wandb.run.dir`, which all of a run's attempts share."""
         return self.path.parent / "wandb" / "files"
 
     @property
@@ -68,7 +68,7 @@ class Folder:
 
     @classmethod
     def find(cls, sweep: str | os.PathLike[str]) -> "Folder":
-        """The existing sweep that a user means by a name or a folder."""
+        """Return the existing sweep that a user means by a name or a folder."""
         for path in (Path(sweep).expanduser(), SWEEPS / sweep):
             if (folder := cls(path.absolute())).exists():
                 folder.header()
@@ -86,7 +86,7 @@ class Folder:
 
     @property
     def name(self) -> str:
-        """What the user would type for it here."""
+        """Return what the user would type for this sweep from the current directory."""
         return self.path.name if self.path.parent == SWEEPS.absolute() else shown(self.path)
 
     def exists(self) -> bool:
@@ -115,7 +115,7 @@ class Folder:
                 ) from None
 
     def header(self) -> dict[str, object]:
-        """`format`, `created`, and `salt`, which sets this folder apart from others with the same runs."""
+        """Return `format`, `created` and `salt`, which sets this folder apart from others with the same runs."""
         header = read_json(self._header)
         if header is None or not isinstance(header.get("format"), int):
             raise SweeperError(
@@ -142,7 +142,7 @@ class Folder:
 
     @property
     def dashboard(self) -> Path:
-        """Holds the live dashboard's address and the path of its token, which lies outside the folder."""
+        """This file holds the live dashboard's address and the path of its token, which lies outside the folder."""
         return self.path / ".dashboard.json"
 
     @property
@@ -161,11 +161,14 @@ class Folder:
 
     @property
     def reserve(self) -> Path:
-        """Ballast, dropped when the disk fills so that the journal can still say what happened."""
+        """This file reserves disk space.
+
+        It is deleted when the disk fills, so that the journal can still be written.
+        """
         return self.path / ".reserve"
 
     def strays(self, machine: str) -> Path:
-        """Files that runs on another machine wrote into the project instead of their own folder."""
+        """This folder holds the files that runs on another machine wrote into the project and not their own folder."""
         return self.path / "strays" / machine
 
     @property
@@ -176,18 +179,18 @@ class Folder:
         return self.leases / f"{lease_id}.jsonl"
 
     def lease_report(self, lease_id: str) -> Path:
-        """The rented machine's own journal."""
+        """This is the journal that the rented machine writes."""
         return self.leases / f"{lease_id}.machine.jsonl"
 
     def lease_log(self, lease_id: str, stage: str) -> Path:
         return self.leases / f"{lease_id}.{stage}.log"
 
     def code(self, digest: str) -> Path:
-        """The commit and uncommitted changes behind a code digest."""
+        """This file holds the commit and uncommitted changes behind a code digest."""
         return self.path / "code" / f"{digest}.json"
 
     def packages(self, digest: str) -> Path:
-        """A list of installed packages, which many attempts share."""
+        """This file holds a list of installed packages, which many attempts share."""
         return self.path / "packages" / f"{digest}.json"
 
     def run(self, run_id: str) -> Path:
@@ -204,7 +207,7 @@ class Folder:
         return self.path / "wandb"
 
     def benches(self) -> list["Folder"]:
-        """The small sweeps that `bench` ran for this one."""
+        """Return the small sweeps that `bench` ran for this one."""
         return [Folder(path.parent) for path in sorted(self.path.glob("bench/*/sweep.json"))]
 
     @property
@@ -217,15 +220,17 @@ class Folder:
 
 
 def shown(path: Path) -> str:
+    """Return a path as the user would type it from here."""
+    path = Path(os.path.abspath(path))
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
 def next_name(existing: list[Path]) -> str:
-    """A name that sorts after its forerunners whatever the clocks say, and that no copy of the folder has."""
+    """Return a name that sorts after `existing` whatever the clocks say, and that no copy of the folder has."""
     last = max((int(path.name[:4]) for path in existing), default=0)
     return f"{last + 1:04d}-{os.urandom(3).hex()}"
 
 
 def numbered(directory: Path, suffix: str) -> list[Path]:
-    """The files that `next_name` named, oldest first."""
+    """Return the files that `next_name` named, oldest first."""
     return sorted(directory.glob(f"[0-9][0-9][0-9][0-9]-??????{suffix}"))

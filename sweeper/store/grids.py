@@ -1,4 +1,4 @@
-"""Each version of a sweep that was ever started, whole: a controller needs nothing but the newest."""
+"""Saves and loads each version of a sweep that was started. A controller needs nothing but the newest."""
 
 import json
 from pathlib import Path
@@ -44,7 +44,7 @@ def newest(folder: Folder) -> Record:
 
 
 def load(folder: Folder) -> Sweep:
-    """The newest sweep, as it was saved."""
+    """Return the newest sweep, as it was saved."""
     from sweeper.settings import Settings  # pydantic is slow to import, and readers do without it
 
     record = newest(folder)

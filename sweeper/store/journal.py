@@ -1,4 +1,4 @@
-"""What controllers did. Each start of a controller is a session, and writes a journal of its own."""
+"""Writes and reads what controllers did. Each start of a controller is a session, with a journal of its own."""
 
 import re
 import time
@@ -39,12 +39,12 @@ class Attempt:
     peak_gpu_bytes: int = 0
     peak_host_bytes: int = 0
     cpu_seconds: float = 0.0
-    gpu_use: float | None = None  # mean use of its cards, 0 to 1, by all that shared them
+    gpu_use: float | None = None  # mean use of its GPUs, 0 to 1, by all that shared them
 
 
 @dataclass
 class MachineSpan:
-    """One machine's time in one session."""
+    """A span is one machine's time in one session."""
 
     machine: str
     host: str
@@ -82,13 +82,13 @@ class Note:
 
 
 class History:
-    """Every journal of a folder, folded. `refresh` reads only what is new."""
+    """Holds what all the journals of a folder say. `refresh` reads only what is new."""
 
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
         self.sessions: dict[str, Session] = {}
         self.attempts: dict[str, list[Attempt]] = {}  # by run id, oldest first
-        self.measurements: dict[tuple[str, str | None], Measurement] = {}  # by run id and card
+        self.measurements: dict[tuple[str, str | None], Measurement] = {}  # by run id and GPU model
         self.notes: list[Note] = []
         self.rounds: list[Record] = []  # of a bench
         self.proposed: dict[str, tuple[Run, Record]] = {}  # runs that a search made, with its own record
@@ -107,15 +107,15 @@ class History:
 
     @property
     def session(self) -> Session | None:
-        """The newest session."""
+        """Return the newest session."""
         return self.sessions[max(self.sessions)] if self.sessions else None
 
     def origin(self, session: Session) -> Session:
-        """The session that the user's command began. It is another one if the controller started over."""
+        """Return the session that the user's command began. It is an earlier one if the controller restarted."""
         return self.sessions.get(session.continues or "", session)
 
     def elapsed(self, session: Session) -> float:
-        """Seconds since the user's command began, through any restarts."""
+        """Return the seconds since the user's command began, through any restarts."""
         return max(0.0, session.last_seen - self.origin(session).started)
 
     def all_attempts(self) -> Iterator[Attempt]:
@@ -123,7 +123,7 @@ class History:
             yield from attempts
 
     def standing(self, run: Run) -> list[Attempt]:
-        """The run's attempts, less those of an unfinished extension that is no longer asked for."""
+        """Return the run's attempts, without those of an unfinished extension that is no longer asked for."""
         attempts = self.attempts.get(run.id, [])
         for index in reversed(range(len(attempts))):
             if attempts[index].state is State.DONE:
@@ -132,7 +132,7 @@ class History:
         return attempts
 
     def state(self, run: Run) -> State:
-        """RUNNING here means only that no end is recorded: its controller may have been killed."""
+        """Return the run's state. RUNNING means only that no end is recorded: its controller may have been killed."""
         attempts = self.standing(run)
         if not attempts:
             return State.WAITING
@@ -188,7 +188,7 @@ class History:
 
 
 class Journal:
-    """The writing end of one session."""
+    """Writes the events of one session."""
 
     def __init__(self, folder: Folder) -> None:
         self.session = next_name(numbered(folder.journals, ".jsonl"))

@@ -1,4 +1,4 @@
-"""Files that survive a writer dying between any two bytes."""
+"""Reads and writes JSON files that survive a writer dying between any two bytes."""
 
 import errno
 import json
@@ -102,7 +102,7 @@ def write_json(path: Path, value: object, durable: bool = False) -> None:
 
 
 def read_json(path: Path) -> Record | None:
-    """The file's object, or None if it is missing or damaged."""
+    """Return the file's object, or None if it is missing or damaged."""
     try:
         value = _parse(path.read_bytes())
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""What a stored config holds that JSON cannot: written by config/, and read back as an attempt starts."""
+"""Spells as text what a stored config holds and JSON cannot. config/ writes it, and an attempt reads it back."""
 
 import base64
 import json

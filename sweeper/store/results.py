@@ -1,4 +1,4 @@
-"""A sweep folder as its readers see it: the live view, `status`, W&B, the report and `load`."""
+"""Reads a sweep folder for the live view, `status`, W&B, the report and `load`."""
 
 import os
 import time
@@ -18,7 +18,7 @@ from sweeper.store.remaining import RunResult as RunResult
 
 
 class Results:
-    """One look at a folder. Pass the last look as `since` to read only what has changed."""
+    """Holds a snapshot of a folder. Pass the previous one as `since` to read only what has changed."""
 
     def __init__(self, folder: Folder, all: bool = False, since: "Results | None" = None) -> None:
         self.folder = folder
@@ -73,7 +73,7 @@ class Results:
 
     @cached_property
     def cost(self) -> Cost:
-        """The whole folder's bill, runs that have left the grid included."""
+        """Return the whole folder's bill, including the runs that have left the grid."""
         return cost(self.history, self.leases)
 
     def curve(self, run: RunResult) -> curves.Curve:
@@ -109,7 +109,7 @@ class Results:
 
 
 def _unexplained(runs: list[dict[str, Any]], axes: list[str]) -> list[str]:
-    """The keys whose value differs between runs, less those that merely follow the axes."""
+    """Return the keys whose value differs between runs, except those that merely follow the axes."""
     found = []
     for key in dict.fromkeys(key for values in runs for key in values):
         if key in axes or len({repr(values.get(key)) for values in runs}) == 1:

@@ -15,7 +15,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
-from sweeper.config import Draws
+from sweeper.config import SearchSpace
 from sweeper.store.literals import LATER
 from sweeper.trial import entry
 
@@ -151,7 +151,7 @@ def test_the_optuna_sweepers_settings_become_a_search(app):
     app.write("configs/experiment/tune.yaml", OPTUNA)
     options = {"config": "configs/train.yaml", "command": ["python", "app.py"]}
     sweep = app.load("experiment=tune", **options)
-    search, laws = sweep.settings.search, Draws(sweep).laws
+    search, laws = sweep.settings.search, SearchSpace(sweep).laws
     assert (search.method, search.runs, search.seed, sweep.settings.metric.goal) == ("tpe", 7, 3, "maximize")
     assert [(law.kind, law.a, law.b) for law in laws.values()] == [
         ("log_uniform", 1e-4, 1),
@@ -171,7 +171,7 @@ def test_the_optuna_sweepers_settings_become_a_search(app):
 @pytest.mark.skipif(not SAMPLES.exists(), reason="needs the samples from other projects")
 def test_files_from_other_projects(here):
     sphere = here.load(config=str(SAMPLES / "03_optuna_range_step.yaml"), entry="job:main")
-    assert {name: law.b for name, law in Draws(sphere).laws.items()} == {"x": 23, "y": 3}
+    assert {name: law.b for name, law in SearchSpace(sphere).laws.items()} == {"x": 23, "y": 3}
     here.write("s.yaml", (SAMPLES / "02_basic_glob.yaml").read_text())
     for name in ("mysql", "postgres"):
         here.write(f"db/{name}.yaml", f"name: {name}\ntimeout: 1")

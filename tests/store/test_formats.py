@@ -17,8 +17,8 @@ from sweeper.bench.rounds import Round
 from sweeper.bench.sample import Script
 from sweeper.cli.status import document
 from sweeper.config.axes import Axis
-from sweeper.config.maker import Recipe
-from sweeper.config.resolve import World
+from sweeper.config.builder import Recipe
+from sweeper.config.variables import Environment
 from sweeper.model import Gpu, Measurement, Run, Sweep
 from sweeper.offer import Host, Offer
 from sweeper.offers.work import work_left
@@ -176,7 +176,7 @@ def test_a_format_1_lease_is_read(kept):
     ("kind", "stored"),
     [
         *((Sweep, schema.GRID), (Run, schema.RUN), (Gpu, schema.GPU), (Script, schema.BENCH | {"spares"})),
-        *((Recipe, schema.RECIPE), (World, schema.WORLD), (Axis, schema.AXIS), (Law, schema.LAW)),
+        *((Recipe, schema.RECIPE), (Environment, schema.WORLD), (Axis, schema.AXIS), (Law, schema.LAW)),
         *((Offer, schema.OFFER), (Host, schema.HOST)),
         *((Measurement, schema.JOURNAL["measured"]), (Round, schema.JOURNAL["round"])),
         (MachineSpan, schema.JOURNAL["machine"] | {"ready", "left"}),

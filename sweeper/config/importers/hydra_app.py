@@ -1,4 +1,4 @@
-"""What a project that was written for Hydra expects: its `hydra:` section, its sweepers and its command line."""
+"""Supports a project written for Hydra: its `hydra:` section, its sweepers and its command line."""
 
 import json
 from collections.abc import Iterator
@@ -8,11 +8,11 @@ from typing import Any
 
 from sweeper.config import axes, tree
 from sweeper.config.axes import Axis
-from sweeper.config.code import Code
 from sweeper.config.resolve import Resolver, file_of
 from sweeper.config.tree import Tree
 from sweeper.errors import SweeperError
 from sweeper.model import ROOT, RUN_DIR
+from sweeper.project.user_code import UserCode
 from sweeper.store.literals import escape
 
 _SAMPLERS = {"TPESampler": "tpe", "RandomSampler": "random", "GridSampler": "grid"}
@@ -39,7 +39,7 @@ def for_job(hydra: Tree, overrides: list[str], number: int, name: str | None) ->
 
 
 def environment(hydra: Tree, resolver: Resolver, asked: bool) -> dict[str, str]:
-    """`hydra.job.env_set`, and what `HydraConfig.get()` will say if the code may ask."""
+    """Return `hydra.job.env_set`, plus what `HydraConfig.get()` is to say if the code may ask for it."""
     env = {}
     if hydra["job"]["env_set"]:
         env = {name: str(value) for name, value in resolver.value(("hydra", "job", "env_set")).items()}
@@ -57,23 +57,23 @@ def environment(hydra: Tree, resolver: Resolver, asked: bool) -> dict[str, str]:
 
 
 def is_for_the_app(axis: Axis) -> bool:
-    """Launching and sweeping are done already by the time that the app starts."""
+    """Return whether the app gets this override. It gets none about launching or sweeping."""
     return not axis.key.replace("/", ".").startswith(("hydra.launcher", "hydra.sweep", "hydra.mode"))
 
 
-def composes(path: Path, code: Code) -> bool:
+def composes(path: Path, code: UserCode) -> bool:
     return bool(code.hydra_main and code.hydra_main.config == path.resolve().with_suffix(""))
 
 
 def config_flags(path: Path, root: Path) -> list[str]:
-    """Point a Hydra app at a file other than its own."""
+    """Return the flags that point a Hydra app at a file other than its own."""
     folder = path.resolve().parent
     place = f"{ROOT}/{folder.relative_to(root)}" if folder.is_relative_to(root) else folder
     return [f"--config-path={place}", f"--config-name={path.name}"]
 
 
 def one_job(multirun: bool) -> list[str]:
-    """Runs that start in the same second would share Hydra's outputs/DATE/TIME."""
+    """Return overrides that keep an app in its run's folder. Runs would otherwise share outputs/DATE/TIME."""
     return [f"hydra.run.dir='{RUN_DIR}'", *(["hydra.mode=RUN"] if multirun else [])]
 
 
@@ -111,7 +111,7 @@ def _sampler(raw: Tree, source: str) -> str:
 
 
 def as_settings(raw: Tree, resolver: Resolver, source: str, notes: list[str]) -> tuple[Tree, int | None]:
-    """The `sweeper:` section that Hydra's sweeper amounts to, and its cap on a grid."""
+    """Return the `sweeper:` section that Hydra's sweeper amounts to, and its cap on a grid."""
     if "job" not in raw["hydra"]:
         return {}, None
     choices = raw["hydra"]["runtime"]["choices"]

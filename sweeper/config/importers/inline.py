@@ -1,4 +1,4 @@
-"""A sweep with no file: `sweeper run -- python train.py --lr=1e-3,1e-4`."""
+"""Reads a sweep that has no file, such as `sweeper run -- python train.py --lr=1e-3,1e-4`."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from sweeper.config import axes, secrets, tree
+from sweeper.config import axes, tree, variables
 from sweeper.config.axes import Axis
-from sweeper.config.origin import Origin
+from sweeper.config.importers import Origin
 from sweeper.errors import SweeperError
 from sweeper.model import RUN_DIR
 
@@ -19,12 +19,12 @@ _NUMBER = re.compile(r"[-+]?((0|[1-9]\d{0,17})(\.\d*)?|\.\d+)([eE][-+]?\d{1,2})?
 
 
 def literal(word: str) -> str:
-    """A typed word as a config value: no secret in it, and no interpolation but the run's folder."""
-    return secrets.by_name(tree.literal(word.replace("${sweeper:run_dir}", RUN_DIR)))
+    """Return a typed word as a config value, with no secret in it and no interpolation but the run's folder."""
+    return variables.by_name(tree.literal(word.replace("${sweeper:run_dir}", RUN_DIR)))
 
 
 def own_arguments(command: Sequence[str]) -> int:
-    """Where the script's arguments start. What comes before is for python, torchrun or env."""
+    """Return the index of the script's first argument. What comes before is for python, torchrun or env."""
     for index, word in enumerate(command):
         launcher = index and re.fullmatch(r"python[\d.]*|torchrun|-\w|--\w.*", Path(command[index - 1]).name)
         if word in ("-m", "-c") and (launcher or Path(command[0]).name in ("sh", "bash")):
@@ -54,7 +54,7 @@ def read(command: Sequence[str]) -> Origin:
 
 
 def _options(command: Sequence[str], start: int) -> Iterator[tuple[int, str, str, str]]:
-    """Each value that has a name: its position, its key, the text before it in its word, and itself."""
+    """Yield each value that has a name, as its position, its key, the text before it in its word, and itself."""
     for index in range(start, len(command)):
         word = command[index]
         if match := re.fullmatch(rf"((?:--?|\+\+?)?({_NAME})=)(.*)", word, re.DOTALL):
@@ -79,7 +79,7 @@ def _axis(key: str, text: str, quotes_stay: bool) -> Axis:
 
 
 def _split(text: str) -> list[str]:
-    """At commas, except those in brackets or quotes, after a backslash, or before a space as in a sentence."""
+    """Split at commas, except those in brackets or quotes, after a backslash, or before a space."""
     items, depth = [""], 0
     for token in re.findall(r"""(?:^|(?<=[,\[{(:]))(?:'[^']*'|"[^"]*")|\\,|,\s|.""", text, re.DOTALL):
         depth = max(0, depth + (token in "[{(") - (token in ")}]"))

@@ -1,4 +1,4 @@
-"""A W&B sweep file, as the sweep that it means."""
+"""Reads a W&B sweep file."""
 
 import math
 import re
@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from sweeper.config import tree
+from sweeper.config.arguments import WANDB_MACROS, WANDB_VARIABLE
 from sweeper.config.axes import Axis, bounded
 from sweeper.config.files import File
-from sweeper.config.importers import wandb_command, wandb_parameters
+from sweeper.config.importers import Origin, wandb_parameters
 from sweeper.config.importers.wandb_parameters import check_keys, number
-from sweeper.config.origin import Origin
 from sweeper.config.tree import KeyPath, Tree
 from sweeper.errors import SweeperError
 from sweeper.store.literals import escape, pack
@@ -29,7 +29,7 @@ _NOT_USED = {
 
 
 def is_one(data: Any) -> bool:
-    """A training config may have keys of these names too, but not with W&B's forms under them."""
+    """Return whether this is a W&B sweep. A training config may have the same keys, but not W&B's forms in them."""
     if not isinstance(data, dict) or "defaults" in data:
         return False
     parameters, forms = data.get("parameters"), {"value", "values", "min", "distribution", "parameters"}
@@ -44,7 +44,7 @@ def is_one(data: Any) -> bool:
 
 
 def read(path: Path, file: File, has_code: bool) -> Origin:
-    """`has_code` says that the command line names what to run."""
+    """Translate a W&B sweep file. `has_code` says that the command line names what to run."""
     source, data = file.name, pack(tree.plain(file.data))
     origin = Origin(source, path.stem, path, passing="wandb")
     check_keys(data, (*_READ, *_ALSO_READ, *_NOT_USED), f"{source}: ")
@@ -77,7 +77,7 @@ def read(path: Path, file: File, has_code: bool) -> Origin:
 
 
 def _parameters(found: Any, path: KeyPath, grid: bool, origin: Origin) -> Iterator[Axis]:
-    """Those that vary. Each parameter's first value goes into the origin's config."""
+    """Yield the parameters that vary, and put each parameter's first value into the origin's config."""
     where = f"{origin.source}: " + ".".join(["parameters", *(f"{part}.parameters" for part in path)])
     if not isinstance(found, dict) or not found:
         raise SweeperError(
@@ -109,12 +109,10 @@ def _command(data: Tree, origin: Origin) -> list[str]:
     fixed = {"${env}": "/usr/bin/env", "${interpreter}": "python", "${program}": str(data.get("program"))}
     words = [fixed.get(word, word) for word in map(_word, items)]
     for word in words:
-        if "${" not in wandb_command.ENVVAR.sub("", word) or word in (
-            f"${{{one}}}" for one in wandb_command.ARGS
-        ):
+        if "${" not in WANDB_VARIABLE.sub("", word) or word in (f"${{{one}}}" for one in WANDB_MACROS):
             continue
         if word.startswith("${") and word.endswith("}"):
-            known = [*fixed, *(f"${{{name}}}" for name in wandb_command.ARGS)]
+            known = [*fixed, *(f"${{{name}}}" for name in WANDB_MACROS)]
             hint = tree.suggest(word, known, "For a variable, write ${envvar:NAME}.")
             raise SweeperError(f"{source}: command has {word}, which is not a macro. {hint}")
         origin.notes.append(
@@ -124,7 +122,7 @@ def _command(data: Tree, origin: Origin) -> list[str]:
 
 
 def _word(item: Any) -> str:
-    """A number keeps its spelling. The rest is as Python prints it, which is what W&B's agent passes."""
+    """Return an item of `command` as W&B's agent would pass it, except that a number keeps its spelling."""
     value = tree.plain(item)
     return (tree.spelling(item) if type(value) in (int, float) else None) or str(value)
 

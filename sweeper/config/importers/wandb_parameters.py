@@ -1,4 +1,4 @@
-"""One parameter of a W&B sweep file, as an axis."""
+"""Reads one parameter of a W&B sweep file as an axis."""
 
 import json
 import math
@@ -7,8 +7,8 @@ from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
-from sweeper.config import limits, tree
-from sweeper.config.axes import Axis
+from sweeper.config import tree
+from sweeper.config.axes import MAX_BOUND, MAX_RUNS, Axis
 from sweeper.config.tree import Tree
 from sweeper.errors import SweeperError
 from sweeper.model import map_text
@@ -44,7 +44,7 @@ def number(form: Tree, key: str, where: str, default: float | None = None) -> fl
         raise SweeperError(f"{where}{key} is missing. Give it a number.")
     try:
         value = float(value) if isinstance(value, str) else value
-        if type(value) in (int, float) and abs(value) <= limits.BOUND:
+        if type(value) in (int, float) and abs(value) <= MAX_BOUND:
             return value
     except (ValueError, OverflowError):
         pass
@@ -75,10 +75,8 @@ def axis(key: str, form: Any, grid: bool, where: str, notes: list[str]) -> Axis:
         )
     # A grid steps from min, and leaves max out unless the numbers are whole and there is no q.
     start, stop, q = (Decimal(repr(one)) for one in (law.a, law.b + (name == "int_uniform"), law.q or 1))
-    if (count := math.ceil((stop - start) / q)) > limits.RUNS:
-        raise SweeperError(
-            f"{where} has {count:,} values, over the limit of {limits.RUNS:,} runs. Narrow it."
-        )
+    if (count := math.ceil((stop - start) / q)) > MAX_RUNS:
+        raise SweeperError(f"{where} has {count:,} values, over the limit of {MAX_RUNS:,} runs. Narrow it.")
     kind = int if all(isinstance(one, int) for one in (law.a, law.b, law.q or 1)) else float
     return replace(base, values=[kind(start + index * q) for index in range(count)])
 

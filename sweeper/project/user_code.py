@@ -1,12 +1,10 @@
-"""What can be learned about the user's code by reading it. Importing it would take seconds, and run it."""
+"""Learns about the user's code by reading it. Importing it would take seconds, and would run it."""
 
 import ast
 import contextlib
 import importlib.util
-import itertools
 import os
 import re
-import shutil
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -14,16 +12,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from sweeper.config import files
-from sweeper.config.tree import suggest
 from sweeper.errors import SweeperError
 from sweeper.model import ROOT
+from sweeper.project.imports import follow_imports
+from sweeper.store.folder import shown
 from sweeper.store.literals import ARITHMETIC
+from sweeper.text import decode
 
 _MODULES = 300  # how far imports are followed
-_IMPORT = re.compile(
-    r"^[ \t]*(?:from[ \t]+([.\w]+)[ \t]+import[ \t]+(\([^)]*\)|.*)|import[ \t]+(.*))", re.MULTILINE
-)
 
 
 @dataclass(frozen=True)
@@ -34,14 +30,14 @@ class HydraMain:
 
     @property
     def config(self) -> Path | None:
-        """Without the suffix."""
+        """Return the path of the app's primary config, without its suffix."""
         return (
             (self.folder / self.name.removesuffix(".yaml")).resolve() if self.folder and self.name else None
         )
 
 
-class Code:
-    """The module behind an entry or a command, and the project's modules that it imports."""
+class UserCode:
+    """Reads the module behind an entry or a command, and the project's modules that it imports."""
 
     def __init__(self, root: Path, entry: str | None, command: Sequence[str] | None) -> None:
         self.root = root
@@ -54,36 +50,22 @@ class Code:
         package = self.main.parent
         while (package.parent / "__init__.py").exists():
             package = package.parent
-        bases = [self.root, self.main.parent, self.root / "src"]
-        texts: dict[Path, str] = {}
-        queue = [
+        starts = [
             self.main,
             *filter(Path.is_file, [self.main.parent / "__init__.py", package / "__init__.py"]),
         ]
-        while queue and len(texts) < _MODULES:
-            if (path := queue.pop(0)) in texts:
-                continue
-            texts[path] = path.read_text(errors="replace")
-            for name in _imports(texts[path]):
-                if name.partition(".")[0] == "sweeper":
-                    continue  # in a checkout it lies beside the project
-                parts = name.lstrip(".").split(".")
-                ups = len(name) - len(name.lstrip("."))
-                places = list(path.parents)[ups - 1 : ups] if ups else bases
-                places = [*places, package.parent] if parts[0] == package.name else places
-                for stem in (base.joinpath(*parts[: n + 1]) for base in places for n in range(len(parts))):
-                    queue += filter(Path.is_file, (Path(f"{stem}.py"), stem / "__init__.py"))
-        return "\n".join(texts.values())
+        files, _ = follow_imports(starts, [self.root, self.main.parent, self.root / "src"], package, _MODULES)
+        return "\n".join(decode(source) for source in files.values())
 
     def supplies(self, name: str) -> bool:
-        """Whether the code registers this resolver, or sets this $VARIABLE, as it starts."""
+        """Return whether the code registers this resolver, or sets this $VARIABLE, as it starts."""
         quoted = rf"""["']{re.escape(name.lstrip("$"))}["']"""
         if name.startswith("$"):
             sets = re.search(rf"environ\[{quoted}\]\s*=[^=]|(setdefault|putenv)\(\s*{quoted}", self.text)
             dotenv = self.root / ".env"
             if re.search("dotenv|rootutils", self.text) and dotenv.is_file():
                 pattern = rf"(?m)^\W*(export )?{re.escape(name[1:])}\s*="
-                sets = sets or re.search(pattern, dotenv.read_text(errors="replace"))
+                sets = sets or re.search(pattern, decode(dotenv.read_bytes()))
             return bool(sets) or (name == "$PROJECT_ROOT" and "rootutils" in self.text)
         if re.search(rf"register_(new_)?resolver\(\s*(name\s*=\s*)?{quoted}", self.text):
             return True
@@ -92,7 +74,7 @@ class Code:
         return bool(indirect) and (name not in ARITHMETIC or bool(re.search(quoted, self.text)))
 
     def store_configs(self, entry: str | None) -> bool:
-        """The one time that the code is imported: if it adds structured configs to Hydra's ConfigStore."""
+        """Import the code if it adds structured configs to Hydra's ConfigStore, and return whether it did."""
         if self.main is None or not re.search("ConfigStore|hydra_zen", self.text):
             return False
         before = sys.path[:], sys.dont_write_bytecode
@@ -102,7 +84,7 @@ class Code:
                 importlib.import_module(entry.partition(":")[0] if entry else self.main.stem)
         except (Exception, SystemExit) as error:
             raise SweeperError(
-                f"Importing {files.shown(self.main)} for its structured configs raised {error!r}. Correct that."
+                f"Importing {shown(self.main)} for its structured configs raised {error!r}. Correct that."
             ) from None
         finally:
             sys.path[:], sys.dont_write_bytecode = before
@@ -130,14 +112,6 @@ class Code:
                         name if isinstance(name, str) else None,
                     )
         return None
-
-
-def _imports(text: str) -> Iterator[str]:
-    for module, names, modules in _IMPORT.findall(text):
-        yield from re.findall(r"[\w.]+", modules.partition("#")[0])
-        if module:
-            joint = "" if module.endswith(".") else "."
-            yield from (f"{module}{joint}{name}" for name in ["__init__", *re.findall(r"\w+", names)])
 
 
 def find_module(name: str, root: Path) -> Path | None:
@@ -172,26 +146,14 @@ def _parse(path: Path) -> ast.Module:
             warnings.simplefilter("ignore")
             return ast.parse(path.read_bytes())
     except SyntaxError as error:
-        raise SweeperError(f"{files.shown(path)}, line {error.lineno}: {error.msg}. Correct it.") from None
+        raise SweeperError(f"{shown(path)}, line {error.lineno}: {error.msg}. Correct it.") from None
     except (OSError, ValueError) as error:
-        raise SweeperError(f"Cannot read {files.shown(path)}: {error}.") from None
+        raise SweeperError(f"Cannot read {shown(path)}: {error}.") from None
 
 
-def check_function(where: str, entry: str, root: Path) -> None:
-    module, _, name = entry.partition(":")
-    path = find_module(module, root)
-    if path is None:
-        *package, last = module.split(".")
-        nearby = [".".join([*package, one.stem]) for one in root.joinpath(*package).glob("*.py")]
-        hint = suggest(module, nearby, "Run sweeper from the project's folder, or set sweeper.root.")
-        wanted = Path(*package, f"{last}.py")
-        raise SweeperError(
-            f"{where} is {entry}, and there is no {wanted} in {root}, nor such a package. {hint}"
-        )
-    names = set(_bound(_parse(path))) if path.suffix == ".py" else {"*"}
-    if not names & {name.partition(".")[0], "*", "__getattr__"}:
-        hint = suggest(name, names, f"Add def {name}(cfg) there, or name another function.")
-        raise SweeperError(f"{where} is {entry}, and {files.shown(path)} defines no {name}. {hint}")
+def defined_names(path: Path) -> set[str]:
+    """Return the names that a module defines. They include `*` if reading it cannot tell them all."""
+    return set(_bound(_parse(path))) if path.suffix == ".py" else {"*"}
 
 
 def _bound(node: ast.AST) -> Iterator[str]:
@@ -204,26 +166,3 @@ def _bound(node: ast.AST) -> Iterator[str]:
             yield "*" if child.id == "globals" else child.id
         else:
             yield from _bound(child)
-
-
-def check_command(where: str, argv: Sequence[str], root: Path) -> None:
-    words = [word.replace(ROOT, str(root)) for word in argv]
-    if os.path.basename(words[0]) == "env" and len(words) > 1 and not words[1].startswith("-"):
-        words = list(itertools.dropwhile(lambda word: "=" in word, words[1:])) or words
-    program = words[0]
-    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
-    if not shutil.which(root / program if "/" in program else program, path=path):
-        if os.path.isfile(root / program):
-            fix = f"Start it with python, or write ./{program.removeprefix('./')} and make it executable."
-        elif re.match(r"\w+=", program):
-            fix = f"There is no shell, so set a variable with: env {program} ..."
-        else:
-            fix = "Write each word as its own item." if " " in program else "Install it, or correct the name."
-        raise SweeperError(f"{where} starts {program}, which is not a program here. {fix}")
-    script = words[1] if len(words) > 1 and re.fullmatch(r"python[\d.]*", os.path.basename(program)) else ""
-    if script.endswith(".py") and not os.path.exists(root / script):
-        nearby = [
-            os.path.join(os.path.dirname(script), one.name) for one in (root / script).parent.glob("*.py")
-        ]
-        hint = suggest(script, nearby, "Run sweeper from the project's folder, or set sweeper.root.")
-        raise SweeperError(f"{where} runs {script}, which is not in {root}. {hint}")

@@ -1,4 +1,4 @@
-"""From a point to a run."""
+"""Builds a run from a point of the sweep: its config, command line, id and resources."""
 
 import difflib
 import json
@@ -8,10 +8,11 @@ from typing import Any
 
 from sweeper.config import arguments, identity, section, tree
 from sweeper.config.axes import Axis
-from sweeper.config.importers import hydra_app, wandb_command
+from sweeper.config.importers import hydra_app
 from sweeper.config.points import Point
-from sweeper.config.resolve import Resolver, World, file_of
+from sweeper.config.resolve import Resolver, file_of
 from sweeper.config.tree import ABSENT, KeyPath, Tree
+from sweeper.config.variables import Environment
 from sweeper.errors import SweeperError
 from sweeper.model import RUN_DIR, Run, secret_placeholder
 from sweeper.nested import leaves
@@ -25,17 +26,15 @@ PER_RUN = ("tflop", "min_seconds", "timeout", "resources.gpus", "resources.cpus"
 
 @dataclass
 class Recipe:
-    """All that it takes to make a sweep's runs. A search carries it, and never reads the config files again."""
+    """A recipe holds all that is needed to build runs. A search stores it, and never reads the config files again."""
 
-    world: World
+    world: Environment
     axes: list[Axis]
     params: list[str]
     # How a command gets its config: by `sweeper.args`, as the `overrides` of a Hydra app that composes the same
     # files, through the macros of a `wandb` sweep, or `inline` in a command that was typed with its axes.
     passing: str = "args"
-    holes: dict[str, str] = field(
-        default_factory=dict
-    )  # for `inline`, the key that ends each word, by position
+    holes: dict[str, str] = field(default_factory=dict)  # for `inline`: each word's key, by position
     lead: list[str] = field(default_factory=list)  # arguments before a Hydra app's overrides
     tail: list[str] = field(default_factory=list)  # arguments after all others
     hydra_job: str | None = None  # the job's name, if the code may ask Hydra about it
@@ -52,12 +51,15 @@ class Recipe:
             )
             for axis in record["axes"]
         ]
-        world = schema.known(World, record["world"], schema.WORLD)
+        world = schema.known(Environment, record["world"], schema.WORLD)
         return schema.known(cls, record | {"world": world, "axes": axes}, schema.RECIPE)
 
 
-class Maker:
-    """`compose` and `supplies` look at the project. A restored recipe has their answers already."""
+class RunBuilder:
+    """Builds runs from a recipe.
+
+    `compose` and `supplies` read the project. A recipe restored from a folder already holds their answers.
+    """
 
     def __init__(
         self,
@@ -165,11 +167,11 @@ class Maker:
                         f"{len(items)}. Name an item that it has, from 0, or give the whole list."
                     )
             if self._is_loose() and isinstance(tree.at(raw, path[:1]), str):
-                path = (axis.key,)  # `model=cnn model.width=4`, for a Hydra app whose groups we do not see
+                path = (axis.key,)  # As in `model=cnn model.width=4`, for an app whose groups we cannot see.
         return tree.put(raw, path, tree.merge(old, value))  # type: ignore[no-any-return]
 
     def _is_loose(self) -> bool:
-        """A program has options that the file need not list."""
+        """Return whether new keys need no `+`, as for a program with options that the file does not list."""
         passing = self.recipe.passing
         return passing == "inline" or (bool(self.settings.command) and passing != "overrides")
 
@@ -199,13 +201,13 @@ class Maker:
     def _argv(
         self, point: Point, raw: Tree, config: Tree, resolver: Resolver
     ) -> tuple[Any, list[str] | None]:
-        """The whole command line, and the part of it that is not the config."""
+        """Return the whole command line, and the part of it that does not come from the config."""
         if not self.settings.command:
             return None, None
         resolved, passing = words(raw, resolver), self.recipe.passing
         command = arguments.respelled(resolved, raw)
         if passing == "wandb":
-            argv = wandb_command.expand(command, config, self.recipe.world)
+            argv = arguments.wandb(command, config, self.recipe.world)
         elif passing == "inline":
             argv = arguments.inline(command, self.recipe.holes, config, raw, self.settings.flags)
         elif passing == "overrides":
@@ -288,7 +290,7 @@ class Maker:
 
 
 def words(raw: Tree, resolver: Resolver) -> list[str]:
-    """`sweeper.command`, resolved. A word that is one value of the config keeps that value's spelling."""
+    """Return `sweeper.command`, resolved. A word that is one value of the config keeps that value's spelling."""
     resolved = resolver.value(("sweeper", "command"))
     sources = raw["sweeper"]["command"]
     if not isinstance(sources, list):

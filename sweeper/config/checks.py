@@ -1,0 +1,121 @@
+"""Checks a loaded sweep for mistakes that would otherwise show only once it runs."""
+
+import itertools
+import os
+import re
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from sweeper.config import tree
+from sweeper.config.axes import Axis
+from sweeper.config.builder import RunBuilder
+from sweeper.config.importers import Origin
+from sweeper.config.tree import suggest
+from sweeper.errors import SweeperError
+from sweeper.model import ROOT, Run
+from sweeper.project.user_code import defined_names, find_module
+from sweeper.settings import Settings
+from sweeper.store.folder import shown
+
+
+def settings_agree(origin: Origin, settings: Settings, merged: list[Axis]) -> None:
+    """Raise if the settings contradict one another or the axes."""
+    rules = settings.identity
+    varied = [axis for axis in merged if len(axis.values) != 1]
+    for setting, key in (("extend", rules.extend), *(("ignore", one) for one in rules.ignore)):
+        in_extras = setting == "extend" and any(key in point for point in settings.include)
+        if in_extras or any(f"{axis.key}.".startswith(f"{key}.") for axis in varied):
+            raise SweeperError(
+                f"{origin.source}: sweeper.identity.{setting} leaves {key} out of a run's id, and it is an axis, "
+                f"so its points would be one run. Give it one value, or remove it from sweeper.identity.{setting}."
+            )
+    keys = [axis.key for axis in merged]
+    if settings.repeat not in (None, "seed", *keys) and (
+        near := tree.closest(str(settings.repeat), keys, 0.75)
+    ):
+        raise SweeperError(
+            f"{origin.source}: sweeper.repeat is {settings.repeat}, which is not an axis. Did you mean {near}?"
+        )
+    needs = "early_stop" if settings.early_stop else "search"
+    if not settings.metric and (settings.early_stop or (settings.search and settings.search.method == "tpe")):
+        key = "metric" if origin.passing == "wandb" else "sweeper.metric"
+        raise SweeperError(
+            f"{origin.source}: {'early stopping' if needs == 'early_stop' else 'this search'} needs a metric to "
+            f"go by. Add {key}: {{name: val_loss, goal: minimize}}."
+        )
+    if (
+        settings.search
+        and not settings.search.runs
+        and not (settings.metric and settings.metric.target is not None)
+    ):
+        cap, target = ("run_cap: 50", "metric.target")
+        if origin.passing != "wandb":
+            cap, target = ("sweeper.search.runs: 50", "sweeper.metric.target")
+        raise SweeperError(
+            f"{origin.source}: this search has no end. Pass --count 50, or set {cap} or {target}."
+        )
+
+
+def identity_keys_exist(origin: Origin, builder: RunBuilder, run: Run, typed: list[Axis]) -> None:
+    """Raise if `sweeper.identity` names a key that none of the runs built so far has."""
+    if any(axis.group or axis.prefix == "~" for axis in typed):
+        return  # the key may be in an option that this command does not choose
+    rules = builder.settings.identity
+    for setting, keys in (("ignore", rules.ignore), ("added", rules.added)):
+        for key in (key for key in keys if key not in builder.ignored):
+            hint = tree.suggest(key, tree.keys(run.config), "Remove it.")
+            raise SweeperError(
+                f"{origin.source}: sweeper.identity.{setting} names {key}, which the config does not have. {hint}"
+            )
+
+
+def code_exists(origin: Origin, root: Path, settings: Settings, run: Run) -> None:
+    """Raise if the entry, `prepare` or the command's program cannot be found."""
+    for key, entry in (("entry", settings.entry), ("prepare", settings.prepare)):
+        if entry:
+            _check_function(f"{origin.source}: sweeper.{key}", entry, root)
+    if run.argv:
+        where = origin.source if origin.passing == "inline" else f"{origin.source}: the command"
+        _check_command(where, run.argv, root)
+
+
+def _check_function(where: str, entry: str, root: Path) -> None:
+    module, _, name = entry.partition(":")
+    path = find_module(module, root)
+    if path is None:
+        *package, last = module.split(".")
+        nearby = [".".join([*package, one.stem]) for one in root.joinpath(*package).glob("*.py")]
+        hint = suggest(module, nearby, "Run sweeper from the project's folder, or set sweeper.root.")
+        wanted = Path(*package, f"{last}.py")
+        raise SweeperError(
+            f"{where} is {entry}, and there is no {wanted} in {root}, nor such a package. {hint}"
+        )
+    names = defined_names(path)
+    if not names & {name.partition(".")[0], "*", "__getattr__"}:
+        hint = suggest(name, names, f"Add def {name}(cfg) there, or name another function.")
+        raise SweeperError(f"{where} is {entry}, and {shown(path)} defines no {name}. {hint}")
+
+
+def _check_command(where: str, argv: Sequence[str], root: Path) -> None:
+    words = [word.replace(ROOT, str(root)) for word in argv]
+    if os.path.basename(words[0]) == "env" and len(words) > 1 and not words[1].startswith("-"):
+        words = list(itertools.dropwhile(lambda word: "=" in word, words[1:])) or words
+    program = words[0]
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
+    if not shutil.which(root / program if "/" in program else program, path=path):
+        if os.path.isfile(root / program):
+            fix = f"Start it with python, or write ./{program.removeprefix('./')} and make it executable."
+        elif re.match(r"\w+=", program):
+            fix = f"There is no shell, so set a variable with: env {program} ..."
+        else:
+            fix = "Write each word as its own item." if " " in program else "Install it, or correct the name."
+        raise SweeperError(f"{where} starts {program}, which is not a program here. {fix}")
+    script = words[1] if len(words) > 1 and re.fullmatch(r"python[\d.]*", os.path.basename(program)) else ""
+    if script.endswith(".py") and not os.path.exists(root / script):
+        nearby = [
+            os.path.join(os.path.dirname(script), one.name) for one in (root / script).parent.glob("*.py")
+        ]
+        hint = suggest(script, nearby, "Run sweeper from the project's folder, or set sweeper.root.")
+        raise SweeperError(f"{where} runs {script}, which is not in {root}. {hint}")
