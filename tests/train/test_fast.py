@@ -136,7 +136,7 @@ def test_auto_on_a_cpu_neither_compiles_nor_asks_the_clock(monkeypatch, capsys):
 
 def test_a_graph_without_a_gpu_falls_back(capsys):
     assert fast.start(recipe(fast_path="graph"), feed_for(recipe())).name == "plain"
-    assert "graphs need a CUDA card" in capsys.readouterr().out
+    assert "graphs need a CUDA GPU" in capsys.readouterr().out
 
 
 @pytest.mark.slow
