@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from sweeper.model import Run
+from sweeper.model import Run, State
 from sweeper.nested import flatten as flatten
 from sweeper.store import curves, grids, leases, lock, schema
 from sweeper.store.cost import Cost, cost
@@ -65,6 +65,14 @@ class Results:
         if self.running or booting:
             return "running"
         return "finished" if self.remaining().is_over else "stopped"
+
+    @property
+    def exit_status(self) -> int:
+        """Return how the sweep's last session ended, as an exit status."""
+        if self.state == "finished":
+            return 1 if any(run.state is State.FAILED for run in self.runs) else 0
+        session = self.history.session
+        return {"halted": 1, "error": 2, "stopped": 130}.get(session.outcome or "", 3) if session else 3
 
     def remaining(self, retry_failed: bool = False) -> Remaining:
         """Return what is left of the sweep that the folder last saved."""

@@ -49,6 +49,7 @@ def test_every_setting_is_in_the_manual():
     assert [key for key in ours if not re.search(rf"[`.]{key.rpartition('.')[2]}[`.]", text)] == []
 
 
+@pytest.mark.slow
 def test_the_scripts_page(project):
     typed, from_file = example(project, "scripts.md")
     project.sweeper(*typed)
@@ -58,6 +59,7 @@ def test_the_scripts_page(project):
     assert project.json(*from_file)["runs"][0]["argv"] == ["python", "train.py", "--epochs=5", "--lr=1e-1"]
 
 
+@pytest.mark.slow
 def test_the_hydra_page(project):
     with_entry, with_command = example(project, "hydra.md")
     project.sweeper(*with_entry)
@@ -75,6 +77,7 @@ def test_the_hydra_page(project):
     )
 
 
+@pytest.mark.slow
 def test_the_wandb_page(project):
     (run,) = example(project, "wandb-sweeps.md")
     project.sweeper(*run)
@@ -84,6 +87,7 @@ def test_the_wandb_page(project):
         assert one.metrics["loss"] == pytest.approx((1 - 2 * one.run.params["optimizer.lr"]) ** 10)
 
 
+@pytest.mark.slow
 def test_the_search_page_with_a_kill(project):
     run, plan = example(project, "search.md")
     journals = project.path / "sweeps" / "search" / "journal"
@@ -101,6 +105,7 @@ def test_the_search_page_with_a_kill(project):
     assert "search of 20 runs" in project.sweeper(*plan)
 
 
+@pytest.mark.slow
 def test_a_bad_run_is_pruned_and_a_target_ends_the_grid(project):
     project.code(
         """
@@ -129,6 +134,7 @@ def test_a_bad_run_is_pruned_and_a_target_ends_the_grid(project):
     assert project.results().state == "finished"
 
 
+@pytest.mark.slow
 def test_a_hydra_app_finds_its_job_and_a_secret_is_in_no_file(project):
     project.env["MY_TOKEN"] = secret = "correct-horse-battery"
     project.code(

@@ -190,6 +190,7 @@ def test_a_stored_dataclass_has_the_schemas_fields(kind, stored):
     assert {field.name for field in dataclasses.fields(kind)} == stored
 
 
+@pytest.mark.slow
 def test_format_1_resumes(project):
     lay_out(project.path)
     assert "ValueError: no good" in project.sweeper("logs", "s", "x=2")
