@@ -1,4 +1,4 @@
-"""The warm server: imports the heavy libraries once, then forks a fresh process for every attempt.
+"""The warm server imports the heavy libraries once, and then forks a fresh process for every attempt.
 
 It must stay single-threaded and only ever import. Touching a device or running a threaded tensor operation
 here would poison or hang every child. It also sees to it that no process outlives its attempt or the actor.
@@ -22,10 +22,10 @@ from contextlib import suppress
 from sweeper.trial import forked, reaping
 
 
-def _fork_a_guard(control: socket.socket) -> None:
+def _fork_under_reaper(control: socket.socket) -> None:
     """Return in a new process, and leave this one to clean up if that is killed.
 
-    Ray kills the children of an actor that exits, too soon for them to clean up. Its grandchildren it leaves.
+    Ray kills the children of an actor that exits, too soon for them to clean up. It spares grandchildren.
     """
     adopts = reaping.adopt_orphans()
     if server := os.fork():
@@ -39,7 +39,7 @@ def _fork_a_guard(control: socket.socket) -> None:
 def main() -> None:
     control = socket.socket(fileno=int(sys.argv[1]))
     signal.pthread_sigmask(signal.SIG_SETMASK, [])  # Ray's workers block SIGINT
-    _fork_a_guard(control)
+    _fork_under_reaper(control)
     for name in ("sweeper.trial.child", *sys.argv[2:]):
         with suppress(Exception):  # the attempt will meet the same error, and show it
             importlib.import_module(name)
@@ -49,17 +49,17 @@ def main() -> None:
     signal.set_wakeup_fd(wake.fileno(), warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    families = reaping.Families()
+    trees = reaping.ProcessTrees()
     replies: dict[int, socket.socket] = {}
     try:
         while True:
             ready = select.select([control, woken], [], [], 0.5)[0]
             if woken in ready:
                 woken.recv(4096)
-            for pid, ending in families.reap():
+            for pid, ending in trees.reap():
                 with suppress(OSError), replies.pop(pid) as reply:
                     reply.sendall(json.dumps(ending).encode() + b"\n")
-            families.look(time.monotonic())
+            trees.scan(time.monotonic())
             if control not in ready:
                 continue
             message, descriptors, _, _ = socket.recv_fds(control, 1, 2)
@@ -67,17 +67,20 @@ def main() -> None:
                 return  # the actor is gone
             control.sendall(message)
             reply, server = socket.socket(fileno=descriptors[0]), os.getpid()
+            # A stop request must wait until the child has dropped our handler, or it would be lost.
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
             if (pid := os.fork()) == 0:
                 forked.become_attempt(
                     server, reply, descriptors[1], [control, woken, wake, *replies.values()]
                 )
             os.close(descriptors[1])
-            families.add(pid)
+            trees.add(pid)
+            signal.pthread_sigmask(signal.SIG_SETMASK, [])
             replies[pid] = reply
             with suppress(OSError):
                 reply.sendall(b"%d\n" % pid)
     finally:
-        families.end_all()
+        trees.end_all()
         os._exit(0)
 
 

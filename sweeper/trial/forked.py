@@ -30,6 +30,7 @@ def become_attempt(
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
         for other in inherited:
             other.close()
         os.dup2(output, 1)
@@ -61,12 +62,12 @@ def _run(env: dict[str, str], cwd: str, argv: list[str] | None) -> int:
     _reseed()
     _set_threads(int(env["OMP_NUM_THREADS"]) if env["OMP_NUM_THREADS"].isdigit() else 1)
     status = child.main()
-    _wind_down()
+    _finish_process()
     return status
 
 
 def _reseed() -> None:
-    """Children would all draw the same numbers. Python's own generator reseeds itself."""
+    """Reseed NumPy and torch, or every fork would draw the same numbers. Python's generator reseeds itself."""
     if numpy := sys.modules.get("numpy.random"):
         numpy.seed()
     if torch := sys.modules.get("torch"):
@@ -74,7 +75,7 @@ def _reseed() -> None:
 
 
 def _set_threads(count: int) -> None:
-    """The libraries read their variables when the server imported them, and saw one thread."""
+    """Set the libraries' thread counts. They read their variables when the server imported them, and saw 1."""
     if count > 1 and "numpy" in sys.modules:
         import threadpoolctl
 
@@ -83,8 +84,8 @@ def _set_threads(count: int) -> None:
         torch.set_num_threads(count)
 
 
-def _wind_down() -> None:
-    """What an ordinary exit does for the user, without the slow tearing down of every module."""
+def _finish_process() -> None:
+    """Join threads, run exit hooks and close files as an ordinary exit does, without its slow module teardown."""
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     files = [thing for thing in gc.get_objects() if issubclass(type(thing), io.IOBase)]

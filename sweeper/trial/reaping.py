@@ -1,7 +1,7 @@
-"""No process outlives its attempt, not even one that left the attempt's process group.
+"""Ends every process of an attempt that is over, even one that left the attempt's process group.
 
 Linux hands orphans to the server, which is exact. Elsewhere the server notes each attempt's descendants
-twice a second, and so can miss a daemon that detaches between two looks.
+twice a second, and so can miss a daemon that detaches between two scans.
 """
 
 import ctypes
@@ -28,29 +28,31 @@ def die_with_parent() -> None:
     _prctl(_SET_PDEATHSIG, signal.SIGKILL)
 
 
-class Families:
+class ProcessTrees:
+    """Tracks the processes of each running attempt."""
+
     def __init__(self) -> None:
         self._adopts = adopt_orphans()
         self._seen: dict[int, set[psutil.Process]] = {}  # by attempt
-        self._looked = 0.0
+        self._scanned_at = 0.0
 
     def add(self, pid: int) -> None:
         self._seen[pid] = set()
 
-    def look(self, now: float) -> None:
-        if not self._adopts and now - self._looked >= 0.4:
-            self._looked = now
+    def scan(self, now: float) -> None:
+        if not self._adopts and now - self._scanned_at >= 0.4:
+            self._scanned_at = now
             for pid in self._seen:
                 self._note(pid)
 
     def reap(self) -> Iterator[tuple[int, tuple[int, float, int]]]:
-        """The attempts that have ended, with their status, once their families have too."""
+        """Yield each attempt that has ended, with its status, after ending its descendants."""
         while self._seen:
             pid, status, used = os.wait4(-1, os.WNOHANG)
             if not pid:
                 return
             if pid in self._seen:
-                self._end_family(pid)
+                self._end_tree(pid)
                 peak_bytes = used.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
                 yield pid, (os.waitstatus_to_exitcode(status), used.ru_utime + used.ru_stime, peak_bytes)
 
@@ -58,14 +60,14 @@ class Families:
         for pid in list(self._seen):
             self._note(pid)
             _kill(pid)
-            self._end_family(pid)
+            self._end_tree(pid)
 
     def _note(self, pid: int) -> None:
         with suppress(psutil.Error):
             alive = {process for process in self._seen[pid] if process.is_running()}
             self._seen[pid] = alive | set(psutil.Process(pid).children(recursive=True))
 
-    def _end_family(self, pid: int) -> None:
+    def _end_tree(self, pid: int) -> None:
         _kill(-pid)
         for process in self._seen.pop(pid):
             with suppress(psutil.Error):

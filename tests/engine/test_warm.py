@@ -168,6 +168,17 @@ def test_a_run_that_answers_sigterm_by_ending_cleanly_is_not_done(project, argv)
     assert not attempt.progress().returned
 
 
+def test_a_stop_that_comes_as_the_run_is_forked_is_not_lost(project):
+    project.code(
+        "import os, time; os.register_at_fork(after_in_child=lambda: time.sleep(0.3))", "slow_fork.py"
+    )
+    project.env["PYTHONPATH"] += f":{project.path}"
+    attempt = running(project, argv=("sleep", "600"))
+    attempt.stop(Reason.STOPPED, 10)
+    assert finish(project, Server(["slow_fork"], project.env), attempt).reason is Reason.STOPPED
+    assert attempt.child.exit.status == -signal.SIGTERM
+
+
 def test_a_step_that_outlasts_the_grace_is_killed(project):
     project.code("import sweeper, time\ndef main(cfg):\n    for _ in sweeper.steps(2, s={}): time.sleep(600)")
     attempt = running(project)
