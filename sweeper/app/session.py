@@ -21,7 +21,7 @@ from pathlib import Path
 from sweeper import processes, tracking
 from sweeper.app import searching
 from sweeper.app.outcome import exit_status
-from sweeper.bench.round_scheduler import Conductor
+from sweeper.bench.round_scheduler import RoundScheduler
 from sweeper.engine import cleanup, cluster, hardware, restart
 from sweeper.engine.controller import Controller, Hooks
 from sweeper.engine.ledger import Ledger
@@ -158,27 +158,17 @@ def _run_sweep(
                 write_json(folder.dashboard, vars(board))
             where = "" if options.lease else f" at {board.url}"
             ledger.note(f"Ray's dashboard is up{where}. To get in: sweeper dashboard {folder.name}")
-        setup = Setup(
-            root=str(sweep.root),
-            folder=str(folder.path),
-            env=env,
-            secrets={name: env.get(name, "") for name in sweep.secrets},
-            preload=heavy_imports(sweep),
-            settings=sweep.settings.model_dump(mode="json"),
-            read_only=sweep.bundled,
-            apple=options.apple,
-            signals=str(private / "signals"),
-        )
         hooks = Hooks(stop.is_set, lambda run: tracking.run_environment(folder, sweep, run), messages)
         hooks.guide = searching.guide(sweep, folder, ledger.proposed, ledger.warn)
         hooks.idle_limit_s = options.idle_limit
         if own:
             hooks.on_beat = restart.when_ray_dies(env, options.lock, options.restarts, stop.is_set)
         if sweep.bench:
-            hooks.scheduler = Conductor(sweep, folder, ledger.write)
+            hooks.scheduler = RoundScheduler(sweep, folder, ledger.write)
         elif own and folder.benches() and not options.restarts:
             _estimate(sweep, ledger, [hardware.APPLE] if options.apple else gpus)
         code = Code(sweep.root, folder, Redactor(sweep.secrets, env))
+        setup = machine_setup(sweep, folder, env, private, options.apple)
         # Each machine of a lease has the project already, with whatever the task's `setup` put there.
         pool = RayPool(sweep, folder, setup, own, send_project=not own and not options.lease)
         try:
@@ -187,6 +177,20 @@ def _run_sweep(
         finally:
             for text in pool.close():
                 ledger.warn(text)
+
+
+def machine_setup(sweep: Sweep, folder: Folder, env: dict[str, str], private: Path, apple: bool) -> Setup:
+    return Setup(
+        root=str(sweep.root),
+        folder=str(folder.path),
+        env=env,
+        secrets={name: env.get(name, "") for name in sweep.secrets},
+        preload=heavy_imports(sweep),
+        settings=sweep.settings.model_dump(mode="json"),
+        read_only=sweep.bundled,
+        apple=apple,
+        signals=str(private / "signals"),
+    )
 
 
 def _estimate(sweep: Sweep, ledger: Ledger, gpus: list[str]) -> None:

@@ -19,7 +19,7 @@ _CLEAN_UP_S = 15
 def when_ray_dies(
     env: Mapping[str, str], lock: int, so_far: int, stopping: Callable[[], bool]
 ) -> Callable[[], None]:
-    """Returns a check to call often. `env` is the environment as it was before Ray changed it."""
+    """Return a check to call often, which restarts us if Ray is dead. `env` is as it was before Ray changed it."""
     died = cluster.watch_local()
 
     def check() -> None:
@@ -33,5 +33,5 @@ def when_ray_dies(
 
 
 def wait_for_cleanup() -> None:
-    """It is ending all else in this session, and would end what we start too."""
+    """Wait for the clean-up process from before the restart, which would otherwise end what we start too."""
     psutil.wait_procs(psutil.Process().children(), _CLEAN_UP_S)

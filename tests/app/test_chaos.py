@@ -41,6 +41,7 @@ def strike(project, command, victim, chance):
     return victim in ("command", "controller", "interrupt")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(int(os.environ.get("CHAOS_ROUNDS", 2))))
 def test_chaos(project, tmp_path, seed):
     project.env |= nvml.build(tmp_path / "nvml")
@@ -60,7 +61,7 @@ def test_chaos(project, tmp_path, seed):
                 sweeper.log(walk=state["walk"])
                 time.sleep(0.04)
     """)
-    settings = {"checkpoint_every": "0.15s", "retries": 4, "resources": {"per_gpu": 2}}
+    settings = {"checkpoint_every": "0.15s", "retries": 4, "resources": {"per_gpu": 2}, "usd_per_hour": 3600}
     project.config({"seed": 0}, grid={"seed": "range(8)"}, **settings)
     chance, done, command = random.Random(seed), {}, None
     # Any two rounds in a row try every victim.
@@ -102,4 +103,9 @@ def test_chaos(project, tmp_path, seed):
                 "more than a checkpoint was lost"
             )
             saved = progress.saved_step or saved
-    assert sum(results.cost.lines.values()) == results.cost.bill
+    cost, sessions = results.cost, results.history.sessions.values()
+    seconds = sum(session.last_seen - session.started for session in sessions)
+    assert cost.usd == pytest.approx(seconds) and seconds > STEPS * 0.04, "the rate is a dollar a second"
+    assert sum(cost.lines.values()) == cost.bill and min(cost.lines.values()) >= 0
+    assert sum(cost.by_run.values()) == cost.lines["runs"]
+    assert all(cost.run_usd(run.id) > 0 for run in results.runs)

@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import psutil
+import pytest
 
 from sweeper import programs
 from sweeper.engine import cluster
@@ -66,6 +67,7 @@ def saved_at_home(results):
     return attempts and all(committed([one]) for one in attempts)
 
 
+@pytest.mark.slow
 def test_a_lost_machines_run_resumes_on_one_that_joins_and_cannot_be_overwritten(project):
     project.code("NAME = 'shipped'", "helper.py")
     project.code("""
@@ -123,6 +125,7 @@ def test_a_lost_machines_run_resumes_on_one_that_joins_and_cannot_be_overwritten
     assert "stray-second.txt" in output and next(project.folder.path.glob("strays/*/stray-second.txt"))
 
 
+@pytest.mark.slow
 def test_a_leases_other_machines_use_the_project_that_was_set_up_there(project, tmp_path):
     project.code("data.txt", ".gitignore")
     project.code("made by setup", "data.txt")

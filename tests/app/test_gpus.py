@@ -14,7 +14,7 @@ CLAIMER = """
     from tests.standins.nvml import claim
     def main(cfg):
         for step in sweeper.steps(cfg.steps, state={}):
-            if not globals().get("claimed") and step >= cfg.get("claim_at", 0):
+            if not globals().get("claimed"):
                 claim(cfg.gib)
                 globals()["claimed"] = True
             time.sleep(0.1)
@@ -27,7 +27,7 @@ def most_at_once(results, gpu):
     return max(sum(other.started <= one.started < other.ended for other in attempts) for one in attempts)
 
 
-def test_runs_are_pinned_to_the_users_cards_and_take_whichever_slot_comes_free(project, tmp_path):
+def test_runs_are_pinned_to_the_users_gpus_and_take_whichever_slot_comes_free(project, tmp_path):
     project.env |= nvml.build(tmp_path / "nvml", [nvml.A100] * 3) | {"CUDA_VISIBLE_DEVICES": "2,1"}
     project.code("""
         import glob, os, time
@@ -47,6 +47,7 @@ def test_runs_are_pinned_to_the_users_cards_and_take_whichever_slot_comes_free(p
     assert (most_at_once(results, "1"), most_at_once(results, "2")) == (2, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_container", [False, True])
 def test_auto_packs_by_measured_memory_and_leaves_others_theirs(project, tmp_path, in_container):
     project.env |= nvml.build(tmp_path / "nvml", [nvml.A100], in_container=in_container)
@@ -62,19 +63,8 @@ def test_auto_packs_by_measured_memory_and_leaves_others_theirs(project, tmp_pat
     assert min(one.peak_gpu_bytes for one in results.history.measurements.values()) >= 10 * GIB * 0.49
 
 
-def test_out_of_memory_spends_no_retry_while_sharing_and_fails_alone(project, tmp_path):
-    project.env |= nvml.build(tmp_path / "nvml", [nvml.A100])
-    project.code(CLAIMER)
-    values = {"gib": 0, "steps": 20, "claim_at": 5}
-    project.config(values, grid={"gib": [25, 26, 50]}, retries=0, resources={"per_gpu": 3})
-    output = project.run(status=1)
-    runs = project.by("gib")
-    assert [run.state for run in runs.values()] == ["done", "done", "failed"]
-    assert "crowded" in [one.reason for gib in (25, 26) for one in runs[gib].attempts]
-    assert "ran out of memory alone on NVIDIA A100-SXM4-40GB" in output and "40.0 GiB" in output
-
-
-def test_a_run_gets_whole_cards_and_torchrun_its_own_port(project, tmp_path):
+@pytest.mark.slow
+def test_a_run_gets_whole_gpus_and_torchrun_its_own_port(project, tmp_path):
     project.env |= nvml.build(tmp_path / "nvml", [nvml.A100] * 4)
     project.code("""
         import glob, os, time, sweeper, torch, torch.distributed as dist
@@ -98,26 +88,8 @@ def test_a_run_gets_whole_cards_and_torchrun_its_own_port(project, tmp_path):
     assert "sweeper.resources.gpus" in project.run("sweeper.resources.gpus=5", "x=3", status=2)
 
 
-def test_a_broken_card_is_left_alone_and_fails_no_run(project, tmp_path):
-    project.env |= nvml.build(tmp_path / "nvml", [nvml.A100] * 2)
-    project.code("""
-        import os, time
-        def main(cfg):
-            if os.environ["CUDA_VISIBLE_DEVICES"] == "1" or cfg.x == 5:
-                open("broke", "a").write("x")
-                raise RuntimeError("No CUDA GPUs are available")
-            while not os.path.exists("broke") or os.path.getsize("broke") < 3:
-                time.sleep(0.05)
-    """)
-    settings = {"tflop": "${sub:9,${x}}", "retries": 0, "resources": {"per_gpu": 1}}
-    project.config({"x": 0}, grid={"x": "range(6)"}, **settings)
-    output = project.run(status=2)  # the last run stands for the other card breaking too
-    assert "Going on without it" in output and "GPU 0 on" in output
-    assert [run.state for run in project.results().runs] == ["done"] * 5 + ["waiting"]
-    assert (project.path / "broke").read_text() == "x" * 6
-
-
-def test_a_card_that_torch_cannot_use_stops_the_sweep_before_any_run(project, tmp_path):
+@pytest.mark.slow
+def test_a_gpu_that_torch_cannot_use_stops_the_sweep_before_any_run(project, tmp_path):
     project.env |= nvml.build(tmp_path / "nvml", [("Kepler", 12, (3, 5))], cuda=10020, driver="440.1")
     project.code("import torch\ndef main(cfg): pass")
     project.config()

@@ -1,4 +1,4 @@
-"""A process that starts a child and ends must not hide it, from the guard or from the tests' own check."""
+"""A process that starts a child and ends must not hide it, from the clean-up or from the tests' own check."""
 
 import os
 import subprocess
@@ -35,7 +35,7 @@ def test_the_check_for_leftovers_sees_the_child(project, heir):
     project.assert_nothing_is_left(seconds=0)
 
 
-def test_the_guard_sees_the_child(heir, monkeypatch):
+def test_the_cleanup_sees_the_child(heir, monkeypatch):
     getsid = os.getsid
     # The session is shared with the test runner, whose other processes would end the search at once.
     monkeypatch.setattr(os, "getsid", lambda pid: getsid(pid) if pid in (0, *heir) else -1)

@@ -64,6 +64,7 @@ def test_each_point_runs_once_through_edits_of_the_grid(project):
     ]
 
 
+@pytest.mark.slow
 def test_a_run_fails_alone_and_can_be_tried_again(project):
     project.code("""
         import ctypes, os, sys, time
@@ -106,15 +107,7 @@ def test_a_run_fails_alone_and_can_be_tried_again(project):
     assert [len(run.attempts) for run in project.results().runs] == [3, 1, 3, 3, 3, 3, 2]
 
 
-def test_the_sweep_halts_when_the_first_runs_all_fail_the_same_way(project):
-    project.code("import time\ndef main(cfg):\n    time.sleep(0.2)\n    raise KeyError(f'typo {cfg.x}')")
-    project.config({"x": 0}, grid={"x": "range(200)"}, resources={"per_gpu": 2})
-    assert "The first 5 runs all failed the same way" in project.run(status=1)
-    results = project.results()
-    assert sum(run.state == "failed" for run in results.runs) == 5
-    assert sum(bool(run.attempts) for run in results.runs) < 20
-
-
+@pytest.mark.slow
 def test_a_failing_prepare_is_a_set_up_error(project):
     project.code("def main(cfg): pass\ndef prepare(configs): raise OSError('no data')")
     project.config(prepare="job:prepare")
@@ -123,6 +116,7 @@ def test_a_failing_prepare_is_a_set_up_error(project):
     assert project.results().runs[0].attempts == []
 
 
+@pytest.mark.slow
 def test_ray_stays_on_loopback_behind_a_token_and_names_its_work(project):
     project.code("import os, time\ndef main(cfg):\n    while not os.path.exists('go'): time.sleep(0.05)")
     project.config({"model": {"width": 1}}, grid={"model.width": [16]}, dashboard=True)

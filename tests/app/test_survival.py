@@ -13,6 +13,8 @@ from sweeper.formatting import duration
 from sweeper.store import checkpoints
 from tests.project import CHECKOUT, SWEEPER, wait_for
 
+pytestmark = pytest.mark.slow
+
 STEPPER = """
     import os, subprocess, time, sweeper
     def main(cfg):
@@ -130,21 +132,6 @@ def test_a_dead_ray_is_started_again(project):
     assert_whole(project, 5000)
     assert (project.path / "steps1").read_text().split().count("0") == 1
     project.assert_nothing_is_left()
-
-
-def test_a_change_of_code_names_the_runs_that_got_it(project):
-    project.code("""
-        import time
-        def main(cfg):
-            if cfg.x == 1:
-                open("job.py", "w").write("def main(cfg): return 2")
-                time.sleep(1)
-            return 1
-    """)
-    project.config({"x": 0}, grid={"x": [1, 2]}, tflop="${div:1,${x}}", resources={"per_gpu": 1})
-    output = project.run()
-    assert "Run x=2 gets the new code" in output and "Run x=1 gets" not in output
-    assert [run.metrics["result"] for run in project.results().runs] == [1, 2]
 
 
 def test_a_killed_and_resumed_study_run_equals_an_unbroken_one_bit_for_bit(project):

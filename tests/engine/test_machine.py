@@ -1,4 +1,4 @@
-"""Reading the machine, judging endings, and checking torch against a card."""
+"""Reading the machine, judging endings, and checking torch against a GPU."""
 
 import json
 import os
@@ -34,7 +34,7 @@ def test_cuda_visible_devices_is_read_as_cuda_reads_it(tmp_path):
     assert json.loads(output) == [["0", "1", "2"], cases]
 
 
-def test_a_broken_driver_is_an_error_and_a_missing_one_is_no_card(tmp_path):
+def test_a_broken_driver_is_an_error_and_a_missing_one_is_no_gpu(tmp_path):
     script = "from sweeper.engine.hardware import visible_gpus; print(visible_gpus())"
     env = os.environ | nvml.build(tmp_path) | {"CUDA_VISIBLE_DEVICES": "0"}
     mismatch, not_loaded = (
@@ -55,7 +55,7 @@ def test_a_broken_driver_is_an_error_and_a_missing_one_is_no_card(tmp_path):
         ("0", "2", "GPU 0 does not answer: GPU is lost. .* CUDA_VISIBLE_DEVICES to -1[.]"),
     ],
 )
-def test_a_card_that_is_counted_but_does_not_open_is_named(tmp_path, lost, allowed, said):
+def test_a_gpu_that_is_counted_but_does_not_open_is_named(tmp_path, lost, allowed, said):
     script = "from sweeper.engine.hardware import visible_gpus; print(visible_gpus())"
     env = nvml.build(tmp_path, [nvml.A100] * 3) | {"CUDA_VISIBLE_DEVICES": allowed, "STANDIN_NVML_LOST": lost}
     done = subprocess.run(
@@ -65,17 +65,17 @@ def test_a_card_that_is_counted_but_does_not_open_is_named(tmp_path, lost, allow
 
 
 @pytest.mark.parametrize("allowed", ["1", "MIG-00000001-aaaa"])
-def test_a_split_card_has_the_name_and_memory_of_its_slice(tmp_path, allowed):
+def test_a_split_gpu_has_the_name_and_memory_of_its_slice(tmp_path, allowed):
     script = (
         "import json; from sweeper.engine.hardware import Device, visible_gpus\n"
-        "[card] = map(Device, visible_gpus())\n"
-        "print(json.dumps([card.name, card.capability, card.read().memory_bytes]))"
+        "[gpu] = map(Device, visible_gpus())\n"
+        "print(json.dumps([gpu.name, gpu.capability, gpu.read().memory_bytes]))"
     )
     env = os.environ | nvml.build(tmp_path) | {"CUDA_VISIBLE_DEVICES": allowed}
     (tmp_path / "split").touch()
     name, capability, size = json.loads(subprocess.check_output([sys.executable, "-c", script], env=env))
     assert (name, capability, size) == ("NVIDIA A100-SXM4-40GB MIG 2g.10gb", [8, 0], 10 * GIB)
-    assert gpu_specs.find(name) is None  # or a slice's speed would price whole cards
+    assert gpu_specs.find(name) is None  # or a slice's speed would price whole GPUs
 
 
 V2 = {"box/cpu.max": "50000 100000", "box/job/cpu.max": "max 100000", "box/job/memory.max": "max"}
@@ -161,10 +161,10 @@ BUILD = TorchBuild("2.14.1", "13.0", "sm_75 sm_80 sm_86 sm_90 sm_100 sm_120")
     ],
 )
 def test_torch_support(build, capability, driver_cuda, bf16, problem):
-    card = SimpleNamespace(
-        id="0", name="A card", capability=capability, driver="550.1", driver_cuda=driver_cuda
+    gpu = SimpleNamespace(
+        id="0", name="A GPU", capability=capability, driver="550.1", driver_cuda=driver_cuda
     )
-    found = unsupported(build, card, bf16)
+    found = unsupported(build, gpu, bf16)
     assert found is None if problem is None else problem in found
 
 

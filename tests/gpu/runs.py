@@ -15,9 +15,9 @@ def identify(cfg):
     started, poisoned = time.time(), torch.cuda._is_in_bad_fork()
     weight = torch.ones(64, 64, device="cuda", requires_grad=True)
     (weight @ weight).sum().backward()
-    time.sleep(2)  # long enough for two runs on one card to overlap
+    time.sleep(2)  # long enough for two runs on one GPU to overlap
     return {
-        "card": str(torch.cuda.get_device_properties(0).uuid),
+        "gpu": str(torch.cuda.get_device_properties(0).uuid),
         "visible": torch.cuda.device_count(),
         "preloaded": int(PRELOADED),
         "poisoned": int(poisoned),
@@ -50,5 +50,5 @@ def _meet(cfg, point):
     deadline = time.monotonic() + 120
     while len(list(place.glob(f"{point}-*"))) < cfg.runs:
         if time.monotonic() > deadline:
-            raise TimeoutError("the runs never shared the card")
+            raise TimeoutError("the runs never shared the GPU")
         time.sleep(0.05)

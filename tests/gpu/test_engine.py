@@ -1,4 +1,4 @@
-"""What a stand-in NVML cannot show. These want idle cards."""
+"""What a stand-in NVML cannot show. These want idle GPUs."""
 
 import json
 import os
@@ -16,7 +16,7 @@ import sweeper
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]
 
 
-def cards():
+def gpus():
     return [str(torch.cuda.get_device_properties(i).uuid) for i in range(torch.cuda.device_count())]
 
 
@@ -56,26 +56,26 @@ def free_bytes():
     return torch.cuda.mem_get_info(0)[0]
 
 
-def test_each_run_sees_one_card_and_has_it_to_itself(tmp_path):
-    runs = results(tmp_path, sweep(tmp_path, "identify", 3 * len(cards()), per_gpu=1)).runs()
+def test_each_run_sees_one_gpu_and_has_it_to_itself(tmp_path):
+    runs = results(tmp_path, sweep(tmp_path, "identify", 3 * len(gpus()), per_gpu=1)).runs()
     assert set(runs["visible"]) == {1}
-    assert set(runs["card"]) == set(cards())
-    for _, on_one_card in runs.sort_values("started").groupby("card"):
-        assert all(first.ended <= second.started for first, second in pairwise(on_one_card.itertuples()))
+    assert set(runs["gpu"]) == set(gpus())
+    for _, on_one_gpu in runs.sort_values("started").groupby("gpu"):
+        assert all(first.ended <= second.started for first, second in pairwise(on_one_gpu.itertuples()))
 
 
-def test_the_users_choice_of_cards_is_respected(tmp_path):
-    runs = results(tmp_path, sweep(tmp_path, "identify", 3, per_gpu=1, only=cards()[-1])).runs()
-    assert list(runs["card"]) == [cards()[-1]] * 3
+def test_the_users_choice_of_gpus_is_respected(tmp_path):
+    runs = results(tmp_path, sweep(tmp_path, "identify", 3, per_gpu=1, only=gpus()[-1])).runs()
+    assert list(runs["gpu"]) == [gpus()[-1]] * 3
 
 
 def test_cuda_works_in_every_fork_of_the_warm_server(tmp_path):
-    runs = results(tmp_path, sweep(tmp_path, "identify", 4, per_gpu=2, only=cards()[0])).runs()
+    runs = results(tmp_path, sweep(tmp_path, "identify", 4, per_gpu=2, only=gpus()[0])).runs()
     assert runs[["preloaded", "poisoned", "gradient"]].to_numpy().tolist() == [[1, 0, 128]] * 4
 
 
 def test_a_run_that_loses_the_race_for_memory_resumes_without_spending_a_retry(tmp_path):
-    finished = sweep(tmp_path, "grow", 2, per_gpu=2, only=cards()[0], bytes=int(0.55 * free_bytes()))
+    finished = sweep(tmp_path, "grow", 2, per_gpu=2, only=gpus()[0], bytes=int(0.55 * free_bytes()))
     curves = results(tmp_path, finished).curves()
     assert [list(curve["total"]) for _, curve in curves.groupby("run_id")] == [
         [0, 1, 3, 6, 10, 15, 21, 28, 36, 45]
@@ -85,8 +85,8 @@ def test_a_run_that_loses_the_race_for_memory_resumes_without_spending_a_retry(t
     assert sorted(run["attempts"] for run in runs) == [1, 2]
 
 
-def test_a_run_too_large_for_the_card_fails_with_the_figures(tmp_path):
-    finished = sweep(tmp_path, "grow", 1, per_gpu=1, only=cards()[0], bytes=4 * free_bytes())
+def test_a_run_too_large_for_the_gpu_fails_with_the_figures(tmp_path):
+    finished = sweep(tmp_path, "grow", 1, per_gpu=1, only=gpus()[0], bytes=4 * free_bytes())
     output = " ".join((finished.stdout + finished.stderr).split())
     assert finished.returncode == 1, output
     assert "out of memory alone" in output and "GiB" in output

@@ -23,7 +23,7 @@ KINDS = [
 def study(**changes):
     """CIFAR's shapes, last batch of 80 included, with labels that can be learnt: an image's brightness."""
     if changes["precision"] == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False):
-        pytest.skip("this card has no bf16")
+        pytest.skip("this GPU has no bf16")
     torch.compiler.reset()
     noise = random_dataset(count=10 * 128 + 80, side=32)
     images = noise.train_images // 4 + 20 * noise.train_labels.byte().view(-1, 1, 1, 1)
@@ -59,7 +59,7 @@ def test_a_fast_path_is_accepted_learns_as_the_plain_one_does_and_resumes(name, 
 
 @pytest.mark.parametrize("name", ["plain", "graph"])
 @pytest.mark.parametrize("kind", KINDS, ids=str)
-def test_nothing_in_an_epoch_waits_for_the_card(name, kind):
+def test_nothing_in_an_epoch_waits_for_the_gpu(name, kind):
     chosen, feed = study(**kind, fast_path=name)
     path, batches = fast.start(chosen, feed), feed.epoch(torch.Generator())
     for picks in batches:
