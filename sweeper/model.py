@@ -1,4 +1,4 @@
-"""The nouns. A sweep expands into runs; each try at a run is an attempt."""
+"""Defines the nouns. A sweep expands into runs; each try at a run is an attempt."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class Run:
 
 
 def label(params: Mapping[str, Any]) -> str:
-    """`width=16 label_noise=0.1`: each key cut to its last part, where that is unambiguous."""
+    """Return a label such as `width=16 seed=0`. Each key is cut to its last part, where that is unambiguous."""
     tails = [re.sub(r"^.*\.(?=\D)", "", key) for key in params]  # a list's index keeps the list's name
     return " ".join(
         f"{tail if tails.count(tail) == 1 else key}={value}"
@@ -85,7 +85,7 @@ class Sweep:
 
     @property
     def takes_gpus(self) -> bool:
-        """Whether any run would use a GPU where there is one."""
+        """Say whether any run would use a GPU where there is one."""
         if self.rehearsal or not self.runs:
             return not self.rehearsal and self.settings.resources.gpus != 0
         return any(run.gpus != 0 for run in self.runs)
@@ -100,7 +100,7 @@ class State(StrEnum):
 
 
 class Reason(StrEnum):
-    """Why an attempt ended."""
+    """Says why an attempt ended."""
 
     DONE = "done"
     PRUNED = "pruned"
@@ -114,7 +114,7 @@ class Reason(StrEnum):
     NODE_LOST = "node_lost"  # its actor, machine or controller went away
 
 
-# What each ending means for the run. FAILED holds once the retries are spent; WAITING spends none.
+# This is what each ending means for the run. FAILED holds once the retries are spent; WAITING spends none.
 NEXT_STATE = {
     Reason.DONE: State.DONE,
     Reason.PRUNED: State.PRUNED,
@@ -131,10 +131,10 @@ NEXT_STATE = {
 
 @dataclass(frozen=True)
 class Gpu:
-    """One card, as last read. Figures that the driver does not give are None."""
+    """Describes one GPU as it was last read. Figures that the driver does not give are None."""
 
     id: str  # its value in CUDA_VISIBLE_DEVICES
-    card: str
+    card: str  # the model's name
     memory_bytes: int
     used_bytes: int = 0  # by everyone, other people's processes included
     use: float | None = None  # 0 to 1
@@ -143,7 +143,7 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Machine:
-    """One machine, as last read. Cores and memory are within any cgroup limit."""
+    """Describes one machine as it was last read. Cores and memory are within any cgroup limit."""
 
     id: str
     cores: float
@@ -154,7 +154,7 @@ class Machine:
 
 @dataclass(frozen=True)
 class Usage:
-    """What one attempt has done and used so far."""
+    """Holds what one attempt has done and used so far."""
 
     step: int | None = None  # steps finished, counting those of earlier attempts
     total_steps: int | None = None  # None unless the run uses `steps`
@@ -162,7 +162,7 @@ class Usage:
     first_step: int = 0  # where this attempt took over
     saved_step: int | None = None  # the step of the run's newest checkpoint
     resumable: bool = False  # it can save and stop on request
-    gpu_bytes: int = 0  # on each of its cards, CUDA context included
+    gpu_bytes: int = 0  # on each of its GPUs, CUDA context included
     peak_gpu_bytes: int = 0
     host_bytes: int = 0
     peak_host_bytes: int = 0
@@ -171,31 +171,31 @@ class Usage:
 
 @dataclass(frozen=True)
 class Measurement:
-    """What has been learned of one run on one kind of card, kept for resumes and estimates."""
+    """Holds what has been learned of one run on one GPU model, for resumes and estimates."""
 
     run_id: str
-    card: str | None  # None: no GPU
+    card: str | None  # the GPU model, or None without one
     peak_gpu_bytes: int = 0
     peak_host_bytes: int = 0
     cores: float = 0.0  # mean cores kept busy
     seconds: float | None = None  # the whole run, at the least sharing seen
-    sharing: int = 1  # how many runs were on the card when `seconds` was measured, this one included
+    sharing: int = 1  # how many runs were on the GPU when `seconds` was measured, this one included
     alone_seconds: float | None = None  # `seconds`, less what sharing is judged to have added
-    busy_seconds: float | None = None  # how much of the card's own time the whole run takes
+    busy_seconds: float | None = None  # how much of the GPU's own time the whole run takes
     extent: float | None = None  # the run's extent when it was timed
 
 
 class Guide(Protocol):
-    """A search or an early-stopping rule, as the controller sees it. Its only state is the sweep folder."""
+    """Lets a search or an early-stopping rule steer the controller. Its only state is the sweep folder."""
 
     def propose(self) -> tuple[Run, dict[str, Any]] | None:
-        """A new run for a free slot and what to journal with it (`space`, at least), or None for now."""
+        """Return a new run for a free slot and what to journal with it (`space`, at least), or None for now."""
 
     def keep(self, run_id: str, step: int) -> bool:
-        """Asked whenever a running run has logged more. False prunes it."""
+        """Return False to prune a running run. It is asked whenever the run has logged more."""
 
     def ended(self, run_id: str) -> None:
-        """The run is done, pruned or failed for good, and the journal says so."""
+        """Learn from a run that the journal now shows as done, pruned or failed for good."""
 
     def enough(self) -> str | None:
-        """Why no more runs should start, once the metric's target is reached."""
+        """Return why no more runs should start, once the metric's target is reached."""

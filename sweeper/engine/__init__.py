@@ -1,1 +1,1 @@
-"""The controller, one Ray actor per GPU, and their child processes. It knows nothing about clouds."""
+"""Runs a sweep with a controller, one Ray actor per GPU, and their child processes. It knows nothing about clouds."""

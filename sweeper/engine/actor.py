@@ -1,4 +1,4 @@
-"""The Ray actor that owns one GPU, or one machine without GPUs."""
+"""Defines the Ray actor that owns one GPU, or one machine without GPUs."""
 
 import os
 from typing import Any

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from sweeper import programs
+from sweeper import processes, programs
 
 
 def start(private: Path) -> None:
@@ -27,6 +27,7 @@ def start(private: Path) -> None:
 
 
 def _others() -> list[int]:
+    """Return live processes of this session, other than ours and the controller. None are left if it is empty."""
     found: list[int] = []
     seen = {os.getpid(), os.getsid(0)}  # the session's leader is the controller, which may be starting over
     # A listed process may start a child and end before we look at it, so one empty list proves nothing.
@@ -42,7 +43,7 @@ def _others() -> list[int]:
 def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
-    sys.stdin.buffer.read()
+    processes.wait_for_parent()
     give_up = time.monotonic() + 10
     while (others := _others()) and time.monotonic() < give_up:
         for pid in others:

@@ -1,4 +1,4 @@
-"""Starting a Ray of our own, kept to this machine, or joining one that exists."""
+"""Starts a Ray of our own that stays on this machine, or joins one that exists."""
 
 import logging
 import os
@@ -36,13 +36,13 @@ class Dashboard:
 
 
 def private_dir() -> Path:
-    """A folder for Ray's sockets, logs and token. A socket's path is limited, so its own must be short."""
+    """Make a folder for Ray's sockets, logs and token. Its path is short, because a socket's must be."""
     short = len(os.fsencode(tempfile.gettempdir())) <= 24
     return Path(tempfile.mkdtemp(prefix="sweeper-", dir=None if short else "/tmp"))
 
 
 def ray_environment(private: Path) -> dict[str, str]:
-    """What to start Ray's own processes with, on any machine. The token is read from `private`/token."""
+    """Return the variables to start Ray's own processes with. The token is read from `private`/token."""
     # Without this file in its home, Ray asks the metadata addresses of three clouds which one it is on.
     (private / "ray_bootstrap_config.yaml").write_text("{}\n")
     if not (token := private / "token").exists():
@@ -60,7 +60,7 @@ def ray_environment(private: Path) -> dict[str, str]:
 
 
 def without_ray(env: Mapping[str, str]) -> dict[str, str]:
-    """The environment of one of Ray's workers, as its machine's user would have it."""
+    """Return the environment of one of Ray's workers as its machine's user would have it."""
     clean = {name: value for name, value in env.items() if not name.startswith(("RAY_", "SPT_NOENV"))}
     clean.pop("OMP_NUM_THREADS", None)
     if home := clean.pop(_REAL_HOME, None):
@@ -92,7 +92,9 @@ def local(private: Path, gpus: Sequence[str], dashboard: bool) -> Iterator[Dashb
                 context = _start(private, len(gpus), dashboard)
                 break
             except Exception as error:  # Ray raises the base class when a busy machine misses its 30 s limit
-                end(descendants([child for child in psutil.Process().children() if child not in others]))
+                _end(
+                    _with_descendants([child for child in psutil.Process().children() if child not in others])
+                )
                 ray.shutdown()
                 if not tries_left:
                     raise SweeperError(f"Ray did not start: {error}\nIs this machine overloaded?") from None
@@ -103,9 +105,9 @@ def local(private: Path, gpus: Sequence[str], dashboard: bool) -> Iterator[Dashb
         url = context.dashboard_url
         yield Dashboard(f"http://{url}", env["RAY_AUTH_TOKEN_PATH"]) if url else None
     finally:
-        family = descendants(ours)
+        family = _with_descendants(ours)
         ray.shutdown()
-        end(family)
+        _end(family)
 
 
 def _start(private: Path, gpus: int, dashboard: bool) -> Any:
@@ -131,16 +133,16 @@ def _start(private: Path, gpus: int, dashboard: bool) -> Any:
 
 
 def watch_local() -> Callable[[], bool]:
-    """Returns a check that the Ray which `local` started has died. Its raylet also goes when an agent does."""
+    """Return a check for the death of the Ray that `local` started. Its raylet also dies when an agent does."""
     vital = {}
     for child in psutil.Process().children():
         with suppress(psutil.Error):
-            if child.name() in _VITAL and _lives(child):
+            if child.name() in _VITAL and _is_alive(child):
                 vital[child.name()] = child
-    return lambda: not all(name in vital and _lives(vital[name]) for name in _VITAL)
+    return lambda: not all(name in vital and _is_alive(vital[name]) for name in _VITAL)
 
 
-def descendants(parents: list[psutil.Process]) -> list[psutil.Process]:
+def _with_descendants(parents: list[psutil.Process]) -> list[psutil.Process]:
     family = list(parents)
     for parent in parents:
         with suppress(psutil.Error):
@@ -148,19 +150,19 @@ def descendants(parents: list[psutil.Process]) -> list[psutil.Process]:
     return family
 
 
-def end(processes: list[psutil.Process]) -> None:
-    """Kill them and see them gone. The warm servers, in sessions of their own, get a moment to clean up."""
+def _end(processes: list[psutil.Process]) -> None:
+    """Kill the processes and wait for them. The warm servers, in sessions of their own, get a moment to clean up."""
     for last_call in (False, True):
         for process in processes:
             with suppress(psutil.Error, OSError):
                 if last_call or os.getsid(process.pid) == os.getsid(0):
                     process.kill()
         give_up = time.monotonic() + 1
-        while (processes := [one for one in processes if _lives(one)]) and time.monotonic() < give_up:
+        while (processes := [one for one in processes if _is_alive(one)]) and time.monotonic() < give_up:
             time.sleep(0.01)
 
 
-def _lives(process: psutil.Process) -> bool:
+def _is_alive(process: psutil.Process) -> bool:
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
@@ -189,7 +191,7 @@ def joined(address: str) -> Iterator[Dashboard | None]:
 
 
 def _check_reachable(address: str) -> None:
-    """Ray itself would try for minutes."""
+    """Fail at once if nothing answers at the address. Ray itself would try for minutes."""
     if address == "auto":
         return
     host, _, port = address.rpartition(":")

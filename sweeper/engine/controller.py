@@ -1,4 +1,4 @@
-"""The loop that starts attempts, follows them, and ends the sweep."""
+"""Starts attempts, follows them, and ends the sweep."""
 
 import math
 import queue

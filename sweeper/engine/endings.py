@@ -1,4 +1,4 @@
-"""Why an attempt ended, from what it left behind."""
+"""Works out why an attempt ended, from what it left behind."""
 
 import re
 import signal
@@ -32,9 +32,10 @@ class Verdict:
 def judge(
     status: int | None, progress: Progress, asked: Reason | None, output: str, oom_kill: bool | None
 ) -> Verdict:
-    """`status` is None if the warm server died. `asked` is why we told it to stop, if we did.
+    """Return why an attempt ended.
 
-    `oom_kill` says whether the kernel has just killed something for memory; None where it does not say.
+    `status` is None if the warm server died. `asked` is why we told it to stop, if we did. `oom_kill` says
+    whether the kernel has just killed something for memory, and is None where the kernel does not say.
     """
     if progress.returned:
         return Verdict(Reason.DONE)

@@ -1,4 +1,4 @@
-"""What this machine has: cards through NVML, and cores and memory within any cgroup limit."""
+"""Reads this machine's GPUs through NVML, and its cores and memory within any cgroup limit."""
 
 import os
 import platform
@@ -15,12 +15,12 @@ from sweeper.errors import SweeperError
 from sweeper.model import Gpu, Machine
 
 APPLE = "mps"
-# There is a card, so running without one would surprise. The first follows a driver update with no reboot.
+# There is a GPU, so running without one would surprise. The first follows a driver update with no reboot.
 _BROKEN = (pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH, pynvml.NVML_ERROR_GPU_IS_LOST)
 
 
 def _ask(question: Callable[..., Any], *args: Any) -> Any:
-    """Drivers, cards and containers each leave out some figures."""
+    """Call NVML, and return None if it fails. Drivers, GPUs and containers each leave out some figures."""
     try:
         return question(*args)
     except pynvml.NVMLError:
@@ -33,11 +33,11 @@ def _handle(gpu: str) -> Any:
     return _ask(pynvml.nvmlDeviceGetHandleByUUID, gpu)
 
 
-def _first_slice(card: Any) -> Any:
-    """Of a card that MIG has split, CUDA uses one slice, and NVML tells only root about the whole."""
-    places = range(_ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, card) or 0)
+def _first_slice(handle: Any) -> Any:
+    """Return the slice that CUDA uses of a GPU that MIG has split. NVML tells only root about the whole."""
+    places = range(_ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0)
     return next(
-        filter(None, (_ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, card, i) for i in places)), None
+        filter(None, (_ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, i) for i in places)), None
     )
 
 
@@ -48,28 +48,28 @@ def _has_driver() -> bool:
         if error.value in _BROKEN:
             raise SweeperError(
                 f"NVIDIA's driver is installed but does not work: {error}. Reboot, and check that nvidia-smi "
-                "lists your cards. To go on without them, set CUDA_VISIBLE_DEVICES to -1."
+                "lists your GPUs. To go on without them, set CUDA_VISIBLE_DEVICES to -1."
             ) from None
         return False
     return True
 
 
 def visible_gpus() -> list[str]:
-    """The CUDA cards that the user allows, numbered as `nvidia-smi` numbers them."""
+    """Return the CUDA GPUs that the user allows, numbered as `nvidia-smi` numbers them."""
     allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
     if allowed in ("", "-1") or not _has_driver():
         return []
     indices = [str(index) for index in range(_ask(pynvml.nvmlDeviceGetCount) or 0)]
     gpus = indices if allowed is None else _chosen(allowed, indices)
-    if gpus:  # Ray opens card 0 when it starts, whether or not that is used
-        _require_answer("0", "every card", rest=[])
+    if gpus:  # Ray opens GPU 0 when it starts, whether or not that is used
+        _require_answer("0", "every GPU", rest=[])
     for gpu in sorted(set(gpus) & set(indices) - {"0"}):
         _require_answer(gpu, "it", rest=[other for other in gpus if other != gpu])
     return gpus
 
 
 def _require_answer(index: str, left_out: str, rest: list[str]) -> None:
-    """NVML counts cards that it cannot open."""
+    """Raise if a GPU cannot be opened, since NVML counts such GPUs too."""
     try:
         pynvml.nvmlDeviceGetHandleByIndex(int(index))
     except pynvml.NVMLError as error:
@@ -116,7 +116,7 @@ class Device:
         return _ask(question, self._handle) if self._handle else None
 
     def is_lost(self) -> bool:
-        """It has fallen off the bus."""
+        """Say whether the GPU has fallen off the bus."""
         try:
             if self._handle:
                 pynvml.nvmlDeviceGetMemoryInfo(self._handle)
@@ -125,7 +125,7 @@ class Device:
         return False
 
     def read(self) -> Gpu:
-        # A card that reports no memory of its own (Apple's, a Jetson's) shares the machine's.
+        # A GPU that reports no memory of its own (Apple's, a Jetson's) shares the machine's.
         memory = self._get(pynvml.nvmlDeviceGetMemoryInfo)
         self._memory = (memory.total, memory.free) if memory else self._memory
         total, free = self._memory or _memory()
@@ -135,7 +135,7 @@ class Device:
         return Gpu(self.id, self.name, total, total - free, use, watts)
 
     def processes(self) -> dict[int, int]:
-        """Bytes by process id. In a container the ids may be the host's, and the bytes missing."""
+        """Return bytes by process id. In a container the ids may be the host's, and the bytes missing."""
         running = self._get(pynvml.nvmlDeviceGetComputeRunningProcesses) or []
         return {process.pid: process.usedGpuMemory or 0 for process in running}
 
@@ -173,7 +173,7 @@ def _memory() -> tuple[int, int]:
 
 
 def oom_kills(vmstat: Path = Path("/proc/vmstat")) -> int | None:
-    """How often the kernel has killed a process for memory, or None where it does not say."""
+    """Return how often the kernel has killed a process for memory, or None where it does not say."""
     return _table(vmstat).get("oom_kill")
 
 
@@ -181,7 +181,7 @@ CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
-    """This process's group and those above it, under either version. Each may hold a limit."""
+    """Yield this process's cgroup and those above it, in either version. Each may hold a limit."""
     with suppress(OSError):
         for line in MEMBERSHIP.read_text().splitlines():
             _, controllers, path = line.split(":", 2)

@@ -1,4 +1,4 @@
-"""The data that the controller and its actors send each other."""
+"""Defines the data that the controller and its actors send each other."""
 
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,4 +1,4 @@
-"""The interface between the controller and the machines that run its attempts. `ray_pool.py` implements it.
+"""Defines the interface between the controller and its machines. `ray_pool.py` implements it.
 
 A pool decides nothing. It puts events on a queue, and the controller's one thread acts on them. An actor's
 events come in this order: `Joined`, `Preparing` while its machine runs `prepare`, `Up`, `Read` repeatedly,

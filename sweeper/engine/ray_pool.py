@@ -1,4 +1,4 @@
-"""The pool of a Ray cluster's machines. Each actor has a thread here, which keeps it alive and polls it."""
+"""Implements the pool on a Ray cluster. Each actor has a thread here, which keeps it alive and polls it."""
 
 import queue
 import threading
@@ -35,7 +35,7 @@ _MOST_FAILED_STARTS = 5
 
 
 @dataclass
-class _Site:
+class _NodeState:
     """Holds what the pool has set up on one machine."""
 
     ray_id: str
@@ -68,7 +68,7 @@ class RayPool:
         """Start the actors. Without `send_project`, every machine must have the project at the same path."""
         self.events: queue.SimpleQueue[pool.Event] = queue.SimpleQueue()
         self.nodes: dict[str, Node] = {}
-        self._sites: dict[str, _Site] = {}
+        self._states: dict[str, _NodeState] = {}
         self._sweep, self._folder, self._setup = sweep, folder, setup
         self._wants_gpus = sweep.takes_gpus
         self._worker: Any = ray.remote(Worker)
@@ -101,7 +101,7 @@ class RayPool:
     def _discover(self, late: bool) -> None:
         alive = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}  # type: ignore[no-untyped-call]
         for node in self.nodes.values():
-            if node.alive and self._sites[node.id].ray_id not in alive:
+            if node.alive and self._states[node.id].ray_id not in alive:
                 node.alive = False
                 self.events.put(pool.Gone(node))
         # Once there are GPUs, a machine without any (often the head) is no place for a run that takes one.
@@ -113,7 +113,7 @@ class RayPool:
             gpus, remote = int(has.get("GPU", 0)) if on_gpus else 0, ray_id != self._here
             if ray_id[:8] not in self.nodes and (gpus if on_gpus else has.get("CPU")):
                 node = Node(ray_id[:8], has.get("CPU") or 1, gpus, remote, late=late and remote)
-                self._sites[node.id] = _Site(ray_id, self._setup)
+                self._states[node.id] = _NodeState(ray_id, self._setup)
                 self.nodes = self.nodes | {node.id: node}  # a new dict, as others may be reading the old
                 for _ in range(gpus or 1):
                     self._thread(self._keep_actor_up, node)
@@ -129,7 +129,7 @@ class RayPool:
                 num_cpus=0,
                 num_gpus=min(1, node.gpu_count),
                 max_concurrency=2 * most_attempts + 4,  # a thread for each attempt, and one for its copying
-                scheduling_strategy=NodeAffinitySchedulingStrategy(self._sites[node.id].ray_id, soft=False),
+                scheduling_strategy=NodeAffinitySchedulingStrategy(self._states[node.id].ray_id, soft=False),
             ).remote(self._sweep.name, self._setup.apple)
             self._handles.append(handle)
             try:
@@ -157,35 +157,35 @@ class RayPool:
                 self._closed.wait(failures - 1)
 
     def _set_up(self, node: Node, handle: Any) -> Actor:
-        site = self._sites[node.id]
+        state = self._states[node.id]
         ray.get(handle.__ray_ready__.remote())  # outside the lock, as someone else may be holding this GPU
-        with site.lock:
-            if node.remote and not site.scratch:
-                self._make_scratch(site, handle, f"{self._folder.header().get('salt')}-{node.id}")
-        info: ActorInfo = ray.get(handle.join.remote(site.setup))
+        with state.lock:
+            if node.remote and not state.scratch:
+                self._make_scratch(state, handle, f"{self._folder.header().get('salt')}-{node.id}")
+        info: ActorInfo = ray.get(handle.join.remote(state.setup))
         if info.version != (ours := version("sweeper")):
             raise SweeperError(f"{info.host} has sweeper {info.version}, not {ours}. Install the same one.")
         actor = Actor(node, handle, info, info.machine)
         self.events.put(pool.Joined(actor))
         if "torch" in self._setup.preload and (problem := ray.get(handle.check_torch.remote())):
             raise SweeperError(problem)
-        with site.lock:
-            if not site.prepared:
+        with state.lock:
+            if not state.prepared:
                 if self._sweep.settings.prepare:
                     self._prepare(actor)
                 if node.remote:
-                    site.project_files = _disk(handle).stamps(Path(site.setup.root))
-                site.prepared = True
+                    state.project_files = _disk(handle).stamps(Path(state.setup.root))
+                state.prepared = True
         return actor
 
-    def _make_scratch(self, site: _Site, handle: Any, name: str) -> None:
+    def _make_scratch(self, state: _NodeState, handle: Any, name: str) -> None:
         """Give a remote machine a sweep folder of its own, and the project if that is to be sent."""
         scratch = _disk(handle).new_scratch(name)
         setup = replace(self._setup, env=None, folder=f"{scratch}/sweep", signals=f"{scratch}/signals")
         if self._archive is not None:
             _disk(handle).unpack(self._archive, scratch / "project")
             setup = replace(setup, root=f"{scratch}/project")
-        site.setup, site.scratch = setup, scratch
+        state.setup, state.scratch = setup, scratch
 
     def _prepare(self, actor: Actor) -> None:
         call = actor.handle.prepare.remote([run.config for run in self._sweep.runs])
@@ -209,7 +209,7 @@ class RayPool:
         return actor.handle.attempt.options(name=name).remote(assignment)
 
     def _run_remotely(self, actor: Actor, assignment: Assignment) -> Ending:
-        there = Folder(Path(self._sites[actor.node.id].setup.folder))
+        there = Folder(Path(self._states[actor.node.id].setup.folder))
         names = [*assignment.earlier, assignment.name]
         files = transfer.RunFiles(_disk(actor.handle), self._folder, there, assignment.run.id, names)
         files.push()
@@ -247,14 +247,16 @@ class RayPool:
         self._closed.set()
         warnings = []
         for node in self.nodes.values():
-            site = self._sites[node.id]
-            if node.alive and node.actors and site.scratch and site.project_files is not None:
+            state = self._states[node.id]
+            if node.alive and node.actors and state.scratch and state.project_files is not None:
                 with suppress(RayError, OSError):
                     disk = _disk(node.actors[0].handle, _TIDY_S)
-                    root, name = Path(site.setup.root), f"{node.actors[0].info.host}-{node.id}"
-                    if warning := transfer.collect_strays(disk, root, site.project_files, self._folder, name):
+                    root, name = Path(state.setup.root), f"{node.actors[0].info.host}-{node.id}"
+                    if warning := transfer.collect_strays(
+                        disk, root, state.project_files, self._folder, name
+                    ):
                         warnings.append(warning)
-                    disk.remove(site.scratch)
+                    disk.remove(state.scratch)
         # A thread that is in a call while Ray shuts down ends the whole process.
         for handle in self._handles:
             ray.kill(handle)

@@ -1,4 +1,4 @@
-"""An actor's side of its warm server (`trial/server.py`)."""
+"""Starts an actor's warm server (`trial/fork_server.py`), and asks it for processes."""
 
 import json
 import os
@@ -22,7 +22,7 @@ class Exit:
 
 
 class Child:
-    """A process that has been asked for. Its `pid` is known once the server has warmed up and forked."""
+    """Refers to a process that has been asked for. Its `pid` is known once the server has warmed up and forked."""
 
     def __init__(self, reply: socket.socket, output: int) -> None:
         self.reply, self.output = reply, output
@@ -69,7 +69,7 @@ class Server:
     def _start(self) -> None:
         self._control, theirs = socket.socketpair()
         with theirs:
-            # In its own session, so that it is still there to clean up when Ray kills the actor's group.
+            # It gets its own session, so that it is still there to clean up when Ray kills the actor's group.
             self._process = subprocess.Popen(
                 programs.command("fork-server", theirs.fileno(), *self._preload),
                 pass_fds=[theirs.fileno()],
@@ -96,7 +96,7 @@ class Server:
         return Child(mine, output)
 
     def _hand_over(self, descriptors: list[int]) -> bool:
-        """Waits for the receipt: macOS can lose a descriptor that is closed while it is on its way."""
+        """Send the descriptors and wait for the receipt. macOS can lose one that is closed on its way."""
         try:
             socket.send_fds(self._control, [b"."], descriptors)
             return bool(self._control.recv(1))

@@ -1,1 +1,1 @@
-"""Reading metrics from what a run prints."""
+"""Reads metrics from what a run prints."""

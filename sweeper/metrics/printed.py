@@ -1,4 +1,4 @@
-"""Metrics in a run's output, for code that logs them nowhere else."""
+"""Reads metrics from a run's output, for code that logs them nowhere else."""
 
 import re
 import time
@@ -47,12 +47,12 @@ _TABLE_ROW = re.compile(r"\s*[|│]\s*([A-Za-z_][\w./@-]*)\s*[|│]\s*(\S+)\s*[|
 
 
 class Printed:
-    """A step is over when a name comes round again. Writes rows in the format of store/curves.py."""
+    """Turns output into rows in the format of store/curves.py. A step ends when a name is printed again."""
 
     def __init__(
         self, path: Path, started: float, patterns: Sequence[str] | None, config: dict[str, Any]
     ) -> None:
-        """A script that echoes its `config` is not reporting results."""
+        """Write rows to `path`. A value that only echoes the run's `config` is not taken for a metric."""
         self._path, self._started = path, started
         self._patterns = None if patterns is None else [re.compile(pattern) for pattern in patterns]
         self._echoes = {
@@ -125,7 +125,7 @@ class Printed:
 
 
 def _last_drawn(line: bytes) -> bytes:
-    """A progress bar redraws its line after each carriage return."""
+    """Return what follows the last carriage return, which is a progress bar's latest drawing."""
     return line.rstrip(b"\r").rpartition(b"\r")[2]
 
 

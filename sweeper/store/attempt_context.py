@@ -1,4 +1,4 @@
-"""What the engine tells an attempt's processes, through their environment."""
+"""Carries what an attempt's processes need to know from the engine, through their environment."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Which checkpoint files count. One counts only when its file and its commit line both exist and agree."""
+"""Decides which checkpoint files count. One counts only when its file and its commit line both exist and agree."""
 
 import zlib
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from typing import Any
 from sweeper.store import jsonl
 from sweeper.store.folder import AttemptDir
 
-# Two, because the newest may be damaged, and a copy in flight may still be reading the older one.
+# Two are kept, because the newest may be damaged, and a copy in flight may still be reading the older one.
 KEPT = 2
 
 
@@ -41,7 +41,7 @@ def checksum(path: Path) -> int:
 
 
 def committed(attempts: Sequence[AttemptDir]) -> list[Checkpoint]:
-    """The run's checkpoints whose files exist, newest first. `attempts` are oldest first."""
+    """Return the run's checkpoints whose files exist, newest first. `attempts` are oldest first."""
     found = []
     for attempt in attempts:
         lines = jsonl.read(attempt.metrics) if attempt.checkpoints.is_dir() else []

@@ -1,4 +1,4 @@
-"""One controller at a time. The kernel drops the lock when its holder dies, however it dies."""
+"""Lets one controller at a time use a folder. The kernel drops the lock when its holder dies, however it dies."""
 
 import fcntl
 import os
@@ -16,7 +16,7 @@ class AlreadyRunning(SweeperError):
 
 @contextmanager
 def held(folder: Folder, inherited: int | None = None) -> Iterator[int]:
-    """Yields the lock's descriptor. A child that inherits it can take the lock over with no gap."""
+    """Hold the lock and yield its descriptor. A child that inherits it can take the lock over with no gap."""
     with open(folder.lock if inherited is None else inherited, "ab", buffering=0) as file:
         os.set_inheritable(file.fileno(), False)
         give_up = time.monotonic() + 0.5  # a reader holds the lock for an instant to look
@@ -30,7 +30,7 @@ def held(folder: Folder, inherited: int | None = None) -> Iterator[int]:
 
 
 def holder(folder: Folder) -> int | None:
-    """The process id of the controller on this machine, if there is one."""
+    """Return the process id of the controller on this machine, if there is one."""
     try:
         with open(folder.lock) as file:
             if _try(file.fileno(), fcntl.LOCK_SH):

@@ -1,4 +1,4 @@
-"""Placeholders become real values as an attempt starts, and secrets become placeholders on their way out."""
+"""Fills in placeholders as an attempt starts, and turns secrets back into placeholders in what it writes."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""The rule for copying a sweep folder from another machine, whether over Ray, over SSH or through a bucket.
+"""Holds the rule for copying a sweep folder from another machine, whether over Ray, over SSH or through a bucket.
 
 A copy is whole at every instant: the journals are measured first and sent last, so every file that they
 mention has arrived before them, and nothing is deleted until what supersedes it is there.

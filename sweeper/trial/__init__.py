@@ -1,1 +1,1 @@
-"""What runs inside a training process. It imports nothing heavy that the training code has not."""
+"""Holds the code that runs inside a training process. It imports nothing heavy that the training code has not."""

@@ -1,4 +1,4 @@
-"""An `entry` attempt, from its first line to its exit status."""
+"""Runs one attempt at an `entry`: calls the user's function, and records how it ended."""
 
 import faulthandler
 import json
@@ -54,7 +54,7 @@ def main() -> int:
 
 
 def _cut_short(context: AttemptContext) -> bool:
-    """Code that catches SIGTERM may return early, and that is not a finished run."""
+    """Say whether the run may have caught our SIGTERM and returned early, which does not count as finishing."""
     return (
         os.path.exists(f"{context.stop_file}.signalled")
         and signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
@@ -63,7 +63,7 @@ def _cut_short(context: AttemptContext) -> bool:
 
 def _final_metrics(result: Any, recorder: Recorder, context: AttemptContext) -> dict[str, Any]:
     if not isinstance(result, Mapping):
-        # Under the sweep's metric, unless the run logs that itself: the number may be something else.
+        # A number is named after the sweep's metric, unless the run logs that itself and may mean another.
         name = context.metric if context.metric and context.metric not in recorder.latest else "result"
         result = {name: result} if hasattr(result, "__float__") else {}
     final: dict[str, Any] = {}
@@ -76,7 +76,7 @@ def _final_metrics(result: Any, recorder: Recorder, context: AttemptContext) -> 
 
 
 def _print_traceback(error: BaseException) -> None:
-    """Start at the user's first frame."""
+    """Print the traceback from the user's first frame on."""
     frames = error.__traceback__
     ours = (os.path.dirname(__file__), "<frozen importlib", os.path.dirname(os.__file__) + "/importlib")
     while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(ours):

@@ -1,4 +1,4 @@
-"""Finding the user's function and calling it with its config."""
+"""Finds the user's function and calls it with its config."""
 
 import dataclasses
 import importlib
@@ -22,11 +22,11 @@ from sweeper.store.literals import ARITHMETIC, LATER, escape, unpack
 def call(entry: str, config: dict[str, Any], root: str) -> object:
     function = find(entry, root)
     cfg = as_dictconfig(config)
-    if told := os.environ.pop("SWEEPER_HYDRA", None):
+    if hydra_config := os.environ.pop("SWEEPER_HYDRA", None):
         from sweeper.trial import hydra_job
 
         cfg = _typed(cfg, function)
-        hydra_job.start(told, cfg, function, root)
+        hydra_job.start(hydra_config, cfg, function, root)
     try:
         takes_config = bool(inspect.signature(function, follow_wrapped=False).parameters)
     except ValueError:  # compiled, with no signature
@@ -47,7 +47,7 @@ def find(entry: str, root: str) -> Callable[..., object]:
 
 
 def as_dictconfig(config: dict[str, Any]) -> DictConfig:
-    """The config is resolved already: text that looks like an interpolation stays text, unless it is LATER."""
+    """Wrap a resolved config. Text that looks like an interpolation stays text, unless it is marked LATER."""
     result = DictConfig(unpack(map_text(config, _literal)))
     OmegaConf.set_struct(result, True)  # as Hydra does, so that a misspelt key raises
     return result
@@ -67,7 +67,7 @@ def _literal(text: str) -> str:
 
 
 def _typed(cfg: DictConfig, function: Callable[..., object]) -> DictConfig:
-    """JSON has lost the enums and classes of a structured config. The function's annotation names them."""
+    """Restore the enums and classes of a structured config, which JSON lost, from the function's annotation."""
     with suppress(NameError, TypeError, OmegaConfBaseException):
         hints = typing.get_type_hints(inspect.unwrap(function))
         schema = next((hint for name, hint in hints.items() if name != "return"), None)

@@ -1,4 +1,4 @@
-"""What Hydra sets up before it calls a job's function, with the run's folder as the output directory."""
+"""Sets up what Hydra would before it calls a job's function, with the run's folder as the output directory."""
 
 import json
 import logging
@@ -19,15 +19,15 @@ _FORMAT = "[%(asctime)s][%(name)s][%(levelname)s] - %(message)s"
 
 
 class _Redacting(logging.Formatter):
-    """The engine redacts a run's output, but this file goes straight into the sweep folder."""
+    """Hides secrets in Hydra's log file, which goes straight into the sweep folder and not through the engine."""
 
     def format(self, record: logging.LogRecord) -> str:
         context = AttemptContext.received()
-        # Made for each record, because the project may load its .env after logging is set up.
+        # It is made anew for each record, because the project may load its .env after logging is set up.
         return Redactor(context.secrets if context else [], os.environ).text(super().format(record))
 
 
-def start(told: str, cfg: DictConfig, function: Callable[..., object], root: str) -> None:
+def start(hydra_config: str, cfg: DictConfig, function: Callable[..., object], root: str) -> None:
     run_dir = os.environ["SWEEPER_RUN_DIR"]
     places = {
         "mode": "MULTIRUN",
@@ -37,7 +37,7 @@ def start(told: str, cfg: DictConfig, function: Callable[..., object], root: str
     }
     whole = cfg.copy() if OmegaConf.get_type(cfg) is dict else DictConfig(OmegaConf.to_container(cfg))
     OmegaConf.set_struct(whole, False)
-    whole.hydra = OmegaConf.merge(OmegaConf.structured(HydraConf), json.loads(told), places)
+    whole.hydra = OmegaConf.merge(OmegaConf.structured(HydraConf), json.loads(hydra_config), places)
     setup_globals()
     HydraConfig.instance().set_config(whole)
     if getattr(getattr(function, "__code__", None), "co_name", None) != "decorated_main":

@@ -1,4 +1,4 @@
-"""`sweeper.steps`: progress, checkpoints between steps, and stopping on request."""
+"""Implements `sweeper.steps`, which reports progress, saves checkpoints between steps and stops on request."""
 
 import os
 import sys
@@ -25,7 +25,7 @@ class Stopped(SystemExit):
 
 @dataclass
 class _Loops:
-    """A run may loop several times, one after another. Its step numbers carry on."""
+    """Holds what carries over when a run has several loops, one after another."""
 
     base: int = 0
     saved: bool = False  # one of them has had checkpoints
@@ -62,7 +62,7 @@ def _steps(n: int, state: dict[str, Any], recorder: Recorder, context: AttemptCo
             recorder.loop_step, _loops.base = step, step + 1
             yield step - base
             now = time.monotonic()
-            stop, due = _agreed(
+            stop, due = _from_rank_0(
                 (os.path.exists(context.stop_file), now - saved_at >= context.checkpoint_every_s)
             )
             last = step + 1 == end
@@ -77,7 +77,7 @@ def _steps(n: int, state: dict[str, Any], recorder: Recorder, context: AttemptCo
                     saver.wait()
                 recorder.stopped = True
                 recorder.write(stopped=True)
-                _agreed(None)  # or torchrun would end rank 0 while it is still writing
+                _from_rank_0(None)  # or torchrun would end rank 0 while it is still writing
                 raise Stopped(143)
     finally:
         recorder.loop_step = None
@@ -86,18 +86,18 @@ def _steps(n: int, state: dict[str, Any], recorder: Recorder, context: AttemptCo
             saver.wait()
 
 
-def _agreed(value: Any) -> Any:
-    """Rank 0's value. All ranks must save and stop at the same step."""
+def _from_rank_0(value: Any) -> Any:
+    """Return rank 0's value, so that all ranks save and stop at the same step."""
     if ranks := distributed():
         box = [value]
-        ranks.broadcast_object_list(box, src=0, group=_side_group(ranks.group.WORLD))
+        ranks.broadcast_object_list(box, src=0, group=_gloo_group(ranks.group.WORLD))
         return box[0]
     return value
 
 
 @cache
-def _side_group(world: object) -> Any:
-    """The same ranks over gloo. NCCL would wait for the card, and use card 0 unless the run has chosen one."""
+def _gloo_group(world: object) -> Any:
+    """Return a gloo group of all ranks. NCCL would wait for the GPU, and use GPU 0 unless the run chose one."""
     return distributed().new_group(backend="gloo")
 
 
@@ -105,7 +105,7 @@ class _Saver:
     """Copies the state between steps, and writes it while the next steps run."""
 
     def __init__(self, state: dict[str, Any], recorder: Recorder, context: AttemptContext) -> None:
-        self._state, self._recorder, self._brief = state, recorder, context
+        self._state, self._recorder, self._context = state, recorder, context
         self._layouts = {name: states.layout(thing) for name, thing in state.items()}
         self._writing: Future[None] | None = None
         self._kept = checkpoints.committed(context.lineage)
@@ -143,12 +143,12 @@ class _Saver:
         taken_at, generators = self._recorder.now(), [states.capture_generators()]
         if ranks := distributed():
             mine, generators = generators[0], generators * ranks.get_world_size()
-            ranks.all_gather_object(generators, mine, group=_side_group(ranks.group.WORLD))
+            ranks.all_gather_object(generators, mine, group=_gloo_group(ranks.group.WORLD))
         captured = {name: states.capture(thing, self._layouts[name]) for name, thing in self._state.items()}
         if rank() == 0:
             data = states.dumps({"state": captured, "generators": generators})
             checkpoint = checkpoints.Checkpoint(
-                self._brief.attempt, step, self._recorder.offset, 0, dict(self._recorder.latest)
+                self._context.attempt, step, self._recorder.offset, 0, dict(self._recorder.latest)
             )
             writer = ThreadPoolExecutor(1)
             self._writing = writer.submit(self._write, checkpoint, data, taken_at, last)

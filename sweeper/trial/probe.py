@@ -1,4 +1,4 @@
-"""Run as an entry, to learn about the installed torch in a process that can be thrown away."""
+"""Describes the installed torch. It is run as an entry, in a process that can be thrown away."""
 
 
 def torch_build(_: object = None) -> dict[str, str | None]:

@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from sweeper.nested import flatten
 from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.jsonl import Appender
 from sweeper.store.placeholders import Redactor
@@ -27,7 +28,7 @@ class Recorder:
         self.stopped = False  # `steps` has broken off on request, whether or not the run let that end it
         self._log = Appender(context.attempt.metrics) if context else None
         self._redactor = Redactor(context.secrets if context else (), os.environ)
-        # A folder of its own, or a script that resumes from run_dir() would pick up another launch's files.
+        # Outside a sweep each launch gets its own folder, or a script would resume from another launch's files.
         alone = Path("outputs", time.strftime("%Y-%m-%d_%H-%M-%S") + f"_{os.getpid()}")
         self._run_dir = Path(os.environ.get("SWEEPER_RUN_DIR") or alone).absolute()
         if context and context.device == "cuda":
@@ -46,8 +47,8 @@ class Recorder:
         self.write(step=step, values=row)
 
     def plain(self, values: Mapping[str, object]) -> dict[str, Any]:
-        row: dict[str, Any] = self._redactor.value(_flat(values, ""))
-        return row
+        row = {name: _plain(value, name) for name, value in named_values(values).items()}
+        return dict(self._redactor.value(row))
 
     def write(self, durable: bool = False, **line: Any) -> None:
         if self.context and self._log and rank() == 0:
@@ -64,12 +65,12 @@ class Recorder:
         self.write(raised={"kind": type(error).__name__, "text": self._redactor.text(str(error))[:2000]})
 
     def report_gpu(self, unless: list[int] | None = None) -> list[int] | None:
-        """In a container the driver often cannot say which process holds what; torch's allocator can."""
+        """Record the GPU memory that torch holds, because in a container the driver often cannot say."""
         cuda = getattr(sys.modules.get("torch"), "cuda", None)
         if cuda is None or not hasattr(cuda, "max_memory_reserved") or not cuda.is_initialized():
             return None
-        cards = range(cuda.device_count())
-        figures = [max(map(cuda.memory_reserved, cards)), max(map(cuda.max_memory_reserved, cards))]
+        gpus = range(cuda.device_count())
+        figures = [max(map(cuda.memory_reserved, gpus)), max(map(cuda.max_memory_reserved, gpus))]
         if figures != unless:
             self.write(gpu=figures)
         return figures
@@ -90,7 +91,7 @@ def current() -> Recorder:
 
 
 def distributed() -> Any:
-    """`torch.distributed`, if this process is one of several that train together."""
+    """Return `torch.distributed` if this process is one of several that train together."""
     module = sys.modules.get("torch.distributed")
     return module if module and hasattr(module, "is_initialized") and module.is_initialized() else None
 
@@ -102,14 +103,9 @@ def rank() -> int:
     return int(value) if value.isdigit() else 0
 
 
-def _flat(values: Mapping[Any, object], prefix: str) -> dict[str, Any]:
-    row: dict[str, Any] = {}
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            row |= _flat(value, f"{prefix}{key}.")
-        else:
-            row[f"{prefix}{key}"] = _plain(value, f"{prefix}{key}")
-    return row
+def named_values(values: Mapping[Any, Any]) -> dict[str, Any]:
+    """Return nested dicts as one with dotted names. An empty dict holds no value, and is left out."""
+    return {name: value for name, value in flatten(values).items() if not isinstance(value, Mapping)}
 
 
 def _size(value: Any) -> int:

@@ -1,4 +1,4 @@
-"""Capturing and restoring what was passed to `steps`. Libraries are used only if already imported."""
+"""Captures and restores what was passed to `steps`. Libraries are used only if already imported."""
 
 import io
 import pickle
@@ -14,7 +14,10 @@ Layout = dict[Any, "Layout"]
 def check(state: dict[str, Any]) -> None:
     for name, thing in state.items():
         if not (
-            thing is None or _is_live(thing) or isinstance(thing, MutableMapping | list) or _is_array(thing)
+            thing is None
+            or _is_stateful(thing)
+            or isinstance(thing, MutableMapping | list)
+            or _is_array(thing)
         ):
             raise TypeError(
                 f"steps() cannot restore {name}, a {type(thing).__name__}, in place. Keep such values in a dict: "
@@ -22,8 +25,8 @@ def check(state: dict[str, Any]) -> None:
             )
 
 
-def _is_live(thing: Any) -> bool:
-    """An object with its own way to give and take its state."""
+def _is_stateful(thing: Any) -> bool:
+    """Say whether an object has its own methods for getting and setting its state."""
     return any(
         all(hasattr(thing, name) for name in names)
         for names in (
@@ -40,34 +43,34 @@ def _is_array(thing: Any) -> bool:
 
 
 def layout(thing: Any) -> Layout:
-    """Where a container holds live objects as the loop starts. Those that it gains later are saved whole."""
+    """Return where a container holds stateful objects as the loop starts. Those that it gains later are saved whole."""
     if not isinstance(thing, MutableMapping | list):
         return {}
-    return {key: layout(item) for key, item in _items(thing) if _holds_live(item)}
+    return {key: layout(item) for key, item in _items(thing) if _holds_stateful(item)}
 
 
-def capture(thing: Any, live: Layout) -> Any:
+def capture(thing: Any, nested: Layout) -> Any:
     for getter in ("state_dict", "getstate", "get_state"):
-        if hasattr(thing, getter) and _is_live(thing):
+        if hasattr(thing, getter) and _is_stateful(thing):
             return getattr(thing, getter)()
     if hasattr(thing, "bit_generator"):
         return thing.bit_generator.state
-    if live:
-        return {key: capture(item, live[key]) if key in live else item for key, item in _items(thing)}
+    if nested:
+        return {key: capture(item, nested[key]) if key in nested else item for key, item in _items(thing)}
     return thing
 
 
-def restore(thing: Any, saved: Any, live: Layout) -> None:
+def restore(thing: Any, saved: Any, nested: Layout) -> None:
     for setter in ("load_state_dict", "setstate", "set_state"):
-        if hasattr(thing, setter) and _is_live(thing):
+        if hasattr(thing, setter) and _is_stateful(thing):
             getattr(thing, setter)(saved)
             return
     if hasattr(thing, "bit_generator"):
         thing.bit_generator.state = saved
-    elif live:
-        for key in live.keys() & saved.keys():
-            restore(thing[key], saved[key], live[key])
-        merged = {key: thing[key] if key in live else item for key, item in saved.items()}
+    elif nested:
+        for key in nested.keys() & saved.keys():
+            restore(thing[key], saved[key], nested[key])
+        merged = {key: thing[key] if key in nested else item for key, item in saved.items()}
         restore(thing, list(merged.values()) if isinstance(thing, list) else merged, {})
     elif isinstance(thing, MutableMapping):
         thing.clear()
@@ -83,11 +86,11 @@ def _items(container: Any) -> Any:
     return enumerate(container) if isinstance(container, list) else container.items()
 
 
-def _holds_live(thing: Any) -> bool:
-    """Whether others may hold on to it or its parts, so that it must be restored rather than replaced."""
+def _holds_stateful(thing: Any) -> bool:
+    """Say whether other code may refer to it or its parts, so that it must be restored and not replaced."""
     if isinstance(thing, MutableMapping | list):
-        return any(_holds_live(item) for _, item in _items(thing))
-    return _is_live(thing) or bool(getattr(thing, "requires_grad", False) and thing.is_leaf)
+        return any(_holds_stateful(item) for _, item in _items(thing))
+    return _is_stateful(thing) or bool(getattr(thing, "requires_grad", False) and thing.is_leaf)
 
 
 def capture_generators() -> dict[str, Any]:
@@ -140,6 +143,6 @@ def load(path: Path) -> Any:
             return None
         if not torch.cuda.is_available():
             return storage
-        return storage.cuda() if location == "cuda:0" else None  # each rank's own card, not rank 0's
+        return storage.cuda() if location == "cuda:0" else None  # each rank's own GPU, not rank 0's
 
     return torch.load(path, map_location=place, weights_only=False)

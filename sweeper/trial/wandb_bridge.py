@@ -25,7 +25,7 @@ def install() -> None:
         os.environ["PYTHONPATH"] = site + os.pathsep + path if path else site
     sys.meta_path.insert(0, _Finder())
     if "wandb" in sys.modules:
-        _take_over(sys.modules["wandb"])
+        _patch(sys.modules["wandb"])
 
 
 class _Finder:
@@ -53,10 +53,10 @@ class _Loader:
 
     def exec_module(self, module: Any) -> None:
         self._real.exec_module(module)
-        _take_over(module)
+        _patch(module)
 
 
-def _take_over(wandb: Any) -> None:
+def _patch(wandb: Any) -> None:
     wandb.init, wandb.login = _init, _login
 
 
@@ -71,7 +71,7 @@ def _init(*args: Any, **kwargs: Any) -> Any:
 
 
 def _login(*args: Any, key: str | None = None, **kwargs: Any) -> bool:
-    """The attempt sends nothing itself, so it needs no account. A given key still serves `wandb.Api`."""
+    """Do without logging in, as the attempt sends nothing itself. A given key still serves `wandb.Api`."""
     if key:
         os.environ.setdefault("WANDB_API_KEY", key)
     return True

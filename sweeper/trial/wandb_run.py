@@ -1,4 +1,4 @@
-"""The run that a script's own `wandb.init` gets: the client's class, writing to the sweep folder.
+"""Gives a script's own `wandb.init` a run of the client's class that writes to the sweep folder.
 
 It starts no wandb-core and opens no connection, so W&B cannot stall it, and it needs no account. The
 follower sends on what it writes: metrics from the attempt's log, and the rest from wandb.jsonl.
@@ -27,7 +27,7 @@ from wandb.util import json_dumps_safer_history
 from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.jsonl import Appender
 from sweeper.store.placeholders import Redactor, fill
-from sweeper.trial.recorder import current, rank
+from sweeper.trial.recorder import current, named_values, rank
 from sweeper.trial.wandb_steps import Steps
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ _FROM_SERVER = _BEFORE_INIT["restore"]
 
 
 class _Attempt:
-    """What the script's runs share, should it start several."""
+    """Holds what the script's W&B runs share, should it start several."""
 
     def __init__(self, context: AttemptContext) -> None:
         self.context, self.recorder = context, current()
@@ -69,13 +69,13 @@ def _attempt() -> _Attempt:
 
 
 def init(*_: Any, config: Any = None, **asked: Any) -> "AttemptRun":
-    """The sweep decides id, name, project and mode. The script's config supplies defaults."""
+    """Replace `wandb.init`. The sweep decides id, name, project and mode, and `config` supplies only defaults."""
     attempt = _attempt()
     if attempt.run is None:
         kept = [*Path(attempt.context.run_dir).rglob("*"), *attempt.context.attempt.script_files.glob("*")]
         # Without a file to resume from, even a script that allows resuming starts over.
         resumed = (
-            bool(asked.get("resume")) and any(path.is_file() for path in kept) and attempt.steps.carry_on()
+            bool(asked.get("resume")) and any(path.is_file() for path in kept) and attempt.steps.resume()
         )
         attempt.run = AttemptRun(attempt, resumed)
     elif attempt.run._is_finished:
@@ -123,14 +123,14 @@ class AttemptRun(ClientRun):  # type: ignore[misc]
         defaults |= parse_config(config or {}, **keys)  # type: ignore[no-untyped-call]
         self._config._update(defaults, allow_val_change=True, ignore_locked=True)
         self._config.merge_locked(
-            _under(self._attempt.config, defaults), user="sweep", _allow_val_change=True
+            _with_defaults(self._attempt.config, defaults), user="sweep", _allow_val_change=True
         )
         if asked.get("tags") or asked.get("notes"):
             self.tags, self.notes = tuple(asked.get("tags") or ()), asked.get("notes")
             self._attempt.note(tags=self.tags, notes=self.notes)
 
     def _config_callback(self, *_: Any, **__: Any) -> None:
-        own = _beyond(self._config.as_dict(), self._attempt.config)
+        own = _additions(self._config.as_dict(), self._attempt.config)
         new = {
             key: value
             for key, value in own.items()
@@ -151,7 +151,7 @@ class AttemptRun(ClientRun):  # type: ignore[misc]
     def _record(self, data: Mapping[str, Any], step: int) -> None:
         metrics: dict[str, Any] = {}
         media: dict[str, Any] = {}
-        for key, value in _flat(data).items():
+        for key, value in named_values(data).items():
             if _is_scalar(value):
                 metrics[key] = value
                 continue
@@ -175,7 +175,7 @@ class AttemptRun(ClientRun):  # type: ignore[misc]
         return metric
 
     def save(self, glob_str: Any = "", base_path: Any = None, policy: str = "live") -> list[str]:
-        """Links now, so that later writes count, and copies in `finish`, so that the folder stands alone."""
+        """Link the files now, so that later writes count. `finish` copies them, so that the folder stands alone."""
         base = Path(base_path or ("." if not os.path.isabs(glob_str) else Path(glob_str).parent)).absolute()
         saved = []
         for path in (Path(os.path.abspath(name)) for name in glob.glob(os.fspath(glob_str))):
@@ -188,7 +188,7 @@ class AttemptRun(ClientRun):  # type: ignore[misc]
         return saved
 
     def restore(self, name: str, run_path: str | None = None, **kwargs: Any) -> Any:
-        """The run's own files never left the folder."""
+        """Open one of the run's own files from the folder, or another run's from the server."""
         return _FROM_SERVER(name, run_path, **kwargs) if run_path else open(self._files / name)
 
     def log_artifact(
@@ -207,9 +207,7 @@ class AttemptRun(ClientRun):  # type: ignore[misc]
             about = {key: getattr(artifact, key) for key in ("name", "type", "description", "metadata")}
             self._attempt.note(artifact=about | {"folder": folder, "aliases": aliases})
         for source in files.values():
-            if Path(source).is_relative_to(
-                get_staging_dir()
-            ):  # the client's copy, which an upload would delete
+            if Path(source).is_relative_to(get_staging_dir()):  # an upload would have deleted this copy
                 Path(source).unlink(missing_ok=True)
         artifact.wait = lambda *_, **__: artifact  # its upload is the follower's business
         return artifact
@@ -218,7 +216,7 @@ class AttemptRun(ClientRun):  # type: ignore[misc]
         self.log_artifact(path, name, "model", aliases)
 
     def use_artifact(self, artifact_or_name: Any, type: str | None = None, **_: Any) -> Any:
-        """Reading is the one thing that needs the server, and an account."""
+        """Fetch an artifact by name. This is the one call that needs the server, and an account."""
         if isinstance(artifact_or_name, str):
             return wandb.Api().artifact(artifact_or_name, type)
         return artifact_or_name
@@ -246,34 +244,27 @@ class AttemptRun(ClientRun):  # type: ignore[misc]
                 shutil.copyfile(source, link)
 
 
-def _under(config: dict[str, Any], defaults: Any) -> dict[str, Any]:
-    """`config`, with the script's defaults filling the gaps in its sections."""
+def _with_defaults(config: dict[str, Any], defaults: Any) -> dict[str, Any]:
+    """Return `config`, with the script's defaults filling the gaps in its sections."""
     return {
-        key: {**defaults[key], **_under(value, defaults[key])}
+        key: {**defaults[key], **_with_defaults(value, defaults[key])}
         if isinstance(value, dict) and isinstance(defaults.get(key), dict)
         else value
         for key, value in config.items()
     }
 
 
-def _beyond(config: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """What the script added. The given part is stored already, with placeholders for its secrets."""
+def _additions(config: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Return what the script added to the config. The given part is stored already, with its secrets hidden."""
     own = {key: value for key, value in config.items() if key not in given}
     for key, section in given.items():
         if (
             isinstance(section, dict)
             and isinstance(config.get(key), dict)
-            and (more := _beyond(config[key], section))
+            and (more := _additions(config[key], section))
         ):
             own[key] = more
     return own
-
-
-def _flat(data: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in data.items():
-        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
-    return flat
 
 
 def _is_scalar(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Which step of the sweep folder's curve a script's `wandb.log` call belongs to."""
+"""Decides which step of the sweep folder's curve a script's `wandb.log` call belongs to."""
 
 import json
 from collections.abc import Mapping
@@ -16,18 +16,18 @@ _STEP_KEYS = ("trainer/global_step", "train/global_step")
 
 class Steps:
     def __init__(self, recorder: Recorder, context: AttemptContext) -> None:
-        self._recorder, self._brief = recorder, context
+        self._recorder, self._context = recorder, context
         self._base = 0  # where the script's step 0 lies
         self._open: int | None = None  # a row that later calls still add to
-        self._may_resume, self._told = True, False
-        self._carried_to = 0  # for the first call, unless it gives a step
+        self._may_resume, self._logs_step = True, False
+        self._resumed_at = 0  # for the first call, unless it gives a step
 
     @property
     def current(self) -> int:
-        """Where a call without a step would go."""
+        """Return the step that a call without one would get."""
         if self._recorder.loop_step is not None:
             return self._recorder.loop_step
-        return max(self._carried_to, self._open or 0, self._recorder.next_step - (self._open is not None))
+        return max(self._resumed_at, self._open or 0, self._recorder.next_step - (self._open is not None))
 
     @property
     def own(self) -> int:
@@ -40,39 +40,41 @@ class Steps:
         return max(0, self._recorder.next_step - 1)
 
     def begin_again(self) -> None:
-        """A script's second run, such as the next fold, carries on after its first."""
+        """Make the steps of a script's next run, such as another fold, follow those of its last."""
         self._base, self._open = self._recorder.next_step, None
 
     def of(self, data: Mapping[str, Any], step: int | None, commit: bool | None) -> int:
         in_loop = self._recorder.loop_step is not None
-        told = next((data[key] for key in _STEP_KEYS if isinstance(data.get(key), int)), None)
+        logged = next((data[key] for key in _STEP_KEYS if isinstance(data.get(key), int)), None)
         if step is not None:
             at = self._base + max(0, int(step))
-        elif (told is not None or self._told) and not in_loop:
+        elif (logged is not None or self._logs_step) and not in_loop:
             # A test stage counts from 0 again, and a picture between two steps must not take the next one.
-            at, self._told = max(self._base + (told or 0), self.newest), True
+            at, self._logs_step = max(self._base + (logged or 0), self.newest), True
         else:
             at = self.current
         if self._may_resume and not in_loop and not self._has_rows():
             self._inherit(before=at)
-        self._may_resume, self._carried_to = False, 0
+        self._may_resume, self._resumed_at = False, 0
         self._open = None if commit or (commit is None and step is None) else at
         return at
 
-    def carry_on(self) -> bool:
-        """Count on from the last attempt's last step, as W&B does for `resume=`. False if there is none."""
-        for parent in reversed(self._brief.lineage[:-1]):
+    def resume(self) -> bool:
+        """Count on from the last attempt's last step, as W&B does for `resume=`. Return False without one."""
+        for parent in reversed(self._context.lineage[:-1]):
             if (last := _rows_before(parent.metrics, None)[1]) is not None:
-                self._carried_to = last + 1
+                self._resumed_at = last + 1
                 return True
         return False
 
     def _has_rows(self) -> bool:
-        return any(line.get("values") or "resume" in line for line in jsonl.read(self._brief.attempt.metrics))
+        return any(
+            line.get("values") or "resume" in line for line in jsonl.read(self._context.attempt.metrics)
+        )
 
     def _inherit(self, before: int) -> None:
-        """A script that loaded a checkpoint of its own keeps the curve that led there."""
-        for parent in reversed(self._brief.lineage[:-1]):
+        """Keep the earlier attempt's curve up to `before`, for a script that loaded a checkpoint of its own."""
+        for parent in reversed(self._context.lineage[:-1]):
             offset, last, latest = _rows_before(parent.metrics, before)
             if last is not None:
                 self._recorder.latest = latest
@@ -82,7 +84,7 @@ class Steps:
 
 
 def _rows_before(log: Path, step: int | None) -> tuple[int, int | None, dict[str, Any]]:
-    """How many bytes of a metrics log come before `step`, their last step, and their latest values."""
+    """Return how many bytes of a metrics log come before `step`, their last step, and their latest values."""
     offset, last = 0, None
     latest: dict[str, Any] = {}
     with suppress(FileNotFoundError, ValueError), open(log, "rb") as file:  # ValueError: a torn last line

@@ -15,7 +15,7 @@ _PYTHON = tuple(sys.version_info[:2])
 
 
 class _OwnCopy:
-    """The last finder to be asked. It offers sweeper, and nothing else that is installed beside it."""
+    """Finds sweeper, and nothing else that is installed beside it, when no other finder has."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> object:
         if name != "sweeper" or _PYTHON < (3, 10):
@@ -34,7 +34,7 @@ def _load(name: str, *parts: str) -> ModuleType:
 
 
 def _load_the_model_without_str_enum() -> None:
-    """It is all that logging needs of Python 3.11. Other libraries must not find our makeshift."""
+    """Import the model on Python 3.10 with a temporary StrEnum, which other libraries must not find."""
     import enum
 
     vars(enum)["StrEnum"] = enum.Enum("StrEnum", {}, type=str)
@@ -44,7 +44,7 @@ def _load_the_model_without_str_enum() -> None:
         del vars(enum)["StrEnum"]
 
 
-def _run_the_one_we_hide() -> None:
+def _run_shadowed_sitecustomize() -> None:
     others = [entry for entry in sys.path if os.path.realpath(entry) != os.path.realpath(_HERE)]
     spec = PathFinder.find_spec("sitecustomize", others)
     if spec and spec.loader:
@@ -55,6 +55,6 @@ def _run_the_one_we_hide() -> None:
 if __name__ == "sitecustomize":
     if _PYTHON >= (3, 7):
         sys.meta_path.append(_OwnCopy())  # type: ignore[arg-type]
-        # By path: looking for `sweeper` this early could find a folder of the user's with that name.
+        # It is loaded by path, because looking for `sweeper` this early could find a folder of the user's.
         _load("_sweeper_wandb_bridge", "trial", "wandb_bridge.py").install()
-    _run_the_one_we_hide()
+    _run_shadowed_sitecustomize()
