@@ -10,8 +10,8 @@ from functools import partial
 
 from sweeper.engine import pool as events
 from sweeper.engine.heartbeat import CodeChanges, Heartbeat
+from sweeper.engine.inventory import Inventory
 from sweeper.engine.ledger import HALT_AFTER, Ledger
-from sweeper.engine.machines import Machines
 from sweeper.engine.messages import Assignment, Ending, Status
 from sweeper.engine.pool import Actor, Pool
 from sweeper.engine.stalls import Stalls
@@ -62,7 +62,7 @@ class Controller:
         for result in waiting:
             self._scheduler.add(result.run, result.attempts[-1].progress if result.attempts else 0.0)
         fail = partial(self._stop, "error")
-        self._machines = Machines(pool, ledger, sweep.source, [result.run for result in waiting], fail)
+        self._inventory = Inventory(pool, ledger, sweep.source, [result.run for result in waiting], fail)
         self._stalls = Stalls(sweep.settings, hooks.idle_limit_s, ledger.warn, time.monotonic())
         self._heartbeat = Heartbeat(ledger, self._scheduler, self._stop_at)
         self._code = CodeChanges(code, ledger)
@@ -80,14 +80,16 @@ class Controller:
                 self._stop_for_disk("")
             elif self._stop_at and now >= self._stop_at:
                 self._stop("deadline", "The time that the budget pays for is over.")
-            machines = self._machines.usable(now)
+            machines = self._inventory.usable(now)
             enough = self._hooks.guide and self._hooks.guide.enough()
             if enough and not self._active:
                 return self._end or ("finished", enough)
             exhausted = self._decide(now, machines) if machines and not self._end and not enough else False
             if not self._active and (self._end or (not self._scheduler.waiting and exhausted)):
                 return self._end or ("finished", "")
-            if why := self._stalls.check(time.monotonic(), bool(self._active), bool(self._machines.ready_at)):
+            if why := self._stalls.check(
+                time.monotonic(), bool(self._active), bool(self._inventory.ready_at)
+            ):
                 self._stop("stalled", f"{why} {self._why_idle(machines) or ''}".strip())
             if self._end and time.monotonic() > self._give_up_at:
                 return self._end
@@ -156,7 +158,7 @@ class Controller:
             self._pool.stop(active.actor, active.assignment, reason, grace_s)
 
     def _handle(self, event: events.Event) -> None:
-        self._machines.handle(event)
+        self._inventory.handle(event)
         match event:
             case events.Ended(assignment, ending):
                 self._ended(self._active.pop(assignment.run.id), ending)
@@ -189,7 +191,7 @@ class Controller:
             ending = self._ledger.ending_from_log(run.id, active.assignment.name, ending)
         if ending.gpu_fault:
             ending = replace(ending, reason=Reason.NODE_LOST)
-        self._machines.attempt_ended(active.actor, active.assignment.gpus, ending)
+        self._inventory.attempt_ended(active.actor, active.assignment.gpus, ending)
         if ending.reason is Reason.OUT_OF_MEMORY and self._scheduler.crowded(run.id, ending.host_memory):
             ending = replace(ending, reason=Reason.CROWDED)
             self._ledger.note(f"Run {run.label} ran out of memory while sharing. It gets more room.")
@@ -211,14 +213,14 @@ class Controller:
         self._hooks.on_beat()
         for message in self._hooks.messages():
             self._ledger.note(message)
-        doing = self._why_idle(machines) if self._machines.ready_at else "Starting"
+        doing = self._why_idle(machines) if self._inventory.ready_at else "Starting"
         doing = "Saving and stopping" if self._end else self._stalls.describe(time.monotonic()) or doing
         running = {run_id: active.status for run_id, active in self._active.items()}
         self._heartbeat.write(now, machines, running, doing=doing, stopping=self._end is not None)
 
     def _why_idle(self, machines: list[Machine]) -> str | None:
         """Return why nothing is running, once a machine has been set up."""
-        if self._active or not self._machines.ready_at:
+        if self._active or not self._inventory.ready_at:
             return None
         return self._scheduler.why_waiting(machines) if machines else "Waiting for a machine"
 

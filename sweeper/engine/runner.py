@@ -19,11 +19,10 @@ from typing import Any
 import psutil
 
 from sweeper.engine import attempt_env, hardware
+from sweeper.engine.attempt import Output, RunningAttempt
 from sweeper.engine.cluster import without_ray
 from sweeper.engine.endings import blames_gpu
 from sweeper.engine.messages import Activity, ActorInfo, Assignment, Ending, Reading, Setup, Status
-from sweeper.engine.output import Output
-from sweeper.engine.running import RunningAttempt
 from sweeper.engine.support import TorchBuild, unsupported
 from sweeper.engine.warm import Server
 from sweeper.metrics.printed import Printed
@@ -84,9 +83,8 @@ class Runner:
         """Run a function as an attempt is run, in a folder that is thrown away."""
         scratch = Path(tempfile.mkdtemp(dir=self._signals))
         try:
-            assignment = Assignment(
-                Run(_HELPER, {}, config), scratch.name, threads=max(1, int(hardware.cores()))
-            )
+            threads = max(1, int(hardware.cores()))
+            assignment = Assignment(Run(_HELPER, {}, config), scratch.name, threads=threads)
             context = self._context(assignment, AttemptDir(scratch), scratch)
             return self._run(assignment, replace(context, entry=entry, prepare=prepare))
         finally:

@@ -10,9 +10,8 @@ import psutil
 import pytest
 
 from sweeper.engine import attempt_env
+from sweeper.engine.attempt import Output, RunningAttempt
 from sweeper.engine.messages import Assignment
-from sweeper.engine.output import Output
-from sweeper.engine.running import RunningAttempt
 from sweeper.engine.warm import Server
 from sweeper.metrics.printed import Printed
 from sweeper.model import Reason, Run
@@ -190,7 +189,7 @@ def test_a_step_that_outlasts_the_grace_is_killed(project):
 
 
 def test_a_run_that_has_returned_but_never_exits_is_killed_and_done(project, monkeypatch):
-    monkeypatch.setattr("sweeper.engine.running.EXIT_S", 0.2)
+    monkeypatch.setattr("sweeper.engine.attempt.EXIT_S", 0.2)
     project.code(
         "import threading, time\ndef main(cfg): threading.Thread(target=time.sleep, args=[600]).start()"
     )

@@ -18,7 +18,7 @@ _GPUS_PATIENCE_S = 20  # for all of a machine's actors, before its other GPUs ar
 _MOST_FAULTS = 3  # in a row; a broken GPU comes free at once, and so would fail every run that waits
 
 
-class Machines:
+class Inventory:
     def __init__(
         self, pool: Pool, ledger: Ledger, source: str, waiting: Iterable[Run], fail: Callable[[str], None]
     ) -> None:
