@@ -1,6 +1,6 @@
-"""An offer is a cluster that we could rent."""
+"""An offer is a cluster that we could rent. A lease keeps the offer that it was rented on."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
@@ -10,13 +10,13 @@ class Host:
     machine_id: int
     reliability: float
     download_mbps: float
-    dlperf: float  # Vast's speed score, for each card
+    dlperf: float  # Vast's speed score, for each GPU
     cuda: float  # the newest CUDA that its driver runs
     nvlink: bool
     free_disk_gib: float
     hours_left: float  # until its owner may take it back
     usd_per_gb_in: float
-    speed: float = 1.0  # against the usual host of its card
+    speed: float = 1.0  # against the usual host of its GPU
     bid_usd_per_hour: float | None = None  # without the disk; None when it is rented on demand
 
 
@@ -25,10 +25,10 @@ class Offer:
     cloud: str  # SkyPilot's name, in lower case
     region: str
     instance: str  # the catalog's instance type, or the id of a live offer
-    card: str | None  # its name in `cards`; None on a machine without GPUs
+    card: str | None  # its name in `gpu_specs`; None on a machine without GPUs
     gpus: int  # on each machine
     machines: int
-    gpu_memory_gib: float  # of each card, as sold: the driver reports up to 7% less
+    gpu_memory_gib: float  # of each GPU, as sold: the driver reports up to 7% less
     cores: float  # cores, memory and disk are each machine's
     memory_gib: float
     disk_gib: int
@@ -40,36 +40,19 @@ class Offer:
     est_usd: float | None = None
     basis: str = "unknown"  # or measured, scaled, spec
     zone: str | None = None  # set where the price holds in one zone only
-    accelerator: str | None = None  # the catalog's own name for the card, which GCP needs beside `instance`
+    accelerator: str | None = None  # the catalog's own name for the GPU, which GCP needs beside `instance`
     arm: bool = False
     host: Host | None = None
+    in_stock: bool = False  # the provider has just said so. False: not known
+    gpu_id: str | None = None  # RunPod's name for the GPU type
 
     @property
     def shape(self) -> str:
-        """`2×A10`, `3 × 8×H100` for three machines, or `16 cores`."""
+        """Return `2×A10`, `3 × 8×H100` for three machines, or `16 cores`."""
         one = f"{self.gpus}×{self.card}" if self.card else f"{self.cores:g} cores"
         return one if self.machines == 1 else f"{self.machines} × {one}"
 
-
-@dataclass(frozen=True)
-class Rejection:
-    offer: Offer
-    reason: str
-
-
-@dataclass(frozen=True)
-class Ranked:
-    offers: list[Offer] = field(default_factory=list)  # best first, on clouds with or without an account
-    rejected: list[Rejection] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    set_up: frozenset[str] = frozenset()
-    price_age_s: dict[str, float] = field(default_factory=dict)  # by cloud; 0 for live prices
-
     @property
-    def rentable(self) -> list[Offer]:
-        """The offers that `run` may try, in order. Vast's catalog rows are prices, not machines."""
-        return [
-            offer
-            for offer in self.offers
-            if offer.cloud in self.set_up and (offer.cloud != "vast" or offer.host)
-        ]
+    def kind(self) -> tuple[object, ...]:
+        """Return what offers of one type of machine have in common, whatever their region."""
+        return self.cloud, self.instance, self.card, self.gpus, self.gpu_memory_gib, self.spot

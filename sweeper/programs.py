@@ -15,7 +15,7 @@ MODULES = {
     "wandb-follower": "sweeper.tracking.follower",
     "wandb-artifact": "sweeper.tracking.artifact_worker",
     "bucket-check": "sweeper.sync.bucket",
-    "bench-guard": "sweeper.app.bench_guard",
+    "lease-guard": "sweeper.app.lease_guard",
     "cloud-credentials": "sweeper.providers.skypilot.credentials",
     "cloud-launch": "sweeper.providers.skypilot.launch",
     "cloud-machines": "sweeper.providers.skypilot.machines",
@@ -25,7 +25,7 @@ MODULES = {
     "node-bootcheck": "sweeper.node.bootcheck",
     "node-gpu-probe": "sweeper.node.gpu_probe",
     "node-gpu-speed": "sweeper.node.gpu_speed",
-    "node-terminate": "sweeper.node.terminate",
+    "node-install": "sweeper.node.install",
 }
 
 

@@ -1,5 +1,5 @@
 # A SkyPilot task file: what a rented GPU machine needs besides the project.
-# sweeper chooses the cloud and the card, sends the project, and installs the packages that it imports or lists
+# sweeper chooses the cloud and the GPU, sends the project, and installs the packages that it imports or lists
 # in requirements.txt. So most sweeps need nothing here. See docs/cloud.md.
 
 # resources:

@@ -1,9 +1,9 @@
-"""What a bench would do, worked out before anything is written or rented."""
+"""Works out what a bench would do, before anything is written or rented."""
 
 import re
 from dataclasses import dataclass, replace
 
-from sweeper.app import bench_guard
+from sweeper.app import lease_guard
 from sweeper.app.offers import rank
 from sweeper.app.plan import Plan, Request, make_plan
 from sweeper.app.quote import need_an_account
@@ -14,12 +14,12 @@ from sweeper.config.tree import suggest
 from sweeper.engine import hardware
 from sweeper.errors import SweeperError
 from sweeper.model import Sweep
-from sweeper.offer import Ranked
+from sweeper.nested import flatten
 from sweeper.offers import gpu_specs
+from sweeper.offers.ranking import Ranked
 from sweeper.settings.cloud import Cloud
 from sweeper.store import grids, lock
 from sweeper.store.folder import Folder, next_name
-from sweeper.store.results import flatten
 
 _ONE_POINT = ("search", "early_stop", "zip", "exclude", "include", "identity")
 
@@ -49,7 +49,7 @@ def prepare(request: Request, card_names: str | None, fit_key: str | None, budge
         _check_here(plan, fit_key)
         return Bench(plan, small, None)
     need_an_account()
-    if left := bench_guard.billing(plan.folder.benches()):
+    if left := lease_guard.billing(plan.folder.benches()):
         raise SweeperError(
             f"Another bench of {plan.folder.name} still has {', '.join(lease.title for lease in left)}. "
             f"Wait for it, or pull its measurements and release it: sweeper stop {plan.folder.name}"
@@ -61,7 +61,7 @@ def prepare(request: Request, card_names: str | None, fit_key: str | None, budge
 
 
 def _offers(plan: Plan, named: list[str], to_fit: bool) -> Ranked:
-    """A card that is asked for by name is tried even if it was too small before: the code may have changed."""
+    """Rank the offers. A GPU that is named is tried even if it was too small before, as the code may have changed."""
     sweep, cloud = plan.sweep, plan.sweep.settings.cloud or Cloud()
     if to_fit:  # what the runs are declared to need holds for the value that is in question
         sweep = replace(sweep, runs=tuple(replace(run, gpu_memory_gib=None) for run in sweep.runs))
@@ -69,14 +69,14 @@ def _offers(plan: Plan, named: list[str], to_fit: bool) -> Ranked:
         cloud = cloud.model_copy(update={"cards": named, "min_gpu_memory_gib": None})
     sweep = replace(sweep, settings=sweep.settings.model_copy(update={"cloud": cloud}))
     without_a_past = Folder(plan.folder.path / "bench")
-    return rank(sweep, without_a_past if named or to_fit else plan.folder, whole=True)
+    return rank(sweep, without_a_past if named or to_fit else plan.folder, whole=True, to_rent=True)
 
 
 def _check_flags(
     request: Request, card_names: str | None, named: list[str], budget_usd: float | None
 ) -> None:
     if card_names is not None and not named:
-        raise SweeperError("--cards names no card. Write, say: --cards A10,L4,RTX4090")
+        raise SweeperError("--cards names no GPU. Write, say: --cards A10,L4,RTX4090")
     if budget_usd is not None and not 0 < budget_usd < float("inf"):
         raise SweeperError(f"--budget is {budget_usd:g}. Give dollars, above 0.")
     if (request.local or request.rehearse) and (named or request.cloud or budget_usd):
@@ -91,7 +91,7 @@ def _check_flags(
 
 def _check_here(plan: Plan, fit_key: str | None) -> None:
     if fit_key and not hardware.visible_gpus():
-        raise SweeperError("--fit needs a CUDA card, and this machine has none. Rent some with --cards.")
+        raise SweeperError("--fit needs a CUDA GPU, and this machine has none. Rent some with --cards.")
     if any(map(lock.holder, (plan.folder, *plan.folder.benches()))):
         raise SweeperError(
             f"{plan.folder.name} is running here, and would slow the bench down. "
@@ -100,7 +100,7 @@ def _check_here(plan: Plan, fit_key: str | None) -> None:
 
 
 def _to_fit(request: Request, sweep: Sweep, key: str) -> Sweep:
-    """The largest run, composed again for every rung, so that values which follow from the key do."""
+    """Compose the largest run again for each value of the key, so that the values which depend on it follow."""
     largest = sample.representatives(sweep)[0]
     values = flatten(largest.config)
     if key not in values:
@@ -119,7 +119,7 @@ def _to_fit(request: Request, sweep: Sweep, key: str) -> Sweep:
 
 
 def new_folder(plan: Plan, title: str) -> Folder:
-    """A sweep that has never run gets its grid now, so that `status` and `report` can open it."""
+    """Create a bench's folder. A sweep that has never run gets its grid now, so that `status` can open it."""
     parent = plan.folder
     parent.create()
     if not grids.paths(parent):

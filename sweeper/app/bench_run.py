@@ -1,4 +1,4 @@
-"""Running the small sweep: here, or on several rented machines at once, none of which outlasts the call."""
+"""Runs a bench's small sweep: here, or on several rented machines at once, none of which outlasts the call."""
 
 import queue
 import signal
@@ -7,10 +7,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from sweeper.app import bench_guard, start
+from sweeper.app import lease_guard
 from sweeper.app import run as local
 from sweeper.app.bench_plan import Bench, new_folder
-from sweeper.app.preflight import Shipment
+from sweeper.app.preflight import Upload
+from sweeper.app.rental import Rental
 from sweeper.bench.candidates import MachineBench
 from sweeper.errors import SweeperError, Unfinished
 from sweeper.lease import follow
@@ -18,7 +19,7 @@ from sweeper.lease.provider import Provider
 from sweeper.lease.release import StillBilling
 from sweeper.lease.remote import Remote
 from sweeper.model import State
-from sweeper.store import grids, leases, lock
+from sweeper.store import grids, leases
 from sweeper.store.leases import Lease
 
 _TICK_S = 0.25
@@ -47,7 +48,7 @@ def here(bench: Bench, stop: threading.Event, watch: Watch) -> MachineBench:
 
 
 def rented(
-    bench: Bench, shipment: Shipment, provider: Provider, stop: threading.Event, watch: Watch
+    bench: Bench, upload: Upload, provider: Provider, stop: threading.Event, watch: Watch
 ) -> list[MachineBench]:
     assert bench.choice
     gate, workers = _Gate(provider), []
@@ -55,11 +56,11 @@ def rented(
         offer = candidate.offers[0]
         folder = new_folder(bench.plan, f"{offer.cloud}-{offer.card or 'cpu'}")
         grids.save(folder, bench.small)
-        workers.append(_Worker(MachineBench(folder, candidate), shipment, gate))
-    with bench_guard.guarding([worker.benched.folder for worker in workers]):
+        workers.append(_Worker(MachineBench(folder, candidate), upload, gate))
+    with lease_guard.guarding([worker.benched.folder for worker in workers]):
         _attend(workers, gate, stop, watch)
         for benched in (worker.benched for worker in workers):
-            left = ", ".join(lease.title for lease in bench_guard.billing([benched.folder]))
+            left = ", ".join(lease.title for lease in lease_guard.billing([benched.folder]))
             benched.alarm = left and (
                 benched.alarm or f"{left} may still be billing. Run: sweeper down --all"
             )
@@ -118,21 +119,19 @@ class _Gate:
 
 
 class _Worker(threading.Thread):
-    """It prints nothing itself, so that a terminal that is stuck or gone cannot hold up a release."""
+    """Rents and follows one machine. It prints nothing, so that a stuck terminal cannot hold up a release."""
 
-    def __init__(self, benched: MachineBench, shipment: Shipment, provider: _Gate) -> None:
+    def __init__(self, benched: MachineBench, upload: Upload, provider: _Gate) -> None:
         super().__init__()
-        self.benched, self._shipment, self._provider = benched, shipment, provider
+        self.benched, self._upload, self._provider = benched, upload, provider
         self._messages: queue.SimpleQueue[str] = queue.SimpleQueue()
 
     def run(self) -> None:
         folder, candidate, say = self.benched.folder, self.benched.candidate, self._messages.put
         assert candidate
         try:
-            with lock.held(folder):
-                lease = start.start(
-                    self._shipment, folder, candidate.offers, candidate.budget_usd, self._provider, say, True
-                )
+            rental = Rental(self._upload, folder, candidate.offers, candidate.budget_usd, partial=True)
+            lease = rental.start(self._provider, say)
             try:
                 follow.follow(lease, self._provider, say, PATIENCE_S)
             except StillBilling:

@@ -1,8 +1,4 @@
-"""A one-time link that signs a browser in to Ray's dashboard.
-
-Ray keeps its token in a cookie, and a cookie holds for every port of its host. So a server of ours can set it
-and send the browser on, and the token appears in no address, history or command line.
-"""
+"""Signs a browser in to Ray's dashboard through a link that works once."""
 
 import secrets
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -18,7 +14,7 @@ COOKIE = "ray-authentication-token"
 
 
 def find(folder: Folder) -> tuple[str, Path | None]:
-    """The address of a local sweep's dashboard, and the file with its token."""
+    """Return the address of a local sweep's dashboard, and the file with its token."""
     if lock.holder(folder) is None:
         raise SweeperError(
             f"{folder.name} is not running, and the dashboard lives only as long as a sweep does."

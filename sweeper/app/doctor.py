@@ -1,11 +1,10 @@
-"""What could stop a sweep on this machine, and the command that mends each thing. It changes and rents nothing."""
+"""Finds what could stop a sweep on this machine, and the command that fixes it. It changes and rents nothing."""
 
 import json
 import os
 import platform
 import shlex
 import shutil
-import subprocess
 import sys
 import tempfile
 import time
@@ -18,12 +17,14 @@ from typing import Literal
 
 from packaging.requirements import Requirement
 
+from sweeper import processes, programs
 from sweeper.engine import hardware
 from sweeper.engine.support import TorchBuild, unsupported
 from sweeper.errors import SweeperError
 from sweeper.model import GIB
 from sweeper.offers.clouds import TERMS
 from sweeper.providers import accounts
+from sweeper.providers.accounts import QUIET
 from sweeper.store import leases
 from sweeper.store.folder import SWEEPS, shown
 from sweeper.tracking import account
@@ -35,16 +36,19 @@ _TORCH = "import json; from sweeper.trial.probe import torch_build; print('\\n' 
 _WHEELS = {11: "cu118", 12: "cu126", 13: "cu130"}  # by the newest CUDA that a driver runs
 
 
+Level = Literal["ok", "note", "fault"]
+
+
 @dataclass(frozen=True)
 class Finding:
     subject: str
-    level: Literal["ok", "note", "fault"]
+    level: Level
     text: str
     fix: str = ""
 
 
 def examine() -> Iterator[Finding]:
-    """The slow checks run side by side, and the findings come in a fixed order."""
+    """Yield the findings in a fixed order. The slow checks run side by side."""
     clouds = [cloud for cloud in TERMS if accounts.has_key(cloud)]
     with ThreadPoolExecutor() as pool:
         torch, wandb, asked = (
@@ -82,46 +86,47 @@ def check_python() -> Iterator[Finding]:
 
 
 def check_torch() -> list[Finding]:
-    failure, output = _python("-c", _TORCH)
-    if failure:
+    try:
+        output = processes.output([sys.executable, "-P", "-c", _TORCH], _PATIENCE_S)
+    except processes.Failed as failure:
         fix = f"{_PIP} install --force-reinstall torch torchvision"
         return [Finding("torch", "fault", f"it does not import: {failure}", fix)]
-    return list(check_cards(TorchBuild(**json.loads(output.splitlines()[-1]))))
+    return list(check_gpus(TorchBuild(**json.loads(output.splitlines()[-1]))))
 
 
-def check_cards(build: TorchBuild) -> Iterator[Finding]:
+def check_gpus(build: TorchBuild) -> Iterator[Finding]:
     try:
-        cards = [hardware.Device(gpu) for gpu in hardware.visible_gpus()]
+        gpus = list(map(hardware.Device, hardware.visible_gpus()))
     except SweeperError as error:
         yield Finding("torch", "fault", str(error), "nvidia-smi")
         return
-    for card in cards:
-        if problem := unsupported(build, card, bf16=False):
-            yield Finding("torch", "fault", problem, _torch_for(card))
+    for gpu in gpus:
+        if problem := unsupported(build, gpu, bf16=False):
+            yield Finding("torch", "fault", problem, _torch_for(gpu))
         else:
-            text = f"{build.version} can use GPU {card.id} ({card.name}), with driver {card.driver}"
+            text = f"{build.version} can use GPU {gpu.id} ({gpu.name}), with driver {gpu.driver}"
             yield Finding("torch", "ok", text)
-    if cards:
+    if gpus:
         return
     if not shutil.which("nvidia-smi"):
         apple = " --local uses Apple's GPU." if hardware.has_apple_gpu() else ""
-        yield Finding("torch", "ok", f"{build.version}. There is no CUDA card here.{apple}")
+        yield Finding("torch", "ok", f"{build.version}. There is no CUDA GPU here.{apple}")
     elif "CUDA_VISIBLE_DEVICES" in os.environ:
-        yield Finding("torch", "note", "CUDA_VISIBLE_DEVICES hides every card", "unset CUDA_VISIBLE_DEVICES")
+        yield Finding("torch", "note", "CUDA_VISIBLE_DEVICES hides every GPU", "unset CUDA_VISIBLE_DEVICES")
     else:
         text = (
-            "NVIDIA's driver is installed and shows no card. After a driver update, reboot. To see its error:"
+            "NVIDIA's driver is installed and shows no GPU. After a driver update, reboot. To see its error:"
         )
         yield Finding("torch", "fault", text, "nvidia-smi")
 
 
-def _torch_for(card: hardware.Device) -> str:
-    cuda = min((card.driver_cuda or 13000) // 1000, max(_WHEELS))
-    if card.capability and card.capability < (7, 5):
+def _torch_for(gpu: hardware.Device) -> str:
+    cuda = min((gpu.driver_cuda or 13000) // 1000, max(_WHEELS))
+    if gpu.capability and gpu.capability < (7, 5):
         cuda = min(cuda, 12)  # CUDA 13 has dropped these
     if cuda not in _WHEELS:
         return "sudo ubuntu-drivers install  # or your system's way to update NVIDIA's driver"
-    wheel = "cu128" if cuda == 12 and card.capability and card.capability >= (10, 0) else _WHEELS[cuda]
+    wheel = "cu128" if cuda == 12 and gpu.capability and gpu.capability >= (10, 0) else _WHEELS[cuda]
     return f"{_PIP} install --force-reinstall torch torchvision --index-url https://download.pytorch.org/whl/{wheel}"
 
 
@@ -176,10 +181,15 @@ def check_cloud(cloud: str) -> Finding:
         return Finding(
             title, "note", "there is a key, and its client is missing", accounts.how_to_set_up(cloud)
         )
-    if failure := _python("-m", "sweeper.programs", "cloud-credentials", cloud)[0]:
-        return Finding(
-            title, "fault", f"{failure.rstrip('.')}. If the key is at fault:", accounts.how_to_log_in(cloud)
+    try:
+        processes.output(
+            programs.command("cloud-credentials", cloud), _PATIENCE_S, env=QUIET | dict(os.environ)
         )
+    except processes.Failed as failure:
+        why, _, fix = str(failure).rstrip(".").partition(". Run: ")
+        if fix or "vastai set api-key" not in why:
+            return Finding(title, "fault", f"{why}. If the key is at fault:", accounts.how_to_log_in(cloud))
+        return Finding(title, "fault", why)
     return Finding(title, "ok", "it accepts the key")
 
 
@@ -199,22 +209,3 @@ def check_leases() -> Iterator[Finding]:
             yield Finding("Leases", "note", text, f"sweeper down {folder or '--all'}")
     if not found:
         yield Finding("Leases", "ok", "none is open")
-
-
-def _python(*args: str) -> tuple[str, str]:
-    """Why it failed, if it did, and its output. In a process of its own, which can crash or be timed out."""
-    quiet = {"SKYPILOT_DISABLE_USAGE_COLLECTION": "1", "AWS_EC2_METADATA_DISABLED": "true"}
-    try:
-        done = subprocess.run(
-            [sys.executable, "-P", *args],
-            env=quiet | dict(os.environ),
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_PATIENCE_S,
-        )
-    except subprocess.TimeoutExpired:
-        return f"no answer came within {_PATIENCE_S} s", ""
-    last_line = done.stderr.strip().rpartition("\n")[2] or f"it ended with status {done.returncode}"
-    return last_line if done.returncode else "", done.stdout

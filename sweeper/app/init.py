@@ -7,8 +7,8 @@ from sweeper.config import bundle_root
 from sweeper.errors import SweeperError
 
 
-def init(directory: Path) -> tuple[list[Path], list[Path]]:
-    """The files that were written, and those that were there already with other content."""
+def copy_project(directory: Path) -> tuple[list[Path], list[Path]]:
+    """Copy the bundled project. Return the files that were written, and those that differed and were kept."""
     written, kept, root = [], [], bundle_root()
     sources = (path for name in ("conf", "train", "tasks") for path in sorted((root / name).rglob("*")))
     try:

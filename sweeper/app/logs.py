@@ -13,7 +13,7 @@ _TAIL_BYTES = 4096  # of each run, when several are shown
 
 
 def pick(results: Results, words: list[str]) -> RunResult:
-    """The run with this id, or the start of one, or with these `key=value` words in its name."""
+    """Return the run with this id, or the start of one, or with these `key=value` words in its name."""
     wanted = {word for text in words for word in text.split()}
     matches = [
         run
@@ -32,7 +32,7 @@ def pick(results: Results, words: list[str]) -> RunResult:
 
 
 def output(results: Results, run: RunResult | None, follow: bool) -> Iterator[tuple[str | None, str]]:
-    """Pieces of output, each with a heading when its source changes. Without a run, the end of each one's."""
+    """Yield pieces of output, with a heading when the source changes. Without a run, yield the end of each one's."""
     offsets: dict[Path, int] = {}
     decoders: dict[Path, codecs.IncrementalDecoder] = {}
     last, first_look = None, True

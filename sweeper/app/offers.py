@@ -3,10 +3,11 @@
 import math
 
 from sweeper.model import GIB, Sweep
-from sweeper.offer import Offer, Ranked
+from sweeper.offer import Offer
 from sweeper.offers import ranking
 from sweeper.offers.clouds import TERMS
 from sweeper.offers.needs import Needs
+from sweeper.offers.ranking import Ranked
 from sweeper.offers.torch_builds import node_build
 from sweeper.offers.work import Work, work_left
 from sweeper.providers import accounts, market
@@ -17,18 +18,22 @@ _DISK_GIB = 64
 _SYSTEM_GIB = 45  # an image with its drivers, and the install
 
 
-def rank(sweep: Sweep, folder: Folder, retry_failed: bool = False, whole: bool = False) -> Ranked:
-    """Writes nothing but SkyPilot's cache of prices, and waits for the network for seconds at most."""
+def rank(
+    sweep: Sweep, folder: Folder, retry_failed: bool = False, whole: bool = False, to_rent: bool = False
+) -> Ranked:
+    """Rank the offers. This writes only SkyPilot's cache of prices, and unless `to_rent` waits only for seconds."""
     work = work_left(sweep, folder, retry_failed, whole)
     needs = Needs.of(work, node_build(), _disk_gib(work))
     set_up = frozenset(accounts.set_up_clouds())
     if work.is_over:
         return Ranked(notes=["No run is left to do, so there is nothing to rent."], set_up=set_up)
-    listed = market.gather(needs, set_up)
+    listed = market.gather(needs, set_up, to_rent)
     live = any(offer.host for offer in listed.offers)
     offers, rejected = ranking.rank(listed.offers, needs, ranking.pricer(work, live))
     notes = [*listed.notes, *_notes(offers, needs, work, set_up)]
-    return Ranked(offers, [*rejected, *listed.rejected], notes, set_up, listed.price_age_s)
+    return Ranked(
+        offers, [*rejected, *listed.rejected], notes, set_up, listed.price_age_s, frozenset(listed.unusable)
+    )
 
 
 def _disk_gib(work: Work) -> int:
@@ -42,8 +47,13 @@ def _notes(offers: list[Offer], needs: Needs, work: Work, set_up: frozenset[str]
     if not offers:
         return []
     notes, best = [], offers[0]
+    if needs.gpus and not needs.build.known:
+        notes.append(
+            f"sweeper does not know which builds torch {needs.build.torch} has. A machine finds that out, "
+            "and installs an older torch if its driver can run none of them."
+        )
     if best.basis == "unknown":
-        unit = "unit of card throughput" if needs.gpus else "core"
+        unit = "unit of GPU throughput" if needs.gpus else "core"
         notes.append(
             f"There is no total, as the runs' work is not known: offers are ranked by price per {unit}. "
             "Set sweeper.tflop, or measure with: sweeper bench"

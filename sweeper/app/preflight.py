@@ -1,9 +1,8 @@
-"""Everything that can be found wrong for free. Nothing here rents or writes to the sweep folder."""
+"""Checks everything that can be found wrong before renting. Nothing here rents or writes to the sweep folder."""
 
 import json
 import os
 import site
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -11,11 +10,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from sweeper import tracking
+from sweeper import processes, programs, tracking
 from sweeper.config import bundle_root
 from sweeper.errors import SweeperError
 from sweeper.lease.payload import names_a_key_file
 from sweeper.model import ROOT, Sweep, map_text
+from sweeper.nested import flatten
 from sweeper.project import requirements
 from sweeper.project.imports import outside_imports
 from sweeper.project.scan import project_files
@@ -23,7 +23,6 @@ from sweeper.providers.skypilot.task import TaskFile
 from sweeper.settings.cloud import Cloud
 from sweeper.store.leases import LAPTOP, WANDB
 from sweeper.store.placeholders import Redactor
-from sweeper.store.results import flatten
 from sweeper.tracking import account
 
 _CHECK_S = 300
@@ -48,7 +47,7 @@ print("\\n" + json.dumps(files, default=str))
 
 
 @dataclass(frozen=True)
-class Shipment:
+class Upload:
     """What a machine gets."""
 
     sweep: Sweep
@@ -66,12 +65,12 @@ class Shipment:
 
     @property
     def credentials(self) -> list[str]:
-        """Besides the provider's own key."""
+        """Return the names of the secrets that a machine gets besides its provider's key."""
         return [name for name in self.variables if name == "WANDB_API_KEY" or name in self.cloud.results_env]
 
 
-def check(sweep: Sweep, results: str | None = None) -> Shipment:
-    """`results` overrides the config's."""
+def check(sweep: Sweep, results: str | None = None) -> Upload:
+    """Check the sweep, and return what to send. `results` overrides the config's."""
     cloud = sweep.settings.cloud or Cloud()
     results = results or _results(sweep, cloud)
     variables = _variables(sweep, cloud, results)
@@ -90,7 +89,7 @@ def check(sweep: Sweep, results: str | None = None) -> Shipment:
     needs = requirements.needs(sweep.root, modules)
     size = sum(map(_size, [*(sweep.root / file for file in files), *map(Path, task.local_mounts)]))
     warnings = [*needs.notes, *_left_out(sweep, files, task)]
-    return Shipment(sweep, files, size, needs, task, results, variables, warnings)
+    return Upload(sweep, files, size, needs, task, results, variables, warnings)
 
 
 def _results(sweep: Sweep, cloud: Cloud) -> str:
@@ -143,7 +142,7 @@ def _project(sweep: Sweep) -> list[Path]:
 
 
 def _targets(sweep: Sweep) -> Iterator[str]:
-    """What Hydra's `instantiate` will import, and a command that is a package's program."""
+    """Yield the modules that Hydra's `instantiate` will import, and a command that is a package's program."""
     for run in sweep.runs:
         yield from (str(value) for key, value in flatten(run.config).items() if key.endswith("_target_"))
     yield from (word.replace("torchrun", "torch") for word in (sweep.settings.command or [])[:1])
@@ -160,64 +159,46 @@ def _size(path: Path) -> int:
         return 0
 
 
-def _python(
-    what: str, *args: str, cwd: Path | str, env: dict[str, str]
-) -> "subprocess.CompletedProcess[str]":
-    try:
-        return subprocess.run(
-            [sys.executable, *args],
-            cwd=cwd,
-            env=env,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_CHECK_S,
-        )
-    except subprocess.TimeoutExpired:
-        raise SweeperError(f"{what} did not end within {_CHECK_S} s. Nothing was rented.") from None
-
-
 def _try_the_bucket(sweep: Sweep, url: str, variables: dict[str, str]) -> None:
-    """With just what the machine will have: a key that works only from ~/.aws would fail there."""
+    """Write to the bucket with only the machine's variables. A key in ~/.aws would not be there."""
     env = {name: os.environ[name] for name in _NO_CREDENTIALS if name in os.environ}
     env |= {"PYTHONUSERBASE": site.getuserbase(), "AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}
     env |= {
         name: os.path.abspath(value) if names_a_key_file(name, value) else value
         for name, value in variables.items()
     }
-    with tempfile.TemporaryDirectory() as home:
-        done = _python(
-            f"A write to {url}",
-            "-m",
-            "sweeper.programs",
-            "bucket-check",
-            url,
-            cwd=home,
-            env=env | {"HOME": home},
-        )
-    if done.returncode:
+    try:
+        with tempfile.TemporaryDirectory() as home:
+            processes.output(
+                programs.command("bucket-check", url), _CHECK_S, cwd=home, env=env | {"HOME": home}
+            )
+    except processes.Failed as error:
         named = ", ".join((sweep.settings.cloud or Cloud()).results_env) or "none"
-        why = Redactor((), variables).text(done.stderr.strip().rpartition("\n")[2])
+        why = Redactor((), variables).text(str(error))
         raise SweeperError(
             f"{sweep.source}: sweeper.cloud.results: cannot write to {url}: {why}\n"
             f"The machine has only the variables named in sweeper.cloud.results_env (now: {named}). For S3 those are "
             "AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and, away from AWS, AWS_ENDPOINT_URL. The bucket must exist."
-        )
+        ) from None
 
 
 def _try_the_entry(sweep: Sweep, files: list[Path]) -> None:
     if not (entries := [name for name in (sweep.settings.entry, sweep.settings.prepare) if name]):
         return
     env = dict(os.environ, PYTHONDONTWRITEBYTECODE="1")
-    done = _python(f"Importing {entries[0]}", "-c", _TRY_IMPORT, *entries, cwd=sweep.root, env=env)
-    if done.returncode or not done.stdout.rstrip().endswith("]"):
-        last = "\n".join(done.stderr.strip().splitlines()[-6:])
+    try:
+        said = processes.output(
+            [sys.executable, "-c", _TRY_IMPORT, *entries], _CHECK_S, cwd=sweep.root, env=env
+        )
+        if not said.rstrip().endswith("]"):
+            raise processes.Failed("The import ended the program.")
+    except processes.Failed as error:
+        last = "\n".join(error.stderr.strip().splitlines()[-6:]) or str(error)
         raise SweeperError(
             f"{last}\n{sweep.source}: {' or '.join(entries)} cannot be imported. Nothing was rented."
-        )
-    ours = (Path(sys.prefix), Path(sys.base_prefix), Path(__file__).parents[2])
-    for path in (Path(name) for name in json.loads(done.stdout.splitlines()[-1]) if name):
+        ) from None
+    ours = (Path(sys.prefix), Path(sys.base_prefix), Path(__file__).parents[1])
+    for path in (Path(name) for name in json.loads(said.splitlines()[-1]) if name):
         inside = path.is_relative_to(sweep.root) and not any(path.is_relative_to(place) for place in ours)
         if inside and path.relative_to(sweep.root) not in files:
             raise SweeperError(

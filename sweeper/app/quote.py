@@ -1,4 +1,4 @@
-"""What the user agrees to: the offers, within what is left of the budget."""
+"""Works out what the user is asked to agree to: the offers that fit what is left of the budget."""
 
 import time
 from dataclasses import dataclass
@@ -46,7 +46,7 @@ def need_an_account() -> None:
 def quote(sweep: Sweep, folder: Folder, retry_failed: bool, partial: bool) -> Quote:
     cap, spent = budget_usd(sweep), leases.spent_usd(folder, time.time())
     need_an_account()
-    ranked = rank(sweep, folder, retry_failed)
+    ranked = rank(sweep, folder, retry_failed, to_rent=True)
     if not ranked.rentable:
         reasons = list(
             dict.fromkeys(one.reason for one in ranked.rejected if one.offer.cloud in ranked.set_up)

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 from sweeper.errors import SweeperError
 from sweeper.lease import budget
-from sweeper.offer import Offer, Ranked
+from sweeper.offer import Offer
 from sweeper.offers import gpu_specs
-from sweeper.offers.ranking import SETUP_S
+from sweeper.offers.ranking import SETUP_S, Ranked
 from sweeper.store.folder import Folder
 
 BUDGET_USD = 2.0

@@ -202,6 +202,3 @@ class RoundScheduler(Scheduler):
 
 def _mean(figures: list[float | None]) -> float | None:
     return None if None in figures else fmean(figure or 0.0 for figure in figures)
-
-
-Conductor = RoundScheduler

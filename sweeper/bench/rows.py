@@ -14,9 +14,10 @@ from sweeper.offers.clouds import TERMS
 from sweeper.offers.ranking import pricer
 from sweeper.offers.work import Work
 from sweeper.report import advice
-from sweeper.store import grids
+from sweeper.store import grids, schema
 from sweeper.store.folder import shown
 from sweeper.store.journal import History
+from sweeper.store.leases import Ending
 from sweeper.store.results import Results
 
 _IN_USE = 0.2  # a desktop takes less
@@ -24,7 +25,7 @@ _IN_USE = 0.2  # a desktop takes less
 
 @dataclass(frozen=True)
 class Row:
-    """The fields of `--json`. None is not known."""
+    """One machine's row, with the fields of `--json`. None means that a figure is not known."""
 
     resources: str
     status: str  # finished or failed
@@ -50,7 +51,7 @@ class Row:
 
 
 def played(history: History) -> list[Round]:
-    return [Round(**record) for record in history.rounds]
+    return [schema.known(Round, record) for record in history.rounds]
 
 
 def title(offer: Offer) -> str:
@@ -58,7 +59,7 @@ def title(offer: Offer) -> str:
 
 
 def marked(rows: list[Row]) -> list[Row]:
-    """By the whole sweep's estimate; or where there is none, by the step."""
+    """Mark the cheapest and the fastest row, by the whole sweep's estimate or else by the step."""
     finished = [row for row in rows if row.status == "finished"]
     scores = [(row, row.est_usd, row.est_hours) for row in finished if row.est_hours] or [
         (row, row.usd_per_step, row.sec_per_step) for row in finished if row.sec_per_step
@@ -71,7 +72,7 @@ def marked(rows: list[Row]) -> list[Row]:
 
 
 def read(benched: MachineBench, work: Work) -> Row:
-    """`work` is the whole of the real sweep, with this bench's measurements."""
+    """Return one machine's row. `work` is the whole of the real sweep, with this bench's measurements."""
     results, script = Results(benched.folder), Script.of(grids.load(benched.folder))
     session, lease = results.history.session, results.leases[-1] if results.leases else None
     span = session.spans[0] if session and session.spans else None
@@ -103,14 +104,7 @@ def read(benched: MachineBench, work: Work) -> Row:
 def _offer(benched: MachineBench, results: Results) -> Offer | None:
     if benched.candidate is None:
         return None
-    place = ("instance", "region", "zone", "spot")
-    rented = (
-        offer
-        for lease in results.leases[-1:]
-        for offer in benched.candidate.offers
-        if all(getattr(offer, key) == getattr(lease.offer, key) for key in place)
-    )
-    return next(rented, benched.candidate.offers[0])
+    return results.leases[-1].offer if results.leases else benched.candidate.offers[0]
 
 
 def _local_title(machine: Machine | None) -> str:
@@ -132,7 +126,7 @@ def _why(benched: MachineBench, results: Results, failed: Round | None) -> str:
         return session.message
     if benched.stopped or (session and session.outcome == "stopped"):
         return "It was stopped."
-    if lease and lease.reason in ("discarded", "stopped", "its set-up failed"):
+    if lease and lease.reason in (Ending.DISCARDED, Ending.STOPPED, Ending.SETUP_FAILED):
         return benched.trouble or "It was stopped."
     if lease:
         return f"{lease.why or lease.reason or benched.trouble}\nLogs: {shown(benched.folder.leases)}"
@@ -149,7 +143,7 @@ def _timed(row: Row, runs: list[Run], done: list[Round], machine: Machine) -> Ro
     share = (runs[0].gpus or 1) / len(machine.gpus) if alone[0].card else 1.0
     notes = []
     if alone[0].card and min(gpu.use or 0.0 for gpu in machine.gpus) > _IN_USE:
-        notes.append("Other processes were using the card, so it may be faster than this when it is free.")
+        notes.append("Other processes were using the GPU, so it may be faster than this when it is free.")
     if not all(one.evaluated for one in alone if one.seconds):
         notes.append(
             "The runs had not logged the sweep's metric when they were cut short, "
@@ -188,7 +182,7 @@ def _estimated(row: Row, work: Work, offer: Offer | None, machine: Machine) -> R
 
 
 def _advice(row: Row, script: Script, done: list[Round], machine: Machine, work: Work) -> list[str]:
-    """About the longest run, which is where the money goes, packed as the sweep would pack it."""
+    """Advise on the longest run, which is where the money goes, packed as the sweep would pack it."""
     alone, per_gpu = _longest([one for one in done if one.alone]), work.sweep.settings.resources.per_gpu
     packed, gain = rounds.best_packing(done, alone, per_gpu)
     (best, best_gain), paid = rounds.best_packing(done, alone), bool(row.usd_per_hour)
@@ -196,7 +190,7 @@ def _advice(row: Row, script: Script, done: list[Round], machine: Machine, work:
     if isinstance(per_gpu, int) and best.copies > per_gpu == packed.copies:
         lines.append(advice.underpacked(best.copies, per_gpu, best_gain / gain))
     elif alone.card and packed.gpu_use is not None:
-        cards = advice.CardUse(
+        use = advice.GpuUse(
             gpu_use=packed.gpu_use,
             cores_per_run=packed.cores,
             core_use=packed.cores * packed.copies * len(machine.gpus) / machine.cores,
@@ -205,11 +199,11 @@ def _advice(row: Row, script: Script, done: list[Round], machine: Machine, work:
             ),
             card_bytes=alone.card_bytes,
         )
-        lines += [advice.starved(cards), advice.unused_memory(cards, paid)]
+        lines += [advice.starved(use), advice.unused_memory(use, paid)]
     for run in script.runs:
         both = {one.one_card: one for one in done if one.run_id == run.id}
         if True in both and (speed := rounds.speed_up(both[False], both[True])):
-            lines.append(advice.poor_scaling(run.label, run.gpus or 1, 1, 1 / speed))
+            lines.append(advice.poor_scaling(run.label, run.gpus or 1, 1, 1 / speed, paid))
     if paid and row.est_hours and row.setup_s:
         lines.append(advice.long_setup(row.setup_s, row.est_hours * 3600, expected=True))
     return list(filter(None, lines))
@@ -219,7 +213,7 @@ def _fitted(row: Row, search: fit.Bisection, benched: MachineBench, results: Res
     low, high, key = search.low, search.high, search.key
     if low is None:
         if high and not high.failure and not search.next_step():
-            return replace(row, status="failed", reason=f"Even {key}=1 leaves the card no headroom.")
+            return replace(row, status="failed", reason=f"Even {key}=1 leaves the GPU no headroom.")
         return replace(
             row, status="failed", reason=_why(benched, results, None if search.next_step() else high)
         )
@@ -229,7 +223,7 @@ def _fitted(row: Row, search: fit.Bisection, benched: MachineBench, results: Res
         limit = "no larger value was tried, and this key seems not to decide the memory"
     elif high.failure is None:
         limit = (
-            f"{search.value(high)} takes {high.peak_gpu_bytes / GIB:.1f}, over {fit.HEADROOM:.0%} of the card"
+            f"{search.value(high)} takes {high.peak_gpu_bytes / GIB:.1f}, over {fit.HEADROOM:.0%} of the GPU"
         )
     elif high.failure == Reason.OUT_OF_MEMORY:
         limit = f"{search.value(high)} ran out of {'host ' * high.host_memory}memory"

@@ -34,7 +34,7 @@ def main() -> None:
 
 
 def _hint(error: Exception, words: list[str]) -> str:
-    """For an option of the user's own script, given to us."""
+    """Return a hint for an option that was meant for the user's own script."""
     name = getattr(error, "option_name", None)
     if not name or getattr(error, "possibilities", None) or words[0] not in ("plan", "run", "bench"):
         return ""

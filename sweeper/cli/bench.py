@@ -1,8 +1,6 @@
 """`sweeper bench`: agree to the price, watch the machines, and compare them."""
 
 import math
-import os
-import signal
 import textwrap
 import threading
 from collections.abc import Callable
@@ -10,22 +8,21 @@ from dataclasses import asdict
 
 from rich.console import Console
 
-from sweeper.app import bench_plan, bench_run, preflight
+from sweeper.app import bench_plan, bench_run, preflight, rented
 from sweeper.app.bench_plan import Bench
 from sweeper.app.plan import Request
-from sweeper.app.preflight import Shipment
+from sweeper.app.preflight import Upload
 from sweeper.bench import rows
 from sweeper.bench.candidates import MachineBench
 from sweeper.bench.rounds import Round
 from sweeper.bench.rows import Row
 from sweeper.bench.sample import Script
 from sweeper.cli import terminal
-from sweeper.cli.cloud_run import confirm
-from sweeper.cli.terminal import count, dollars, duration, number, one_line, say
+from sweeper.cli.terminal import number, one_line, say
+from sweeper.formatting import count, dollars, duration
 from sweeper.lease import budget
 from sweeper.model import GIB
 from sweeper.offers.work import work_left
-from sweeper.providers.skypilot import SkyPilot
 from sweeper.store import leases
 from sweeper.store.journal import History
 
@@ -39,17 +36,17 @@ def bench(
     for note in made.plan.sweep.notes:
         say(out, note, "yellow")
     if made.plan.sweep.rehearsal:
-        why = "" if request.rehearse else "There is no CUDA card here. "
+        why = "" if request.rehearse else "There is no CUDA GPU here. "
         say(out, f"{why}Timing the rehearsal: a small version of the sweep, on the CPU.", "bold yellow")
     what = f"Finding the largest {fit}" if fit else f"Timing {'; '.join(run.label for run in script.runs)}"
     say(out, f"{what}, {'on rented machines' if made.choice else 'on this machine'}.")
     if made.choice:
-        shipment = preflight.check(made.small, results=leases.LAPTOP)
-        _show_price(out, made, shipment)
+        upload = preflight.check(made.small, results=leases.LAPTOP)
+        _show_price(out, made, upload)
         machine_count = count(len(made.choice.candidates), "machine")
-        confirm(f"Rent {machine_count}, and spend at most {dollars(made.budget_usd)} in all?", yes)
+        terminal.confirm(f"Rent {machine_count}, and spend at most {dollars(made.budget_usd)} in all?", yes)
         stop = _on_signals()
-        machines_benched = bench_run.rented(made, shipment, SkyPilot(), stop, _Narrator(out, script, stop))
+        machines_benched = bench_run.rented(made, upload, rented.provider, stop, _Narrator(out, script, stop))
     else:
         stop = _on_signals()
         machines_benched = [bench_run.here(made, stop, _Narrator(out, script, stop))]
@@ -64,33 +61,24 @@ def bench(
         spent = dollars(sum(row.spent_usd for row in table))
         say(out, f"Every machine is released. The bench cost about {spent}.")
     if made.plan.sweep.rehearsal:
-        say(out, "This was the rehearsal. To time the real sweep, rent cards with --cloud.", "bold yellow")
+        say(out, "This was the rehearsal. To time the real sweep, rent GPUs with --cloud.", "bold yellow")
     if as_json:
         terminal.print_json({"rows": list(map(asdict, table))})
     return 3 if alarms else 130 if stop.is_set() else int(all(row.status == "failed" for row in table))
 
 
 def _on_signals() -> threading.Event:
-    """From here on no signal raises, so that a second Ctrl-C cannot cut a release short."""
+    """Return an event that signals set. None raises any more, so a second Ctrl-C cannot cut a release short."""
     stop = threading.Event()
-
-    def interrupted(kind: int, _: object) -> None:
-        if kind == signal.SIGHUP:  # the terminal is gone, and writing to it would raise
-            for descriptor in (1, 2):
-                os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
-        # Not set here: this thread may be holding the event's lock.
-        threading.Thread(target=stop.set).start()
-
-    for kind in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if kind != signal.SIGHUP or signal.getsignal(kind) != signal.SIG_IGN:  # as under nohup
-            signal.signal(kind, interrupted)
+    # It is set from another thread, because the interrupted one may be holding the event's lock.
+    terminal.on_interrupt(lambda _: threading.Thread(target=stop.set).start())
     return stop
 
 
-def _show_price(out: Console, made: Bench, shipment: Shipment) -> None:
+def _show_price(out: Console, made: Bench, upload: Upload) -> None:
     assert made.choice
     missing = [f"{name} cannot be had: {why}." for name, why in made.choice.missing.items()]
-    for text in (*shipment.warnings, *made.choice.notes, *missing):
+    for text in (*upload.warnings, *made.choice.notes, *missing):
         say(out, text, "yellow")
     lines = []
     for candidate in made.choice.candidates:
@@ -106,16 +94,15 @@ def _show_price(out: Console, made: Bench, shipment: Shipment) -> None:
             "Cap",
             f"{dollars(made.budget_usd)} for all of them, apart from the sweep's. It pays for {lasts} of each",
         ),
-        ("Upload", f"{count(len(shipment.files), 'file')}, {shipment.upload_bytes / 1e6:,.1f} MB"),
+        ("Upload", f"{count(len(upload.files), 'file')}, {upload.upload_bytes / 1e6:,.1f} MB"),
         ("Results", "pulled to this computer: keep it awake, or the machines wait, billing, up to the cap"),
-        ("Credentials", ", ".join(["the key of the cloud that each is rented from", *shipment.credentials])),
+        ("Credentials", ", ".join(["the key of the cloud that each is rented from", *upload.credentials])),
     ]
-    for name, text in lines:
-        say(out, f"  {name:<12} {text}")
+    terminal.labelled(out, lines)
 
 
 class _Narrator:
-    """A line for each thing that happens on each machine."""
+    """Prints a line for each thing that happens on each machine."""
 
     def __init__(self, out: Console, script: Script, stop: threading.Event) -> None:
         self._out, self._stop = out, stop
@@ -137,7 +124,7 @@ class _Narrator:
             say(self._out, f"{rows.title(offer)}: {text}" if offer and offer.shape not in text else text)
 
     def _describe(self, played: Round) -> str:
-        how = "alone" if played.alone else "on one card" if played.one_card else f"{played.copies} at once"
+        how = "alone" if played.alone else "on one GPU" if played.one_card else f"{played.copies} at once"
         figures = [
             played.failure and played.failure.replace("_", " "),
             played.sec_per_step and f"{number(played.sec_per_step)} s a step",
@@ -153,19 +140,19 @@ def _cell(value: float | None, form: Callable[[float], str]) -> str:
 
 
 def _two_digits(value: float) -> str:
-    """Never with an exponent, which would make a column hard to compare."""
+    """Format to two significant digits, without an exponent, which would make a column hard to compare."""
     return f"{value:.{max(0, 1 - math.floor(math.log10(value)))}f}" if value > 0 else "0"
 
 
 def show(out: Console, table: list[Row], fit: str | None) -> None:
-    """One table where it fits, and otherwise two, so that no figure is dropped."""
-    on_cards = any(row.peak_gpu_gib or row.gpu_use is not None for row in table)
+    """Print one table where it fits, and otherwise two, so that no figure is dropped."""
+    on_gpus = any(row.peak_gpu_gib or row.gpu_use is not None for row in table)
     usage: dict[str, Callable[[Row], str]] = (
         {
             "GPU GiB": lambda row: _cell(row.peak_gpu_gib, "{:.1f}".format),
             "GPU use": lambda row: _cell(row.gpu_use, "{:.0%}".format),
         }
-        if on_cards
+        if on_gpus
         else {"Peak GiB": lambda row: _cell(row.peak_host_gib, _two_digits)}
     )
     columns: list[dict[str, Callable[[Row], str]]] = [

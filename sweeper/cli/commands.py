@@ -40,6 +40,7 @@ Entry = Annotated[str | None, Option(metavar="MODULE:FUNCTION", help="What to ca
 Count = Annotated[int | None, Option(min=1, metavar="N", help="How many runs a search makes.")]
 Multirun = Annotated[bool, Option("-m", "--multirun", help="As in Hydra. Sweeps need no flag here.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document and nothing else.")]
+Yes = Annotated[bool, Option("--yes", "-y", help="Agree to the price without being asked.")]
 All = Annotated[bool, Option("--all", help="Add the points that have left the grid.")]
 
 
@@ -71,7 +72,7 @@ def _root(
     ] = False,
 ) -> None:
     if context.invoked_subcommand != "down":
-        from sweeper.cli.leases import warn_of_overdue
+        from sweeper.cli.billing import warn_of_overdue
 
         warn_of_overdue()
 
@@ -79,7 +80,7 @@ def _root(
 @app.command()
 def init(directory: Annotated[Path, Argument(metavar="[DIR]", help="Where to put it.")] = Path()) -> None:
     """Copy out a working project: conf/, train/ and tasks/."""
-    from sweeper.cli.small import init
+    from sweeper.cli.init import init
 
     init(directory)
 
@@ -119,7 +120,7 @@ def run(
     multirun: Multirun = False,
     retry_failed: Annotated[bool, Option("--retry-failed", help="Try the failed runs again.")] = False,
     detach: Annotated[bool, Option("--detach", help="Return once the sweep is under way.")] = False,
-    yes: Annotated[bool, Option("--yes", "-y", help="Agree to the price without being asked.")] = False,
+    yes: Yes = False,
     partial: Annotated[
         bool, Option("--partial", help="Rent even if the budget will not cover it all.")
     ] = False,
@@ -144,9 +145,9 @@ def bench(
     local: Annotated[bool, Option("--local", help="Measure this machine.")] = False,
     cloud: Annotated[bool, Option("--cloud", help="Rent the best few offers.")] = False,
     rehearse: Rehearse = False,
-    cards: Annotated[str | None, Option(metavar="A10,L4", help="Rent these cards instead.")] = None,
+    cards: Annotated[str | None, Option(metavar="A10,L4", help="Rent these GPUs instead.")] = None,
     fit: Annotated[
-        str | None, Option(metavar="KEY", help="Find the largest value of this key that fits a card.")
+        str | None, Option(metavar="KEY", help="Find the largest value of this key that fits a GPU.")
     ] = None,
     budget: Annotated[
         float | None, Option(metavar="USD", help="The most that all its machines may cost; 2 unless given.")
@@ -154,7 +155,7 @@ def bench(
     entry: Entry = None,
     count: Count = None,
     multirun: Multirun = False,
-    yes: Annotated[bool, Option("--yes", "-y", help="Agree to the price without being asked.")] = False,
+    yes: Yes = False,
     json: Json = False,
 ) -> int:
     """Time a few of the runs on several machines, and compare. `plan` and `run` then use the figures."""
@@ -166,11 +167,24 @@ def bench(
 
 
 @app.command()
-def doctor() -> int:
+def doctor(
+    overrides: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[OVERRIDE]...",
+            help="With --cloud, settings such as sweeper.cloud.results=s3://BUCKET/PATH.",
+        ),
+    ] = None,
+    cloud: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Try a first rental on this cloud, for a few cents. It asks first."),
+    ] = None,
+    yes: Yes = False,
+) -> int:
     """Check this machine, the accounts and open leases. Says how to fix what is wrong."""
     from sweeper.cli.doctor import doctor
 
-    return doctor()
+    return doctor(cloud, overrides or [], yes)
 
 
 @app.command()
@@ -194,7 +208,7 @@ def logs(
     follow: Annotated[bool, Option("--follow", "-f", help="Keep printing until it ends.")] = False,
 ) -> None:
     """Print a run's output, or the end of every run's."""
-    from sweeper.cli.small import logs
+    from sweeper.cli.logs import logs
 
     logs(sweep, run, follow)
 
@@ -202,7 +216,7 @@ def logs(
 @app.command()
 def dashboard(sweep: Sweep) -> None:
     """Open a running sweep's Ray dashboard, signed in."""
-    from sweeper.cli.small import dashboard
+    from sweeper.cli.dashboard import dashboard
 
     dashboard(sweep)
 
@@ -218,7 +232,7 @@ def report(
     all: All = False,
 ) -> None:
     """Write the page, figures and tables. Works mid-sweep too."""
-    from sweeper.cli.small import report
+    from sweeper.cli.report import report
 
     report(sweep, x, y, group_by and [key for keys in group_by for key in keys.split(",")], all)
 
@@ -226,7 +240,7 @@ def report(
 @app.command()
 def sync(sweep: Sweep) -> None:
     """Send W&B whatever it is missing."""
-    from sweeper.cli.small import sync
+    from sweeper.cli.report import sync
 
     sync(sweep)
 
@@ -234,7 +248,7 @@ def sync(sweep: Sweep) -> None:
 @app.command()
 def stop(sweep: Sweep) -> int:
     """Save and end a running sweep."""
-    from sweeper.cli.small import stop
+    from sweeper.cli.stop import stop
 
     return stop(sweep)
 
@@ -242,7 +256,7 @@ def stop(sweep: Sweep) -> int:
 @app.command()
 def pull(sweep: Sweep) -> int:
     """Bring a cloud sweep's results home. A machine that was waiting for that is released."""
-    from sweeper.cli.cloud import pull
+    from sweeper.cli.stop import pull
 
     return pull(sweep)
 
@@ -256,6 +270,6 @@ def down(
     discard: Annotated[bool, Option("--discard", help="Do not wait to save and pull first.")] = False,
 ) -> int:
     """Release rented machines now. Their results are saved and pulled first."""
-    from sweeper.cli.cloud import down
+    from sweeper.cli.stop import down
 
     return down(sweep, all, discard)

@@ -1,30 +1,53 @@
 """`sweeper doctor`."""
 
 import textwrap
+from collections.abc import Iterable
 
-from sweeper.app.doctor import examine
+from rich.console import Console
+
+from sweeper.app.doctor import Finding, examine
 from sweeper.cli import terminal
-from sweeper.cli.terminal import count, one_line, say
+from sweeper.cli.terminal import one_line, say
 from sweeper.errors import SweeperError
+from sweeper.formatting import count, dollars
 
 _STYLES = {"ok": None, "note": "yellow", "fault": "red"}
-_INDENT = " " * 15
 
 
-def doctor() -> int:
-    out, faults = terminal.console(), 0
-    for finding in examine():
+def doctor(cloud: str | None, overrides: list[str], yes: bool) -> int:
+    out = terminal.console()
+    if cloud is None:
+        if overrides:
+            raise SweeperError(
+                "Overrides are for a trial rental. Name its cloud, as in: sweeper doctor --cloud lambda"
+            )
+        return _show(out, examine(), 6)
+    from sweeper.app import trial_rental
+    from sweeper.cli.renting import show_price
+
+    rental, quoted = trial_rental.prepare(cloud, overrides)
+    show_price(out, rental.upload, quoted, estimate="a few minutes")
+    terminal.confirm(f"Rent it, and spend at most {dollars(quoted.left_usd)}?", yes)
+    say(out, "Keep this computer on until the trial is over. Ctrl-C gives the machine back.")
+    findings = trial_rental.examine(rental, lambda text: say(out, text))
+    say(out, f"\nsweeper doctor --cloud {quoted.offers[0].cloud} ({trial_rental.versions()})", "bold")
+    return _show(out, findings, 12)
+
+
+def _show(out: Console, findings: Iterable[Finding], subject_width: int) -> int:
+    faults, indent = 0, " " * (subject_width + 9)
+    for finding in findings:
         faults += finding.level == "fault"
         lines = textwrap.fill(
             one_line(finding.text),
             out.width,
-            initial_indent=f"{finding.level:<5}  {finding.subject:<6}  ",
-            subsequent_indent=_INDENT,
+            initial_indent=f"{finding.level:<5}  {finding.subject:<{subject_width}}  ",
+            subsequent_indent=indent,
             break_long_words=False,
             break_on_hyphens=False,
         )
         say(out, lines, _STYLES[finding.level])
         if finding.fix:  # on one line, to be pasted
-            say(out, f"{_INDENT}{finding.fix}", "bold")
+            say(out, f"{indent}{finding.fix}", "bold")
     say(out, f"\n{count(faults, 'fault')}." if faults else "\nNothing is wrong.", "bold")
     return SweeperError.exit_status if faults else 0

@@ -12,7 +12,8 @@ from rich.table import Table
 from rich.text import Text
 
 from sweeper.cli.status import metric_order, tally
-from sweeper.cli.terminal import STYLES, dollars, duration, number, one_line, say
+from sweeper.cli.terminal import STYLES, number, one_line, say
+from sweeper.formatting import dollars, duration
 from sweeper.model import GIB, State
 from sweeper.store.folder import Folder
 from sweeper.store.results import Results, RunResult
@@ -169,7 +170,7 @@ def _steps(run: RunResult, live: dict[str, Any]) -> str:
 
 
 def _metrics(results: Results, run: RunResult, room: int = 100) -> str:
-    """As many as fit whole: half a number would be a wrong one."""
+    """Return as many metrics as fit whole, since half a number would be a wrong one."""
     text = ""
     for name in metric_order(results, run.metrics):
         longer = f"{text} {one_line(name)}={number(run.metrics[name])}".lstrip()

@@ -7,14 +7,14 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from sweeper.offer import Offer, Ranked
+from sweeper.offer import Offer
 from sweeper.offers.clouds import TERMS
-from sweeper.offers.ranking import shortlist
+from sweeper.offers.ranking import Ranked, shortlist
 
 _REASONS_SHOWN = 6
 _BASES = {
     "spec": "~ is rough: worked out from tflop and min_seconds (spec).",
-    "scaled": "Scaled figures were measured on another card or cloud.",
+    "scaled": "Scaled figures were measured on another GPU or cloud.",
 }
 
 

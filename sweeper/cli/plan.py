@@ -7,16 +7,17 @@ from sweeper.app.plan import Plan, Request, make_plan
 from sweeper.app.searching import describe
 from sweeper.cli import terminal
 from sweeper.cli.offers import offers_json, show_offers
-from sweeper.cli.terminal import count, one_line, say
+from sweeper.cli.terminal import one_line, say
+from sweeper.formatting import count
 from sweeper.model import label
-from sweeper.offer import Ranked
+from sweeper.offers.ranking import Ranked
 from sweeper.store.folder import shown
 
 _MOST_ROWS = 40
 _MODES = {
     "local": "`run` would train them here.",
     "cloud": "`run` would rent a cluster, after asking.",
-    "rehearsal": "There is no CUDA card here, so `run` would train the rehearsal instead (see --rehearse).",
+    "rehearsal": "There is no CUDA GPU here, so `run` would train the rehearsal instead (see --rehearse).",
 }
 
 

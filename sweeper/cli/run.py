@@ -1,6 +1,5 @@
 """`sweeper run`: start a controller or find one, watch it, and sum up."""
 
-import os
 import signal
 import subprocess
 from contextlib import suppress
@@ -9,16 +8,16 @@ from dataclasses import dataclass
 from rich.console import Console
 
 from sweeper.app import run as local
-from sweeper.app.outcome import exit_status
 from sweeper.app.plan import Plan, Request, make_plan
 from sweeper.app.searching import describe
 from sweeper.cli import terminal
-from sweeper.cli.leases import refreshed
+from sweeper.cli.billing import refreshed
 from sweeper.cli.live import Watcher
 from sweeper.cli.status import document
 from sweeper.cli.summary import summarize
-from sweeper.cli.terminal import count, say
+from sweeper.cli.terminal import say
 from sweeper.errors import SweeperError
+from sweeper.formatting import count
 from sweeper.store import grids, leases, lock
 from sweeper.store.folder import shown
 from sweeper.store.results import Results
@@ -40,7 +39,7 @@ def run(request: Request, flags: Flags) -> int:
         refreshed(plan.folder.path)
         plan = make_plan(request, to_run=True)
     if plan.sweep.rehearsal:
-        why = "" if request.rehearse else "There is no CUDA card here. "
+        why = "" if request.rehearse else "There is no CUDA GPU here. "
         say(out, f"{why}Running the rehearsal: a small version of the sweep, on the CPU.", "bold yellow")
     for note in plan.notes:
         say(out, note, "yellow")
@@ -50,9 +49,7 @@ def run(request: Request, flags: Flags) -> int:
         runs = f"a {search['method']} search {end}, with {runs} known so far,"
     say(out, f"{plan.sweep.name}: {runs} in {shown(plan.folder.path)}")
     if leases.unsettled(plan.folder) or (plan.mode == "cloud" and not lock.holder(plan.folder)):
-        from sweeper.cli import cloud_run
-
-        status = cloud_run.run(out, plan, flags)
+        status = _run_rented(out, plan, request, flags)
     elif plan.mode == "cloud":
         status = _attach(out, plan, flags)
     else:
@@ -60,6 +57,27 @@ def run(request: Request, flags: Flags) -> int:
     if flags.json:
         terminal.print_json(document(Results(plan.folder)))
     return status
+
+
+def _run_rented(out: Console, plan: Plan, request: Request, flags: Flags) -> int:
+    from sweeper.app import rented_run
+    from sweeper.cli import renting
+
+    view = renting.RentedView(out, flags.yes, flags.detach)
+    try:
+        lease = rented_run.run(plan, view, flags.retry_failed, flags.partial)
+    except KeyboardInterrupt:
+        renting.say_detached(out, plan.folder)
+        return 130
+    if lease is None:
+        return nothing_left(out, plan)
+    if not lease.released:
+        renting.say_detached(out, plan.folder)
+        return 0
+    if plan.mode != "cloud" and lease.vanished:  # the user asked for this machine, and not for another lease
+        say(out, "Going on here.")
+        return _run_here(out, make_plan(request, to_run=True), request, flags)
+    return renting.sum_up(out, lease)
 
 
 def _run_here(out: Console, plan: Plan, request: Request, flags: Flags) -> int:
@@ -82,25 +100,20 @@ def nothing_left(out: Console, plan: Plan) -> int:
     results = Results(plan.folder)
     write_report(results)
     summarize(out, results, this_session=False)
-    return exit_status(results)
+    return results.exit_status
 
 
 def _follow(out: Console, plan: Plan, controller: "subprocess.Popen[bytes]", flags: Flags) -> int:
     signals: list[int] = []
 
-    def interrupted(number: int, _: object) -> None:
+    def interrupted(number: int) -> None:
         signals.append(number)
-        if number == signal.SIGHUP:  # the terminal is gone, and writing to it would raise
-            for descriptor in (1, 2):
-                os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
         if signals.count(signal.SIGINT) > 1 and controller.stdin:
             controller.stdin.close()
         else:
             controller.send_signal(signal.SIGINT)
 
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            signal.signal(number, interrupted)
+    terminal.on_interrupt(interrupted)
     watcher, told = Watcher(out, plan.folder), False
 
     def over(results: Results) -> bool:
@@ -133,7 +146,7 @@ def _follow(out: Console, plan: Plan, controller: "subprocess.Popen[bytes]", fla
             say(out, "\n".join(plan.folder.controller_log.read_text(errors="replace").splitlines()[-15:]))
         say(out, f"The controller ended unexpectedly, with status {controller.returncode}.", "red")
     summarize(out, results, this_session=session is not None)
-    return 130 if signals and results.state != "finished" else exit_status(results) if session else 3
+    return 130 if signals and results.state != "finished" else results.exit_status if session else 3
 
 
 def _is_new(plan: Plan, results: Results) -> bool:
@@ -157,7 +170,7 @@ def _attach(out: Console, plan: Plan, flags: Flags) -> int:
         return 130
     summarize(out, results, this_session=True)
     unstarted = any(run.id not in results.history.attempts for run in plan.sweep.runs)
-    return exit_status(results) or (3 if unstarted else 0)
+    return results.exit_status or (3 if unstarted else 0)
 
 
 def _say_detached(out: Console, plan: Plan) -> None:

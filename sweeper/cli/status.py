@@ -4,9 +4,10 @@ from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from sweeper.cli import terminal
-from sweeper.cli.leases import describe, record, refreshed
-from sweeper.cli.terminal import count, dollars, number, one_line, say
+from sweeper.cli.billing import describe, record, refreshed
+from sweeper.cli.terminal import number, one_line, say
 from sweeper.errors import SweeperError
+from sweeper.formatting import count, dollars
 from sweeper.model import State
 from sweeper.store import grids
 from sweeper.store.folder import SWEEPS, Folder
@@ -60,14 +61,14 @@ def document(results: Results) -> dict[str, Any]:
 
 
 def tally(results: Results) -> str:
-    """`12 done, 1 failed, 5 waiting`"""
+    """Count the runs by state, as in "12 done, 1 failed, 5 waiting"."""
     counts = Counter(run.state for run in results.runs)
     order = (State.DONE, State.PRUNED, State.FAILED, State.RUNNING, State.WAITING)
     return ", ".join(f"{counts[state]:,} {state}" for state in order if counts[state] or state is State.DONE)
 
 
 def metric_order(results: Results, names: dict[str, Any]) -> list[str]:
-    """The sweep's own metric first."""
+    """Sort metric names, with the sweep's own metric first."""
     chosen = (results.settings.get("metric") or {}).get("name")
     return sorted(names, key=lambda name: name != chosen)
 

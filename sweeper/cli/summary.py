@@ -1,10 +1,11 @@
-"""What is printed when a sweep ends."""
+"""Prints the summary when a sweep ends."""
 
 from rich.console import Console
 
 from sweeper.cli import terminal
 from sweeper.cli.status import show_failures, tally
-from sweeper.cli.terminal import dollars, duration, one_line, say
+from sweeper.cli.terminal import one_line, say
+from sweeper.formatting import dollars, duration
 from sweeper.report import advice
 from sweeper.report.estimates import comparisons
 from sweeper.report.leaderboard import ranked
@@ -33,7 +34,7 @@ def summarize(out: Console, results: Results, this_session: bool) -> None:
     if results.grid["rehearsal"]:
         say(
             out,
-            "This was the rehearsal. The real sweep needs a CUDA card, or --cloud to rent one.",
+            "This was the rehearsal. The real sweep needs a CUDA GPU, or --cloud to rent one.",
             "bold yellow",
         )
 

@@ -2,10 +2,15 @@
 
 import json
 import math
+import os
 import re
+import signal
 import sys
 import textwrap
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
+
+from sweeper.errors import SweeperError, Unfinished
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -45,7 +50,7 @@ def say(out: "Console", text: str, style: str | None = None) -> None:
 
 
 def _wrapped(line: str, width: int) -> str:
-    """Broken between words. Commands and indented lines stay whole, so that they can be copied."""
+    """Break a line between words. Commands and indented lines stay whole, so that they can be copied."""
     if len(line) <= width or line.startswith(" "):
         return line
     glued = _COMMAND.sub(lambda match: match[0].replace(" ", "\0"), line)
@@ -66,24 +71,10 @@ def number(value: object) -> str:
     return "" if value is None else one_line(value)
 
 
-def duration(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    return f"{hours}h {minutes:02d}m" if hours else f"{minutes}m {seconds:02d}s" if minutes else f"{seconds}s"
-
-
-def dollars(usd: float) -> str:
-    return f"${usd:.4f}" if 0 < usd < 0.1 else f"${usd:,.2f}"
-
-
-def count(n: int, noun: str) -> str:
-    return f"{n:,} {noun}{'' if n == 1 else 's'}"
-
-
 def table(
     out: "Console", header: list[str], rows: list[list[str]], styles: list[str | None], keep: int
 ) -> None:
-    """Aligned columns. Those after the first `keep` are dropped, from the right, until the table fits.
+    """Print aligned columns. Those after the first `keep` are dropped, from the right, until the table fits.
 
     Rich's own tables take a second for every thousand rows.
     """
@@ -108,3 +99,41 @@ def table(
     with out:
         for row, style in zip(rows, styles, strict=True):
             out.out(line(row), style=style)
+
+
+def labelled(out: "Console", rows: list[tuple[str, str]]) -> None:
+    """Print an indented list of labels and their texts, leaving out those that have no text."""
+    for label, text in rows:
+        if text:
+            line = f"  {label:<12} {text}"
+            say(
+                out,
+                textwrap.fill(line, max(40, out.width), subsequent_indent=" " * 15, break_on_hyphens=False),
+            )
+
+
+def confirm(question: str, yes: bool) -> None:
+    """Ask before renting, and raise unless the answer is yes."""
+    if yes:
+        return
+    if not sys.stdin.isatty():
+        raise SweeperError(
+            "Nothing was rented: there is no terminal to ask on. To agree to this price, add --yes."
+        )
+    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise Unfinished("Nothing was rented.")
+
+
+def on_interrupt(handler: Callable[[int], object]) -> None:
+    """Have Ctrl-C, SIGTERM and a closed terminal call `handler` instead of raising."""
+
+    def interrupted(number: int, _: object) -> None:
+        if number == signal.SIGHUP:  # the terminal is gone, and writing to it would raise
+            for descriptor in (1, 2):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+        handler(number)
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, interrupted)

@@ -1,4 +1,4 @@
-"""The Vast hosts that have let this user down, and are avoided for a while."""
+"""Remembers the Vast hosts that have failed this user, so that they are avoided for a while."""
 
 import time
 from contextlib import closing, suppress
@@ -21,7 +21,7 @@ def remember(machine_id: int, reason: str, days: float = 30) -> None:
 
 
 def avoided() -> dict[int, str]:
-    """Reasons, by machine."""
+    """Return why each avoided host is avoided, by its machine id."""
     return {
         line["machine_id"]: str(line.get("reason"))
         for line in jsonl.read(path())

@@ -1,6 +1,7 @@
-"""Dollars become times. Counting back from the `limit`, at which a lease's money would be spent:
+"""Turns a budget into times.
 
-the controller's deadline, then time to save the results, then the cutoff, then time to release the machine.
+The `limit` is when a lease's money would be spent. Before it come the cutoff, at which the machine releases itself,
+and before that the controller's deadline, which leaves time to upload the results.
 """
 
 RELEASE_S = 90.0  # 30 s for the provider to end it, and most round the bill up to a whole minute
@@ -14,10 +15,10 @@ def seconds(usd: float, usd_per_hour: float) -> float:
 
 
 def cutoff(limit: float, usd_per_hour: float, traffic_usd: float = 0.0) -> float:
-    """When the machine releases itself, whatever is going on."""
+    """Return when the machine releases itself, whatever is going on."""
     return limit - seconds(traffic_usd, usd_per_hour) - RELEASE_S
 
 
 def deadline(cutoff: float, unsent_bytes: int = 0) -> float:
-    """When the controller must have saved and exited."""
+    """Return when the controller must have saved and exited."""
     return cutoff - SAVE_S - unsent_bytes / UPLOAD_BYTES_PER_S

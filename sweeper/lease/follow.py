@@ -1,10 +1,11 @@
-"""The laptop's side of a launched lease: mirror it, and when it is over, release it and bring its results home.
+"""Follows a launched lease from the laptop: mirrors it, and at its end releases it and fetches its results.
 
 The machine needs none of this, unless its results wait for the laptop.
 """
 
 import math
 import os
+import threading
 import time
 from contextlib import suppress
 
@@ -15,7 +16,7 @@ from sweeper.lease.release import release
 from sweeper.lease.remote import Unreachable
 from sweeper.lease.rent import Say, blame, give_up, wait_until_ready
 from sweeper.store import leases, lock
-from sweeper.store.leases import Lease
+from sweeper.store.leases import Ending, Lease
 from sweeper.store.placeholders import Redactor
 from sweeper.sync import destination
 
@@ -25,7 +26,7 @@ PATIENCE_S = 90.0  # for a machine that is there and cannot be reached, when the
 
 
 def follow(lease: Lease, provider: Provider, say: Say, patience_s: float = math.inf) -> Lease:
-    """Until it is released and collected."""
+    """Mirror a lease until it is released and its results are home."""
     lost_at = None
     while not (lease := _settled(lease, provider)).released:
         if not lease.launched:
@@ -33,13 +34,13 @@ def follow(lease: Lease, provider: Provider, say: Say, patience_s: float = math.
             continue
         heard = lease.heard
         try:
-            if heard or _is_set_up(lease, provider, say):
+            if heard or lease.ready or _is_set_up(lease, provider, say):
                 _mirror(lease, provider, once=False)
             continue
         except EOFError:
             lease = leases.get(lease.id, lease.folder)
         if _is_gone(lease, provider):
-            return close(lease, provider, "it was gone")
+            return close(lease, provider, Ending.GONE)
         if lost_at is None or lease.heard != heard:
             lost_at = time.monotonic()
             say(f"{lease.id} cannot be reached. It goes on by itself; trying again.")
@@ -49,8 +50,8 @@ def follow(lease: Lease, provider: Provider, say: Say, patience_s: float = math.
     return lease
 
 
-def look(lease: Lease, provider: Provider, pull: bool = False) -> tuple[Lease, bool]:
-    """One round of the mirror, and whether the folder is now up to date. `pull` brings checkpoints too."""
+def refresh(lease: Lease, provider: Provider, pull: bool = False) -> tuple[Lease, bool]:
+    """Mirror once, and return the lease and whether the folder is up to date. `pull` brings checkpoints too."""
     if (lease := _settled(lease, provider)).released or not lease.launched:
         return lease, True
     try:
@@ -60,29 +61,29 @@ def look(lease: Lease, provider: Provider, pull: bool = False) -> tuple[Lease, b
         with suppress(Unreachable):
             if provider.remote(lease).read(node_paths.STAGE).strip() != "ready":
                 return lease, True  # there is nothing to mirror yet
-    return (close(lease, provider, "it was gone"), True) if _is_gone(lease, provider) else (lease, False)
+    return (close(lease, provider, Ending.GONE), True) if _is_gone(lease, provider) else (lease, False)
 
 
 def end(lease: Lease, provider: Provider, say: Say, discard: bool = False) -> Lease:
     """Have it save and stop, pull, and release it. With `discard`, release it at once."""
     if discard:
-        lease = release(lease, provider, "discarded")
+        lease = release(lease, provider, Ending.DISCARDED)
         with suppress(Unfinished):
             return collect(lease)
         return leases.write(lease, "collected")
     if not lease.launched:
-        return close(lease, provider, "stopped")
+        return close(lease, provider, Ending.STOPPED)
     give_up_at = time.monotonic() + PATIENCE_S
     while not (lease := _settled(lease, provider)).released:
         try:
             remote = provider.remote(lease)
             remote.ask_to_stop()
             if remote.read(node_paths.STAGE).strip() != "ready":
-                return give_up(lease, provider, "stopped")
+                return give_up(lease, provider, Ending.STOPPED)
             return follow(lease, provider, say, PATIENCE_S)
         except Unreachable:
             if _is_gone(lease, provider):
-                return close(lease, provider, "it was gone")
+                return close(lease, provider, Ending.GONE)
             if time.monotonic() > give_up_at:
                 raise _cannot_pull(lease) from None
             time.sleep(RECONNECT_S)
@@ -106,7 +107,7 @@ def collect(lease: Lease) -> Lease:
 
 
 def fetch(lease: Lease) -> None:
-    """What the machine has sent to its destination."""
+    """Download what the machine has uploaded to its destination."""
     if lease.start and lease.folder.exists():
         try:
             if place := destination.of(lease):
@@ -126,16 +127,16 @@ def _settled(lease: Lease, provider: Provider) -> Lease:
     if lease.released:
         return lease if lease.collected else collect(lease)
     if lease.left:
-        return close(lease, provider, "finished")
+        return close(lease, provider, Ending.FINISHED)
     if lease.cancelled or not leases.is_ours(lease):
-        return close(lease, provider, "it was overdue")
+        return close(lease, provider, Ending.OVERDUE)
     if time.time() > lease.limit:
         if lease.launched:  # if it failed to release itself, it may hold the only copy of its results
             with suppress(EOFError, OSError), provider.remote(lease).mirror(lease) as receiver:
                 receiver.pull(True)
-        return close(lease, provider, "it was overdue")
+        return close(lease, provider, Ending.OVERDUE)
     if not lease.launched and (time.time() > lease.boot_by or lock.holder(lease.folder) is None):
-        return close(lease, provider, "its launch was cut short")
+        return close(lease, provider, Ending.CUT_SHORT)
     return lease
 
 
@@ -147,13 +148,13 @@ def _is_set_up(lease: Lease, provider: Provider, say: Say) -> bool:
         blame(lease, error)
         return False
     except SweeperError:
-        give_up(lease, provider, "its set-up failed")
+        give_up(lease, provider, Ending.SETUP_FAILED)
         raise
     return True
 
 
 def _mirror(lease: Lease, provider: Provider, once: bool, pull: bool = True) -> None:
-    """Returns when the lease is over, or after a round if `once`. Raises EOFError if it is cut off."""
+    """Mirror until the lease is over, or for one round if `once`. Raises EOFError if it is cut off."""
     heavy_at = 0.0 if once else time.time() + lease.checkpoints_every_s
     with provider.remote(lease).mirror(lease) as receiver:
         while True:
@@ -164,7 +165,7 @@ def _mirror(lease: Lease, provider: Provider, once: bool, pull: bool = True) -> 
             lease = leases.get(lease.id, lease.folder)
             if waiting and heavy:  # nothing has changed there since before this round
                 leases.write(lease, "collected")
-                release(lease, provider, "finished")
+                release(lease, provider, Ending.FINISHED)
                 return
             if pull and lease.waiting:
                 continue
@@ -178,3 +179,24 @@ def _is_gone(lease: Lease, provider: Provider) -> bool:
         return bool(lease.released or lease.left) or not provider.is_alive(lease)
     except NoAnswer:
         return False
+
+
+class Follower(threading.Thread):
+    """Follows a lease in the background. To detach is just to leave it behind."""
+
+    def __init__(self, lease: Lease, provider: Provider, say: Say) -> None:
+        super().__init__(daemon=True)
+        self._lease, self._provider, self._say = lease, provider, say
+        self._error: Exception | None = None
+
+    def run(self) -> None:
+        try:
+            self._lease = follow(self._lease, self._provider, self._say)
+        except Exception as error:
+            self._error = error
+
+    def result(self) -> Lease:
+        self.join()
+        if self._error:
+            raise self._error
+        return self._lease

@@ -1,17 +1,24 @@
-"""Where things lie on a rented machine. The scripts beside this file go there before anything is installed."""
+"""Where things lie on a rented machine. The scripts in `SCRIPT_NAMES` go there before anything is installed."""
 
 from pathlib import Path
 
 SCRIPTS = Path(__file__).parents[1] / "node"
-SCRIPT_NAMES = ("fuse.sh", "terminate.py", "setup.sh", "gpu_probe.py")
+SCRIPT_NAMES = ("watchdog.sh", "release.sh", "terminate.py", "setup.sh")
 
-# Relative to the user's home. setup.sh and fuse.sh spell these out too.
+# Relative to the user's home. The scripts spell these out too. A laptop reads some of them on machines that an
+# earlier release rented, so those do not move.
 BASE = ".sweeper/node"
 PROJECT = "sky_workdir"
 SWEEP = f"{BASE}/sweep"
 PYTHON = f"{BASE}/env/bin/python"
 LIBRARY = f"{BASE}/lib"  # the sweeper that rented it
-FUSE = f"{BASE}/fuse"  # the machine releases itself at this file's modification time
+DEADLINE = f"{BASE}/deadline"  # the machine releases itself at this file's modification time
+RELEASE_NOW = f"{BASE}/release-now"  # appears when the laptop wants to see the machine release itself
+PROVIDER = f"{BASE}/provider"  # the calls and the key with which it does so
+OWN_KEY = f"{BASE}/own-key"  # a container's key, which is good for that container alone
+PROOF = f"{BASE}/proof"  # the kind of key with which it saw itself at its provider
+FOUND = f"{BASE}/found.json"  # its driver and GPUs, as probed
+NOTE = f"{BASE}/note"  # how its packages differ from the laptop's
 STAGE = f"{BASE}/stage"
 SETUP_LOG = f"{BASE}/setup.log"
 STOP = f"{BASE}/stop"  # appears when the user wants the sweep saved and ended
@@ -22,5 +29,5 @@ BALLAST = f"{BASE}/ballast"  # deleted when the controller is over, so that a fu
 
 
 def mark(lease_id: str) -> str:
-    """Only this lease's machines have it. A provider gives a released machine's address to the next one."""
+    """Return a file that only this lease's machines have. A provider reuses a released machine's address."""
     return f"{BASE}/is-{lease_id}"

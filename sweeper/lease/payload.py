@@ -1,6 +1,6 @@
 """What goes to a rented machine, as two archives: one for the sweep, and a small one for each lease.
 
-Archives, because SkyPilot would filter a folder by its own reading of the ignore files.
+They are archives because SkyPilot would filter a folder by its own reading of the ignore files.
 """
 
 import io
@@ -16,20 +16,19 @@ from pathlib import Path
 
 import sweeper
 from sweeper.lease import node_paths
-from sweeper.model import State
-from sweeper.offers import torch_builds
 from sweeper.project.requirements import Needs
-from sweeper.store import leases
+from sweeper.store import jsonl, leases
 from sweeper.store.leases import Lease
 from sweeper.store.results import Results
 from sweeper.sync import mirror
 
+VARIABLES = "variables.json"  # in a lease's private folder: the names of those that its machine gets
+
 
 def sweep_files(results: Results, retry_failed: bool) -> list[str]:
-    """The folder, less what only finished runs need, and with one checkpoint of each of the others."""
+    """List the folder's files to send: none that only finished runs need, and one checkpoint of each other run."""
     folder = results.folder
-    to_do = {State.WAITING, State.RUNNING, *([State.FAILED] if retry_failed else [])}
-    going_on = {run.id for run in results.runs if run.state in to_do}
+    going_on = {run.id for run in results.remaining(retry_failed).to_do}
     newest = {name for run_id in going_on for name in mirror.newest_checkpoint(results.history, run_id)}
     left_out = (
         folder.report,
@@ -75,8 +74,9 @@ def pack_sweep(
             _add(tar, f"{node_paths.BASE}/user-setup.sh", setup)
 
 
-def pack_lease(lease: Lease, variables: Mapping[str, str], torch: bool) -> Path:
+def pack_lease(lease: Lease, variables: Mapping[str, str]) -> Path:
     path, offer = leases.private_dir(lease.id) / "lease.tar", lease.offer
+    jsonl.write_json(path.with_name(VARIABLES), {"names": sorted(variables)})
     with _archive(path) as tar:
         for journal in lease.folder.leases.glob("*.jsonl"):
             tar.add(journal, f"{node_paths.SWEEP}/{journal.relative_to(lease.folder.path)}")
@@ -91,18 +91,12 @@ def pack_lease(lease: Lease, variables: Mapping[str, str], torch: bool) -> Path:
         _add(tar, node_paths.RAY_TOKEN, secrets.token_hex(32))
         if offer.card:
             promised = {key: asdict(offer)[key] for key in ("card", "gpus", "gpu_memory_gib", "host")}
-            _add(
-                tar,
-                f"{node_paths.BASE}/promised.json",
-                json.dumps(promised | {"cuda": int(torch_builds.node_build().cuda) if torch else 0}),
-            )
-            if torch:
-                _add(tar, f"{node_paths.BASE}/uses-torch", "")
+            _add(tar, f"{node_paths.BASE}/promised.json", json.dumps(promised))
     return path
 
 
 def names_a_key_file(name: str, value: str) -> bool:
-    """As GOOGLE_APPLICATION_CREDENTIALS does. The file then goes too."""
+    """Return whether a variable names a key file, as GOOGLE_APPLICATION_CREDENTIALS does. The file goes too."""
     return name.endswith(("_CREDENTIALS", "_FILE", "_BUNDLE")) and os.path.isfile(value)
 
 

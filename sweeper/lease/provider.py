@@ -1,17 +1,27 @@
-"""What the life of a lease asks of a provider."""
+"""Defines what renting, following and releasing need from a provider, and how it can fail."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from sweeper.lease.remote import Remote
+from sweeper.offer import Offer
 from sweeper.store.leases import Lease
 
 
 class NotLaunched(Exception):
-    """There may be a machine all the same. The message completes "Gave up on OFFER: …"."""
+    """A launch failed, and there may be a machine all the same. The message completes "Gave up on OFFER: …"."""
 
 
 class BadHost(NotLaunched):
     """The machine itself is at fault, and is worth avoiding."""
+
+
+class Unsuitable(BadHost):
+    """No offer for which `alike` is true would fare better."""
+
+    def __init__(self, message: str, alike: Callable[[Offer], bool]) -> None:
+        super().__init__(message)
+        self.alike = alike
 
 
 class CloudUnusable(NotLaunched):
@@ -27,10 +37,10 @@ class Provider(Protocol):
         """Return once the task is submitted. Writes `rented` first, and rents nothing for a cancelled lease."""
 
     def is_alive(self, lease: Lease) -> bool:
-        """Whether the head machine is still there."""
+        """Return whether the head machine is still there."""
 
     def terminate(self, lease: Lease) -> bool:
-        """End a cancelled lease's machines, and see that they are gone. False if its head was gone already."""
+        """End a cancelled lease's machines, and see them gone. Return whether its head was still there."""
 
     def remote(self, lease: Lease) -> Remote:
-        """The way to a launched lease's machines."""
+        """Return the SSH connection to a launched lease's machines."""

@@ -1,4 +1,4 @@
-"""The one teardown. Every way out of a lease goes through it, and it is harmless twice."""
+"""Releases a lease. Every way out of a lease goes through here, and releasing twice is harmless."""
 
 import time
 from contextlib import suppress
@@ -6,7 +6,7 @@ from contextlib import suppress
 from sweeper.errors import Unfinished
 from sweeper.lease.provider import NoAnswer, Provider
 from sweeper.store import leases
-from sweeper.store.leases import Lease
+from sweeper.store.leases import Ending, Lease
 
 PAUSES_S = (2.0, 5.0, 15.0, 30.0)  # between tries
 
@@ -16,7 +16,7 @@ class StillBilling(Unfinished):
 
 
 def release(lease: Lease, provider: Provider, reason: str) -> Lease:
-    """Returns only once the provider has confirmed that the lease's machines are gone."""
+    """End the lease's machines, and return only once the provider has confirmed that they are gone."""
     if (lease := leases.get(lease.id, lease.folder)).released:
         return lease
     if not leases.is_ours(lease):
@@ -24,7 +24,7 @@ def release(lease: Lease, provider: Provider, reason: str) -> Lease:
             raise StillBilling(
                 f"{lease.id} was rented from another computer or by another user. Release it there: sweeper down --all"
             )
-        return leases.write(lease, "released", exact=False, reason="it was rented from elsewhere")
+        return leases.write(lease, "released", exact=False, reason=Ending.FOREIGN)
     with suppress(OSError):  # a full disk must not keep the machine
         lease = leases.write(lease, "cancelled")
     pauses, failed = list(PAUSES_S), False

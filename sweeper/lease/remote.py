@@ -1,4 +1,4 @@
-"""A launched lease's machines, reached by SSH."""
+"""Reaches a launched lease's machines by SSH."""
 
 import shlex
 import socket
@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
+from sweeper import processes
 from sweeper.lease import node_paths
 from sweeper.store.leases import Lease
 from sweeper.sync.stream import Receiver
@@ -27,27 +28,23 @@ class Remote:
     lease_id: str
 
     def _on_ours(self, script: str) -> str:
-        """The same SSH key opens all of the user's leases, and another one may have this address by now."""
+        """Make a script run only on this lease's machine. Another of the user's may have its address by now."""
         return f"cd && test -e {node_paths.mark(self.lease_id)} && {script}"
 
     def run(self, script: str, machine: int = 0) -> str:
         argv = [*self.ssh, self.hosts[machine], self._on_ours(f"echo {shlex.quote(_MARK)} && {script}")]
         try:
-            done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT_S)
-        except subprocess.TimeoutExpired:
-            raise Unreachable("it does not answer") from None
-        if done.returncode:
-            raise Unreachable(
-                done.stderr.decode(errors="replace").strip() or "another machine has its address"
-            )
-        return done.stdout.decode(errors="replace").partition(f"{_MARK}\n")[2]
+            return processes.output(argv, _TIMEOUT_S).partition(f"{_MARK}\n")[2]
+        except processes.Failed as error:
+            silent = not (error.stderr.strip() or error.timed_out)
+            raise Unreachable("another machine has its address" if silent else str(error)) from None
 
     def read(self, path: str, machine: int = 0) -> str:
-        """Empty if there is no such file."""
+        """Return a file's text, which is empty if there is no such file."""
         return self.run(f"{{ cat {shlex.quote(path)} 2>/dev/null || true; }}", machine)
 
     def clock_error_s(self) -> float:
-        """How far its clock is from ours, at the least."""
+        """Return the least by which its clock differs from ours."""
         before, there = time.time(), float(self.run("date +%s"))
         return max(0.0, there - time.time(), before - there - 1)
 
@@ -56,7 +53,7 @@ class Remote:
 
     @contextmanager
     def mirror(self, lease: Lease) -> Iterator[Receiver]:
-        """Raises EOFError when the connection is lost, or the machine is not set up yet."""
+        """Open the mirror's connection. Raises EOFError when the connection is lost or the machine is not set up."""
         start, arguments = f"exec {node_paths.PYTHON} -P -m", f"{node_paths.SWEEP} {lease.id}"
         # A machine that the first release rented has that release's code, which has no named programs.
         script = self._on_ours(
@@ -70,7 +67,7 @@ class Remote:
 
     @contextmanager
     def tunnel(self, here: int, there: int) -> Iterator["subprocess.Popen[bytes]"]:
-        """From a port of this machine's loopback to one of the head's. It closes with us, however we end."""
+        """Forward a port of this computer's loopback to one of the head's. It closes however we end."""
         forward = ["-o", "ExitOnForwardFailure=yes", "-L", f"127.0.0.1:{here}:127.0.0.1:{there}"]
         with self._open([*forward, self.hosts[0], "cat"]) as process:
             while not _listens(here):

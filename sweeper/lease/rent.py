@@ -1,7 +1,8 @@
-"""From ranked offers to one machine that is ready. A machine that fails on the way is released first."""
+"""Goes from ranked offers to one machine that is ready. A machine that fails on the way is released first."""
 
 import os
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -9,24 +10,26 @@ from typing import Any
 
 from sweeper.errors import SweeperError, Unfinished
 from sweeper.lease import bad_hosts, budget, node_paths
-from sweeper.lease.provider import BadHost, CloudUnusable, NoAnswer, NotLaunched, Provider
+from sweeper.lease.provider import BadHost, CloudUnusable, NoAnswer, NotLaunched, Provider, Unsuitable
 from sweeper.lease.release import StillBilling, release
 from sweeper.lease.remote import Unreachable
 from sweeper.offer import Offer
 from sweeper.store import leases
 from sweeper.store.folder import Folder, shown
-from sweeper.store.leases import Lease
+from sweeper.store.leases import Ending, Lease
 
 POLL_S = 2.0
 _MOST_TRIES = 30
 _MOST_PAID_FAILURES = 3
+_MOST_PAID_FOR_A_TYPE = 2
 _MOST_CLOCK_ERROR_S = 30
-_FUSE_LATE_S = 120
+_WATCHDOG_LATE_S = 120
 _STAGES = {
-    "check": "Checking the card",
+    "release": "Checking that it can release itself",
+    "check": "Checking the GPU",
     "install": "Installing packages",
     "setup": "Running the task's setup",
-    "torch": "Trying torch on the card",
+    "torch": "Trying torch on the GPU",
 }
 
 Say = Callable[[str], None]
@@ -51,15 +54,13 @@ def affordable(offer: Offer, left_usd: float, partial: bool) -> bool:
 
 
 def rent(offers: Sequence[Offer], order: Order, provider: Provider, say: Say) -> Lease:
-    """The lease that it returns runs its sweep and ends without the laptop. On any exception none is open."""
-    unusable: set[str] = set()
-    tried: list[Lease] = []
-    for offer in offers:
+    """Try the offers until one machine is set up, and return its lease. On any exception, no lease is open."""
+    waiting, tried = list(offers), list[Lease]()
+    while len(tried) < _MOST_TRIES and sum(bool(one.start) for one in tried) < _MOST_PAID_FAILURES:
         left_usd = order.budget_usd - leases.spent_usd(order.folder, time.time())
-        if offer.cloud in unusable or not affordable(offer, left_usd, order.partial):
-            continue
-        if offer.host and offer.host.machine_id in bad_hosts.avoided():
-            continue
+        if (offer := _next(waiting, tried, left_usd, order.partial)) is None:
+            break
+        waiting.remove(offer)
         lease = _write_down(offer, left_usd, order)
         try:
             try:
@@ -75,8 +76,8 @@ def rent(offers: Sequence[Offer], order: Order, provider: Provider, say: Say) ->
                 if tried[-1].heard:
                     return tried[-1]
                 blame(lease, error)
-                say(f"Gave up on {lease.title}: {error}.")
-                unusable |= {offer.cloud} if isinstance(error, CloudUnusable) else set()
+                say(f"Gave up on {lease.title}: {str(error).rstrip('.')}.")
+                waiting = [other for other in waiting if not _rules_out(error, offer, other)]
         except StillBilling:
             raise
         except BaseException as error:
@@ -85,21 +86,46 @@ def rent(offers: Sequence[Offer], order: Order, provider: Provider, say: Say) ->
                     with suppress(OSError, SystemExit):  # as Rich raises when a pipe is broken
                         say(f"Releasing {lease.title}.")
                 give_up(
-                    lease, provider, "its set-up failed" if isinstance(error, Exception) else "interrupted"
+                    lease,
+                    provider,
+                    Ending.SETUP_FAILED if isinstance(error, Exception) else Ending.INTERRUPTED,
                 )
             raise
-        if len(tried) == _MOST_TRIES or sum(bool(one.start) for one in tried) == _MOST_PAID_FAILURES:
-            break
     logs = f" The logs are in {shown(order.folder.leases)}." if tried else ""
     raise Unfinished(
         f"No machine could be had within the budget, after trying {len(tried)} of {len(offers)} offers. "
         f"Nothing is billing.{logs}\n"
-        "Try again later, allow more clouds, regions or cards, or raise sweeper.cloud.budget_usd."
+        "Try again later, allow more clouds, regions or GPUs, or raise sweeper.cloud.budget_usd."
     )
 
 
+def _next(waiting: list[Offer], tried: list[Lease], left_usd: float, partial: bool) -> Offer | None:
+    """Return the best offer that is still worth a try.
+
+    A type that is sold out in one region usually is in the others. So where the stock is not known, the other
+    types come before its next region.
+    """
+    paid = Counter(lease.offer.kind for lease in tried if lease.start)
+    refused = Counter(lease.offer.kind for lease in tried if not lease.start)
+    avoided = bad_hosts.avoided()
+    worth_a_try = (
+        offer
+        for offer in waiting
+        if affordable(offer, left_usd, partial)
+        and paid[offer.kind] < _MOST_PAID_FOR_A_TYPE
+        and not (offer.host and offer.host.machine_id in avoided)
+    )
+    return min(worth_a_try, key=lambda offer: 0 if offer.in_stock else refused[offer.kind], default=None)
+
+
+def _rules_out(error: NotLaunched, failed: Offer, other: Offer) -> bool:
+    if isinstance(error, CloudUnusable):
+        return other.cloud == failed.cloud
+    return isinstance(error, Unsuitable) and error.alike(other)
+
+
 def blame(lease: Lease, error: NotLaunched) -> None:
-    """Only a marketplace says which host is behind an offer."""
+    """Avoid a faulty host from now on. Only a marketplace says which host is behind an offer."""
     if isinstance(error, BadHost) and (host := lease.offer.host):
         bad_hosts.remember(host.machine_id, str(error))
 
@@ -125,7 +151,11 @@ def _write_down(offer: Offer, left_usd: float, order: Order) -> Lease:
 
 
 def wait_until_ready(lease: Lease, provider: Provider, say: Say) -> Lease:
-    """Raises NotLaunched if another machine may do better, and SweeperError if the fault is the project's."""
+    """Wait for a launched lease's set-up, in which each machine proves that it can release itself.
+
+    Raises NotLaunched if another machine may do better, and SweeperError if the fault is the project's. The lease
+    that it returns is not `ready` if the machine outlived its set-up while it could not be reached.
+    """
     assert lease.launched
     remote, said, clock_checked = provider.remote(lease), None, False
     while not leases.get(lease.id, lease.folder).cancelled:
@@ -142,7 +172,9 @@ def wait_until_ready(lease: Lease, provider: Provider, say: Say) -> Lease:
                         lease, stage.removeprefix("failed "), remote.read(node_paths.SETUP_LOG, machine)
                     )
             if set(stages) == {"ready"}:
-                return lease
+                if note := remote.read(node_paths.NOTE):
+                    say(note)
+                return leases.write(lease, "ready", note=remote.read(node_paths.PROOF).strip())
             if stages[0] != said and stages[0] in _STAGES:
                 say(f"{_STAGES[stages[0]]}.")
             said = stages[0]
@@ -150,8 +182,8 @@ def wait_until_ready(lease: Lease, provider: Provider, say: Say) -> Lease:
             with suppress(NoAnswer):
                 if not provider.is_alive(lease):
                     raise NotLaunched("it vanished during its set-up") from None
-            if time.time() > lease.launched + lease.setup_s + _FUSE_LATE_S:
-                return lease  # its fuse has not burnt, so it got through while we could not look
+            if time.time() > lease.launched + lease.setup_s + _WATCHDOG_LATE_S:
+                return lease  # it may be training, and releasing it would lose that work
             time.sleep(POLL_S)
             continue
         if time.time() > min(lease.launched + lease.setup_s, lease.limit):
@@ -169,4 +201,10 @@ def _failure(lease: Lease, stage: str, log: str) -> Exception:
         return SweeperError(
             "\n".join([*lines[-15:], f"{what} failed on the machine, which was released. Log: {shown(path)}"])
         )
+    if stage == "release":
+        why = f"it could not see itself at its provider, so it could not have released itself ({lines[-1].strip()})"
+        # On a marketplace it may be one host's network. Elsewhere it is the key or the role.
+        return BadHost(why) if lease.offer.host else CloudUnusable(why)
+    if stage == "driver":  # it comes with the type's image
+        return Unsuitable(lines[-1], lambda offer: offer.kind == lease.offer.kind)
     return BadHost(lines[-1] if stage == "check" else f"its {stage} step failed ({lines[-1].strip()})")

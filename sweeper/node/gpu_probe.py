@@ -1,6 +1,6 @@
-"""Prints what this machine's cards are, after a small operation on each. Needs only the driver.
+"""Prints this machine's GPUs as JSON, after writing and reading memory on each. It needs only the driver.
 
-With `torch`, it does the operation through the installed torch instead.
+With the argument `torch`, it runs a small convolution through the installed torch instead.
 """
 
 import ctypes
@@ -16,7 +16,7 @@ def _call(cuda: ctypes.CDLL, name: str, *args: Any) -> None:
         raise RuntimeError(f"{name} gave CUDA error {status}")
 
 
-def _try_card(cuda: ctypes.CDLL, index: int) -> dict[str, Any]:
+def _try_gpu(cuda: ctypes.CDLL, index: int) -> dict[str, Any]:
     device, total, free = ctypes.c_int(), ctypes.c_size_t(), ctypes.c_size_t()
     name, context, memory = ctypes.create_string_buffer(256), ctypes.c_void_p(), ctypes.c_uint64()
     words = (ctypes.c_uint32 * _WORDS)()
@@ -30,7 +30,7 @@ def _try_card(cuda: ctypes.CDLL, index: int) -> dict[str, Any]:
     _call(cuda, "cuMemsetD32_v2", memory, ctypes.c_uint32(_PATTERN), ctypes.c_size_t(_WORDS))
     _call(cuda, "cuMemcpyDtoH_v2", words, memory, size)
     if set(words) != {_PATTERN}:
-        raise RuntimeError(f"card {index} did not give back what was written to it")
+        raise RuntimeError(f"GPU {index} did not give back what was written to it")
     return {"name": name.value.decode(), "bytes": total.value, "free_bytes": free.value}
 
 
@@ -40,7 +40,7 @@ def found() -> dict[str, Any]:
         _call(cuda, "cuInit", 0)
         _call(cuda, "cuDriverGetVersion", ctypes.byref(version))
         _call(cuda, "cuDeviceGetCount", ctypes.byref(count))
-        return {"cuda": version.value, "cards": [_try_card(cuda, index) for index in range(count.value)]}
+        return {"cuda": version.value, "gpus": [_try_gpu(cuda, index) for index in range(count.value)]}
     except (OSError, AttributeError, RuntimeError) as error:
         return {"error": str(error)}
 
@@ -51,7 +51,7 @@ def try_torch() -> None:
     for index in range(torch.cuda.device_count() or 1):
         ones = torch.ones(1, 8, 8, 8, device=f"cuda:{index}")
         if torch.nn.functional.conv2d(ones @ ones, ones).item() != 8**4:
-            sys.exit(f"torch got a sum wrong on card {index}")
+            sys.exit(f"torch got a sum wrong on GPU {index}")
 
 
 if __name__ == "__main__":

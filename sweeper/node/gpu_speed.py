@@ -1,4 +1,4 @@
-"""Whether a host is far slower than promised: its card may be throttled or shared. It runs there."""
+"""Checks that a Vast host is not far slower than promised, as it is when its GPU is throttled or shared."""
 
 import json
 import sys
@@ -7,19 +7,19 @@ from pathlib import Path
 
 from sweeper.offers.gpu_specs import GPU_SPECS
 
-# A large product reaches about half of the peak or more on a sound card, even one held to its power limit.
+# A large product reaches about half of the peak or more on a sound GPU, even one held to its power limit.
 _LEAST_SHARE = 0.25
 
 
 def tflops(device: str, bf16: bool, size: int = 8192, seconds: float = 1.0) -> float:
-    """The best product within `seconds`: the first ones pay for loading and for the clock to rise."""
+    """Return the speed of the fastest matrix product within `seconds`. The first ones include the warm-up."""
     import torch
 
     matrix = torch.randn(size, size, device=device, dtype=torch.bfloat16 if bf16 else torch.float32)
     times: list[float] = []
     while len(times) < 3 or sum(times[1:]) < seconds:
         began = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()  # reading a value waits for the card
+        (matrix @ matrix)[0, 0].item()  # reading a value waits for the GPU
         times.append(time.perf_counter() - began)
     return 2 * size**3 / min(times) / 1e12
 

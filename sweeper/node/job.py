@@ -1,7 +1,7 @@
-"""A rented machine's job: `python -m sweeper.node.job LEASE`.
+"""A rented machine's job. It needs no laptop.
 
-It runs the controller, ends it on time, sees the results off, and then burns the fuse. It needs no laptop.
-If it dies or hangs itself, nobody moves the fuse any more, and the machine goes down all the same.
+It runs the controller and ends it on time, uploads the results, and then lets the watchdog release the machine.
+If the job dies or hangs, nobody moves the watchdog's deadline any more, and the machine is released all the same.
 """
 
 import argparse
@@ -28,7 +28,7 @@ from sweeper.store.leases import Lease
 TICK_S = 0.5
 SILENCE_S = 600.0  # a controller that has written no heartbeat for this long is hung
 IDLE_S = 600.0  # one that has had no run for this long is waiting for something that will not come
-_FUSE_S = 300.0
+_WATCHDOG_S = 300.0
 _BEAT_S = 15.0
 LINGER_S = 25.0  # a machine is taken to bill for a little longer than this after its last word
 _BALLAST_BYTES = 64 << 20
@@ -43,7 +43,7 @@ class Supervisor:
         self._sent_before, self._beat_at = _bytes_sent() - lease.bytes_out, 0.0
 
     def run(self, command: list[str] | str) -> None:
-        """In place of a command, why an earlier job is gone: then only save what that one left."""
+        """Run the controller and save its results. Given why an earlier job is gone, only save what it left."""
         self._tick()
         self._uploader.start()
         with suppress(OSError):
@@ -55,20 +55,20 @@ class Supervisor:
         while self._uploader.is_alive():
             self._tick()
         if self._uploader.saved:
-            move_fuse(self._home, 0)
+            move_deadline(self._home, 0)
             return
         while time.time() < self._cutoff():  # the laptop pulls, and releases the machine
             self._tick()
 
     def linger(self) -> None:
-        """After the job, and outside it: a machine that is still here is still billing, and says so."""
+        """Keep reporting after the job has ended, since a machine that is still here is still billing."""
         while True:
             time.sleep(LINGER_S)
             self._report("beat")
             self._uploader.push(heavy=True)
 
     def _supervise(self, command: list[str]) -> str:
-        """Returns why the controller had to be ended, if it had to."""
+        """Run the controller to its end, and return why it had to be ended, if it had to."""
         deadline = budget.deadline(self._cutoff())
         with open(self._folder.lease_log(self._lease.id, "controller"), "ab") as log:
             controller = subprocess.Popen(
@@ -106,7 +106,7 @@ class Supervisor:
         return self._lease.why if self._lease.ended else why
 
     def _tick(self) -> None:
-        move_fuse(self._home, min(time.time() + _FUSE_S, self._cutoff()))
+        move_deadline(self._home, min(time.time() + _WATCHDOG_S, self._cutoff()))
         if time.time() - self._beat_at > _BEAT_S:
             self._beat_at = time.time()
             self._report("beat")
@@ -130,15 +130,15 @@ class Supervisor:
         return 0.0
 
 
-def move_fuse(home: Path, to: float) -> None:
-    os.utime(home / node_paths.FUSE, (to, to))
+def move_deadline(home: Path, to: float) -> None:
+    os.utime(home / node_paths.DEADLINE, (to, to))
 
 
 def _bytes_sent() -> int:
-    """All of it, which is never less than the provider counts."""
-    cards = psutil.net_io_counters(pernic=True)
+    """Return all outgoing traffic, which is never less than the provider counts."""
+    interfaces = psutil.net_io_counters(pernic=True)
     return sum(
-        card.bytes_sent for name, card in cards.items() if not name.startswith(("lo", "docker", "veth"))
+        one.bytes_sent for name, one in interfaces.items() if not name.startswith(("lo", "docker", "veth"))
     )
 
 
@@ -149,8 +149,8 @@ def _kill(pid: int) -> None:
                 process.kill()
 
 
-def _become_the_users_shell(home: Path) -> None:
-    """This process descends from a worker of SkyPilot's Ray, and has its settings."""
+def _reset_environment(home: Path) -> None:
+    """Replace the settings of SkyPilot's Ray worker, which started this process, with the user's."""
     env = without_ray(os.environ) | json.loads((home / node_paths.SECRETS).read_text())
     env |= {path.name: str(path) for path in (home / node_paths.KEYS).glob("*")}
     env.pop("CUDA_VISIBLE_DEVICES", None)
@@ -168,7 +168,7 @@ def main() -> None:
     parser.add_argument("--linger", action="store_true")
     parser.add_argument("--restarted", action="store_true")
     options, home = parser.parse_args(), Path.home()
-    _become_the_users_shell(home)
+    _reset_environment(home)
     lease = leases.get(options.lease, Folder(home / node_paths.SWEEP))
     if options.restarted:
         Supervisor(lease, home).run(
@@ -178,17 +178,19 @@ def main() -> None:
         Supervisor(leases.get(lease.id, lease.folder), home).linger()
     rank, addresses = int(os.environ["SKYPILOT_NODE_RANK"]), os.environ["SKYPILOT_NODE_IPS"].split()
     if rank:
-        move_fuse(home, time.time() + _FUSE_S)
+        move_deadline(home, time.time() + _WATCHDOG_S)
         ray_cluster.join(addresses[0], addresses[rank], home)
         while ray_cluster.is_up(addresses[0]):
-            move_fuse(home, time.time() + _FUSE_S)
+            move_deadline(home, time.time() + _WATCHDOG_S)
             time.sleep(5)
-        move_fuse(home, 0)
+        move_deadline(home, 0)
         return
     supervisor = Supervisor(lease, home)
     if lease.heard:
         supervisor.run("The machine's job died, and ended the sweep.")
         return
+    if note := (home / node_paths.NOTE).read_text():
+        leases.report(lease.folder, lease.id, "warning", text=note)
     sweep = grids.load(lease.folder)
     # Under sweeps/, so that the commands which the controller suggests name it as the user does.
     os.chdir(home / node_paths.BASE)
@@ -206,7 +208,7 @@ def main() -> None:
         *["--retry-failed"] * options.retry_failed,
     ]
     if len(addresses) > 1:
-        move_fuse(home, time.time() + _FUSE_S)
+        move_deadline(home, time.time() + _WATCHDOG_S)
         command.append(f"--address={ray_cluster.lead(addresses[0], home, sweep.settings.dashboard)}")
     supervisor.run(command)
 

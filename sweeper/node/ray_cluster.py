@@ -1,6 +1,6 @@
-"""A Ray of our own across a lease's machines, beside SkyPilot's and on other ports.
+"""Starts a Ray of our own across a lease's machines, beside SkyPilot's and on other ports.
 
-It speaks over their private addresses and asks for a token. No port is opened at the provider.
+It uses their private addresses and asks for a token. No port is opened at the provider.
 """
 
 import os
@@ -35,7 +35,7 @@ def join(head: str, address: str, home: Path) -> None:
 
 
 def is_up(head: str) -> bool:
-    """False only after a long silence."""
+    """Return whether the head answers. It counts as down only after a long silence."""
     give_up = time.monotonic() + _PATIENCE_S
     while time.monotonic() < give_up:
         try:

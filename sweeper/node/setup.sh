@@ -4,20 +4,26 @@
 base=~/.sweeper/node
 cd $base || exit 1
 exec >>setup.log 2>&1
-touch -d "+$1 seconds" fuse
+touch -d "+$1 seconds" deadline
 [ "${SKYPILOT_SETUP_NODE_RANK:-0}" = 0 ] || touch worker
 
 stage() { current=$1; echo "$1" >$base/stage; }
 finish() {
   [ "$?" = 0 ] && stage ready && exit 0
   echo "failed $current" >$base/stage
-  touch -d "+60 seconds" $base/fuse  # time for the laptop to read why
+  touch -d "+60 seconds" $base/deadline  # time for the laptop to read why
   exit 1
 }
 trap finish EXIT
 set -eo pipefail
 
+stage release
+if flock -n watchdog.lock true; then echo "its watchdog is not running"; exit 1; fi
+bash release.sh see >proof
+
 stage unpack
+# Not with -m, which would let the project's files hide the standard library. Python 3.10 has no -P.
+early() { timeout "${limit_s:-0}" ~/skypilot-runtime/bin/python -I -c "import sys, runpy; sys.path.insert(0, '$base/lib'); runpy.run_module('sweeper.programs', run_name='__main__')" "$@"; }
 for archive in sweep.tar lease.tar; do
   tar -xf $archive -C ~ --no-same-owner
   rm $archive
@@ -25,8 +31,8 @@ done
 
 if [ -e promised.json ]; then
   stage check
-  python=~/skypilot-runtime/bin/python
-  timeout 120 $python gpu_probe.py | PYTHONPATH=lib $python -m sweeper.programs node-bootcheck promised.json
+  limit_s=120 early node-gpu-probe >found.json
+  early node-bootcheck promised.json found.json
 fi
 
 stage install
@@ -36,8 +42,7 @@ new_env "$2" || new_env "${2%.*}"  # uv has no build of some patch releases
 echo $base/lib >"$(python -c 'import site; print(site.getsitepackages()[0])')/sweeper.pth"
 mkdir -p ~/sky_workdir
 cd ~/sky_workdir
-# The laptop's versions need not agree with each other. Then only those that are named directly are kept.
-uv pip install -r $base/requirements.txt -c $base/constraints.txt || uv pip install -r $base/requirements.txt
+early node-install $base || { [ $? = 3 ] && current=driver; exit 1; }
 
 if [ -e $base/user-setup.sh ]; then
   stage setup
@@ -46,6 +51,6 @@ fi
 
 if [ -e $base/uses-torch ]; then
   stage torch
-  timeout 300 python -P $base/gpu_probe.py torch
+  timeout 300 python -P -m sweeper.programs node-gpu-probe torch
   timeout 300 python -P -m sweeper.programs node-gpu-speed $base/promised.json
 fi

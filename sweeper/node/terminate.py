@@ -1,22 +1,45 @@
-"""Ends this machine's cluster by the calls that SkyPilot's autodown makes. Runs in SkyPilot's own Python."""
+"""Sees or ends this machine's cluster by the calls that SkyPilot's autodown makes: `terminate.py see|end`.
+
+It runs as a lone file in SkyPilot's own Python, on the clouds that have no direct call.
+"""
 
 import contextlib
 import os
+import sys
 
 
-def main() -> None:
+def main(action: str) -> None:
+    # As in autodown, AWS is asked with the instance's role, whatever keys the user has put on the machine.
+    for name in (
+        "AWS_ACCESS_KEY_ID",
+        "AWS_SECRET_ACCESS_KEY",
+        "AWS_SESSION_TOKEN",
+        "AWS_PROFILE",
+    ):
+        os.environ.pop(name, None)
+    os.environ["AWS_SHARED_CREDENTIALS_FILE"] = os.environ["AWS_CONFIG_FILE"] = os.devnull
+
     from sky import provision
     from sky.utils import cluster_utils, yaml_utils
 
     config = yaml_utils.read_yaml(os.path.expanduser(cluster_utils.SKY_CLUSTER_YAML_REMOTE_PATH))
-    cluster = (cluster_utils.get_provider_name(config), config["cluster_name"], config["provider"])
+    cloud, name, settings = (
+        cluster_utils.get_provider_name(config),
+        config["cluster_name"],
+        config["provider"],
+    )
+    if action == "see":
+        if not any(status for status, _ in provision.query_instances(cloud, name, name, settings).values()):
+            sys.exit("the provider's list of machines does not have it")
+        print("role" if cloud == "aws" else "account-key")
+        return
     if config["max_workers"]:
         with contextlib.suppress(Exception):  # there may be none left
-            provision.terminate_instances(*cluster, worker_only=True)
-    # The head may be waiting with results, and has a fuse of its own.
+            provision.terminate_instances(cloud, name, settings, worker_only=True)
+    # The head may be waiting with results, and has a watchdog of its own.
     if not os.path.exists(os.path.expanduser("~/.sweeper/node/worker")):
-        provision.terminate_instances(*cluster)
+        provision.terminate_instances(cloud, name, settings)
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1])

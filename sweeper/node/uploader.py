@@ -1,4 +1,4 @@
-"""On the machine: sends results to their destination all along, and once more at the end."""
+"""Uploads a rented machine's results while it runs, and once more at the end."""
 
 import os
 import threading
@@ -19,7 +19,7 @@ _LOOK_S = 5.0
 
 
 class Uploader(threading.Thread):
-    """A thread, so that an upload that hangs holds up nothing else."""
+    """Uploads from a thread, so that an upload that hangs holds up nothing else."""
 
     def __init__(self, lease: Lease, home: Path) -> None:
         super().__init__(daemon=True)
@@ -31,7 +31,7 @@ class Uploader(threading.Thread):
         self._finishing = threading.Event()
 
     def finish(self) -> None:
-        """The thread ends once the results are saved, or at once if they are to wait for the laptop."""
+        """Have the thread end once the results are uploaded, or at once if they are to wait for the laptop."""
         self._finishing.set()
 
     def run(self) -> None:
@@ -64,7 +64,7 @@ class Uploader(threading.Thread):
         self.saved = True
 
     def push(self, heavy: bool) -> str | None:
-        """What went wrong, if anything did. Each kind of bucket raises errors of its own."""
+        """Upload what has changed, and return what went wrong, if anything did."""
         if not self._destination:
             return None
         try:

@@ -1,6 +1,5 @@
-"""A catalog's rows as offers of one machine, in one set of names and units."""
+"""Reads a catalog's rows as offers of one machine, in one set of names and units."""
 
-import codecs
 import csv
 import io
 import math
@@ -12,11 +11,12 @@ from dataclasses import dataclass, replace
 from sweeper.offer import Offer
 from sweeper.offers import gpu_specs
 from sweeper.offers.clouds import HOURS_A_MONTH, TERMS
+from sweeper.text import decode
 
 _COLUMNS = ("InstanceType", "AcceleratorName", "AcceleratorCount", "vCPUs", "MemoryGiB", "Price", "Region")
 _ARM = re.compile(r"(t2a|c4a|n4a|a4x)-.*|Standard_[A-Z]+\d+[a-z]*p[a-z]*_.*|VM\.Standard\.A\d.*")
 
-# GCP prices cards apart from machines. These come only on machines of their own; the rest go on an N1.
+# GCP prices GPUs apart from machines. These come only on machines of their own; the rest go on an N1.
 _GCP_HOSTS = {
     "A100": ("a2-highgpu-{}g", "a2-megagpu-{}g"),
     "A100-80GB": ("a2-ultragpu-{}g",),
@@ -47,7 +47,7 @@ class _Row:
 
 
 def offers(cloud: str, data: bytes, with_gpus: bool, spot: bool, disk_gib: int) -> list[Offer]:
-    """Each machine once for each region. With `spot`, also once more in its cheapest zone there."""
+    """Return each machine once for each region, and with `spot` once more in its cheapest zone there."""
     rows = list(_rows(data, everything=cloud == "gcp" or not with_gpus))
     if cloud == "gcp":
         rows = list(_with_gcp_hosts(rows))
@@ -65,8 +65,7 @@ def offers(cloud: str, data: bytes, with_gpus: bool, spot: bool, disk_gib: int) 
 
 
 def _rows(data: bytes, everything: bool) -> Iterator[_Row]:
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    reader = csv.reader(io.StringIO(data.decode("utf-16" if wide else "utf-8-sig", "replace"), newline=""))
+    reader = csv.reader(io.StringIO(decode(data), newline=""))
     try:
         header = [name.strip() for name in next((line for line in reader if line), [])]
         if missing := [name for name in _COLUMNS if name not in header]:
@@ -117,7 +116,7 @@ def _with_gcp_hosts(rows: list[_Row]) -> Iterator[_Row]:
     for row in rows:
         if row.instance:
             machines[row.zone][row.instance] = row
-            if row.accelerator or not re.match(r"[ag]\d", row.instance):  # A and G machines always have cards
+            if row.accelerator or not re.match(r"[ag]\d", row.instance):  # A and G machines always have GPUs
                 yield row
     for row in rows:
         for name in [] if row.instance else _gcp_hosts(row.accelerator, int(row.count)):
@@ -133,7 +132,7 @@ def _with_gcp_hosts(rows: list[_Row]) -> Iterator[_Row]:
 
 
 def _reported_gib(cloud: str, row: _Row) -> float | None:
-    """One card's memory. The field holds the machine's total on Vast, GiB on RunPod, and 0 on Nebius."""
+    """Return one GPU's memory. The field holds the machine's total on Vast, GiB on RunPod, and 0 on Nebius."""
     found = re.search(r"SizeInMiB['\"]: *['\"]?(\d+(?:\.\d+)?)", row.gpu_info)
     size = float(found[1]) if found else 0.0
     if cloud == "vast" and row.count:
@@ -141,7 +140,7 @@ def _reported_gib(cloud: str, row: _Row) -> float | None:
     return (size if size < 1024 else size / 1024) or None
 
 
-def _card(cloud: str, row: _Row) -> tuple[str | None, float]:
+def _gpu(cloud: str, row: _Row) -> tuple[str | None, float]:
     if not row.accelerator:
         return None, 0
     name = row.accelerator
@@ -155,14 +154,14 @@ def _card(cloud: str, row: _Row) -> tuple[str | None, float]:
     )
     if card is None:
         return name, round(reported or 0)
-    # Only a marketplace has rebuilt cards. Elsewhere a larger figure is a mistake, and a smaller one a slice.
+    # Only a marketplace has rebuilt GPUs. Elsewhere a larger figure is a mistake, and a smaller one a slice.
     size = gpu_specs.memory_as_sold(card, reported)
     return card.name, size if cloud == "vast" else min(size, card.memory_gib)
 
 
 def _offer(cloud: str, row: _Row, price: float, spot: bool, disk_gib: int) -> Offer:
     terms = TERMS[cloud]
-    card, gpu_memory_gib = _card(cloud, row)
+    card, gpu_memory_gib = _gpu(cloud, row)
     return Offer(
         cloud=cloud,
         region=row.region,

@@ -1,4 +1,4 @@
-"""What the catalogs leave unsaid about each cloud. docs/offers.md says where the figures come from."""
+"""Lists what the catalogs leave unsaid about each cloud. docs/offers.md says where the figures come from."""
 
 from dataclasses import dataclass
 
@@ -20,7 +20,7 @@ class Terms:
 TERMS = {
     "lambda": Terms("Lambda", ("~/.lambda_cloud/lambda_keys",), fixed_disk_gib=512),
     "runpod": Terms(
-        "RunPod", ("~/.runpod/config.toml",), spot=True, several_machines=False, disk_usd_per_gib_month=0.10
+        "RunPod", ("~/.runpod/config.toml",), several_machines=False, disk_usd_per_gib_month=0.10
     ),
     "vast": Terms("Vast", ("~/.config/vastai/vast_api_key",), spot=True, several_machines=False),
     "aws": Terms(

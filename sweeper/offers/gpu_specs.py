@@ -1,4 +1,4 @@
-"""The cards that sweeper knows, and the many names of each. docs/offers.md gives the figures' sources."""
+"""Lists the GPUs that sweeper knows, and matches their many names. docs/offers.md gives the figures' sources."""
 
 import difflib
 import re
@@ -19,7 +19,7 @@ class GpuSpec:
     capability: int  # CUDA's compute capability: 86 is sm_86
     memory_gib: float  # as sold
     usable_gib: float  # as the driver reports it, with error correction on where that is the default
-    peak_tflops: float  # dense bf16 with fp32 sums; fp32 on a card without bf16
+    peak_tflops: float  # dense bf16 with fp32 sums; fp32 on a GPU without bf16
 
     @property
     def bf16(self) -> bool:
@@ -30,13 +30,13 @@ class GpuSpec:
         return _ARCHITECTURES[max(first for first in _ARCHITECTURES if first <= self.capability)]
 
     def tflops(self, bf16: bool) -> float:
-        """Without bf16, PyTorch's convolutions use TF32 where there is one, at half the rate."""
+        """Return the peak throughput. Without bf16, PyTorch's convolutions use TF32, at half the rate."""
         return self.peak_tflops / 2 if self.bf16 and not bf16 else self.peak_tflops
 
 
 GPU_SPECS = {
-    card.name: card
-    for card in (
+    spec.name: spec
+    for spec in (
         GpuSpec("K80", 37, 12, 11.2, 4.4),
         GpuSpec("M60", 52, 8, 7.5, 4.8),
         GpuSpec("P4", 61, 8, 7.5, 5.5),
@@ -113,35 +113,35 @@ def _model(name: str) -> str:
 
 # The forms of each model, the usual one first.
 _FORMS = {
-    model: [card for card in GPU_SPECS.values() if _model(card.name) == model]
+    model: [spec for spec in GPU_SPECS.values() if _model(spec.name) == model]
     for model in map(_model, GPU_SPECS)
 }
 
 
 def find(name: str, memory_gib: float | None = None, hint: str = "") -> GpuSpec | None:
-    """The card that a catalog, Vast or NVML means. Its memory and the words of `hint` tell forms apart."""
+    """Return the GPU that a catalog, Vast or NVML means. Its memory and the words of `hint` tell forms apart."""
     forms = _FORMS.get(_model(name))
     if not forms:
         return None
     words = set(_words(f"{name} {hint}"))
-    for card in forms[1:]:
-        if _words(card.name)[-1] in words:
-            return card
-    return min(forms, key=lambda card: abs(card.memory_gib - memory_gib)) if memory_gib else forms[0]
+    for spec in forms[1:]:
+        if _words(spec.name)[-1] in words:
+            return spec
+    return min(forms, key=lambda spec: abs(spec.memory_gib - memory_gib)) if memory_gib else forms[0]
 
 
 def same_model(first: str, second: str) -> bool:
-    """Whether two names differ at most in form and size, as `H100` and `NVIDIA H100 PCIe` do."""
+    """Return whether two names differ at most in form and size, as `H100` and `NVIDIA H100 PCIe` do."""
     return _model(first) == _model(second)
 
 
 def named(text: str) -> list[GpuSpec]:
-    """The cards that a user means: `A100` is either size, and `A100-40GB` only one."""
-    card = find(text)
-    if card is None:
+    """Return the GPUs that a user means: `A100` is either size, and `A100-40GB` only one."""
+    spec = find(text)
+    if spec is None:
         close = difflib.get_close_matches(_model(text), _FORMS, 1)
         hint = f"Did you mean {_FORMS[close[0]][0].name}?" if close else f"It knows {', '.join(GPU_SPECS)}."
-        raise SweeperError(f"{text} is not a card that sweeper knows. {hint}")
+        raise SweeperError(f"{text} is not a GPU that sweeper knows. {hint}")
     forms = _FORMS[_model(text)]
     for word in _words(text):
         if re.fullmatch(r"\d+GB?", word):
@@ -153,8 +153,8 @@ def named(text: str) -> list[GpuSpec]:
     return forms
 
 
-def memory_as_sold(card: GpuSpec, reported_gib: float | None) -> float:
-    """The table's size, unless the seller's is another one: some RTX 4090s are rebuilt with 48 GB."""
-    if reported_gib and abs(reported_gib - card.memory_gib) > 0.15 * card.memory_gib:
+def memory_as_sold(spec: GpuSpec, reported_gib: float | None) -> float:
+    """Return the table's memory size, unless the seller's differs: some RTX 4090s are rebuilt with 48 GB."""
+    if reported_gib and abs(reported_gib - spec.memory_gib) > 0.15 * spec.memory_gib:
         return round(reported_gib)
-    return card.memory_gib
+    return spec.memory_gib

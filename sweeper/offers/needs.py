@@ -1,4 +1,4 @@
-"""Whether an offer can run the sweep at all, and if not, why."""
+"""Decides whether an offer can run the sweep at all, and if not, says why."""
 
 import re
 from collections.abc import Iterator
@@ -62,32 +62,32 @@ class Needs:
         )
 
     def objection(self, offer: Offer) -> str | None:
-        """The first reason why the offer will not do."""
+        """Return the first reason why the offer will not do, if there is one."""
         return next(self._objections(offer), None)
 
     def _objections(self, offer: Offer) -> Iterator[str]:
         if self.gpus:
-            yield from self._to_card(offer)
+            yield from self._to_gpu(offer)
         yield from self._to_machine(offer)
         yield from self._by_limits(offer)
         if offer.host:
-            yield from self._to_host(offer.host)
+            yield from self._to_host(offer.host, gpu_specs.GPU_SPECS[offer.card or ""].capability)
 
-    def _to_card(self, offer: Offer) -> Iterator[str]:
+    def _to_gpu(self, offer: Offer) -> Iterator[str]:
         card = gpu_specs.GPU_SPECS.get(offer.card or "")
         if self.cards and offer.card not in self.cards:
             yield "not among sweeper.cloud.cards"
         if card is None:
-            yield "not in sweeper's table of NVIDIA cards"
+            yield "not in sweeper's table of NVIDIA GPUs"
             return
         if not self.build.runs_on(card.capability):
             yield f"torch {self.build.torch} is not built for {card.architecture} (sm_{card.capability})"
         if self.bf16 and not card.bf16:
             yield f"no bf16 on {card.architecture}"
         if offer.gpus == 0:
-            yield "only a slice of a card"
+            yield "only a slice of a GPU"
         if offer.gpus < self.gpus:
-            yield f"too few cards: a run needs {self.gpus} on one machine"
+            yield f"too few GPUs: a run needs {self.gpus} on one machine"
         if self.peak_gpu_gib > usable_gib(offer) * self.gpu_headroom:
             margin = " and headroom" if self.gpu_headroom < 1 else ""
             yield f"too little GPU memory: a run needs {self.peak_gpu_gib:.1f} GiB{margin}"
@@ -118,24 +118,24 @@ class Needs:
         if limits.regions and not any(_lies_in(offer.region, wanted) for wanted in limits.regions):
             yield "outside sweeper.cloud.regions"
         if limits.max_gpus and offer.gpus * offer.machines > limits.max_gpus:
-            yield f"more cards than max_gpus ({limits.max_gpus})"
+            yield f"more GPUs than max_gpus ({limits.max_gpus})"
         if limits.max_usd_per_hour and round(offer.usd_per_hour, 6) > limits.max_usd_per_hour:
             yield f"dearer than max_usd_per_hour (${limits.max_usd_per_hour:g})"
 
-    def _to_host(self, host: Host) -> Iterator[str]:
+    def _to_host(self, host: Host, capability: int) -> Iterator[str]:
         limits = self.limits
-        if host.cuda < self.build.cuda:
-            yield f"its driver is too old for CUDA {self.build.cuda}"
+        if host.cuda < (cuda := self.build.least_cuda(capability)):
+            yield f"its driver is too old for CUDA {cuda}"
         if host.reliability < limits.min_reliability:
             yield f"less reliable than min_reliability ({limits.min_reliability:g})"
         if host.download_mbps < limits.min_download_mbps:
             yield f"downloads slower than min_download_mbps ({limits.min_download_mbps:g})"
         if limits.min_dlperf and host.dlperf < limits.min_dlperf:
-            yield f"slower than min_dlperf ({limits.min_dlperf:g} a card)"
+            yield f"slower than min_dlperf ({limits.min_dlperf:g} a GPU)"
 
 
 def _lies_in(region: str, wanted: str) -> bool:
-    """`us` holds `us-east-1`, `US` and `Utah, US, NA`; `us-east-1` does not hold `us-east-12`."""
+    """Return whether a region lies in another: `us` holds `us-east-1` and `Utah, US`, and `us-1` not `us-12`."""
     wanted = wanted.lower()
     within = re.escape(wanted) + (r"(-.*)?" if wanted[-1].isdigit() else r"([-\d].*)?")
     return any(re.fullmatch(within, part.strip()) for part in (region.lower(), *region.lower().split(",")))

@@ -1,4 +1,4 @@
-"""SkyPilot's catalog files, kept fresh in SkyPilot's own cache so that it launches from the rows we ranked.
+"""Keeps SkyPilot's catalog files fresh in SkyPilot's own cache, so that it launches from the rows we ranked.
 
 SkyPilot's own download has no time limit, never refreshes Vast's, and marks a file as new when it fails.
 """
@@ -49,7 +49,7 @@ def _digest(data: bytes) -> bytes:
 
 
 def catalogs(clouds: Sequence[str]) -> dict[str, Catalog]:
-    """The newest catalog to be had of each cloud. One that is neither cached nor reachable is left out."""
+    """Return each cloud's newest catalog. One that is neither cached nor reachable is left out."""
     found = {cloud: catalog for cloud in clouds if (catalog := _cached(cloud))}
     downloaded: dict[str, bytes] = {}
     # Daemons, because nothing can interrupt a name look-up that hangs.

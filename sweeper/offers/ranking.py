@@ -1,4 +1,4 @@
-"""Offers in order of what the whole sweep would cost on them."""
+"""Ranks offers by what the whole sweep would cost on them."""
 
 import math
 from collections import defaultdict
@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from sweeper.offer import Offer, Rejection
+from sweeper.offer import Offer
 from sweeper.offers.clouds import TERMS
 from sweeper.offers.needs import Needs
 from sweeper.offers.work import Work
@@ -26,6 +26,27 @@ _UNKNOWN_HOURS = 24.0  # how long a host must stay for a sweep of unknown length
 _MACHINES = (2, 3, 4, 6, 8)
 _WORTH_A_MACHINE = 0.9  # one more must cut the hours to this share
 _WORTH_A_ROW = 0.95
+
+
+@dataclass(frozen=True)
+class Rejection:
+    offer: Offer
+    reason: str
+
+
+@dataclass(frozen=True)
+class Ranked:
+    offers: list[Offer] = field(default_factory=list)  # best first, on clouds with or without an account
+    rejected: list[Rejection] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    set_up: frozenset[str] = frozenset()
+    price_age_s: dict[str, float] = field(default_factory=dict)  # by cloud; 0 for live prices
+    unusable: frozenset[str] = frozenset()  # clouds that are set up, and cannot be rented from now
+
+    @property
+    def rentable(self) -> list[Offer]:
+        """Return the offers that `run` may try, in order."""
+        return [offer for offer in self.offers if offer.cloud in self.set_up - self.unusable]
 
 
 @dataclass
@@ -62,7 +83,7 @@ class Pricer:
         return seconds
 
     def _rework_h(self, offer: Offer, busy_h: float) -> float:
-        """What one interruption undoes: on average, half of the time since the work last left the machine."""
+        """Return the hours that one interruption undoes: on average, half the time since the last upload."""
         run_h = min(busy_h, busy_h * max(offer.gpus, 1) * offer.machines / len(self.work.runs))
         if self.work.resumable:
             return min(run_h, (self.mirror_every_s + self.work.sweep.settings.checkpoint_every) / 3600) / 2
@@ -71,14 +92,14 @@ class Pricer:
         return run_h * (math.expm1(hazard) - hazard) / hazard**2 if hazard > 1e-6 else run_h / 2
 
     def _gb_out(self, offer: Offer, busy_h: float) -> float:
-        """Each run's last checkpoint, and those of the runs under way at every mirroring."""
+        """Return the upload's size: each run's last checkpoint, and those of the running ones at each mirroring."""
         runs = len(self.work.runs)
         under_way = min(runs, max(offer.cores * offer.machines, 1))
         return self.work.checkpoint_bytes / 1e9 * (runs + under_way * (busy_h * 3600 // self.mirror_every_s))
 
 
 def pricer(work: Work, live: bool) -> Pricer:
-    """`live` offers name their host, whose downloads are counted."""
+    """Return a pricer for this work. With `live` offers, which name their host, downloads are counted."""
     every_s = (work.sweep.settings.cloud or Cloud()).mirror_checkpoints_every
     return Pricer(work, every_s, _project_gb(work.sweep.root) if live else 0.0)
 
@@ -92,12 +113,12 @@ def _project_gb(root: Path) -> float:
 
 
 def rank(listed: Iterable[Offer], needs: Needs, pricer: Pricer) -> tuple[list[Offer], list[Rejection]]:
-    """`listed` are single machines. A machine that fails alike in many regions is rejected once."""
+    """Rank single machines and clusters of them. A machine that fails alike in many regions is rejected once."""
     qualified: list[Offer] = []
     rejected: dict[tuple[object, ...], Rejection] = {}
     for offer in sorted(listed, key=lambda offer: offer.usd_per_hour):
         if reason := needs.objection(offer):
-            rejected.setdefault((*_machine(offer), reason), Rejection(offer, reason))
+            rejected.setdefault((*offer.kind, reason), Rejection(offer, reason))
         else:
             qualified.append(offer)
 
@@ -105,7 +126,7 @@ def rank(listed: Iterable[Offer], needs: Needs, pricer: Pricer) -> tuple[list[Of
     clusters: list[Offer] = []
     for offer in map(pricer.priced, qualified if needs.gpus else _one_of_each_size(qualified)):
         if offer.host and (offer.est_hours or _UNKNOWN_HOURS) > offer.host.hours_left:
-            rejected[_machine(offer)] = Rejection(offer, "its owner may take it back before the sweep ends")
+            rejected[offer.kind] = Rejection(offer, "its owner may take it back before the sweep ends")
         else:
             offers.append(offer)
             clusters += _clusters(offer, needs, pricer)
@@ -118,12 +139,8 @@ def rank(listed: Iterable[Offer], needs: Needs, pricer: Pricer) -> tuple[list[Of
     return offers, list(rejected.values())
 
 
-def _machine(offer: Offer) -> tuple[object, ...]:
-    return offer.cloud, offer.instance, offer.card, offer.gpus, offer.gpu_memory_gib, offer.spot
-
-
 def _one_of_each_size(by_price: list[Offer]) -> list[Offer]:
-    """The large clouds list dozens of CPU machines of each size, which we cannot tell apart but by price."""
+    """Keep the cheapest CPU machine of each size. The large clouds list dozens that we cannot tell apart."""
     cheapest: dict[tuple[object, ...], str] = {}
     return [
         offer
@@ -149,7 +166,7 @@ def _clusters(one: Offer, needs: Needs, pricer: Pricer) -> Iterator[Offer]:
 
 def _order(offer: Offer, needs: Needs, work: Work) -> tuple[int, float, float]:
     if offer.est_hours is None or offer.est_usd is None:
-        # Cards or cores beyond what the runs could ever fill are paid for and add nothing.
+        # GPUs or cores beyond what the runs could ever fill are paid for and add nothing.
         runs = len(work.runs) or math.inf
         units = min(offer.gpus, runs * needs.gpus) if needs.gpus else min(offer.cores, runs * needs.cores)
         throughput = units * work.shape(offer).tflops * (offer.host.speed if offer.host else 1.0)
@@ -164,7 +181,7 @@ def is_late(offer: Offer, finish_within_s: float | None) -> bool:
 
 
 def _front(offers: Iterable[Offer]) -> list[Offer]:
-    """From the cheapest to the fastest: the offers that no other beats on both cost and time."""
+    """Return the offers that no other beats on both cost and time, from the cheapest to the fastest."""
     known = [(o.est_usd, o.est_hours, o) for o in offers if o.est_usd is not None and o.est_hours is not None]
     front, best = [], (math.inf, math.inf)
     for usd, hours, offer in sorted(known, key=lambda entry: entry[:2]):
@@ -175,7 +192,7 @@ def _front(offers: Iterable[Offer]) -> list[Offer]:
 
 
 def shortlist(offers: list[Offer], rows: int = 6) -> list[Offer]:
-    """The best, the cheapest, the fastest and a few in between, in the order of `offers`."""
+    """Return the best, the cheapest, the fastest and a few in between, in the order of `offers`."""
     steps: list[Offer] = []
     for offer in _front(offers):
         if not steps or (offer.est_hours or 0) < (steps[-1].est_hours or 0) * _WORTH_A_ROW:

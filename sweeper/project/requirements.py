@@ -1,6 +1,5 @@
-"""What a rented machine installs: only what the sweep needs, at this machine's version numbers."""
+"""Works out what a rented machine installs: only what the sweep needs, at this machine's version numbers."""
 
-import codecs
 import json
 import re
 import tomllib
@@ -13,6 +12,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from sweeper.errors import SweeperError
+from sweeper.text import decode
 
 # sweeper's own dependencies that a machine gets only if the sweep uses them.
 _ON_DEMAND = {
@@ -35,12 +35,11 @@ _CPU_INDEX = re.compile(r"download\.pytorch\.org/whl/cpu")
 class Needs:
     lines: list[str]  # of a requirements file
     constraints: list[str]
-    torch: bool
     notes: list[str]
 
 
 def needs(root: Path, modules: Iterable[str]) -> Needs:
-    """sweeper's own needs, the project's list, and the packages behind `modules`, which the sweep imports."""
+    """Return what to install: sweeper's own needs, the project's list, and the packages behind `modules`."""
     installed: dict[str, metadata.Distribution] = {
         canonicalize_name(one.name): one for one in reversed(list(metadata.distributions())) if one.name
     }
@@ -73,8 +72,7 @@ def needs(root: Path, modules: Iterable[str]) -> Needs:
             lines += _from_source(name, installed[canonicalize_name(name)], root, notes)
 
     constraints = [f"{name}=={version}" for name, version in sorted(versions.items())]
-    torch = "torch" in _closure([*wanted, *named], installed)
-    return Needs([*lines, *listed], constraints, torch, notes)
+    return Needs([*lines, *listed], constraints, notes)
 
 
 def _source(distribution: metadata.Distribution) -> dict[str, dict[str, str]]:
@@ -98,18 +96,6 @@ def _from_source(name: str, distribution: metadata.Distribution, root: Path, not
     return []
 
 
-def _closure(names: Iterable[str], installed: dict[str, metadata.Distribution]) -> set[str]:
-    found, queue = set(), list(names)
-    while queue:
-        if (name := str(canonicalize_name(queue.pop()))) not in found:
-            found.add(name)
-            required = installed[name].requires or [] if name in installed else []
-            for one in filter(None, map(_requirement, required)):
-                if not one.marker or one.marker.evaluate({"extra": ""}):
-                    queue.append(one.name)
-    return found
-
-
 def _requirement(line: str) -> Requirement | None:
     try:
         return Requirement(line.partition(" --hash")[0])
@@ -118,7 +104,7 @@ def _requirement(line: str) -> Requirement | None:
 
 
 def _listed(root: Path) -> Iterator[str]:
-    """The project's requirements, less sweeper, which travels whole, and less what asks for a CPU build."""
+    """Yield the project's requirements, without sweeper, which is sent whole, and without any CPU build's index."""
     if (root / "requirements.txt").is_file():
         lines: Iterable[str] = _lines(root / "requirements.txt", set())
     elif (path := root / "pyproject.toml").is_file():
@@ -151,8 +137,6 @@ def _lines(path: Path, seen: set[Path]) -> Iterator[str]:
 
 def _text(path: Path) -> str:
     try:
-        data = path.read_bytes()
+        return decode(path.read_bytes())
     except OSError as error:
         raise SweeperError(f"Cannot read {path}, which lists requirements: {error.strerror}.") from None
-    # PowerShell's `pip freeze > requirements.txt` writes UTF-16.
-    return data.decode("utf-16" if data[:2] in (codecs.BOM_LE, codecs.BOM_BE) else "utf-8-sig", "replace")

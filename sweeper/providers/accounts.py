@@ -1,12 +1,20 @@
-"""Which clouds this machine can rent from. Only files are looked at, so a revoked key still counts."""
+"""Finds the user's cloud accounts and their keys. Only files are looked at, so a revoked key still counts."""
 
 import os
+import re
+import tomllib
+from contextlib import suppress
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
 from sweeper.offers.clouds import TERMS
+from sweeper.text import decode
 
-_KEY_VARIABLES = {"gcp": "GOOGLE_APPLICATION_CREDENTIALS"}
+QUIET = {
+    "SKYPILOT_DISABLE_USAGE_COLLECTION": "1",
+    "AWS_EC2_METADATA_DISABLED": "true",
+}  # for SkyPilot's processes
 _LOG_IN = {
     "lambda": "mkdir -p ~/.lambda_cloud && echo 'api_key = KEY' > ~/.lambda_cloud/lambda_keys",
     "runpod": "runpod config",
@@ -20,13 +28,45 @@ _LOG_IN = {
 }
 
 
+class NoKey(Exception):
+    pass
+
+
 def set_up_clouds() -> set[str]:
     return {cloud for cloud in TERMS if has_key(cloud) and is_installed(cloud)}
 
 
 def has_key(cloud: str) -> bool:
-    named = os.environ.get(_KEY_VARIABLES[cloud]) if cloud in _KEY_VARIABLES else None
-    return any(_is_filled(path) for path in ([named] if named else TERMS[cloud].key_files))
+    return key_file(cloud) is not None
+
+
+def key_file(cloud: str) -> Path | None:
+    """Return the file that holds the user's key for this cloud, if there is one."""
+    paths = list(TERMS[cloud].key_files)
+    if cloud == "gcp" and (named := os.environ.get("GOOGLE_APPLICATION_CREDENTIALS")):
+        paths = [named]
+    if cloud == "vast" and (config := os.environ.get("XDG_CONFIG_HOME")):
+        paths.insert(0, f"{config}/vastai/vast_api_key")  # where `vastai set api-key` then puts it
+    return next((Path(path).expanduser() for path in paths if _is_filled(path)), None)
+
+
+def api_key(cloud: str) -> str:
+    """Return the key for Lambda, RunPod or Vast. It comes from the file, which is what a machine gets too."""
+    path, key = key_file(cloud), None
+    with suppress(OSError, ValueError, AttributeError):
+        text = decode(path.read_bytes()) if path else ""
+        if cloud == "runpod":
+            table = tomllib.loads(text)
+            key = table.get("default", {}).get("api_key") or table.get(
+                "apikey"
+            )  # runpodctl writes the second
+        elif cloud == "lambda":
+            key = dict(re.findall(r"(\w+) *= *(\S+)", text)).get("api_key")
+        else:
+            key = text.strip()
+    if not isinstance(key, str) or not re.fullmatch(r"[!-~]+", key):
+        raise NoKey(f"{path or TERMS[cloud].key_files[0]} does not hold a key. Run: {how_to_log_in(cloud)}")
+    return key
 
 
 def is_installed(cloud: str) -> bool:
@@ -35,7 +75,7 @@ def is_installed(cloud: str) -> bool:
 
 
 def how_to_set_up(cloud: str) -> str:
-    """The steps that are still missing, or nothing."""
+    """Return the steps that are still missing, or nothing."""
     steps = [] if is_installed(cloud) else [f'pip install "sweeper[{cloud}]"']
     if not has_key(cloud):
         steps.append(how_to_log_in(cloud))
@@ -51,3 +91,11 @@ def _is_filled(path: str) -> bool:
         return bool(Path(path).expanduser().read_bytes().strip())
     except OSError:
         return False
+
+
+def autodown_pins(cloud: str) -> list[str]:
+    """Return the packages that SkyPilot's runtime needs on a machine of this cloud, beyond what it installs.
+
+    Left to itself, its installer picks a Vast SDK that calls a retired API and takes the error for an empty list.
+    """
+    return [f"vastai-sdk=={metadata.version('vastai-sdk')}"] if cloud == "vast" else []

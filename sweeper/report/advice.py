@@ -71,7 +71,7 @@ def long_setup(setup_s: float, total_s: float, expected: bool = False) -> str | 
     )
 
 
-def poor_scaling(label: str, gpus: int, fewer: int, speed_up: float, paid: bool = True) -> str | None:
+def poor_scaling(label: str, gpus: int, fewer: int, speed_up: float, paid: bool) -> str | None:
     if speed_up >= _POOR_SCALING * gpus / fewer:
         return None
     price = f", for {gpus / fewer:g}× the cost an hour" if paid else ""
@@ -236,6 +236,3 @@ def _scalings(results: Results) -> Iterator[str]:
                 paid = results.history.sessions[run.attempts[0].session].usd_per_hour > 0
                 if line := poor_scaling(run.label, run.run.gpus or 1, base.run.gpus or 1, speed_up, paid):
                     yield line
-
-
-CardUse = GpuUse

@@ -33,7 +33,7 @@ _SPELLINGS = {
 
 
 def _names(value: object) -> object:
-    """One name stands for a list of one, and YAML reads a card such as 4090 as a number."""
+    """Return a list of names. One name stands for a list of one, and YAML reads a GPU such as 4090 as a number."""
     if isinstance(value, str):
         value = [part for part in value.split(",") if part.strip()]
     if value is None:
@@ -45,7 +45,8 @@ def _names(value: object) -> object:
     return [str(item) if isinstance(item, int) else item for item in items]
 
 
-def _cloud(text: str) -> str:
+def cloud_name(text: str) -> str:
+    """Return sweeper's name for a cloud, or raise ValueError with a suggestion."""
     name = re.sub(r"[^a-z]", "", text.lower())
     name = _SPELLINGS.get(name, name)
     if name in _NO_AUTODOWN:
@@ -84,7 +85,7 @@ def _destination(text: str) -> str:
 
 Name = Annotated[str, AfterValidator(_filled)]
 Variable = Annotated[Name, AfterValidator(_variable)]
-CloudName = Annotated[str, AfterValidator(_cloud)]
+CloudName = Annotated[str, AfterValidator(cloud_name)]
 _AS_LIST = BeforeValidator(_names)
 
 

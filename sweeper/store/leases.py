@@ -8,6 +8,7 @@ import shutil
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
+from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,22 @@ from sweeper.store.folder import Folder
 LAPTOP, WANDB = "laptop", "wandb"  # the places for results that are not buckets
 _LEAVING_S = 30.0  # what a machine that releases itself is taken to bill after its last word
 _SILENCE_S = 360.0  # how long after its last upload a machine that vanished may have been there
+
+
+class Ending(StrEnum):
+    """Why a lease was released, where it was not a failed launch. The values are part of the folder's format."""
+
+    FINISHED = "finished"
+    STOPPED = "stopped"
+    DISCARDED = "discarded"
+    INTERRUPTED = "interrupted"
+    GONE = "it was gone"
+    OVERDUE = "it was overdue"
+    SETUP_FAILED = "its set-up failed"
+    CUT_SHORT = "its launch was cut short"
+    KILLED = "sweeper was killed during the launch"
+    ABANDONED = "its bench was killed"
+    FOREIGN = "it was rented from elsewhere"
 
 
 @dataclass
@@ -33,13 +50,15 @@ class Lease:
     checkpoints_every_s: float
     rented: float | None = None  # the provider was asked
     refused: str = ""  # why it gave nothing
-    launched: float | None = None  # from here on the machine needs no laptop
+    launched: float | None = None  # its set-up was submitted
+    ready: float | None = None  # it was seen to be set up, and from here on needs no laptop
+    proof: str = ""  # the kind of key with which it saw itself at its provider
     cancelled: bool = False  # its release has begun
     released: float | None = None  # the provider confirmed that it is gone
     exact: bool = False  # it was there until then. Otherwise nobody saw it go, and its end is an estimate
-    reason: str = ""
+    reason: str = ""  # an Ending, or in words why its launch failed
     collected: bool = False  # all that can be had of its results is in the sweep folder
-    # The rest is the machine's own word, as far as it has been mirrored.
+    # The rest is what the machine has reported, as far as it has been mirrored.
     heard: float | None = None
     bytes_out: int = 0
     ended: bool = False  # its controller is over
@@ -54,13 +73,13 @@ class Lease:
 
     @property
     def start(self) -> float | None:
-        """When its bill began, if it did. The machine's copy of the journal predates the renting."""
+        """Return when its bill began, if it did. The machine's copy of the journal predates the renting."""
         if self.refused and not self.exact:  # with `exact`, a machine turned up all the same
             return None
         return self.rented or (self.heard and self.ordered)
 
     def end(self, now: float) -> float:
-        """When its bill ended. In doubt, the latest time that it can have."""
+        """Return when its bill ended, or in doubt the latest time that it can have."""
         if self.released and self.exact:
             return self.released
         last_word = self.heard or 0.0  # one that cannot release itself goes on saying so, past its limit too
@@ -87,29 +106,28 @@ class Lease:
 
     @property
     def vanished(self) -> bool:
-        """It went away before its sweep was over, and not by our doing."""
+        """Return whether it went away before its sweep was over, and not by our doing."""
         return bool(self.launched and self.released) and not (self.exact or self.ended)
 
     def is_overdue(self, now: float) -> bool:
-        """It should be gone by now, and nobody has checked."""
+        """Return whether it should be gone by now, and nobody has confirmed that."""
         over = self.cancelled or self.left or now > (self.limit if self.launched else self.boot_by)
         return not self.released and bool(over)
 
     @property
     def title(self) -> str:
         offer = self.offer
-        one = f"{offer.gpus}×{offer.card}" if offer.card else offer.instance
-        shape = one if offer.machines == 1 else f"{offer.machines} × {one}"
+        shape = offer.shape if offer.card else f"{offer.machines} × {offer.instance}".removeprefix("1 × ")
         return f"{shape}{' (spot)' if offer.spot else ''} on {offer.cloud} in {offer.region}"
 
 
 def user_dir() -> Path:
-    """Deliberately not moved by any variable: a lease must be found from every shell."""
+    """Return the user's folder of leases. No variable moves it, as a lease must be found from every shell."""
     return Path.home() / ".sweeper"
 
 
 def private_dir(lease_id: str) -> Path:
-    """Exists while the lease is open, and holds what must not lie in a sweep folder."""
+    """Return the folder for what must not lie in a sweep folder. It exists while the lease is open."""
     return user_dir() / "open" / lease_id
 
 
@@ -118,7 +136,7 @@ def _master(lease_id: str) -> Path:
 
 
 def is_ours(lease: Lease) -> bool:
-    """False for a folder that was copied from the computer or user that rented it."""
+    """Return whether this user rented it on this computer. A sweep folder may have been copied from another."""
     return _master(lease.id).exists()
 
 
@@ -153,13 +171,13 @@ def get(lease_id: str, folder: Folder | None = None) -> Lease:
 
 
 def of_sweep(folder: Folder) -> list[Lease]:
-    """Oldest first."""
+    """Return a sweep's leases, oldest first."""
     names = (path.stem for path in folder.leases.glob("*.jsonl") if "." not in path.stem)
     return sorted(filter(None, (_read(name, folder) for name in names)), key=lambda lease: lease.ordered)
 
 
 def unsettled(folder: Folder) -> list[Lease]:
-    """Those that may be billing, or whose results are not home yet. Oldest first."""
+    """Return the leases that may be billing, or whose results are not home yet, oldest first."""
     found = {lease.id: lease for lease in (*of_sweep(folder), *open_of_user()) if lease.folder == folder}
     return [lease for lease in found.values() if not (lease.released and lease.collected)]
 
@@ -213,6 +231,8 @@ def _fold_laptop(lease: Lease, event: jsonl.Record) -> None:
             lease.refused = event["why"]
         case "launched":
             lease.launched = event["t"]
+        case "ready":
+            lease.ready, lease.proof = event["t"], event["note"]
         case "cancelled":
             lease.cancelled = True
         case "released" if not lease.released:

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from sweeper.model import Run, State
-from sweeper.nested import flatten as flatten
+from sweeper.nested import flatten
 from sweeper.store import curves, grids, leases, lock, schema
 from sweeper.store.cost import Cost, cost
 from sweeper.store.folder import AttemptDir, Folder

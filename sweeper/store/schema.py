@@ -82,12 +82,12 @@ LEASE = {
     "ordered": _names("folder offer limit boot_by setup_s results checkpoints_every_s"),
     "refused": _names("why"),
     "ready": _names("note"),
-    "released": _names("exact reason ending"),
+    "released": _names("exact reason"),
     **dict.fromkeys(("rented", "launched", "cancelled", "collected"), _names("")),
 }
 OFFER = _names(
     "cloud region instance card gpus machines gpu_memory_gib cores memory_gib disk_gib spot usd_per_hour "
-    "usd_per_gb_out usd_to_start est_hours est_usd basis zone accelerator arm host"
+    "usd_per_gb_out usd_to_start est_hours est_usd basis zone accelerator arm host in_stock gpu_id"
 )
 HOST = _names(
     "machine_id reliability download_mbps dlperf cuda nvlink free_disk_gib hours_left usd_per_gb_in speed "

@@ -1,4 +1,4 @@
-"""A copy of a sweep folder in a bucket: the same files under the same names, and an index that is written last.
+"""Keeps a copy of a sweep folder in a bucket, with an index that is written last.
 
 Run as a program, it tries a write to the URL that it is given.
 """
@@ -26,7 +26,7 @@ _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "
 
 
 def module_for(url: str) -> str:
-    """The module that fsspec needs for this URL, which must be installed."""
+    """Return the module that fsspec needs for this URL, or raise if it is not installed."""
     protocol = url.partition("://")[0]
     if protocol in _NOT_BUCKETS:
         raise SweeperError(

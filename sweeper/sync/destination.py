@@ -1,4 +1,4 @@
-"""Where a lease's results go while it runs: a bucket, or W&B artifacts."""
+"""Chooses where a lease's results go while it runs: a bucket, or W&B artifacts."""
 
 import json
 import tempfile
@@ -28,7 +28,7 @@ class Destination(Protocol):
 
 
 def of(lease: Lease) -> Destination | None:
-    """None when the results wait for the laptop."""
+    """Return a lease's destination, or None if its results wait for the laptop."""
     if lease.results == leases.LAPTOP:
         return None
     if lease.results == leases.WANDB:
@@ -39,7 +39,7 @@ def of(lease: Lease) -> Destination | None:
 
 
 class Artifact:
-    """A version holds a whole copy, of which W&B takes only the files that it lacks. One version is kept."""
+    """Keeps a whole copy as one version of an artifact. W&B uploads only the files that it lacks."""
 
     every_s = 300.0
 

@@ -1,4 +1,4 @@
-"""The mirror's two ends, talking over one SSH connection. The machine's end is this module, run as a program.
+"""Mirrors a folder over one SSH connection. The machine's end is this module, run as a program.
 
 The laptop sends a line for each round. The machine answers with JSON lines, some followed by raw bytes.
 """

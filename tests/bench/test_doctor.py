@@ -10,9 +10,11 @@ import pytest
 from sweeper.app import doctor
 from sweeper.engine.support import TorchBuild
 from sweeper.store import leases
-from tests.cloud.desk import new_sweep, ordered
+from tests.cloud.folder_provider import new_sweep, ordered
 from tests.cloud.markets import sign_up
-from tests.standins import nvml, vast_api
+from tests.standins import nvml
+from tests.standins.cloud import vast_api
+from tests.standins.cloud.web import on_loopback
 from tests.standins.wandb_server import WandbServer
 
 
@@ -26,11 +28,9 @@ def wandb(monkeypatch):
 
 @pytest.fixture
 def vast(tmp_path, monkeypatch):
-    server = vast_api.listen(vast_api.VastApi(), "127.0.0.1", tmp_path / "api.log")
-    monkeypatch.setenv("VAST_URL", f"http://127.0.0.1:{server.server_port}")
-    yield
-    server.shutdown()
-    server.server_close()
+    with on_loopback(vast_api.VastApi().answer, tmp_path / "api.log") as url:
+        monkeypatch.setenv("VAST_URL", url)
+        yield
 
 
 def test_every_fault_comes_with_the_command_that_mends_it(vast, project, tmp_path):
@@ -74,7 +74,7 @@ def test_the_torch_to_install_suits_the_card_and_the_driver(monkeypatch, capabil
     card = SimpleNamespace(id="0", name="X", driver="1", capability=capability, driver_cuda=driver_cuda)
     monkeypatch.setattr(doctor.hardware, "visible_gpus", lambda: ["0"])
     monkeypatch.setattr(doctor.hardware, "Device", lambda _: card)
-    [found] = doctor.check_cards(TorchBuild("2.14.1", "13.0", "sm_75 sm_80 sm_120"))
+    [found] = doctor.check_gpus(TorchBuild("2.14.1", "13.0", "sm_75 sm_80 sm_120"))
     assert (found.level, found.fix.rpartition("/")[2]) == (("fault", wheel) if wheel else ("ok", ""))
 
 
@@ -84,7 +84,7 @@ def test_a_broken_driver_is_one_finding_and_does_not_end_the_examination(monkeyp
 
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(pynvml, "nvmlInit", mismatch)
-    [found] = doctor.check_cards(TorchBuild("2.14.1", "13.0", "sm_80"))
+    [found] = doctor.check_gpus(TorchBuild("2.14.1", "13.0", "sm_80"))
     assert (found.level, found.fix) == ("fault", "nvidia-smi") and "version mismatch" in found.text
 
 

@@ -54,7 +54,7 @@ def test_fit_finds_the_largest_value_with_headroom_and_changes_nothing(project, 
     project.config(values, grid={"width": [1, 9.5]}, tflop="${width}")
     before = (project.path / "s.yaml").read_bytes()
     output = project.sweeper("bench", "s.yaml", "--fit", "batch_size")
-    assert "batch_size=3 takes 28.5 of 40.0 GiB; 4 takes 38.0, over 90% of the card." in output
+    assert "batch_size=3 takes 28.5 of 40.0 GiB; 4 takes 38.0, over 90% of the GPU." in output
     [bench] = project.folder.benches()
     assert [one["run_id"] for one in History(bench).rounds] == ["fit-3", "fit-6", "fit-4"]
     assert (project.path / "s.yaml").read_bytes() == before

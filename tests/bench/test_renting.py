@@ -13,12 +13,12 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from sweeper.app import bench_plan, bench_run
+from sweeper.app import bench_plan, bench_run, rented
 from sweeper.app.offers import rank
 from sweeper.app.plan import Request
 from sweeper.cli import bench as cli
-from sweeper.cli import cloud, small
-from sweeper.cli.leases import refreshed
+from sweeper.cli import stop
+from sweeper.cli.billing import refreshed
 from sweeper.errors import SweeperError
 from sweeper.lease import follow, payload, release, rent
 from sweeper.lease.provider import NotLaunched
@@ -26,14 +26,14 @@ from sweeper.project import requirements
 from sweeper.store import leases
 from sweeper.store.folder import Folder
 from tests.bench.rig import Code, machine, play
-from tests.cloud.desk import Desk, new_sweep, ordered
+from tests.cloud.folder_provider import FolderProvider, new_sweep, ordered
 from tests.cloud.markets import row, sell, sign_up
 from tests.project import wait_for
 
 PRICES = {"A10": 0.75, "A6000": 1.0, "H100": 3.0}
 
 
-class Market(Desk):
+class Market(FolderProvider):
     """A card's fate is the code's speed on it, "sold out", "hangs", a failed stage, or an exception."""
 
     def __init__(self, path):
@@ -82,12 +82,11 @@ def market(tmp_path, monkeypatch):
     Path("s.yaml").write_text(yaml.safe_dump({"x": 1, "name": "a", "sweeper": settings}))
     Path("job.py").touch()
     sell("lambda", *(row(card, price) for card, price in PRICES.items()))
-    sign_up("lambda")
-    for module in (cli, cloud):
-        monkeypatch.setattr(module, "SkyPilot", lambda: market)
+    sign_up("lambda", "api_key = a-key")
+    monkeypatch.setattr(rented, "provider", market)
     monkeypatch.setattr(cli, "_on_signals", lambda: market.stop_bench)
     monkeypatch.setattr(payload, "pack_sweep", lambda path, *_: path.touch())
-    monkeypatch.setattr(requirements, "needs", lambda *_: requirements.Needs([], [], False, []))
+    monkeypatch.setattr(requirements, "needs", lambda *_: requirements.Needs([], [], []))
     monkeypatch.setattr(release, "PAUSES_S", ())
     for module, name in (
         (rent, "POLL_S"),
@@ -183,8 +182,8 @@ def test_ctrl_c_at_any_point_leaves_no_machine(bench, market, steps):
 
 
 def test_a_release_that_is_not_confirmed_is_an_alarm_and_stop_ends_it(market, capsys, monkeypatch):
-    monkeypatch.setattr(bench_run.bench_guard, "guarding", nullcontext)  # it would try again, with SkyPilot
-    monkeypatch.setattr(cloud, "wind_up", lambda *_: None)
+    monkeypatch.setattr(bench_run.lease_guard, "guarding", nullcontext)  # it would try again, with SkyPilot
+    monkeypatch.setattr(rented, "wind_up", lambda *_: None)
     market.failing_terminations = 99
     assert cli.bench(Request("s.yaml"), "A10", None, None, yes=True, as_json=False) == 3
     out, err = capsys.readouterr()
@@ -195,13 +194,13 @@ def test_a_release_that_is_not_confirmed_is_an_alarm_and_stop_ends_it(market, ca
     refreshed("s")
     assert "For a bench, 1×A10 on lambda in us-east-1 is billing" in capsys.readouterr().err
     market.failing_terminations = 0
-    assert small.stop("s") == 0 and market.billing == {}
+    assert stop.stop("s") == 0 and market.billing == {}
 
 
 def test_a_killed_bench_has_its_leases_released_and_no_others(tmp_path):
     ours, other = (ordered(new_sweep(tmp_path / name), name) for name in ("ours", "other"))
     code = (
-        "import os, pathlib, sys; from sweeper.app.bench_guard import guarding, Folder\n"
+        "import os, pathlib, sys; from sweeper.app.lease_guard import guarding, Folder\n"
         "with guarding([Folder(pathlib.Path(sys.argv[1]))]): os.killpg(0, 9)"
     )
     assert (
@@ -231,8 +230,8 @@ def test_a_small_budget_takes_fewer_machines_and_nothing_is_rented_unasked(marke
 @pytest.mark.parametrize(
     ("request_flags", "cards", "key", "budget_usd", "said"),
     [
-        ({}, " ,", None, None, "--cards names no card"),
-        ({}, "A1O", None, None, "--cards: A1O is not a card"),
+        ({}, " ,", None, None, "--cards names no GPU"),
+        ({}, "A1O", None, None, "--cards: A1O is not a GPU"),
         ({}, "L4", None, None, "There is no offer to bench"),
         ({}, "H100", None, 0.1, "Add --budget 0.73"),
         ({}, None, None, 0.1, "timing 1×A10 takes about"),

@@ -14,7 +14,7 @@ from sweeper.store import grids, leases
 from sweeper.store.folder import Folder
 from sweeper.store.journal import History
 from tests.bench.rig import Code, machine, play
-from tests.cloud.desk import offer
+from tests.cloud.folder_provider import offer
 from tests.cloud.markets import sweep_of
 
 
@@ -162,7 +162,7 @@ def test_a_gpu_that_is_too_small_is_remembered_without_what_others_held(bench):
 def test_a_gpu_that_others_use_is_pointed_out(bench):
     on = machine()
     row = bench(Code(), on=replace(on, gpus=(replace(on.gpus[0], use=0.9),)))
-    assert "Other processes were using the card" in row.notes[0]
+    assert "Other processes were using the GPU" in row.notes[0]
 
 
 @pytest.mark.parametrize(("lasts_s", "status"), [(20, "failed"), (45, "finished")])
@@ -206,7 +206,7 @@ def test_advice_after_a_bench(bench, code, options, said):
         (1, lambda n: Code(gib=n * 13), 1, "2 ran out of memory"),
         (8, lambda n: Code(crashes=n > 20), 20, "it failed at n=21: Boom"),
         (8, lambda n: Code(), fit.MOST, "this key seems not to decide the memory"),
-        (8, lambda n: Code(gib=23), None, "Even n=1 leaves the card no headroom"),
+        (8, lambda n: Code(gib=23), None, "Even n=1 leaves the GPU no headroom"),
         (8, lambda n: Code(gib=25), None, "n=1: out of memory"),
         (8, lambda n: Code(crashes=True), None, "n=8: Boom"),
     ],

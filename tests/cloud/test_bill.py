@@ -9,7 +9,7 @@ from sweeper.report.listings import cost_lines
 from sweeper.store import leases
 from sweeper.store.journal import Journal
 from sweeper.store.results import Results
-from tests.cloud.desk import new_sweep, offer
+from tests.cloud.folder_provider import new_sweep, offer
 
 T = 1_700_000_000.0
 

@@ -16,7 +16,7 @@ from sweeper.store.results import Results
 from sweeper.sync import mirror
 from sweeper.sync.bucket import Bucket
 from sweeper.sync.stream import Receiver
-from tests.cloud.desk import Work, new_sweep
+from tests.cloud.folder_provider import Work, new_sweep
 
 LEASE = "sweeper-1"
 

@@ -14,13 +14,13 @@ from sweeper.app import preflight, quote
 from sweeper.config import bundle_root, load_sweep
 from sweeper.errors import SweeperError
 from sweeper.lease import node_paths, payload
-from sweeper.offer import Ranked
+from sweeper.offers.ranking import Ranked
 from sweeper.project import requirements
 from sweeper.providers import accounts, skypilot
 from sweeper.providers.skypilot.task import TaskFile
 from sweeper.settings.cloud import CLOUDS
 from sweeper.store.folder import Folder
-from tests.cloud.desk import new_sweep, offer, ordered
+from tests.cloud.folder_provider import new_sweep, offer, ordered
 
 
 @pytest.fixture
@@ -79,12 +79,12 @@ def test_a_secret_goes_only_if_it_is_named(root, monkeypatch):
     values = {"token": "${oc.env:HF_TOKEN}"}
     with pytest.raises(SweeperError, match=r"reads HF_TOKEN.*results_env"):
         preflight.check(sweep(root, values))
-    shipment = preflight.check(sweep(root, values, results=None, results_env=["HF_TOKEN"]))
-    assert (shipment.results, shipment.credentials) == ("wandb", ["HF_TOKEN", "WANDB_API_KEY"])
+    upload = preflight.check(sweep(root, values, results=None, results_env=["HF_TOKEN"]))
+    assert (upload.results, upload.credentials) == ("wandb", ["HF_TOKEN", "WANDB_API_KEY"])
 
     (key := root.parent / "google.json").write_text("the file's content")
-    variables = shipment.variables | {"GOOGLE_APPLICATION_CREDENTIALS": str(key)}
-    archive = payload.pack_lease(ordered(new_sweep(root / "sweeps/s")), variables, torch=True)
+    variables = upload.variables | {"GOOGLE_APPLICATION_CREDENTIALS": str(key)}
+    archive = payload.pack_lease(ordered(new_sweep(root / "sweeps/s")), variables)
     assert stat.S_IMODE(archive.stat().st_mode) == 0o600
     with tarfile.open(archive) as tar:
         assert set(json.load(tar.extractfile(node_paths.SECRETS))) == {
@@ -105,10 +105,10 @@ def test_paths_that_the_machine_will_lack_are_named(root):
         (root / name).write_bytes(bytes(1000))
     (root / ".skyignore").write_text("data/\n")
     values = {"a": "data", "b": "kept", "c": "~/elsewhere", "d": "adam", "e": "x" * 5000, "f": ""}
-    shipment = preflight.check(sweep(root, values))
-    assert [re.search(r"names (\S+),", text)[1] for text in shipment.warnings] == ["data", "~/elsewhere"]
+    upload = preflight.check(sweep(root, values))
+    assert [re.search(r"names (\S+),", text)[1] for text in upload.warnings] == ["data", "~/elsewhere"]
     assert (
-        shipment.upload_bytes
+        upload.upload_bytes
         == sum((root / name).stat().st_size for name in (".skyignore", "job.py", "s.yaml")) + 1000
     )
 
@@ -124,7 +124,9 @@ def test_paths_that_the_machine_will_lack_are_named(root):
 )
 def test_the_estimate_against_the_budget(root, monkeypatch, budget_usd, partial, error):
     monkeypatch.setattr(accounts, "set_up_clouds", lambda: {"lambda"})
-    monkeypatch.setattr(quote, "rank", lambda *_: Ranked([offer(est_usd=2.0)], set_up=frozenset(["lambda"])))
+    monkeypatch.setattr(
+        quote, "rank", lambda *_, **__: Ranked([offer(est_usd=2.0)], set_up=frozenset(["lambda"]))
+    )
     arguments = sweep(root, budget_usd=budget_usd), Folder(root / "sweeps/s"), False, partial
     if error:
         with pytest.raises(SweeperError, match=error):
@@ -142,9 +144,9 @@ def test_a_machine_installs_only_what_the_sweep_uses(root):
         requirements.needs(root, ["os", "job"]),
         requirements.needs(root, ["torchvision", "sklearn", "sweeper"]),
     )
-    assert f"ray[default]=={version('ray')}" in plain.lines and not plain.torch
+    assert f"ray[default]=={version('ray')}" in plain.lines
     assert not names(plain) & {"torch", "skypilot", "vastai", "wandb", "sweeper", "pytest"}
-    assert names(study) - names(plain) == {"torchvision", "scikit-learn"} and study.torch
+    assert names(study) - names(plain) == {"torchvision", "scikit-learn"}
     assert f"torch=={version('torch').partition('+')[0]}" in study.constraints
     assert not [line for line in study.constraints if re.match(r"nvidia-cu|triton|sweeper|.*\+", line)]
 
@@ -204,7 +206,7 @@ def test_skypilot_takes_the_bundled_tasks(root, name):
 
 
 @pytest.mark.parametrize("cloud", CLOUDS)
-def test_every_clouds_template_lights_the_fuse_first_and_sends_no_ssh_key(cloud):
+def test_every_clouds_template_starts_the_watchdog_first_and_sends_no_ssh_key(cloud):
     from sweeper.providers.skypilot import plugin
 
     text = plugin.template(cloud, "LIGHT")
@@ -212,6 +214,7 @@ def test_every_clouds_template_lights_the_fuse_first_and_sends_no_ssh_key(cloud)
     mounts = text[text.index("file_mounts: {") :].partition("\n}")[0]
     assert "credentials.items()" in mounts and "ssh_private_key" not in mounts
     assert "\nsetup_commands:\n  - LIGHT\n" in text
+    assert ("pip install vastai-sdk==" in text) is (cloud == "vast")
 
 
 def test_a_key_in_a_providers_error_is_hidden():

@@ -53,7 +53,7 @@ def test_the_study_on_real_catalogs(ranked):
     if not REAL_CATALOGS.is_dir():
         pytest.skip("the rows of real catalogs are absent")
     shutil.copytree(REAL_CATALOGS, prices.path("aws").parents[1])
-    sign_up("lambda")
+    sign_up("lambda", "api_key = a-key")
     tflop = [0.0435 * width**2 * 4000 for width in (1, 2, 4, 8, 16, 32, 64) for _ in range(3)]
     result = ranked(21, resources={"bf16": True}, tflop=tflop, min_seconds=1600)
     why = reasons(result)
@@ -143,7 +143,7 @@ def test_a_cloud_without_clusters_offers_single_machines(ranked):
 
 
 def test_spot_pays_for_rework_which_without_checkpoints_can_outweigh_the_discount(ranked):
-    sell("runpod", row("A10", 1, spot=0.7))
+    sell("oci", row("A10", 1, spot=0.7))
     assert not any(offer.spot for offer in ranked(1, tflop=20 * A10_HOUR).offers)
     spot, steady = ranked(1, tflop=20 * A10_HOUR, cloud={"spot": True}).offers
     assert spot.spot and steady.est_hours < spot.est_hours < 1.05 * steady.est_hours
@@ -291,7 +291,7 @@ def test_json_has_the_promised_keys_and_text_stays_text(ranked):
 
 def test_a_cloud_is_set_up_when_it_has_a_key_and_its_package(monkeypatch):
     assert accounts.set_up_clouds() == set()
-    sign_up("lambda")
+    sign_up("lambda", "api_key = a-key")
     sign_up("runpod", key="")
     sign_up("nebius")
     monkeypatch.setitem(sys.modules, "nebius", None)

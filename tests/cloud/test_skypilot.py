@@ -3,20 +3,18 @@
 import inspect
 import os
 import re
-import threading
 import time
-from http.server import ThreadingHTTPServer
 from types import SimpleNamespace
 
 import pytest
 
-from sweeper.lease import node_paths
+from sweeper.lease import node_paths, payload
 from sweeper.lease.remote import Remote, Unreachable
-from sweeper.providers import skypilot
+from sweeper.providers import direct, skypilot
+from sweeper.providers.skypilot.cluster_record import Cluster
 from sweeper.settings.cloud import CLOUDS
-from sweeper.store import jsonl, leases
-from tests.cloud.desk import new_sweep, ordered
-from tests.standins.cloud.world import json_handler
+from sweeper.store import leases
+from tests.cloud.folder_provider import new_sweep, ordered
 
 pytestmark = pytest.mark.filterwarnings("ignore:The ``declarative_base")
 
@@ -72,7 +70,7 @@ def test_what_the_scripts_expect_of_a_machine():
 
 
 @pytest.mark.parametrize("name", CLOUDS)
-def test_every_cloud_can_release_itself_by_the_calls_that_the_fuse_makes(name):
+def test_every_cloud_can_release_itself_by_the_calls_that_the_watchdog_makes(name):
     from sky import clouds, provision
     from sky.utils import registry
 
@@ -80,16 +78,18 @@ def test_every_cloud_can_release_itself_by_the_calls_that_the_fuse_makes(name):
     assert cloud.PROVISIONER_VERSION >= clouds.ProvisionerVersion.RAY_PROVISIONER_SKYPILOT_TERMINATOR
     module = getattr(provision, "lambda_cloud" if name == "lambda" else name)
     inspect.signature(module.terminate_instances).bind("name", {}, worker_only=True)
-    inspect.signature(module.query_instances).bind("lease", "name", {})
+    inspect.signature(module.query_instances).bind("lease", "name", {}, non_terminated_only=False)
     inspect.signature(module.run_instances).bind("region", "lease", "name", None)
 
 
 @pytest.fixture
 def plugged(folder, tmp_path, monkeypatch):
     """SkyPilot as it is in our server, with a key for Lambda and one for RunPod."""
-    from sky import provision
-    from sky.catalog import vast_catalog
+    from sky import authentication, provision
+    from sky.catalog import runpod_catalog, vast_catalog
+    from sky.provision import instance_setup
     from sky.server import daemons, plugins
+    from sky.utils import registry
 
     from sweeper.providers.skypilot import plugin
 
@@ -98,7 +98,14 @@ def plugged(folder, tmp_path, monkeypatch):
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(provision, "_registered_provisioners", {})
     monkeypatch.setattr(daemons, "INTERNAL_REQUEST_DAEMONS", list(daemons.INTERNAL_REQUEST_DAEMONS))
-    monkeypatch.setattr(vast_catalog, "_df", vast_catalog._df)
+    inspect.signature(instance_setup.internal_file_mounts).bind("name", {}, "machines", "ssh")
+    monkeypatch.setattr(instance_setup, "internal_file_mounts", instance_setup.internal_file_mounts)
+    for catalog in (vast_catalog, runpod_catalog):
+        monkeypatch.setattr(catalog, "_df", catalog._df)
+    for cloud in direct.APIS:  # so that what the plugin replaces exists, and is put back
+        kind, name = type(registry.CLOUD_REGISTRY.from_str(cloud)), f"setup_{cloud}_authentication"
+        monkeypatch.setattr(kind, "_check_compute_credentials", vars(kind)["_check_compute_credentials"])
+        monkeypatch.setattr(authentication, name, getattr(authentication, name))
     assert plugins.PluginContext.MAIN
     plugin.Plugin().install(SimpleNamespace(context=None))
     return provision
@@ -114,8 +121,16 @@ def test_the_plugin_sends_one_key_and_marks_the_machine(plugged, folder):
     assert sent == ["~/.lambda_cloud/lambda_keys"]
     with open(spec.template_path) as template:
         assert re.search(
-            f"setup_commands:\n  - .*{node_paths.mark(lease.id)}.*fuse.sh light", template.read()
+            f"setup_commands:\n  - .*{node_paths.mark(lease.id)}.*watchdog.sh start", template.read()
         )
+
+
+def test_a_machine_on_aws_gets_no_key_file(plugged, tmp_path):
+    from sweeper.providers.skypilot import plugin
+
+    (tmp_path / ".aws").mkdir()
+    (tmp_path / ".aws/credentials").write_text("[default]\n")
+    assert plugin.key_files("aws") == {}
 
 
 def test_a_cancelled_lease_rents_nothing(plugged, folder):
@@ -125,64 +140,75 @@ def test_a_cancelled_lease_rents_nothing(plugged, folder):
     assert not leases.get(lease.id).rented
 
 
+def machines(folder, **record):
+    from sweeper.providers.skypilot.machines import Machines
+
+    lease = ordered(folder, cloud="fluidstack")
+    Cluster("ours", {}, head="ours", **record).save(lease.id)
+    return Machines(lease.id)
+
+
 @pytest.fixture
-def pods(folder, tmp_path, monkeypatch):
-    """The statuses of RunPod's pods, by id, behind its own client."""
-    import runpod
+def fluidstack(folder, monkeypatch):
+    """A cloud on which sweeper has no client of its own, as SkyPilot's calls show it."""
+    from sky import provision
+    from sky.utils.status_lib import ClusterStatus
 
-    pods = {}
+    from sweeper.providers.skypilot import credentials
 
-    def answer(request):
-        if ended := re.search(r'podTerminate.*podId: "(\w+)"', request.body["query"], re.DOTALL):
-            del pods[ended[1]]
-        listed = [
-            {"id": name, "name": f"{name}-head", "desiredStatus": status} for name, status in pods.items()
-        ]
-        return 200, {"data": {"myself": {"pods": listed, "podTemplates": []}}}
+    cloud = SimpleNamespace(up=True, hidden=0, refusal=None)
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), json_handler(answer, tmp_path / "api.log")) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        os.environ["RUNPOD_API_BASE_URL"] = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setattr(runpod, "api_key", "key")
-        yield pods
-        server.shutdown()
+    def query(*args, **kwargs):
+        cloud.hidden -= 1
+        return {"ours": (ClusterStatus.UP, None)} if cloud.up and cloud.hidden < 0 else {}
 
-
-def cluster(folder, **record):
-    from sweeper.providers.skypilot.machines import Cluster
-
-    lease = ordered(folder, cloud="runpod")
-    record |= {"name": "ours", "provider": {}, "head": "ours"}
-    jsonl.write_json(leases.private_dir(lease.id) / skypilot.CLUSTER, record)
-    return Cluster(lease.id)
+    monkeypatch.setattr(provision, "query_instances", query)
+    monkeypatch.setattr(
+        provision, "terminate_instances", lambda *_: setattr(cloud, "up", bool(cloud.refusal))
+    )
+    monkeypatch.setattr(credentials, "refusal", lambda _: cloud.refusal)
+    monkeypatch.setattr(direct, "LATE_S", 0)
+    return cloud
 
 
-@pytest.mark.parametrize(("status", "alive"), [("RUNNING", True), ("EXITED", False)])
-def test_a_pod_is_ended_even_if_it_has_stopped(folder, pods, status, alive):
-    pods |= {"ours": status, "theirs": "RUNNING"}
-    ours = cluster(folder)
-    assert (ours.alive(), ours.terminate(), pods) == (alive, alive, {"theirs": "RUNNING"})
+def test_one_empty_listing_is_not_taken_for_gone(folder, fluidstack):
+    fluidstack.hidden = 1
+    assert machines(folder).alive() is True
 
 
-def test_a_machine_whose_status_is_unknown_to_skypilot_is_ended_too(folder, pods):
-    pods["ours"] = "SOMETHING_NEW"
-    ours = cluster(folder)
-    with pytest.raises(KeyError):
-        ours.terminate()
-    assert pods == {} and ours.terminate() is False
+def test_a_machine_that_is_not_listed_is_ended_all_the_same(folder, fluidstack):
+    fluidstack.hidden = 99
+    assert machines(folder).terminate() is False and not fluidstack.up
+
+
+def test_an_empty_listing_from_a_cloud_that_refuses_the_key_confirms_nothing(folder, fluidstack):
+    fluidstack.hidden, fluidstack.refusal = 99, "the key was revoked"
+    with pytest.raises(SystemExit, match="revoked"):
+        machines(folder).terminate()
+
+
+def test_the_keys_of_a_bucket_elsewhere_are_not_used_to_ask_aws(folder):
+    lease, bucket = ordered(folder, cloud="aws"), {"AWS_ACCESS_KEY_ID": "r2"}
+    os.environ.update(bucket, AWS_ENDPOINT_URL="https://r2.example", AWS_PROFILE="lab")
+    payload.pack_lease(lease, bucket)
+    assert "AWS_ACCESS_KEY_ID" in skypilot._place(lease)["env"]
+    payload.pack_lease(lease, bucket | {"AWS_ENDPOINT_URL": "https://r2.example"})
+    assert {"AWS_ACCESS_KEY_ID", "AWS_ENDPOINT_URL", "AWS_PROFILE"} & skypilot._place(lease)[
+        "env"
+    ].keys() == {"AWS_PROFILE"}
 
 
 @pytest.mark.parametrize("then", [None, "lab"])
 def test_a_lease_is_looked_for_in_the_aws_profile_that_rented_it(folder, then):
     os.environ["AWS_PROFILE"] = "another"
-    cluster(folder, aws_profile=then)
+    machines(folder, aws_profile=then)
     assert os.environ.get("AWS_PROFILE") == then
 
 
 @pytest.mark.parametrize(("why", "asked"), [("insufficient-capacity", False), ("502 Bad Gateway", True)])
 def test_only_a_plain_no_is_trusted_to_have_rented_nothing(folder, monkeypatch, why, asked):
     lease = leases.write(leases.write(ordered(folder), "rented"), "refused", why=why)
-    monkeypatch.setattr(skypilot, "_ask", lambda *_: True)
+    monkeypatch.setattr(skypilot, "_terminate", lambda *_: True)
     found = skypilot.SkyPilot().terminate(lease)
     lease = leases.write(lease, "released", exact=found, reason="")
     assert found is asked and (lease.usd(time.time()) > 0) is asked

@@ -1,7 +1,5 @@
-"""The real SDK against a stand-in for Vast's API."""
+"""Searching and renting on Vast, against a stand-in for its API."""
 
-import json
-import os
 import subprocess
 import sys
 import time
@@ -10,32 +8,29 @@ from dataclasses import asdict
 import pytest
 
 from sweeper.app.offers import rank
+from sweeper.app.quote import quote
+from sweeper.errors import SweeperError
 from sweeper.lease import bad_hosts
 from sweeper.node import gpu_speed
 from sweeper.offers import gpu_specs, prices
-from sweeper.providers.vast import marketplace, rental
+from sweeper.providers import direct
+from sweeper.providers.rest import Boot, NotRented
+from sweeper.providers.vast import marketplace
 from sweeper.providers.vast.api import Vast
-from sweeper.providers.vast.rental import NotRented
 from sweeper.store import leases
 from sweeper.store.folder import Folder
-from tests.cloud.markets import as_csv, put, row, sell, sign_up, sweep_of
-from tests.project import wait_for
-from tests.standins.vast_api import KEY, VastApi, ask, container, listen
+from tests.cloud.markets import as_csv, put, row, sell, sweep_of
+from tests.standins.cloud.vast_api import KEY, ask
 
 HOUR = 165.2 / 2 * 0.5 * 3600  # the TFLOP that an RTX 4090 does in an hour without bf16, at half of its peak
+BOOT = Boot("ssh-ed25519 AAAA me@laptop", "an/image", 0)
 
 
 @pytest.fixture
-def api(tmp_path, monkeypatch):
-    api = VastApi()
-    server = listen(api, "127.0.0.1", tmp_path / "api.log")
-    monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setenv("VAST_URL", f"http://127.0.0.1:{server.server_port}")
-    monkeypatch.setattr(rental, "_POLL_S", 0)
-    sign_up("vast", KEY)
-    yield api
-    server.shutdown()
-    server.server_close()
+def api(account):
+    api = account("vast")
+    api.asks.clear()
+    return api
 
 
 @pytest.fixture
@@ -52,8 +47,14 @@ def order(ranked):
     return [int(offer.instance) for offer in ranked.rentable]
 
 
-def rent(offer, boot_s=60):
-    return rental.rent(Vast(), offer, "ours-head", boot_s, "ssh-ed25519 AAAA me@laptop", "an/image", 0)
+def rent(offer, boot_s=60, name="ours"):
+    """Rent as a launch does, and release whatever a failure leaves."""
+    ids = []
+    try:
+        return int(direct.rent(Vast(), offer, name, BOOT, boot_s, ids.append)[0].id)
+    except NotRented:
+        direct.terminate(Vast(), name, ids, all_known=True)
+        raise
 
 
 FLAWS = [
@@ -98,7 +99,7 @@ def test_an_api_that_ignores_the_filters_and_lists_eight_h200s_first_rents_us_wh
     )
 
 
-def test_every_card_is_asked_for_by_a_name_that_means_it():
+def test_every_gpu_is_asked_for_by_a_name_that_means_it():
     for name, card in gpu_specs.GPU_SPECS.items():
         assert {gpu_specs.find(spelled, card.memory_gib).name for spelled in marketplace._names(name)} == {
             name
@@ -160,27 +161,54 @@ def test_an_interruptible_offer_gets_a_real_bid(api, ranked):
     ]
 
 
-def test_an_order_holds_no_key_and_asking_twice_rents_once(api, ranked):
-    [offer] = ranked(ask(1, 0.3)).rentable
-    assert rent(offer) == rent(offer)
-    [sent] = api.orders
-    assert (sent["price"], sent["disk"]) == (None, offer.disk_gib)
-    assert KEY not in str(sent) and "me@laptop" in sent["onstart"]
+def test_an_offer_gets_its_share_of_the_hosts_memory(ranked):
+    found = ranked(ask(1, 0.3), ask(2, 0.2, cpu_cores_effective=4.0, cpu_ram=65536))
+    assert [round(offer.memory_gib) for offer in found.offers] == [63]
+    assert "too little memory" in found.rejected[0].reason
 
 
-def test_an_instance_that_nobody_claims_destroys_itself(api, ranked):
-    instance = rent(ranked(ask(1, 0.3)).rentable[0])
-    subprocess.run(["bash", "-c", api.orders[0]["onstart"]], env=os.environ | container(instance), check=True)
-    wait_for(lambda: not api.instances)
+def test_an_older_driver_will_do_where_torch_has_a_build_for_it_and_the_gpu(api, ranked):
+    blackwell = {"gpu_name": "RTX 5090", "compute_cap": 1200, "gpu_ram": 32607}
+    found = ranked(ask(1, 0.3, cuda_max_good=12.8), ask(2, 0.1, cuda_max_good=12.8, **blackwell))
+    assert order(found) == [1] and "too old for CUDA 13.0" in found.rejected[0].reason
+
+
+def test_the_key_is_read_from_where_vasts_client_puts_it(api, ranked, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str((tmp_path / ".config").rename(tmp_path / "xdg")))
+    assert order(ranked(ask(1, 0.3))) == [1]
+
+
+@pytest.mark.parametrize(
+    ("change", "advice"),
+    [
+        ({"two_factor": True}, "Log in to Vast's console with your second factor"),
+        ({"permissions": {"misc"}}, "instance_read and instance_write"),
+        ({"permissions": {"misc", "instance_read"}}, "instance_read and instance_write"),
+    ],
+)
+def test_a_key_that_can_search_and_not_rent_is_found_out_before_the_confirmation(
+    api, tmp_path, change, advice
+):
+    api.asks[1] = ask(1, 0.3)
+    vars(api).update(change)
+    sweep = sweep_of(tmp_path, 1, cloud={"budget_usd": 5})
+    assert order(rank(sweep, Folder(tmp_path / "sweep"))) == [1]
+    with pytest.raises(SweeperError, match=advice):
+        quote(sweep, Folder(tmp_path / "sweep"), retry_failed=False, partial=False)
+
+
+def test_searches_are_paced_and_renting_waits_for_the_limit(api, ranked):
+    for _ in range(3):
+        found = ranked(ask(1, 0.3), spot=True)
+    assert len(found.rentable) == 2 and 429 in [status for _, status, _ in api.exchanges]
+    assert [rent(found.rentable[0])] == list(api.instances)
+    assert "ask_contract_id" in api.searches[-1]
 
 
 def test_an_instance_is_found_beyond_the_first_page(api, ranked):
-    offer, *others = ranked(*(ask(number, 0.3 + number / 100) for number in range(1, 28))).rentable
-    for other in others:
-        Vast().create(int(other.instance), label="the user's own", image="an/image")
-    assert rent(offer) == list(api.instances)[26]
-    rental.release(Vast(), "ours-head")
-    assert len(api.instances) == 26
+    for offer in ranked(*(ask(number, 0.3 + number / 100) for number in range(1, 28))).rentable:
+        rent(offer)
+    assert len(Vast().named("ours-head")) == 27
 
 
 def test_a_rental_whose_answer_was_lost_is_found_by_its_label(api, ranked):
@@ -201,6 +229,7 @@ def test_a_rental_whose_answer_was_lost_is_found_by_its_label(api, ranked):
         (lambda api: api.asks[1].update(min_bid=0.29), True, "above ours", 0),
         (lambda api: setattr(api, "surcharge", 0.05), False, "price rose", 1),
         (lambda api: api.stuck.update({1: "exited"}), False, "exited before", 1),
+        (lambda api: api.stuck.update({1: "unknown"}), False, "unknown before", 1),
         (lambda api: api.stuck.update({1: "offline"}), True, "offline before", 1),
         (lambda api: api.stuck.update({1: "stopped"}), True, "bid was beaten", 1),
     ],
@@ -216,7 +245,7 @@ def test_an_offer_that_is_not_as_shown_leaves_nothing_behind(api, ranked, change
 
 def test_a_host_that_does_not_boot_in_time_is_destroyed_and_other_instances_are_not(api, ranked):
     first, second = ranked(ask(1, 0.3), ask(2, 0.4)).rentable
-    theirs = Vast().create(2, label="the user's own", image="an/image", disk=second.disk_gib)
+    theirs = rent(second, name="theirs")
     api.stuck[1] = "loading"
     with pytest.raises(NotRented, match="did not boot"):
         rent(first, boot_s=0)
@@ -243,66 +272,30 @@ def test_a_remembered_host_is_avoided_in_all_its_offers_until_its_time_is_up(ran
     assert bad_hosts.avoided() == {}
 
 
-# In a process of its own, as SkyPilot's state is global.
-IN_SKYPILOT = """
-import json, types, sky
-from sky import provision
-from sweeper.providers.skypilot import provisioner as vast
-
-def attempt(call, *args):
-    try:
-        return call(*args)
-    except (ValueError, RuntimeError) as error:
-        return str(error)
+@pytest.mark.slow
+def test_skypilot_knows_a_leased_offer_through_the_plugin_and_not_without_it(api, ranked, tmp_path):
+    """In a process of its own, as SkyPilot's state is global."""
+    script = """
+import sky
+from sweeper.providers.skypilot import provisioner
 
 def price(region):
     resources = sky.Resources(infra=f"vast/{region}", instance_type="1")
     resources.validate()
     return resources.accelerators, round(resources.get_cost(3600), 3)
 
-def statuses(name):
-    return [status.name for status, _ in provision.query_instances("vast", name, name, {}).values()]
-
-said = {"without": attempt(price, "us-east-1")}
-vast.take_over()
-said["with"] = price("anywhere")
-config = types.SimpleNamespace(node_config={"PublicKey": "ssh-ed25519 AAAA", "ImageId": "an/image"})
-said["gone"] = attempt(provision.run_instances, "vast", "anywhere", "lease-2", "lease-2", config)
-vast.rental._POLL_S = 0
-provision.run_instances("vast", "anywhere", "lease-1", "lease-1", config)
-said["statuses"] = statuses("lease-1") + statuses("new")
-for name in ("lease-1", "new"):
-    provision.terminate_instances("vast", name, {})
-print(json.dumps(said))
+try:
+    price("us-east-1")
+except ValueError as error:
+    print(error)
+provisioner.replace_clients()
+print(price("anywhere"))
 """
-
-
-def test_skypilot_rents_a_leased_offer_through_the_plugin_and_nothing_without_it(api, ranked, tmp_path):
-    terms = {
-        "limit": 0,
-        "boot_by": time.time() + 600,
-        "setup_s": 0,
-        "results": "laptop",
-        "checkpoints_every_s": 1,
-    }
-    for offer in ranked(ask(1, 0.3), ask(2, 0.4)).rentable:
-        leases.order(f"lease-{offer.instance}", Folder(tmp_path / "sweep"), offer=asdict(offer), **terms)
+    terms = {"limit": 0, "boot_by": 0, "setup_s": 0, "results": "laptop", "checkpoints_every_s": 1}
+    leases.order("lease", Folder(tmp_path / "sweep"), offer=asdict(ranked(ask(1, 0.3)).rentable[0]), **terms)
     sell("vast", row("RTX4090", 0.3))
-    api.taken.add(2)
-    api.asks[3], api.stuck[3] = ask(3, 0.5), "offline"
-    Vast().create(3, label="new-head", image="an/image")
-
-    env = os.environ | {"VAST_API_KEY": "the-key-of-another-account"}
-    done = subprocess.run(
-        [sys.executable, "-c", IN_SKYPILOT], capture_output=True, text=True, cwd=tmp_path, env=env
-    )
-    assert done.returncode == 0, done.stderr
-    said = json.loads(done.stdout.splitlines()[-1])
-    assert "Invalid instance type" in said["without"]
-    assert said["with"] == [{"RTX4090": 1}, 0.316]
-    assert said["gone"] == bad_hosts.avoided()[1002] == "its offer was gone"
-    assert said["statuses"] == ["UP", "STOPPED"]
-    assert ([order["id"] for order in api.orders], api.instances) == ([3, 1], {})
+    said = subprocess.check_output([sys.executable, "-c", script], text=True, cwd=tmp_path)
+    assert "Invalid instance type" in said and said.endswith("({'RTX4090': 1}, 0.316)\n")
 
 
 def test_a_host_is_far_too_slow_below_a_quarter_of_its_own_promise():

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from sweeper.engine import transfer
 from sweeper.store import checkpoints
 from sweeper.store.folder import Folder
-from tests.cloud.desk import Work, new_sweep
+from tests.cloud.folder_provider import Work, new_sweep
 
 
 def lost_after(calls):

@@ -13,7 +13,7 @@ from sweeper.report.write import write_report
 from sweeper.store import grids, jsonl, leases
 from sweeper.store.journal import Journal
 from sweeper.store.results import Results
-from tests.cloud.desk import offer
+from tests.cloud.folder_provider import offer
 from tests.folders import Writer
 
 WELL = {"gpu_use": 0.95, "peak_gpu_bytes": 16 * GIB, "cpu_seconds": 600}

@@ -1,4 +1,4 @@
-"""The door to SkyPilot. Its SDK and its clouds' clients run in processes of their own, which can be timed out.
+"""Renting through SkyPilot. Its SDK and its clouds' clients run in processes of their own, which can be timed out.
 
 sweeper has its own SkyPilot server, with its own state and port. So it cannot touch the user's other clusters,
 and its plugin is in force even when the user has a server running.
@@ -16,19 +16,24 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from sweeper import programs
-from sweeper.lease.provider import BadHost, CloudUnusable, NoAnswer, NotLaunched
+from sweeper import processes, programs
+from sweeper.lease.payload import VARIABLES
+from sweeper.lease.provider import BadHost, CloudUnusable, NoAnswer, NotLaunched, Unsuitable
 from sweeper.lease.remote import Remote
+from sweeper.providers import accounts, direct, runpod
+from sweeper.providers.skypilot.cluster_record import Cluster, api_of
 from sweeper.store import jsonl, leases
 from sweeper.store.leases import Lease
 
 # In a lease's private folder.
 TASK = "task.json"
-CLUSTER = "cluster.json"  # how to ask the provider about it; written before it is rented
 FAILURE = "failure.json"
 SSH_CONFIG = "ssh"
 LAUNCHING, RENTING = "launching.lock", "renting.lock"
 
+ANY_REGION = (
+    "anywhere"  # what SkyPilot is told on RunPod and Vast, where sweeper's own client places the machine
+)
 SERVER_IN_USE = "in-use.lock"  # in the server's folder; it ends soon after the last holder lets go
 
 _CALL_S = 150
@@ -56,8 +61,7 @@ def environment() -> dict[str, str]:
     with suppress(FileExistsError):
         ours.symlink_to(catalogs)  # the prices that the user agreed to
     port = 26580 + os.getuid() % 1000 * 2
-    quiet = {"SKYPILOT_DISABLE_USAGE_COLLECTION": "1", "AWS_EC2_METADATA_DISABLED": "true"}
-    return (quiet | dict(os.environ)) | {
+    return (accounts.QUIET | dict(os.environ)) | {
         "SKY_RUNTIME_DIR": str(server_dir()),
         "SKYPILOT_API_SERVER_LOCAL_PORT": str(port),
         "SKYPILOT_API_SERVER_ENDPOINT": f"http://127.0.0.1:{port}",
@@ -84,7 +88,7 @@ def is_locked(path: Path) -> bool:
 
 
 def plain(text: object) -> str:
-    """Without colours, and without the key that some providers' errors quote in a URL."""
+    """Return text without colours, and without the key that some providers' errors quote in a URL."""
     text = re.sub(r"\x1b\[[0-9;?]*[a-zA-Z]", "", str(text))
     return re.sub(r"(?i)(api_?key=|Bearer )[^\s&'\"]+", r"\1<hidden>", text)
 
@@ -107,7 +111,7 @@ class SkyPilot:
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
-                **_place(),
+                **_place(lease),
                 start_new_session=True,
             )
             self._launchers.append(process)
@@ -123,10 +127,16 @@ class SkyPilot:
             failure = jsonl.read_json(private / FAILURE) or {"why": "the launch was cut short"}
             if failure.get("cloud"):
                 raise CloudUnusable(failure["why"])
+            if failure["why"] == direct.NO_ADDRESS and runpod.is_community(lease.offer):
+                # RunPod's API cannot ask for a host that has one, so the next would be another gamble.
+                raise Unsuitable(failure["why"], runpod.is_community)
             raise (BadHost if lease.start and not lease.cancelled else NotLaunched)(failure["why"])
 
     def is_alive(self, lease: Lease) -> bool:
-        return _ask("alive", lease)
+        if lease.offer.cloud not in direct.APIS:
+            return _ask("alive", lease)
+        cluster = Cluster.of(lease.id)
+        return direct.is_alive(api_of(lease), cluster.name, cluster.ids)
 
     def terminate(self, lease: Lease) -> bool:
         private, give_up = leases.private_dir(lease.id), time.monotonic() + _CANCEL_S
@@ -137,7 +147,7 @@ class SkyPilot:
         lease = leases.get(lease.id, lease.folder)
         # A request that was answered with an error may still have gone through.
         asked = bool(lease.rented) and not _NO_STOCK.search(lease.refused)
-        found = asked and not lease.released and _ask("terminate", lease)
+        found = asked and not lease.released and _terminate(lease)
         if busy:
             raise NoAnswer("its launch is still under way")
         return found
@@ -156,25 +166,31 @@ def _module(name: str, lease: Lease) -> list[str]:
     return programs.command(f"cloud-{name}", lease.id)
 
 
-def _place() -> dict[str, Any]:
-    """Not the project: SkyPilot would read a .sky.yaml there, and its server would import from it."""
-    return {"env": environment(), "cwd": server_dir()}
+def _place(lease: Lease) -> dict[str, Any]:
+    """Return where SkyPilot's processes run. In the project they would read its .sky.yaml and import its files."""
+    env = environment()
+    sent = (jsonl.read_json(leases.private_dir(lease.id) / VARIABLES) or {}).get("names", [])
+    if (
+        "AWS_ENDPOINT_URL" in sent
+    ):  # these are for a bucket that is not at AWS, and EC2 must not be asked with them
+        env = {name: value for name, value in env.items() if not (name in sent and name.startswith("AWS_"))}
+    return {"env": env, "cwd": server_dir()}
+
+
+def _terminate(lease: Lease) -> bool:
+    if lease.offer.cloud not in direct.APIS:
+        return _ask("terminate", lease)
+    cluster = Cluster.of(lease.id)
+    return direct.terminate(
+        api_of(lease), cluster.name, cluster.ids, len(cluster.ids) == lease.offer.machines
+    )
 
 
 def _ask(question: str, lease: Lease) -> bool:
-    argv = [*_module("machines", lease), question]
     try:
-        done = subprocess.run(
-            argv,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            timeout=_CALL_S,
-            **_place(),
-            start_new_session=True,
+        said = processes.output(
+            [*_module("machines", lease), question], _CALL_S, **_place(lease), start_new_session=True
         )
-    except subprocess.TimeoutExpired:
-        raise NoAnswer(f"{lease.offer.cloud} did not answer within {_CALL_S} s") from None
-    if done.returncode:
-        raise NoAnswer(plain(done.stderr).strip().rpartition("\n")[2])
-    return bool(json.loads(done.stdout.splitlines()[-1]))
+    except processes.Failed as error:
+        raise NoAnswer(plain(error)) from None
+    return bool(json.loads(said.splitlines()[-1]))

@@ -1,15 +1,14 @@
-"""Asks a cloud whether it takes our key, with no server: `python -m sweeper.providers.skypilot.credentials CLOUD`."""
+"""Asks a cloud whether it accepts the user's key, with no SkyPilot server. As a program, it exits with the refusal."""
 
 import sys
 
-from sweeper.providers import skypilot
-from sweeper.providers.vast.api import Vast
+from sweeper.providers import direct, skypilot
 
 
 def refusal(name: str) -> str | None:
     try:
-        if name == "vast":  # SkyPilot only looks for its key file
-            Vast(tries=1).instances("")
+        if name in direct.APIS:
+            direct.APIS[name](patience_s=20).check_key()
             return None
         from sky.clouds.cloud import CloudCapability
         from sky.utils import registry
@@ -19,7 +18,7 @@ def refusal(name: str) -> str | None:
         accepted, why = cloud.check_credentials(CloudCapability.COMPUTE)
     except Exception as error:  # each cloud's client raises errors of its own
         accepted, why = False, str(error) or type(error).__name__
-    return None if accepted else " ".join(skypilot.plain(why).split())[:400]
+    return None if accepted else " ".join(skypilot.plain(why).split())[:600]
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""One launch through SkyPilot's SDK: `python -m sweeper.providers.skypilot.launch LEASE`.
+"""Runs one launch through SkyPilot's SDK.
 
 A launch would carry on in the server without its client. This process cancels it when the lease is cancelled,
 and releases the lease when the sweeper that started it dies.
@@ -7,17 +7,17 @@ and releases the lease when the sweeper that started it dies.
 import fcntl
 import os
 import re
-import select
 import sys
 import threading
 import traceback
 from contextlib import suppress
 from typing import Any
 
+from sweeper import processes
 from sweeper.lease.rent import give_up
 from sweeper.providers import skypilot
 from sweeper.store import jsonl, leases
-from sweeper.store.leases import Lease
+from sweeper.store.leases import Ending, Lease
 
 _CANCEL_S = 20
 
@@ -42,13 +42,16 @@ class _Launch(threading.Thread):
         from sweeper.providers.skypilot import provisioner
 
         cloud = self._lease.offer.cloud
-        if cloud == "vast":
-            provisioner.take_over()  # the client, too, looks an instance type up
+        provisioner.replace_clients()  # the client, too, looks an instance type up
         enabled = sdk.stream_and_get(sdk.check((cloud,), False))
         if not any(name.lower() == cloud for clouds in enabled.values() for name in clouds):
             self._fail(f"SkyPilot cannot use the account. See: sky check {cloud}", cloud=True)
             return
-        task = sky.Task.from_yaml_config(jsonl.read_json(self._private / skypilot.TASK) or {})
+        config = jsonl.read_json(self._private / skypilot.TASK) or {}
+        if cloud == "aws" and (zone := self._lease.offer.zone):
+            name = _aws_zone_name(self._lease.offer.region, zone)
+            config["resources"]["infra"] = f"aws/{self._lease.offer.region}/{name}"
+        task = sky.Task.from_yaml_config(config)
         self._request = sdk.launch(
             task, cluster_name=self._lease.id, _extra_launch_context={"lease": self._lease.id}
         )
@@ -95,27 +98,36 @@ class _Launch(threading.Thread):
             asking.join(_CANCEL_S)
 
 
+def _aws_zone_name(region: str, zone: str) -> str:
+    """Return this account's name for a zone, such as us-east-1b. Prices are listed by its id, such as use1-az4."""
+    from sky.adaptors import aws
+
+    zones = aws.client("ec2", region_name=region).describe_availability_zones()["AvailabilityZones"]
+    return next((str(one["ZoneName"]) for one in zones if one["ZoneId"] == zone), zone)
+
+
 def _explain(error: Exception, lease: Lease) -> str:
     cause = lease.refused or skypilot.plain(error).strip().partition("\n")[0][:200]
     return f"SkyPilot could not set it up ({cause})" if lease.start else cause or type(error).__name__
 
 
 def main(lease_id: str) -> None:
-    lease, orphaned = leases.get(lease_id), False
+    lease, orphaned = leases.get(lease_id), threading.Event()
+    processes.when_parent_ends(orphaned.set)
     with (
         skypilot.locked(leases.private_dir(lease_id) / skypilot.LAUNCHING),
         skypilot.locked(skypilot.server_dir() / skypilot.SERVER_IN_USE, fcntl.LOCK_SH),
     ):
         launch = _Launch(lease)
         launch.start()
-        while launch.is_alive() and not orphaned and not leases.get(lease_id).cancelled:
-            orphaned = bool(select.select([sys.stdin], [], [], 0.3)[0])
+        while launch.is_alive() and not orphaned.is_set() and not leases.get(lease_id).cancelled:
+            launch.join(0.3)
         if launch.is_alive():
             leases.write(lease, "cancelled")
             launch.cancel()
     lease = leases.get(lease_id)
-    if orphaned and (lease.cancelled or not lease.launched):
-        give_up(lease, skypilot.SkyPilot(), "sweeper was killed during the launch")
+    if orphaned.is_set() and (lease.cancelled or not lease.launched):
+        give_up(lease, skypilot.SkyPilot(), Ending.KILLED)
 
 
 if __name__ == "__main__":

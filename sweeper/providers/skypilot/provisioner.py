@@ -1,31 +1,52 @@
-"""Vast inside SkyPilot. Its own launcher drops every filter and takes any machine at any price.
+"""Puts sweeper's own clients for Lambda, RunPod and Vast in the place of SkyPilot's. Set-up and jobs stay SkyPilot's.
 
-Here an instance type is the id of a leased offer. No catalog lists those, so a server without this module
-refuses the launch before it can rent anything.
+SkyPilot's launcher for Vast drops every filter and takes any machine at any price. Its launcher for RunPod uses an
+API that is being retired. All three learn a machine's id only after it has booted, and find it again by its name.
+
+On RunPod and Vast an instance type is a leased offer's, which no catalog need list. So a server without this
+module refuses a launch on Vast before it can rent anything.
 """
 
-import os
 import time
-from contextlib import suppress
-from types import SimpleNamespace
+from pathlib import Path
 from typing import Any
 
-from sky import provision
-from sky.provision.common import ProvisionRecord
+from sky import authentication
+from sky.catalog import runpod_catalog, vast_catalog
+from sky.provision.common import ClusterInfo, InstanceInfo, ProvisionRecord
+from sky.utils import auth_utils, registry
 from sky.utils.status_lib import ClusterStatus
 
 from sweeper.lease import bad_hosts
-from sweeper.providers import skypilot
-from sweeper.providers.vast import api, rental
-from sweeper.providers.vast.api import Vast
+from sweeper.providers import direct, skypilot
+from sweeper.providers.rest import Boot, NotRented, Status
+from sweeper.providers.skypilot import cluster_record
+from sweeper.providers.skypilot.cluster_record import Cluster
 from sweeper.store import jsonl, leases
+from sweeper.store.leases import Lease
 
 _BOOT_SHARE = 0.7  # of the time left to boot; the rest is for SkyPilot's runtime
-_COLUMNS = ["InstanceType", "AcceleratorName", "AcceleratorCount", "vCPUs", "MemoryGiB", "Price", "SpotPrice"]
+_COLUMNS = {
+    "InstanceType": "instance",
+    "AcceleratorName": "card",
+    "AcceleratorCount": "gpus",
+    "vCPUs": "cores",
+    "MemoryGiB": "memory_gib",
+    "Price": "usd_per_hour",
+    "SpotPrice": "usd_per_hour",
+}
+_STATUSES = {
+    Status.BOOTING: ClusterStatus.INIT,
+    Status.RUNNING: ClusterStatus.UP,
+    Status.STOPPED: ClusterStatus.STOPPED,
+}
 
 
 class _LeasedOffers:
-    """Stands where SkyPilot keeps the data frame of Vast's catalog."""
+    """Takes the place of a catalog's data frame, and lists the offers of the open leases."""
+
+    def __init__(self, cloud: str) -> None:
+        self._cloud = cloud
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._frame(), name)
@@ -36,59 +57,75 @@ class _LeasedOffers:
     def _frame(self) -> Any:
         import pandas
 
-        fields = ("instance", "card", "gpus", "cores", "memory_gib", "usd_per_hour", "usd_per_hour")
-        offers = {one.offer.instance: one.offer for one in leases.open_of_user() if one.offer.host}
-        rows = [[*(getattr(offer, field) for field in fields), rental.REGION] for offer in offers.values()]
-        return pandas.DataFrame(rows, columns=[*_COLUMNS, "Region"])
+        offers = {
+            one.offer.instance: one.offer for one in leases.open_of_user() if one.offer.cloud == self._cloud
+        }
+        columns = {name: [getattr(offer, key) for offer in offers.values()] for name, key in _COLUMNS.items()}
+        places = ("Region", "AvailabilityZone") if self._cloud == "runpod" else ("Region",)
+        return pandas.DataFrame(columns | {name: [skypilot.ANY_REGION] * len(offers) for name in places})
 
 
-def take_over() -> dict[str, Any]:
-    """Returns the calls that now stand in for SkyPilot's. Set-up, jobs, teardown and autodown stay its own."""
-    from sky.catalog import vast_catalog
-
-    vars(vast_catalog)["_df"] = _LeasedOffers()
-    with suppress(api.VastError):
-        # SkyPilot's teardown would prefer the user's variable, and look for the instance in that account.
-        os.environ["VAST_API_KEY"] = api.key()
-    calls = {"run_instances": run_instances, "query_instances": query_instances}
-    provision.register_provisioner("vast", SimpleNamespace(**calls))
-    return calls
+def replace_clients() -> None:
+    """Stop SkyPilot from calling these providers itself. sweeper has checked the key, and adds the SSH key."""
+    vars(vast_catalog)["_df"], vars(runpod_catalog)["_df"] = _LeasedOffers("vast"), _LeasedOffers("runpod")
+    for cloud in direct.APIS:
+        kind: Any = type(registry.CLOUD_REGISTRY.from_str(cloud))
+        kind._check_compute_credentials = classmethod(lambda _: (True, None))
+        vars(authentication)[f"setup_{cloud}_authentication"] = authentication.configure_ssh_info
 
 
 def run_instances(region: str, cluster_name: str, cluster_name_on_cloud: str, config: Any) -> ProvisionRecord:
-    lease = leases.get(cluster_name)
-    host = lease.offer.host
-    assert host
+    lease, cluster = leases.get(cluster_name), Cluster.of(cluster_name)
+    if cluster.ids:
+        raise RuntimeError(f"{lease.id} has had its machines already.")
+
+    def remember(instance_id: str) -> None:
+        cluster.ids.append(instance_id)
+        cluster.save(lease.id)
+
+    api, left_s = cluster_record.api_of(lease), max(0.0, lease.boot_by - time.time())
+    cluster_record.write_key(lease, api)
+    public_key = Path(auth_utils.get_or_generate_keys()[1]).read_text()
+    boot = Boot(public_key, config.node_config.get("ImageId", ""), left_s)
     try:
-        instance = rental.rent(
-            Vast(),
-            lease.offer,
-            label=_label(cluster_name_on_cloud),
-            boot_s=(lease.boot_by - time.time()) * _BOOT_SHARE,
-            public_key=config.node_config["PublicKey"],
-            image=config.node_config["ImageId"],
-            unclaimed_s=max(0.0, lease.boot_by - time.time()),
-        )
-    except rental.NotRented as error:
-        if error.avoid_days:
-            bad_hosts.remember(host.machine_id, error.reason, error.avoid_days)
+        machines = direct.rent(api, lease.offer, cluster.name, boot, left_s * _BOOT_SHARE, remember)
+    except NotRented as error:
+        if error.avoid_days and lease.offer.host:
+            bad_hosts.remember(lease.offer.host.machine_id, error.reason, error.avoid_days)
         failure = {"why": error.reason, "cloud": error.of_account}
         jsonl.write_json(leases.private_dir(lease.id) / skypilot.FAILURE, failure)
         raise RuntimeError(error.reason) from None
-    return ProvisionRecord("vast", region, None, cluster_name_on_cloud, str(instance), [], [str(instance)])
+    cluster_record.write_calls(lease, api, machines)
+    zone = config.provider_config.get("availability_zone")
+    return ProvisionRecord(lease.offer.cloud, region, zone, cluster.name, cluster.ids[0], [], cluster.ids)
 
 
-def query_instances(
-    cluster_name: str, cluster_name_on_cloud: str, *args: Any, **kwargs: Any
-) -> dict[str, tuple[ClusterStatus, None]]:
-    """SkyPilot's own raises on a new or an offline instance, which could then never be released."""
-    statuses = {"running": ClusterStatus.UP} | dict.fromkeys(rental.DEAD, ClusterStatus.STOPPED)
-    return {
-        str(row["id"]): (statuses.get(row.get("actual_status") or "", ClusterStatus.INIT), None)
-        for row in Vast().instances(_label(cluster_name_on_cloud))
+def get_cluster_info(region: str, cluster_name_on_cloud: str, provider_config: Any = None) -> ClusterInfo:
+    lease = lease_of(cluster_name_on_cloud)
+    api, ids = cluster_record.api_of(lease), Cluster.of(lease.id).ids
+    machines = {
+        one.id: [InstanceInfo(one.id, one.private_address, one.ssh_host, {}, one.ssh_port or 22)]
+        for one in map(api.instance, ids)
+        if one.status is Status.RUNNING
     }
+    # In a RunPod container, SkyPilot's Ray would count all of the host's cores and start a worker for each.
+    ray = {"num-cpus": str(int(lease.offer.cores))} if lease.offer.cloud == "runpod" else None
+    head = ids[0] if ids and ids[0] in machines else None
+    return ClusterInfo(machines, head, lease.offer.cloud, provider_config, custom_ray_options=ray)
 
 
-def _label(cluster_name_on_cloud: str) -> str:
-    """What SkyPilot's teardown and autodown look for."""
-    return f"{cluster_name_on_cloud}-head"
+def query_instances(cluster_name: str, *args: Any, **kwargs: Any) -> dict[str, tuple[ClusterStatus, None]]:
+    lease = leases.get(cluster_name)
+    machines = map(cluster_record.api_of(lease).instance, Cluster.of(lease.id).ids)
+    return {one.id: (_STATUSES[one.status], None) for one in machines if one.status is not Status.GONE}
+
+
+def terminate_instances(cluster_name_on_cloud: str, *args: Any, **kwargs: Any) -> None:
+    lease = lease_of(cluster_name_on_cloud)
+    direct.terminate(
+        cluster_record.api_of(lease), cluster_name_on_cloud, Cluster.of(lease.id).ids, all_known=True
+    )
+
+
+def lease_of(cluster_name_on_cloud: str) -> Lease:
+    return next(lease for lease in leases.open_of_user() if cluster_name_on_cloud.startswith(lease.id))

@@ -1,4 +1,4 @@
-"""The SkyPilot task of a lease: the user's task file, with what sweeper decides filled in."""
+"""Builds a lease's SkyPilot task from the user's task file and what sweeper decides."""
 
 import sys
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ import yaml
 from sweeper.errors import SweeperError
 from sweeper.lease import node_paths
 from sweeper.offers.clouds import TERMS
-from sweeper.providers.vast import rental
+from sweeper.providers import skypilot
 from sweeper.store.folder import Folder
 from sweeper.store.leases import Lease
 
@@ -24,7 +24,7 @@ _WHY_NOT = {
     "secrets": "SkyPilot leaves them readable by all on the machine; name them in sweeper.cloud.results_env",
     "resources.ports": "sweeper opens no port; `sweeper dashboard` uses a tunnel",
     "resources.autostop": "sweeper releases the machine",
-    "resources.accelerators": "sweeper chooses the card; limit it with sweeper.cloud.cards",
+    "resources.accelerators": "sweeper chooses the GPU; limit it with sweeper.cloud.cards",
     "resources.disk_size": "set sweeper.cloud.disk_gib, so that its price is counted",
     "resources.use_spot": "set sweeper.cloud.spot",
 }
@@ -48,7 +48,13 @@ class TaskFile:
         if not isinstance(config, dict):
             raise SweeperError(f"{path} is not a SkyPilot task: it must hold keys such as setup and envs.")
         config = {key: value for key, value in config.items() if value is not None}
-        for key, kind in (("resources", dict), ("envs", dict), ("file_mounts", dict), ("setup", str)):
+        for key, kind in (
+            ("resources", dict),
+            ("envs", dict),
+            ("file_mounts", dict),
+            ("config", dict),
+            ("setup", str),
+        ):
             if not isinstance(config.get(key, kind()), kind):
                 raise SweeperError(f"{path}: {key} must be {'text' if kind is str else 'a mapping'}.")
         refused = [key for key in config if key not in _ALLOWED]
@@ -85,14 +91,14 @@ class TaskFile:
 
     def for_lease(self, lease: Lease, archives: list[Path], retry_failed: bool) -> dict[str, Any]:
         offer = lease.offer
-        region = rental.REGION if offer.host else offer.region
+        place = (skypilot.ANY_REGION,) if offer.cloud in ("runpod", "vast") else (offer.region, offer.zone)
         resources: dict[str, Any] = {
-            "infra": "/".join(filter(None, (offer.cloud, region, offer.zone))),
+            "infra": "/".join(filter(None, (offer.cloud, *place))),
             "instance_type": offer.instance,
             "use_spot": offer.spot,
             "autostop": _AUTODOWN,
         }
-        if offer.card and offer.accelerator:
+        if offer.card and offer.accelerator and offer.cloud != "runpod":
             resources["accelerators"] = f"{offer.accelerator}:{offer.gpus}"
         if TERMS[offer.cloud].fixed_disk_gib is None:
             resources["disk_size"] = offer.disk_gib
@@ -102,7 +108,12 @@ class TaskFile:
             f"~/{node_paths.PYTHON} -P -m sweeper.programs node-job {lease.id}{flags} >>{log} 2>&1 </dev/null"
         )
         python = "{}.{}.{}".format(*sys.version_info)
+        config = dict(self.config.get("config", {}))
+        if offer.cloud == "runpod":  # autodown's own call goes to the API that RunPod is retiring
+            release = {"run": f"bash ~/{node_paths.BASE}/release.sh end", "events": ["down"], "timeout": 300}
+            config["hooks"] = [*config.get("hooks", []), release]
         return self.config | {
+            "config": config,
             "name": "sweeper",
             "num_nodes": offer.machines,
             "resources": self.config.get("resources", {}) | resources,

@@ -1,98 +1,163 @@
-"""The one door to Vast's SDK. Queries go as dicts, since its parser drops filters that it cannot read."""
+"""Vast's API: renting exactly one offer at no more than its price, and ending instances."""
 
+import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
-from sweeper.offers.clouds import TERMS
+from sweeper.offer import Offer
+from sweeper.offers.needs import Needs
+from sweeper.providers.container import start_script
+from sweeper.providers.rest import (
+    Api,
+    ApiError,
+    Boot,
+    Call,
+    Instance,
+    NotRented,
+    Row,
+    Status,
+    check_price,
+    rows,
+)
+from sweeper.providers.vast import marketplace
+from sweeper.providers.vast.marketplace import number
 
-Row = dict[str, Any]
-
-
-class VastError(Exception):
-    """A request failed. The message never holds the key."""
-
-    def __init__(self, message: str, status: int | None = None) -> None:
-        super().__init__(message)
-        self.status = status  # None: no answer came, so the request may yet have been carried out
-
-
-def key() -> str:
-    """The file's, not $VAST_API_KEY: the file is what SkyPilot gives the machine to release itself with."""
-    file = Path(TERMS["vast"].key_files[0]).expanduser()
-    try:
-        text = file.read_text(encoding="ascii").strip()
-    except (OSError, ValueError):
-        text = ""
-    if len(text.split()) != 1 or not text.isprintable():
-        raise VastError(f"{file} does not hold a key alone. Run: vastai set api-key KEY", 401)
-    return text
+_DEAD = ("exited", "stopped", "offline", "unknown")  # Vast's manual: none of these ever reaches `running`
+_RENTABLE = {"verified": True, "external": False, "rentable": True, "rented": False}
+_NEW_KEY = "create a new key at cloud.vast.ai/manage-keys, and run: vastai set api-key KEY"
 
 
-class Vast:
-    def __init__(self, timeout_s: float = 30.0, tries: int = 3) -> None:
-        from vastai import VastAI
+class Vast(Api):
+    cloud = "vast"
+    _NOT_FOUND = ("not_found", "no_such_instance")  # Vast also answers 404 to a key that has expired
 
-        self._key = key()
-        self._sdk = VastAI(self._key, os.environ.get("VAST_URL"), retry=tries)
-        self._sdk.client.timeout = timeout_s
-        self.url: str = self._sdk.client.server_url
+    def __init__(self, key: str | None = None, patience_s: float = 75.0) -> None:
+        super().__init__(key, patience_s)
+        self.url = os.environ.get("VAST_URL", "https://console.vast.ai").rstrip("/") + "/api"
 
-    def search(
-        self, query: Row, bid: bool, disk_gib: int, order: str = "dph_total", limit: int = 200
-    ) -> list[Row]:
-        with self._errors():
-            kind = "bid" if bid else "on-demand"
-            return _rows(
-                self._sdk.search_offers(query, type=kind, order=order, limit=limit, storage=disk_gib)
-            )
-
-    def create(self, offer_id: int, **details: Any) -> int:
-        with self._errors():
-            reply = self._sdk.create_instance(id=offer_id, **details)
-            if not reply.get("success"):
-                raise VastError(f"Vast refused: {self._said(reply)}", 400)
-            return int(reply["new_contract"])
-
-    def instances(self, label: str) -> list[Row]:
-        """Stopped ones too."""
-        with self._errors():
-            return [row for row in _rows(self._sdk.show_instances()) if row.get("label") == label]
-
-    def destroy(self, instance_id: int) -> None:
+    def check_key(self) -> None:
+        """Any key can search, so try to list instances, and to end one that cannot exist."""
+        super().check_key()
         try:
-            with self._errors():
-                self._sdk.destroy_instance(id=instance_id)
-        except VastError as error:
-            if error.status != 404:
+            self.terminate("0")
+        except ApiError as error:
+            if error.status != 400:
                 raise
 
-    @contextmanager
-    def _errors(self) -> Iterator[None]:
-        import requests
-
-        try:
-            yield
-        except requests.HTTPError as error:
-            assert error.response is not None
-            status = error.response.status_code
+    def in_stock(self, listed: list[Offer], needs: Needs) -> list[Offer]:
+        """Search for the cheapest by the hour and the best for the money, as either may be the cheapest sweep."""
+        found: dict[tuple[str, bool], Offer] = {}
+        for order in (["dph_total", "asc"], ["dlperf_per_dphtotal", "desc"]):
             try:
-                said = self._said(error.response.json())
-            except (ValueError, AttributeError):
-                said = error.response.reason
-            fix = ". Run: vastai set api-key KEY" if status == 401 else ""
-            raise VastError(f"Vast answered {status}: {said}{fix}", status) from None
-        except (requests.ConnectionError, requests.Timeout):
-            raise VastError("Vast cannot be reached") from None
-        except (requests.RequestException, ValueError, KeyError, TypeError, AttributeError):
-            raise VastError("Vast's answer cannot be read") from None
+                for bid in (False, True) if needs.limits.spot else (False,):
+                    for _, offer in self._search(marketplace.filters(needs), bid, needs.disk_gib, order):
+                        found[offer.instance, bid] = offer
+            except ApiError as error:
+                if error.status != 429 or not found:  # a part of the market is better than none
+                    raise
+                break
+        return marketplace.with_speeds(list(found.values()))
 
-    def _said(self, reply: Row) -> str:
-        text = str(reply.get("msg") or reply.get("detail") or reply.get("error"))
-        return " ".join(text.replace(self._key, "KEY").split())[:200]
+    def _search(self, filters: Row, bid: bool, disk_gib: int, order: list[str]) -> list[tuple[Row, Offer]]:
+        query = {name: {"eq": value} for name, value in _RENTABLE.items()} | filters
+        options = {"type": "bid" if bid else "on-demand", "order": [order], "allocated_storage": disk_gib}
+        with self.reading():
+            listed = self.send(Call("POST", "/v0/bundles/", query | options | {"limit": 200}))["offers"]
+            found = [
+                (row, marketplace.offer_from(row, bid, disk_gib)) for row in listed if isinstance(row, dict)
+            ]
+        return [(row, offer) for row, offer in found if offer]
+
+    def create(self, offer: Offer, name: str, boot: Boot) -> str:
+        assert offer.host
+        self._check_listing(offer)
+        # Vast's images put every login into tmux unless this file is there.
+        script = f"touch ~/.no_auto_tmux; {start_script(self, boot, 'CONTAINER_ID', 'CONTAINER_API_KEY')}"
+        body: Row = {
+            "label": name,
+            "image": boot.image,
+            "disk": offer.disk_gib,
+            "runtype": "ssh",
+            "onstart": script,
+        }
+        body["cancel_unavail"] = True  # or a losing bid leaves a stopped instance, billing for its disk
+        body |= {"price": offer.host.bid_usd_per_hour} if offer.spot else {}
+        try:
+            with self.reading():
+                return str(self.send(Call("PUT", f"/v0/asks/{offer.instance}/", body))["new_contract"])
+        except ApiError as error:
+            raise NotRented("its offer was gone", 1) if error.status in (404, 410) else error from None
+
+    def _check_listing(self, shown: Offer) -> None:
+        """Look the offer up once more, since a request to rent takes no highest price."""
+        row, now = self._look_up(shown)
+        assert shown.host and now.host
+        if (now.card, now.gpus, now.gpu_memory_gib) != (shown.card, shown.gpus, shown.gpu_memory_gib):
+            raise NotRented(f"its offer became one of {now.shape} with {now.gpu_memory_gib:g} GiB", 1)
+        if now.usd_per_gb_out > shown.usd_per_gb_out or now.host.usd_per_gb_in > shown.host.usd_per_gb_in:
+            raise NotRented("its price for traffic rose", 1)
+        bid = shown.host.bid_usd_per_hour
+        if bid and number(row, "min_bid") > bid:
+            raise NotRented("its lowest bid rose above ours", 1)
+        check_price(
+            bid + marketplace.disk_usd_per_hour(row, shown.disk_gib) if bid else now.usd_per_hour, shown, 1
+        )
+
+    def _look_up(self, shown: Offer) -> tuple[Row, Offer]:
+        assert shown.host
+        # A search does not filter by `id`, and shows only one of a machine's equal offers.
+        for key, value in (("ask_contract_id", int(shown.instance)), ("machine_id", shown.host.machine_id)):
+            for row, now in self._search(
+                {key: {"eq": value}}, shown.spot, shown.disk_gib, ["dph_total", "asc"]
+            ):
+                if now.instance == shown.instance:
+                    return row, now
+        raise NotRented("its offer was gone", 1)
+
+    def named(self, *names: str) -> list[Instance]:
+        found: list[Instance] = []
+        query: Row = {"select_filters": json.dumps({"label": {"in": names}})} if names else {}
+        with self.reading():
+            while True:
+                page = self.send(Call("GET", "/v1/instances/"), **query, limit=25)
+                found += rows(page["instances"], _read, lambda row: row.get("label") in names)
+                if not (names and page.get("next_token")):
+                    return found
+                query["after_token"] = page["next_token"]
+
+    def show_call(self, instance_id: str) -> Call:
+        return Call("GET", f"/v0/instances/{instance_id}/")
+
+    def terminate_call(self, instance_id: str) -> Call:
+        return Call("DELETE", f"/v0/instances/{instance_id}/")
+
+    def _shown(self, reply: Any) -> Instance | None:
+        return None if reply["instances"] is None else _read(reply["instances"])
+
+    def _explain(self, status: int, reply: Any) -> tuple[str, str]:
+        return str(reply.get("error")), str(reply.get("msg") or reply.get("detail") or reply["error"])
+
+    def _fix(self, status: int, said: str) -> str:
+        if "Two Factor" in said:
+            return (
+                ". `vastai tfa login` will not do, as it can expire while a machine bills. "
+                f"Log in to Vast's console with your second factor, {_NEW_KEY}"
+            )
+        if status in (401, 403) and "Invalid user key" not in said:
+            return f". The key needs the permissions misc, instance_read and instance_write: {_NEW_KEY}"
+        return super()._fix(401 if "Invalid user key" in said else status, said)
 
 
-def _rows(reply: Any) -> list[Row]:
-    return [row for row in reply if isinstance(row, dict)]
+def _read(row: Row) -> Instance:
+    word = "stopped" if row.get("intended_status") == "stopped" else row.get("actual_status") or "new"
+    status = Status.STOPPED if word in _DEAD else Status.RUNNING if word == "running" else Status.BOOTING
+    address = [*(row.get("local_ipaddrs") or "").split(), "127.0.0.1"][0]
+    return Instance(
+        str(row["id"]),
+        status,
+        word,
+        number(row, "dph_total"),
+        row.get("ssh_host"),
+        row.get("ssh_port"),
+        address,
+    )

@@ -1,53 +1,36 @@
-"""Vast's live offers. The filters only narrow the search: `Needs` checks whatever comes back."""
+"""Vast's search filters, and its search results as offers."""
 
 import math
 import statistics
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from sweeper.offer import Host, Offer
 from sweeper.offers import gpu_specs
 from sweeper.offers.needs import Needs
-from sweeper.providers.vast.api import Row, Vast
+from sweeper.providers.rest import Row, printable
 
-_PATIENCE_S = 8.0
 _BID_MARGIN = 1.2  # a bid at the very minimum loses to the next renter
 _HOURS_A_MONTH = 720  # Vast's month
-_ENOUGH_HOSTS = 3  # to tell what is usual for a card
+_ENOUGH_HOSTS = 3  # to tell what is usual for a GPU
 _FASTEST = 1.2  # hosts report their own scores, so a lead counts only this far
 
 
-def search(needs: Needs) -> list[Offer]:
-    """The cheapest by the hour and the best for the money, since either may be the cheapest for a sweep."""
-    vast, query = Vast(_PATIENCE_S, tries=1), _query(needs)
-    kinds = (False, True) if needs.limits.spot else (False,)
-    asks = [(bid, order) for bid in kinds for order in ("dph_total", "dlperf_per_dphtotal-")]
-    with ThreadPoolExecutor(len(asks)) as pool:
-        replies = pool.map(lambda ask: vast.search(query, ask[0], needs.disk_gib, ask[1]), asks)
-        found = {
-            (offer.instance, bid): offer
-            for (bid, _), rows in zip(asks, replies, strict=True)
-            for row in rows
-            if (offer := offer_from(row, bid, needs.disk_gib))
-        }
-    return _with_speeds(list(found.values()))
-
-
-def _query(needs: Needs) -> Row:
+def filters(needs: Needs) -> Row:
+    """Return the filters that narrow a search. `Needs` checks whatever comes back all the same."""
     limits = needs.limits
     query: Row = {
         "gpu_arch": {"eq": "nvidia"},
         "num_gpus": {"gte": max(needs.gpus, 2 if limits.nvlink else 1)},
         "compute_cap": {"gte": 10 * max(min(needs.build.capabilities), 80 if needs.bf16 else 0)},
-        "cuda_max_good": {"gte": needs.build.cuda},
+        "cuda_max_good": {"gte": needs.build.least_cuda()},
         "cpu_cores_effective": {"gte": needs.cores},
         "cpu_ram": {"gte": round(needs.memory_gib * 1024)},
         "disk_space": {"gte": needs.disk_gib},
         "reliability": {"gte": limits.min_reliability},
         "inet_down": {"gte": limits.min_download_mbps},
     }
-    # In MiB as the driver reports them, which for a card sold as 24 GB may be 22.5 GiB.
+    # In MiB as the driver reports them, which for a GPU sold as 24 GB may be 22.5 GiB.
     if gib := max(needs.peak_gpu_gib / needs.gpu_headroom, 0.92 * needs.least_gpu_gib):
         query["gpu_ram"] = {"gte": math.floor(gib * 1000)}
     if needs.cards:
@@ -83,20 +66,15 @@ _NAMES = {
 
 
 def _names(card: str) -> tuple[str, ...]:
-    """Vast's spellings of a card."""
+    """Return Vast's spellings of a GPU's name."""
     spaced = card.replace("RTX", "RTX ").replace("Ti", " Ti").replace("-Ada", "Ada").replace("-", " ")
     return _NAMES.get(card, (spaced,))
 
 
 def number(row: Row, key: str) -> float:
-    """A figure that is missing or is no figure counts as 0, which fails every minimum."""
+    """Return a positive figure, or 0 for one that is missing or is no figure. That fails every minimum."""
     value = row.get(key)
     return float(value) if isinstance(value, int | float) and math.isfinite(value) and value > 0 else 0.0
-
-
-def _plain(value: object) -> str:
-    """A host's own words, without what would steer a terminal."""
-    return "".join(filter(str.isprintable, str(value or "unknown")))[:60]
 
 
 def disk_usd_per_hour(row: Row, disk_gib: int) -> float:
@@ -104,7 +82,7 @@ def disk_usd_per_hour(row: Row, disk_gib: int) -> float:
 
 
 def offer_from(row: Row, bid: bool, disk_gib: int) -> Offer | None:
-    """None for a row that cannot be rented, or that has no price."""
+    """Return a search result as an offer, or None if it cannot be rented or has no price."""
     gpus = int(number(row, "num_gpus"))
     price = number(row, "min_bid") if bid else number(row, "dph_base") or number(row, "dph_total")
     is_free = row.get("rentable", True) and not row.get("rented")
@@ -114,22 +92,25 @@ def offer_from(row: Row, bid: bool, disk_gib: int) -> Offer | None:
     if bid:
         price = round(max(price * _BID_MARGIN, 0.001), 4)
     usd_per_hour = price + disk_usd_per_hour(row, disk_gib)
-    name, reported_gib = _plain(row.get("gpu_name")), number(row, "gpu_ram") / 1024
+    name, reported_gib = printable(row.get("gpu_name")), number(row, "gpu_ram") / 1024
     card = gpu_specs.find(name, reported_gib)
+    # cpu_ram is the whole host's. An offer gets the same share of it as of the cores.
+    share = min(1.0, number(row, "cpu_cores_effective") / (number(row, "cpu_cores") or math.inf))
     return Offer(
         cloud="vast",
-        region=_plain(row.get("geolocation")).strip(", "),
+        region=printable(row.get("geolocation")).strip(", "),
         instance=str(int(row["id"])),
         card=card.name if card else name,
         gpus=gpus,
         machines=1,
         gpu_memory_gib=gpu_specs.memory_as_sold(card, reported_gib) if card else round(reported_gib),
         cores=number(row, "cpu_cores_effective"),
-        memory_gib=number(row, "cpu_ram") / 1024,
+        memory_gib=number(row, "cpu_ram") / 1024 * share,
         disk_gib=disk_gib,
         spot=bid,
         usd_per_hour=usd_per_hour if bid else max(usd_per_hour, number(row, "dph_total")),
         usd_per_gb_out=number(row, "inet_up_cost"),
+        in_stock=True,
         arm=row.get("cpu_arch") == "arm64",
         host=Host(
             machine_id=int(row["machine_id"]),
@@ -146,8 +127,8 @@ def offer_from(row: Row, bid: bool, disk_gib: int) -> Offer | None:
     )
 
 
-def _with_speeds(offers: list[Offer]) -> list[Offer]:
-    """Set each host's score against the usual for its card, so that it compares with other clouds."""
+def with_speeds(offers: list[Offer]) -> list[Offer]:
+    """Set each host's score against the usual one for its GPU, so that it compares with other clouds."""
     per_tflops: dict[str, dict[int, float]] = defaultdict(dict)
     for offer in offers:
         if offer.host and offer.host.dlperf and (card := gpu_specs.GPU_SPECS.get(offer.card or "")):

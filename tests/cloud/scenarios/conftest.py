@@ -14,12 +14,12 @@ def pytest_runtest_makereport(item):
 
 @pytest.fixture
 def scene(request):
-    """The disks and logs of a scenario that fails are kept."""
+    """A scene on Lambda, unless it is parametrized with another cloud. A failed scenario's disks and logs are kept."""
     from tests.standins.cloud.scene import Scene
 
     path = Path(tempfile.mkdtemp(prefix="standin-"))
     print(f"Disks and logs: {path}")
-    scene = Scene(path)
+    scene = Scene(path, getattr(request, "param", "lambda"))
     yield scene
     for one in scene.world.rentals:
         print(f"{one.machine.name}: billed ${one.usd:.4f}, ended by {one.ended_by}")

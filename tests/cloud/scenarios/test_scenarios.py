@@ -5,6 +5,7 @@ Each scenario ends by asserting that no machine is left, the bill is within the 
 
 import json
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +13,7 @@ from sweeper.store import checkpoints, leases
 from sweeper.store.folder import Folder
 from tests.standins import wandb_server
 from tests.standins.cloud import bucket, lambda_api
+from tests.standins.cloud.scene import TRAIN
 from tests.standins.cloud.world import GATEWAY, wait_for
 
 pytestmark = [pytest.mark.cloud, pytest.mark.timeout(1800)]
@@ -117,10 +119,10 @@ def test_failover(scene):
     with scene.world.inside(wandb_server.WandbServer, GATEWAY) as wandb:
         scene.env |= wandb.environment
         del scene.cloud["results"], scene.settings["wandb"]
-        scene.api.sold_out = {(A10, region) for region in lambda_api.REGIONS}
+        scene.api.sold_out, scene.api.taken = {(A10, "us-east-1")}, {(A10, "us-west-1")}
         scene.api.failing_terminations = 2
         said = scene.run().ends(0).text
-        assert said.count("insufficient-capacity") == 2 and "WANDB_API_KEY" in said
+        assert said.count("Renting") == 2 and "insufficient-capacity" in said and "WANDB_API_KEY" in said
         assert scene.api.launches == [(A6000, "us-east-1")]
         [lease] = [lease for lease in leases.of_sweep(scene.folder) if lease.start]
         kept = [one for one in wandb.artifacts.values() if lease.id in one.name and one.state == "COMMITTED"]
@@ -164,9 +166,9 @@ def test_a_failed_user_setup(scene):
     scene.assert_whole()
 
 
-def test_the_wrong_card(scene):
+def test_the_wrong_gpu(scene):
     scene.api.flaws.append({"card": "Tesla T4", "gpu_mib": 15360})
-    assert "its card is Tesla T4, not A10" in scene.run().ends(0).text
+    assert "its GPU is Tesla T4, not A10" in scene.run().ends(0).text
     assert not scene.machines[0].file(".sweeper/node/env").exists()  # nothing was installed on paid time
     assert {span.gpus[0].card for one in scene.results().history.sessions.values() for span in one.spans} == {
         "NVIDIA A10"
@@ -186,7 +188,8 @@ def test_the_laptop_is_killed_mid_launch(scene):
     scene.api.flaws.append({"broken_runtime": True})
     run = scene.run("sweeper.cloud.boot_timeout=100s")
     run.until(
-        lambda: scene.machines[1:] and scene.machines[1].file(".sweeper/node/fuse.lock").exists(), "the fuse"
+        lambda: scene.machines[1:] and scene.machines[1].file(".sweeper/node/watchdog.lock").exists(),
+        "the watchdog",
     )
     scene.laptop.switch_off()
     wait_for(lambda: not scene.world.billing, "the machine to release itself", 600)
@@ -201,7 +204,6 @@ def test_the_laptop_is_killed_mid_launch(scene):
     scene.assert_whole()
 
 
-@pytest.mark.ci
 def test_the_laptop_is_killed_mid_sweep(scene, tmp_path):
     scene.use_bucket()
     scene.config["held"] = [1, 2, 3]
@@ -229,7 +231,7 @@ def test_a_vanished_machine(scene):
     run = scene.run()
     run.until(lambda: scene.printed("step 9") == 2 and saved_steps(scene.folder), "a mirrored checkpoint")
     run.until(lambda: sum(one.state == "done" for one in scene.results().runs) == 2, "two runs to be done")
-    scene.world.end(scene.world.rentals[0])
+    scene.api.machines.lose(scene.world.rentals[0])
     run.until(lambda: len(scene.world.rentals) == 2, "another machine")
     step = max(saved_steps(scene.folder))
     scene.let_go()
@@ -298,13 +300,13 @@ def test_ray_dies_with_the_laptop_gone(scene):
     scene.assert_whole()
 
 
-def test_a_dead_fuse_and_an_open_shell(scene):
+def test_a_dead_watchdog_and_an_open_shell(scene):
     """SkyPilot's autodown is the last guard."""
     scene.use_bucket()
     scene.config["held"] = [1, 2, 3]
     assert "at the latest" in scene.run("--detach").ends(0).text
     [machine], [lease] = scene.machines, scene.laptop.json("status", "demo")["leases"]
-    machine.run("kill -9 $(lsof -t ~/.sweeper/node/fuse.lock)").check_returncode()
+    machine.run("kill -9 $(lsof -t ~/.sweeper/node/watchdog.lock)").check_returncode()
     shell = scene.laptop.machine.command("bash", "-c", f"{lease['ssh']} -tt")
     with subprocess.Popen(shell, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as shell:
         scene.let_go()
@@ -319,7 +321,6 @@ def test_a_dead_fuse_and_an_open_shell(scene):
 
 def test_two_machines(scene):
     scene.api.types = {A10: lambda_api.TYPES[A10]}
-    scene.files |= scene.api.files()
     scene.settings |= {
         "min_seconds": 1800,
         "tflop": 1,
@@ -328,6 +329,11 @@ def test_two_machines(scene):
     }
     scene.cloud |= {"finish_within": "45m", "budget_usd": 3.0}
     scene.config["held"] = [1, 2]
+    scene.cloud["task"] = "task.yaml"
+    scene.files["project/task.yaml"] = "setup: echo 1 > made-by-setup.txt\n"
+    scene.files["project/train.py"] = TRAIN.replace(
+        "    state = {", "    open('made-by-setup.txt')\n    state = {"
+    )
     run = scene.run()
     run.until(lambda: scene.printed("step 4") == 2, "a run on each machine")
     assert [scene.printed(f"on {machine.name}") for machine in scene.machines] == [1, 1]
@@ -339,5 +345,44 @@ def test_two_machines(scene):
     scene.let_go()
     run.ends(0)
     assert len(scene.world.rentals) == 2
+    assert len(list(scene.folder.path.glob("strays/**/stray-?.txt"))) == 2
     assert scene.assert_settled() < 0.01
+    scene.assert_whole()
+
+
+def test_a_machine_that_cannot_release_itself_is_given_back(scene):
+    scene.api.allowed = scene.laptop.machine.address
+    said = scene.run().ends(3).text
+    assert "could not have released itself" in said and "401" in said and "may sleep" not in said
+    [rental] = scene.world.rentals  # the key would fare no better on another
+    assert rental.ended_by == scene.laptop.machine.address
+    assert not rental.machine.file(".sweeper/node/env").exists()
+    scene.assert_settled()
+
+
+def test_a_lease_of_the_first_release_is_watched_pulled_and_released(scene):
+    checkout = Path(__file__).parents[3]
+    archive = subprocess.run(
+        ["git", "-C", checkout, "archive", "91e9412", "sweeper", "tasks"], capture_output=True
+    )
+    if archive.returncode:
+        pytest.skip("the first release is not in this checkout's history")
+    scene.config["held"] = [3]
+    (first := scene.laptop.machine.file("first")).mkdir()
+    subprocess.run(["tar", "-x", "-C", first], input=archive.stdout, check=True)
+    scene.laptop.use_release("first")
+    scene.run("--detach").ends(0)
+    assert scene.machines[0].file(".sweeper/node/lib/sweeper/cloud/stream.py").exists()
+
+    scene.laptop.use_release()
+    run = scene.run()
+    run.until(lambda: scene.printed("step 9") == 2, "two runs to finish")
+    run.signal("INT")
+    assert "watching it" in run.ends(130).text
+    scene.let_go()
+    wait_for(
+        lambda: "3 done" in scene.laptop.sweeper("pull", "demo").text and not scene.world.billing, "the pull"
+    )
+    assert scene.world.rentals[0].ended_by == scene.laptop.machine.address
+    scene.assert_settled()
     scene.assert_whole()

@@ -41,7 +41,7 @@ class Bucket:
 
     def _client(self, code):
         env = [f"{name}={value}" for name, value in self.env.items()]
-        env += [f"PYTHONPATH={self._world.image.s3fs}", "AWS_EC2_METADATA_DISABLED=true"]
+        env += [f"PYTHONPATH={self._world.image.laptop_packages}", "AWS_EC2_METADATA_DISABLED=true"]
         argv = ["env", *env, sys.executable, "-c", f"import s3fs; fs = s3fs.S3FileSystem(); {code}"]
         return self._world.start(argv, self._world.path / "bucket-client.log").wait()
 

@@ -1,7 +1,8 @@
-"""What the stand-in's machines boot from. Built once, outside the checkout; the machines have no internet.
+"""What the stand-in's machines boot from. It is built once, outside the checkout, as they have no internet.
 
-The image holds SkyPilot's runtime ready-made, as some providers' images do, and a warm cache for uv.
-sweeper's own environment is not in it: every lease really installs that.
+SkyPilot's runtime is installed for each cloud by SkyPilot's own commands, against the real package index, so it
+has the versions that a real machine gets. sweeper's own environment is not in the image: every lease installs
+that, from a folder of wheels and a warm cache.
 """
 
 import hashlib
@@ -11,13 +12,13 @@ import pwd
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
 from filelock import FileLock
 
 from sweeper.project import requirements
+from sweeper.providers.accounts import autodown_pins
 
 UID = 1500
 CACHE = Path(pwd.getpwuid(os.getuid()).pw_dir) / ".cache" / "sweeper-standin"
@@ -27,53 +28,59 @@ _DEBIAN = {
     "rsync": ["rsync", "libpopt0"],
     "sudo": ["sudo"],
 }
-# The clouds whose SkyPilot extras a machine can install, and the optional modules that a sweep can import.
-_CLOUDS = "lambda,vast"
-_OPTIONAL = ["wandb", "wandb_workspaces"]
+_OPTIONAL = ["wandb", "wandb_workspaces"]  # the modules that a sweep can add to a machine's environment
+_STUDY = ["torch", "torchvision", "sklearn"]
 
 
-@dataclass(frozen=True)
 class Image:
-    path: Path
+    """Each part is built when it is first needed, and again when what it was made from has changed."""
 
-    @property
-    def weed(self):
-        return self.path / "tools/bin/weed"
+    path = CACHE
 
-    @property
-    def s3fs(self):
-        """For the laptop's import path: s3fs needs an older botocore than the one that is installed."""
-        return self.path / "s3fs"
+    def __init__(self):
+        CACHE.mkdir(parents=True, exist_ok=True)
+        self._part(_tools, [_DEBIAN])
+        self._part(_laptop_packages, [metadata.version("fsspec"), sys.version])
+        self._part(_sky_wheel, _sky_version())
+        self._part(_node_packages, [_needs(_OPTIONAL).lines, sys.version], *_OPTIONAL)
+        self.weed = CACHE / "tools/bin/weed"
+        self.laptop_packages = CACHE / "laptop-packages"  # for its import path
 
+    def home(self, cloud):
+        """Return a home folder that has SkyPilot's runtime for this cloud."""
+        self._part(_runtime, [_sky_version(), autodown_pins(cloud)], cloud)
+        return CACHE / f"home-{cloud}"
 
-def prepared():
-    """Each part is rebuilt only when what it was made from has changed."""
-    CACHE.mkdir(parents=True, exist_ok=True)
-    image = Image(CACHE)
-    sky = metadata.distribution("skypilot")
-    node = requirements.needs(CACHE / "no-project", _OPTIONAL)
-    with FileLock(CACHE / "lock"):
-        for build, made_from in (
-            (_tools, [_DEBIAN]),
-            (_s3fs, [metadata.version("fsspec"), sys.version]),
-            (_runtime, [sky.version, os.stat(sky.locate_file("sky/__init__.py")).st_mtime, _CLOUDS]),
-            (_node_packages, [node.lines, sys.version]),
-        ):
-            mark = CACHE / f"{build.__name__}.done"
-            digest = hashlib.sha256(json.dumps(made_from).encode()).hexdigest()
+    def moto(self):
+        self._part(_moto, [])
+        return CACHE / "moto/bin/python"
+
+    def add_torch(self):
+        self._part(_node_packages, [_needs(_STUDY).lines, sys.version], *_STUDY)
+
+    def _part(self, build, made_from, *arguments):
+        name = "-".join([build.__name__[1:], *arguments])
+        mark, digest = CACHE / f"{name}.done", hashlib.sha256(json.dumps(made_from).encode()).hexdigest()
+        with FileLock(CACHE / "lock"):
             if not mark.exists() or mark.read_text() != digest:
-                print(
-                    f"Preparing the stand-in's {build.__name__[1:].replace('_', ' ')} in {CACHE}", flush=True
-                )
-                build(CACHE)
-                for owned in (*CACHE.glob("home"), *CACHE.glob("uv")):
-                    _run("chown", "-hR", f"{UID}:{UID}", owned)
+                print(f"Preparing the stand-in's {name} in {CACHE}", flush=True)
+                build(CACHE, *arguments)
                 mark.write_text(digest)
-    return image
+
+
+def _sky_version():
+    sky = metadata.distribution("skypilot")
+    return [sky.version, os.stat(sky.locate_file("sky/__init__.py")).st_mtime]
+
+
+def _needs(modules):
+    return requirements.needs(CACHE / "no-project", modules)
 
 
 def _run(*argv, cwd=None, **env):
-    done = subprocess.run(list(map(str, argv)), cwd=cwd, env=os.environ | env, capture_output=True, text=True)
+    """Building the image is the one part of the tests that reaches the package index."""
+    env = os.environ | {"HTTPS_PROXY": os.environ.get("PROXY_BEFORE_TESTS", "")} | env
+    done = subprocess.run(list(map(str, argv)), cwd=cwd, env=env, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"{' '.join(map(str, argv))} failed:\n{done.stdout[-2000:]}{done.stderr[-4000:]}")
     return done.stdout
@@ -108,42 +115,55 @@ def _tools(path):
         _run("dpkg", "-x", deb, layer)
 
 
-def _s3fs(path):
-    wanted = f"s3fs=={metadata.version('fsspec')}"
-    _run(sys.executable, "-m", "pip", "install", "--target", _fresh(path / "s3fs"), wanted)
+def _laptop_packages(path):
+    """Install what the manual asks for to use S3 and AWS. These need another botocore than the installed one."""
+    wanted = [f"s3fs=={metadata.version('fsspec')}", "boto3", "awscli"]
+    target = ["--target", _fresh(path / "laptop-packages"), "--python", sys.executable]
+    _run(path / "tools/bin/uv", "pip", "install", "--no-cache", "--compile-bytecode", *target, *wanted)
 
 
-def _runtime(path):
-    """As SkyPilot's own set-up leaves it, with the wheel that the laptop would build on its first launch."""
-    from sky.skylet.constants import SKY_REMOTE_RAY_VERSION
+def _moto(path):
+    uv = [path / "tools/bin/uv", "--no-cache"]
+    _run(*uv, "venv", "--clear", "--python", sys.executable, path / "moto")
+    _run(*uv, "pip", "install", "--python", path / "moto/bin/python", "moto[ec2,server]>=5.2,<6")
 
-    laptop, home, python = _fresh(path / "laptop"), _fresh(path / "home"), path / "tools/bin/python3.10"
-    _run(
-        sys.executable,
-        "-c",
-        "from sky.backends import wheel_utils as w; w.build_sky_wheel()",
-        HOME=str(laptop),
-    )
-    [wheel] = laptop.glob(".sky/wheels/*/*.whl")
-    wanted = [f"{wheel}[{_CLOUDS},remote]", f"ray[default]=={SKY_REMOTE_RAY_VERSION}", "setuptools<70", "pip"]
-    _run(python, "-m", "pip", "wheel", "-w", path / "wheels", *wanted, "wheel")
-    for built in path.glob("wheels/skypilot-*"):
-        built.unlink()
-    runtime = home / "skypilot-runtime"
-    _uv(path, "venv", "--relocatable", "--python", python, runtime)
-    _uv(path, "pip", "install", "--link-mode=copy", "--compile-bytecode", *wanted, VIRTUAL_ENV=str(runtime))
-    (home / ".sky/wheels").mkdir(parents=True)
-    (home / ".sky/wheels/current_sky_wheel_hash").write_text(wheel.parent.name + "\n")
+
+def _sky_wheel(path):
+    """Build the wheel that the laptop would build on its first launch."""
+    code = "from sky.backends import wheel_utils as w; w.build_sky_wheel()"
+    _run(sys.executable, "-c", code, HOME=str(_fresh(path / "laptop")))
+
+
+def _runtime(path, cloud):
+    from sky.skylet import constants
+
+    home, python = _fresh(path / f"home-{cloud}"), path / "tools/bin/python3.10"
+    [wheel] = path.glob("laptop/.sky/wheels/*/*.whl")
+    shutil.copytree(wheel.parent, home / ".sky/wheels" / wheel.parent.name)
     (home / ".local/bin").mkdir(parents=True)
     shutil.copy(path / "tools/bin/uv", home / ".local/bin")
+    commands = constants.UV_INSTALLATION_COMMANDS + constants.RAY_SKYPILOT_INSTALLATION_COMMANDS
+    commands = commands.replace("{sky_wheel_hash}", wheel.parent.name).replace("{cloud}", cloud)
+    env = {"PATH": f"/usr/bin:{python.parent}", "UV_CACHE_DIR": str(path / "index-cache")}
+    _run("bash", "-c", commands, cwd=home, HOME=str(home), UV_VENV_RELOCATABLE="1", **env)
+    for name in ("python_path", "ray_path"):  # they name this folder, and a machine writes them again
+        (home / ".sky" / name).unlink()
+    subprocess.run([python, "-m", "compileall", "-qq", "-j2", home / "skypilot-runtime/lib"])
+    _run(python, "-m", "pip", "wheel", "-w", path / "wheels", "pip", *autodown_pins(cloud))
+    _run("chown", "-hR", f"{UID}:{UID}", home)
 
 
-def _node_packages(path):
-    needs = requirements.needs(path / "no-project", _OPTIONAL)
+def _node_packages(path, *modules):
+    needs = _needs(modules)
     # In two commands, because the two sets may hold different versions of one package.
-    s3 = [f"{one.name}=={one.version}" for one in metadata.distributions(path=[str(path / "s3fs")])]
+    s3 = [
+        f"{one.name}=={one.version}" for one in metadata.distributions(path=[str(path / "laptop-packages")])
+    ]
     (path / "constraints.txt").write_text("\n".join(needs.constraints))
-    for wanted in (["--no-deps", *s3], ["-c", path / "constraints.txt", *needs.lines]):
+    for wanted in (
+        ["--no-deps", "pip", "setuptools", "wheel", "packaging", *s3],
+        ["-c", path / "constraints.txt", *needs.lines],
+    ):
         _run(sys.executable, "-m", "pip", "wheel", "-w", path / "wheels", *wanted)
     scratch = path / "scratch"
     shutil.rmtree(scratch, ignore_errors=True)
@@ -167,7 +187,4 @@ def _node_packages(path):
         ]
     )
     shutil.rmtree(scratch)
-
-
-if __name__ == "__main__":
-    prepared()
+    _run("chown", "-hR", f"{UID}:{UID}", path / "uv")

@@ -55,10 +55,10 @@ class Command:
 class Laptop:
     def __init__(self, world, files, env=None):
         """Make it after the APIs, whose names it must know. `files` go under its home."""
-        checkout = Path(sweeper.__file__).parents[1]
-        mounts = [checkout, sys.prefix, world.image.s3fs]
-        env = {"PYTHONPATH": f"{world.image.s3fs}:{checkout}", "COLUMNS": "200", **(env or {})}
-        self.machine = world.machine(Hardware(), baked=False, mounts=mounts, env=env)
+        checkout, packages = Path(sweeper.__file__).parents[1], world.image.laptop_packages
+        env = {"PYTHONPATH": f"{packages}:{checkout}", "COLUMNS": "200", **(env or {})}
+        self.machine = world.machine(Hardware(), mounts=[checkout, sys.prefix, packages], env=env)
+        self.machine.env["PATH"] += f":{packages}/bin"
         # SkyPilot's wheel is rebuilt unless it is newer than the package, and that needs the internet.
         wheels = ".sky/wheels"
         shutil.copytree(
@@ -73,6 +73,11 @@ class Laptop:
     def switch_on(self):
         self.machine.boot()
         wait_for(self.machine.is_up, "the laptop to boot")
+
+    def use_release(self, path=None):
+        """Run the sweeper that lies at this path under the laptop's home, or with None this checkout's again."""
+        ours = self.machine.env["PYTHONPATH"].split(":")[-2:]
+        self.machine.env["PYTHONPATH"] = ":".join([*([f"{self.machine.home}/{path}"] if path else []), *ours])
 
     def switch_off(self):
         self.machine.power_off()

@@ -1,8 +1,10 @@
 """One stand-in machine: a set of namespaces with its own disk, running sshd."""
 
 import os
+import re
 import shlex
 import socket
+import stat
 import subprocess
 import sys
 import time
@@ -14,6 +16,7 @@ from tests.standins.cloud.image import UID
 
 HERE = Path(__file__).parent
 _LIBRARIES = "usr/local/standin"
+_DRIVERS = {12040: "550.54", 12060: "560.35", 12080: "570.86", 13000: "580.65"}
 
 
 @dataclass(frozen=True)
@@ -24,22 +27,31 @@ class Hardware:
     speed: float = 1.0  # training code reads it from STANDIN_SPEED, and sleeps accordingly
     cuda: int = 13000  # the newest that the driver runs
     broken_runtime: bool = False  # SkyPilot's runtime cannot be installed
+    compiler: bool = True
+    sshd: bool = True  # it runs one without being told to
+
+
+def driver_number(cuda):
+    """Return 12080 for "12.8"."""
+    major, minor = str(cuda).split(".")
+    return int(major) * 1000 + int(minor) * 10
 
 
 class Machine:
     def __init__(
-        self, world, number, hardware, user="ubuntu", public_key="", baked=True, mounts=(), env=None
+        self, world, number, hardware, user="ubuntu", public_key="", cloud=None, mounts=(), env=None
     ):
         self.world, self.hardware, self.user = world, hardware, user
         self.name, self.address = f"m{number}", f"10.77.0.{number}"
         self.disk = world.path / self.name
         self.home = "/root" if user == "root" else f"/home/{user}"
         self.uid = 0 if user == "root" else UID
-        self._baked, self._mounts, self._process = baked and not hardware.broken_runtime, mounts, None
+        self._baked = world.image.home(cloud) if cloud and not hardware.broken_runtime else ""
+        self._mounts, self._process = mounts, None
         image = world.image.path
         self.env = {
             "PATH": f"/usr/bin:/usr/sbin:{sys.base_prefix}/bin:{image}/tools/bin",
-            "REQUESTS_CA_BUNDLE": "/etc/standin.pem",
+            **dict.fromkeys(("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "AWS_CA_BUNDLE"), "/etc/standin.pem"),
             "UV_OFFLINE": "1",
             "UV_FIND_LINKS": f"{image}/wheels",
             "UV_CACHE_DIR": f"{image}/uv",
@@ -56,7 +68,7 @@ class Machine:
             "RAY_worker_niceness": "0",  # or SkyPilot's jobs would starve on a busy test machine
             **(env or {}),
         }
-        self._install_cards()
+        self._install_gpus()
         self._lay_out(public_key)
 
     def file(self, path):
@@ -71,7 +83,7 @@ class Machine:
         for owned in (Path(path), *Path(path).parents):
             os.chown(self.file(owned), self.uid, self.uid)
 
-    def _install_cards(self):
+    def _install_gpus(self):
         libraries, hardware = self.disk / "files" / _LIBRARIES, self.hardware
         libraries.mkdir(parents=True)
         if not hardware.gpus:
@@ -80,7 +92,9 @@ class Machine:
             ["gcc", "-shared", "-fPIC", "-o", libraries / "libcuda.so.1", HERE / "cuda.c"], check=True
         )
         cards = [(hardware.card, hardware.gpu_mib / 1024, (8, 6))] * hardware.gpus
-        self.env |= nvml.build(libraries, cards, hardware.cuda, seen_at=f"/{_LIBRARIES}")
+        self.env |= nvml.build(
+            libraries, cards, hardware.cuda, _DRIVERS[hardware.cuda], seen_at=f"/{_LIBRARIES}"
+        )
         self.env |= {
             "STANDIN_CARD": hardware.card,
             "STANDIN_GPUS": str(hardware.gpus),
@@ -116,6 +130,15 @@ class Machine:
         (self.disk / "tmp").mkdir()  # a test may put a file there before the boot is over
         (self.disk / "uv").mkdir()
         os.chown(self.disk / "uv", self.uid, self.uid)
+        if self._baked:  # Vast's SDK takes its certificates from nowhere else
+            bundle = "skypilot-runtime/lib/python3.10/site-packages/certifi/cacert.pem"
+            self.write(bundle, (files / "etc/standin.pem").read_text())
+        if not self.hardware.sshd:
+            (files / "etc/ssh/not-at-boot").touch()
+        for name in () if self.hardware.compiler else Path("/usr/bin").glob("*"):
+            if re.fullmatch(r"(.*-)?(cc|gcc|g\+\+|c\+\+|clang)(-\d+)?", name.name):
+                (files / "usr/bin").mkdir(exist_ok=True)
+                os.mknod(files / "usr/bin" / name.name, stat.S_IFCHR, 0)  # hides it, in an overlay
         if self.hardware.broken_runtime:
             self.write(".local/bin/uv", f'#!/bin/sh\nexec {world.image.path}/tools/bin/uv "$@"\n', 0o755)
             self.write("skypilot-runtime", "A file is in the way.\n")
@@ -123,6 +146,7 @@ class Machine:
     def boot(self):
         """A second boot keeps the disk."""
         image = self.world.image.path
+        (self.disk / "tmp/booted").unlink(missing_ok=True)
         mounts = [image / "tools", image / "wheels", *self._mounts]
         mounts += [] if sys.base_prefix == "/usr" else [sys.base_prefix]
         argv = [
@@ -141,7 +165,7 @@ class Machine:
             self.disk,
             image,
             self.home,
-            "yes" if self._baked else "no",
+            self._baked,
             *mounts,
         ]
         with open(self.disk / "console.log", "ab") as log:
@@ -157,6 +181,9 @@ class Machine:
 
     def _ip(self, command):
         self.world.inside(subprocess.run, ["ip", *command.split()], check=True)
+
+    def has_booted(self):
+        return (self.disk / "tmp/booted").exists()
 
     def is_up(self):
         try:

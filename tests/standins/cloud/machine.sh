@@ -1,6 +1,6 @@
 #!/bin/bash
 # The first process of a stand-in machine, in fresh network, process, mount, host name and IPC namespaces.
-# machine.py has laid out DISK: `files` goes over the root, and `home` over the image's home, if it has one.
+# machine.py has laid out DISK: `files` goes over the root, and `home` over the folder BAKED, if one is named.
 #   machine.sh NAME ADDRESS DISK IMAGE HOME BAKED [READ_ONLY_FOLDER...]
 set -e
 name=$1 address=$2 disk=$3 image=$4 home=$5 baked=$6
@@ -20,7 +20,7 @@ for link in bin sbin lib lib64; do ln -s "usr/$link" "$root/$link"; done
 mkdir -p "$root"/{proc,sys,dev,run/sshd,tmp} "$root$home"
 chmod 1777 "$disk/tmp"
 mount --bind "$disk/tmp" "$root/tmp"
-if [ "$baked" = yes ]; then overlay "$image/home" home "$home"; else mount --bind "$disk/home" "$root$home"; fi
+if [ -n "$baked" ]; then overlay "$baked" home "$home"; else mount --bind "$disk/home" "$root$home"; fi
 for dir in "$@"; do
   mkdir -p "$root$dir"
   mount --bind -o ro "$dir" "$root$dir"
@@ -51,4 +51,4 @@ mkdir "$root/.old"
 cd "$root"
 pivot_root . .old
 umount -l /.old
-exec env -i /bin/bash -c '/usr/sbin/sshd -D -e & while :; do sleep 3600 & wait; done'
+exec env -i /bin/bash -c 'touch /tmp/booted; [ -e /etc/ssh/not-at-boot ] || /usr/sbin/sshd -D -e & while :; do sleep 3600 & wait; done'

@@ -1,4 +1,4 @@
-"""A whole stand-in: Lambda, a bucket, and a laptop with a small project whose right results are known."""
+"""A whole stand-in: one cloud, a bucket, and a laptop with a small project whose right results are known."""
 
 import shlex
 import signal
@@ -10,11 +10,17 @@ import yaml
 
 from sweeper.store.folder import Folder
 from sweeper.store.results import Results
+from tests.standins.cloud import lambda_api, runpod_api, vast_api
+from tests.standins.cloud.aws import Aws
 from tests.standins.cloud.bucket import Bucket
-from tests.standins.cloud.lambda_api import TYPES, LambdaApi
 from tests.standins.cloud.laptop import PROJECT, Laptop
-from tests.standins.cloud.world import World
+from tests.standins.cloud.world import Machines, World
 
+_APIS = {
+    "lambda": (lambda_api.LambdaApi, lambda_api.HOSTS),
+    "runpod": (runpod_api.RunPodApi, runpod_api.HOSTS),
+    "vast": (vast_api.VastApi, vast_api.HOSTS),
+}
 TRAIN = """
 import os, pathlib, socket, time
 import sweeper
@@ -37,12 +43,13 @@ def main(cfg):
 class Scene:
     """Set up the APIs and the project, then use `laptop`, which boots on first use."""
 
-    def __init__(self, path: Path, types=TYPES):
+    def __init__(self, path: Path, cloud="lambda"):
         self.world = World(path)
-        self.api = LambdaApi(self.world, types)
-        self.files = self.api.files() | {f"{PROJECT}/train.py": TRAIN}  # under the laptop's home
-        self.env = {}
-        self.cloud = {"budget_usd": 1.0, "results": "laptop", "clouds": ["lambda"]}
+        self.world.image.home(cloud)  # now, and not while a machine is being billed
+        self.files = {f"{PROJECT}/train.py": TRAIN}  # under the laptop's home
+        self.env = {"AWS_PROFILE": "lab"} if cloud == "aws" else {}
+        self.api = Aws(self.world) if cloud == "aws" else self._serve(cloud)
+        self.cloud = {"budget_usd": 1.0, "results": "laptop", "clouds": [cloud]}
         self.settings = {"entry": "train:main", "grid": {"x": [1, 2, 3]}, "cloud": self.cloud}
         self.settings |= {
             "checkpoint_every": "1s",
@@ -52,6 +59,13 @@ class Scene:
         }
         self.settings["resources"] = {"gpus": 1, "per_gpu": 3}
         self.config = {"x": 0, "steps": 10, "step_s": 0.1, "held": [], "sweeper": self.settings}
+
+    def _serve(self, cloud):
+        api, hosts = _APIS[cloud][0](), _APIS[cloud][1]
+        Machines(self.world, cloud, api)
+        for host in hosts:
+            self.world.serve(host, api.answer)
+        return api
 
     @cached_property
     def bucket(self):
@@ -65,7 +79,9 @@ class Scene:
     @cached_property
     def laptop(self):
         return Laptop(
-            self.world, self.files | {f"{PROJECT}/demo.yaml": yaml.safe_dump(self.config)}, self.env
+            self.world,
+            self.api.files() | self.files | {f"{PROJECT}/demo.yaml": yaml.safe_dump(self.config)},
+            self.env,
         )
 
     @property

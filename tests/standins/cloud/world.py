@@ -5,20 +5,19 @@ Everything in it ends with the process that made it.
 
 import ctypes
 import itertools
-import json
 import math
 import ssl
 import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 from pathlib import Path
 
-from tests.standins.cloud import image
+from tests.standins.cloud.image import Image
 from tests.standins.cloud.machine import Hardware, Machine
+from tests.standins.cloud.web import handler
 
 _CLONE_NEWNET = 0x40000000
 GATEWAY = "10.77.0.1"
@@ -38,18 +37,9 @@ class Rental:
         return math.ceil(((self.ended or time.time()) - self.started) / 60) * self.usd_per_hour / 60
 
 
-@dataclass(frozen=True)
-class Request:
-    method: str
-    path: str  # with its query
-    headers: dict
-    body: object
-    sender: str  # an address
-
-
 class World:
     def __init__(self, path: Path):
-        self.path, self.image = path, image.prepared()
+        self.path, self.image = path, Image()
         self.rentals: list[Rental] = []
         self.hosts: dict[str, str] = {}  # the address of each API
         self._numbers = itertools.count(10)
@@ -82,8 +72,8 @@ class World:
         self._processes.append(process)
         return process
 
-    def serve(self, host, answer):
-        """Answer https://HOST, for machines booted from now on. `answer(Request)` gives (status, JSON)."""
+    def serve(self, host, answer, port=443):
+        """Answer https://HOST, or plain HTTP on another port, for machines booted from now on."""
         address = self.hosts[host] = f"10.77.0.{next(self._numbers)}"
         key, certificate = self.path / f"{host}.key", self.path / f"{host}.pem"
         subject = ["-subj", f"/CN={host}", "-addext", f"subjectAltName=DNS:{host}"]
@@ -94,10 +84,11 @@ class World:
             capture_output=True,
         )
         self.inside(subprocess.run, ["ip", "address", "add", f"{address}/24", "dev", "br0"], check=True)
-        server = self.inside(ThreadingHTTPServer, (address, 443), json_handler(answer, self.path / "api.log"))
+        server = self.inside(ThreadingHTTPServer, (address, port), handler(answer, self.path / "api.log"))
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         tls.load_cert_chain(certificate, key)
-        server.socket = tls.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)
+        if port == 443:
+            server.socket = tls.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)
         self._servers.append(server)
         threading.Thread(target=server.serve_forever, daemon=True).start()
 
@@ -106,8 +97,8 @@ class World:
         self._machines.append(Machine(self, next(self._numbers), hardware, **options))
         return self._machines[-1]
 
-    def rent(self, hardware: Hardware, usd_per_hour: float, public_key: str, **options) -> Rental:
-        rental = Rental(self.machine(hardware, public_key=public_key, **options), usd_per_hour, time.time())
+    def rent(self, hardware: Hardware, usd_per_hour: float, **options) -> Rental:
+        rental = Rental(self.machine(hardware, **options), usd_per_hour, time.time())
         self.rentals.append(rental)
         rental.machine.boot()
         return rental
@@ -137,30 +128,49 @@ class World:
         self._thread.shutdown()
 
 
-def json_handler(answer, log):
-    class Handler(BaseHTTPRequestHandler):
-        def respond(self):
-            raw = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            request = Request(
-                self.command, self.path, dict(self.headers), json.loads(raw or "null"), self.client_address[0]
-            )
-            status, reply = answer(request)
-            with open(log, "a") as file:
-                print(time.strftime("%T"), request.sender, request.method, request.path, status, file=file)
-            data = json.dumps(reply).encode()
-            with suppress(OSError):  # a client that was killed
-                self.send_response(status)
-                self.send_header("Content-Type", "application/json")
-                self.send_header("Content-Length", str(len(data)))
-                self.end_headers()
-                self.wfile.write(data)
+class Machines:
+    """Boots a machine behind each instance of a provider's API."""
 
-        do_GET = do_POST = do_PUT = do_DELETE = respond
+    def __init__(self, world, cloud, api):
+        self._world, self._cloud, self._api = world, cloud, api
+        self._rentals, self._start_scripts, self._started = {}, {}, set()
+        api.machines = self
 
-        def log_message(self, *args):
-            pass
+    def start(self, instance, hardware, usd_per_hour, start_script=None, variables=None, **options):
+        """A machine with a start script is a container, whose user is root."""
+        user = "root" if start_script else "ubuntu"
+        self._rentals[instance] = self._world.rent(
+            hardware, usd_per_hour, cloud=self._cloud, user=user, **options
+        )
+        self._start_scripts[instance] = start_script, variables
 
-    return Handler
+    def address(self, instance):
+        return self._rentals[instance].machine.address
+
+    def is_up(self, instance):
+        machine, (script, variables) = self._rentals[instance].machine, self._start_scripts[instance]
+        if script and instance not in self._started and machine.has_booted():
+            self._started.add(instance)
+            self._world.start(machine.command("bash", "-c", script, **variables), machine.disk / "start.log")
+        return machine.is_up() and (not script or machine.file(".ssh/authorized_keys").stat().st_size > 1)
+
+    def restart(self):
+        """Keep only the disk, as when a host reboots, or an instance that was outbid wins again."""
+        [instance] = self._api.instances
+        self._rentals[instance].machine.power_off()
+        self._rentals[instance].machine.boot()
+        self._started.remove(instance)
+        wait_for(lambda: self.is_up(instance), "the machine to restart")
+
+    def end(self, instance, by="provider"):
+        if instance in self._rentals:
+            self._world.end(self._rentals[instance], by)
+
+    def lose(self, rental):
+        """End a machine as its provider would, which then no longer lists it."""
+        [instance] = [name for name, one in self._rentals.items() if one is rental]
+        self.end(instance)
+        del self._api.instances[instance]
 
 
 def wait_for(condition, what, seconds=300):

@@ -1,5 +1,6 @@
 """A provider whose machines are folders, for quick tests of the lease logic. It remembers what is billing."""
 
+import json
 import shutil
 import time
 from collections import deque
@@ -22,9 +23,17 @@ from sweeper.store.jsonl import Appender
 from sweeper.sync import mirror
 
 
-def offer(region="east", usd_per_hour=1.0, cloud="lambda", **more):
-    shape = {"card": "A10", "gpus": 1, "machines": 1, "gpu_memory_gib": 24, "cores": 8, "memory_gib": 32}
-    return Offer(cloud, region, "one", disk_gib=64, spot=False, usd_per_hour=usd_per_hour, **shape | more)
+def offer(region="east", usd_per_hour=1.0, cloud="lambda", instance="one", **more):
+    shape = {
+        "card": "A10",
+        "gpus": 1,
+        "machines": 1,
+        "gpu_memory_gib": 24,
+        "cores": 8,
+        "memory_gib": 32,
+        "spot": False,
+    }
+    return Offer(cloud, region, instance, disk_gib=64, usd_per_hour=usd_per_hour, **shape | more)
 
 
 def new_sweep(path, ids=("a", "b"), **settings):
@@ -76,13 +85,14 @@ class Work:
         self.journal.write("end", ended=time.time(), run_id=run_id, name=self.name, **ending)
 
 
-class Desk:
+class FolderProvider:
     def __init__(self, path):
         self.path, self.billing, self.rented = path, {}, []
         self.fates = deque()  # of the next launches: an exception, "sold out", or a failed stage
-        self.setup_log, self.clock_error_s = "", 0.0
+        self.setup_log, self.note, self.clock_error_s = "", "", 0.0
         self.reachable, self.failing_terminations = True, 0
         self.finishes = True  # a machine does its whole sweep at once, and then waits to be pulled
+        self.releases_itself = True
         self.step = lambda name: None  # called around everything that touches the outside
 
     def launch(self, lease, task):
@@ -100,16 +110,23 @@ class Desk:
             raise fate
         shutil.copytree(lease.folder.path, there.path)
         if fate == "ready":
-            self.billing[lease.id].work = work = Work(there, lease.id)
             leases.report(there, lease.id, "beat")
-            work.start("a")
-            work.finish("a")
-            work.start("b")
-            work.save("b", 3)
-            if self.finishes:
-                work.finish("b")
-                self.stop(lease.id)
+            self.billing[lease.id].work = self.work(there, lease)
         leases.write(lease, "launched")
+
+    def work(self, there, lease):
+        work = Work(there, lease.id)
+        work.start("a")
+        work.finish("a")
+        work.start("b")
+        work.save("b", 3)
+        if self.finishes:
+            work.finish("b")
+            self.stop(lease.id)
+        return work
+
+    def pulled(self, lease):
+        """Is called after each round of the mirror."""
 
     def stop(self, lease_id):
         leases.report(self.billing[lease_id].folder, lease_id, "ended", why="")
@@ -135,24 +152,32 @@ class Desk:
 class _Remote:
     hosts = ("head",)
 
-    def __init__(self, desk, lease_id):
-        self._desk, self._id = desk, lease_id
+    def __init__(self, provider, lease_id):
+        self._provider, self._id = provider, lease_id
 
     def _machine(self, error=Unreachable):
-        self._desk.step("ssh")
-        if self._id not in self._desk.billing or not self._desk.reachable:
+        self._provider.step("ssh")
+        if self._id not in self._provider.billing or not self._provider.reachable:
             raise error
-        return self._desk.billing[self._id]
+        return self._provider.billing[self._id]
 
     def read(self, path, machine=0):
-        return {node_paths.STAGE: self._machine().stage, node_paths.SETUP_LOG: self._desk.setup_log}[path]
+        files = {node_paths.STAGE: self._machine().stage, node_paths.SETUP_LOG: self._provider.setup_log}
+        gpus = [{"name": "NVIDIA A10", "bytes": 23028 << 20}]
+        files[node_paths.FOUND] = json.dumps({"cuda": 12080, "gpus": gpus})
+        return (files | {node_paths.PROOF: "own-key\n", node_paths.NOTE: self._provider.note})[path]
+
+    def run(self, script):
+        assert script == f"touch {node_paths.RELEASE_NOW}"
+        if self._provider.releases_itself:
+            del self._provider.billing[self._id]
 
     def clock_error_s(self):
-        return self._desk.clock_error_s
+        return self._provider.clock_error_s
 
     def ask_to_stop(self):
         if self._machine().work:
-            self._desk.stop(self._id)
+            self._provider.stop(self._id)
 
     @contextmanager
     def mirror(self, lease):
@@ -161,5 +186,6 @@ class _Remote:
                 raise EOFError
             changes = mirror.changes(History(machine.folder), lease.id, mirror.index(lease.folder), heavy)
             mirror.copy(machine.folder, lease.folder, changes)
+            self._provider.pulled(lease)
 
         yield SimpleNamespace(pull=pull)

@@ -1,6 +1,6 @@
-"""Releases a bench's machines if the bench is killed: `python -m sweeper.app.bench_guard FOLDER...`.
+"""Releases the machines of a bench or of `doctor --cloud` if that command is killed.
 
-A sweep goes on without its command. A bench's machine would wait for it, billing, until its budget ends.
+A sweep goes on without its command. These machines would wait for theirs, billing, until their budget ends.
 """
 
 import subprocess
@@ -10,17 +10,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-from sweeper import programs
+from sweeper import processes, programs
 from sweeper.store import leases
 from sweeper.store.folder import Folder
-from sweeper.store.leases import Lease
+from sweeper.store.leases import Ending, Lease
 
 
 @contextmanager
 def guarding(folders: Sequence[Folder]) -> Iterator[None]:
-    """It has a session of its own, and acts when its input closes, as it does however we end."""
+    """Keep a guard process running. It has a session of its own, and acts however this process ends."""
     guard = subprocess.Popen(
-        programs.command("bench-guard", *(folder.path for folder in folders)),
+        programs.command("lease-guard", *(folder.path for folder in folders)),
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
@@ -41,15 +41,15 @@ def billing(folders: Sequence[Folder]) -> list[Lease]:
 
 
 def main() -> None:
-    sys.stdin.buffer.read()
+    processes.wait_for_parent()
     if left := billing([Folder(Path(path)) for path in sys.argv[1:]]):
+        from sweeper.app.rented import provider
         from sweeper.lease.rent import give_up
-        from sweeper.providers.skypilot import SkyPilot
 
         # A release that fails leaves its lease overdue, which every later command warns of.
         with ThreadPoolExecutor(len(left)) as pool:
             for lease in left:
-                pool.submit(give_up, lease, SkyPilot(), "its bench was killed")
+                pool.submit(give_up, lease, provider, Ending.ABANDONED)
 
 
 if __name__ == "__main__":

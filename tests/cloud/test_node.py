@@ -19,10 +19,10 @@ from sweeper.node import job as node_job
 from sweeper.store import leases
 from sweeper.store.folder import Folder
 from sweeper.sync.bucket import Bucket
-from tests.cloud.desk import Work, new_sweep, ordered
+from tests.cloud.folder_provider import Work, new_sweep, ordered
 from tests.project import wait_for
 
-A10 = {"card": "A10", "gpus": 2, "gpu_memory_gib": 24, "cuda": 13}
+A10 = {"card": "A10", "gpus": 2, "gpu_memory_gib": 24}
 HUNG = "trap '' TERM; echo $$ >$0; while sleep 0.05; do :; done"
 OBEDIENT = "trap 'exit 130' TERM; echo $$ >$0; while sleep 0.05; do :; done"
 
@@ -36,7 +36,7 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setattr(uploader, "RETRY_S", 0.01)
     monkeypatch.setitem(fsspec.config.conf, "file", {"auto_mkdir": True})  # a bucket needs no folders made
     (tmp_path / node_paths.BASE).mkdir(parents=True)
-    (tmp_path / node_paths.FUSE).touch()
+    (tmp_path / node_paths.DEADLINE).touch()
     return tmp_path
 
 
@@ -62,8 +62,8 @@ class Job:
         return leases.get(self._lease.id, self.folder)
 
     @property
-    def fuse(self):
-        return (self.home / node_paths.FUSE).stat().st_mtime
+    def deadline(self):
+        return (self.home / node_paths.DEADLINE).stat().st_mtime
 
     def controller(self):
         return psutil.Process(
@@ -72,7 +72,7 @@ class Job:
 
     def assert_saved_and_released(self):
         self.thread.join(60)
-        assert self.fuse == 0 and not (self.home / node_paths.BALLAST).exists()
+        assert self.deadline == 0 and not (self.home / node_paths.BALLAST).exists()
         [copy] = map(Folder, (self.home / ".bucket").iterdir())
         assert (copy.run_dir("a") / "model.txt").exists()
         assert '"left"' in copy.lease_report(self._lease.id).read_text()
@@ -117,12 +117,12 @@ def test_traffic_spends_the_budget(home, monkeypatch):
     assert job.lease.why == "The budget is spent." and job.lease.traffic_usd == pytest.approx(0.95)
 
 
-def test_results_leave_while_it_runs_and_the_fuse_stays_short(home):
+def test_results_leave_while_it_runs_and_the_deadline_stays_near(home):
     job = Job(home, OBEDIENT, every_s=0.05).start()
     job.work.start("b")
     job.work.save("b", 4)
     wait_for(lambda: any(name.endswith("4.ckpt") for name in Bucket(job.url, job.folder).have()))
-    assert time.time() < job.fuse <= time.time() + 300
+    assert time.time() < job.deadline <= time.time() + 300
     job.controller().terminate()
     job.assert_saved_and_released()
 
@@ -132,7 +132,7 @@ def test_a_failed_last_upload_waits_and_is_tried_again(home):
     (home / ".bucket").write_text("a file where the bucket should be")
     job.start()
     assert "failed" in wait_for(lambda: job.lease.waiting)
-    assert job.fuse > time.time()
+    assert job.deadline > time.time()
     (home / ".bucket").unlink()
     job.assert_saved_and_released()
 
@@ -141,59 +141,52 @@ def test_results_for_the_laptop_wait_until_the_cutoff_and_no_longer(home):
     job = Job(home, "exit 0", results="laptop", lasts_s=budget.RELEASE_S + 1).start()
     job.thread.join(60)
     assert wait_for(lambda: job.lease.waiting) and not job.lease.left
-    assert job.fuse == pytest.approx(job.lease.limit - budget.RELEASE_S, abs=1e-3) and job.fuse <= time.time()
+    assert (
+        job.deadline == pytest.approx(job.lease.limit - budget.RELEASE_S, abs=1e-3)
+        and job.deadline <= time.time()
+    )
 
 
-@pytest.mark.parametrize("first", ["fuse", "cutoff"])
-def test_the_fuse_burns_at_its_time_or_the_cutoff(home, first):
-    shutil.copy(node_paths.SCRIPTS / "fuse.sh", home / node_paths.BASE)
-    python = home / "skypilot-runtime/bin/python"
-    python.parent.mkdir(parents=True)
-    python.write_text(f'#!/bin/sh\necho "$1" >>{home}/burnt\n')
-    python.chmod(0o755)
-    later = int(time.time()) + 3600
-    node_job.move_fuse(home, later)
-    argv = [
-        "bash",
-        home / node_paths.BASE / "fuse.sh",
-        "burn",
-        str(later if first == "fuse" else 1),
-        "lambda",
-    ]
-    with subprocess.Popen(argv, start_new_session=True) as fuse:
+@pytest.mark.parametrize("first", ["deadline", "cutoff", "release-now"])
+def test_the_watchdog_fires_at_its_deadline_at_the_cutoff_or_when_told(home, first):
+    base, later = home / node_paths.BASE, int(time.time()) + 3600
+    shutil.copy(node_paths.SCRIPTS / "watchdog.sh", base)
+    (base / "release.sh").write_text(f'echo "$1" >>{home}/fired\n')
+    node_job.move_deadline(home, later)
+    argv = ["bash", base / "watchdog.sh", "wait", str(1 if first == "cutoff" else later)]
+    with subprocess.Popen(argv, start_new_session=True) as watchdog:
         try:
-            if first == "fuse":
-                wait_for(psutil.Process(fuse.pid).children)
+            if first != "cutoff":
+                wait_for(psutil.Process(watchdog.pid).children)
                 time.sleep(0.2)
-                assert not (home / "burnt").exists()
-                node_job.move_fuse(home, 0)
-            assert (
-                wait_for(lambda: (home / "burnt").exists() and (home / "burnt").read_text())
-                == "terminate.py\n"
-            )
+                assert not (home / "fired").exists()
+                node_job.move_deadline(home, 0) if first == "deadline" else (
+                    home / node_paths.RELEASE_NOW
+                ).touch()
+            assert wait_for(lambda: (home / "fired").exists() and (home / "fired").read_text()) == "end\n"
         finally:
-            os.killpg(fuse.pid, 9)
+            os.killpg(watchdog.pid, 9)
 
 
 @pytest.mark.parametrize("has_results", [False, True])
-def test_after_a_restart_the_fuse_is_lit_again_and_results_get_time_to_leave(home, has_results):
+def test_after_a_restart_the_watchdog_starts_again_and_results_get_time_to_leave(home, has_results):
     base, later = home / node_paths.BASE, int(time.time()) + 3600
-    shutil.copy(node_paths.SCRIPTS / "fuse.sh", base)
+    shutil.copy(node_paths.SCRIPTS / "watchdog.sh", base)
     for name in ("bin/crontab", "bin/flock", f"{node_paths.BASE}/env/bin/python"):
         (home / name).parent.mkdir(parents=True, exist_ok=True)
         (home / name).write_text(f'#!/bin/sh\n[ "$1" = -l ] || echo "$* $(cat)" >>{home}/${{0##*/}}.log\n')
         (home / name).chmod(0o755)
-    (base / "fuse.lock").touch()
+    (base / "watchdog.lock").touch()
     (home / node_paths.STAGE).write_text("ready" if has_results else "install")
     env = os.environ | {"PATH": f"{home}/bin:{os.environ['PATH']}"}
-    subprocess.run(["bash", base / "fuse.sh", "light", "0", str(later), "aws", "one"], env=env, check=True)
-    node_job.move_fuse(home, later)
+    subprocess.run(["bash", base / "watchdog.sh", "start", "0", str(later), "one"], env=env, check=True)
+    node_job.move_deadline(home, later)
 
     at_reboot = (home / "crontab.log").read_text().partition("@reboot ")[2]
     subprocess.run(at_reboot, shell=True, env=env, check=True)
-    lit = home / "flock.log"
-    wait_for(lambda: lit.exists() and lit.read_text().count(f"burn {later} aws") == 2)
-    assert ((home / node_paths.FUSE).stat().st_mtime > time.time()) is has_results
+    started = home / "flock.log"
+    wait_for(lambda: started.exists() and started.read_text().count(f"wait {later}") == 2)
+    assert ((home / node_paths.DEADLINE).stat().st_mtime > time.time()) is has_results
     if has_results:
         wait_for(lambda: (log := home / "python.log").exists() and "one --restarted" in log.read_text())
 
@@ -231,15 +224,11 @@ def driver(tmp_path_factory):
     ("unlike", "fault"),
     [
         ({}, None),
-        ({"CARD": "NVIDIA A100-SXM4-40GB"}, "its card is NVIDIA A100-SXM4-40GB, not A10"),
-        ({"GPU_MIB": "12288"}, "its card has 12.0 GiB, not 24"),
-        ({"GPUS": "1"}, "it has 1 of the 2 cards"),
+        ({"CARD": "NVIDIA A100-SXM4-40GB"}, "its GPU is NVIDIA A100-SXM4-40GB, not A10"),
+        ({"GPU_MIB": "12288"}, "its GPU has 12.0 GiB, not 24"),
+        ({"GPUS": "1"}, "it has 1 of the 2 GPUs"),
         ({"GPUS": "0"}, "CUDA does not work on it: cuInit gave CUDA error 100"),
-        (
-            {"CUDA": "12040"},
-            "its driver stops at CUDA 12.4, and torch needs CUDA 13; "
-            "an older torch on this computer, or a newer image in the task file, would mend that",
-        ),
+        ({"CUDA": "12040"}, None),  # the install finds a torch for it
     ],
 )
 def test_the_boot_check(driver, unlike, fault):

@@ -1,4 +1,5 @@
 import platform
+from importlib import metadata
 
 import pytest
 
@@ -76,8 +77,18 @@ def test_a_mistyped_card_gets_a_suggestion():
 @pytest.mark.parametrize("version", ["2.14.1", "2.14.1+cpu", "2.14.1+cu126"])
 def test_the_node_gets_the_default_cuda_build_whatever_this_machine_has(version):
     build = node_build(version)
-    assert (build.torch, build.cuda) == ("2.14.1", 13.0)
+    assert (build.torch, build.cudas[0]) == ("2.14.1", 13.0)
     assert [build.runs_on(capability) for capability in (70, 75, 89, 103, 120)] == [False, *[True] * 4]
+
+
+def test_the_cuda_of_an_unknown_torch_is_read_from_its_wheel_and_never_guessed(monkeypatch):
+    monkeypatch.setattr(metadata, "version", lambda _: "2.99.0")
+    monkeypatch.setattr(
+        metadata, "requires", lambda _: ['cuda-toolkit[cublas,cudart]==14.1.2; platform_system == "Linux"']
+    )
+    assert (node_build().known, node_build().least_cuda()) == (False, 14.1)
+    monkeypatch.setattr(metadata, "requires", lambda _: ["filelock"])
+    assert (node_build().known, node_build().least_cuda()) == (False, node_build("2.14.1").least_cuda())
 
 
 def test_an_older_torch_runs_on_older_cards_and_not_on_newer():
@@ -91,4 +102,4 @@ def test_the_table_of_builds_agrees_with_the_installed_torch():
         pytest.skip("this is not a CUDA build for x86-64")
     built = {int(flag[3:]) for flag in torch._C._cuda_getArchFlags().split() if flag.startswith("sm_")}
     assert set(node_build().capabilities) == built
-    assert int(node_build().cuda) == int(float(torch.version.cuda))
+    assert int(node_build().cudas[0]) == int(float(torch.version.cuda))

@@ -1,23 +1,56 @@
-"""What any command may have to say about leases. It reads only files, and imports little."""
+"""Prints what any command may have to say about leases. Until it finds an open one, it imports little."""
 
 import os
 import sys
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from sweeper.cli.terminal import dollars, safe
+from sweeper.cli import terminal
+from sweeper.cli.terminal import safe, say
+from sweeper.formatting import dollars
 from sweeper.store import leases
 from sweeper.store.folder import Folder
 from sweeper.store.leases import Lease
 
+if TYPE_CHECKING:
+    from rich.console import Console
+
+
+class LeaseLines:
+    """Prints what happens to leases."""
+
+    def __init__(self, out: "Console") -> None:
+        self._out = out
+
+    def say(self, text: str) -> None:
+        say(self._out, text)
+
+    def warn(self, text: str) -> None:
+        say(self._out, text, "yellow")
+
+    def alarm(self, text: str) -> None:
+        say(terminal.console(stderr=True), text, "bold red")
+
+    def billing(self, lease: Lease) -> None:
+        self.say(billing_line(lease))
+
+    def released(self, lease: Lease) -> None:
+        for text in filter(None, [*lease.warnings, lease.why]):
+            self.warn(text)
+        if lease.vanished:
+            kept = "What it had mirrored is kept" if lease.heard else "It sent no results"
+            self.warn(f"{lease.title} went away before the sweep was over. {kept}.")
+        cost = f"{'' if lease.exact or lease.left else 'at most about '}{dollars(lease.usd(time.time()))}"
+        self.say(f"Released {lease.id}, as {lease.offer.cloud} confirms. It cost {cost}.")
+
 
 def refreshed(sweep: str | os.PathLike[str], keep_up: bool = False) -> Folder:
-    """The sweep's folder, brought up to date if it is on a rented machine. `keep_up` goes on mirroring."""
+    """Find a sweep's folder, and bring it up to date if it is on a rented machine. `keep_up` goes on mirroring."""
     folder = Folder.find(sweep)
     if leases.unsettled(folder):
-        from sweeper.cli.cloud import refresh
+        from sweeper.app import rented
 
-        refresh(folder, keep_up)
+        rented.refresh(folder, LeaseLines(terminal.console(stderr=True)), keep_up)
     for lease in (one for bench in folder.benches() for one in leases.unsettled(bench) if not one.released):
         text = f"For a bench, {billing_line(lease)} To end it: sweeper stop {folder.name}"
         print(safe(text), file=sys.stderr)
@@ -37,7 +70,7 @@ def billing_line(lease: Lease) -> str:
 
 
 def describe(lease: Lease) -> list[str]:
-    """For `status`."""
+    """Return the lines that `status` shows for an open lease."""
     if lease.waiting:
         state = f"It waits because {lease.waiting}. Run: sweeper pull {lease.folder.name}"
     else:
@@ -57,7 +90,7 @@ def record(lease: Lease) -> dict[str, Any]:
 
 
 def _ssh(lease: Lease) -> str:
-    from sweeper.providers.skypilot import ssh_command
+    from sweeper.app.rented import ssh_command
 
     return ssh_command(lease)
 

@@ -1,0 +1,93 @@
+"""Puts a checked sweep on a rented machine. `run`, `bench` and `doctor` all rent through here."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sweeper.app.preflight import Upload
+from sweeper.errors import SweeperError, Unfinished
+from sweeper.lease import payload
+from sweeper.lease.follow import collect
+from sweeper.lease.provider import Provider
+from sweeper.lease.rent import Order, Say, rent
+from sweeper.offer import Offer
+from sweeper.store import grids, leases, lock
+from sweeper.store.folder import Folder
+from sweeper.store.leases import WANDB, Lease
+from sweeper.store.results import Results
+from sweeper.tracking import artifacts
+
+_SLOW_UPLINK_BYTES_PER_S = 250e3
+_WANDB_CHECK_S = 90
+
+
+@dataclass(frozen=True)
+class Rental:
+    """What the user has agreed to."""
+
+    upload: Upload
+    folder: Folder
+    offers: Sequence[Offer]  # to be tried in this order
+    budget_usd: float  # for all of the folder's leases together
+    partial: bool = False  # an offer may be taken although its estimate is above what is left
+    retry_failed: bool = False
+
+    def start(self, provider: Provider, say: Say) -> Lease:
+        """Save the sweep, rent a machine and wait until it is set up. On any exception, no lease is open."""
+        folder = self.folder
+        folder.create()
+        with lock.held(folder), tempfile.TemporaryDirectory(prefix="sweeper-") as scratch:
+            if leases.unsettled(folder):
+                raise Unfinished(
+                    f"Another command has just rented a machine for {folder.name}. Run this again to watch it."
+                )
+            grids.save(folder, self.upload.sweep)
+            self._try_wandb()
+            return rent(self.offers, self._order(Path(scratch, "sweep.tar")), provider, say)
+
+    def _try_wandb(self) -> None:
+        """Write an artifact. This comes after the other checks, because an artifact is named after its folder."""
+        if self.upload.results == WANDB:
+            with tempfile.NamedTemporaryFile() as probe:
+                try:
+                    artifacts.put(
+                        self.folder, "write-check", {"empty": Path(probe.name)}, _WANDB_CHECK_S, keep=1
+                    )
+                except Unfinished as error:
+                    raise SweeperError(
+                        f"{error}\nResults could not be kept in W&B, so nothing was rented."
+                    ) from None
+
+    def _order(self, archive: Path) -> Order:
+        upload, cloud, results = self.upload, self.upload.cloud, Results(self.folder)
+        try:
+            payload.pack_sweep(
+                archive,
+                upload.sweep.root,
+                upload.files,
+                results,
+                self.retry_failed,
+                upload.needs,
+                upload.task.setup,
+            )
+        except OSError as error:
+            raise SweeperError(f"Cannot pack the upload: {error}. Nothing was rented.") from None
+
+        def task(lease: Lease) -> dict[str, Any]:
+            own = payload.pack_lease(lease, upload.variables)
+            return upload.task.for_lease(lease, [archive, own], self.retry_failed)
+
+        sending_s = max(upload.upload_bytes, archive.stat().st_size) / _SLOW_UPLINK_BYTES_PER_S
+        return Order(
+            self.folder,
+            self.budget_usd,
+            self.partial,
+            upload.results,
+            cloud.boot_timeout + sending_s,
+            cloud.setup_timeout,
+            cloud.mirror_checkpoints_every,
+            task,
+            collect,
+        )

@@ -1,0 +1,121 @@
+"""Refreshes, pulls and releases the leases of a sweep that is on rented machines."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Protocol
+from urllib.parse import urlsplit
+
+from sweeper.errors import SweeperError, Unfinished
+from sweeper.lease import follow, node_paths
+from sweeper.lease.provider import Provider
+from sweeper.lease.remote import Unreachable
+from sweeper.providers.skypilot import SkyPilot
+from sweeper.providers.skypilot import ssh_command as ssh_command
+from sweeper.store import grids, leases
+from sweeper.store.folder import Folder
+from sweeper.store.leases import Lease
+from sweeper.store.results import Results
+
+provider: Provider = SkyPilot()
+
+
+class Listener(Protocol):
+    """Is told what happens to leases, in order to show it."""
+
+    def say(self, text: str) -> None: ...
+
+    def warn(self, text: str) -> None: ...
+
+    def alarm(self, text: str) -> None:
+        """Report that a machine may still be billing, or that its results are not home."""
+
+    def billing(self, lease: Lease) -> None: ...
+
+    def released(self, lease: Lease) -> None: ...
+
+
+def wind_up(lease: Lease, listener: Listener) -> None:
+    """Announce a released lease, and write the report again now that the bill is known."""
+    listener.released(lease)
+    if lease.heard and grids.paths(lease.folder):
+        from sweeper.report.write import write_report
+
+        write_report(Results(lease.folder))
+
+
+def refresh(folder: Folder, listener: Listener, keep_up: bool = False) -> None:
+    """Bring the folder up to date with its leases, for a command that reads it. `keep_up` goes on doing so."""
+    for lease in leases.unsettled(folder):
+        try:
+            lease, fresh = follow.refresh(lease, provider)
+        except Unfinished as error:
+            listener.alarm(str(error))
+            continue
+        if not fresh:
+            listener.warn(f"{lease.id} cannot be reached, so this may be out of date.")
+        if lease.released:
+            wind_up(lease, listener)
+        elif keep_up:
+            follow.Follower(lease, provider, listener.say).start()
+
+
+def pull(folder: Folder, listener: Listener) -> bool:
+    """Fetch a rented sweep's results, and release a machine that was waiting for that. Return whether all came."""
+    unsettled, whole = leases.unsettled(folder), True
+    for lease in unsettled:
+        lease, fresh = follow.refresh(lease, provider, pull=True)
+        if not fresh:
+            listener.warn(f"{lease.id} cannot be reached; fetching what it has sent to {lease.results}.")
+            follow.fetch(lease)
+            whole = False
+        if lease.released:
+            wind_up(lease, listener)
+        else:
+            listener.billing(lease)
+    if not unsettled:
+        follow.fetch(leases.of_sweep(folder)[-1])
+    return whole
+
+
+def unsettled_with_benches(folder: Folder) -> list[Lease]:
+    return [lease for one in (folder, *folder.benches()) for lease in leases.unsettled(one)]
+
+
+def end(chosen: list[Lease], listener: Listener, discard: bool = False) -> bool:
+    """Save, pull and release these leases, and return whether all went. One's trouble does not hold up the rest."""
+    ended = []
+    for lease in chosen:
+        listener.say(
+            f"{'Releasing' if discard else 'Saving and releasing'} {lease.title}, of {lease.folder.name}."
+        )
+        try:
+            ended.append(follow.end(lease, provider, listener.say, discard))
+        except SweeperError as error:
+            listener.alarm(str(error))
+        except OSError as error:
+            listener.alarm(f"{error}. {lease.id} may still be billing; see --discard.")
+    for lease in ended:
+        wind_up(lease, listener)
+    return len(ended) == len(chosen)
+
+
+@contextmanager
+def dashboard(lease: Lease) -> Iterator[tuple[str, str]]:
+    """Open a tunnel to a rented machine's dashboard, and yield its address and token. Leaving waits for it to close."""
+    from sweeper.engine.cluster import free_port
+
+    remote, port = provider.remote(lease), free_port()
+    try:
+        there = Folder(Path(node_paths.SWEEP)).dashboard
+        if not lease.launched or not (text := remote.read(str(there))):
+            raise SweeperError(
+                f"{lease.folder.name} has no dashboard: it is starting or over, or sweeper.dashboard is false."
+            )
+        board = json.loads(text)
+        with remote.tunnel(port, urlsplit(board["url"]).port or 80) as tunnel:
+            yield f"http://127.0.0.1:{port}", remote.read(board["token_file"]).strip()
+            tunnel.wait()
+    except Unreachable as error:
+        raise Unfinished(f"{lease.id} cannot be reached: {error}") from None

@@ -1,0 +1,23 @@
+"""`sweeper logs`."""
+
+import sys
+
+from sweeper.app.logs import output, pick
+from sweeper.cli.billing import refreshed
+from sweeper.cli.terminal import one_line, safe
+from sweeper.store.results import Results
+
+
+def logs(sweep: str, words: list[str] | None, follow: bool) -> None:
+    results = Results(refreshed(sweep, keep_up=follow), all=bool(words))
+    run = pick(results, words) if words else None
+    last = None
+    for heading, text in output(results, run, follow):
+        if heading:
+            gap = "\n" if last and not last.endswith("\n") else ""
+            print(f"{gap}==> {one_line(heading)} <==")
+        # A progress bar's carriage returns are harmless. Into a file or a pipe goes the log as it is.
+        last = "\r".join(map(safe, text.split("\r"))) if sys.stdout.isatty() else text
+        print(last, end="", flush=True)
+    if last is None:
+        print(f"{one_line(run.label if run else results.name)} has printed nothing.", file=sys.stderr)

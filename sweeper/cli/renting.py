@@ -1,0 +1,117 @@
+"""Shows the price, the progress and the end of `sweeper run` on rented machines."""
+
+import time
+from collections.abc import Callable
+
+from rich.console import Console
+from rich.filesize import decimal
+
+from sweeper.app.preflight import Upload
+from sweeper.app.quote import Quote
+from sweeper.cli import terminal
+from sweeper.cli.billing import LeaseLines, billing_line
+from sweeper.cli.live import Watcher
+from sweeper.cli.summary import summarize
+from sweeper.cli.terminal import say
+from sweeper.errors import SweeperError
+from sweeper.formatting import count, dollars, duration
+from sweeper.lease import budget
+from sweeper.offers.clouds import TERMS
+from sweeper.store import leases
+from sweeper.store.folder import Folder
+from sweeper.store.leases import Ending, Lease
+from sweeper.store.results import Results
+
+_BASES = {"spec": "rough, from tflop", "scaled": "scaled from another GPU", "measured": "measured"}
+
+
+class RentedView(LeaseLines):
+    def __init__(self, out: Console, yes: bool, detach: bool) -> None:
+        super().__init__(out)
+        self._yes, self._detach = yes, detach
+
+    def confirm(self, upload: Upload, quoted: Quote) -> None:
+        show_price(self._out, upload, quoted)
+        terminal.confirm(f"Rent it, and spend at most {dollars(quoted.left_usd)}?", self._yes)
+
+    def set_up(self, lease: Lease) -> None:
+        if not lease.ready:
+            self.alarm(
+                f"{lease.id} cannot be reached, and has not shown that it can release itself. Keep this computer on. "
+                f"To release it: sweeper down {lease.folder.name} --discard"
+            )
+            return
+        waits = lease.results == leases.LAPTOP
+        then = (
+            "When it is done it waits, billing, until you pull."
+            if waits
+            else "It saves its results and releases itself."
+        )
+        say(self._out, f"The sweep is on the machine, and this computer may sleep. {then}", "green")
+
+    def watch(self, lease: Lease, following: Callable[[], bool]) -> None:
+        def spending(results: Results) -> str:
+            spent = dollars(sum(one.usd(time.time()) for one in results.leases))
+            cap = dollars(results.settings["cloud"]["budget_usd"])
+            return f"Spent {spent} of {cap} · {lease.title}, ${lease.usd_per_hour:.2f} an hour"
+
+        Watcher(self._out, lease.folder, spending).watch(
+            lambda results: not following() or (self._detach and bool(results.live.get("attempts")))
+        )
+
+
+def show_price(out: Console, upload: Upload, quoted: Quote, estimate: str = "unknown") -> None:
+    offer, others = quoted.offers[0], len(quoted.offers) - 1
+    for text in (*upload.warnings, *quoted.notes):
+        say(out, text, "yellow")
+    if offer.est_usd is not None and offer.est_hours is not None:
+        estimate = f"{dollars(offer.est_usd)} for {duration(offer.est_hours * 3600)} ({_BASES[offer.basis]})"
+        estimate += ". The budget will run short" if offer.est_usd > quoted.left_usd else ""
+    spent = f"{dollars(quoted.left_usd)}, what is left of " if quoted.spent_usd else ""
+    lasts = duration(budget.seconds(quoted.left_usd, offer.usd_per_hour))
+    waits = ": the machine waits, billing, until you pull or the budget ends" * (
+        upload.results == leases.LAPTOP
+    )
+    provider, dearest = TERMS[offer.cloud].title, max(one.usd_per_hour for one in quoted.offers)
+    shape = f"{offer.shape}{' (spot)' * offer.spot}"
+    fallback = f"{count(others, 'more offer')}, at up to ${dearest:.2f} an hour, under the same cap"
+    own = (
+        "the instance's role on AWS"
+        if offer.cloud == "aws"
+        else f"the key of the cloud it is rented from ({provider})"
+    )
+    rows = [
+        ("Offer", f"{shape} on {provider} in {offer.region}, ${offer.usd_per_hour:.2f} an hour"),
+        ("Fallback", fallback if others else ""),
+        ("Estimate", estimate),
+        ("Cap", f"{spent}{dollars(quoted.budget_usd)}, which pays for {lasts}"),
+        ("Upload", f"{count(len(upload.files), 'file')}, {decimal(upload.upload_bytes)}"),
+        ("Results", f"{upload.results}{waits}"),
+        ("Credentials", ", ".join([own, *upload.credentials])),
+    ]
+    terminal.labelled(out, rows)
+
+
+def sum_up(out: Console, lease: Lease) -> int:
+    """Print the summary of a sweep whose last lease is released, and return the exit status."""
+    results = Results(lease.folder)
+    session = results.history.session
+    ours = session is not None and session.lease == lease.id
+    if session and ours and session.outcome == "error":
+        raise SweeperError(session.message)
+    if lease.reason != Ending.STOPPED and not (session and ours and session.outcome):
+        say(out, f"The machine's logs, as far as they arrived, are in {lease.folder.leases}.")
+    summarize(out, results, this_session=ours)
+    return results.exit_status if results.state == "finished" or (ours and not lease.why) else 3
+
+
+def say_detached(out: Console, folder: Folder) -> None:
+    name, billing = folder.name, [lease for lease in leases.unsettled(folder) if not lease.released]
+    for lease in billing:
+        if (lease.ready or lease.heard) and not lease.cancelled:
+            say(out, f"Detached. {billing_line(lease)}", "yellow")
+            say(out, f"Watch: the same command   Look: sweeper status {name}   End it: sweeper stop {name}")
+        else:
+            say(out, f"{lease.title} may still be billing. Release it: sweeper down {name}", "bold red")
+    if not billing:
+        say(out, "Interrupted. Nothing is billing.")

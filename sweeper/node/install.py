@@ -1,0 +1,96 @@
+"""Installs the sweep's packages, with a build of torch that this machine's driver and GPUs can run.
+
+It runs in SkyPilot's Python before anything of ours is installed, so it uses only the standard library.
+"""
+
+import json
+import re
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from sweeper.offers import gpu_specs, torch_builds
+
+NO_BUILD = 3  # the exit status when no torch can run here
+_NO_SOLUTION = "No solution found"
+_TORCH_PIN = re.compile(
+    r"^(torch|torchvision|torchaudio)(\[.*\])?\s*[=<>~!@].*$", re.MULTILINE | re.IGNORECASE
+)
+
+
+@dataclass(frozen=True)
+class Resolution:
+    options: list[str]  # of `uv pip install`
+    said: str
+    ok: bool
+
+    @property
+    def torch(self) -> str | None:
+        found = re.search(r"\+ torch==([\w.]+)", self.said)
+        return found[1] if found else None
+
+
+def _resolve(base: Path, backend: str | None = None, torch: str | None = None) -> Resolution:
+    """Ask uv what it would install. With `torch`, that version replaces every pin of torch and its companions."""
+    options = [f"--torch-backend={backend}"] if backend else []
+    for flag, name in (("-r", "requirements.txt"), ("-c", "constraints.txt")):
+        path = base / name
+        if torch:
+            text = _TORCH_PIN.sub(r"\1", path.read_text()) + f"\ntorch=={torch}\n"
+            (path := base / f"other-{name}").write_text(text)
+        options += [flag, str(path)]
+    # The laptop's versions need not agree with each other. Then only those that are named directly are kept.
+    for tried in (options, options[:-2]):
+        done = subprocess.run(["uv", "pip", "install", "--dry-run", *tried], capture_output=True, text=True)
+        if not done.returncode:
+            break
+    return Resolution(tried, done.stderr, not done.returncode)
+
+
+def choose(base: Path, driver_cuda: float | None, capability: int) -> tuple[Resolution | None, str]:
+    """Return what to install, and what to tell the user about it. `driver_cuda` is None without a GPU."""
+    usual = _resolve(base)
+    if not usual.ok or not usual.torch:
+        return usual, ""
+    if driver_cuda is None:  # the CPU build is gigabytes smaller
+        small = _resolve(base, "cpu")
+        return small if small.ok and small.torch == usual.torch else usual, ""
+    cuda = torch_builds.cuda_in(usual.said)
+    if cuda and torch_builds.runs(cuda, driver_cuda, capability):
+        return usual, ""
+    why = f"The machine's driver stops at CUDA {driver_cuda}"
+    for version, cuda in torch_builds.alternatives(usual.torch, driver_cuda, capability):
+        other = _resolve(base, f"cu{cuda * 10:.0f}", None if version == usual.torch else version)
+        if other.ok and other.torch == usual.torch:
+            return other, f"{why}, so it has the CUDA {cuda} build of torch {usual.torch}."
+        if other.ok:
+            return (
+                other,
+                f"{why}, and torch {usual.torch} has no build for it. It has torch {other.torch} instead.",
+            )
+        if _NO_SOLUTION not in other.said:  # the network's fault is no reason to change the version
+            return other, ""
+    return (
+        None,
+        f"its driver stops at CUDA {driver_cuda}, and no torch up to {usual.torch} can use its GPU with that",
+    )
+
+
+def main(base: Path) -> int:
+    driver_cuda, capability = None, 0
+    if (base / "promised.json").exists():
+        driver_cuda = torch_builds.driver_cuda(json.loads((base / "found.json").read_text())["cuda"])
+        capability = gpu_specs.GPU_SPECS[json.loads((base / "promised.json").read_text())["card"]].capability
+    chosen, note = choose(base, driver_cuda, capability)
+    if chosen is None or not chosen.ok:
+        print(chosen.said if chosen else note)
+        return 1 if chosen else NO_BUILD
+    (base / "note").write_text(note)
+    if chosen.torch and driver_cuda:
+        (base / "uses-torch").touch()
+    return subprocess.run(["uv", "pip", "install", *chosen.options]).returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1])))

@@ -1,0 +1,183 @@
+"""`sweeper run` and `doctor --cloud`, from the catalog to the summary, on a provider whose machines are folders."""
+
+import io
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+
+import pytest
+import yaml
+
+from sweeper.app import lease_guard, rented, trial_rental
+from sweeper.app.plan import Request
+from sweeper.cli import run as cli
+from sweeper.cli.doctor import doctor
+from sweeper.errors import SweeperError
+from sweeper.lease import follow, payload, release, rent
+from sweeper.model import State
+from sweeper.project import requirements
+from sweeper.store import grids, leases
+from sweeper.store.journal import History
+from tests.cloud.folder_provider import FolderProvider, Work
+from tests.cloud.markets import row, sell, sign_up
+
+
+class Spot(FolderProvider):
+    """Each machine finishes the next run that waits. Unless that was the last, it then vanishes."""
+
+    def __init__(self, path):
+        super().__init__(path)
+        self.tasks, self.vanishes = [], True
+
+    def launch(self, lease, task):
+        self.tasks.append(task)
+        super().launch(lease, task)
+
+    def work(self, there, lease):
+        work, history = Work(there, lease.id), History(there)
+        waiting = [run.id for run in grids.load(there).runs if history.state(run) is not State.DONE]
+        work.start(waiting[0])
+        work.finish(waiting[0])
+        if len(waiting) == 1:
+            work.journal.write("finish", outcome="finished", message="")
+            self.stop(lease.id)
+        return work
+
+    def pulled(self, lease):
+        if self.vanishes and not leases.get(lease.id, lease.folder).waiting:
+            del self.billing[lease.id]
+
+
+@pytest.fixture
+def cloud(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "project").mkdir()
+    monkeypatch.chdir(tmp_path / "project")
+    settings = {"command": ["python", "job.py"], "grid": {"x": [1, 2]}, "wandb": {"mode": "disabled"}}
+    settings["cloud"] = {"budget_usd": 5, "clouds": ["paperspace"], "spot": True, "results": "laptop"}
+    Path("s.yaml").write_text(yaml.safe_dump({"x": 1, "sweeper": settings}))
+    Path("job.py").touch()
+    sell("paperspace", row("A10", 0.75), row("A10", 0.75, region="west"), row("H100", 3.0))
+    sign_up("paperspace")
+    monkeypatch.setattr(rented, "provider", Spot(tmp_path / "machines"))
+    monkeypatch.setattr(rented, "wind_up", lambda lease, listener: listener.released(lease))  # no report
+    monkeypatch.setattr(payload, "pack_sweep", lambda path, *_: path.touch())
+    monkeypatch.setattr(requirements, "needs", lambda *_: requirements.Needs([], [], []))
+    monkeypatch.setattr(release, "PAUSES_S", ())
+    monkeypatch.setattr(sys, "stdin", io.StringIO())
+    for module, name in (
+        (rent, "POLL_S"),
+        (follow, "ROUND_S"),
+        (follow, "RECONNECT_S"),
+        (trial_rental, "POLL_S"),
+    ):
+        monkeypatch.setattr(module, name, 0.01)
+    return rented.provider
+
+
+def run(*overrides, local=False, **flags):
+    given = {"retry_failed": False, "detach": False, "yes": True, "partial": False, "json": False} | flags
+    return cli.run(Request("s.yaml", list(overrides), local=local), cli.Flags(**given))
+
+
+def leave_it_open(cloud, monkeypatch):
+    cloud.vanishes = False
+    with monkeypatch.context() as patch:
+        patch.setattr(follow, "follow", lambda lease, *_: lease)
+        assert run(detach=True) == 0
+    cloud.vanishes = True
+
+
+def test_a_lost_spot_machine_is_replaced_elsewhere_and_failed_runs_get_one_new_try(cloud, capsys):
+    assert run("sweeper.cloud.cards=A10", retry_failed=True) == 0
+    assert cloud.rented == ["us-east-1", "west"] and not cloud.billing
+    assert ["--retry-failed" in task["run"] for task in cloud.tasks] == [True, False]
+    said = capsys.readouterr().out
+    assert said.count("Offer ") == 1 and "went away" in said and "finished" in said
+
+
+def test_nothing_is_rented_without_a_yes(cloud):
+    with pytest.raises(SweeperError, match="--yes"):
+        run(yes=False)
+    assert not cloud.rented
+
+
+def test_a_run_that_is_told_to_stay_local_never_rents(cloud, monkeypatch):
+    leave_it_open(cloud, monkeypatch)
+    monkeypatch.setattr(cli, "refreshed", lambda _: None)  # the machine is still there at the first look
+    monkeypatch.setattr(cli, "_run_here", lambda *_: 7)
+    assert run(local=True, yes=False) == 7
+    assert len(cloud.rented) == 1 and not cloud.billing
+
+
+def test_a_changed_budget_is_not_taken_as_agreed(cloud, monkeypatch):
+    leave_it_open(cloud, monkeypatch)
+    monkeypatch.setattr(cli, "refreshed", lambda _: None)
+    with pytest.raises(SweeperError, match="--yes"):
+        run("sweeper.cloud.budget_usd=500", yes=False)
+    assert len(cloud.rented) == 1
+
+
+def test_a_sweep_that_has_reached_its_target_is_not_rented_again(cloud, monkeypatch):
+    monkeypatch.setattr(cli, "nothing_left", lambda *_: 7)
+    target = "sweeper.metric={name:loss,target:0.6}"
+    run(target)
+    assert run(target) == 7 and len(cloud.rented) == 1
+
+
+def test_the_laptop_may_sleep_only_once_the_machine_has_shown_that_it_can_release_itself(
+    cloud, monkeypatch, capsys
+):
+    cloud.reachable, cloud.note = False, "It has torch 2.14.1 instead."
+    monkeypatch.setattr(rent, "_WATCHDOG_LATE_S", -1e6)
+    leave_it_open(cloud, monkeypatch)
+    said = capsys.readouterr()
+    assert "may sleep" not in said.out and "has not shown that it can release itself" in said.err
+
+    cloud.reachable = True
+    follow.end(*leases.open_of_user(), cloud, print, discard=True)
+    leave_it_open(cloud, monkeypatch)
+    said = capsys.readouterr().out
+    assert "may sleep" in said and cloud.note in said
+
+
+@pytest.fixture
+def trial(cloud, monkeypatch, capsys):
+    monkeypatch.setattr(lease_guard, "guarding", nullcontext)
+    monkeypatch.setattr(trial_rental, "RELEASE_S", 0.2)
+
+    def trial(status):
+        assert doctor("Paperspace", [], yes=True) == status
+        assert not cloud.billing and not leases.open_of_user()
+        return " ".join(capsys.readouterr().out.partition("sweeper doctor --cloud paperspace")[2].split())
+
+    return trial
+
+
+def test_doctor_rents_the_cheapest_machine_and_says_what_worked(cloud, trial):
+    table = trial(0)
+    for step in (
+        "Rent 1×A10",
+        "Sees itself with a key for this machine alone",
+        "GPU 1×NVIDIA A10",
+        "Upload",
+        "Self-release",
+    ):
+        assert f"ok {step}" in table
+
+
+def test_doctor_releases_a_machine_that_does_not_release_itself_and_says_so(cloud, trial):
+    cloud.releases_itself = False
+    assert "fault Self-release it was still there" in trial(2)
+
+
+def test_doctor_says_why_no_machine_came_up(cloud, trial):
+    cloud.fates.append("failed release")
+    table = trial(2)
+    assert "could not have released itself" in table and "note Upload not tried" in table
+
+
+@pytest.mark.parametrize(("name", "fix"), [("lamda", "Did you mean lambda"), ("runpod", "runpod config")])
+def test_doctor_needs_a_cloud_that_is_set_up(cloud, name, fix):
+    with pytest.raises(SweeperError, match=fix):
+        doctor(name, [], yes=True)
