@@ -99,6 +99,19 @@ class State(StrEnum):
     FAILED = "failed"
 
 
+class Outcome(StrEnum):
+    """How a session, which is one start of the controller, ended."""
+
+    FINISHED = "finished"
+    STOPPED = "stopped"
+    DEADLINE = "deadline"  # the time that the budget pays for is over
+    HALTED = "halted"  # its first runs all failed alike
+    STALLED = "stalled"
+    DISK_FULL = "disk_full"
+    ERROR = "error"  # the user's to fix
+    BUG = "bug"
+
+
 class Reason(StrEnum):
     """Says why an attempt ended."""
 

@@ -19,6 +19,9 @@ os.environ.update(
     WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL="http://127.0.0.1:9",
 )
 os.environ.pop("WANDB_API_KEY", None)
+# No test may reach a provider, even with a key that it made up.
+os.environ.setdefault("PROXY_BEFORE_TESTS", os.environ.get("HTTPS_PROXY", ""))
+os.environ["HTTPS_PROXY"] = "http://127.0.0.1:9"
 
 
 @pytest.fixture(scope="session", autouse=True)

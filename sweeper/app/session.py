@@ -17,17 +17,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 from sweeper import processes, tracking
 from sweeper.app import searching
-from sweeper.app.outcome import exit_status
 from sweeper.bench.round_scheduler import RoundScheduler
 from sweeper.engine import cleanup, cluster, hardware, restart
 from sweeper.engine.controller import Controller, Hooks
 from sweeper.engine.ledger import Ledger
 from sweeper.engine.messages import Setup
 from sweeper.errors import SweeperError
-from sweeper.model import State, Sweep
+from sweeper.model import Outcome, State, Sweep
 from sweeper.project.code_version import Code
 from sweeper.project.imports import heavy_imports
 from sweeper.store import grids, lock
@@ -35,9 +35,15 @@ from sweeper.store.folder import Folder
 from sweeper.store.jsonl import write_json
 from sweeper.store.placeholders import Redactor
 from sweeper.store.results import Results
+from sweeper.store.schema import StoredSettings
 
 _WRAP_UP_S = 20  # kept back from a deadline, for the report and W&B
-_WANDB_PATIENCE_S = {"finished": 60.0, "halted": 10.0, "stalled": 10.0, "deadline": 10.0}
+_WANDB_PATIENCE_S = {
+    Outcome.FINISHED: 60.0,
+    Outcome.HALTED: 10.0,
+    Outcome.STALLED: 10.0,
+    Outcome.DEADLINE: 10.0,
+}
 
 
 def main() -> int:
@@ -56,7 +62,7 @@ def main() -> int:
             _control(
                 replace(sweep, root=(options.root or sweep.root).absolute()), folder, private, options, stop
             )
-        return exit_status(Results(folder))
+        return Results(folder).exit_status
     except SweeperError as error:
         print(error, file=sys.stderr)
         return error.exit_status
@@ -106,12 +112,12 @@ def _control(
         try:
             outcome, message = _run_sweep(sweep, ledger, private, options, stop, follower.messages)
         except SweeperError as error:
-            outcome, message = "error", str(error)
+            outcome, message = Outcome.ERROR, str(error)
         except SystemExit:  # SIGTERM, while Ray's own handler was in place
-            outcome, message = "stopped", ""
+            outcome, message = Outcome.STOPPED, ""
         except Exception:
             outcome, message = (
-                "bug",
+                Outcome.BUG,
                 f"This is a bug in sweeper. Nothing finished is lost.\n{traceback.format_exc()}",
             )
         folder.dashboard.unlink(missing_ok=True)
@@ -133,11 +139,11 @@ def _run_sweep(
     options: argparse.Namespace,
     stop: threading.Event,
     messages: Callable[[], list[str]],
-) -> tuple[str, str]:
+) -> tuple[Outcome, str]:
     folder, env = ledger.folder, dict(os.environ)  # the user's, before Ray's settings are added
     if options.restarts > (0 if sweep.bench else restart.MOST):  # a bench's rounds do not resume
         times = "" if sweep.bench else f" {options.restarts} times"
-        return "stalled", f"Ray died{times}. Is memory short, or is something ending its processes?"
+        return Outcome.STALLED, f"Ray died{times}. Is memory short, or is something ending its processes?"
     if options.restarts:
         ledger.warn("Ray died, and is being started again. Runs resume from their checkpoints.")
     if missing := [name for name in sweep.secrets if name not in env]:
@@ -186,7 +192,7 @@ def machine_setup(sweep: Sweep, folder: Folder, env: dict[str, str], private: Pa
         env=env,
         secrets={name: env.get(name, "") for name in sweep.secrets},
         preload=heavy_imports(sweep),
-        settings=sweep.settings.model_dump(mode="json"),
+        settings=cast(StoredSettings, sweep.settings.model_dump(mode="json")),
         read_only=sweep.bundled,
         apple=apple,
         signals=str(private / "signals"),

@@ -8,7 +8,7 @@ from sweeper.bench.candidates import MachineBench
 from sweeper.bench.round_scheduler import UNSIZED_S
 from sweeper.bench.rounds import Round
 from sweeper.bench.sample import Script
-from sweeper.model import GIB, Machine, Reason, Run
+from sweeper.model import GIB, Machine, Outcome, Reason, Run
 from sweeper.offer import Offer
 from sweeper.offers.clouds import TERMS
 from sweeper.offers.ranking import pricer
@@ -120,11 +120,11 @@ def _why(benched: MachineBench, results: Results, failed: Round | None) -> str:
         what = run.attempts[-1].message or str(failed.failure).replace("_", " ")
         return f"{run.label}: {what.strip()}\nLog: sweeper logs {benched.folder.name} {run.id}"
     session, lease = results.history.session, results.leases[-1] if results.leases else None
-    if session and session.outcome == "deadline":
+    if session and session.outcome == Outcome.DEADLINE:
         return "Its part of the budget ran out before the runs were timed. Raise --budget."
     if session and session.message:
         return session.message
-    if benched.stopped or (session and session.outcome == "stopped"):
+    if benched.stopped or (session and session.outcome == Outcome.STOPPED):
         return "It was stopped."
     if lease and lease.reason in (Ending.DISCARDED, Ending.STOPPED, Ending.SETUP_FAILED):
         return benched.trouble or "It was stopped."

@@ -32,7 +32,7 @@ class Watcher:
         session = history.session if self.results.running else None
         self._notes = sum(not session or note.session != session.name for note in history.notes)
         self._ended = {run.id for run in self.results.runs if _over(run)}
-        self._said_at, self._said_doing = time.monotonic(), None
+        self._said_at, self._said_doing = time.monotonic(), ""
 
     def watch(self, until: Callable[[Results], bool]) -> Results:
         live = Live(console=self._out, auto_refresh=False, transient=True)
@@ -67,9 +67,13 @@ class Watcher:
                 self._ended.add(run.id)
                 line = f"[{len(self._ended)}/{results.expected}] {run.state}: {run.label}  {_metrics(results, run)}"
                 print(one_line(line).rstrip(), file=self._out.file, flush=True)
-        if (doing := results.live.get("doing")) != self._said_doing and doing:
+        doing = results.live.get("doing") or ""
+        activity = doing.partition(") for ")[
+            0
+        ]  # without the time and the output of a `prepare`, which keep changing
+        if doing and activity != self._said_doing:
             say(self._out, doing)
-        self._said_doing = doing
+        self._said_doing = activity
         if results.running and time.monotonic() - self._said_at > _PLAIN_EVERY_S:
             self._said_at = time.monotonic()
             say(self._out, " · ".join(filter(None, [_overall(results), footer])))

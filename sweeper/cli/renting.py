@@ -16,6 +16,7 @@ from sweeper.cli.terminal import say
 from sweeper.errors import SweeperError
 from sweeper.formatting import count, dollars, duration
 from sweeper.lease import budget
+from sweeper.model import Outcome
 from sweeper.offers.clouds import TERMS
 from sweeper.store import leases
 from sweeper.store.folder import Folder
@@ -52,7 +53,8 @@ class RentedView(LeaseLines):
     def watch(self, lease: Lease, following: Callable[[], bool]) -> None:
         def spending(results: Results) -> str:
             spent = dollars(sum(one.usd(time.time()) for one in results.leases))
-            cap = dollars(results.settings["cloud"]["budget_usd"])
+            cloud = results.settings["cloud"]
+            cap = dollars(cloud["budget_usd"] if cloud else 0.0)
             return f"Spent {spent} of {cap} · {lease.title}, ${lease.usd_per_hour:.2f} an hour"
 
         Watcher(self._out, lease.folder, spending).watch(
@@ -97,7 +99,7 @@ def sum_up(out: Console, lease: Lease) -> int:
     results = Results(lease.folder)
     session = results.history.session
     ours = session is not None and session.lease == lease.id
-    if session and ours and session.outcome == "error":
+    if session and ours and session.outcome == Outcome.ERROR:
         raise SweeperError(session.message)
     if lease.reason != Ending.STOPPED and not (session and ours and session.outcome):
         say(out, f"The machine's logs, as far as they arrived, are in {lease.folder.leases}.")

@@ -18,6 +18,7 @@ from sweeper.cli.summary import summarize
 from sweeper.cli.terminal import say
 from sweeper.errors import SweeperError
 from sweeper.formatting import count
+from sweeper.model import Outcome
 from sweeper.store import grids, leases, lock
 from sweeper.store.folder import shown
 from sweeper.store.results import Results
@@ -139,7 +140,7 @@ def _follow(out: Console, plan: Plan, controller: "subprocess.Popen[bytes]", fla
         _say_detached(out, plan)
         return 0
     session = results.history.session if _is_new(plan, results) else None
-    if session and session.outcome == "error":
+    if session and session.outcome == Outcome.ERROR:
         raise SweeperError(session.message)
     if not signals and not (session and session.outcome):
         with suppress(OSError):

@@ -69,7 +69,7 @@ def tally(results: Results) -> str:
 
 def metric_order(results: Results, names: dict[str, Any]) -> list[str]:
     """Sort metric names, with the sweep's own metric first."""
-    chosen = (results.settings.get("metric") or {}).get("name")
+    chosen = metric["name"] if (metric := results.settings["metric"]) else None
     return sorted(names, key=lambda name: name != chosen)
 
 

@@ -6,6 +6,7 @@ from sweeper.cli import terminal
 from sweeper.cli.status import show_failures, tally
 from sweeper.cli.terminal import one_line, say
 from sweeper.formatting import dollars, duration
+from sweeper.model import Outcome
 from sweeper.report import advice
 from sweeper.report.estimates import comparisons
 from sweeper.report.leaderboard import ranked
@@ -23,7 +24,11 @@ def summarize(out: Console, results: Results, this_session: bool) -> None:
     show_best(out, results)
     show_failures(out, results)
     if session and session.message:
-        say(out, session.message, "red" if session.outcome in ("halted", "bug", "error") else "yellow")
+        say(
+            out,
+            session.message,
+            "red" if session.outcome in (Outcome.HALTED, Outcome.BUG, Outcome.ERROR) else "yellow",
+        )
     if results.state != "finished":
         say(out, "The same command resumes it.")
     for one in comparisons(results)[-1:]:

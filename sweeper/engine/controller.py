@@ -16,7 +16,7 @@ from sweeper.engine.messages import Assignment, Ending, Status
 from sweeper.engine.pool import Actor, Pool
 from sweeper.engine.stalls import Stalls
 from sweeper.errors import SweeperError
-from sweeper.model import Guide, Machine, Reason, Run, State, Sweep
+from sweeper.model import Guide, Machine, Outcome, Reason, Run, State, Sweep
 from sweeper.project.code_version import Code
 from sweeper.schedule.policy import Scheduler, Start, threads
 from sweeper.store.journal import History
@@ -61,36 +61,36 @@ class Controller:
         waiting = results.remaining().to_do
         for result in waiting:
             self._scheduler.add(result.run, result.attempts[-1].progress if result.attempts else 0.0)
-        fail = partial(self._stop, "error")
+        fail = partial(self._stop, Outcome.ERROR)
         self._inventory = Inventory(pool, ledger, sweep.source, [result.run for result in waiting], fail)
         self._stalls = Stalls(sweep.settings, hooks.idle_limit_s, ledger.warn, time.monotonic())
         self._heartbeat = Heartbeat(ledger, self._scheduler, self._stop_at)
         self._code = CodeChanges(code, ledger)
         self._active: dict[str, _Active] = {}
-        self._end: tuple[str, str] | None = None  # the outcome and its message, once stopping
+        self._end: tuple[Outcome, str] | None = None  # the outcome and its message, once stopping
         self._give_up_at = math.inf
 
-    def run(self) -> tuple[str, str]:
+    def run(self) -> tuple[Outcome, str]:
         """Run the sweep, and return its outcome and a message for the user."""
         while True:
             now = time.time()
             if self._hooks.stop_requested():
-                self._stop("stopped", "")
+                self._stop(Outcome.STOPPED, "")
             elif self._ledger.disk_full:
                 self._stop_for_disk("")
             elif self._stop_at and now >= self._stop_at:
-                self._stop("deadline", "The time that the budget pays for is over.")
+                self._stop(Outcome.DEADLINE, "The time that the budget pays for is over.")
             machines = self._inventory.usable(now)
             enough = self._hooks.guide and self._hooks.guide.enough()
             if enough and not self._active:
-                return self._end or ("finished", enough)
+                return self._end or (Outcome.FINISHED, enough)
             exhausted = self._decide(now, machines) if machines and not self._end and not enough else False
             if not self._active and (self._end or (not self._scheduler.waiting and exhausted)):
-                return self._end or ("finished", "")
+                return self._end or (Outcome.FINISHED, "")
             if why := self._stalls.check(
                 time.monotonic(), bool(self._active), bool(self._inventory.ready_at)
             ):
-                self._stop("stalled", f"{why} {self._why_idle(machines) or ''}".strip())
+                self._stop(Outcome.STALLED, f"{why} {self._why_idle(machines) or ''}".strip())
             if self._end and time.monotonic() > self._give_up_at:
                 return self._end
             if now >= self._heartbeat.due_at:
@@ -136,7 +136,7 @@ class Controller:
         self._active[run.id] = _Active(assignment, actor, Status(name))
         self._pool.launch(actor, assignment)
 
-    def _stop(self, outcome: str, message: str) -> None:
+    def _stop(self, outcome: Outcome, message: str) -> None:
         if self._end is None:
             self._end, self._heartbeat.due_at = (outcome, message), 0
             grace_s = self._sweep.settings.stop_grace
@@ -147,7 +147,7 @@ class Controller:
 
     def _stop_for_disk(self, detail: str) -> None:
         self._stop(
-            "disk_full",
+            Outcome.DISK_FULL,
             f"The disk is full{detail and f' ({detail})'}. Finished runs and checkpoints are safe in "
             f"{self._ledger.folder.path}. Free some space, and the same command resumes.",
         )
@@ -171,7 +171,7 @@ class Controller:
             case events.Up(Actor(node)) | events.Gone(node) | events.Unusable(node):
                 self._stalls.forget(node.id)
             case SweeperError():
-                self._stop("error", str(event))
+                self._stop(Outcome.ERROR, str(event))
             case BaseException():
                 raise event
 
@@ -207,7 +207,7 @@ class Controller:
         if not self._end and (len(self._runs) > HALT_AFTER or self._sweep.space):
             furthest = max((other.status.usage.step or 0 for other in self._active.values()), default=0)
             if why := self._ledger.halt(furthest):
-                self._stop("halted", why)
+                self._stop(Outcome.HALTED, why)
 
     def _beat(self, now: float, machines: list[Machine]) -> None:
         self._hooks.on_beat()

@@ -9,7 +9,7 @@ from typing import Any
 
 from sweeper.engine.endings import usage_of
 from sweeper.engine.messages import Ending, Status
-from sweeper.model import GIB, NEXT_STATE, Reason, Run, State
+from sweeper.model import GIB, NEXT_STATE, Outcome, Reason, Run, State
 from sweeper.store import checkpoints, curves
 from sweeper.store.folder import Folder
 from sweeper.store.grids import run_record
@@ -82,7 +82,7 @@ class Ledger:
     def proposed(self, run: Run, search: dict[str, Any]) -> None:
         self.write("proposed", run=run_record(run), search=search)
 
-    def finish(self, outcome: str, message: str = "") -> None:
+    def finish(self, outcome: Outcome, message: str = "") -> None:
         for run_id in self._halted:  # or the next start would halt on them again, and never reach the rest
             failure = {"reason": Reason.CRASHED, "state": State.FAILED, "message": self._first[run_id]}
             self.write("end", run_id=run_id, name=self._names[run_id][-1], **failure)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sweeper.model import Gpu, Machine, Reason, Run, Usage
+from sweeper.store.schema import StoredSettings
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class Setup:
     secrets: dict[str, str]
     preload: list[str]
     # This is `sweeper:` as plain data, because importing pydantic would slow every actor's start.
-    settings: dict[str, Any]
+    settings: StoredSettings
     read_only: bool  # nothing may be written under `root`
     apple: bool
     signals: str  # a folder for stop requests, apart from the sweep's in case that one's disk is full
@@ -53,9 +54,6 @@ class Status:
     usage: Usage = field(default_factory=Usage)
     step: int | None = None
     metrics: dict[str, Any] = field(default_factory=dict)
-
-
-Look = Status  # tests/search still imports this name
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from sweeper.engine.pool import Actor, Node
 from sweeper.engine.runner import prepare_failure
 from sweeper.errors import SweeperError
 from sweeper.model import Reason, Sweep, label
-from sweeper.schedule.sharing import MOST
+from sweeper.schedule.capacity import MOST
 from sweeper.store.folder import Folder
 from sweeper.store.jsonl import is_disk_full
 from sweeper.sync.mirror import Index

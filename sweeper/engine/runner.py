@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import psutil
 
@@ -71,7 +71,7 @@ class Runner:
         return program is not None and Path(program).parent == Path(sys.executable).parent
 
     def prepare(self, configs: list[dict[str, Any]]) -> Ending:
-        return self._call(self._setup.settings["prepare"], configs, prepare=True)
+        return self._call(self._setup.settings["prepare"] or "", configs, prepare=True)
 
     def prepare_activity(self) -> Activity:
         if not (running := self._running.get(_HELPER)):
@@ -169,7 +169,7 @@ class Runner:
             device=attempt_env.device(assignment.gpus),
         )
 
-    def _seconds(self, key: str) -> float:
+    def _seconds(self, key: Literal["checkpoint_every", "stop_grace"]) -> float:
         return float(self._setup.settings[key].removesuffix("s"))
 
     def _environment(self, assignment: Assignment) -> dict[str, Any]:

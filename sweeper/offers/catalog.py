@@ -149,14 +149,14 @@ def _gpu(cloud: str, row: _Row) -> tuple[str | None, float]:
     elif cloud == "azure" and name == "H100" and row.instance.startswith("Standard_NC"):
         name = "H100-NVL"
     reported = _reported_gib(cloud, row)
-    card = gpu_specs.find(
+    spec = gpu_specs.find(
         name, reported, hint=" ".join([row.instance, *re.findall(r"Name': '(.*?)'", row.gpu_info)])
     )
-    if card is None:
+    if spec is None:
         return name, round(reported or 0)
     # Only a marketplace has rebuilt GPUs. Elsewhere a larger figure is a mistake, and a smaller one a slice.
-    size = gpu_specs.memory_as_sold(card, reported)
-    return card.name, size if cloud == "vast" else min(size, card.memory_gib)
+    size = gpu_specs.memory_as_sold(spec, reported)
+    return spec.name, size if cloud == "vast" else min(size, spec.memory_gib)
 
 
 def _offer(cloud: str, row: _Row, price: float, spot: bool, disk_gib: int) -> Offer:

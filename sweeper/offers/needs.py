@@ -39,7 +39,7 @@ class Needs:
         settings = work.sweep.settings
         limits = settings.cloud or Cloud()
         try:
-            wanted = frozenset(card.name for text in limits.cards for card in gpu_specs.named(text))
+            wanted = frozenset(spec.name for text in limits.cards for spec in gpu_specs.named(text))
         except SweeperError as error:
             raise SweeperError(f"{work.sweep.source}: sweeper.cloud.cards: {error}") from None
         declared = [run.gpu_memory_gib for run in work.runs] or [settings.resources.gpu_memory_gib]
@@ -74,16 +74,16 @@ class Needs:
             yield from self._to_host(offer.host, gpu_specs.GPU_SPECS[offer.card or ""].capability)
 
     def _to_gpu(self, offer: Offer) -> Iterator[str]:
-        card = gpu_specs.GPU_SPECS.get(offer.card or "")
+        spec = gpu_specs.GPU_SPECS.get(offer.card or "")
         if self.cards and offer.card not in self.cards:
             yield "not among sweeper.cloud.cards"
-        if card is None:
+        if spec is None:
             yield "not in sweeper's table of NVIDIA GPUs"
             return
-        if not self.build.runs_on(card.capability):
-            yield f"torch {self.build.torch} is not built for {card.architecture} (sm_{card.capability})"
-        if self.bf16 and not card.bf16:
-            yield f"no bf16 on {card.architecture}"
+        if not self.build.runs_on(spec.capability):
+            yield f"torch {self.build.torch} is not built for {spec.architecture} (sm_{spec.capability})"
+        if self.bf16 and not spec.bf16:
+            yield f"no bf16 on {spec.architecture}"
         if offer.gpus == 0:
             yield "only a slice of a GPU"
         if offer.gpus < self.gpus:

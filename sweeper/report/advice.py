@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from sweeper.formatting import decimal_duration, gib
-from sweeper.model import GIB, State
+from sweeper.model import GIB, Outcome, State
 from sweeper.store.journal import Attempt, Session
 from sweeper.store.results import Results, RunResult
 
@@ -170,7 +170,7 @@ def _gpu_use(results: Results, sessions: list[Session]) -> GpuUse | None:
 
 def _tail(results: Results) -> str | None:
     session = results.history.session
-    if not session or session.outcome != "finished":
+    if not session or session.outcome != Outcome.FINISHED:
         return None
     stayed = [span for span in session.spans if not span.left]
     where = {(session.name, span.machine) for span in stayed}

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 
 from sweeper.formatting import decimal_duration, dollars
-from sweeper.model import State
+from sweeper.model import Outcome, State
 from sweeper.store.results import Results
 
 _BASES = {"spec": "rough, from tflop", "scaled": "scaled from another GPU"}
@@ -36,7 +36,7 @@ def comparisons(results: Results) -> list[Comparison]:
             continue
         if over and start_of[session.name] in failed_in:
             verdict = "with failed runs"
-        elif over and session.outcome == "finished":
+        elif over and session.outcome == Outcome.FINISHED:
             verdict = f"{cost / usd - 1 if usd else took_s / 3600 / hours - 1:+.0%}"
         else:
             verdict = "stopped before the end" if over else "so far"

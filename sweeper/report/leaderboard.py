@@ -59,10 +59,10 @@ class Ranking:
 
 def ranked(results: Results, metric: str | None = None) -> Ranking:
     """Rank by `metric`, else by `sweeper.metric`, else by a guess."""
-    stated = results.settings.get("metric") or {}
-    metric = metric or stated.get("name") or max(metric_names(results), key=_promise, default=None)
+    stated = results.settings.get("metric")
+    metric = metric or (stated["name"] if stated else max(metric_names(results), key=_promise, default=None))
     guessed = not stated or metric != stated["name"]
-    goal = _guess_goal(metric or "") if guessed else stated["goal"]
+    goal = stated["goal"] if stated and not guessed else _guess_goal(metric or "")
     repeat = results.settings.get("repeat")
     repeat = repeat if repeat in results.axes else None
     sign = -1 if goal == "maximize" else 1

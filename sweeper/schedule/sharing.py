@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from sweeper.schedule.capacity import MOST as MOST
+from sweeper.schedule.capacity import MOST
 from sweeper.schedule.running import Attempt
 
 MOST_UNMEASURED = 4  # the most runs on a GPU when neither their speeds nor its use can be read

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from sweeper.model import Gpu, Measurement, Reason, Run, State
+from sweeper.model import Gpu, Measurement, Outcome, Reason, Run, State
 from sweeper.store import schema
 from sweeper.store.folder import Folder, next_name, numbered
 from sweeper.store.jsonl import Appender, Follower, Record, read_json
@@ -66,7 +66,7 @@ class Session:
     cloud: str | None = None
     continues: str | None = None  # after a restart: the session that the user's command began
     spans: list[MachineSpan] = field(default_factory=list)
-    outcome: str | None = None  # docs/folder.md lists them; None if killed
+    outcome: Outcome | None = None  # docs/folder.md lists them; None if killed
     message: str = ""
     live: Record = field(default_factory=dict)  # the newest heartbeat of an unfinished session
     measurements: dict[tuple[str, str | None], Measurement] = field(default_factory=dict)  # made in it
@@ -184,7 +184,7 @@ class History:
             if found := _USED_UP.match(event["text"]):
                 self._last_proposal.get(name, {}).setdefault("points", int(found[1]))
         elif kind == "finish":
-            session.outcome, session.message, session.live = event["outcome"], event["message"], {}
+            session.outcome, session.message, session.live = Outcome(event["outcome"]), event["message"], {}
 
 
 class Journal:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from sweeper.model import Run, State
+from sweeper.model import Outcome, Run, State
 from sweeper.nested import flatten
 from sweeper.store import curves, grids, leases, lock, schema
 from sweeper.store.cost import Cost, cost
@@ -15,6 +15,9 @@ from sweeper.store.journal import Attempt, History
 from sweeper.store.jsonl import Record
 from sweeper.store.remaining import Remaining, informative, known_runs, reached, run_result, undrawn
 from sweeper.store.remaining import RunResult as RunResult
+from sweeper.store.schema import StoredSettings
+
+_EXIT_STATUS = {Outcome.HALTED: 1, Outcome.ERROR: 2, Outcome.STOPPED: 130}
 
 
 class Results:
@@ -32,7 +35,7 @@ class Results:
             since._planned if since and same else [schema.run_from(run) for run in self.grid["runs"]]
         )
         self.name: str = self.grid["name"]
-        self.settings: Record = self.grid["settings"]
+        self.settings: StoredSettings = self.grid["settings"]
         self.axes: list[str] = list(self.grid["axes"])
 
         session = self.history.session
@@ -72,7 +75,7 @@ class Results:
         if self.state == "finished":
             return 1 if any(run.state is State.FAILED for run in self.runs) else 0
         session = self.history.session
-        return {"halted": 1, "error": 2, "stopped": 130}.get(session.outcome or "", 3) if session else 3
+        return _EXIT_STATUS.get(session.outcome, 3) if session and session.outcome else 3
 
     def remaining(self, retry_failed: bool = False) -> Remaining:
         """Return what is left of the sweep that the folder last saved."""

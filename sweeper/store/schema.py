@@ -2,12 +2,12 @@
 
 Released folders hold these names, so none may be renamed or removed, whatever becomes of the dataclasses that
 they are read into. An optional field or a new event may be added, because readers ignore those that they do not
-know. Any other change, such as a new `reason` or `state`, needs a higher `folder.FORMAT`.
+know. Any other change, such as a new `reason`, `state` or `outcome`, needs a higher `folder.FORMAT`.
 """
 
 import dataclasses
 from collections.abc import Collection, Mapping
-from typing import Any, TypeVar
+from typing import Any, Literal, TypedDict, TypeVar
 
 from sweeper.model import Run
 from sweeper.offer import Host, Offer
@@ -102,6 +102,38 @@ LEASE_MACHINE = {
     "warning": _names("text"),
     "left": _names(""),
 }
+
+
+class StoredMetric(TypedDict):
+    name: str
+    goal: Literal["minimize", "maximize"]
+    target: float | None
+
+
+class StoredResources(TypedDict):
+    per_gpu: int | Literal["auto"]
+    bf16: bool
+
+
+class StoredCloud(TypedDict):
+    budget_usd: float
+
+
+class StoredSettings(TypedDict):
+    """The parts of a grid's `settings` that readers and actors use, without the time that pydantic takes to load."""
+
+    entry: str | None
+    command: list[str] | None
+    prepare: str | None
+    fork: bool
+    patterns: list[str]
+    checkpoint_every: str  # in seconds, as in "300.0s"
+    stop_grace: str
+    metric: StoredMetric | None
+    repeat: str | None
+    resources: StoredResources
+    wandb: dict[str, Any]
+    cloud: StoredCloud | None
 
 
 def only(fields: Collection[str], record: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,6 @@ import time
 
 import pytest
 
-from sweeper.app.outcome import exit_status
 from tests.project import wait_for
 from tests.standins import nvml
 from tests.standins.pool import control
@@ -29,7 +28,7 @@ def test_a_stopped_run_saves_and_resumes_without_a_retry_or_a_repeated_step(proj
     project.code(STEPPER)
     project.config(retries=0)
     assert control(project, stop_when=(project.path / "steps").exists)[0] == "stopped"
-    assert exit_status(project.results()) == 130
+    assert project.results().exit_status == 130
     (project.path / "hurry").touch()
     assert control(project)[0] == "finished"
     assert [one.reason for one in project.results().runs[0].attempts] == ["stopped", "done"]
@@ -49,7 +48,7 @@ def test_the_sweep_halts_when_the_first_runs_all_fail_the_same_way(project):
     project.config({"x": 0}, grid={"x": "range(200)"}, resources={"per_gpu": 2})
     assert "The first 5 runs all failed the same way" in control(project)[1]
     results = project.results()
-    assert exit_status(results) == 1
+    assert results.exit_status == 1
     assert sum(run.state == "failed" for run in results.runs) == 5
     assert sum(bool(run.attempts) for run in results.runs) < 20
 
@@ -87,7 +86,7 @@ def test_out_of_memory_spends_no_retry_while_sharing_and_fails_alone(project, wi
     assert [run.state for run in runs.values()] == ["done", "done", "failed"]
     assert "crowded" in [one.reason for gib in (25, 26) for one in runs[gib].attempts]
     assert "ran out of memory alone on NVIDIA A100-SXM4-40GB" in said and "40.0 GiB" in said
-    assert exit_status(project.results()) == 1
+    assert project.results().exit_status == 1
 
 
 def test_a_broken_gpu_is_left_alone_and_fails_no_run(project, with_gpus):
@@ -103,7 +102,7 @@ def test_a_broken_gpu_is_left_alone_and_fails_no_run(project, with_gpus):
     settings = {"tflop": "${sub:9,${x}}", "retries": 0, "resources": {"per_gpu": 1}}
     project.config({"x": 0}, grid={"x": "range(6)"}, **settings)
     said = control(project, gpus=2)[1]  # the last run stands for the other GPU breaking too
-    assert "Going on without it" in said and "GPU 0 on" in said and exit_status(project.results()) == 2
+    assert "Going on without it" in said and "GPU 0 on" in said and project.results().exit_status == 2
     assert [run.state for run in project.results().runs] == ["done"] * 5 + ["waiting"]
     assert (project.path / "broke").read_text() == "x" * 6
 
@@ -117,7 +116,7 @@ def test_a_rented_machine_stops_when_no_run_can_start(project, with_gpus, tmp_pa
     outcome, said = control(project, gpus=1, idle_limit_s=1)
     assert "No run could start for 1 s" in said and "other processes hold 39." in said
     results = project.results()
-    assert (outcome, exit_status(results), results.runs[0].state) == ("stalled", 3, "waiting")
+    assert (outcome, results.exit_status, results.runs[0].state) == ("stalled", 3, "waiting")
 
 
 def test_a_rented_machine_stops_when_prepare_crawls(project):

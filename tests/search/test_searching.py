@@ -9,7 +9,7 @@ from sweeper.app import searching
 from sweeper.app.plan import Request, make_plan
 from sweeper.config import check_continuity, load_sweep
 from sweeper.engine.ledger import Ledger
-from sweeper.engine.messages import Ending, Look
+from sweeper.engine.messages import Ending, Status
 from sweeper.errors import SweeperError
 from sweeper.model import Reason, State, Usage
 from sweeper.offers.work import work_left
@@ -62,7 +62,9 @@ class Session:
                 reason = Reason.PRUNED
                 break
         log.close()
-        self.ledger.end(run, Ending(reason if losses else Reason.CRASHED, Look(name, Usage(), step, latest)))
+        self.ledger.end(
+            run, Ending(reason if losses else Reason.CRASHED, Status(name, Usage(), step, latest))
+        )
         self.guide.ended(run.id)
 
     def go(self, losses=lambda x: [(x - 3) ** 2], most=1000, **options):

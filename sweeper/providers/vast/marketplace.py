@@ -34,7 +34,7 @@ def filters(needs: Needs) -> Row:
     if gib := max(needs.peak_gpu_gib / needs.gpu_headroom, 0.92 * needs.least_gpu_gib):
         query["gpu_ram"] = {"gte": math.floor(gib * 1000)}
     if needs.cards:
-        query["gpu_name"] = {"in": sorted({name for card in needs.cards for name in _names(card)})}
+        query["gpu_name"] = {"in": sorted({name for model in needs.cards for name in _names(model)})}
     if limits.max_gpus:
         query["num_gpus"]["lte"] = limits.max_gpus
     if limits.max_usd_per_hour:
@@ -65,10 +65,10 @@ _NAMES = {
 }
 
 
-def _names(card: str) -> tuple[str, ...]:
+def _names(model: str) -> tuple[str, ...]:
     """Return Vast's spellings of a GPU's name."""
-    spaced = card.replace("RTX", "RTX ").replace("Ti", " Ti").replace("-Ada", "Ada").replace("-", " ")
-    return _NAMES.get(card, (spaced,))
+    spaced = model.replace("RTX", "RTX ").replace("Ti", " Ti").replace("-Ada", "Ada").replace("-", " ")
+    return _NAMES.get(model, (spaced,))
 
 
 def number(row: Row, key: str) -> float:
@@ -93,17 +93,17 @@ def offer_from(row: Row, bid: bool, disk_gib: int) -> Offer | None:
         price = round(max(price * _BID_MARGIN, 0.001), 4)
     usd_per_hour = price + disk_usd_per_hour(row, disk_gib)
     name, reported_gib = printable(row.get("gpu_name")), number(row, "gpu_ram") / 1024
-    card = gpu_specs.find(name, reported_gib)
+    spec = gpu_specs.find(name, reported_gib)
     # cpu_ram is the whole host's. An offer gets the same share of it as of the cores.
     share = min(1.0, number(row, "cpu_cores_effective") / (number(row, "cpu_cores") or math.inf))
     return Offer(
         cloud="vast",
         region=printable(row.get("geolocation")).strip(", "),
         instance=str(int(row["id"])),
-        card=card.name if card else name,
+        card=spec.name if spec else name,
         gpus=gpus,
         machines=1,
-        gpu_memory_gib=gpu_specs.memory_as_sold(card, reported_gib) if card else round(reported_gib),
+        gpu_memory_gib=gpu_specs.memory_as_sold(spec, reported_gib) if spec else round(reported_gib),
         cores=number(row, "cpu_cores_effective"),
         memory_gib=number(row, "cpu_ram") / 1024 * share,
         disk_gib=disk_gib,
@@ -131,8 +131,8 @@ def with_speeds(offers: list[Offer]) -> list[Offer]:
     """Set each host's score against the usual one for its GPU, so that it compares with other clouds."""
     per_tflops: dict[str, dict[int, float]] = defaultdict(dict)
     for offer in offers:
-        if offer.host and offer.host.dlperf and (card := gpu_specs.GPU_SPECS.get(offer.card or "")):
-            per_tflops[card.name][offer.host.machine_id] = offer.host.dlperf / card.peak_tflops
+        if offer.host and offer.host.dlperf and (spec := gpu_specs.GPU_SPECS.get(offer.card or "")):
+            per_tflops[spec.name][offer.host.machine_id] = offer.host.dlperf / spec.peak_tflops
     of_all_cards = [score for scores in per_tflops.values() for score in scores.values()]
 
     def with_speed(offer: Offer) -> Offer:
