@@ -30,7 +30,8 @@ from sweeper.store import leases
 from sweeper.store.leases import LAPTOP, WANDB, Ending, Lease
 from sweeper.store.results import Results
 
-BUDGET_USD = 0.5
+# Unless the user sets a cap, it is what the cheapest machine costs for _CAP_HOURS, within these limits.
+_LEAST_USD, _MOST_USD, _CAP_HOURS = 0.5, 5.0, 1 / 3
 POLL_S = 3.0
 RUN_S, RELEASE_S = 300.0, 180.0  # how long the run with its upload, and the machine's own release, may take
 _STEPS = ("Rent", "Sees itself", "GPU", "torch", "Run", "Upload", "Self-release", "Released")
@@ -56,14 +57,19 @@ def prepare(cloud: str, overrides: list[str]) -> tuple[Rental, Quote]:
     results = WANDB if tracking.api_key() else LAPTOP
     settings: dict[str, object] = {"entry": "trial_run:main", "resources": {"gpus": 1}, "dashboard": False}
     settings["wandb"] = {"project": "sweeper-doctor", "mode": "auto" if results == WANDB else "disabled"}
-    settings["cloud"] = {"clouds": [cloud], "budget_usd": BUDGET_USD, "results": results}
+    settings["cloud"] = {"clouds": [cloud], "budget_usd": _MOST_USD, "results": results}
     (project / "doctor.yaml").write_text(yaml.safe_dump({"sweeper": settings}))
     (project / "trial_run.py").write_text(_ENTRY)
     with contextlib.chdir(project):
         plan = make_plan(Request("doctor.yaml", overrides, cloud=True))
     upload = preflight.check(plan.sweep)
     quoted = quote(plan.sweep, plan.folder, retry_failed=False, partial=True)
-    quoted = replace(quoted, offers=sorted(quoted.offers, key=lambda offer: offer.usd_per_hour), notes=[])
+    offers, cap = sorted(quoted.offers, key=lambda offer: offer.usd_per_hour), quoted.budget_usd
+    if cap == _MOST_USD:
+        cap = min(
+            cap, max(_LEAST_USD, round(offers[0].usd_to_start + offers[0].usd_per_hour * _CAP_HOURS, 2))
+        )
+    quoted = replace(quoted, offers=offers, budget_usd=cap, notes=[])
     return Rental(upload, plan.folder, quoted.offers, quoted.budget_usd, partial=True), quoted
 
 
@@ -160,7 +166,7 @@ def _check_self_release(lease: Lease) -> Finding:
     give_up = time.monotonic() + RELEASE_S
     while time.monotonic() < give_up:
         with contextlib.suppress(NoAnswer):
-            if not rented.provider.is_alive(lease):
+            if rented.provider.is_deleted(lease):
                 return Finding("Self-release", "ok", "it ended itself, with no request from this computer")
         time.sleep(POLL_S)
     text = f"it was still there after {duration(RELEASE_S)}. Do not leave a sweep unwatched on this cloud"

@@ -49,6 +49,9 @@ class RentedView(LeaseLines):
             else "It saves its results and releases itself."
         )
         say(self._out, f"The sweep is on the machine, and this computer may sleep. {then}", "green")
+        if lease.offer.cloud == "runpod" and lease.proof == "account-key":
+            text = "RunPod refuses this pod's own key. If the pod restarts, it loses your key with its disk, "
+            say(self._out, f"{text}and bills until your next sweeper command on this sweep.", "yellow")
 
     def watch(self, lease: Lease, following: Callable[[], bool]) -> None:
         def spending(results: Results) -> str:

@@ -37,7 +37,10 @@ class Provider(Protocol):
         """Return once the task is submitted. Writes `rented` first, and rents nothing for a cancelled lease."""
 
     def is_alive(self, lease: Lease) -> bool:
-        """Return whether the head machine is still there."""
+        """Return whether the head machine is still there and has not stopped."""
+
+    def is_deleted(self, lease: Lease) -> bool:
+        """Return whether the head machine is gone with its disk, which a stopped machine still bills for."""
 
     def terminate(self, lease: Lease) -> bool:
         """End a cancelled lease's machines, and see them gone. Return whether its head was still there."""

@@ -23,12 +23,15 @@ direct() {
 }
 
 through_skypilot() {
-  timeout 120 ~/skypilot-runtime/bin/python terminate.py "$action" && return
+  # On Azure the client logs in by running `az`, which is in its environment.
+  PATH=~/skypilot-runtime/bin:$PATH timeout 120 ~/skypilot-runtime/bin/python terminate.py "$action" && return
   [ "$action" = end ] || return 1
   # SkyPilot's runtime never got installed, but its wheel came with this script.
   [ -x $uv ] || curl -LsSf https://astral.sh/uv/install.sh | UV_INSTALL_DIR=~/.local/bin sh
   wheel=$(ls ~/.sky/wheels/*/skypilot-*.whl | head -n 1)
-  timeout 600 $uv run --no-project --no-config --python 3.10 --with "$wheel[$(cat provider/cloud),remote]" terminate.py end
+  cloud=$(cat provider/cloud)
+  [ "$cloud" = azure ] && export UV_PRERELEASE=allow  # azure-cli depends on prereleases
+  timeout 600 $uv run --no-project --no-config --python 3.10 --with "$wheel[$cloud,remote]" terminate.py end
 }
 
 if [ ! -s provider/machines ]; then

@@ -20,6 +20,7 @@ LATE_S = 5.0  # a request to rent that was cut off may still take effect
 NO_ADDRESS_S = 90.0  # how long a running machine may take to get a public address
 NO_ADDRESS = "it has no public address for SSH"
 _CONFIRM_S = 90.0
+_LISTED_S = 60.0  # how long a new machine may take to be known by its id
 
 
 def names(cluster: str) -> tuple[str, str]:
@@ -58,7 +59,7 @@ def _create(api: Api, offer: Offer, name: str, boot: Boot, earlier: list[str]) -
 
 
 def _wait_for_boot(api: Api, offer: Offer, instance_id: str, give_up: float, boot_s: float) -> Instance:
-    running_since = None
+    began, running_since = time.monotonic(), None
     while True:
         try:
             instance = api.instance(instance_id)
@@ -66,7 +67,9 @@ def _wait_for_boot(api: Api, offer: Offer, instance_id: str, give_up: float, boo
             failure = NotRented(str(error))
         else:
             check_price(instance.usd_per_hour, offer, 30)
-            if instance.status is Status.STOPPED:
+            if instance.status is Status.GONE and time.monotonic() - began >= _LISTED_S:
+                raise NotRented("it disappeared before it had booted", 1)
+            if instance.status in (Status.STOPPED, Status.SILENT):  # Vast's manual: it will never boot
                 if offer.spot and instance.word in ("stopped", "exited"):
                     raise NotRented("our bid was beaten", 1)
                 raise NotRented(f"it was {instance.word} before it had booted", 30)
@@ -82,10 +85,9 @@ def _wait_for_boot(api: Api, offer: Offer, instance_id: str, give_up: float, boo
         time.sleep(POLL_S)
 
 
-def is_alive(api: Api, cluster: str, ids: Sequence[str]) -> bool:
-    """Return whether the cluster's head is there and has not stopped."""
+def head_status(api: Api, cluster: str, ids: Sequence[str]) -> Status:
     heads = [api.instance(ids[0])] if ids else api.named(names(cluster)[0])
-    return any(head.status in (Status.BOOTING, Status.RUNNING) for head in heads)
+    return next((head.status for head in heads if head.status is not Status.GONE), Status.GONE)
 
 
 def terminate(api: Api, cluster: str, ids: Sequence[str], all_known: bool) -> bool:
@@ -95,7 +97,7 @@ def terminate(api: Api, cluster: str, ids: Sequence[str], all_known: bool) -> bo
     """
     alive = False
     with suppress(ApiError):  # a machine whose status cannot be read can be ended all the same
-        alive = bool(ids) and is_alive(api, cluster, ids)
+        alive = bool(ids) and head_status(api, cluster, ids) not in (Status.STOPPED, Status.GONE)
     _end(api, ids)
     if not all_known:
         time.sleep(LATE_S)

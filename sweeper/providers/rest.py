@@ -46,6 +46,7 @@ class NotRented(Exception):
 class Status(Enum):
     BOOTING = auto()
     RUNNING = auto()
+    SILENT = auto()  # the provider has lost touch with its host, which may come back
     STOPPED = auto()  # it will not run by itself again, and its disk may still be billed
     GONE = auto()
 
@@ -120,10 +121,17 @@ class Api(ABC):
         """Return the code and the message of an error's JSON body."""
 
     _NOT_FOUND: ClassVar[tuple[str, ...]]  # the codes with which a 404 means that there is no such machine
+    _NO_SUCH_ID: ClassVar[str] = ""  # an id that no machine has, on a cloud whose keys can have fewer rights
 
     def check_key(self) -> None:
         """Raise ApiError, with the fix, if the key cannot be used to rent. This rents nothing."""
         self.named()
+        if self._NO_SUCH_ID:  # a key may be able to list machines, and not to rent or end them
+            try:
+                self.terminate(self._NO_SUCH_ID)
+            except ApiError as error:
+                if error.status not in (400, 422):
+                    raise
 
     def instance(self, instance_id: str) -> Instance:
         with self._unless_gone(), self.reading():

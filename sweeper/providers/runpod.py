@@ -39,6 +39,7 @@ def is_community(offer: Offer) -> bool:
 class RunPod(Api):
     cloud = "runpod"
     _NOT_FOUND = ("404",)
+    _NO_SUCH_ID = "0"
 
     def __init__(self, key: str | None = None, patience_s: float = 75.0) -> None:
         super().__init__(key, patience_s)
@@ -101,6 +102,9 @@ class RunPod(Api):
 
     def _explain(self, status: int, reply: Any) -> tuple[str, str]:
         return str(reply["status"]), "; ".join([reply["detail"], *reply.get("errors", [])])
+
+    def _fix(self, status: int, said: str) -> str:
+        return ". The key needs permission to write pods" if status == 403 else super()._fix(status, said)
 
 
 def _read(row: Row) -> Instance:

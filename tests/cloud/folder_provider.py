@@ -92,7 +92,7 @@ class FolderProvider:
         self.setup_log, self.note, self.clock_error_s = "", "", 0.0
         self.reachable, self.failing_terminations = True, 0
         self.finishes = True  # a machine does its whole sweep at once, and then waits to be pulled
-        self.releases_itself = True
+        self.releases_itself, self.stopped = True, False
         self.step = lambda name: None  # called around everything that touches the outside
 
     def launch(self, lease, task):
@@ -134,7 +134,10 @@ class FolderProvider:
 
     def is_alive(self, lease):
         self.step("is_alive")
-        return lease.id in self.billing
+        return lease.id in self.billing and not self.stopped
+
+    def is_deleted(self, lease):
+        return lease.id not in self.billing
 
     def terminate(self, lease):
         self.step("terminate")
@@ -171,6 +174,7 @@ class _Remote:
         assert script == f"touch {node_paths.RELEASE_NOW}"
         if self._provider.releases_itself:
             del self._provider.billing[self._id]
+        self._provider.stopped = True
 
     def clock_error_s(self):
         return self._provider.clock_error_s

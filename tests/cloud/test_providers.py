@@ -193,6 +193,49 @@ def test_a_pod_is_ended_whatever_its_status(account, tmp_path, status, alive):
     assert api.instances == {}
 
 
+@pytest.mark.parametrize("word", ["unknown", "offline"])
+def test_a_vast_host_that_misses_heartbeats_is_given_time_to_come_back(account, tmp_path, monkeypatch, word):
+    api, provider = account("vast"), skypilot.SkyPilot()
+    lease = rent(tmp_path, "vast")
+
+    def alive(status, minutes):
+        api.stuck[1] = next(iter(api.instances.values()))["actual_status"] = status
+        monkeypatch.setattr(time, "time", lambda: lease.ordered + 60 * minutes)
+        return provider.is_alive(lease)
+
+    assert alive(word, 0) and alive(word, 19) and alive("running", 20)
+    assert alive(word, 30) and alive(word, 49) and not alive(word, 51)
+    assert not provider.is_deleted(lease)
+    assert provider.terminate(lease) is True and provider.is_deleted(lease)
+
+
+@every_cloud
+def test_a_machine_that_disappears_while_it_boots_is_given_up_soon(account, tmp_path, cloud):
+    api = account(cloud)
+    offer, began = ranked(tmp_path, cloud, to_rent=True).rentable[0], api.clock.now
+    with pytest.raises(NotRented, match="disappeared"):
+        direct.rent(direct.APIS[cloud](), offer, "name", BOOT, 900, lambda _: api.instances.clear())
+    assert api.clock.now - began < 120
+
+
+def test_a_runpod_key_that_can_only_read_is_found_out_before_renting(account, tmp_path):
+    account("runpod").read_only = True
+    found = ranked(tmp_path, "runpod", to_rent=True)
+    assert not found.rentable and "permission to write" in " ".join(found.notes)
+
+
+def test_skypilots_client_is_run_with_the_programs_of_its_environment(account, tmp_path):
+    """On Azure it logs in by running `az`."""
+    account("lambda")
+    release = on_the_machine(tmp_path, rent(tmp_path, "lambda"))
+    (tmp_path / node_paths.PROVIDER / "machines").unlink()
+    (programs := tmp_path / "skypilot-runtime/bin").mkdir(parents=True)
+    for name, line in (("python", "az"), ("az", "echo logged in")):
+        (programs / name).touch(0o755)
+        (programs / name).write_text(f"#!/bin/sh\n{line}\n")
+    assert release("see").stdout == "logged in\n"
+
+
 def on_the_machine(tmp_path, lease, own_key=None):
     """Lay out what a launch sends, and return a function that runs release.sh there."""
     base = tmp_path / node_paths.BASE
@@ -276,6 +319,7 @@ KNOWN_DEPARTURES = {
         "GET /api/v0/instances/{id}: $.instances",  # null for one that is gone
         "POST /api/v0/bundles: $.order",  # one pair, where the description asks for exactly two
         "POST /api/v0/bundles: $.type",  # on-demand, which the description spells ondemand
+        "POST /api/v0/bundles: ask_contract_id",  # not listed, so `machine_id` is tried after it
     ]
 }
 

@@ -181,3 +181,14 @@ def test_doctor_says_why_no_machine_came_up(cloud, trial):
 def test_doctor_needs_a_cloud_that_is_set_up(cloud, name, fix):
     with pytest.raises(SweeperError, match=fix):
         doctor(name, [], yes=True)
+
+
+def test_doctors_cap_pays_for_a_boot_where_only_dear_machines_are_to_be_had(cloud):
+    def cap(*overrides):
+        rental, quoted = trial_rental.prepare("paperspace", list(overrides))
+        assert rental.budget_usd == quoted.budget_usd
+        return quoted.budget_usd
+
+    assert cap() == 0.5
+    assert cap("sweeper.cloud.cards=H100") == pytest.approx(1.0, abs=0.02)
+    assert cap("sweeper.cloud.cards=H100", "sweeper.cloud.budget_usd=0.7") == 0.7

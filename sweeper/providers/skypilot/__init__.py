@@ -13,6 +13,7 @@ import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from sweeper.lease.payload import VARIABLES
 from sweeper.lease.provider import BadHost, CloudUnusable, NoAnswer, NotLaunched, Unsuitable
 from sweeper.lease.remote import Remote
 from sweeper.providers import accounts, direct, runpod
+from sweeper.providers.rest import Status
 from sweeper.providers.skypilot.cluster_record import Cluster, api_of
 from sweeper.store import jsonl, leases
 from sweeper.store.leases import Lease
@@ -37,6 +39,7 @@ ANY_REGION = (
 SERVER_IN_USE = "in-use.lock"  # in the server's folder; it ends soon after the last holder lets go
 
 _CALL_S = 150
+_SILENT_S = 20 * 60
 _CANCEL_S = 60
 _NO_STOCK = re.compile("capacity|quota", re.IGNORECASE)
 _SSH_OPTIONS = (
@@ -136,7 +139,18 @@ class SkyPilot:
         if lease.offer.cloud not in direct.APIS:
             return _ask("alive", lease)
         cluster = Cluster.of(lease.id)
-        return direct.is_alive(api_of(lease), cluster.name, cluster.ids)
+        status = direct.head_status(api_of(lease), cluster.name, cluster.ids)
+        # A host that reboots or loses its network goes silent, and may hold the only copy of the results.
+        since = (cluster.silent_since or time.time()) if status is Status.SILENT else None
+        if since != cluster.silent_since:
+            replace(cluster, silent_since=since).save(lease.id)
+        return time.time() - since < _SILENT_S if since else status in (Status.BOOTING, Status.RUNNING)
+
+    def is_deleted(self, lease: Lease) -> bool:
+        if lease.offer.cloud not in direct.APIS:
+            return _ask("deleted", lease)
+        cluster = Cluster.of(lease.id)
+        return direct.head_status(api_of(lease), cluster.name, cluster.ids) is Status.GONE
 
     def terminate(self, lease: Lease) -> bool:
         private, give_up = leases.private_dir(lease.id), time.monotonic() + _CANCEL_S

@@ -22,6 +22,7 @@ class Cluster:
     aws_profile: str | None = None
     head: str | None = None  # the head's id, once all of the machines have booted
     ids: list[str] = field(default_factory=list)  # head first, as soon as each is known
+    silent_since: float | None = None  # when the provider first said that it had lost touch with the head
 
     @classmethod
     def of(cls, lease_id: str) -> "Cluster":

@@ -53,6 +53,9 @@ class Machines:
     def alive(self) -> bool:
         return self._has_head(self._existing())
 
+    def deleted(self) -> bool:
+        return not self._existing()
+
     def _has_head(self, machines: dict[str, Any]) -> bool:
         running = [name for name, status in machines.items() if status is not ClusterStatus.STOPPED]
         head = self._cluster.head if self._lease.offer.machines > 1 else None

@@ -127,7 +127,7 @@ def _recorded(cloud: str, run_instances: Callable[..., Any]) -> Callable[..., An
             try:
                 record = run_instances(region, cluster_name, cluster_name_on_cloud, config)
             except Exception as error:
-                if not provision.query_instances(
+                if not Cluster.of(lease.id).ids and not provision.query_instances(
                     cloud, cluster_name, cluster_name_on_cloud, config.provider_config
                 ):
                     why = skypilot.plain(error).strip().partition("\n")[0][:200]

@@ -37,6 +37,7 @@ _COLUMNS = {
 }
 _STATUSES = {
     Status.BOOTING: ClusterStatus.INIT,
+    Status.SILENT: ClusterStatus.INIT,
     Status.RUNNING: ClusterStatus.UP,
     Status.STOPPED: ClusterStatus.STOPPED,
 }

@@ -22,7 +22,13 @@ from sweeper.providers.rest import (
 from sweeper.providers.vast import marketplace
 from sweeper.providers.vast.marketplace import number
 
-_DEAD = ("exited", "stopped", "offline", "unknown")  # Vast's manual: none of these ever reaches `running`
+_STATUSES = {
+    "running": Status.RUNNING,
+    "exited": Status.STOPPED,
+    "stopped": Status.STOPPED,
+    "offline": Status.SILENT,
+    "unknown": Status.SILENT,
+}
 _RENTABLE = {"verified": True, "external": False, "rentable": True, "rented": False}
 _NEW_KEY = "create a new key at cloud.vast.ai/manage-keys, and run: vastai set api-key KEY"
 
@@ -30,19 +36,11 @@ _NEW_KEY = "create a new key at cloud.vast.ai/manage-keys, and run: vastai set a
 class Vast(Api):
     cloud = "vast"
     _NOT_FOUND = ("not_found", "no_such_instance")  # Vast also answers 404 to a key that has expired
+    _NO_SUCH_ID = "0"
 
     def __init__(self, key: str | None = None, patience_s: float = 75.0) -> None:
         super().__init__(key, patience_s)
         self.url = os.environ.get("VAST_URL", "https://console.vast.ai").rstrip("/") + "/api"
-
-    def check_key(self) -> None:
-        """Any key can search, so try to list instances, and to end one that cannot exist."""
-        super().check_key()
-        try:
-            self.terminate("0")
-        except ApiError as error:
-            if error.status != 400:
-                raise
 
     def in_stock(self, listed: list[Offer], needs: Needs) -> list[Offer]:
         """Search for the cheapest by the hour and the best for the money, as either may be the cheapest sweep."""
@@ -150,7 +148,7 @@ class Vast(Api):
 
 def _read(row: Row) -> Instance:
     word = "stopped" if row.get("intended_status") == "stopped" else row.get("actual_status") or "new"
-    status = Status.STOPPED if word in _DEAD else Status.RUNNING if word == "running" else Status.BOOTING
+    status = _STATUSES.get(word, Status.BOOTING)
     address = [*(row.get("local_ipaddrs") or "").split(), "127.0.0.1"][0]
     return Instance(
         str(row["id"]),

@@ -3,6 +3,7 @@
 Sources: [spec] is Lambda's OpenAPI description, and [docs] the page "Cloud API" of docs.lambda.ai.
 """
 
+import json
 import uuid
 from collections import deque
 from dataclasses import dataclass, replace
@@ -60,6 +61,8 @@ class LambdaApi(ProviderApi):
         return {".lambda_cloud/lambda_keys": f"api_key = {KEY}\n", **catalogs.files("lambda", rows)}
 
     def _answer(self, request):
+        if request.body and isinstance(request.body, bytes):  # SkyPilot's client sends JSON with no Content-Type
+            request = replace(request, body=json.loads(request.body))
         if request.key != KEY or self.allowed not in (None, request.sender):
             return _error(401, "global/invalid-api-key")
         path = request.path.removeprefix("/api/v1/")

@@ -60,6 +60,7 @@ class RunPodApi(ProviderApi):
         super().__init__()
         self.types, self.orders = gpu_types(), []
         self.pod_keys_work = True  # the manual does not say which calls a pod's own key is good for
+        self.read_only = False  # the account's key
         self._public = {}
 
     def files(self):
@@ -90,6 +91,8 @@ class RunPodApi(ProviderApi):
                 return _error(401, "invalid API key")
             if not self.pod_keys_work or parts != ["pods", request.key.removeprefix("only-for-")]:
                 return _error(403, "access denied")
+        elif self.read_only and request.method != "GET":  # [spec]: valid, but not for this action
+            return _error(403, "access denied")
         if wait_s := self._wait_s("user", 60, 60):  # [spec]: for each user, with Retry-After
             return *_error(429, "rate limit exceeded for the minute window"), {
                 "Retry-After": math.ceil(wait_s)
