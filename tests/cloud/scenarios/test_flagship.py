@@ -15,12 +15,19 @@ pytestmark = [pytest.mark.cloud, pytest.mark.ci, pytest.mark.timeout(2400)]
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")  # Debian's dataset-fashion-mnist
 
 
+def as_published(name):
+    """Put back the name and the time that Debian takes out of the gzip header, or the checksum is refused."""
+    data, time = (FASHION_MNIST / name).read_bytes(), 1504176606 if name.startswith("train") else 1504176627
+    header = data[:3] + b"\x08" + time.to_bytes(4, "little") + data[8:10]
+    return header + name.removesuffix(".gz").encode() + b"\0" + data[10:]
+
+
 def test_the_study_installs_torch_trains_and_ends_with_the_laptop_off(scene):
     fetched = []
 
     def data(request):
         fetched.append(request.sender)
-        return 200, (FASHION_MNIST / request.path.lstrip("/")).read_bytes()
+        return 200, as_published(request.path.lstrip("/"))
 
     scene.world.image.add_torch()
     scene.world.serve("fashion-mnist.s3-website.eu-central-1.amazonaws.com", data, port=80)

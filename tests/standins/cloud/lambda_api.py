@@ -61,7 +61,9 @@ class LambdaApi(ProviderApi):
         return {".lambda_cloud/lambda_keys": f"api_key = {KEY}\n", **catalogs.files("lambda", rows)}
 
     def _answer(self, request):
-        if request.body and isinstance(request.body, bytes):  # SkyPilot's client sends JSON with no Content-Type
+        if request.body and isinstance(
+            request.body, bytes
+        ):  # SkyPilot's client sends JSON with no Content-Type
             request = replace(request, body=json.loads(request.body))
         if request.key != KEY or self.allowed not in (None, request.sender):
             return _error(401, "global/invalid-api-key")
