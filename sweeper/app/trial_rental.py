@@ -48,7 +48,7 @@ def prepare(cloud: str, overrides: list[str]) -> tuple[Rental, Quote]:
     try:
         cloud = cloud_name(cloud)
     except ValueError as error:
-        raise SweeperError(f"--cloud: {str(error).rstrip('.?')}.") from None
+        raise SweeperError(f"--cloud: {error}") from None
     if steps := accounts.how_to_set_up(cloud):
         raise SweeperError(f"{cloud} is not set up here. Run: {steps}")
     project = leases.user_dir() / "doctor" / f"{time.strftime('%Y%m%d-%H%M%S')}-{cloud}"
