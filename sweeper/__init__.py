@@ -16,8 +16,9 @@ __all__ = ["load", "log", "run_dir", "steps"]
 def steps(n: int, /, **state: object) -> Iterator[int]:
     """Yield 0..n-1, saving `state` between steps. A resumed run starts at its first unfinished step.
 
-    State is anything with `state_dict` and `load_state_dict`, a dict or list (restored in place), a tensor
-    or array, or a random generator. The global generators are saved too. Without state, a run restarts at 0.
+    State is anything with `state_dict` and `load_state_dict`, a dict or list, a tensor or array, or a random
+    generator. All of it is restored in place, at any depth. The global generators are saved too. Without state,
+    a run restarts at 0.
     """
     from sweeper.trial.loop import steps
 

@@ -20,6 +20,8 @@ class Checkpoint:
     offset: int  # how much of the attempt's metrics log came before it
     crc32: int
     latest: dict[str, Any]
+    base: int | None = None  # the run's step at which its loop began
+    end: int | None = None  # and the one before which that loop was to end
 
     @property
     def path(self) -> Path:
@@ -42,18 +44,23 @@ def checksum(path: Path) -> int:
 
 def committed(attempts: Sequence[AttemptDir]) -> list[Checkpoint]:
     """Return the run's checkpoints whose files exist, newest first. `attempts` are oldest first."""
-    found = []
-    for attempt in attempts:
-        lines = jsonl.read(attempt.metrics) if attempt.checkpoints.is_dir() else []
-        returned = any("returned" in line for line in lines)
-        found += [
-            Checkpoint(attempt, line["checkpoint"], line["offset"], line["crc32"], line["latest"])
-            for line in lines
-            if "checkpoint" in line
-            and (returned or not line["last"])
-            and attempt.checkpoint(line["checkpoint"]).exists()
-        ]
-    return found[::-1]
+    found = [one for attempt in attempts if attempt.checkpoints.is_dir() for one in _committed_by(attempt)]
+    return [one for one in reversed(found) if one.path.exists()]
+
+
+def _committed_by(attempt: AttemptDir) -> list[Checkpoint]:
+    found: list[tuple[Checkpoint, bool]] = []
+    base = end = None
+    resumed = returned = False
+    for lines in jsonl.Follower(attempt.metrics).batches():
+        for line in lines:
+            if "checkpoint" in line:
+                fields = line["checkpoint"], line["offset"], line["crc32"], line["latest"]
+                found.append((Checkpoint(attempt, *fields, line.get("base", base), end), line["last"]))
+            elif "loop" in line and line["resumable"]:
+                base, end = None if resumed else line["first"], line["loop"]
+            resumed, returned = resumed or "resume" in line, returned or "returned" in line
+    return [checkpoint for checkpoint, last in found if returned or not last]
 
 
 def prune(attempts: Sequence[AttemptDir], keep: int = KEPT) -> None:

@@ -4,10 +4,13 @@ import errno
 import json
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 Record = dict[str, Any]
+_BATCH_BYTES = 1 << 20
 
 
 def is_disk_full(error: BaseException) -> bool:
@@ -48,33 +51,42 @@ class Appender:
 
 
 class Follower:
-    """Reads what has been appended since the last call. A torn or damaged line is ignored."""
+    """Reads what has been appended since the last call. A torn or damaged line is skipped."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.damaged = 0  # how many whole lines were skipped
         self._offset = 0
 
     def read(self, up_to: int | None = None) -> list[Record]:
+        return [record for batch in self.batches(up_to) for record in batch]
+
+    def batches(self, up_to: int | None = None) -> Iterator[list[Record]]:
+        """Yield the new records about a megabyte at a time, so that a long file is never in memory whole."""
+        with suppress(FileNotFoundError), open(self.path, "rb") as file:
+            end = os.fstat(file.fileno()).st_size if up_to is None else up_to
+            file.seek(self._offset)
+            data = b""
+            while block := file.read(max(0, min(_BATCH_BYTES, end - file.tell()))):
+                whole, newline, data = (data + block).rpartition(b"\n")
+                if newline:
+                    self._offset += len(whole) + 1
+                    yield self._records(whole.split(b"\n"))
+
+    def _records(self, lines: list[bytes]) -> list[Record]:
         try:
-            with open(self.path, "rb") as file:
-                file.seek(self._offset)
-                data = file.read(-1 if up_to is None else up_to - self._offset)
-        except FileNotFoundError:
-            return []
-        whole = data[: data.rfind(b"\n") + 1]
-        self._offset += len(whole)
-        lines = whole.splitlines()
-        try:
-            records = json.loads(b"[" + b",".join(lines) + b"]")  # one call is three times faster
-        except ValueError:
-            records = [_parse(line) for line in lines]
-        return [record for record in records if isinstance(record, dict)]
+            parsed = json.loads(b"[" + b",".join(lines) + b"]")  # one call is three times faster
+        except (ValueError, RecursionError):
+            parsed = [_parse(line) for line in lines if line.strip()]
+        records = [record for record in parsed if isinstance(record, dict)]
+        self.damaged += len(parsed) - len(records)
+        return records
 
 
 def _parse(line: bytes) -> object:
     try:
         return json.loads(line)
-    except ValueError:
+    except (ValueError, RecursionError):
         return None
 
 

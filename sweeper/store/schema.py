@@ -70,9 +70,9 @@ HEARTBEAT_ATTEMPT = _names("name step metrics finished total")
 METRICS = {
     "values": _names("step"),
     "loop": _names("first resumable"),
-    "checkpoint": _names("offset crc32 latest last"),
+    "checkpoint": _names("offset crc32 latest last base"),
     "resume": _names("from_step latest"),
-    **dict.fromkeys(("finished", "returned", "stopped", "raised", "gpu"), _names("")),
+    **dict.fromkeys(("finished", "returned", "stopped", "raised", "gpu", "old_schedule"), _names("")),
 }
 ENVIRONMENT = _names("host platform python sweeper card driver gpus threads code packages")
 CODE = _names("commit dirty diff files")

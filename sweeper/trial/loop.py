@@ -13,8 +13,9 @@ from typing import Any
 from sweeper.store import checkpoints
 from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.jsonl import swap_in
-from sweeper.trial import state as states
+from sweeper.trial import generators, lr_schedules
 from sweeper.trial.recorder import Recorder, current, distributed, rank
+from sweeper.trial.state import State
 
 _PROGRESS_EVERY_S = 0.25
 
@@ -29,6 +30,8 @@ class _Loops:
 
     base: int = 0
     saved: bool = False  # one of them has had checkpoints
+    begun: int = 0
+    saver: "_Saver | None" = None  # of the loop that is under way
 
 
 _loops = _Loops()
@@ -37,7 +40,7 @@ _loops = _Loops()
 def steps(n: Any, state: dict[str, Any]) -> Iterator[int]:
     if isinstance(n, bool) or not hasattr(n, "__float__") or not n >= 0 or n != int(n):
         raise TypeError(f"steps() needs a whole number of steps, not {n!r}.")
-    states.check(state)
+    State(state)  # refuses what it cannot restore, outside a sweep too
     recorder = current()
     if recorder.context is None:
         return iter(range(int(n)))
@@ -45,22 +48,28 @@ def steps(n: Any, state: dict[str, Any]) -> Iterator[int]:
 
 
 def _steps(n: int, state: dict[str, Any], recorder: Recorder, context: AttemptContext) -> Iterator[int]:
-    if recorder.loop_step is not None:
-        raise RuntimeError(
-            "steps() cannot be nested. Use it for the outer loop, and range() for the inner one."
-        )
+    # A loop that was left by `break` is still open if a wrapper such as tqdm holds on to it.
+    _leave_loop(recorder)
+    number = _loops.begun = _loops.begun + 1
     if state and _loops.saved:
         print("sweeper: only a run's first steps() loop with state has checkpoints.", file=sys.stderr)
-    saver = _Saver(state, recorder, context) if state and not _loops.saved else None
-    _loops.saved |= saver is not None
-    base, end = _loops.base, _loops.base + n
-    first = (saver.resume(before=end) if saver else None) or base
+    saver = _Saver(State(state), recorder, context, _loops.base, n) if state and n and not _loops.saved else None
+    _loops.saver, _loops.saved = saver, _loops.saved or saver is not None
+    first = (saver.resume() if saver else None) or _loops.base
+    base = saver.base if saver else _loops.base
+    end = base + n
     recorder.write(loop=end, first=first, resumable=saver is not None)
     saved_at = shown_at = time.monotonic()
     try:
         for step in range(first, end):
             recorder.loop_step, _loops.base = step, step + 1
             yield step - base
+            if number != _loops.begun:
+                raise RuntimeError(
+                    "steps() cannot be nested. Use it for the outer loop, and range() for the inner one."
+                )
+            if saver and step == first:
+                saver.state.forget_unused()
             now = time.monotonic()
             stop, due = _from_rank_0(
                 (os.path.exists(context.stop_file), now - saved_at >= context.checkpoint_every_s)
@@ -80,10 +89,16 @@ def _steps(n: int, state: dict[str, Any], recorder: Recorder, context: AttemptCo
                 _from_rank_0(None)  # or torchrun would end rank 0 while it is still writing
                 raise Stopped(143)
     finally:
-        recorder.loop_step = None
-        recorder.next_step = max(recorder.next_step, _loops.base)
-        if saver:
-            saver.wait()
+        if number == _loops.begun:
+            _leave_loop(recorder)
+
+
+def _leave_loop(recorder: Recorder) -> None:
+    recorder.loop_step = None
+    recorder.next_step = max(recorder.next_step, _loops.base)
+    saver, _loops.saver = _loops.saver, None
+    if saver:
+        saver.wait()
 
 
 def _from_rank_0(value: Any) -> Any:
@@ -104,15 +119,18 @@ def _gloo_group(world: object) -> Any:
 class _Saver:
     """Copies the state between steps, and writes it while the next steps run."""
 
-    def __init__(self, state: dict[str, Any], recorder: Recorder, context: AttemptContext) -> None:
-        self._state, self._recorder, self._context = state, recorder, context
-        self._layouts = {name: states.layout(thing) for name, thing in state.items()}
+    def __init__(self, state: State, recorder: Recorder, context: AttemptContext, base: int, n: int) -> None:
+        self.state, self._recorder, self._context = state, recorder, context
+        self.base, self._n = base, n  # the run's step at which the loop begins, and the loop's length
         self._writing: Future[None] | None = None
         self._kept = checkpoints.committed(context.lineage)
 
-    def resume(self, before: int) -> int | None:
+    def resume(self) -> int | None:
+        """Restore the newest checkpoint that leaves a step to do, and return that step."""
         for checkpoint in list(self._kept):
-            if checkpoint.step >= before:
+            # The loops before this one may have been longer or shorter then. It is that attempt's curve that goes on.
+            base = self.base if checkpoint.base is None else checkpoint.base
+            if checkpoint.step >= base + self._n:
                 continue
             if not checkpoint.is_whole():
                 print(f"sweeper: {checkpoint.path} is damaged; trying the one before it.", file=sys.stderr)
@@ -120,35 +138,40 @@ class _Saver:
                 checkpoint.path.unlink(missing_ok=True)
                 continue
             try:
-                self._restore(states.load(checkpoint.path))
+                self._restore(checkpoint, base)
             except Exception as error:
                 error.add_note(
                     f"This happened while resuming from {checkpoint.path}. If the code no longer fits it, "
                     "delete the run's checkpoints or raise sweeper.identity.version."
                 )
                 raise
-            self._recorder.latest = dict(checkpoint.latest)
+            self.base, self._recorder.latest = base, dict(checkpoint.latest)
             parent = {"attempt": checkpoint.attempt.path.name, "offset": checkpoint.offset}
             self._recorder.write(resume=parent, from_step=checkpoint.step, latest=checkpoint.latest)
             return checkpoint.step
         return None
 
-    def _restore(self, snapshot: dict[str, Any]) -> None:
-        for name, thing in self._state.items():
-            states.restore(thing, snapshot["state"][name], self._layouts[name])
-        states.restore_generators(snapshot["generators"][rank() % len(snapshot["generators"])])
+    def _restore(self, checkpoint: checkpoints.Checkpoint, base: int) -> None:
+        snapshot = self.state.load(checkpoint.path)
+        old = checkpoint.end - base if checkpoint.end else self._n
+        if 0 < old != self._n and (name := lr_schedules.built_for_old_length(self.state, snapshot, old, self._n)):
+            self._recorder.write(old_schedule=f"`{name}` was built for {old:,} steps, not {self._n:,}")
+        self.state.restore(snapshot)
+        generators.restore(snapshot["generators"][rank() % len(snapshot["generators"])])
+        self._recorder.next_step = snapshot.get("next_step", checkpoint.step)
 
     def save(self, step: int, last: bool) -> None:
         self.wait()
-        taken_at, generators = self._recorder.now(), [states.capture_generators()]
+        recorder = self._recorder
+        taken_at, drawn = recorder.now(), [generators.capture()]
         if ranks := distributed():
-            mine, generators = generators[0], generators * ranks.get_world_size()
-            ranks.all_gather_object(generators, mine, group=_gloo_group(ranks.group.WORLD))
-        captured = {name: states.capture(thing, self._layouts[name]) for name, thing in self._state.items()}
+            mine, drawn = drawn[0], drawn * ranks.get_world_size()
+            ranks.all_gather_object(drawn, mine, group=_gloo_group(ranks.group.WORLD))
+        states = self.state.get_states()  # on every rank, as a sharded model gathers its own from them all
         if rank() == 0:
-            data = states.dumps({"state": captured, "generators": generators})
+            data = self.state.dumps(states, generators=drawn, next_step=recorder.next_step)
             checkpoint = checkpoints.Checkpoint(
-                self._context.attempt, step, self._recorder.offset, 0, dict(self._recorder.latest)
+                self._context.attempt, step, recorder.offset, 0, dict(recorder.latest)
             )
             writer = ThreadPoolExecutor(1)
             self._writing = writer.submit(self._write, checkpoint, data, taken_at, last)
@@ -160,7 +183,11 @@ class _Saver:
             writing.result()
 
     def _write(self, checkpoint: checkpoints.Checkpoint, data: bytes, taken_at: float, last: bool) -> None:
-        swap_in(checkpoint.path, data, durable=True)
+        try:
+            swap_in(checkpoint.path, data, durable=True)
+        except OSError as error:
+            error.filename = str(checkpoint.path)  # it tells the engine which disk is full
+            raise
         self._recorder.write(
             durable=True,
             t=taken_at,
@@ -169,6 +196,7 @@ class _Saver:
             crc32=zlib.crc32(data),
             latest=checkpoint.latest,
             last=last,
+            base=self.base,
         )
         if not last:
             self._kept.insert(0, checkpoint)

@@ -1,137 +1,234 @@
-"""Captures and restores what was passed to `steps`. Libraries are used only if already imported."""
+"""Saves what was passed to `steps`, and restores it in place, because the run may refer to any part of it.
 
+Each object that can change is named by where it is as the loop starts, as in `nets['a']`. A checkpoint holds the
+state, and under `objects` each of these by name. Pickle keeps one copy of an object however often it is referred
+to, so the checkpoint also tells where each has moved to. Objects that the state gains later are saved whole.
+"""
+
+import functools
 import io
 import pickle
-import random
 import sys
-from collections.abc import MutableMapping
+from collections import OrderedDict, deque
+from collections.abc import Iterator, MutableMapping
 from pathlib import Path
+from types import MethodType, SimpleNamespace
 from typing import Any
 
-Layout = dict[Any, "Layout"]
+from sweeper.trial import objects
+from sweeper.trial.objects import Kind, kind_of
+
+_BOXED = "<state>"  # the key of a state that is not itself a dict
 
 
-def check(state: dict[str, Any]) -> None:
-    for name, thing in state.items():
-        if not (
-            thing is None
-            or _is_stateful(thing)
-            or isinstance(thing, MutableMapping | list)
-            or _is_array(thing)
-        ):
-            raise TypeError(
-                f"steps() cannot restore {name}, a {type(thing).__name__}, in place. Keep such values in a dict: "
-                f"steps(n, progress={{{name!r}: ...}})"
-            )
+class State:
+    def __init__(self, state: dict[str, Any]) -> None:
+        """Name the objects in `state`, and raise a TypeError if one of them cannot be restored in place."""
+        for name, thing in state.items():
+            if not _can_be_passed(thing):
+                raise TypeError(
+                    f"steps() cannot restore {name}, a {type(thing).__name__}, in place. Keep such values in a "
+                    f"dict: steps(n, progress={{{name!r}: ...}})"
+                )
+        self._state = state
+        self._named = dict(_walk(state))
 
+    def stateful(self) -> dict[str, Any]:
+        return {name: thing for name, thing in self._named.items() if kind_of(thing) is Kind.STATEFUL}
 
-def _is_stateful(thing: Any) -> bool:
-    """Say whether an object has its own methods for getting and setting its state."""
-    return any(
-        all(hasattr(thing, name) for name in names)
-        for names in (
-            ("state_dict", "load_state_dict"),
-            ("getstate", "setstate"),  # random.Random
-            ("get_state", "set_state"),  # torch.Generator, numpy.random.RandomState
-            ("bit_generator",),  # numpy.random.Generator
+    def forget_unused(self) -> None:
+        """Let go of the objects that the run has dropped, such as the first of a tensor that each step replaces."""
+        probe = {"": object()}
+        for name in list(self._named):
+            if sys.getrefcount(self._named[name]) == sys.getrefcount(probe[""]):
+                del self._named[name]
+
+    def get_states(self) -> dict[str, Any]:
+        """Return the state of each stateful object, by name."""
+        self.forget_unused()
+        return {name: objects.get_state(thing) for name, thing in self.stateful().items()}
+
+    def dumps(self, states: dict[str, Any], **more: Any) -> bytes:
+        """Return a checkpoint's content, with `more` beside the state."""
+        snapshot = {"state": self._state, "objects": self._named, "stateful": list(states), **more}
+        by_id = {id(self._named[name]): state for name, state in states.items()}
+        pickler, buffer = _pickler(by_id), io.BytesIO()
+        if torch := sys.modules.get("torch"):
+            # Protocol 5 spares two copies of a NumPy array. Without one, torch's own keeps `weights_only` working.
+            numpy = any(type(thing).__module__ == "numpy" for thing in self._named.values())
+            module = SimpleNamespace(__name__="pickle", Pickler=pickler)
+            torch.save(snapshot, buffer, pickle_module=module, pickle_protocol=5 if numpy else 2)
+        else:
+            pickler(buffer, protocol=5).dump(snapshot)
+        by_id.clear()  # the pickler's class holds it until the next garbage collection
+        return buffer.getvalue()
+
+    def load(self, path: Path) -> dict[str, Any]:
+        """Return a checkpoint's content, for `restore`."""
+        snapshot: dict[str, Any] = _read(path)
+        if "objects" not in snapshot:
+            names = {id(thing): name for name, thing in self._named.items()}
+            snapshot["objects"] = {}
+            _match_by_place(dict(self._state), snapshot["state"], names, snapshot["objects"])
+            snapshot["stateful"] = [name for name in self.stateful() if name in snapshot["objects"]]
+        return snapshot
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        saved, stateful = snapshot["objects"], set(snapshot["stateful"])
+        pairs = {
+            name: (thing, saved[name])
+            for name, thing in self._named.items()
+            if name in saved
+            and (kind_of(thing) is Kind.STATEFUL if name in stateful else _is_alike(thing, saved[name]))
+        }
+        if missing := [name for name in self._state if name in self._named and name not in pairs]:
+            raise ValueError(f"The checkpoint has no {missing[0]} of the kind that was passed to steps().")
+        links = _Links(
+            {id(copy): thing for thing, copy in pairs.values()},
+            {id(saved[name]): name for name in stateful - pairs.keys()},
         )
+        # An object's own method comes last, as it may read the rest.
+        for name in sorted(pairs, key=stateful.__contains__):
+            links.overwrite(*pairs[name])
+
+
+def saved_state(copy: Any) -> Any:
+    """Return the state of a stateful object from what a checkpoint holds for it."""
+    return copy.get(_BOXED, copy)
+
+
+def _can_be_passed(thing: Any) -> bool:
+    kind = kind_of(thing)
+    if kind is Kind.TUPLE:
+        return all(map(_can_be_passed, thing))
+    restorable = kind in (Kind.ARRAY, Kind.CONTAINER, Kind.STATEFUL) or isinstance(thing, MutableMapping)
+    return thing is None or restorable
+
+
+def _walk(state: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yield each object that can change once, under its shortest name."""
+    seen, queue = set(), deque((name, state[name], False) for name in sorted(state))
+    while queue:
+        name, thing, in_set = queue.popleft()
+        if id(thing) in seen or (kind := kind_of(thing)) is Kind.VALUE:
+            continue
+        seen.add(id(thing))
+        if kind is Kind.UNKNOWN or (in_set and kind is not Kind.TUPLE):  # a set's order differs on a resume
+            fix = "Use a list for the set" if in_set else "Give it state_dict and load_state_dict, or leave it out"
+            raise TypeError(f"steps() cannot restore {name}, a {type(thing).__name__}, in place. {fix}.")
+        if kind is not Kind.TUPLE:
+            yield name, thing
+        if kind in (Kind.TUPLE, Kind.CONTAINER, Kind.PLAIN):
+            in_set = in_set or isinstance(thing, set)
+            queue.extend((name + key, part, in_set) for key, part in objects.parts(thing))
+
+
+def _is_alike(thing: Any, saved: Any) -> bool:
+    families = (dict, list | deque, set, bytearray)
+    return (
+        type(thing).__qualname__ == type(saved).__qualname__
+        or kind_of(thing) is kind_of(saved) is Kind.ARRAY
+        or any(isinstance(thing, family) and isinstance(saved, family) for family in families)
     )
 
 
-def _is_array(thing: Any) -> bool:
-    return hasattr(thing, "shape") and hasattr(thing, "__setitem__")
+def _pickler(stateful: dict[int, Any]) -> type[pickle.Pickler]:
+    """Return a pickler that writes the states in `stateful` in place of the objects with those ids."""
+
+    class Pickler(pickle.Pickler):
+        def reducer_override(self, thing: Any) -> Any:
+            if isinstance(thing, MethodType) and id(thing.__self__) in stateful:
+                return functools.partial, (thing.__func__, thing.__self__)
+            if id(thing) not in stateful:
+                return NotImplemented
+            state = stateful[id(thing)]
+            if type(state) not in (dict, OrderedDict):
+                state = {_BOXED: state}
+            return OrderedDict, (), getattr(state, "__dict__", None) or None, None, iter(state.items())
+
+    return Pickler
 
 
-def layout(thing: Any) -> Layout:
-    """Return where a container holds stateful objects as the loop starts. Those that it gains later are saved whole."""
-    if not isinstance(thing, MutableMapping | list):
-        return {}
-    return {key: layout(item) for key, item in _items(thing) if _holds_stateful(item)}
+class _Links:
+    """Makes what was loaded refer to the run's own objects, in place of the checkpoint's copies of them."""
+
+    def __init__(self, own: dict[int, Any], absent: dict[int, str]) -> None:
+        self._own, self._absent = own, absent
+        self._linked: dict[int, tuple[Any, Any]] = {}  # holds each copy too, so that its id is not used again
+
+    def overwrite(self, thing: Any, copy: Any) -> None:
+        kind = kind_of(thing)
+        if kind is Kind.ARRAY:
+            objects.set_array(thing, copy)
+        elif kind is Kind.STATEFUL:
+            self._link_parts(copy, copy)
+            objects.set_state(thing, saved_state(copy))
+        elif kind is Kind.PICKLED:
+            self._link_parts(copy, copy)
+            if (state := copy.__reduce_ex__(4)[2:3]) and state[0] is not None:
+                thing.__setstate__(state[0])
+        else:
+            self._link_parts(copy, thing)
+
+    def _link(self, copy: Any) -> Any:
+        if type(copy) in objects.ATOMS or objects.is_code(copy):
+            return copy
+        if id(copy) in self._own:
+            return self._own[id(copy)]
+        if id(copy) in self._absent:
+            raise ValueError(f"The checkpoint has {self._absent[id(copy)]}, which steps() was not given.")
+        if id(copy) not in self._linked:
+            self._linked[id(copy)] = copy, copy
+            if isinstance(copy, tuple):
+                items = [self._link(item) for item in copy]
+                if any(new is not old for new, old in zip(items, copy, strict=True)):
+                    self._linked[id(copy)] = copy, tuple.__new__(type(copy), items)
+            elif isinstance(copy, functools.partial):
+                arguments, named = self._link(copy.args), self._link(copy.keywords)
+                self._linked[id(copy)] = copy, functools.partial(copy.func, *arguments, **named)
+            elif isinstance(copy, MethodType):
+                self._linked[id(copy)] = copy, MethodType(copy.__func__, self._link(copy.__self__))
+            else:
+                self._link_parts(copy, copy)
+        return self._linked[id(copy)][1]
+
+    def _link_parts(self, copy: Any, into: Any) -> None:
+        """Give `into` the items and attributes of `copy`, which may be the same object."""
+        if isinstance(copy, dict | list | deque | set | bytearray):
+            old = [*copy, *copy.values()] if isinstance(copy, dict) else list(copy)
+            new = [self._link(item) for item in old]
+            if into is not copy or any(a is not b for a, b in zip(new, old, strict=True)):
+                size = len(copy)
+                objects.set_items(
+                    into, list(zip(new[:size], new[size:], strict=True)) if isinstance(copy, dict) else new
+                )
+        if values := objects.attributes(copy):
+            values = {name: self._link(value) for name, value in values.items()}
+        if values or type(into) is type(copy):
+            objects.set_attributes(into, values)
 
 
-def capture(thing: Any, nested: Layout) -> Any:
-    for getter in ("state_dict", "getstate", "get_state"):
-        if hasattr(thing, getter) and _is_stateful(thing):
-            return getattr(thing, getter)()
-    if hasattr(thing, "bit_generator"):
-        return thing.bit_generator.state
-    if nested:
-        return {key: capture(item, nested[key]) if key in nested else item for key, item in _items(thing)}
-    return thing
-
-
-def restore(thing: Any, saved: Any, nested: Layout) -> None:
-    for setter in ("load_state_dict", "setstate", "set_state"):
-        if hasattr(thing, setter) and _is_stateful(thing):
-            getattr(thing, setter)(saved)
-            return
-    if hasattr(thing, "bit_generator"):
-        thing.bit_generator.state = saved
-    elif nested:
-        for key in nested.keys() & saved.keys():
-            restore(thing[key], saved[key], nested[key])
-        merged = {key: thing[key] if key in nested else item for key, item in saved.items()}
-        restore(thing, list(merged.values()) if isinstance(thing, list) else merged, {})
-    elif isinstance(thing, MutableMapping):
-        thing.clear()
-        for key, item in saved.items():  # not `update`, which a Counter takes for adding
-            thing[key] = item
-    elif isinstance(thing, list):
-        thing[:] = saved
-    elif thing is not None:
-        (thing.detach() if hasattr(thing, "detach") else thing)[...] = saved
-
-
-def _items(container: Any) -> Any:
-    return enumerate(container) if isinstance(container, list) else container.items()
-
-
-def _holds_stateful(thing: Any) -> bool:
-    """Say whether other code may refer to it or its parts, so that it must be restored and not replaced."""
-    if isinstance(thing, MutableMapping | list):
-        return any(_holds_stateful(item) for _, item in _items(thing))
-    return _is_stateful(thing) or bool(getattr(thing, "requires_grad", False) and thing.is_leaf)
-
-
-def capture_generators() -> dict[str, Any]:
-    saved: dict[str, Any] = {"python": random.getstate()}
-    if numpy := sys.modules.get("numpy.random"):
-        saved["numpy"] = numpy.get_state()
-    if torch := sys.modules.get("torch"):
-        saved["torch"] = torch.get_rng_state()
-        if torch.cuda.is_initialized():
-            saved["cuda"] = torch.cuda.get_rng_state()
-        if torch.backends.mps.is_available() and torch.mps.current_allocated_memory():
-            saved["mps"] = torch.mps.get_rng_state()
+def _match_by_place(thing: Any, saved: Any, names: dict[int, str], found: dict[str, Any]) -> Any:
+    """Fill in `objects` for a checkpoint that lacks it, taking each to be still where it began. Return `saved`."""
+    name = names.get(id(thing))
+    if name and kind_of(thing) is Kind.STATEFUL:
+        return found.setdefault(name, {_BOXED: saved})
+    if isinstance(thing, list) and isinstance(saved, dict):  # how a list of stateful objects was written
+        saved = list(saved.values())
+    if name in found or not _is_alike(thing, saved):
+        return saved
+    if name:
+        if kind_of(thing) is Kind.ARRAY and (thing.shape, thing.dtype) != (saved.shape, saved.dtype):
+            return saved
+        found[name] = saved
+    if isinstance(thing, dict | list):
+        common = thing.keys() & saved.keys() if isinstance(thing, dict) else range(min(len(thing), len(saved)))
+        for key in sorted(common, key=str):
+            saved[key] = _match_by_place(thing[key], saved[key], names, found)
     return saved
 
 
-def restore_generators(saved: dict[str, Any]) -> None:
-    random.setstate(saved["python"])
-    if "numpy" in saved:
-        import numpy
-
-        numpy.random.set_state(saved["numpy"])
-    if "torch" in saved:
-        import torch
-
-        torch.set_rng_state(saved["torch"])
-        if "cuda" in saved and torch.cuda.is_available():
-            torch.cuda.set_rng_state(saved["cuda"])
-        if "mps" in saved and torch.backends.mps.is_available():
-            torch.mps.set_rng_state(saved["mps"])
-
-
-def dumps(snapshot: Any) -> bytes:
-    buffer = io.BytesIO()
-    if torch := sys.modules.get("torch"):
-        torch.save(snapshot, buffer)
-    else:
-        pickle.dump(snapshot, buffer)
-    return buffer.getvalue()
-
-
-def load(path: Path) -> Any:
+def _read(path: Path) -> Any:
     with open(path, "rb") as file:
         if file.read(2) != b"PK":  # torch writes a zip file
             file.seek(0)
