@@ -51,6 +51,7 @@ class Run:
     timeout_s: float | None = None
     extent: float | None = None  # the value of the `identity.extend` key
     identity: dict[str, Any] = field(default_factory=dict)  # what config/ needs to explain a changed id
+    resume_args: list[str] | None = None  # added to `argv` on later attempts
 
     @property
     def label(self) -> str:
@@ -180,6 +181,7 @@ class Usage:
     host_bytes: int = 0
     peak_host_bytes: int = 0
     cpu_seconds: float = 0.0
+    old_schedule: str = ""  # it was extended, and this says which scheduler was built for the old length
 
 
 @dataclass(frozen=True)

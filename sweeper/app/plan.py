@@ -10,11 +10,11 @@ from sweeper.app.searching import with_known_runs
 from sweeper.config import check_continuity, load_sweep
 from sweeper.engine import hardware
 from sweeper.errors import SweeperError
-from sweeper.model import State, Sweep
+from sweeper.model import Run, State, Sweep
 from sweeper.project import scan
-from sweeper.store import grids
+from sweeper.store import grids, resuming
 from sweeper.store.folder import SWEEPS, Folder
-from sweeper.store.remaining import remaining
+from sweeper.store.remaining import RunResult, remaining
 from sweeper.store.results import Results
 
 Mode = Literal["local", "cloud", "rehearsal"]
@@ -57,19 +57,26 @@ class Plan:
     sessions: set[str]  # the names of the folder's sessions so far
     notes: list[str]
     apple: bool = False
+    starting_over: frozenset[str] = frozenset()  # the ids of started runs that have nothing to resume from
 
     def state(self, run_id: str) -> State:
         return self.states.get(run_id, State.WAITING)
 
     def tally(self) -> str:
         """Return the runs' states in words, such as `12 done, 6 new`."""
-        counts = Counter(
-            state.value if state is not State.WAITING else "to resume" if run_id in self.started else "new"
-            for run_id, state in self.states.items()
-        )
-        order = ("done", "pruned", "failed", "running", "to resume", "new")
+        counts = Counter(map(self._word, self.states))
+        order = ("done", "pruned", "failed", "running", "to resume", "start over", "new")
         return ", ".join(
-            f"{counts[word]:,} {word}" for word in order if counts[word] or word in ("done", "new")
+            "1 starts over" if (counts[word], word) == (1, "start over") else f"{counts[word]:,} {word}"
+            for word in order
+            if counts[word] or word in ("done", "new")
+        )
+
+    def _word(self, run_id: str) -> str:
+        if (state := self.state(run_id)) is not State.WAITING:
+            return state.value
+        return (
+            "start over" if run_id in self.starting_over else "to resume" if run_id in self.started else "new"
         )
 
 
@@ -95,6 +102,7 @@ def make_plan(request: Request, to_run: bool = False) -> Plan:
     folder = Folder((request.dir or SWEEPS / sweep.name).expanduser().absolute())
     folder.check_usable()
     states, started, sessions = {run.id: State.WAITING for run in sweep.runs}, set(), set()
+    starting_over: frozenset[str] = frozenset()
     if folder.exists() and grids.paths(folder):
         past = Results(folder, all=True)
         if past.grid["rehearsal"] != sweep.rehearsal:
@@ -106,13 +114,17 @@ def make_plan(request: Request, to_run: bool = False) -> Plan:
         left = remaining(sweep, past.history)
         states = {result.id: past.result(result.run).state for result in left.known}
         started, sessions = set(past.history.attempts), set(past.history.sessions)
-        notes += _notes_on_changes(sweep, past, states) + _notes_on_restarts(sweep, past)
+        waiting = [one for one in left.known if states[one.id] is State.WAITING and one.attempts]
+        unsaved = [one.run for one in waiting if _has_nothing_saved(sweep, folder, one)]
+        overshot = [one.run for one in waiting if _is_past_its_end(one)]
+        starting_over = frozenset(run.id for run in (*unsaved, *overshot))
+        notes += _notes_on_changes(sweep, past, states) + _notes_on_restarts(sweep, unsaved, overshot)
         if (metric := sweep.settings.metric) and left.reached is not None:
             notes.append(
                 f"{metric.name} has reached {left.reached:g}, and the target is {metric.target:g}, so no run will "
                 "start. To go on, change or remove sweeper.metric.target."
             )
-    return Plan(sweep, folder, mode, states, started, sessions, [*sweep.notes, *notes], apple)
+    return Plan(sweep, folder, mode, states, started, sessions, [*sweep.notes, *notes], apple, starting_over)
 
 
 def _mode(request: Request, sweep: Sweep) -> Mode:
@@ -151,15 +163,24 @@ def _notes_on_changes(sweep: Sweep, past: Results, states: dict[str, State]) -> 
     return notes
 
 
-def _notes_on_restarts(sweep: Sweep, past: Results) -> list[str]:
-    """Warn of runs that must start over. Only the newest checkpoints are kept, so a run cannot go back."""
-    count = sum(
-        past.history.state(run) is not State.DONE
-        and any(one.progress * (one.extent or 0) >= run.extent for one in past.history.standing(run)[-1:])
-        for run in sweep.runs
-        if run.extent
-    )
-    key = sweep.settings.identity.extend
-    return (
-        [f"Unfinished runs that are already past this value of {key} start over: {count:,}."] if count else []
-    )
+def _has_nothing_saved(sweep: Sweep, folder: Folder, result: RunResult) -> bool:
+    return resuming.starts_over(sweep, folder, result.run, [attempt.name for attempt in result.attempts])
+
+
+def _is_past_its_end(result: RunResult) -> bool:
+    """Say whether a run has gone further than is now asked. Its older checkpoints are gone."""
+    last, extent = result.attempts[-1], result.run.extent
+    return bool(extent and last.progress * (last.extent or 0) >= extent)
+
+
+def _notes_on_restarts(sweep: Sweep, unsaved: list[Run], overshot: list[Run]) -> list[str]:
+    notes = []
+    if unsaved:
+        others = f" The same goes for {len(unsaved) - 1:,} more." if unsaved[1:] else ""
+        notes.append(f"Run {unsaved[0].label} starts over{resuming.why_it_starts_over(sweep)}{others}")
+    if overshot:
+        key = sweep.settings.identity.extend
+        notes.append(
+            f"Unfinished runs that are already past this value of {key} start over: {len(overshot):,}."
+        )
+    return notes

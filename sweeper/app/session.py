@@ -145,7 +145,7 @@ def _run_sweep(
         times = "" if sweep.bench else f" {options.restarts} times"
         return Outcome.STALLED, f"Ray died{times}. Is memory short, or is something ending its processes?"
     if options.restarts:
-        ledger.warn("Ray died, and is being started again. Runs resume from their checkpoints.")
+        ledger.warn("Ray died, and is being started again. Runs that have checkpoints resume from them.")
     if missing := [name for name in sweep.secrets if name not in env]:
         ledger.warn(f"{', '.join(missing)} is not set on this machine; runs get an empty value.")
     gpus = hardware.visible_gpus() if sweep.takes_gpus else []

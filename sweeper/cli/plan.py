@@ -71,6 +71,7 @@ def _document(made: Plan) -> dict[str, Any]:
             {
                 "id": run.id,
                 "state": made.state(run.id),
+                "starts_over": run.id in made.starting_over,
                 "params": run.params,
                 "config": run.config,
                 "argv": run.argv,

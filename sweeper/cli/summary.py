@@ -10,6 +10,7 @@ from sweeper.model import Outcome
 from sweeper.report import advice
 from sweeper.report.estimates import comparisons
 from sweeper.report.leaderboard import ranked
+from sweeper.store.caveats import caveats
 from sweeper.store.folder import shown
 from sweeper.store.results import Results
 
@@ -23,6 +24,8 @@ def summarize(out: Console, results: Results, this_session: bool) -> None:
     say(out, f"\n{results.name} {results.state}{took}: {tally(results)}{spent}", "bold")
     show_best(out, results)
     show_failures(out, results)
+    for line in caveats(results):
+        say(out, line, "yellow")
     if session and session.message:
         say(
             out,

@@ -119,6 +119,7 @@ class RunBuilder:
             timeout_s=needs.timeout,
             extent=extent,
             identity=explained,
+            resume_args=self._resume_args(raw, resolver),
         )
 
     def _chosen(self, point: Point) -> list[tuple[Axis, Any]]:
@@ -221,6 +222,10 @@ class RunBuilder:
             argv = [*command, *arguments.flags(config, raw, self.settings.flags)]
         else:
             argv = command
+        self._check_words(argv)
+        return (*argv, *self.recipe.tail), resolved
+
+    def _check_words(self, argv: list[str]) -> None:
         if late := next((word for word in argv if LATER in word), None):
             raise SweeperError(
                 f"{self.recipe.world.source}: the argument {late.replace(LATER, '')} can be resolved only inside "
@@ -232,7 +237,23 @@ class RunBuilder:
                     f"{self.recipe.world.source}: the argument {word} would put a secret on a command line, where "
                     f"anyone on the machine can read it. Remove it, and have the program read ${name}."
                 )
-        return (*argv, *self.recipe.tail), resolved
+
+    def _resume_args(self, raw: Tree, resolver: Resolver) -> list[str] | None:
+        source = self.recipe.world.source
+        if not self.settings.resume_args:
+            if self.settings.resume_if:
+                raise SweeperError(
+                    f"{source}: sweeper.resume_if does nothing alone. Set sweeper.resume_args too."
+                )
+            return None
+        if not self.settings.command:
+            raise SweeperError(
+                f"{source}: sweeper.resume_args is for a command. In an entry, use sweeper.steps, or look for "
+                "your checkpoint in sweeper.run_dir()."
+            )
+        added = words(raw, resolver, "resume_args")
+        self._check_words(added)
+        return added
 
     def _identify(
         self, raw: Tree, config: Tree, resolver: Resolver, command: list[str] | None
@@ -289,10 +310,10 @@ class RunBuilder:
         )
 
 
-def words(raw: Tree, resolver: Resolver) -> list[str]:
-    """Return `sweeper.command`, resolved. A word that is one value of the config keeps that value's spelling."""
-    resolved = resolver.value(("sweeper", "command"))
-    sources = raw["sweeper"]["command"]
+def words(raw: Tree, resolver: Resolver, key: str = "command") -> list[str]:
+    """Return a setting's words, resolved. A word that is one value of the config keeps that value's spelling."""
+    resolved = resolver.value(("sweeper", key))
+    sources = raw["sweeper"][key]
     if not isinstance(sources, list):
         sources = resolved
     return [arguments.as_written(word, source) for word, source in zip(resolved, sources, strict=True)]

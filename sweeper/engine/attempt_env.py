@@ -14,6 +14,8 @@ from sweeper.engine.warm import THREAD_VARIABLES
 from sweeper.model import CONFIG_FILE
 from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.placeholders import fill
+from sweeper.store.resuming import resume_args
+from sweeper.store.schema import StoredSettings
 
 _SITE = Path(sweeper.__file__).parent / "trial" / "site"
 
@@ -51,9 +53,15 @@ def environment(base: Mapping[str, str], assignment: Assignment, context: Attemp
     return {**env, **extra, **context.environment()}
 
 
-def command_line(assignment: Assignment, context: AttemptContext, fork: bool) -> list[str] | None:
+def command_line(
+    assignment: Assignment, context: AttemptContext, settings: StoredSettings
+) -> list[str] | None:
     if assignment.run.argv:
         argv = [word.replace(CONFIG_FILE, str(context.attempt.config)) for word in assignment.run.argv]
+        if assignment.earlier:
+            argv += resume_args(
+                assignment.run, settings["resume_args"], settings["resume_if"], Path(context.run_dir)
+            )
         return list(fill(argv, context.run_dir, context.root, (), {}))
     # Metal does not survive a fork.
-    return None if fork and context.device != "mps" else programs.command("attempt")
+    return None if settings["fork"] and context.device != "mps" else programs.command("attempt")

@@ -16,9 +16,10 @@ from sweeper.engine.messages import Assignment, Ending, Status
 from sweeper.engine.pool import Actor, Pool
 from sweeper.engine.stalls import Stalls
 from sweeper.errors import SweeperError
-from sweeper.model import Guide, Machine, Outcome, Reason, Run, State, Sweep
+from sweeper.model import Guide, Machine, Outcome, Reason, Run, State, Sweep, Usage
 from sweeper.project.code_version import Code
 from sweeper.schedule.policy import Scheduler, Start, threads
+from sweeper.store import resuming
 from sweeper.store.journal import History
 from sweeper.store.results import Results
 
@@ -179,11 +180,17 @@ class Controller:
         advanced, active.status = status.step != active.status.step, status
         run_id, guide = active.assignment.run.id, self._hooks.guide
         self._scheduler.observe(time.time(), run_id, status.usage)
+        self._warn_of(active.assignment.run, status.usage)
         if not guide or not advanced or active.grace_s is not None or status.step is None:
             return
         last_step = status.step + 1 == status.usage.total_steps  # pruning now would save no time
         if not guide.keep(run_id, status.step) and not last_step:
             self._stop_attempt(active, Reason.PRUNED, 0)
+
+    def _warn_of(self, run: Run, usage: Usage) -> None:
+        if usage.old_schedule:
+            text = f"is extended, but {usage.old_schedule}. It will differ from a fresh run of this length."
+            self._ledger.warn_of_run("old schedule", run, text)
 
     def _ended(self, active: _Active, ending: Ending | Reason) -> None:
         run = active.assignment.run
@@ -196,10 +203,17 @@ class Controller:
             ending = replace(ending, reason=Reason.CROWDED)
             self._ledger.note(f"Run {run.label} ran out of memory while sharing. It gets more room.")
         usage = ending.status.usage
+        self._warn_of(run, usage)
         if measurement := self._scheduler.ended(time.time(), run.id, ending.reason, usage):
             self._ledger.write("measured", **vars(measurement))
         if self._ledger.end(run, ending) is State.WAITING:
             self._scheduler.add(run, (usage.saved_step or 0) / (usage.total_steps or 1))
+            lost_work = usage.step and usage.saved_step is None
+            if lost_work and resuming.starts_over(
+                self._sweep, self._ledger.folder, run, self._ledger.names(run.id)
+            ):
+                text = f"starts over{resuming.why_it_starts_over(self._sweep)}"
+                self._ledger.warn_of_run("starts over", run, text)
         elif self._hooks.guide:
             self._hooks.guide.ended(run.id)
         if ending.reason is Reason.DISK_FULL:

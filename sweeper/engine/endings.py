@@ -92,4 +92,5 @@ def usage_of(progress: Progress) -> Usage:
         first_step=progress.first_step,
         saved_step=progress.saved_step,
         resumable=progress.resumable,
+        old_schedule=progress.old_schedule,
     )

@@ -61,7 +61,7 @@ class Inventory:
                 actor.node.actors.remove(actor)
             case pool.Gone(node):
                 self._ledger.write("left", machine=node.id)
-                self._ledger.warn(f"Machine {node.id} is gone. Its runs resume elsewhere.")
+                self._ledger.warn(f"Machine {node.id} is gone. Its runs move elsewhere.")
             case pool.Unusable(node, why) if node.alive:
                 node.alive = False
                 if any(other.alive for other in self._pool.nodes.values()):

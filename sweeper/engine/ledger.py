@@ -18,7 +18,7 @@ from sweeper.store.jsonl import is_disk_full, write_json
 
 HALT_AFTER = 5  # runs that fail the same way, when they are the first to start
 _MOST_LOSSES = 10  # deaths of a run's actor or machine with no new checkpoint, before the run is blamed
-_MOST_TRACEBACKS = 3
+_MOST_TRACEBACKS = _MOST_NAMED = 3
 _RESERVE_BYTES = 256 << 10
 
 
@@ -37,6 +37,7 @@ class Ledger:
         self._first: dict[str, str | None] = {}  # the first runs to start, and how each failed
         self._halted: list[str] = []
         self._shown: set[str] = set()
+        self._warned: dict[str, set[str]] = {}  # run ids, by the kind of warning
         self._code_works = False  # a run has got past the point where the first ones failed
         self._failed_by = 0  # the last step that any of those reached
         self._crashed_before = {
@@ -79,6 +80,17 @@ class Ledger:
     def warn(self, text: str) -> None:
         self.note(text, "warning")
 
+    def warn_of_run(self, kind: str, run: Run, text: str) -> None:
+        """Warn about a run once, unless enough others have had this kind of warning."""
+        named = self._warned.setdefault(kind, set())
+        if run.id not in named and len(named) < _MOST_NAMED:
+            named.add(run.id)
+            self.warn(f"Run {run.label} {text}")
+
+    def names(self, run_id: str) -> list[str]:
+        """Return the names of the run's attempts, oldest first."""
+        return self._names.get(run_id, [])
+
     def proposed(self, run: Run, search: dict[str, Any]) -> None:
         self.write("proposed", run=run_record(run), search=search)
 
@@ -110,7 +122,7 @@ class Ledger:
 
     def begin(self, run: Run, **placement: Any) -> tuple[str, list[str]]:
         """Journal a new attempt, and return its name and those of the run's earlier attempts."""
-        earlier = self._names.get(run.id, [])
+        earlier = self.names(run.id)
         name = f"{len(earlier) + 1}-{self.session.partition('-')[2]}"
         self._names[run.id] = [*earlier, name]
         # A run that has failed before says nothing about the runs that have not been tried.
@@ -178,6 +190,7 @@ class Ledger:
             peak_host_bytes=usage.peak_host_bytes,
             cpu_seconds=round(usage.cpu_seconds, 3),
             gpu_use=ending.gpu_use,
+            old_schedule=usage.old_schedule,
         )
 
     def _tell_failure(self, run: Run, ending: Ending, message: str, state: State) -> None:

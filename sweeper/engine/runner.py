@@ -117,7 +117,7 @@ class Runner:
         try:
             if early := self._stops.pop((assignment.run.id, assignment.name), None):
                 running.stop(*early)
-            argv = attempt_env.command_line(assignment, context, self._setup.settings["fork"])
+            argv = attempt_env.command_line(assignment, context, self._setup.settings)
             child = self._server.spawn(
                 attempt_env.environment(self._env, assignment, context), context.root, argv
             )

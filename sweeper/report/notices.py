@@ -6,6 +6,7 @@ from sweeper.formatting import count
 from sweeper.model import State
 from sweeper.report.environment import Environments
 from sweeper.report.leaderboard import Ranking, metric_names
+from sweeper.store.caveats import caveats
 from sweeper.store.results import Results
 
 
@@ -32,6 +33,7 @@ def notices(results: Results, ranking: Ranking, environments: Environments) -> l
             + (f", which differ in {', '.join(changed[:5])}{more}." if changed else ".")
             + " If the change matters, raise sweeper.identity.version and run the sweep again."
         )
+    found += caveats(results)
     logged = metric_names(results)
     if logged and ranking.metric not in logged:
         found.append(

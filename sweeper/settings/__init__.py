@@ -1,6 +1,7 @@
 """Defines a config's `sweeper:` section. Durations are held as seconds."""
 
 import re
+from pathlib import PurePosixPath
 from typing import Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
@@ -47,6 +48,8 @@ class Settings(Section):
     command: list[str] | None = Field(default=None, min_length=1)
     args: Literal["flags", "hydra", "none"] = "flags"
     flags: Flags = Flags()
+    resume_args: list[str] = Field(default=[])
+    resume_if: str | None = None
     patterns: list[str] | None = None
     prepare: str | None = None
     grid: dict[str, Any] = Field(default={})
@@ -80,6 +83,19 @@ class Settings(Section):
                 f"{name!r} cannot name a folder. Use up to 100 characters, no slash, and no dot or dash first"
             )
         return name
+
+    @field_validator("resume_if")
+    @classmethod
+    def _lies_in_run_dir(cls, pattern: str | None) -> str | None:
+        if pattern is None:
+            return None
+        path = PurePosixPath(pattern.removeprefix("<sweeper:run_dir>/"))
+        odd = any(part == ".." or "\0" in part or ("**" in part and part != "**") for part in path.parts)
+        if odd or not path.parts or path.is_absolute():
+            raise ValueError(
+                f"{pattern!r} is not a glob within run_dir. Write one such as last.pt or **/*.ckpt"
+            )
+        return str(path)
 
     @field_validator("timeout")
     @classmethod

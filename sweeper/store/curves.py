@@ -33,6 +33,7 @@ class Progress:
     raised: dict[str, str] | None = None
     gpu_bytes: int = 0
     peak_gpu_bytes: int = 0
+    old_schedule: str = ""
 
     def update(self, lines: list[jsonl.Record]) -> None:
         for line in lines:
@@ -55,6 +56,8 @@ class Progress:
                 self.gpu_bytes, self.peak_gpu_bytes = line["gpu"]
             elif "raised" in line:
                 self.raised = line["raised"]
+            elif "old_schedule" in line:
+                self.old_schedule = line["old_schedule"]
             elif "stopped" in line:
                 self.stopped = True
             elif "checkpoint" in line and not line["last"]:

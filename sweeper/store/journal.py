@@ -40,6 +40,7 @@ class Attempt:
     peak_host_bytes: int = 0
     cpu_seconds: float = 0.0
     gpu_use: float | None = None  # mean use of its GPUs, 0 to 1, by all that shared them
+    old_schedule: str = ""  # as in `Usage`
 
 
 @dataclass

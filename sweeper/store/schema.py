@@ -26,7 +26,9 @@ HEADER = _names("format salt created")
 GRID = _names(
     "name source root settings axes runs overrides space recipe secrets rehearsal bundled notes bench"
 )
-RUN = _names("id params config argv env gpus cpus gpu_memory_gib tflop min_seconds timeout_s extent identity")
+RUN = _names(
+    "id params config argv env gpus cpus gpu_memory_gib tflop min_seconds timeout_s extent identity resume_args"
+)
 BENCH = _names("runs sweep_size key start")
 SEARCH = _names("laws choices first words exclusions recipe drawn more")  # the grid's `recipe`
 RECIPE = _names("world axes params passing holes lead tail hydra_job composed")  # the `recipe` within that
@@ -44,7 +46,7 @@ JOURNAL = {
     "attempt": _names("run_id name machine gpus code extent threads"),
     "end": _names(
         "run_id name ended reason state message step metrics kept_s progress "
-        "peak_gpu_bytes peak_host_bytes cpu_seconds gpu_use"
+        "peak_gpu_bytes peak_host_bytes cpu_seconds gpu_use old_schedule"
     ),
     "retry": _names("runs"),
     "measured": _names(
@@ -124,6 +126,8 @@ class StoredSettings(TypedDict):
 
     entry: str | None
     command: list[str] | None
+    resume_args: list[str]  # this and the next are absent from older folders
+    resume_if: str | None
     prepare: str | None
     fork: bool
     patterns: list[str]

@@ -53,7 +53,9 @@ def _steps(n: int, state: dict[str, Any], recorder: Recorder, context: AttemptCo
     number = _loops.begun = _loops.begun + 1
     if state and _loops.saved:
         print("sweeper: only a run's first steps() loop with state has checkpoints.", file=sys.stderr)
-    saver = _Saver(State(state), recorder, context, _loops.base, n) if state and n and not _loops.saved else None
+    saver = (
+        _Saver(State(state), recorder, context, _loops.base, n) if state and n and not _loops.saved else None
+    )
     _loops.saver, _loops.saved = saver, _loops.saved or saver is not None
     first = (saver.resume() if saver else None) or _loops.base
     base = saver.base if saver else _loops.base
@@ -154,7 +156,9 @@ class _Saver:
     def _restore(self, checkpoint: checkpoints.Checkpoint, base: int) -> None:
         snapshot = self.state.load(checkpoint.path)
         old = checkpoint.end - base if checkpoint.end else self._n
-        if 0 < old != self._n and (name := lr_schedules.built_for_old_length(self.state, snapshot, old, self._n)):
+        if 0 < old != self._n and (
+            name := lr_schedules.built_for_old_length(self.state, snapshot, old, self._n)
+        ):
             self._recorder.write(old_schedule=f"`{name}` was built for {old:,} steps, not {self._n:,}")
         self.state.restore(snapshot)
         generators.restore(snapshot["generators"][rank() % len(snapshot["generators"])])

@@ -15,7 +15,9 @@ def built_for_old_length(state: State, snapshot: dict[str, Any], old: int, new: 
     for name, thing in state.stateful().items():
         if name in snapshot["stateful"]:
             saved = saved_state(snapshot["objects"][name])
-            if _follows_length("", objects.get_state(thing), saved, new / old) or _lambda_differs(thing, saved):
+            if _follows_length("", objects.get_state(thing), saved, new / old) or _lambda_differs(
+                thing, saved
+            ):
                 return name
     return None
 
@@ -40,5 +42,6 @@ def _lambda_differs(scheduler: Any, saved: Any) -> bool:
         return False
     rates = zip(scheduler.lr_lambdas, saved["base_lrs"], saved["_last_lr"], strict=False)
     return any(
-        not math.isclose(base * factor(saved["last_epoch"]), last, rel_tol=1e-6) for factor, base, last in rates
+        not math.isclose(base * factor(saved["last_epoch"]), last, rel_tol=1e-6)
+        for factor, base, last in rates
     )

@@ -69,7 +69,9 @@ def _kind_by_pickling(thing: Any) -> Kind:
 
 def _has(thing: Any, name: str) -> bool:
     try:
-        return getattr(thing, name, None) is not None and not (isinstance(thing, dict) and name not in dir(thing))
+        return getattr(thing, name, None) is not None and not (
+            isinstance(thing, dict) and name not in dir(thing)
+        )
     except KeyError:  # a dict whose keys are its attributes
         return False
 

@@ -114,7 +114,11 @@ def _walk(state: dict[str, Any]) -> Iterator[tuple[str, Any]]:
             continue
         seen.add(id(thing))
         if kind is Kind.UNKNOWN or (in_set and kind is not Kind.TUPLE):  # a set's order differs on a resume
-            fix = "Use a list for the set" if in_set else "Give it state_dict and load_state_dict, or leave it out"
+            fix = (
+                "Use a list for the set"
+                if in_set
+                else "Give it state_dict and load_state_dict, or leave it out"
+            )
             raise TypeError(f"steps() cannot restore {name}, a {type(thing).__name__}, in place. {fix}.")
         if kind is not Kind.TUPLE:
             yield name, thing
@@ -222,7 +226,9 @@ def _match_by_place(thing: Any, saved: Any, names: dict[int, str], found: dict[s
             return saved
         found[name] = saved
     if isinstance(thing, dict | list):
-        common = thing.keys() & saved.keys() if isinstance(thing, dict) else range(min(len(thing), len(saved)))
+        common = (
+            thing.keys() & saved.keys() if isinstance(thing, dict) else range(min(len(thing), len(saved)))
+        )
         for key in sorted(common, key=str):
             saved[key] = _match_by_place(thing[key], saved[key], names, found)
     return saved

@@ -47,7 +47,7 @@ def running(project, config=None, argv=None, threads=1, **run):
 
 def finish(project, server, attempt, fork=True):
     env = attempt_env.environment(project.env, attempt.assignment, attempt.context)
-    argv = attempt_env.command_line(attempt.assignment, attempt.context, fork)
+    argv = attempt_env.command_line(attempt.assignment, attempt.context, {"fork": fork})
     return attempt.watch(server.spawn(env, str(project.path), argv), grace_s=5)
 
 

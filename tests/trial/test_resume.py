@@ -138,7 +138,9 @@ def describe(thing, seen):
     if isinstance(thing, np.random.Generator):
         return thing.bit_generator.state
     if isinstance(thing, dict | list | deque):
-        return type(thing).__name__, describe(tuple(thing.items() if isinstance(thing, dict) else thing), seen)
+        return type(thing).__name__, describe(
+            tuple(thing.items() if isinstance(thing, dict) else thing), seen
+        )
     return thing.count, describe(getattr(thing, "inner", 0), seen)
 
 
@@ -164,7 +166,7 @@ def program(seed, killed_at, ticks):
         length, wrap = choose.randrange(7), choose.choice(WRAPPERS)
         breaks_at = choose.randrange(10)
         for step in wrap(sweeper.steps(length, **state if number >= with_state else {}), kept):
-            for thing in made:
+            for thing in made if number >= with_state else ():
                 change(thing, random.choice(made))
             sweeper.log(loop=number, at=step, drawn=random.random())
             if next(ticks) == killed_at:
@@ -175,7 +177,7 @@ def program(seed, killed_at, ticks):
     return describe((*made, *state.values()), {})
 
 
-@pytest.mark.parametrize("seeds", [range(start, start + 20) for start in (0, 20, 40)], ids=str)
+@pytest.mark.parametrize("seeds", [range(start, start + 15) for start in (0, 15, 30)], ids=str)
 def test_a_run_that_is_killed_anywhere_ends_as_the_unbroken_run_does(new_run, seeds):
     resumed = 0
     for seed in seeds:

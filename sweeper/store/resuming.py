@@ -1,0 +1,36 @@
+"""Says whether a run's next attempt goes on from where an earlier one stopped, and with which arguments."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from sweeper.model import Run, Sweep
+from sweeper.store import checkpoints
+from sweeper.store.folder import Folder
+
+
+def resume_args(run: Run, default: Sequence[str], resume_if: str | None, run_dir: Path) -> list[str]:
+    """Return what a later attempt adds to its command line. It is nothing until the run has a file to resume from.
+
+    `default` is for a run that a search proposed before the sweep had `resume_args`.
+    """
+    words = list(run.resume_args or default)
+    found = run_dir.glob(resume_if) if resume_if else (path for path in run_dir.rglob("*") if path.is_file())
+    return words if words and any(found) else []
+
+
+def starts_over(sweep: Sweep, folder: Folder, run: Run, attempts: Sequence[str]) -> bool:
+    """Say whether a run that has had these attempts has nothing for sweeper to resume it with."""
+    settings = sweep.settings
+    if resume_args(run, settings.resume_args, settings.resume_if, folder.run_dir(run.id)):
+        return False
+    return not checkpoints.committed([folder.attempt(run.id, name) for name in attempts])
+
+
+def why_it_starts_over(sweep: Sweep) -> str:
+    """Return the reason and the fix, to follow "starts over"."""
+    settings = sweep.settings
+    if settings.resume_args:
+        wanted = f"nothing that matches {settings.resume_if}" if settings.resume_if else "no file"
+        return f", because its run_dir has {wanted}."
+    fix = " If it needs a flag for that, set sweeper.resume_args." if settings.command else ""
+    return f": it has no checkpoint from sweeper.steps. Only its own code can resume it, from run_dir.{fix}"
