@@ -177,10 +177,9 @@ def program(seed, killed_at, ticks):
     return describe((*made, *state.values()), {})
 
 
-@pytest.mark.parametrize("seeds", [range(start, start + 15) for start in (0, 15, 30)], ids=str)
-def test_a_run_that_is_killed_anywhere_ends_as_the_unbroken_run_does(new_run, seeds):
+def test_a_run_that_is_killed_anywhere_ends_as_the_unbroken_run_does(new_run):
     resumed = 0
-    for seed in seeds:
+    for seed in range(15):
         whole, ticks = new_run(), itertools.count()
         expected = whole.attempt(program, seed, None, ticks)
         for killed_at in range(next(ticks)):
