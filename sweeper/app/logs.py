@@ -3,6 +3,7 @@
 import codecs
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from sweeper.errors import SweeperError
@@ -10,6 +11,7 @@ from sweeper.model import State
 from sweeper.store.results import Results, RunResult
 
 _TAIL_BYTES = 4096  # of each run, when several are shown
+_PIECE_BYTES = 1 << 20
 
 
 def pick(results: Results, words: list[str]) -> RunResult:
@@ -42,7 +44,7 @@ def output(results: Results, run: RunResult | None, follow: bool) -> Iterator[tu
             attempts = list(enumerate(one.attempts, 1))
             for number, attempt in attempts if run else attempts[-1:]:
                 path = results.attempt_dir(attempt).output
-                if data := _read(path, offsets, tail=first_look and run is None):
+                for data in _read(path, offsets, tail=first_look and run is None):
                     heading = f"{one.label} [{one.id}], attempt {number}"
                     named = path != last and (run is None or len(attempts) > 1)
                     decoder = decoders.setdefault(path, codecs.getincrementaldecoder("utf-8")("replace"))
@@ -56,13 +58,12 @@ def output(results: Results, run: RunResult | None, follow: bool) -> Iterator[tu
         results, first_look = Results(results.folder, all=run is not None, since=results), False
 
 
-def _read(path: Path, offsets: dict[Path, int], tail: bool) -> bytes:
-    try:
-        with open(path, "rb") as file:
-            skip = max(0, file.seek(0, 2) - _TAIL_BYTES) if tail else 0
-            file.seek(offsets.get(path, skip))
-            data = file.read()
+def _read(path: Path, offsets: dict[Path, int], tail: bool) -> Iterator[bytes]:
+    """Yield what the file has gained, a piece at a time."""
+    with suppress(FileNotFoundError), open(path, "rb") as file:
+        end = file.seek(0, 2)
+        skip = max(0, end - _TAIL_BYTES) if tail else 0
+        file.seek(offsets.get(path, skip))
+        while data := file.read(max(0, min(_PIECE_BYTES, end - file.tell()))):
             offsets[path] = file.tell()
-    except FileNotFoundError:
-        return b""
-    return (skip and data.partition(b"\n")[2]) or data
+            yield (skip and data.partition(b"\n")[2]) or data

@@ -1,5 +1,6 @@
 """Starts a controller on this machine, and stops one."""
 
+import os
 import signal
 import subprocess
 import time
@@ -9,7 +10,7 @@ import psutil
 
 from sweeper import programs
 from sweeper.app.plan import Plan
-from sweeper.engine import hardware
+from sweeper.engine import cluster, disks, hardware
 from sweeper.errors import SweeperError, Unfinished
 from sweeper.model import State
 from sweeper.schedule.policy import never_fits
@@ -18,6 +19,7 @@ from sweeper.store.folder import Folder
 from sweeper.store.journal import History
 from sweeper.store.remaining import remaining
 
+_TEMP_BYTES = 4 << 20  # for Ray's logs
 _HANDOVER_S = 15  # a controller that is starting has the lock before its id is in it
 
 
@@ -38,6 +40,7 @@ def start(
             grids.save(folder, plan.sweep)
             if remaining(plan.sweep, History(folder), retry_failed).is_over:
                 return None
+            _check_temp_dir()
             flags = {"--retry-failed": retry_failed, "--apple": plan.apple, "--follow-parent": not detach}
             command = programs.command("controller", folder.path, f"--lock={held}")
             command += [flag for flag, on in (flags | {f"--address={address}": address}).items() if on]
@@ -50,6 +53,24 @@ def start(
         raise Unfinished(
             f"Cannot write to {folder.path}: {error.strerror}. Mend that, and the same command resumes."
         ) from None
+
+
+def _check_temp_dir() -> None:
+    try:
+        directory = cluster.temp_dir()
+    except OSError:  # no candidate could be written
+        directory = Path(os.environ.get("TMPDIR") or "/tmp")
+    if error := disks.probe(directory, _TEMP_BYTES):
+        raise Unfinished(
+            f"Cannot write to the temporary folder {directory}: {error.strerror}. Free some space there, or "
+            "set TMPDIR to another folder whose path has at most 24 characters."
+        )
+
+
+def check_folder(folder: Folder) -> None:
+    """Raise if the folder was deleted or made read-only under its controller, which can then record nothing."""
+    if problem := disks.lost_folder(folder):
+        raise Unfinished(problem)
 
 
 def _check_fit(plan: Plan) -> None:

@@ -19,7 +19,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
-from sweeper import processes, tracking
+from sweeper import clock, processes, tracking
 from sweeper.app import searching
 from sweeper.bench.round_scheduler import RoundScheduler
 from sweeper.engine import cleanup, cluster, hardware, restart
@@ -120,7 +120,8 @@ def _control(
                 Outcome.BUG,
                 f"This is a bug in sweeper. Nothing finished is lost.\n{traceback.format_exc()}",
             )
-        folder.dashboard.unlink(missing_ok=True)
+        with suppress(OSError):
+            folder.dashboard.unlink(missing_ok=True)
         ledger.recover()
         ledger.finish(outcome, message)
         if outcome in _WANDB_PATIENCE_S and not sweep.bench:
@@ -205,7 +206,7 @@ def _estimate(sweep: Sweep, ledger: Ledger, gpus: list[str]) -> None:
 
     machine = hardware.read_machine("here", [hardware.Device(gpu).read() for gpu in gpus])
     if hours := work_left(sweep, ledger.folder).hours_here(machine):
-        ledger.write("estimate", hours=hours + (time.time() - ledger.started) / 3600)
+        ledger.write("estimate", hours=hours + (clock.now() - ledger.started) / 3600)
 
 
 def _write_report(folder: Folder, ledger: Ledger) -> None:

@@ -137,6 +137,9 @@ class RoundScheduler(Scheduler):
         if copy.warm is None and self._round.warm_at is not None:
             copy.warm = copy.age_s, copy.usage.cpu_seconds
 
+    def wait_for_others(self, run_id: str, gpu: Gpu) -> bool:
+        return False  # a round reports what did not fit
+
     def crowded(self, run_id: str, host: bool) -> bool:
         assert self._round
         self._round.host_memory = host

@@ -11,7 +11,9 @@ from sweeper.cli.terminal import one_line, say
 from sweeper.formatting import count
 from sweeper.model import label
 from sweeper.offers.ranking import Ranked
+from sweeper.store.caveats import caveats
 from sweeper.store.folder import shown
+from sweeper.store.results import Results
 
 _MOST_ROWS = 40
 _MODES = {
@@ -25,6 +27,8 @@ def plan(request: Request, as_json: bool) -> None:
     made = make_plan(request)
     out = terminal.console(stderr=as_json)
     for note in made.notes:
+        say(out, note, "yellow")
+    for note in caveats(Results(made.folder)) if made.sessions else ():
         say(out, note, "yellow")
     here = request.local or request.address or request.rehearse
     may_rent = request.cloud or (made.sweep.settings.cloud is not None and not here)

@@ -135,7 +135,9 @@ def _follow(out: Console, plan: Plan, controller: "subprocess.Popen[bytes]", fla
         if not flags.detach:
             controller.send_signal(signal.SIGINT)
             controller.wait()
+        local.check_folder(plan.folder)
         raise
+    local.check_folder(plan.folder)
     if controller.returncode is None:
         _say_detached(out, plan)
         return 0

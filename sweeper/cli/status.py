@@ -10,6 +10,7 @@ from sweeper.errors import SweeperError
 from sweeper.formatting import count, dollars
 from sweeper.model import State
 from sweeper.store import grids
+from sweeper.store.caveats import journal_damage
 from sweeper.store.folder import SWEEPS, Folder
 from sweeper.store.results import Results
 
@@ -96,6 +97,8 @@ def _show(out: "Console", results: Results) -> None:
     say(out, f"\n{results.name} is {results.state}: {count(len(rows), 'run')} ({tally(results)}){spent}")
     for line in (line for lease in results.leases if not lease.released for line in describe(lease)):
         say(out, line)
+    for line in journal_damage(results):
+        say(out, line, "yellow")
     show_failures(out, results)
 
 

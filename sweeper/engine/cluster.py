@@ -37,8 +37,12 @@ class Dashboard:
 
 def private_dir() -> Path:
     """Make a folder for Ray's sockets, logs and token. Its path is short, because a socket's must be."""
+    return Path(tempfile.mkdtemp(prefix="sweeper-", dir=temp_dir()))
+
+
+def temp_dir() -> Path:
     short = len(os.fsencode(tempfile.gettempdir())) <= 24
-    return Path(tempfile.mkdtemp(prefix="sweeper-", dir=None if short else "/tmp"))
+    return Path(tempfile.gettempdir() if short else "/tmp")
 
 
 def ray_environment(private: Path) -> dict[str, str]:

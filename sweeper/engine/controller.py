@@ -8,7 +8,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
+from sweeper import clock
+from sweeper.engine import disks
 from sweeper.engine import pool as events
+from sweeper.engine.clashes import Clashes
 from sweeper.engine.heartbeat import CodeChanges, Heartbeat
 from sweeper.engine.inventory import Inventory
 from sweeper.engine.ledger import HALT_AFTER, Ledger
@@ -16,6 +19,7 @@ from sweeper.engine.messages import Assignment, Ending, Status
 from sweeper.engine.pool import Actor, Pool
 from sweeper.engine.stalls import Stalls
 from sweeper.errors import SweeperError
+from sweeper.formatting import gib
 from sweeper.model import Guide, Machine, Outcome, Reason, Run, State, Sweep, Usage
 from sweeper.project.code_version import Code
 from sweeper.schedule.policy import Scheduler, Start, threads
@@ -67,6 +71,7 @@ class Controller:
         self._stalls = Stalls(sweep.settings, hooks.idle_limit_s, ledger.warn, time.monotonic())
         self._heartbeat = Heartbeat(ledger, self._scheduler, self._stop_at)
         self._code = CodeChanges(code, ledger)
+        self._clashes = Clashes(sweep)
         self._active: dict[str, _Active] = {}
         self._end: tuple[Outcome, str] | None = None  # the outcome and its message, once stopping
         self._give_up_at = math.inf
@@ -74,18 +79,21 @@ class Controller:
     def run(self) -> tuple[Outcome, str]:
         """Run the sweep, and return its outcome and a message for the user."""
         while True:
-            now = time.time()
+            now = clock.now()
+            stop_at = self._stop_at and clock.deadline(self._stop_at)
             if self._hooks.stop_requested():
                 self._stop(Outcome.STOPPED, "")
-            elif self._ledger.disk_full:
-                self._stop_for_disk("")
-            elif self._stop_at and now >= self._stop_at:
+            elif self._ledger.write_error:
+                self._stop_for_disk(self._ledger.write_error)
+            elif stop_at and now >= stop_at:
                 self._stop(Outcome.DEADLINE, "The time that the budget pays for is over.")
             machines = self._inventory.usable(now)
             enough = self._hooks.guide and self._hooks.guide.enough()
             if enough and not self._active:
                 return self._end or (Outcome.FINISHED, enough)
-            exhausted = self._decide(now, machines) if machines and not self._end and not enough else False
+            exhausted = (
+                self._decide(now, machines, stop_at) if machines and not self._end and not enough else False
+            )
             if not self._active and (self._end or (not self._scheduler.waiting and exhausted)):
                 return self._end or (Outcome.FINISHED, "")
             if why := self._stalls.check(
@@ -101,10 +109,10 @@ class Controller:
                 while True:
                     self._handle(self._pool.events.get_nowait())
 
-    def _decide(self, now: float, machines: list[Machine]) -> bool:
+    def _decide(self, now: float, machines: list[Machine], stop_at: float | None) -> bool:
         """Start what should start. Return True if there is no search, or it has nothing more to propose."""
         while True:
-            decision = self._scheduler.decide(now, machines, self._stop_at)
+            decision = self._scheduler.decide(now, machines, stop_at)
             for start in decision.starts:
                 self._start(start, next(machine for machine in machines if machine.id == start.machine))
             for run_id in decision.pauses:
@@ -146,12 +154,11 @@ class Controller:
             for active in self._active.values():
                 self._stop_attempt(active, Reason.STOPPED, grace_s)
 
-    def _stop_for_disk(self, detail: str) -> None:
-        self._stop(
-            Outcome.DISK_FULL,
-            f"The disk is full{detail and f' ({detail})'}. Finished runs and checkpoints are safe in "
-            f"{self._ledger.folder.path}. Free some space, and the same command resumes.",
-        )
+    def _stop_for_disk(self, error: str) -> None:
+        self._stop(Outcome.DISK_FULL, disks.explain(self._ledger.folder, error))
+        if not self._ledger.folder.exists():  # saving would only bring half a folder back
+            for active in self._active.values():
+                self._stop_attempt(active, Reason.STOPPED, 0)
 
     def _stop_attempt(self, active: _Active, reason: Reason, grace_s: float) -> None:
         if active.grace_s is None or grace_s < active.grace_s:
@@ -179,15 +186,18 @@ class Controller:
     def _observe(self, active: _Active, status: Status) -> None:
         advanced, active.status = status.step != active.status.step, status
         run_id, guide = active.assignment.run.id, self._hooks.guide
-        self._scheduler.observe(time.time(), run_id, status.usage)
-        self._warn_of(active.assignment.run, status.usage)
+        self._scheduler.observe(clock.now(), run_id, status.usage)
+        self._warn_of(active.assignment, status.usage)
         if not guide or not advanced or active.grace_s is not None or status.step is None:
             return
         last_step = status.step + 1 == status.usage.total_steps  # pruning now would save no time
         if not guide.keep(run_id, status.step) and not last_step:
             self._stop_attempt(active, Reason.PRUNED, 0)
 
-    def _warn_of(self, run: Run, usage: Usage) -> None:
+    def _warn_of(self, assignment: Assignment, usage: Usage) -> None:
+        run = assignment.run
+        if clash := self._clashes.check(run, self._ledger.folder.attempt(run.id, assignment.name)):
+            self._ledger.warn(clash)
         if usage.old_schedule:
             text = f"is extended, but {usage.old_schedule}. It will differ from a fresh run of this length."
             self._ledger.warn_of_run("old schedule", run, text)
@@ -202,9 +212,19 @@ class Controller:
         if ending.reason is Reason.OUT_OF_MEMORY and self._scheduler.crowded(run.id, ending.host_memory):
             ending = replace(ending, reason=Reason.CROWDED)
             self._ledger.note(f"Run {run.label} ran out of memory while sharing. It gets more room.")
+        elif (
+            (gpu := ending.gpu)
+            and _lacked_gpu_memory(ending)
+            and self._scheduler.wait_for_others(run.id, gpu)
+        ):
+            ending = replace(ending, reason=Reason.CROWDED)
+            self._ledger.warn(
+                f"Run {run.label} ran out of memory while other processes held {gib(gpu.used_bytes)} of GPU "
+                f"{gpu.id}. It waits for more room."
+            )
         usage = ending.status.usage
-        self._warn_of(run, usage)
-        if measurement := self._scheduler.ended(time.time(), run.id, ending.reason, usage):
+        self._warn_of(active.assignment, usage)
+        if measurement := self._scheduler.ended(clock.now(), run.id, ending.reason, usage):
             self._ledger.write("measured", **vars(measurement))
         if self._ledger.end(run, ending) is State.WAITING:
             self._scheduler.add(run, (usage.saved_step or 0) / (usage.total_steps or 1))
@@ -237,6 +257,10 @@ class Controller:
         if self._active or not self._inventory.ready_at:
             return None
         return self._scheduler.why_waiting(machines) if machines else "Waiting for a machine"
+
+
+def _lacked_gpu_memory(ending: Ending) -> bool:
+    return ending.reason is Reason.OUT_OF_MEMORY and not ending.host_memory
 
 
 def _scheduler(sweep: Sweep, results: Results) -> Scheduler:

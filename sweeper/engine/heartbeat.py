@@ -1,8 +1,8 @@
 """Tells the folder's readers how a running sweep stands: its live state, its measurements and its code."""
 
-import time
 from collections.abc import Mapping
 
+from sweeper import clock
 from sweeper.engine.ledger import Ledger
 from sweeper.engine.messages import Status
 from sweeper.model import Machine, Run
@@ -17,7 +17,7 @@ _MOST_NAMED = 10
 class Heartbeat:
     def __init__(self, ledger: Ledger, scheduler: Scheduler, stop_at: float | None) -> None:
         self._ledger, self._scheduler, self._stop_at = ledger, scheduler, stop_at
-        self.due_at = self._measured_at = time.time()
+        self.due_at = self._measured_at = clock.now()
         self._warned = False
 
     def write(

@@ -1,10 +1,10 @@
 """Keeps track of which of the pool's machines and GPUs can take runs, and journals them as they come and go."""
 
-import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
+from sweeper import clock
 from sweeper.engine import pool
 from sweeper.engine.ledger import Ledger
 from sweeper.engine.messages import Ending
@@ -53,7 +53,7 @@ class Inventory:
             case pool.Up(actor):
                 actor.node.actors.append(actor)
                 if actor.node.id not in self.ready_at:
-                    self.ready_at[actor.node.id] = time.time()
+                    self.ready_at[actor.node.id] = clock.now()
                     self._ledger.write("ready", machine=actor.node.id)
             case pool.Read(actor, reading):
                 actor.machine = reading.machine
@@ -81,7 +81,7 @@ class Inventory:
                 memory_bytes=info.machine.memory_bytes,
                 gpus=[],
                 # The machines that were there from the start have been costing money since then.
-                joined=time.time() if node.late else self._ledger.started,
+                joined=clock.now() if node.late else self._ledger.started,
             )
             with suppress(OSError):
                 write_json(self._ledger.folder.packages(packages_digest(info.packages)), info.packages)

@@ -1,20 +1,21 @@
 """Journals what happens to attempts, and decides what each ending means for its run."""
 
 import re
-import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from sweeper import clock
+from sweeper.engine import disks
 from sweeper.engine.endings import usage_of
 from sweeper.engine.messages import Ending, Status
 from sweeper.model import GIB, NEXT_STATE, Outcome, Reason, Run, State
-from sweeper.store import checkpoints, curves
+from sweeper.store import checkpoints, curves, damage
 from sweeper.store.folder import Folder
 from sweeper.store.grids import run_record
 from sweeper.store.journal import History, Journal
-from sweeper.store.jsonl import is_disk_full, write_json
+from sweeper.store.jsonl import write_json
 
 HALT_AFTER = 5  # runs that fail the same way, when they are the first to start
 _MOST_LOSSES = 10  # deaths of a run's actor or machine with no new checkpoint, before the run is blamed
@@ -28,8 +29,8 @@ class Ledger:
         self.history = History(folder)
         self._journal = Journal(folder)
         self.session = self._journal.session
-        self.started = time.time()
-        self.disk_full = False
+        self.started = clock.now()
+        self.write_error = ""  # why the folder could not be written
         self._backlog: list[tuple[str, dict[str, Any]]] = []
         self._names = {run: [one.name for one in tries] for run, tries in self.history.attempts.items()}
         self._failures: Counter[str] = Counter()
@@ -52,27 +53,30 @@ class Ledger:
             folder.reserve.write_bytes(bytes(_RESERVE_BYTES))
 
     def write(self, event: str, **values: Any) -> None:
-        self._backlog.append((event, {"t": time.time(), **values}))
+        self._backlog.append((event, {"t": clock.now(), **values}))
         self._flush()
 
     def _flush(self, durable: bool = False) -> None:
-        with self._noting_full_disk():
+        with self._noting_errors():
             while self._backlog:
                 self._journal.write(self._backlog[0][0], durable, **self._backlog[0][1])
                 del self._backlog[0]
 
     def write_live(self, **heartbeat: Any) -> None:
-        with self._noting_full_disk():
-            write_json(self.folder.live(self.session), heartbeat)
+        with self._noting_errors():
+            if self.folder.exists():
+                write_json(self.folder.live(self.session), heartbeat)
+            else:
+                self.write_error = "it is gone"
 
     @contextmanager
-    def _noting_full_disk(self) -> Iterator[None]:
+    def _noting_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            if not is_disk_full(error):
+            if not disks.is_unwritable(error):
                 raise
-            self.disk_full = True
+            self.write_error = error.strerror or str(error)
 
     def note(self, text: str, level: str = "info") -> None:
         self.write("note", text=text, level=level)
@@ -98,8 +102,9 @@ class Ledger:
         for run_id in self._halted:  # or the next start would halt on them again, and never reach the rest
             failure = {"reason": Reason.CRASHED, "state": State.FAILED, "message": self._first[run_id]}
             self.write("end", run_id=run_id, name=self._names[run_id][-1], **failure)
-        self.folder.reserve.unlink(missing_ok=True)
-        self.folder.live(self.session).unlink(missing_ok=True)
+        with self._noting_errors():
+            self.folder.reserve.unlink(missing_ok=True)
+            self.folder.live(self.session).unlink(missing_ok=True)
         self._backlog.append(("finish", {"outcome": outcome, "message": message}))
         self._flush(durable=True)
 
@@ -145,7 +150,7 @@ class Ledger:
             self._failures[run.id] += 1
             if self._failures[run.id] <= self._retries:
                 state = State.WAITING
-        self._write_end(run.id, ending, state, time.time(), message)
+        self._write_end(run.id, ending, state, clock.now(), message)
         if state in (State.DONE, State.PRUNED):
             self._code_works, self._halted = True, [other for other in self._halted if other != run.id]
         if ending.reason is Reason.CRASHED and run.id in self._first:
@@ -191,6 +196,7 @@ class Ledger:
             cpu_seconds=round(usage.cpu_seconds, 3),
             gpu_use=ending.gpu_use,
             old_schedule=usage.old_schedule,
+            log=damage.fingerprint(self.folder.attempt(run_id, ending.status.name).metrics),
         )
 
     def _tell_failure(self, run: Run, ending: Ending, message: str, state: State) -> None:

@@ -18,7 +18,7 @@ from typing import Any, Literal
 
 import psutil
 
-from sweeper.engine import attempt_env, hardware
+from sweeper.engine import attempt_env, disks, hardware
 from sweeper.engine.attempt import Output, RunningAttempt
 from sweeper.engine.cluster import without_ray
 from sweeper.engine.endings import blames_gpu
@@ -95,9 +95,12 @@ class Runner:
         context = self._context(assignment, directory, self._folder.run_dir(assignment.run.id))
         try:
             write_json(directory.environment, self._environment(assignment))
-            ending = self._run(assignment, context)
+            ending = disks.blamed(self._run(assignment, context), self._folder)
         except OSError as error:
-            reason = Reason.DISK_FULL if is_disk_full(error) else Reason.CRASHED
+            ours = is_disk_full(error) or (
+                disks.is_unwritable(error) and str(self._folder.path) in str(error)
+            )
+            reason = Reason.DISK_FULL if ours else Reason.CRASHED
             return Ending(reason, Status(assignment.name), f"could not start: {error}")
         if ending.reason is Reason.DONE:
             checkpoints.prune(context.lineage, keep=1 if assignment.run.extent is None else checkpoints.KEPT)

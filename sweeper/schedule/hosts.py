@@ -68,6 +68,8 @@ class SharedGpu:
 
     def has_memory(self, job: Job, measured: bool) -> bool:
         """Return whether the job's memory fits. Unless `measured`, only declarations and past failures count."""
+        if self.device.memory_bytes - self.foreign_bytes < job.least_free_bytes:
+            return False
         if not self.attempts:
             return self.device.memory_bytes - self.foreign_bytes >= self._needed_alone(job, measured)
         if len(self.attempts) >= min(job.most_on_gpu, *(a.most_on_gpu(measured) for a in self.attempts)):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from sweeper.formatting import gib
-from sweeper.model import GIB, Machine, Measurement, Reason, Run, Usage, label
+from sweeper.model import GIB, Gpu, Machine, Measurement, Reason, Run, Usage, label
 from sweeper.schedule.capacity import PerGpu, never_fits, threads
 from sweeper.schedule.hosts import Host, SharedGpu
 from sweeper.schedule.measurements import MeasurementLog
@@ -19,6 +19,8 @@ __all__ = ["Decision", "Scheduler", "Start", "never_fits", "threads"]
 
 _MOST_PAUSES = 3
 _MORE_ROOM = 1.25
+_TAKEN_SHARE = 0.15  # of a GPU; a desktop holds less, and never gives it back
+_MOST_WAITS = 10
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,7 @@ class Scheduler:
             kind = job.key[:2], job.run.gpus, job.run.cpus, round(math.log1p(job.gpu_bytes) * 5)
             if kind in tried or not outlook.ends_in_time(job):
                 continue
-            if job.most_on_gpu == job.most_on_machine == math.inf:
+            if job.most_on_gpu == job.most_on_machine == math.inf and not job.least_free_bytes:
                 tried.add(kind)
             self._waiting.renew(job)
             if placement := placer.find(job):
@@ -189,6 +191,20 @@ class Scheduler:
         if host:
             self._short_of_host.add(run_id)
         return self._most_sharing(attempt, host) > 1
+
+    def wait_for_others(self, run_id: str, gpu: Gpu) -> bool:
+        """Return whether a run that ran out of memory alone is to wait, because others hold much of its GPU.
+
+        `gpu` is as it was read after the run's end. The run then starts only with more free memory than that.
+        """
+        attempt, nearly_free = self._running.get(run_id), gpu.memory_bytes * (1 - _TAKEN_SHARE)
+        had = gpu.memory_bytes - gpu.used_bytes
+        if attempt is None or not attempt.gpus or had >= nearly_free or attempt.job.waits >= _MOST_WAITS:
+            return False
+        attempt.job.waits += 1
+        more = max(had * _MORE_ROOM, had + gpu.memory_bytes * _TAKEN_SHARE)
+        attempt.job.least_free_bytes = min(more, nearly_free)
+        return True
 
     def ended(self, now: float, run_id: str, reason: Reason, usage: Usage) -> Measurement | None:
         """Record the end of an attempt, and return its measurement if anything was learned."""

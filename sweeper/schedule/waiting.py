@@ -32,6 +32,8 @@ class Job:
     most_on_gpu: float = math.inf
     most_on_machine: float = math.inf
     least_gpu_bytes: float = 0.0
+    least_free_bytes: float = 0.0  # what processes that are not ours must leave it
+    waits: int = 0  # how often they have left it too little
 
     @property
     def gpu_bytes(self) -> float:

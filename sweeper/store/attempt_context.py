@@ -2,7 +2,8 @@
 
 import json
 import os
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from sweeper.store.folder import AttemptDir
@@ -22,6 +23,11 @@ class AttemptContext:
     secrets: list[str]  # names of variables
     device: str  # cuda, mps or cpu
     prepare: bool = False  # `entry` is the sweep's `prepare`, and the config a list of configs
+    started_monotonic: float = field(default_factory=time.monotonic)  # all of a machine's processes share it
+
+    def elapsed(self) -> float:
+        """Return the seconds since the attempt began, whatever has happened to the wall clock."""
+        return round(time.monotonic() - self.started_monotonic, 4)
 
     @property
     def attempt(self) -> AttemptDir:

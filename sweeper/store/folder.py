@@ -34,6 +34,11 @@ class AttemptDir:
         return self.path / "printed.jsonl"
 
     @property
+    def written(self) -> Path:
+        """This log names the first files that the run wrote outside its own folder."""
+        return self.path / "written.jsonl"
+
+    @property
     def output(self) -> Path:
         return self.path / "output.log"
 
@@ -193,8 +198,12 @@ class Folder:
         """This file holds a list of installed packages, which many attempts share."""
         return self.path / "packages" / f"{digest}.json"
 
+    @property
+    def runs(self) -> Path:
+        return self.path / "runs"
+
     def run(self, run_id: str) -> Path:
-        return self.path / "runs" / run_id
+        return self.runs / run_id
 
     def run_dir(self, run_id: str) -> Path:
         return self.run(run_id) / "files"

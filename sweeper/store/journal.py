@@ -1,13 +1,16 @@
 """Writes and reads what controllers did. Each start of a controller is a session, with a journal of its own."""
 
 import re
-import time
+from bisect import insort
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from sweeper import clock
 from sweeper.model import Gpu, Measurement, Outcome, Reason, Run, State
-from sweeper.store import schema
+from sweeper.store import damage, leases, schema
 from sweeper.store.folder import Folder, next_name, numbered
 from sweeper.store.jsonl import Appender, Follower, Record, read_json
 
@@ -41,6 +44,7 @@ class Attempt:
     cpu_seconds: float = 0.0
     gpu_use: float | None = None  # mean use of its GPUs, 0 to 1, by all that shared them
     old_schedule: str = ""  # as in `Usage`
+    log: list[int] | None = None  # the size and CRC-32 of its metrics log
 
 
 @dataclass
@@ -95,16 +99,53 @@ class History:
         self.proposed: dict[str, tuple[Run, Record]] = {}  # runs that a search made, with its own record
         self._last_proposal: dict[str, Record] = {}  # by session
         self._followers: dict[str, Follower] = {}
+        self.damaged: Counter[str] = Counter()  # lines that could not be read, by session
+        self.recovered: list[Attempt] = []  # those that no journal begins, found by their folders
+        self._stray: list[tuple[str, Record]] = []  # events about attempts that no journal begins
+        on_disk = list(damage.attempts_on_disk(folder))  # first, as an attempt is journaled before it starts
         self.refresh()
+        self._recover(on_disk)
 
     def refresh(self) -> None:
         for path in numbered(self.folder.journals, ".jsonl"):
-            for event in self._followers.setdefault(path.stem, Follower(path)).read():
-                self._fold(path.stem, event)
+            follower = self._followers.setdefault(path.stem, Follower(path))
+            skipped = follower.damaged
+            for event in follower.read():
+                try:
+                    self._fold(path.stem, event)
+                except (LookupError, TypeError, ValueError, StopIteration):  # it is JSON, but not as written
+                    self.damaged[path.stem] += 1
+            if follower.damaged > skipped:
+                self.damaged[path.stem] += follower.damaged - skipped
         for session in self.sessions.values():
             if session.outcome is None:
                 session.live = read_json(self.folder.live(session.name)) or session.live
                 session.last_seen = max(session.last_seen, session.live.get("t", 0))
+
+    def _recover(self, on_disk: list[tuple[str, str]]) -> None:
+        """Add the attempts that the journals have lost. Each is then judged by its own log, as after a kill."""
+        known = {(attempt.run_id, attempt.name) for attempt in self.all_attempts()}
+        if not (lost := [one for one in on_disk if one not in known]):
+            return
+        # A copy of a rented machine's folder gets its journal last, so there it may only be late.
+        arriving = any(not lease.collected for lease in leases.of_sweep(self.folder))
+        key, sessions = damage.extend_key(self.folder), {name[5:]: one for name, one in self.sessions.items()}
+        for run_id, name in lost:
+            directory, suffix = self.folder.attempt(run_id, name), name.partition("-")[2]
+            session = sessions.get(suffix)
+            whole = session is None or session.name not in self.damaged
+            if (whole and (arriving or (session and session.lease))) or not directory.config.exists():
+                continue
+            began = directory.config.stat().st_mtime
+            if session is None:
+                session = sessions[suffix] = Session(f"0000-{suffix}", began, began)
+                self.sessions[session.name] = session
+            attempt = Attempt(run_id, name, session.name, "", [], began, extent=damage.extent(directory, key))
+            self.recovered.append(attempt)
+            insort(self.attempts.setdefault(run_id, []), attempt, key=lambda one: int(one.name.split("-")[0]))
+        for journal, event in self._stray[:]:
+            with suppress(LookupError, TypeError, ValueError):
+                self._fold(journal, event)
 
     @property
     def session(self) -> Session | None:
@@ -161,11 +202,17 @@ class History:
                 if span.machine == event["machine"] and span.left is None:
                     setattr(span, kind, t)
         elif kind == "attempt":
-            self.attempts.setdefault(event["run_id"], []).append(Attempt(session=name, started=t, **event))
+            begun = Attempt(session=name, started=t, **event)
+            others = [one for one in self.attempts.get(begun.run_id, []) if one.name != begun.name]
+            self.attempts[begun.run_id] = [
+                *others,
+                begun,
+            ]  # it may have been recovered before it was journaled
         elif kind == "end":
-            for attempt in self.attempts.get(event["run_id"], []):
-                if attempt.name == event["name"]:
-                    vars(attempt).update(event, reason=Reason(event["reason"]), state=State(event["state"]))
+            ended = [one for one in self.attempts.get(event["run_id"], []) if one.name == event["name"]]
+            for attempt in ended:
+                vars(attempt).update(event, reason=Reason(event["reason"]), state=State(event["state"]))
+            self._stray += [] if ended else [(name, record)]
         elif kind == "retry":
             for run_id in event["runs"]:
                 for attempt in self.attempts.get(run_id, [])[-1:]:
@@ -196,7 +243,7 @@ class Journal:
         self._file = Appender(folder.journal(self.session))
 
     def write(self, event: str, durable: bool = False, **values: Any) -> None:
-        self._file.append({"event": event, "t": time.time(), **values}, durable)
+        self._file.append({"event": event, "t": clock.now(), **values}, durable)
 
     def close(self) -> None:
         self._file.close()

@@ -46,7 +46,7 @@ JOURNAL = {
     "attempt": _names("run_id name machine gpus code extent threads"),
     "end": _names(
         "run_id name ended reason state message step metrics kept_s progress "
-        "peak_gpu_bytes peak_host_bytes cpu_seconds gpu_use old_schedule"
+        "peak_gpu_bytes peak_host_bytes cpu_seconds gpu_use old_schedule log"
     ),
     "retry": _names("runs"),
     "measured": _names(

@@ -12,7 +12,7 @@ from typing import Any
 
 from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.placeholders import fill
-from sweeper.trial import entry, wandb_bridge
+from sweeper.trial import entry, wandb_bridge, writes
 from sweeper.trial.loop import Stopped
 from sweeper.trial.recorder import Recorder, current
 
@@ -33,6 +33,7 @@ def main() -> int:
             result = None
         else:
             wandb_bridge.install()
+            writes.install()
             result = entry.call(context.entry, config, context.root)
         with suppress(RuntimeError):
             recorder.report_gpu()

@@ -55,7 +55,7 @@ class Recorder:
             self._log.append({"t": self.now(), **line}, durable)
 
     def now(self) -> float:
-        return round(time.time() - self.context.started, 4) if self.context else 0.0
+        return self.context.elapsed() if self.context else 0.0
 
     @property
     def offset(self) -> int:

@@ -20,6 +20,7 @@ from sweeper.engine.runner import Runner, prepare_failure
 from sweeper.model import GIB, Gpu, Reason
 from sweeper.project.code_version import Code
 from sweeper.store import grids, lock
+from sweeper.store.journal import History
 from sweeper.store.placeholders import Redactor
 from tests.standins import nvml
 
@@ -125,7 +126,9 @@ def control(project, gpus=0, stop_when=lambda: False, deadline=None, **hooks):
     threads = ThreadPool(sweep, setup, [ClaimedGpu(n, project.env["STANDIN_NVML"]) for n in range(gpus)])
     code = Code(sweep.root, project.folder, Redactor((), {}))
     with lock.held(project.folder):
-        ledger.write("start", t=ledger.started, usd_per_hour=0.0, lease=None, cloud=None)
+        ledger.write(
+            "start", t=ledger.started, usd_per_hour=sweep.settings.usd_per_hour, lease=None, cloud=None
+        )
         try:
             hooks = Hooks(stop_when, lambda run: {}, list, **hooks)
             outcome, message = Controller(sweep, threads, ledger, code, hooks, deadline).run()
@@ -133,4 +136,4 @@ def control(project, gpus=0, stop_when=lambda: False, deadline=None, **hooks):
             threads.close()
         ledger.recover()
         ledger.finish(outcome, message)
-    return outcome, "\n".join([*(note.text for note in project.results().history.notes), message])
+    return outcome, "\n".join([*(note.text for note in History(project.folder).notes), message])

@@ -57,4 +57,5 @@ if __name__ == "sitecustomize":
         sys.meta_path.append(_OwnCopy())  # type: ignore[arg-type]
         # It is loaded by path, because looking for `sweeper` this early could find a folder of the user's.
         _load("_sweeper_wandb_bridge", "trial", "wandb_bridge.py").install()
+        _load("_sweeper_writes", "trial", "writes.py").install()
     _run_shadowed_sitecustomize()

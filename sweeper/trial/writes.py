@@ -1,0 +1,88 @@
+"""Records the first files that a run writes outside its own folder, so that the controller can see runs clash.
+
+Every Python process of a `command` loads this file, whatever its version: keep it light and plain.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_MOST = 50
+_CACHES = ("__pycache__", "site-packages", "Caches")
+
+
+def install() -> None:
+    if "SWEEPER_BRIEF" in os.environ and hasattr(sys, "addaudithook"):
+        on_write = _Writes(json.loads(os.environ["SWEEPER_BRIEF"])).on_event
+
+        def hook(event: str, args: tuple[Any, ...]) -> None:
+            if event in ("open", "os.rename", "os.mkdir", "import"):
+                try:  # noqa: SIM105  (contextlib is slow to import)
+                    on_write(event, args)
+                except Exception:  # it would be raised in the user's own call
+                    pass
+
+        sys.addaudithook(hook)
+
+
+class _Writes:
+    def __init__(self, context: dict[str, Any]) -> None:
+        self._root = os.path.realpath(context["root"]) + os.sep
+        self._log = os.path.join(context["attempt_dir"], "written.jsonl")
+        own = os.path.dirname(os.path.dirname(os.path.dirname(context["run_dir"])))  # the sweep folder
+        self._own = os.path.realpath(own) + os.sep
+        shared = ("/dev", "/proc", "/sys", "/tmp", os.environ.get("TMPDIR") or "/tmp")
+        self._shared = tuple(os.path.realpath(path) + os.sep for path in shared)
+        self._secrets = [os.environ[name] for name in context["secrets"] if os.environ.get(name)]
+        self._seen: set[str] = set()
+        self._watches_torch = False
+
+    def on_event(self, event: str, args: tuple[Any, ...]) -> None:
+        if len(self._seen) >= _MOST:
+            return
+        self._watch_torch()
+        if event == "os.rename":
+            self._note(args[1])
+        elif event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR) and not args[2] & os.O_APPEND:
+            self._note(args[0])
+
+    def _watch_torch(self) -> None:
+        """Follow `torch.save` too, which opens its file in C++."""
+        module = sys.modules.get("torch.serialization")
+        real = getattr(module, "_open_zipfile_writer", None)
+        if real and not self._watches_torch:
+            self._watches_torch = True
+
+            def opener(file: Any, *args: Any, **kwargs: Any) -> Any:
+                self._note(file)
+                return real(file, *args, **kwargs)
+
+            vars(module)["_open_zipfile_writer"] = opener
+
+    def _note(self, file: Any) -> None:
+        if not isinstance(file, (str, bytes, os.PathLike)) or len(self._seen) >= _MOST:
+            return
+        path = os.path.realpath(os.fsdecode(file))
+        inside = path.startswith(self._root)
+        name = path[len(self._root) :] if inside else path
+        if (
+            name in self._seen
+            or path.startswith(self._own)
+            or (not inside and path.startswith(self._shared))
+            or name.endswith("lock")
+            or any(part.startswith(".") or part in _CACHES for part in name.split(os.sep))
+            or any(secret in name for secret in self._secrets)
+        ):
+            return
+        self._seen.add(name)
+        try:
+            with open(self._log, "a") as log:
+                log.write(json.dumps({"path": name}) + "\n")
+        except OSError:
+            pass
