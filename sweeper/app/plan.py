@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from sweeper.app import changes
 from sweeper.app.searching import with_known_runs
 from sweeper.config import check_continuity, load_sweep
 from sweeper.engine import hardware
 from sweeper.errors import SweeperError
 from sweeper.model import Run, State, Sweep
-from sweeper.project import scan
 from sweeper.store import grids, resuming
 from sweeper.store.folder import SWEEPS, Folder
 from sweeper.store.remaining import RunResult, remaining
@@ -110,7 +110,8 @@ def make_plan(request: Request, to_run: bool = False) -> Plan:
                 "a rehearsal" if past.grid["rehearsal"] else "a real sweep, which a rehearsal must not join"
             )
             raise SweeperError(f"{folder.path} holds {holds}. Name another folder with --dir.")
-        check_continuity(sweep, [result.run for result in past.runs if result.state is State.DONE])
+        changes.check_project(sweep, past)
+        check_continuity(sweep, [one.run for one in past.runs if one.state is State.DONE], past.settings)
         left = remaining(sweep, past.history)
         states = {result.id: past.result(result.run).state for result in left.known}
         started, sessions = set(past.history.attempts), set(past.history.sessions)
@@ -152,15 +153,7 @@ def _notes_on_changes(sweep: Sweep, past: Results, states: dict[str, State]) -> 
     notes = []
     if left := sum(result.id not in states and result.state is State.DONE for result in past.runs):
         notes.append(f"{left:,} finished runs are no longer in the grid. Their results are kept: see --all.")
-    used = {one.code for one in past.history.all_attempts() if one.run_id in states and one.code}
-    if used and any(state is State.WAITING for state in states.values()):
-        used.add(scan.code_hashes(sweep.root, scan.code_stamps(sweep.root))[0])
-    if len(used) > 1:
-        notes.append(
-            f"Mixed code: this sweep's runs span {len(used)} versions of the project's code. "
-            "If a change affects results, raise sweeper.identity.version to run them all again."
-        )
-    return notes
+    return notes + changes.notes_on_code(sweep, past, states)
 
 
 def _has_nothing_saved(sweep: Sweep, folder: Folder, result: RunResult) -> bool:

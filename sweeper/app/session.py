@@ -174,7 +174,7 @@ def _run_sweep(
             hooks.scheduler = RoundScheduler(sweep, folder, ledger.write)
         elif own and folder.benches() and not options.restarts:
             _estimate(sweep, ledger, [hardware.APPLE] if options.apple else gpus)
-        code = Code(sweep.root, folder, Redactor(sweep.secrets, env))
+        code = Code(sweep, folder, Redactor(sweep.secrets, env))
         setup = machine_setup(sweep, folder, env, private, options.apple)
         # Each machine of a lease has the project already, with whatever the task's `setup` put there.
         pool = RayPool(sweep, folder, setup, own, send_project=not own and not options.lease)

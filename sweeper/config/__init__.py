@@ -1,9 +1,10 @@
 """Turns files and overrides into a validated sweep whose runs have ids. Nothing here writes to the disk."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from sweeper.config import identity, locate, variables
 from sweeper.config.importers import Origin, bundle_root, inline
@@ -69,9 +70,12 @@ def _load(
     return load(origin, [variables.by_name(one) for one in overrides], entry, command, rehearse, count)
 
 
-def check_continuity(sweep: Sweep, earlier: Sequence[Run]) -> None:
-    """Raise if an edit that may mean nothing would give new ids to all the finished runs, `earlier`."""
+def check_continuity(sweep: Sweep, earlier: Sequence[Run], before: Mapping[str, Any] | None = None) -> None:
+    """Raise if an edit that may mean nothing would give new ids to all the finished runs, `earlier`.
+
+    `before` holds the settings that the folder last ran with.
+    """
     runs = list(sweep.runs)
     if sweep.recipe:
         runs += filter(None, map(SearchSpace(sweep).like, earlier))
-    identity.check(sweep, runs, earlier)
+    identity.check(sweep, runs, earlier, before or {})

@@ -287,8 +287,12 @@ class RunBuilder:
             path = tree.locate(config, key)
             if path and tree.canonical(tree.at(config, path)) == tree.canonical(value):
                 left_out.append(path)
-        what = identity.digest([self.settings.entry, command, str(rules.version)])
-        return (*identity.identify(what, config, masked, left_out), extent)
+        named = tree.get(resolver.value(("sweeper", "identity")), "files") if rules.files else []
+        files = identity.file_hashes(map(str, named), self.recipe.world)
+        contents = [list(files.values())] if files else []
+        what = identity.digest([self.settings.entry, command, str(rules.version), *contents])
+        run_id, explained = identity.identify(what, config, masked, left_out)
+        return run_id, explained | ({"files": files} if files else {}), extent
 
     def _resources(self, raw: Tree, resolver: Resolver) -> Settings:
         own: Tree = {}

@@ -1,20 +1,24 @@
 """Gives runs their ids, and notices when an edit would change the id of every finished run.
 
-An id is a hash of what runs (`entry` or `command`, and `identity.version`) and of the run's view. The view is
-its resolved config without the ignored keys, and with placeholders for whatever must not change the id.
+An id is a hash of what runs (`entry` or `command`, `identity.version` and `identity.files`) and of the run's view.
+The view is its resolved config without the ignored keys, and with placeholders for what must not change the id.
 """
 
 import hashlib
+import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from sweeper.config import tree
 from sweeper.config.axes import as_hydra
 from sweeper.config.tree import ABSENT, KeyPath, Tree
+from sweeper.config.variables import Environment
 from sweeper.errors import SweeperError
 from sweeper.model import Run, Sweep
 from sweeper.nested import leaves
+from sweeper.project import inputs, scan
 
 
 def digest(value: Any) -> str:
@@ -33,6 +37,25 @@ def identify(
         changes = [[list(path), one] for path, one in _changes(config, view, ())]
         identity |= {"masked": changes} if changes else {}
     return digest([what, view]), identity
+
+
+def file_hashes(names: Iterable[str], world: Environment) -> dict[str, str]:
+    """Return a hash for each file in `sweeper.identity.files`. A file is read once for the whole sweep."""
+    root = Path(world.root)
+    located = sorted({inputs.locate(root, name) for name in names})
+    for name in (name for name in located if name not in world.files):
+        try:
+            if not (root / name).is_file():
+                raise SweeperError(
+                    f"{world.source}: sweeper.identity.files names {name}, which is not a file in {root}. "
+                    "Name each file by its path from there."
+                )
+            world.files[name] = scan.file_hash(root / name)
+        except OSError as error:
+            raise SweeperError(
+                f"{world.source}: sweeper.identity.files names {name}, which cannot be read: {error.strerror}."
+            ) from None
+    return {name: world.files[name] for name in located}
 
 
 def _changes(config: Any, view: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
@@ -65,17 +88,23 @@ def _view(run: Run) -> Tree:
     return view
 
 
-def check(sweep: Sweep, runs: Sequence[Run], earlier: Sequence[Run]) -> None:
+def check(sweep: Sweep, runs: Sequence[Run], earlier: Sequence[Run], before: Mapping[str, Any]) -> None:
     finished = {run.id for run in earlier}
     if not runs or any(run.id in finished for run in runs):
-        return
-    what = runs[0].identity["of"]
-    earlier = [run for run in earlier if run.identity.get("of") == what]
-    if not earlier:
         return
     identity = sweep.settings.identity
     version = identity.version + 1 if isinstance(identity.version, int) else f"{identity.version}b"
     afresh = f"To start afresh, set sweeper.identity.version={version}, or name another folder with --dir."
+    if _is_respelled(sweep, runs, earlier, before):
+        typed, now = (shlex.join(filter(None, one)) for one in (before["command"], sweep.settings.command or []))
+        raise SweeperError(
+            f"{sweep.source}: the command is only spelled differently from that of the finished runs, and would "
+            f"train them again.\nThey had:  {typed}\nThis is:   {now}\nTo keep them, write it as before.\n{afresh}"
+        )
+    what = runs[0].identity["of"]
+    earlier = [run for run in earlier if run.identity.get("of") == what]
+    if not earlier:
+        return
     count = f"all {len(earlier)} finished runs" if len(earlier) > 1 else "the finished run"
 
     old = [_view(run) for run in earlier]
@@ -103,6 +132,28 @@ def check(sweep: Sweep, runs: Sequence[Run], earlier: Sequence[Run]) -> None:
                 f"{sweep.source}: sweeper.identity now leaves out {names}, which would make {count} new: "
                 f"their ids include it.\nTo keep them, take {names} out of sweeper.identity again.\n{afresh}"
             )
+
+
+def _is_respelled(sweep: Sweep, runs: Sequence[Run], earlier: Sequence[Run], before: Mapping[str, Any]) -> bool:
+    """Return whether some run would be a finished one, but for the spelling of the command."""
+    old, new = before.get("command"), sweep.settings.command
+    if not old or not new or old == new or _meaning(old) != _meaning(new):
+        return False
+    if str(before["identity"]["version"]) != str(sweep.settings.identity.version):
+        return False
+    finished = {digest([run.identity.get("files"), _view(run)]) for run in earlier}
+    return any(digest([run.identity.get("files"), _view(run)]) in finished for run in runs)
+
+
+def _meaning(command: Sequence[str]) -> list[list[str]]:
+    """Return a command in a form that is the same for `--a 1` and `--a=1`, and for any order of its options."""
+    groups = [[re.sub(r"^python3$", "python", command[0])]]
+    for word in command[1:]:
+        if re.match(r"--?[A-Za-z_]|\+*[\w.]+=", word):
+            groups.append(word.split("=", 1))
+        else:
+            groups[-1].append(word.removeprefix("./"))
+    return [groups[0], *sorted(groups[1:], key=lambda group: group[0])]
 
 
 def _within(key: str, outer: str) -> bool:

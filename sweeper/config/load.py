@@ -85,6 +85,11 @@ def load(
     )
     if searching:
         sweep = searches.prepared(sweep, builder, space)
+    if secrets := program.world.secrets:
+        notes.append(
+            f"Taken for a secret: {', '.join(secrets)}. Such a variable's value is hidden and is no part of a "
+            "run's id, so changing it starts no new run. If it is a plain setting, rename it."
+        )
     return replace(sweep, secrets=tuple(program.world.secrets), notes=tuple(dict.fromkeys(notes)))
 
 

@@ -25,6 +25,7 @@ class Environment:
     now: str = field(default_factory=lambda: datetime.now().isoformat())
     env: dict[str, str | None] = field(default_factory=dict)  # secrets as their placeholders
     theirs: dict[str, bool] = field(default_factory=dict)  # resolvers and $VARIABLES that the code supplies
+    files: dict[str, str] = field(default_factory=dict)  # the hashes of `sweeper.identity.files`
 
     @property
     def secrets(self) -> list[str]:

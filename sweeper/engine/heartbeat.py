@@ -6,7 +6,7 @@ from sweeper import clock
 from sweeper.engine.ledger import Ledger
 from sweeper.engine.messages import Status
 from sweeper.model import Machine, Run
-from sweeper.project.code_version import Code
+from sweeper.project.code_version import Code, listed
 from sweeper.schedule.policy import Scheduler
 
 _BEAT_S = 0.5
@@ -64,7 +64,8 @@ class CodeChanges:
         digest = self._code.digest()
         if digest != self._last:
             self._last, self._named = digest, 0
-            self._ledger.warn("The code has changed. Runs that have started keep the old code.")
+            where = f", in {listed(self._code.changed)}" if self._code.changed else ""
+            self._ledger.warn(f"The code has changed{where}. Runs that have started keep the old code.")
         if digest != self._first and self._named < _MOST_NAMED:
             self._named += 1
             rest = " So does every later one; the report lists them." if self._named == _MOST_NAMED else ""

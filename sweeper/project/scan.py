@@ -1,9 +1,8 @@
 """Lists the files of the user's project that may leave this machine, and those that are its code."""
 
 import hashlib
-import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,15 +24,23 @@ _OUTPUTS = ("wandb", "outputs", "multirun", "lightning_logs")  # runs copy their
 _ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
 
 
-def project_files(root: Path) -> Iterator[Path]:
+def project_files(root: Path, suffixes: Collection[str] = ()) -> Iterator[Path]:
     """Yield what `.gitignore` and `.skyignore` allow, except sweep folders, environments and key files.
 
     Paths are relative to `root`. A link to a folder is not followed, nor is one to a file outside `root`.
+    With `suffixes`, other files are passed over before the slow matching against the rules.
     """
-    yield from _walk(root, Path(), [])
+    yield from _walk(root, Path(), [], suffixes)
 
 
-def _walk(root: Path, directory: Path, rules: list[tuple[Path, GitIgnoreSpec]]) -> Iterator[Path]:
+def holds_keys(path: Path) -> bool:
+    """Return whether a path is among those that never leave this machine."""
+    return _NEVER.match_file(path.as_posix())
+
+
+def _walk(
+    root: Path, directory: Path, rules: list[tuple[Path, GitIgnoreSpec]], suffixes: Collection[str]
+) -> Iterator[Path]:
     try:
         entries = {entry.name: entry for entry in os.scandir(root / directory)}
     except OSError:
@@ -45,11 +52,14 @@ def _walk(root: Path, directory: Path, rules: list[tuple[Path, GitIgnoreSpec]]) 
         if name in entries and entries[name].is_file():
             rules = [*rules, (directory, _read_rules(root / directory / name))]
     for name, entry in sorted(entries.items()):
-        path, is_dir = directory / name, entry.is_dir(follow_symlinks=False)
+        is_dir = entry.is_dir(follow_symlinks=False)
+        if suffixes and not is_dir and os.path.splitext(name)[1] not in suffixes:
+            continue
+        path = directory / name
         if _ignored(path, "/" if is_dir else "", rules):
             continue
         if is_dir:
-            yield from _walk(root, path, rules)
+            yield from _walk(root, path, rules, suffixes)
         elif entry.is_file() and (not entry.is_symlink() or _is_safe_link(root, path)):
             yield path
 
@@ -77,24 +87,32 @@ def _ignored(path: Path, slash: str, rules: list[tuple[Path, GitIgnoreSpec]]) ->
 
 def _is_safe_link(root: Path, path: Path) -> bool:
     target, root = (root / path).resolve(), root.resolve()
-    return target.is_relative_to(root) and not _NEVER.match_file(target.relative_to(root).as_posix())
+    return target.is_relative_to(root) and not holds_keys(target.relative_to(root))
 
 
-def code_stamps(root: Path) -> dict[str, tuple[int, int]]:
-    """Return the size and modification time of each source file."""
-    stamps = {}
-    for path in project_files(root):
-        if path.suffix in _SOURCE and path.parts[0] not in _OUTPUTS:
-            with suppress(OSError):
-                stat = (root / path).stat()
-                stamps[path.as_posix()] = (stat.st_size, stat.st_mtime_ns)
-    return stamps
+def source_files(root: Path) -> list[str]:
+    return [path.as_posix() for path in project_files(root, _SOURCE) if path.parts[0] not in _OUTPUTS]
 
 
-def code_hashes(root: Path, names: Iterable[str]) -> tuple[str, dict[str, str]]:
-    """Return one digest for all the named files, and a hash for each."""
-    hashes = {}
+def stamps(root: Path, names: Iterable[str]) -> dict[str, tuple[int, int]]:
+    """Return the size and modification time of each named file that exists."""
+    found = {}
     for name in names:
         with suppress(OSError):
-            hashes[name] = hashlib.sha256((root / name).read_bytes()).hexdigest()[:12]
-    return hashlib.sha256(json.dumps(hashes).encode()).hexdigest()[:12], hashes
+            stat = os.stat(os.path.join(root, name))
+            found[name] = (stat.st_size, stat.st_mtime_ns)
+    return found
+
+
+def file_hash(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:12]
+
+
+def hashes(root: Path, names: Iterable[str]) -> dict[str, str]:
+    """Return a hash for each named file that can be read."""
+    found = {}
+    for name in names:
+        with suppress(OSError):
+            found[name] = file_hash(root / name)
+    return found

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from sweeper.model import State
+from sweeper.project import code_version
 from sweeper.store.jsonl import Record, read_json
 from sweeper.store.results import Results
 
@@ -18,13 +19,11 @@ class Environments:
 
     @property
     def mixed(self) -> bool:
-        return len(self.runs_by_code) > 1
+        return code_version.are_mixed([self.code[digest] for digest in self.runs_by_code])
 
     def changed_files(self) -> list[str]:
         """Return the files that differ between the versions of the code."""
-        versions = [files for digest in self.runs_by_code if (files := self.code[digest].get("files"))]
-        paths = {path for files in versions for path in files}
-        return sorted(path for path in paths if len({files.get(path) for files in versions}) > 1)
+        return code_version.changed_files(self.code[digest] for digest in self.runs_by_code)
 
     def json(self) -> bytes:
         whole = {"attempts": self.attempts, "code": self.code, "packages": self.packages}

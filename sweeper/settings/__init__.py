@@ -23,6 +23,7 @@ class Identity(Section):
     ignore: list[str] = Field(default=[])
     added: dict[str, Any] = Field(default={})
     extend: str | None = None
+    files: list[str] = Field(default=[])
 
 
 class Resources(Section):

@@ -1,6 +1,7 @@
 """Saves and loads each version of a sweep that was started. A controller needs nothing but the newest."""
 
 import json
+import os
 from pathlib import Path
 
 from sweeper.errors import SweeperError
@@ -17,6 +18,7 @@ def run_record(run: Run) -> Record:
 def save(folder: Folder, sweep: Sweep) -> None:
     record = vars(sweep) | {
         "root": str(sweep.root),
+        "root_from_folder": os.path.relpath(sweep.root.resolve(), folder.path.resolve()),
         "settings": sweep.settings.model_dump(mode="json"),
         "runs": [run_record(run) for run in sweep.runs],
     }

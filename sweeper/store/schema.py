@@ -26,13 +26,14 @@ HEADER = _names("format salt created")
 GRID = _names(
     "name source root settings axes runs overrides space recipe secrets rehearsal bundled notes bench"
 )
+GRID_PLACE = _names("root_from_folder")  # also in a grid: the way from the folder to the project
 RUN = _names(
     "id params config argv env gpus cpus gpu_memory_gib tflop min_seconds timeout_s extent identity resume_args"
 )
 BENCH = _names("runs sweep_size key start")
 SEARCH = _names("laws choices first words exclusions recipe drawn more")  # the grid's `recipe`
 RECIPE = _names("world axes params passing holes lead tail hydra_job composed")  # the `recipe` within that
-WORLD = _names("source root now env theirs")
+WORLD = _names("source root now env theirs files")
 AXIS = _names("key values where prefix swept law group in_file glob stop")
 LAW = _names("kind a b q weights")
 
@@ -77,7 +78,7 @@ METRICS = {
     **dict.fromkeys(("finished", "returned", "stopped", "raised", "gpu", "old_schedule"), _names("")),
 }
 ENVIRONMENT = _names("host platform python sweeper card driver gpus threads code packages")
-CODE = _names("commit dirty diff files")
+CODE = _names("commit dirty diff files inputs")
 
 # leases/ID.jsonl, which the laptop writes.
 LEASE = {

@@ -124,7 +124,7 @@ def control(project, gpus=0, stop_when=lambda: False, deadline=None, **hooks):
     sweep, setup = planned(project)
     ledger = Ledger(project.folder, "s", sweep.settings.retries)
     threads = ThreadPool(sweep, setup, [ClaimedGpu(n, project.env["STANDIN_NVML"]) for n in range(gpus)])
-    code = Code(sweep.root, project.folder, Redactor((), {}))
+    code = Code(sweep, project.folder, Redactor((), {}))
     with lock.held(project.folder):
         ledger.write(
             "start", t=ledger.started, usd_per_hour=sweep.settings.usd_per_hour, lease=None, cloud=None

@@ -77,7 +77,7 @@ def records(path, content):
 
 
 def grid_records(grid):
-    yield grid, schema.GRID
+    yield grid, schema.GRID | schema.GRID_PLACE
     yield from ((run, schema.RUN) for run in grid["runs"])
     settings = grid["settings"]
     sections = ("flags", "metric", "identity", "resources", "search", "early_stop", "wandb", "cloud")

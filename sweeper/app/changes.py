@@ -1,0 +1,39 @@
+"""Compares the project as it is now with the one that a folder's runs came from."""
+
+from collections.abc import Mapping
+
+from sweeper.errors import SweeperError
+from sweeper.model import State, Sweep
+from sweeper.project import code_version
+from sweeper.project.ownership import other_project
+from sweeper.store.folder import shown
+from sweeper.store.results import Results
+
+
+def check_project(sweep: Sweep, past: Results) -> None:
+    """Raise if the folder holds another project's runs, which may have the same ids as this one's."""
+    used = [one.code for one in past.history.all_attempts() if one.code]
+    code = code_version.stored(past.folder, used[-1]) if used else None
+    if code is not None and (other := other_project(sweep, past.folder, past.grid, code)):
+        raise SweeperError(
+            f"{shown(past.folder.path)} holds the runs of another project, {other}, and this one is {sweep.root}.\n"
+            "Give this sweep its own folder, with sweeper.name=NAME or --dir. If the two are one project, "
+            "copy the folder into this one's sweeps/."
+        )
+
+
+def notes_on_code(sweep: Sweep, past: Results, states: Mapping[str, State]) -> list[str]:
+    """Return a note that names the files in which the code of the sweep's runs differs, if any does."""
+    used = {one.code for one in past.history.all_attempts() if one.run_id in states and one.code}
+    if not used:
+        return []
+    versions = [code_version.stored(past.folder, digest) for digest in used]
+    changed = code_version.listed(code_version.changed_files([*versions, code_version.present(sweep)]))
+    if code_version.are_mixed(versions) or (changed and State.WAITING in states.values()):
+        news = "Mixed code: this sweep's runs span several versions of the project's code"
+        news += f", which differ in {changed}" if changed else ""
+    elif changed:
+        news = f"Changed since this sweep's runs were made: {changed}. Their results are those of the old version"
+    else:
+        return []
+    return [f"{news}. If a change affects results, raise sweeper.identity.version to run them all again."]
