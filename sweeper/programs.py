@@ -4,9 +4,13 @@ The names are stable, and the modules behind them may move. That matters because
 on a rented machine, which keeps the release of sweeper that it was rented with.
 """
 
+import os
 import runpy
 import sys
+from collections.abc import Mapping
+from pathlib import Path
 
+SITE = Path(__file__).parent / "trial" / "site"  # goes on the PYTHONPATH of the user's commands
 MODULES = {
     "controller": "sweeper.app.session",
     "cleanup": "sweeper.engine.cleanup",
@@ -33,6 +37,12 @@ def command(name: str, *arguments: object) -> list[str]:
     """Return the command line that starts a program. `-P` keeps the user's project off its import path."""
     assert name in MODULES
     return [sys.executable, "-P", "-m", "sweeper.programs", name, *map(str, arguments)]
+
+
+def search_path(env: Mapping[str, str]) -> str:
+    """Return the PATH of the user's commands. `python` is the active environment's, or else sweeper's own."""
+    paths = [env.get("PATH", os.defpath), os.path.dirname(sys.executable)]
+    return os.pathsep.join(paths if "VIRTUAL_ENV" in env or "CONDA_PREFIX" in env else paths[::-1])
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from typing import Literal
 
 from sweeper.app import changes
 from sweeper.app.searching import with_known_runs
-from sweeper.config import check_continuity, load_sweep
+from sweeper.config import check_continuity, keep_ids, load_sweep
 from sweeper.engine import hardware
 from sweeper.errors import SweeperError
 from sweeper.model import Run, State, Sweep
@@ -111,6 +111,7 @@ def make_plan(request: Request, to_run: bool = False) -> Plan:
             )
             raise SweeperError(f"{folder.path} holds {holds}. Name another folder with --dir.")
         changes.check_project(sweep, past)
+        sweep = keep_ids(sweep, past.history.attempts)
         check_continuity(sweep, [one.run for one in past.runs if one.state is State.DONE], past.settings)
         left = remaining(sweep, past.history)
         states = {result.id: past.result(result.run).state for result in left.known}

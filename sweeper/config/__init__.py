@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from sweeper.config import identity, locate, variables
+from sweeper.config import apps, identity, locate, variables
+from sweeper.config.identity import keep_ids
 from sweeper.config.importers import Origin, bundle_root, inline
 from sweeper.config.load import load
 from sweeper.config.searches import SearchSpace
@@ -16,7 +18,7 @@ from sweeper.model import Run, Sweep
 from sweeper.project.user_code import UserCode
 from sweeper.store.placeholders import Redactor
 
-__all__ = ["SearchSpace", "bundle_root", "check_continuity", "load_sweep"]
+__all__ = ["SearchSpace", "bundle_root", "check_continuity", "keep_ids", "load_sweep"]
 
 
 def load_sweep(
@@ -36,8 +38,7 @@ def load_sweep(
     try:
         return _load(config, overrides, rehearse, entry, command or None, count)
     except SweeperError as error:
-        hidden = Redactor(variables.typed_secrets(str(error)), os.environ)
-        raise SweeperError(hidden.text(str(error))) from None
+        raise SweeperError(_hidden(str(error))) from None
 
 
 def _load(
@@ -51,23 +52,54 @@ def _load(
     if entry and command:
         raise SweeperError("Both --entry and a command after -- say what to run. Keep one.")
     entry = validated({"entry": entry}, lambda key: "--entry").entry
+    overrides = [variables.by_name(one) for one in overrides]
+    typed = command
     if command and UserCode(Path.cwd(), None, command).hydra_main:
-        command = locate.for_one_job(command)
+        command = apps.without_multirun(command)
+
+    def loaded(origin: Origin, more: Sequence[str], command: Sequence[str] | None) -> Sweep:
+        return load(origin, [*overrides, *map(variables.by_name, more)], entry, command, rehearse, count)
+
+    def as_typed(*notes: str) -> Sweep:
+        if command:
+            origin = inline.read(command)
+        else:
+            origin = Origin(inline.SOURCE, str(entry).partition(":")[0], raw={"hydra": {}}, passing="inline")
+        return loaded(replace(origin, notes=list(notes)), (), None)
+
     if config is not None:
         origin = locate.from_file(config, has_code=bool(entry or command))
-    elif found := locate.apps_own(entry, command):
-        origin = replace(locate.from_file(found[0], has_code=True), primary=True)
-        command, overrides = found[1] or None, [*overrides, *found[2]]
-    elif command:
-        origin, command = inline.read(command), None
-    elif entry:
-        origin = Origin(inline.SOURCE, entry.partition(":")[0], raw={"hydra": {}}, passing="inline")
-    else:
+        if command and typed and len(command) < len(typed):
+            origin.notes.append(
+                f"The app gets no -m: the axes are those of {config} and of the overrides before --."
+            )
+        return loaded(origin, (), command)
+    if not (entry or command):
         raise SweeperError(
             "Name a config, as in: sweeper run conf/ddd.yaml\n"
             "or a command, as in: sweeper run -- python train.py --lr=1e-3,1e-4"
         )
-    return load(origin, [variables.by_name(one) for one in overrides], entry, command, rehearse, count)
+    try:
+        app = apps.find(entry, typed)
+    except apps.Unknown as unknown:
+        return as_typed(apps.unknown_note(command or (), _hidden(str(unknown))))
+    if app is None:
+        return as_typed()
+    try:
+        sweep = loaded(app.origin, app.overrides, app.command)
+    except SweeperError as error:
+        if not (app.asked and command):
+            raise
+        # The app may still compose it, with resolvers or structured configs that only its own process has.
+        return as_typed(apps.unknown_note(command or (), _hidden(str(error)).partition("\n")[0].rstrip(".")))
+    if app.asked and command:
+        with suppress(SweeperError):
+            sweep = identity.with_typed_ids(sweep, as_typed())
+    return sweep
+
+
+def _hidden(text: str) -> str:
+    return Redactor(variables.typed_secrets(text), os.environ).text(text)
 
 
 def check_continuity(sweep: Sweep, earlier: Sequence[Run], before: Mapping[str, Any] | None = None) -> None:

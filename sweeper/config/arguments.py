@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
+from decimal import Decimal
 from typing import Any
 
 from sweeper.config import tree
@@ -16,6 +17,7 @@ from sweeper.settings import Flags
 from sweeper.store.literals import escape, unpack
 
 _REFERENCE = re.compile(r"\$\{(\w[\w.]*)\}")
+_LIKE_A_FLAG = re.compile(r"-(?!\d+$|\d*\.\d+$).+", re.DOTALL)  # to argparse
 WANDB_MACROS: dict[str, Callable[[dict[str, Any]], list[str]]] = {
     "args": lambda config: [f"--{key}={value}" for key, value in config.items()],
     "args_no_hyphens": lambda config: [f"{key}={value}" for key, value in config.items()],
@@ -87,11 +89,17 @@ def flags(config: Tree, raw: Tree, style: Flags) -> Iterator[str]:
             continue
         elif isinstance(value, list) and style.separator == " ":  # argparse's nargs
             yield flag
-            yield from (as_written(item, tree.at(source, (index,))) for index, item in enumerate(value))
+            yield from (_alone(as_written(item, tree.at(source, (at,)))) for at, item in enumerate(value))
         else:
             python = style.nulls == "python" if value is None else style.booleans == "python"
             text = str(value) if python and isinstance(value, bool | None) else as_written(value, source)
-            yield from [f"{flag}={text}"] if style.separator == "=" else [flag, text]
+            joined = style.separator == "=" or _LIKE_A_FLAG.fullmatch(text)
+            yield from [f"{flag}={text}"] if joined else [flag, text]
+
+
+def _alone(text: str) -> str:
+    """Return a value for a word of its own. There, argparse takes -1e-3 for a flag, and -0.001 for a number."""
+    return format(Decimal(text), "f") if re.fullmatch(r"-(\d+\.?\d*|\.\d+)[eE][-+]?\d{1,3}", text) else text
 
 
 def hydra(config: Tree, raw: Tree, prefixes: Mapping[str, str]) -> Iterator[str]:
@@ -110,7 +118,8 @@ def inline(command: list[str], holes: Mapping[str, str], config: Tree, raw: Tree
     """Put each value back where it was typed, and add keys from elsewhere as flags."""
     argv = list(command)
     for position, key in holes.items():
-        argv[int(position)] += as_written(config.get(key, ""), raw.get(key))
+        lead, text = argv[int(position)], as_written(config.get(key, ""), raw.get(key))
+        argv[int(position)] = lead + text if lead else _alone(text)
     rest = {key: value for key, value in config.items() if key not in holes.values()}
     return [*argv, *flags(rest, raw, style)]
 

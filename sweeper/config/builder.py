@@ -72,6 +72,7 @@ class RunBuilder:
         self._compose, self._ask = compose, supplies
         self._needs: dict[str, Settings] = {}
         self.size = 0  # of the newest run's config
+        self.missing: set[str] = set()  # the keys that are still ??? in some run
         self.ignored: set[str] = set()  # the keys in `identity` that some run has
 
     def composed(self, point: Point) -> Tree:
@@ -95,13 +96,16 @@ class RunBuilder:
         return raw
 
     def resolver(self, raw: Tree, **masks: Any) -> Resolver:
-        return Resolver(raw, self.recipe.world, self._supplies, **masks)
+        # Code that is handed the config as a whole may fill in a ???. An argument would be that text.
+        lenient = bool(self.settings.entry) or self.recipe.passing == "overrides"
+        return Resolver(raw, self.recipe.world, self._supplies, lenient=lenient, **masks)
 
     def run(self, point: Point, number: int) -> Run:
         raw = self.raw(point, number)
         resolver = self.resolver(raw)
         config = resolver.config()
         self.size = resolver.values + resolver.characters // 50
+        self.missing |= resolver.missing
         argv, command = self._argv(point, raw, config, resolver)
         run_id, explained, extent = self._identify(raw, config, resolver, command)
         needs = self._resources(raw, resolver)
@@ -215,6 +219,7 @@ class RunBuilder:
             chosen = [one for one in self._chosen(point) if hydra_app.is_for_the_app(one[0])]
             typed = (axis.override(value).replace("${sweeper:run_dir}", RUN_DIR) for axis, value in chosen)
             argv = [*command, *self.recipe.lead, *typed]
+            argv += hydra_app.numbered(self.recipe.tail, raw["hydra"]["job"]["num"])
         elif self.settings.args == "hydra":
             prefixes = {axis.key: axis.prefix for axis in self.recipe.axes if "+" in axis.prefix}
             argv = [*command, *arguments.hydra(config, raw, prefixes)]

@@ -1,18 +1,19 @@
 """Checks a loaded sweep for mistakes that would otherwise show only once it runs."""
 
 import itertools
+import json
 import os
 import re
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from sweeper.config import tree
-from sweeper.config.axes import Axis
+from sweeper.config.axes import Axis, split_prefix
 from sweeper.config.builder import RunBuilder
 from sweeper.config.importers import Origin
-from sweeper.config.tree import suggest
+from sweeper.config.tree import Tree, suggest
 from sweeper.errors import SweeperError
 from sweeper.model import ROOT, Run
 from sweeper.project.user_code import defined_names, find_module
@@ -69,6 +70,26 @@ def identity_keys_exist(origin: Origin, builder: RunBuilder, run: Run, typed: li
             raise SweeperError(
                 f"{origin.source}: sweeper.identity.{setting} names {key}, which the config does not have. {hint}"
             )
+
+
+def options_bring_no_axes(source: str, base: Tree, composed: Mapping[str, Tree], typed: list[Axis]) -> None:
+    """Raise if the options of a swept config group have axes of their own, since only those of `base` are read."""
+    replaced = {axis.key for axis in typed}
+
+    def axes_in(raw: Tree, key: str) -> str:
+        found = tree.plain(tree.get(raw, key)) or {}
+        if isinstance(found, dict):
+            found = {name: one for name, one in found.items() if split_prefix(name)[1] not in replaced}
+        return tree.canonical(found)
+
+    for key in ("hydra.sweeper.params", "sweeper.grid", "sweeper.zip", "sweeper.include", "sweeper.exclude"):
+        for groups, raw in composed.items():
+            if axes_in(raw, key) != axes_in(base, key):
+                raise SweeperError(
+                    f"{source}: with {' '.join(json.loads(groups))}, {key} is not the same as for the rest of the "
+                    "sweep, and a sweep reads it only once. Choose one option at a time on the command line, or "
+                    "move the options' axes into a list of grids in sweeper.grid."
+                )
 
 
 def code_exists(origin: Origin, root: Path, settings: Settings, run: Run) -> None:

@@ -12,6 +12,7 @@ from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import CachingConfigRepository, ConfigRepository
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob
 from hydra.errors import HydraException, MissingConfigException
@@ -23,6 +24,7 @@ from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 from sweeper.config import files
 from sweeper.config.axes import Axis
 from sweeper.config.files import MAX_VALUES
+from sweeper.config.importers.hydra_command import Place
 from sweeper.config.tree import Tree, dotted, merge, plain, suggest
 from sweeper.errors import SweeperError
 from sweeper.nested import leaves
@@ -38,8 +40,8 @@ _MAX_DEFAULTS = 500  # configs drawn in by `defaults:`
 class Composer:
     """Composes one primary config with any overrides of its groups, and remembers the results."""
 
-    def __init__(self, path: Path, primary: files.File) -> None:
-        self.path, self.name = path.absolute(), primary.name
+    def __init__(self, path: Path, primary: files.File, place: Place | None = None) -> None:
+        self.path, self.name, self.place = path.absolute(), primary.name, place
         self._files = {self.path: primary}
         self._drawn: dict[Path, int] = {}  # the sizes of the files in the present composition
         self._typed = False
@@ -70,6 +72,13 @@ class Composer:
             if "???" not in self._loader.defaults:  # so the two are the same
                 self._composed[key[0], False] = self._composed[key]
         return self._composed[key]
+
+    def search_path(self) -> Any:
+        folders = self.place.folders if self.place else [self.path.parent]
+        found = create_config_search_path(f"file://{folders[0]}" if folders else None)
+        for folder in folders[1:]:
+            found.prepend("app", f"file://{folder}", SearchPathQuery(provider="schema"))
+        return found
 
     def placed(self, axis: Axis) -> Axis:
         """Return the axis with its glob expanded, and marked if it names a config group."""
@@ -118,7 +127,9 @@ class Composer:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             mode = RunMode.MULTIRUN if partial else RunMode.RUN
-            config = self._loader.load_configuration(self.path.stem, overrides, mode)
+            config = self._loader.load_configuration(
+                self.place.name if self.place else self.path.stem, overrides, mode
+            )
         tree: Tree = pack(OmegaConf.to_container(config, enum_to_str=True))
         for unused in ("help", "hydra_help", "hydra_logging", "job_logging"):
             tree["hydra"].pop(unused, None)
@@ -154,7 +165,7 @@ class _Files(FileConfigSource):
         self._composer = composer
 
     def _file(self, config_path: str) -> Path:
-        if self.provider == "main" and config_path == self._composer.path.stem:
+        if self.provider == "main" and not self._composer.place and config_path == self._composer.path.stem:
             return self._composer.path
         return Path(
             self.path, config_path if config_path.endswith((".yaml", ".yml")) else f"{config_path}.yaml"
@@ -173,7 +184,7 @@ class _Files(FileConfigSource):
 class _Repository(ConfigRepository):
     def __init__(self, composer: Composer) -> None:
         self._composer = composer
-        super().__init__(create_config_search_path(f"file://{composer.path.parent}"))
+        super().__init__(composer.search_path())
 
     def __deepcopy__(self, memo: Any) -> "_Repository":
         return copy.copy(self)
@@ -218,7 +229,7 @@ class _Counting(CachingConfigRepository):
 class _Loader(ConfigLoaderImpl):
     def __init__(self, composer: Composer) -> None:
         self.repository = _Repository(composer)
-        self.config_search_path = create_config_search_path(f"file://{composer.path.parent}")
+        self.config_search_path = composer.search_path()
         self.origins: dict[str, str] = {}  # the group file behind each key that may need a message
         self.defaults = ""  # every defaults list that was read
         self._name = composer.name

@@ -7,7 +7,8 @@ The view is its resolved config without the ignored keys, and with placeholders 
 import hashlib
 import re
 import shlex
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,35 @@ def file_hashes(names: Iterable[str], world: Environment) -> dict[str, str]:
     return {name: world.files[name] for name in located}
 
 
+def with_typed_ids(sweep: Sweep, typed: Sweep) -> Sweep:
+    """Note in each run of a Hydra app the id that it has in `typed`, the same command read without its config.
+
+    A folder holds such ids if the app could not be asked for its config when the runs were made.
+    """
+
+    def meaning(run: Run) -> tuple[str, ...]:
+        words = (word for word in run.argv or () if not re.match(r"(-m|--multirun|~sweeper)$|hydra\.", word))
+        return tuple(sorted(words))
+
+    ids = {meaning(run): run.id for run in typed.runs}
+    runs = (
+        replace(run, identity=run.identity | {"typed": other}) if (other := ids.get(meaning(run))) else run
+        for run in sweep.runs
+    )
+    return replace(sweep, runs=tuple(runs))
+
+
+def keep_ids(sweep: Sweep, started: Collection[str]) -> Sweep:
+    """Return the sweep with the ids under which a folder has already started its runs."""
+    runs = (
+        replace(run, id=run.identity["typed"])
+        if run.identity.get("typed") in started and run.id not in started
+        else run
+        for run in sweep.runs
+    )
+    return replace(sweep, runs=tuple(runs))
+
+
 def _changes(config: Any, view: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
     if isinstance(config, dict) and isinstance(view, dict):
         for key, item in view.items():
@@ -96,7 +126,9 @@ def check(sweep: Sweep, runs: Sequence[Run], earlier: Sequence[Run], before: Map
     version = identity.version + 1 if isinstance(identity.version, int) else f"{identity.version}b"
     afresh = f"To start afresh, set sweeper.identity.version={version}, or name another folder with --dir."
     if _is_respelled(sweep, runs, earlier, before):
-        typed, now = (shlex.join(filter(None, one)) for one in (before["command"], sweep.settings.command or []))
+        typed, now = (
+            shlex.join(filter(None, one)) for one in (before["command"], sweep.settings.command or [])
+        )
         raise SweeperError(
             f"{sweep.source}: the command is only spelled differently from that of the finished runs, and would "
             f"train them again.\nThey had:  {typed}\nThis is:   {now}\nTo keep them, write it as before.\n{afresh}"
@@ -134,7 +166,9 @@ def check(sweep: Sweep, runs: Sequence[Run], earlier: Sequence[Run], before: Map
             )
 
 
-def _is_respelled(sweep: Sweep, runs: Sequence[Run], earlier: Sequence[Run], before: Mapping[str, Any]) -> bool:
+def _is_respelled(
+    sweep: Sweep, runs: Sequence[Run], earlier: Sequence[Run], before: Mapping[str, Any]
+) -> bool:
     """Return whether some run would be a finished one, but for the spelling of the command."""
     old, new = before.get("command"), sweep.settings.command
     if not old or not new or old == new or _meaning(old) != _meaning(new):

@@ -55,7 +55,7 @@ def find_program(layers: Layers, base: Tree, world: Environment) -> Program:
 def for_optuna(layers: Layers, program: Program, base: Tree, notes: list[str]) -> tuple[Layers, Program]:
     """Call a Hydra app's function in place of its command, since what it returns is the Optuna sweeper's objective."""
     main, script, root = program.code.hydra_main, program.code.main, program.code.root
-    if main and script and script.is_relative_to(root):
+    if main and not main.others and script and script.is_relative_to(root):
         entry = f"{script.relative_to(root)}:{main.function}"
         settings = layers.validated({"entry": entry}, base)
         notes.append(f"The search needs what {settings.entry} returns, so that is called directly.")
@@ -70,7 +70,8 @@ def for_optuna(layers: Layers, program: Program, base: Tree, notes: list[str]) -
 
 def choose_passing(layers: Layers, program: Program, base: Tree, recipe: Recipe) -> tuple[Layers, Recipe]:
     """Return the layers and the recipe, completed with how the program is given a run's config."""
-    code, origin, main = program.code, layers.origin, program.code.hydra_main
+    code, origin = program.code, layers.origin
+    main = bool(code.hydra_main or origin.place)
     if code.main and re.search(r"(import|from) hydra|\.hydra import", code.text):
         recipe = replace(recipe, hydra_job=code.main.stem)
     if program.settings.entry:
@@ -83,6 +84,7 @@ def choose_passing(layers: Layers, program: Program, base: Tree, recipe: Recipe)
         its_own = hydra_app.composes(origin.path, code)
         if its_own or origin.primary or "defaults" in origin.file.data or (layers.command and not main):
             lead = [] if its_own or not main else hydra_app.config_flags(origin.path, code.root)
+            lead = origin.flags if origin.place else lead
             tail = ["~sweeper"] if "sweeper" in origin.file.data else []
             recipe = replace(recipe, passing="overrides", lead=lead, tail=tail)
     if main and (style == "hydra" or recipe.passing == "wandb"):

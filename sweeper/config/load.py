@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 
-from sweeper.config import axes, checks, launching, points, searches, section, tree
+from sweeper.config import axes, cautions, checks, launching, points, searches, section, tree, unions
 from sweeper.config.axes import Axis
 from sweeper.config.builder import Recipe, RunBuilder, words
 from sweeper.config.compose import Composer
@@ -32,14 +32,15 @@ def load(
     count: int | None,
 ) -> Sweep:
     source, notes, world = origin.source, list(origin.notes), Environment(origin.source, str(origin.root))
-    composer = Composer(origin.path, origin.file) if origin.path and origin.file else None
+    composer = Composer(origin.path, origin.file, origin.place) if origin.path and origin.file else None
     given = axes.bounded(axes.parse(text, f"{source}: the command line") for text in overrides)
     layers, typed, base = Layers(origin, composer, entry, command, rehearse).overridden(given)
     if rehearse:
         layers, typed, base = layers.overridden([*_rehearsal(layers, base), *given])
-    written = chain(origin.axes, hydra_app.sweeper_axes(base, source), _grid(layers, base, world))
-    in_file = [layers.placed(axis) for axis in axes.bounded(written)]
-    merged = points.overridden([*in_file, *typed])
+    shared = [
+        layers.placed(one) for one in axes.bounded(chain(origin.axes, hydra_app.sweeper_axes(base, source)))
+    ]
+    grids = _grids(layers, base, world, shared)
 
     program = launching.find_program(layers, base, world)
     implied, sweepers_cap = hydra_app.as_settings(base, Resolver(base, program.world), source, notes)
@@ -50,7 +51,11 @@ def load(
         raise SweeperError(f"--count is {count}. Give it a number above 0.")
 
     shape = layers.validated({key: base["sweeper"].get(key) for key in ("zip", "exclude", "include")}, base)
-    space = Space(source, merged, in_file, base["sweeper"] | {"zip": shape.zip})
+    if len(grids) > 1:
+        merged, space = unions.join(source, shared, grids, typed, base["sweeper"] | {"zip": shape.zip})
+    else:
+        merged = points.overridden([*shared, *grids[0], *typed])
+        space = Space(source, merged, [*shared, *grids[0]], base["sweeper"] | {"zip": shape.zip})
     every = [*merged, *_included(layers, shape.include, merged)]
     in_order = sorted(every, key=lambda axis: len(axis.values) == 1 and not axis.in_file)
     recipe = Recipe(
@@ -85,12 +90,11 @@ def load(
     )
     if searching:
         sweep = searches.prepared(sweep, builder, space)
-    if secrets := program.world.secrets:
-        notes.append(
-            f"Taken for a secret: {', '.join(secrets)}. Such a variable's value is hidden and is no part of a "
-            "run's id, so changing it starts no new run. If it is a plain setting, rename it."
-        )
-    return replace(sweep, secrets=tuple(program.world.secrets), notes=tuple(dict.fromkeys(notes)))
+    checks.options_bring_no_axes(source, base, recipe.composed, typed)
+    sweep = replace(sweep, secrets=tuple(program.world.secrets))
+    return replace(
+        sweep, notes=tuple(dict.fromkeys([*notes, *cautions.notes(sweep, builder, program.code, base)]))
+    )
 
 
 def _rehearsal(layers: Layers, base: Tree) -> list[Axis]:
@@ -104,12 +108,26 @@ def _rehearsal(layers: Layers, base: Tree) -> list[Axis]:
     return axes.bounded(axes.parse(text, where) for text in texts)
 
 
-def _grid(layers: Layers, base: Tree, world: Environment) -> Iterator[Axis]:
+def _grids(layers: Layers, base: Tree, world: Environment, shared: list[Axis]) -> list[list[Axis]]:
+    """Return the axes of each grid in `sweeper.grid`, which is one grid or a list of them."""
     grid = base["sweeper"].get("grid")
-    for key in layers.validated({"grid": grid}, base).grid:
-        value, where = grid[key], f"{file_of(base, f'sweeper.grid.{key}', layers.source)}: sweeper.grid"
+    layers.validated({"grid": grid}, base)
+    count = len(grid) if isinstance(grid, list) else 0
+    paths: list[tree.KeyPath] = [("sweeper", "grid", at) for at in range(count)]
+    found: list[list[Axis]] = []
+    for path in paths or [("sweeper", "grid")]:
+        before = [*shared, *chain.from_iterable(found)]
+        own = axes.bounded(chain(before, _grid(layers, base, world, path)))[len(before) :]
+        found.append([layers.placed(axis) for axis in own])
+    return found
+
+
+def _grid(layers: Layers, base: Tree, world: Environment, path: tree.KeyPath) -> Iterator[Axis]:
+    grid, name = tree.at(base, path), tree.dotted(path)
+    for key, value in grid.items() if isinstance(grid, dict) else ():
+        where = f"{file_of(base, f'{name}.{key}', layers.source)}: {name}"
         if isinstance(value, str) and value.startswith("${") and value.endswith("}") and ",$" not in value:
-            value = Resolver(base, world).value(("sweeper", "grid", key))
+            value = Resolver(base, world).value((*path, key))
         axis = axes.from_file(key, value, where)
         if section.is_ours(axis):
             raise SweeperError(

@@ -31,24 +31,37 @@ def overridden(axes: Sequence[Axis]) -> list[Axis]:
 
 
 class Space:
-    """Lists the points of a sweep. `in_file` are its axes before any override."""
+    """Lists the points of a sweep. `in_file` are its axes before any override.
 
-    def __init__(self, source: str, axes: Sequence[Axis], in_file: Sequence[Axis], section: Any) -> None:
-        self._source = source
+    With `parts`, it is their union, and its axes hold the values of them all.
+    """
+
+    def __init__(
+        self,
+        source: str,
+        axes: Sequence[Axis],
+        in_file: Sequence[Axis],
+        section: Any,
+        parts: Sequence["Space"] = (),
+    ) -> None:
+        self._source, self._parts = source, parts or [self]
         self._axes = {axis.key: axis for axis in axes if axis.prefix != "~"}
         self._in_file = {axis.key: axis for axis in in_file}
         self._include: list[Point] = section.get("include") or []
-        self.blocks = self._blocks(section.get("zip") or [])
+        zips = section.get("zip") or []
+        for name in (name for group in zips for name in group):
+            self._need_axis(split_prefix(name)[1], "zip")
+        self.blocks = self._blocks([] if parts else zips)
         self.exclusions = [self._exclusion(rule) for rule in section.get("exclude") or []]
 
     def points(self) -> list[Point]:
-        for axis in self._axes.values():
+        for axis in (axis for part in self._parts for axis in part._axes.values()):
             if not axis.values:
                 raise SweeperError(
                     f"{axis.where}: {axis.key} is an interval, which a grid cannot list. "
                     "Give it values, or add sweeper.search: {method: tpe, runs: 50}."
                 )
-        count = math.prod(map(len, self.blocks)) + len(self._include)
+        count = sum(math.prod(map(len, part.blocks)) for part in self._parts) + len(self._include)
         if count > MAX_RUNS:
             sizes = " × ".join(f"{len(rows):,} {'/'.join(rows[0])}" for rows in self.blocks if len(rows) > 1)
             raise SweeperError(
@@ -57,7 +70,8 @@ class Space:
             )
         everything = (
             {key: value for row in rows for key, value in row.items()}
-            for rows in itertools.product(*self.blocks)
+            for part in self._parts
+            for rows in itertools.product(*part.blocks)
         )
         points = [point for point in everything if not excluded(point, self.exclusions)] + self.extras()
         if not points:
@@ -75,7 +89,11 @@ class Space:
 
     def extras(self) -> list[Point]:
         """Return the points of `sweeper.include`. An override filters them by an axis, and replaces other values."""
-        fixed = {key: axis.values[0] for key, axis in self._axes.items() if len(axis.values) == 1}
+        fixed = {
+            key: axis.values[0]
+            for key, axis in self._axes.items()
+            if len(axis.values) == 1 and all(key in part._axes for part in self._parts)
+        }
         typed = {key: axis for key, axis in self._axes.items() if not axis.in_file}
         extras = []
         for entry in self._include:
@@ -91,7 +109,6 @@ class Space:
         for group in zips:
             names = [split_prefix(name)[1] for name in group]
             for name in names:
-                self._need_axis(name, "zip")
                 if name in seen:
                     raise SweeperError(f"{self._source}: sweeper.zip names {name} twice. Join its groups.")
                 seen.add(name)
@@ -128,7 +145,8 @@ class Space:
         for key in rule:
             self._need_axis(key, "exclude")
         wanted = {key: same(value) for key, value in rule.items()}
-        if all(key in self._axes and self._axes[key].in_file for key in rule):
+        narrowed = self._parts[0] is not self and not all(axis.in_file for axis in self._axes.values())
+        if not narrowed and all(key in self._axes and self._axes[key].in_file for key in rule):
             for rows in self.blocks:
                 shared = {key: wanted[key] for key in rows[0] if key in rule}
                 if not rule or (shared and not any(excluded(row, [shared]) for row in rows)):

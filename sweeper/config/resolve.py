@@ -54,9 +54,12 @@ class Resolver:
         supplies: Callable[[str], bool] = lambda name: False,
         masked: Collection[KeyPath] | None = None,
         extend: KeyPath | None = None,
+        lenient: bool = False,
     ) -> None:
         self._raw, self._world, self._supplies = raw, world, supplies
         self._masked, self._extend = masked, extend
+        self._lenient = lenient  # a ??? in the run's config is left to the code
+        self.missing: set[str] = set()
         self._known: dict[KeyPath, Any] = {}
         self._open: list[KeyPath] = []
         self._visitor = GrammarVisitor(self._reference, self._call, None)
@@ -103,6 +106,9 @@ class Resolver:
         if node[:1] == WRITTEN:
             return tree.plain(node)
         if node == "???":
+            if self._lenient and (self._open or [path])[0][0] not in ("sweeper", "hydra"):
+                self.missing.add(tree.dotted(path))
+                return LATER if self._open else node  # what refers to it is resolved when the code reads it
             self._open.append(path)
             raise _NoKey(f"is ???, and nothing sets it. Give it a value, as in {tree.dotted(path)}=VALUE")
         if "${" in node:
@@ -208,12 +214,14 @@ class Resolver:
         return value if value is not None or default is None else str(default)
 
     def _select(self, key: str, default: Any = None) -> Any:
-        depth = len(self._open)
+        depth, lenient, self._lenient = len(self._open), self._lenient, False
         try:
             return self._reference(key)
         except _NoKey:
             del self._open[depth:]
             return default
+        finally:
+            self._lenient = lenient
 
     def _decode(self, text: str | None) -> Any:
         return None if text is None else self._visitor.visit(_parse(text, "singleElement"))

@@ -26,10 +26,17 @@ def edited(raw: Tree, edits: Sequence[Axis], source: str) -> Tree:
         path: tuple[str, ...] = tuple(tree.split(edit.key))
         value = edit.values[0] if edit.values else None
         if path[1:2] == ("grid",) and path[2:]:  # the rest is one dotted key
-            name = ".".join(path[2:])
-            grid = raw["sweeper"].get("grid")
-            grid = grid if isinstance(grid, dict) else {}
-            path = (*path[:2], next((key for key in grid if split_prefix(key)[1] == name), name))
+            grid, depth = raw["sweeper"].get("grid"), 2
+            if isinstance(grid, list):
+                if tree.step(grid, path[2]) is None:
+                    raise SweeperError(
+                        f"{edit.where}: sweeper.grid is a list of {len(grid)}. Say which one, from 0, as in "
+                        f"sweeper.grid.0.{path[-1]}."
+                    )
+                grid, depth = grid[int(path[2])], 3
+            if name := ".".join(path[depth:]):
+                keys = grid if isinstance(grid, dict) else {}
+                path = (*path[:depth], next((key for key in keys if split_prefix(key)[1] == name), name))
             value = edit.values if edit.swept else value
         elif edit.swept:
             raise SweeperError(

@@ -1,11 +1,9 @@
 """Builds the environment and command line that an attempt starts with."""
 
 import os
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-import sweeper
 from sweeper import programs
 from sweeper.engine.cluster import free_port
 from sweeper.engine.hardware import APPLE
@@ -13,11 +11,9 @@ from sweeper.engine.messages import Assignment, Setup
 from sweeper.engine.warm import THREAD_VARIABLES
 from sweeper.model import CONFIG_FILE
 from sweeper.store.attempt_context import AttemptContext
-from sweeper.store.placeholders import fill
+from sweeper.store.placeholders import fill, fill_arguments
 from sweeper.store.resuming import resume_args
 from sweeper.store.schema import StoredSettings
-
-_SITE = Path(sweeper.__file__).parent / "trial" / "site"
 
 
 def base_environment(env: Mapping[str, str], setup: Setup) -> dict[str, str]:
@@ -25,10 +21,7 @@ def base_environment(env: Mapping[str, str], setup: Setup) -> dict[str, str]:
     base.pop("RANK", None)
     if setup.read_only:
         base["PYTHONDONTWRITEBYTECODE"] = "1"
-    # `python` in a command means the active environment's, or sweeper's own when none is active.
-    paths = [base.get("PATH", os.defpath), os.path.dirname(sys.executable)]
-    active = "VIRTUAL_ENV" in base or "CONDA_PREFIX" in base
-    base["PATH"] = os.pathsep.join(paths if active else paths[::-1])
+    base["PATH"] = programs.search_path(base)
     return base
 
 
@@ -47,7 +40,7 @@ def environment(base: Mapping[str, str], assignment: Assignment, context: Attemp
         "PET_RDZV_ENDPOINT": f"127.0.0.1:{port}",
         "PET_NPROC_PER_NODE": str(max(1, len(assignment.gpus))),
     }
-    paths = [str(_SITE)] if assignment.run.argv else []
+    paths = [str(programs.SITE)] if assignment.run.argv else []
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [*paths, context.root, base.get("PYTHONPATH")]))
     extra = fill(assignment.env | assignment.run.env, context.run_dir, context.root, context.secrets, base)
     return {**env, **extra, **context.environment()}
@@ -62,6 +55,6 @@ def command_line(
             argv += resume_args(
                 assignment.run, settings["resume_args"], settings["resume_if"], Path(context.run_dir)
             )
-        return list(fill(argv, context.run_dir, context.root, (), {}))
+        return fill_arguments(argv, context.run_dir, context.root)
     # Metal does not survive a fork.
     return None if settings["fork"] and context.device != "mps" else programs.command("attempt")

@@ -44,7 +44,9 @@ def changed_files(versions: Iterable[Record]) -> list[str]:
 
 def are_mixed(versions: Sequence[Record]) -> bool:
     """Return whether versions with different digests differ. One whose record is lost is taken to."""
-    return len(versions) > 1 and (any("files" not in one for one in versions) or bool(changed_files(versions)))
+    return len(versions) > 1 and (
+        any("files" not in one for one in versions) or bool(changed_files(versions))
+    )
 
 
 def listed(names: Sequence[str]) -> str:

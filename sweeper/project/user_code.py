@@ -8,7 +8,7 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -27,6 +27,7 @@ class HydraMain:
     function: str
     folder: Path | None  # of its configs, and the name of the first, as far as its decorator spells them out
     name: str | None
+    others: bool = False  # the module has more apps than this one
 
     @property
     def config(self) -> Path | None:
@@ -40,13 +41,17 @@ class UserCode:
     """Reads the module behind an entry or a command, and the project's modules that it imports."""
 
     def __init__(self, root: Path, entry: str | None, command: Sequence[str] | None) -> None:
-        self.root = root
+        self.root, self._function = root, (entry or "").partition(":")[2]
         self.main = find_module(entry.partition(":")[0], root) if entry else _script(command or [], root)
 
     @cached_property
     def text(self) -> str:
+        return "\n".join(self.sources.values())
+
+    @cached_property
+    def sources(self) -> dict[Path, str]:
         if self.main is None or self.main.suffix != ".py":
-            return ""
+            return {}
         package = self.main.parent
         while (package.parent / "__init__.py").exists():
             package = package.parent
@@ -55,7 +60,7 @@ class UserCode:
             *filter(Path.is_file, [self.main.parent / "__init__.py", package / "__init__.py"]),
         ]
         files, _ = follow_imports(starts, [self.root, self.main.parent, self.root / "src"], package, _MODULES)
-        return "\n".join(decode(source) for source in files.values())
+        return {path: decode(source) for path, source in files.items()}
 
     def supplies(self, name: str) -> bool:
         """Return whether the code registers this resolver, or sets this $VARIABLE, as it starts."""
@@ -94,6 +99,7 @@ class UserCode:
     def hydra_main(self) -> HydraMain | None:
         if self.main is None or self.main.suffix != ".py" or "hydra" not in self.text:
             return None
+        found = []
         for function in ast.walk(_parse(self.main)):
             for call in getattr(function, "decorator_list", []):
                 if isinstance(call, ast.Call) and ast.unparse(call.func) in (
@@ -106,12 +112,12 @@ class UserCode:
                     folder, name = (
                         getattr(given.get(key), "value", 0) for key in ("config_path", "config_name")
                     )
-                    return HydraMain(
-                        vars(function)["name"],
-                        self.main.parent / folder if isinstance(folder, str) else None,
-                        name if isinstance(name, str) else None,
+                    place = self.main.parent / folder if isinstance(folder, str) else None
+                    found.append(
+                        HydraMain(vars(function)["name"], place, name if isinstance(name, str) else None)
                     )
-        return None
+        called = [one for one in found if one.function == self._function] or found
+        return replace(called[0], others=len(called) > 1) if called else None
 
 
 def find_module(name: str, root: Path) -> Path | None:

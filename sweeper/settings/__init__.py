@@ -53,7 +53,7 @@ class Settings(Section):
     resume_if: str | None = None
     patterns: list[str] | None = None
     prepare: str | None = None
-    grid: dict[str, Any] = Field(default={})
+    grid: dict[str, Any] | list[dict[str, Any]] = Field(default={})
     zip: list[list[str]] = Field(default=[])
     exclude: list[dict[str, Any]] = Field(default=[])
     include: list[dict[str, Any]] = Field(default=[])

@@ -6,7 +6,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from sweeper.model import ROOT, RUN_DIR, map_text, secret_placeholder
+from sweeper.store.literals import escape
 
+_QUOTED_OVERRIDE = re.compile(r"[+~]*\w[\w.@/-]*=('.*'|[\[{].*'.*[\]}])", re.DOTALL)
 _ALWAYS_SECRET = re.compile(r"(^|_)(API_?KEY|ACCESS_KEY|TOKEN|SECRET|PASSWORD|PASSWD)($|_)", re.IGNORECASE)
 
 
@@ -14,6 +16,13 @@ def fill(value: Any, run_dir: str, root: str, secrets: Iterable[str], env: Mappi
     table = {RUN_DIR: run_dir, ROOT: root} | {secret_placeholder(name): env.get(name, "") for name in secrets}
     pattern = re.compile("|".join(map(re.escape, table)))
     return map_text(value, lambda text: pattern.sub(lambda match: table[match[0]], text))
+
+
+def fill_arguments(argv: Iterable[str], run_dir: str, root: str) -> list[str]:
+    """Fill in a command line. Within the quotes of a Hydra override, a path is escaped as Hydra reads it."""
+    quoted = [re.sub(r"(\\*)'", r"\1\1\\'", escape(path)) for path in (run_dir, root)]
+    places = {True: (quoted[0], quoted[1]), False: (run_dir, root)}
+    return [fill(word, *places[bool(_QUOTED_OVERRIDE.fullmatch(word))], (), {}) for word in argv]
 
 
 class Redactor:

@@ -1,6 +1,7 @@
 """Runs one attempt at an `entry`: calls the user's function, and records how it ended."""
 
 import faulthandler
+import importlib.util
 import json
 import os
 import signal
@@ -16,8 +17,16 @@ from sweeper.trial import entry, wandb_bridge, writes
 from sweeper.trial.loop import Stopped
 from sweeper.trial.recorder import Recorder, current
 
+_BEGUN = "SWEEPER_ATTEMPT_BEGUN"
+
 
 def main() -> int:
+    # Lightning starts each further rank by running `__main__` again, which must be this module and not the server.
+    sys.modules["__main__"].__spec__ = importlib.util.find_spec("sweeper.trial.child")
+    further_rank = os.environ.get(_BEGUN) == os.environ["SWEEPER_ATTEMPT_DIR"]
+    os.environ[_BEGUN] = os.environ["SWEEPER_ATTEMPT_DIR"]
+    if further_rank:  # so that it records nothing, even before it joins its group or after it leaves
+        os.environ.setdefault("RANK", os.environ.get("LOCAL_RANK", "1"))
     recorder = current()
     context = recorder.context
     assert context and context.entry, "only the engine starts this"

@@ -22,7 +22,7 @@ from sweeper.store.literals import ARITHMETIC, LATER, escape, unpack
 def call(entry: str, config: dict[str, Any], root: str) -> object:
     function = find(entry, root)
     cfg = as_dictconfig(config)
-    if hydra_config := os.environ.pop("SWEEPER_HYDRA", None):
+    if hydra_config := os.environ.get("SWEEPER_HYDRA"):
         from sweeper.trial import hydra_job
 
         cfg = _typed(cfg, function)

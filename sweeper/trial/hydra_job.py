@@ -12,7 +12,9 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import setup_globals
 from omegaconf import DictConfig, OmegaConf
 
+from sweeper.model import map_text
 from sweeper.store.attempt_context import AttemptContext
+from sweeper.store.literals import escape
 from sweeper.store.placeholders import Redactor
 
 _FORMAT = "[%(asctime)s][%(name)s][%(levelname)s] - %(message)s"
@@ -37,7 +39,9 @@ def start(hydra_config: str, cfg: DictConfig, function: Callable[..., object], r
     }
     whole = cfg.copy() if OmegaConf.get_type(cfg) is dict else DictConfig(OmegaConf.to_container(cfg))
     OmegaConf.set_struct(whole, False)
-    whole.hydra = OmegaConf.merge(OmegaConf.structured(HydraConf), json.loads(hydra_config), places)
+    whole.hydra = OmegaConf.merge(
+        OmegaConf.structured(HydraConf), json.loads(hydra_config), map_text(places, escape)
+    )
     setup_globals()
     HydraConfig.instance().set_config(whole)
     if getattr(getattr(function, "__code__", None), "co_name", None) != "decorated_main":

@@ -1,5 +1,7 @@
 """The arguments that a plain script gets."""
 
+import argparse
+
 import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import given
@@ -142,3 +144,25 @@ def test_a_typed_sweep_can_grow(here):
     assert (grown.name, grown.axes, grown.settings.retries) == ("job", ("lr",), 0)
     assert [run.params for run in grown.runs] == [{"lr": 0.001}, {"lr": 0.0001}]
     assert first.runs[0].id == grown.runs[0].id
+
+
+def test_argparse_takes_every_negative_number(here):
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--shift", type=float)
+    parser.add_argument("--ends", type=float, nargs="+")
+    here.config("ends: [-1e-2, -1]", COMMAND + "flags: {separator: ' '}\ngrid: {shift: [-1e-3, -0.5]}")
+    from_file = arguments(here.load())
+    assert [words[3:] for words in from_file] == [["--shift=-1e-3"], ["--shift", "-0.5"]]
+    assert vars(parser.parse_args(from_file[0])) == {"shift": -0.001, "ends": [-0.01, -1]}
+    inline = arguments(typed(here, "--shift", "1e-3,-1e-3"))
+    assert [parser.parse_args(words).shift for words in inline] == [0.001, -0.001]
+
+
+def test_a_gpu_that_is_named_by_its_number_is_pointed_out(here):
+    here.write("job.py", "import net\nfirst = 'cuda:0'  # or 'cuda:2'")
+    here.write("net.py", "import os\ndevice = 'cuda:1'")
+    assert [note.partition(". ")[0] for note in typed(here, "--device=cuda:0,cuda:3").notes] == [
+        "device is cuda:3",
+        "net.py, line 2, names GPU 1",
+    ]
+    assert typed(here, overrides=["sweeper.resources.gpus=2"]).notes == ()

@@ -81,6 +81,45 @@ def test_zip_exclude_and_include(here):
     ]
 
 
+GRIDS = "grid: [{a: [x], b: [1, 2]}, {a: [y], c: [3, 4, 5]}]\n"
+
+
+def test_a_list_of_grids_is_their_union(here, tmp_path_factory):
+    here.config(ABC + "\nseed: 0", GRIDS)
+    assert here.params() == [("x", 1, 0), ("x", 2, 0), ("y", 0, 3), ("y", 0, 4), ("y", 0, 5)]
+    assert len(here.params("seed=0,1")) == 10
+    assert here.params("a=x") == [(1, "x"), (2, "x")]  # it picks, and gives no grid another's value
+    assert here.params("c=9") == [("x", 1, 9), ("x", 2, 9), ("y", 0, 9)]
+    assert here.params("sweeper.grid.1.c=[7]")[2:] == [("y", 0, 7)]
+    assert len(here.params("~sweeper.grid.0")) == 3
+    assert "sweeper.grid.0.c" in here.refusal("sweeper.grid.c=[7]")
+    assert "a search draws from one grid" in here.refusal("sweeper.search={method:random,runs:2}")
+    folder = Folder(tmp_path_factory.mktemp("sweep"))
+    grids.save(folder, sweep := here.load())
+    assert grids.load(folder).settings == sweep.settings
+
+
+def test_zip_exclude_and_include_hold_for_a_list_of_grids(here):
+    lists = "grid: [{a: [1, 2], b: [3, 4]}, {a: [5, 6], c: [7]}]\nzip: [[a, b]]\n"
+    here.config(ABC, lists + "exclude: [{a: 6}]\ninclude: [{a: 9}]")
+    assert here.params() == [(1, 3, 0), (2, 4, 0), (5, 0, 7), (9, 0, 0)]
+    assert [run.config for run in here.load("a=2").runs] == [{"a": 2, "b": 4, "c": 0}]
+    here.config(ABC, lists + "exclude: [{a: 8}]")
+    assert "matches no point" in here.refusal()
+    here.config(ABC, "grid: [{a: [1]}, {d: [1]}]")
+    assert "sweeper.grid.1 varies d" in here.refusal()
+
+
+@pytest.mark.parametrize(
+    ("point", "noted"),
+    [("a: [1, 2]", True), ("a: range(3)", True), ("sizes: [1, 2]", False), ("a: x", False)],
+)
+def test_what_looks_like_an_axis_in_include_is_pointed_out(here, point, noted):
+    here.config("a: 0\nsizes: [3]", f"include: [{{{point}}}]")
+    sweep = here.load()
+    assert len(sweep.runs) == 2 and any("list of grids" in note for note in sweep.notes) == noted
+
+
 def test_a_child_inherits_all_but_the_name(here):
     here.config(ABC, "name: parent\nretries: 7\ngrid: {a: [1, 2], b: [1, 2]}")
     here.write("child.yaml", "defaults: [s, _self_]\nsweeper: {grid: {a: [3]}}")

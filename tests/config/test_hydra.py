@@ -14,6 +14,7 @@ from hydra.errors import HydraException
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from sweeper.config import SearchSpace
 from sweeper.store.literals import LATER
@@ -89,8 +90,11 @@ def test_the_runs_are_those_of_hydras_multirun(app, overrides):
 
 def test_the_app_itself_gets_only_overrides(app):
     expected = [
-        ("python", "app.py", f"model={model}", "lr=1e-3", "hydra.run.dir='<sweeper:run_dir>'")
-        for model in "ab"
+        (
+            *("python", "app.py", f"model={model}", "lr=1e-3"),
+            *(f"hydra.job.num={number}", f"hydra.job.id={number}", "hydra.run.dir='<sweeper:run_dir>'"),
+        )
+        for number, model in enumerate("ab")
     ]
     named = app.load("model=a,b", "lr=1e-3", config="configs/train.yaml", command=["python", "app.py"])
     found = app.load(config=None, command=["python", "app.py", "-m", "model=a,b", "lr=1e-3"])
@@ -109,15 +113,20 @@ def test_hydras_flags_name_another_config(app, flags):
 def test_an_app_is_never_handed_multirun(app):
     sweep = app.load(config=None, command=["python", "app.py", "-m", "--config-dir", "x", "seed=1,2"])
     assert sweep.runs[0].argv[2:] == ("--config-dir", "x", "seed=1", "hydra.run.dir='<sweeper:run_dir>'")
+    assert "cannot read its config" in sweep.notes[0] and "Only the axes typed here" in sweep.notes[0]
+    named = app.load(config="configs/train.yaml", command=["python", "app.py", "-m"])
+    assert "-m" not in named.runs[0].argv and "gets no -m" in named.notes[0]
+    app.config(section="command: [python, app.py, -m]")
+    assert "Remove the -m" in app.load().notes[0]
 
 
 def test_a_sweep_file_beside_the_apps_config(app):
     app.write(
         "configs/wide.yaml", "defaults: [train]\nsweeper: {command: [python, app.py], grid: {seed: [4]}}"
     )
-    assert app.one(config="configs/wide.yaml").argv[2:6] == (
+    assert app.one(config="configs/wide.yaml").argv[2:8] == (
         *("--config-path=<sweeper:root>/configs", "--config-name=wide.yaml"),
-        *("seed=4", "~sweeper"),
+        *("seed=4", "hydra.job.num=0", "hydra.job.id=0", "~sweeper"),
     )
 
 
@@ -132,6 +141,20 @@ def test_sweeper_params_come_before_the_command_line(app):
     sweep = app.load("experiment=many", "seed=7,8", "model=a", "hydra.launcher.n_jobs=2", **options)
     assert [(run.config["seed"], run.config["n"]) for run in sweep.runs] == [(7, 1), (8, 1)]
     assert "joblib launcher is not used" in sweep.notes[0]
+
+
+def test_options_with_axes_of_their_own_are_not_swept_together(app):
+    for name, axis in (("one", "seed: '1,2'"), ("two", "lr: '1,2,3'")):
+        params = f"hydra: {{sweeper: {{params: {{{axis}}}}}}}"
+        app.write(f"configs/experiment/{name}.yaml", f"# @package _global_\n{params}")
+    options = {"config": "configs/train.yaml", "entry": "app:main"}
+    assert "with experiment=two, hydra.sweeper.params is not" in app.refusal("experiment=one,two", **options)
+    assert app.params("experiment=two", **options) == [(1,), (2,), (3,)]
+
+
+def test_another_sweeper_is_named_before_its_params_are_read(here):
+    here.config("defaults: [{override hydra/sweeper: nevergrad}]\nhydra: {sweeper: {params: {a: {init: 1}}}}")
+    assert "Nevergrad is not supported" in here.refusal()
 
 
 OPTUNA = """
@@ -213,6 +236,32 @@ def test_the_projects_resolvers_and_variables_resolve_in_the_run(here, call):
     assert sweep.runs[0].config["half"] == LATER + "${div:${n},2}"
     assert call(sweep) == (3, 4, "yes")
     assert "resolver dvi, which does not exist" in here.refusal("half=${dvi:1,2}")
+
+
+def test_a_missing_value_is_an_error_only_if_the_code_reads_it(here, call):
+    here.write(
+        "job.py",
+        """
+        def main(cfg):
+            if cfg.fill:
+                cfg.net.inputs = 7
+            return cfg.twice, cfg.title, cfg.maybe
+        """,
+    )
+    here.config(
+        """
+        fill: true
+        net: {inputs: '???', unused: '???'}
+        twice: ${mul:2,${net.inputs}}
+        title: n${net.inputs}
+        maybe: ${oc.select:net.unused,3}
+        """
+    )
+    sweep = here.load()
+    assert "Still ???: net.inputs, net.unused." in sweep.notes[0]
+    assert call(sweep) == (14, "n7", 3)
+    with pytest.raises(OmegaConfBaseException, match="Missing"):
+        call(here.load("fill=false"))
 
 
 def test_structured_configs(here, call):

@@ -46,7 +46,8 @@ TOP = "defaults: [{model: mlp}, _self_]\nlr: 1\nepochs: 3\n"
         ("", "grid: {lr: [1, 2]}\nexclude: [{lr: true}]", ["matches no point"]),
         ("", "grid: {lr: [1]}\nexclude: [{lr: 1}]", ["drops every point"]),
         ("", "include: [{epohcs: 1}]", ["sweeper.include", "Did you mean epochs?"]),
-        ("path: ???", "", ["path is ???", "path=VALUE"]),
+        ("path: ???", "command: [python, job.py]", ["path is ???", "path=VALUE"]),
+        ("path: ???", "name: ${path}", ["path is ???", "path=VALUE"]),
         ("lr: 2", "", ["line 4", "duplicate key lr", "line 2"]),
         ("m: {1: a, 1: b}", "", ["duplicate key 1"]),
         ("a: ${epohcs}", "", ["a refers to ${epohcs}", "Did you mean epochs?"]),
@@ -120,9 +121,11 @@ def test_on_the_command_line(groups, override, says):
 
 def test_a_mistake_in_a_group_names_that_file(groups):
     groups.config(TOP)
-    for text in ("width: ${nothing}", "width: ???", "width: 1\nwidth: 2", "width: ${a"):
+    for text in ("width: ${nothing}", "width: 1\nwidth: 2", "width: ${a"):
         groups.write("model/mlp.yaml", text)
         assert groups.refusal().startswith("model/mlp.yaml")
+    groups.write("model/mlp.yaml", "width: ???")
+    assert groups.refusal("sweeper.name=${model.width}").startswith("model/mlp.yaml")
 
 
 def test_an_axis_typed_over_a_grid_that_is_no_dict(groups):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from sweeper.config.axes import Axis
 from sweeper.config.files import File
+from sweeper.config.importers.hydra_command import Place
 from sweeper.config.tree import Tree
 
 
@@ -24,6 +25,8 @@ class Origin:
     notes: list[str] = field(default_factory=list)
     bundled: bool = False
     primary: bool = False  # a Hydra app was told to compose this file
+    place: Place | None = None  # where that app looks, if it was asked
+    flags: list[str] = field(default_factory=list)  # that it was asked with
 
     @property
     def root(self) -> Path:

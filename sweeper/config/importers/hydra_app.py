@@ -82,7 +82,28 @@ def uses_optuna(raw: Tree) -> bool:
     return tree.get(raw, "hydra.runtime.choices.hydra/sweeper") == "optuna" or "optuna" in target.lower()
 
 
+def numbered(tail: list[str], number: int) -> list[str]:
+    """Return the overrides that give an app the job number that a multirun would, if `tail` shows it to be one."""
+    return [f"hydra.job.num={number}", f"hydra.job.id={number}"] if one_job(False)[0] in tail else []
+
+
+def _check_sweeper(raw: Tree, source: str) -> None:
+    chosen = tree.get(raw, "hydra.runtime.choices.hydra/sweeper") or "basic"
+    target = str(tree.get(raw, "hydra.sweeper._target_") or "BasicSweeper").rpartition(".")[2]
+    if uses_optuna(raw) or (chosen, target) == ("basic", "BasicSweeper"):
+        return
+    params = tree.get(raw, "hydra.sweeper.params")
+    unread = isinstance(params, dict) and any(isinstance(one, dict | list) for one in params.values())
+    if unread or not tree.get(raw, "sweeper.search"):
+        name = target if chosen == "basic" else str(chosen).capitalize()
+        raise SweeperError(
+            f"{source}: {name} is not supported: of Hydra's sweepers, sweeper reads only basic and optuna. "
+            "Move the axes from hydra.sweeper to sweeper.grid, and add sweeper.search: {method: tpe, runs: 50}."
+        )
+
+
 def sweeper_axes(raw: Tree, source: str) -> Iterator[Axis]:
+    _check_sweeper(raw, source)
     where = f"{file_of(raw, 'hydra.sweeper.params', source)}: hydra.sweeper.params"
     params = tree.get(raw, "hydra.sweeper.params") or {}
     if not isinstance(params, dict):
@@ -120,11 +141,6 @@ def as_settings(raw: Tree, resolver: Resolver, source: str, notes: list[str]) ->
             f"Hydra's {choices['hydra/launcher']} launcher is not used: sweeper starts the runs itself."
         )
     if not uses_optuna(raw):
-        if choices.get("hydra/sweeper", "basic") != "basic" and not tree.get(raw, "sweeper.search"):
-            raise SweeperError(
-                f"{source}: hydra/sweeper is {choices['hydra/sweeper']}, and sweeper reads only basic and optuna. "
-                "Put the axes in sweeper.grid, and add sweeper.search: {method: tpe, runs: 50}."
-            )
         return {}, None
     given: dict[str, Any] = {
         key: resolver.value(("hydra", "sweeper", key)) for key in raw["hydra"]["sweeper"] if key != "params"

@@ -34,12 +34,15 @@ def own_arguments(command: Sequence[str]) -> int:
     return 1
 
 
+def name(command: Sequence[str]) -> str:
+    """Return the name of a command's sweep, which is that of its script."""
+    script = Path(command[min(own_arguments(command), len(command)) - 1]).name
+    script = script.removesuffix(".py").removesuffix(".sh")
+    return script if re.fullmatch(r"\w[\w.-]{0,99}", script) else "command"
+
+
 def read(command: Sequence[str]) -> Origin:
-    start = own_arguments(command)
-    script = Path(command[min(start, len(command)) - 1]).name.removesuffix(".py").removesuffix(".sh")
-    origin = Origin(
-        SOURCE, script if re.fullmatch(r"\w[\w.-]{0,99}", script) else "command", passing="inline"
-    )
+    start, origin = own_arguments(command), Origin(SOURCE, name(command), passing="inline")
     words = list(command)
     for index, key, lead, text in _options(command, start):
         while key in origin.holes.values() or key in ("sweeper", "hydra"):

@@ -59,3 +59,5 @@ if __name__ == "sitecustomize":
         _load("_sweeper_wandb_bridge", "trial", "wandb_bridge.py").install()
         _load("_sweeper_writes", "trial", "writes.py").install()
     _run_shadowed_sitecustomize()
+    if "SWEEPER_ASK_HYDRA" in os.environ:
+        _load("_sweeper_hydra_probe", "trial", "hydra_probe.py").install(os.environ["SWEEPER_ASK_HYDRA"])

@@ -1,0 +1,88 @@
+"""Notes what a loaded sweep will do that its author may not expect."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from sweeper.config import apps, axes, tree
+from sweeper.config.builder import RunBuilder
+from sweeper.config.tree import Tree
+from sweeper.errors import SweeperError
+from sweeper.model import Sweep
+from sweeper.nested import flatten
+from sweeper.project.code_version import listed
+from sweeper.project.user_code import UserCode
+from sweeper.store.folder import shown
+
+_DEVICE_IN_CODE = re.compile(r"""["']cuda:(\d+)["']|cuda\.set_device\((\d+)\)|\.cuda\((\d+)\)""")
+_SETS_DEVICES = re.compile(r"""environ\[["']CUDA_VISIBLE_DEVICES["']\]\s*=\s*["']\d""")
+
+
+def notes(sweep: Sweep, builder: RunBuilder, code: UserCode, base: Tree) -> Iterator[str]:
+    if builder.missing:
+        yield (
+            f"Still ???: {listed(sorted(builder.missing))}. That is fine where the code fills it in or never "
+            "reads it. Otherwise the runs fail: set it, as in KEY=VALUE."
+        )
+    if sweep.secrets:
+        yield (
+            f"Taken for a secret: {', '.join(sweep.secrets)}. Such a variable's value is hidden and is no part of "
+            "a run's id, so changing it starts no new run. If it is a plain setting, rename it."
+        )
+    command = sweep.settings.command
+    if command and code.hydra_main and apps.without_multirun(command) != command:
+        yield "sweeper.command has -m, so each run starts a multirun of its own, and counts as one. Remove the -m."
+    yield from _unswept(sweep.source, sweep.settings.include, base)
+    if sweep.takes_gpus:
+        yield from _devices(sweep, code)
+
+
+def _unswept(source: str, include: Sequence[dict[str, Any]], base: Tree) -> Iterator[str]:
+    for text, value in (item for point in include for item in point.items()):
+        key = axes.split_prefix(text)[1]
+        if _looks_swept(key, value, tree.get(base, key)):
+            yield (
+                f"{source}: sweeper.include gives {key} the one value {tree.plain(value)}, and does not sweep it. "
+                "For a run with each value, make sweeper.grid a list of grids."
+            )
+
+
+def _looks_swept(key: str, value: Any, default: Any) -> bool:
+    if isinstance(value, list):
+        return not isinstance(default, list)
+    try:
+        return isinstance(value, str) and axes.parse_value(key, value, "").swept
+    except SweeperError:
+        return False
+
+
+def _devices(sweep: Sweep, code: UserCode) -> Iterator[str]:
+    """Point out a GPU that is named by its number. A run sees only its own GPUs, numbered from 0."""
+    gpus = max((run.gpus or 1 for run in sweep.runs), default=sweep.settings.resources.gpus or 1)
+    fix = 'Each run sees only its own GPUs, numbered from 0, so write "cuda".'
+    varied = {
+        key: value for run in sweep.runs for key, value in run.params.items() if _is_beyond(value, gpus)
+    }
+    for key, value in ((flatten(sweep.runs[0].config) if sweep.runs else {}) | varied).items():
+        if _is_beyond(value, gpus):
+            yield f"{key} is {value}. {fix}"
+    for path, text in code.sources.items():
+        for number, line in enumerate(text.splitlines() if "cuda" in text.lower() else (), 1):
+            line = line.partition("#")[0]
+            if (found := _DEVICE_IN_CODE.search(line)) and int(found[found.lastindex or 1]) >= gpus:
+                yield f"{shown(path)}, line {number}, names GPU {found[found.lastindex or 1]}. {fix}"
+                break
+            if _SETS_DEVICES.search(line):
+                yield (
+                    f"{shown(path)}, line {number}, sets CUDA_VISIBLE_DEVICES, so every run may use that GPU and "
+                    "not the one it is given. Remove it."
+                )
+                break
+
+
+def _is_beyond(value: Any, gpus: int) -> bool:
+    return (
+        isinstance(value, str)
+        and bool(re.fullmatch(r"cuda:\d{1,3}", value, re.ASCII))
+        and int(value[5:]) >= gpus
+    )
