@@ -68,6 +68,11 @@ class Composer:
                 ) from None
             except (HydraException, OmegaConfBaseException, ValueError, KeyError, AssertionError) as error:
                 reason = " ".join(str(error).split()) or str(error.__cause__).partition("\n")[0]
+                odd = next((one for one in (Path.cwd(), self.path.parent) if "${" in str(one)), None)
+                if odd and isinstance(error.__cause__, GrammarParseError):
+                    raise SweeperError(
+                        f"{self.name}: Hydra reads the ${{ in {odd} as an interpolation. Rename that folder."
+                    ) from None
                 raise SweeperError(f"{self.name}: cannot compose its defaults. {reason}") from None
             if "???" not in self._loader.defaults:  # so the two are the same
                 self._composed[key[0], False] = self._composed[key]

@@ -217,3 +217,8 @@ def test_defaults_that_double_at_each_level(here):
     here.write("d25.yaml", "x: 1")
     here.config("defaults: [d0]")
     assert "limit" in here.refusal()
+
+
+def test_a_path_that_hydra_cannot_hold_is_named(here):
+    here.write("a${b/s.yaml", "x: 1")
+    assert "a${b as an interpolation. Rename" in here.refusal(config="a${b/s.yaml", entry="job:main")
