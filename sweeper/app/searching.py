@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from sweeper.errors import SweeperError
 from sweeper.model import Run, State, Sweep
 from sweeper.search.asha import Asha
-from sweeper.store import curves
+from sweeper.store.finals import Finals
 from sweeper.store.folder import Folder
 from sweeper.store.journal import History
 from sweeper.store.remaining import reached, run_result
@@ -97,10 +97,11 @@ class SearchGuide:
         record: Callable[[Run, dict[str, Any]], None],
         warn: Callable[[str], None],
     ) -> None:
-        self._sweep, self._folder, self._record, self._warn = sweep, folder, record, warn
+        self._sweep, self._record, self._warn = sweep, record, warn
         self._metric, rule = sweep.settings.metric, sweep.settings.early_stop
         self._asha = Asha(rule, self._metric.goal) if rule and self._metric else None
         self._history = History(folder)
+        self._finals = Finals(folder, self._metric.model_dump() if self._metric else None)
         self._runs = {run.id: run for run in sweep.runs}
         self._drawn: dict[str, Draw] = dict(sweep.recipe["drawn"]) if sweep.recipe else {}
         self._search: tuple[SearchSpace, Study] | None = None
@@ -171,12 +172,6 @@ class SearchGuide:
     def ended(self, run_id: str) -> None:
         self._history.refresh()
         self._learn(self._runs[run_id])
-        if (
-            len(self._without_metric) == 1
-            and not self._measured
-            and self._history.state(self._runs[run_id]) is State.DONE
-        ):
-            self._warn(self._unmeasured())
 
     def enough(self) -> str | None:
         return self._reached
@@ -185,7 +180,8 @@ class SearchGuide:
         if not self._metric or run.id not in self._history.attempts:
             return
         name, target, last = self._metric.name, self._metric.target, self._history.standing(run)[-1]
-        value = None if last.state is State.FAILED else _number(last.metrics.get(name))
+        result = self._finals.of(run_result(self._history, run))
+        value = None if last.state is State.FAILED else _number(result.metrics.get(name))
         if self._asha:
             self._asha.keep(run.id, self._curve(run.id))
         if self._search and run.id in self._drawn:
@@ -196,18 +192,15 @@ class SearchGuide:
         self._last_steps.add(last.step)
         if value is None:
             self._without_metric.append(last.metrics)
-        elif reached(self._metric.model_dump(), [run_result(self._history, run)]) is not None:
+        elif reached(self._metric.model_dump(), [result]) is not None:
             self._reached = (
                 f"{name} reached {value:g}, and the target was {target:g}, so no more runs were started."
             )
 
     def _curve(self, run_id: str) -> list[tuple[int, float]]:
-        assert self._metric
-        names = [attempt.name for attempt in self._history.attempts.get(run_id, [])]
-        rows = curves.curve(self._folder, run_id, names).items()
-        return [
-            (step, value) for step, row in rows if (value := _number(row.get(self._metric.name))) is not None
-        ]
+        return self._finals.so_far(
+            run_id, [attempt.name for attempt in self._history.attempts.get(run_id, [])]
+        )
 
     def _unmeasured(self) -> str:
         assert self._metric

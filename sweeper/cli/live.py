@@ -15,6 +15,7 @@ from sweeper.cli.status import metric_order, tally
 from sweeper.cli.terminal import STYLES, number, one_line, say
 from sweeper.formatting import dollars, duration
 from sweeper.model import GIB, State
+from sweeper.report.notices import fault
 from sweeper.store.folder import Folder
 from sweeper.store.results import Results, RunResult
 
@@ -33,6 +34,7 @@ class Watcher:
         self._notes = sum(not session or note.session != session.name for note in history.notes)
         self._ended = {run.id for run in self.results.runs if _over(run)}
         self._said_at, self._said_doing = time.monotonic(), ""
+        self._checked, self._faults = set(self._ended), {""}
 
     def watch(self, until: Callable[[Results], bool]) -> Results:
         live = Live(console=self._out, auto_refresh=False, transient=True)
@@ -58,6 +60,24 @@ class Watcher:
             live.update(view(results, self._out.width, self._out.height, footer), refresh=True)
         else:
             self._print_lines(results, footer)
+        if metric := results.settings["metric"]:
+            self._check_metric(results, metric["name"])
+
+    def _check_metric(self, results: Results, metric: str) -> None:
+        """Warn at the first run that finishes without the metric, and at the first in which it is not finite."""
+        for run in results.runs:
+            if run.state is not State.DONE or run.id in self._checked:
+                continue
+            self._checked.add(run.id)
+            if (what := fault(run, metric)) in self._faults:
+                continue
+            self._faults.add(what)
+            text = f"{metric} is {what} in run {run.label}."
+            if what == "missing" and (names := ", ".join(list(run.metrics)[:20])):
+                text += f" It has {names}: set sweeper.metric.name to one of those."
+            elif what == "missing":
+                text += " Log, print or return it."
+            say(self._out, one_line(text), "yellow")
 
     def _print_lines(self, results: Results, footer: str) -> None:
         for run in results.runs:

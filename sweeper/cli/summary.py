@@ -9,7 +9,8 @@ from sweeper.formatting import dollars, duration
 from sweeper.model import Outcome
 from sweeper.report import advice
 from sweeper.report.estimates import comparisons
-from sweeper.report.leaderboard import ranked
+from sweeper.report.leaderboard import Ranking, ranked
+from sweeper.report.notices import about_the_metric
 from sweeper.store.caveats import caveats
 from sweeper.store.folder import shown
 from sweeper.store.results import Results
@@ -49,12 +50,17 @@ def summarize(out: Console, results: Results, this_session: bool) -> None:
 
 def show_best(out: Console, results: Results, metric: str | None = None) -> None:
     ranking = ranked(results, metric)
-    if not ranking.best:
-        return
+    if ranking.best:
+        _show_top(out, ranking)
+    for line in about_the_metric(results, ranking):
+        say(out, one_line(line), "yellow")
+
+
+def _show_top(out: Console, ranking: Ranking) -> None:
     top = [config for config in ranking.configs[:_TOP] if config.count]
     goal = f"{'lowest' if ranking.goal == 'minimize' else 'highest'}{', a guess' if ranking.guessed else ''}"
     over = f", mean ± sd over {ranking.repeat}" if any(config.count > 1 for config in top) else ""
-    header = [f"Best ({goal})", one_line(f"{ranking.metric}{over}"), ""]
+    header = [f"Best ({goal})", one_line(f"{ranking.title}{over}"), ""]
     rows = [[one_line(config.label), config.summary, config.caveat] for config in top]
     terminal.table(out, header, rows, ["green", *[None] * (len(rows) - 1)], keep=3)
 

@@ -17,9 +17,10 @@ from sweeper.engine.endings import Verdict, judge, usage_of
 from sweeper.engine.messages import Activity, Assignment, Ending, Status
 from sweeper.engine.warm import Child
 from sweeper.metrics.printed import COLOUR, Printed
+from sweeper.metrics.tensorboard import Events
 from sweeper.model import Reason
 from sweeper.store.attempt_context import AttemptContext
-from sweeper.store.curves import Progress
+from sweeper.store.curves import Progress, plain_name
 from sweeper.store.jsonl import Appender, Follower
 from sweeper.store.placeholders import Redactor
 
@@ -75,6 +76,8 @@ class RunningAttempt:
         self.gpu_uses: list[float] = []
         self._progress, self._log = Progress(), Follower(context.attempt.metrics)
         self._printed, self._printed_log = Progress(), Follower(context.attempt.printed)
+        self._scalars, self._scalars_log = Progress(), Follower(context.attempt.tensorboard)
+        self._events = None if output.printed.has_patterns else Events(context)
         self._lock = threading.Lock()
         self._asked: Reason | None = None
         self._kill_at = float("inf")
@@ -102,6 +105,7 @@ class RunningAttempt:
                 began = began or time.monotonic()
                 if (limit := self.assignment.run.timeout_s) and time.monotonic() - began > limit:
                     self.stop(Reason.TIMEOUT, grace_s)
+                self._read_events(ended=False)
                 if self._output.error:
                     self.stop(Reason.DISK_FULL, grace_s)
                 if self._progress.returned:
@@ -114,7 +118,24 @@ class RunningAttempt:
             pass
         child.close()
         self._output.close()
+        self._read_events(ended=True)
+        if self._events:
+            self._events.close()
         return self._ending(child)
+
+    def _read_events(self, ended: bool) -> None:
+        try:
+            if self._events and self._wants_more():
+                self._events.poll(self.family, to_the_end=ended)
+        except OSError as error:
+            self._output.error = error
+
+    def _wants_more(self) -> bool:
+        """Return whether event files and output still matter, as they do until the run logs the sweep's metric."""
+        metric, latest = self.context.metric, self._progress.latest
+        return not self._progress.logged or bool(
+            metric and metric not in latest and plain_name(metric) not in latest
+        )
 
     def _copy_output(self, child: Child) -> bool:
         if chunk := os.read(child.output, 1 << 16):
@@ -142,11 +163,12 @@ class RunningAttempt:
     def progress(self) -> Progress:
         with self._lock:
             self._progress.update(self._log.read())
-            if self._progress.logged:
+            if not self._wants_more():
                 self._output.printed.wanted = False
-            else:
+            if not self._progress.logged:
+                self._scalars.update(self._scalars_log.read())
                 self._printed.update(self._printed_log.read())
-            return self._progress.or_printed(self._printed)
+            return self._progress.or_else(self._scalars, self._printed)
 
     def measure_host(self, family: list[psutil.Process]) -> None:
         self.family, host_bytes, cpu_seconds = family, 0, 0.0
@@ -208,7 +230,7 @@ class RunningAttempt:
                 and not self.progress().stopped
             ):
                 log = Appender(self.context.attempt.metrics)
-                log.append({"t": round(time.time() - self.context.started, 4), "returned": {}}, durable=True)
+                log.append({"t": self.context.elapsed(), "returned": {}}, durable=True)
                 log.close()
             kills = hardware.oom_kills()
             oom_kill = None if kills is None else kills != self._oom_kills[0]

@@ -113,7 +113,14 @@ class Runner:
         write_json(context.attempt.config, assignment.run.config)
         Path(context.run_dir).mkdir(parents=True, exist_ok=True)
         patterns = self._setup.settings["patterns"] if assignment.run.id else []  # a helper has no metrics
-        printed = Printed(context.attempt.printed, context.started, patterns, assignment.run.config)
+        printed = Printed(
+            context.attempt.printed,
+            context.started,
+            patterns,
+            assignment.run.config,
+            context.metric,
+            context.earlier,
+        )
         output = Output(context.attempt.output, Redactor(context.secrets, self._env), printed)
         running = RunningAttempt(assignment, context, output)
         self._running[assignment.run.id] = running

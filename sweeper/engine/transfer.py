@@ -97,7 +97,7 @@ class RunFiles:
         """Send what the run needs to resume: its own files, its checkpoints and its earlier logs."""
         self.clear()
         saved = [checkpoint.path for checkpoint in checkpoints.committed(self._lineage)]
-        needed = self._names(*(attempt.metrics for attempt in self._lineage[:-1]), *saved)
+        needed = self._names(*(log for attempt in self._lineage[:-1] for log in attempt.row_logs), *saved)
         for name, stamp in mirror.stamps(self._here.path, *self._own, *needed).items():
             with open(self._here.path / name, "rb") as file:
                 for offset in range(0, stamp.size or 1, _CHUNK_BYTES):

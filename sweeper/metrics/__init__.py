@@ -1,1 +1,1 @@
-"""Reads metrics from what a run prints."""
+"""Reads metrics from what a run prints, and from its TensorBoard event files."""

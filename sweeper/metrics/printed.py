@@ -1,72 +1,60 @@
-"""Reads metrics from a run's output, for code that logs them nowhere else."""
+"""Reads metrics from a run's output, for code that records them nowhere else."""
 
 import re
-import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from sweeper.metrics.lines import Line, Pair, number, parse
+from sweeper.metrics.names import is_result, is_setting, split_rank
+from sweeper.metrics.rows import RowLog
 from sweeper.nested import flatten
-from sweeper.store.jsonl import Appender
+from sweeper.store.curves import plain_name
+from sweeper.store.numbering import Counters, Numbering, counter_kind, counters
 
-_MOST_NAMES = 50
-_LONGEST_LINE = 4096
+_LONGEST_LINE = 1 << 18
+_LEAST_DUMP = 5  # this many lines of one number each, before any result, are taken for a config
 COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_PAIR = re.compile(
-    r"""
-    (?<![\w./\\@-])
-    (?:(?P<set>(?i:train|training|val|valid|validation|dev|test|testing|eval|best))[ ])?
-    (?P<name>[A-Za-z_][\w./@-]{0,79}) ['"]? [ ]?
-    (?: = | :(?![0-9]+(?![.e\d])) )         # cuda:0 and localhost:8080 are not metrics
-    [ \t]{0,20} (?:tensor\(|np\.float\d\d\()?
-    (?P<number> [-+]? (?: (?:[1-9]\d{0,2}(?:,\d{3})+ | \d+)(?:\.\d*)?(?:[eE][-+]?\d+)? | \.\d+(?:[eE][-+]?\d+)?
-                          | (?i:nan|inf) ))
-    (?! \w | [.,:/-]\d | %\|                # 3s, 1.2.3, 0,31, 12:30, 3/10, a date, a progress bar
-      | \.?[ ][KMBG]\b(?![ ]?\w*[:=]) )     # 122 K
-    """,
-    re.VERBOSE | re.ASCII,
-)
-_NOT_METRICS = re.compile(
-    r"""
-    \b[A-Z]\w{0,60}\(\w+[=,].*              # Linear(in_features=64, ...)
-    | ^\s*File[ ]".*
-    | `[^`]{0,200}`                         # `max_epochs=3` reached
-    | ^[│ ]{0,200}[├└│](?!.*│).*             # a config drawn as a tree, but not a box
-    # What Lightning, Transformers and model summaries say of the machine, the model and the job
-    | \b[A-Z]PU[ ]available:.* | \[rank:[ ]\d+\] | \b(?:LOCAL|GLOBAL)_RANK:.* | \bv_num[=:][ ]?[\d.]+
-    | \b(?i:total|trainable|all)[ ](?i:params|parameters|FLOPs|mult-adds)[^:]{0,20}:[ ]*[\d.,]+
-    | \bModules[ ]in[ ]\w+[ ]mode:.* | \btrainable%.* | \benvironment[ ]variable[ ]\w+=\S*
-    | \b(?:Num|Number[ ]of|Total|Instantaneous|Gradient[ ]Accumulation)[ ][\w ().,&]{1,80}[ ]=[ ][\d,]+$
-    """,
-    re.VERBOSE,
+_HAS_NUMBER = re.compile(r"[0-9]|nan|inf|NaN|Inf|NAN|INF")
+_LIBRARY = re.compile(r"Warning: |\.(?:cc|cpp|cu):\d+\]|\bNCCL (?:INFO|WARN)\b")
+_WARNING = re.compile(
+    r"\bWARN(?:ING)?\b|\[ERROR\b|\bERROR(?::[A-Za-z_]| -|\s+[A-Za-z\[|])|^\[?[WEF]\d{3,4} \d"
 )
 _LAST_NAME = re.compile(r"(?<!\S)(?:[A-Za-z]{1,10} )?[A-Za-z_][\w./@-]{0,79}:$")
 _WRAPPED = re.compile(r" {8,}[-+.\d]")  # Rich breaks a bar's metrics over lines, even after a name
-_TABLE_ROW = re.compile(r"\s*[|│]\s*([A-Za-z_][\w./@-]*)\s*[|│]\s*(\S+)\s*[|│]\s*")  # │ test/acc │ 0.97 │
+_CONFIG = re.compile(r"(?:Config|Arguments) ?[{(]$")
+
+Values = dict[str, float]
 
 
 class Printed:
-    """Turns output into rows in the format of store/curves.py. A step ends when a name is printed again."""
+    """Turns output into rows. A row's step is the one that was printed, or else counts how often its names came."""
 
     def __init__(
-        self, path: Path, started: float, patterns: Sequence[str] | None, config: dict[str, Any]
+        self,
+        path: Path,
+        started: float,
+        patterns: Sequence[str] | None,
+        config: dict[str, Any],
+        metric: str | None = None,
+        earlier: Sequence[str] = (),
     ) -> None:
-        """Write rows to `path`. A value that only echoes the run's `config` is not taken for a metric."""
-        self._path, self._started = path, started
+        """Write rows to `path`, continuing those of the `earlier` attempts if the run resumes by itself."""
+        self._metric = metric and plain_name(metric)
+        self._log = RowLog(path, started, self._metric, earlier)
         self._patterns = None if patterns is None else [re.compile(pattern) for pattern in patterns]
-        self._echoes = {
-            (name, value)
-            for key, value in (flatten(config) if patterns is None else {}).items()
-            for name in (key, key.rpartition(".")[2], key.replace("-", "_"))
-            if type(value) in (int, float)
-        }
-        self._log: Appender | None = None
+        self._noise, self._namer = _Noise(), _Namer(self._metric, config)
+        self._numbering = Numbering()
         self._rest = b""
-        self._step, self._in_step, self._names = 0, set[str](), set[str]()
-        self._in_traceback = False
-        self._last_name = ""  # that the line before ended with
+        self._heading: tuple[Values, Counters] = ({}, {})  # from a line such as "Epoch 3/10"
+        # These lines may be a config. Each has its heading's counters. It is None once results have come.
+        self._opening: list[tuple[Values, Counters]] | None = []
+        self._pass: tuple[Line, Values] | None = None  # the latest line of a pass over the data
+        self._in_training: list[tuple[int, float]] = []  # the metric, if only training lines have it
         self.wanted = patterns != []
+        self.has_patterns = bool(patterns)
 
     def feed(self, data: bytes) -> None:
         if not self.wanted:
@@ -79,56 +67,181 @@ class Printed:
     def close(self) -> None:
         try:
             self.feed(b"\n")
+            self._end_pass()
+            self._end_opening(None)
+            if self._metric not in self._log.names:
+                for step, value in self._in_training:
+                    self._log.write(step=step, values={self._metric: value})
         finally:
-            if self._log:
-                self._log.close()
+            self._log.close()
 
-    def _read(self, line: bytes) -> None:
-        if len(line) >= _LONGEST_LINE:
-            return  # cutting it short might cut a number short
-        text = COLOUR.sub("", line.decode(errors="replace"))
-        values = dict(self._pairs(text) if self._patterns is None else self._groups(text, self._patterns))
-        self._names.update(list(values)[: max(0, _MOST_NAMES - len(self._names))])
-        if not (values := {name: value for name, value in values.items() if name in self._names}):
-            return
-        if self._in_step & values.keys():
-            self._step, self._in_step = self._step + 1, set()
-        self._in_step |= values.keys()
-        self._log = self._log or Appender(self._path)
-        self._log.append({"t": round(time.time() - self._started, 4), "step": self._step, "values": values})
+    def _read(self, data: bytes) -> None:
+        if len(data) >= _LONGEST_LINE:
+            data = data[:_LONGEST_LINE].rpartition(b" ")[0]  # so that no number is cut short
+        text = COLOUR.sub("", data.decode(errors="replace"))
+        if self._patterns is not None:
+            values = dict(_groups(text, self._patterns))
+            self._write(values, counters(values))
+        elif _HAS_NUMBER.search(text := self._noise.remove(text)):
+            line = parse(text, self._metric)
+            values = self._namer.values(line)
+            if not _WARNING.search(text[:200]):
+                self._take(line, values)
+            elif self._metric and self._metric in values:
+                self._take(line, {self._metric: values[self._metric]})
 
-    def _pairs(self, text: str) -> Iterator[tuple[str, float]]:
-        if self._in_traceback or "Traceback (most recent call last)" in text:
-            self._in_traceback = text.startswith(" ") or "Traceback (" in text
+    def _take(self, line: Line, values: Values) -> None:
+        names = [name for name in values if not counter_kind(name) or name == self._metric]
+        if not names:
+            if line.at and (values or not line.pairs):
+                self._end_pass()
+                self._heading = (values, self._heading[1] | line.at if "step" in line.at else line.at)
             return
+        if self._opening is not None:
+            is_plain = len(values) == 1 and not (line.at or is_result(names[0]) or names[0] == self._metric)
+            if is_plain and values.keys() not in [one.keys() for one, _ in self._opening[-_LEAST_DUMP:]]:
+                self._opening.append((values, self._heading[1]))
+                del self._opening[:-1000]
+                return
+            if not self._namer.are_settings(values):
+                self._end_opening(values)
+        if self._namer.are_settings(values):
+            return
+        # A running mean is a result only at the end of its pass.
+        if line.batch and any(pair.bracketed is not None for pair in line.pairs):
+            before = self._pass[0] if self._pass else line
+            if before.label != line.label or line.batch <= (before.batch or (0, 0)):
+                self._end_pass()
+            self._pass = (line, values)
+            if line.batch[0] >= line.batch[1]:
+                self._end_pass()
+        else:
+            if any(map(is_result, names)) and not (self._pass and split_rank(self._pass[0].label) > 0):
+                self._end_pass()
+            self._write_under_heading(values, line.at)
+
+    def _end_pass(self) -> None:
+        ended, self._pass = self._pass, None
+        if ended:
+            self._write_under_heading(ended[1], ended[0].at)
+
+    def _end_opening(self, first: Values | None) -> None:
+        """Write the lines that came before the `first` results, unless they look like a config."""
+        lines, self._opening = self._opening or [], None
+        for values, at in lines:
+            goes_on = first is not None and values.keys() <= first.keys()
+            if goes_on or ((first is None or len(lines) < _LEAST_DUMP) and not any(map(is_setting, values))):
+                self._write(values, at)
+
+    def _write_under_heading(self, values: Values, at: Counters) -> None:
+        more, heading = self._heading
+        epoch = {"epoch": heading["epoch"]} if "epoch" in heading and "epoch" not in at else {}
+        self._heading = ({}, epoch)
+        self._write(more | values, epoch | at if at else heading)
+
+    def _write(self, values: Values, at: Counters) -> None:
+        if not (values := self._log.admit(values)):
+            return
+        if at and not self._numbering.counted and (resume := self._numbering.resume(self._log.earlier, at)):
+            self._log.write(**resume)
+        step = self._numbering.place(values, at)
+        self._numbering.take(step, values, at)
+        self._log.write(step=step, values=values, **{"at": at} if at else {})
+        if self._metric not in self._log.names and (name := self._namer.metric_in_training) in values:
+            self._in_training.append((step, values[name]))
+
+
+class _Noise:
+    """Blanks the lines that are not the script's own results: tracebacks, libraries' warnings and config blocks."""
+
+    def __init__(self) -> None:
+        self._in_block = self._in_arguments = self._after_warning = False
+        self._last_name = ""  # that the line before ended with
+
+    def remove(self, text: str) -> str:
+        is_source, self._after_warning = self._after_warning and text.startswith("  "), False
+        if self._in_arguments and re.match(r"\w+=", text):
+            return ""
+        self._in_arguments = text.endswith("Arguments(")
+        # A list that is spread over lines holds the results of several epochs, in any order.
+        if "Traceback (most recent call last)" in text or text == "[" or _CONFIG.search(text[-20:]):
+            self._in_block = True
+            return ""
+        if self._in_block:
+            self._in_block = text.startswith(" ")
+            return ""
+        if is_source or _LIBRARY.search(text[:1000]):
+            self._after_warning = re.search(r":\d+: \w*Warning: ", text[:1000]) is not None
+            return ""
         if _WRAPPED.match(text):
             text = f"{self._last_name} {text.lstrip()}"
         self._last_name = found[0] if (found := _LAST_NAME.search(text.rstrip()[-100:])) else ""
-        if row := _TABLE_ROW.fullmatch(text):
-            text = f"{row[1]}={row[2]}"
-        if (":" not in text and "=" not in text) or "Warning: " in text:
-            return
-        seen: list[str] = []
-        for match in _PAIR.finditer(_NOT_METRICS.sub("", text)):
-            name = f"{match['set']}_{match['name']}" if match["set"] else match["name"]
-            value = _number(match["number"])
-            if name not in self._names and (name, value) in self._echoes:
-                continue
-            seen.append(name)
-            yield name if seen.count(name) == 1 else f"{name}_{seen.count(name)}", value
+        return text
 
-    def _groups(self, text: str, patterns: list[re.Pattern[str]]) -> Iterator[tuple[str, float]]:
-        for match in filter(None, (pattern.search(text) for pattern in patterns)):
-            for name, found in match.groupdict().items():
-                with suppress(ValueError):
-                    yield name, _number((found or "").strip().rstrip("%,"))
+
+class _Namer:
+    """Names a line's numbers so that those from training, validation and testing stay apart."""
+
+    def __init__(self, metric: str | None, config: dict[str, Any]) -> None:
+        self._metric = metric
+        self.metric_in_training = ""  # what training lines call the metric
+        self._echoes = {
+            (name, value)
+            for key, value in flatten(config).items()
+            for name in (key, key.rpartition(".")[2], key.replace("-", "_"))
+            if type(value) in (int, float) and name != metric
+        }
+        self._keys = {name for name, _ in self._echoes}
+        self._owners: dict[str, str] = {}  # the split whose results go by this bare name
+        self._has_mean: dict[str, bool] = {}
+        self._first: Values = {}  # of each setting
+        self._varying: set[str] = set()
+
+    def values(self, line: Line) -> Values:
+        values: Values = {}
+        seen: Counter[str] = Counter()
+        for pair in line.pairs:
+            name, value = self._name(pair), self._value(pair, line)
+            if (name, value) in self._echoes and name not in self._first:
+                continue
+            if (is_setting(name) or name in self._keys) and self._first.setdefault(name, value) != value:
+                self._varying.add(name)
+            seen[name] += 1
+            values[name if seen[name] == 1 else f"{name}_{seen[name]}"] = value
+        return values
+
+    def are_settings(self, values: Values) -> bool:
+        """Return whether a line has nothing but settings that have never changed."""
+        return all(is_setting(name) and name not in self._varying and name != self._metric for name in values)
+
+    def _name(self, pair: Pair) -> str:
+        name, split = pair.name, pair.split
+        if not (is_result(name) or name == self._metric) or split_rank(name):
+            return name
+        if not split:
+            return name if self._owners.setdefault(name, "") == "" else f"{name}_2"
+        full = f"{split}_{name}"
+        if name == self._metric and split_rank(split) < 0:
+            self.metric_in_training = full
+        may_be_bare = split == "test" or (name == self._metric and split_rank(split) > 0)
+        is_bare = may_be_bare and full != self._metric and self._owners.setdefault(name, split) == split
+        return name if is_bare else full
+
+    def _value(self, pair: Pair, line: Line) -> float:
+        """Return the running mean, if that is what the brackets hold. In `acc: 0.91 (0.02)` they do not."""
+        if pair.bracketed is None:
+            return pair.value
+        starts_as_mean = self._has_mean.setdefault(pair.name, pair.value == pair.bracketed)
+        return pair.bracketed if line.batch or "step" in line.at or starts_as_mean else pair.value
+
+
+def _groups(text: str, patterns: list[re.Pattern[str]]) -> Iterator[tuple[str, float]]:
+    for match in filter(None, (pattern.search(text) for pattern in patterns)):
+        for name, found in match.groupdict().items():
+            with suppress(ValueError):
+                yield name, number((found or "").strip().rstrip("%,"))
 
 
 def _last_drawn(line: bytes) -> bytes:
     """Return what follows the last carriage return, which is a progress bar's latest drawing."""
     return line.rstrip(b"\r").rpartition(b"\r")[2]
-
-
-def _number(text: str) -> float:
-    text = re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", text) if not text.lstrip("+-").startswith("0") else text
-    return int(text) if text.lstrip("+-").isdecimal() and len(text) < 19 else float(text)

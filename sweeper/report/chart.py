@@ -17,6 +17,7 @@ from sweeper.report.scales import Scale, scale, shades, spans_decades
 from sweeper.report.series import Array, Curves, drawable, mean_curve, thin
 from sweeper.report.values import Key, distinct, is_number, key, shorten, show, show_params
 from sweeper.report.view import View
+from sweeper.store.curves import plain_name
 
 MAX_PANELS = 12
 _MAX_LEGEND = 16
@@ -229,7 +230,10 @@ def _chart(
         notes.append(f"Colours stand for {', '.join(colours.axes)}.")
     if any(config.older for config in view.configs):
         notes.append("Older runs of the same config are drawn apart, in the same colour.")
-    y = Scale(view.ranking.metric or "", spans_decades(np.array(points)))
+    y = Scale(
+        plain_name(view.ranking.metric or "") if over_steps else view.ranking.title,
+        spans_decades(np.array(points)),
+    )
     return Chart(
         y, panels, ", ".join(colours.axes), colours.legend, " ".join(filter(None, notes)), over_steps
     )

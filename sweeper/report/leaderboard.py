@@ -1,21 +1,19 @@
 """Ranks a sweep's configs. A config is the runs that differ only in the repeat axis."""
 
 import math
-import re
 import statistics
 from collections import Counter
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
+from sweeper.metrics import names
 from sweeper.model import State
 from sweeper.report.values import Key, key, measure, show_number, show_params
+from sweeper.store.curves import plain_name
 from sweeper.store.results import Results, RunResult
 
-# Words of a metric's name, for sweeps that do not set `sweeper.metric`.
-_LOWER = {"loss", "error", "err", "perplexity", "ppl", "mse", "rmse", "mae", "nll", "wer", "cer", "fid"}
-_HIGHER = {"accuracy", "acc", "score", "reward", "return", "f1", "auc", "auroc", "bleu", "iou", "recall"}
-_HELD_OUT = {"val": 2, "valid": 2, "validation": 2, "dev": 2, "eval": 2, "test": 1, "train": -1}
-_BOOKKEEPING = {"epoch", "step", "iter", "iteration", "lr", "time", "seconds", "parameters", "seed"}
+_BEST = {"minimize": ".min", "maximize": ".max"}
 
 
 @dataclass(frozen=True)
@@ -46,11 +44,17 @@ class Config:
 
 @dataclass(frozen=True)
 class Ranking:
-    metric: str | None  # None if no run has logged a number
+    metric: str | None  # None if none is stated and there is no good guess
     goal: str  # minimize or maximize
     guessed: bool  # the metric or its goal does not come from `sweeper.metric`
     repeat: str | None  # the axis that is averaged over, if the sweep has it
     configs: tuple[Config, ...]  # best first; then those with a NaN; then those with no final value
+    summary: str = ""  # which of a run's values counts, such as "lowest", unless it is the last
+
+    @property
+    def title(self) -> str:
+        """Return the metric's name, with the summary if there is one: `val_loss (lowest)`."""
+        return f"{self.metric} ({self.summary})" if self.summary else self.metric or ""
 
     @property
     def best(self) -> Config | None:
@@ -60,7 +64,7 @@ class Ranking:
 def ranked(results: Results, metric: str | None = None) -> Ranking:
     """Rank by `metric`, else by `sweeper.metric`, else by a guess."""
     stated = results.settings.get("metric")
-    metric = metric or (stated["name"] if stated else max(metric_names(results), key=_promise, default=None))
+    metric = metric or (stated["name"] if stated else _guess(results))
     guessed = not stated or metric != stated["name"]
     goal = stated["goal"] if stated and not guessed else _guess_goal(metric or "")
     repeat = results.settings.get("repeat")
@@ -70,7 +74,8 @@ def ranked(results: Results, metric: str | None = None) -> Ranking:
         configs(results, metric, repeat),
         key=lambda c: (c.mean is None, not c.count, c.not_finite > 0, sign * (c.mean or 0) if c.count else 0),
     )
-    return Ranking(metric, goal, guessed, repeat, tuple(order))
+    summary = "" if guessed else next((run.summary for run in results.runs if run.summary), "")
+    return Ranking(metric, goal, guessed, repeat, tuple(order), summary)
 
 
 def metric_names(results: Results) -> list[str]:
@@ -124,16 +129,43 @@ def final_value(run: RunResult, metric: str | None) -> float | None:
     return measure(run.metrics.get(metric)) if metric is not None and run.state is State.DONE else None
 
 
-def _words(name: str) -> set[str]:
-    return set(re.findall(r"f1|[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
+def _guess(results: Results) -> str | None:
+    """Return the likeliest loss or score, or else the one name that is not bookkeeping. A constant is neither."""
+    seen = metric_names(results)
+    likely = [name for name in seen if names.is_result(name) and not names.words(name) & {"std", "var"}]
+    for name in sorted(likely, key=lambda name: _promise(name, seen), reverse=True):
+        if not _is_constant(results, name):
+            return name
+    rest = [name for name in seen if not names.is_bookkeeping(name) and not names.is_result(name)]
+    rest = [name for name in (["result"] if "result" in rest else rest) if not _is_axis(results, name)]
+    varying = list(islice((name for name in rest if not _is_constant(results, name)), 2))
+    return varying[0] if len(varying) == 1 else None
 
 
-def _promise(name: str) -> tuple[bool, bool, int]:
-    words = _words(name)
-    held_out = max((_HELD_OUT[word] for word in words if word in _HELD_OUT), default=0)
-    return bool(words & (_LOWER | _HIGHER)), not words & _BOOKKEEPING, held_out
+def _promise(name: str, seen: list[str]) -> tuple[bool, int, bool, bool]:
+    """Return a key that is higher for a better guess. An agent's losses say little beside its reward."""
+    words, split = names.words(name), names.split_rank(name)
+    source = plain_name(name)
+    is_declared = source != name and source in seen and name.endswith(_BEST[_guess_goal(name)])
+    return bool(words & names.REWARDS) and split >= 0, split, is_declared, "step" not in words
+
+
+def _is_constant(results: Results, name: str) -> bool:
+    """Return whether the metric has come more than once, and always with the same value."""
+    runs = [run for run in results.runs if measure(run.metrics.get(name)) is not None]
+    values = [run.metrics[name] for run in runs]
+    if all(value == values[0] for value in values):
+        values += [row[name] for row in results.curve(runs[0]).values() if name in row][:-1]
+    return len(values) > 1 and all(value == values[0] for value in values)
+
+
+def _is_axis(results: Results, name: str) -> bool:
+    """Return whether the metric only repeats a varied key's value."""
+    runs = [run for run in results.runs if name in run.metrics]
+    is_named = any(axis.rpartition(".")[2] == name for axis in results.axes)
+    return is_named and all(run.metrics[name] in run.run.params.values() for run in runs)
 
 
 def _guess_goal(name: str) -> str:
-    words = _words(name)
-    return "maximize" if words & _HIGHER and not words & _LOWER else "minimize"
+    words = names.words(name)
+    return "maximize" if words & names.HIGHER and not words & names.LOWER else "minimize"

@@ -1,13 +1,15 @@
 """Says what a reader must know before trusting the numbers."""
 
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 
 from sweeper.formatting import count
 from sweeper.model import State
 from sweeper.report.environment import Environments
-from sweeper.report.leaderboard import Ranking, metric_names
+from sweeper.report.leaderboard import Ranking, final_value, metric_names
+from sweeper.report.values import shorten, show
 from sweeper.store.caveats import caveats
-from sweeper.store.results import Results
+from sweeper.store.results import Results, RunResult
 
 
 def tally(results: Results) -> str:
@@ -34,15 +36,53 @@ def notices(results: Results, ranking: Ranking, environments: Environments) -> l
             + " If the change matters, raise sweeper.identity.version and run the sweep again."
         )
     found += caveats(results)
-    logged = metric_names(results)
-    if logged and ranking.metric not in logged:
-        found.append(
-            f"No run has logged a number as {ranking.metric}. Set sweeper.metric.name, or pass --y, "
-            f"to one of: {', '.join(logged[:30])}."
-        )
+    found += about_the_metric(results, ranking)
     if departed := sum(not run.in_grid for run in results.runs):
         found.append(f"Included: {count(departed, 'run')} no longer in the grid.")
     return found
+
+
+def about_the_metric(results: Results, ranking: Ranking) -> list[str]:
+    """Return what keeps the ranking from being a fair one of all finished runs."""
+    done, logged = [run for run in results.runs if run.state is State.DONE], metric_names(results)
+    choices = f"Set sweeper.metric.name, or pass --y to `sweeper report`, to one of: {_listed(logged, 30)}."
+    found = []
+    if logged and ranking.metric is None:
+        found.append(f"Nothing is ranked, as no number is clearly a result. {choices}")
+    elif logged and ranking.metric not in logged:
+        found.append(f"No run has logged a number as {ranking.metric}. {choices}")
+    elif ranking.metric:
+        faults = defaultdict(list)
+        for run in done:
+            faults[fault(run, ranking.metric)].append(run.label)
+        found += [
+            f"{ranking.metric} is {what} in {count(len(labels), 'run')}: {_listed(labels, 5)}."
+            for what, labels in faults.items()
+            if what
+        ]
+    key = results.length_key
+    if longer := [run.label for run in done if run.length]:
+        found.append(
+            f"{count(len(longer), 'run')} with results only from a larger {key} than was asked for: "
+            f"{_listed(longer, 5)}."
+        )
+    if cut := [run for run in done if run.cut_from]:
+        labels = [f"{run.label} (of {show(run.cut_from)})" for run in cut]
+        found.append(
+            f"Read at {key}={show(cut[0].run.extent)}, part-way through a longer run: {_listed(labels, 5)}."
+        )
+    return found
+
+
+def fault(run: RunResult, metric: str) -> str:
+    """Return why a finished run has no value to be ranked by: `missing`, `NaN` or `infinite`. Empty if it has one."""
+    value = final_value(run, metric)
+    return "missing" if value is None else "NaN" if math.isnan(value) else "infinite" * math.isinf(value)
+
+
+def _listed(items: list[str], most: int) -> str:
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(shorten(item, 100) for item in items[:most]) + more
 
 
 def footnote(results: Results, environments: Environments) -> str:

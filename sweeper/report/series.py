@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from sweeper.model import State
 from sweeper.report.values import measure
+from sweeper.store.curves import plain_name
 from sweeper.store.results import Results, RunResult
 
 Array = NDArray[Any]
@@ -21,7 +22,7 @@ class Curve:
 
     def numbers(self, metric: str) -> tuple[Array, Array]:
         """Return the steps at which the metric was a number, and its values there."""
-        column = self.columns.get(metric)
+        column = self.columns.get(metric, self.columns.get(plain_name(metric)))
         if column is None:
             return self.steps[:0], np.empty(0)
         if column.dtype != object:

@@ -16,6 +16,10 @@ class Metric(Section):
     name: str = Field(min_length=1)
     goal: Literal["minimize", "maximize"] = "minimize"
     target: float | None = None
+    summary: Literal["last", "best"] | None = (
+        None  # None: the last, unless the script's define_metric says otherwise
+    )
+    window: PositiveInt = 1
 
 
 class Identity(Section):

@@ -6,12 +6,20 @@ docs/folder.md describes the log's lines.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from sweeper.store import jsonl
 from sweeper.store.folder import AttemptDir, Folder
 
 Curve = dict[int, dict[str, Any]]  # step -> metrics, in order of step
+SUMMARIES = ("min", "max", "mean", "first", "last")
+
+
+def plain_name(metric: str) -> str:
+    """Return `acc` for `acc.max`, which is W&B's name for a summary of it. Other names stay as they are."""
+    name, _, kind = metric.rpartition(".")
+    return name if name and kind in SUMMARIES else metric
 
 
 @dataclass
@@ -38,7 +46,7 @@ class Progress:
     def update(self, lines: list[jsonl.Record]) -> None:
         for line in lines:
             if "values" in line:
-                self.step = line["step"]
+                self.step = max(self.step or 0, line["step"])
                 self.latest.update(line["values"])
                 self.logged = self.logged or bool(line["values"])
                 if self.total_steps is None and self.step + 1 != self.finished:
@@ -66,13 +74,14 @@ class Progress:
                 self.returned = True
                 self.latest.update(line["returned"])
 
-    def or_printed(self, printed: "Progress") -> "Progress":
-        """Return a copy that uses the metrics which the run printed, if it has logged none."""
-        if self.logged or printed.step is None:
+    def or_else(self, *others: "Progress") -> "Progress":
+        """Return a copy that, if the run has logged no metrics, uses those of the first of `others` to have any."""
+        other = next((one for one in others if one.step is not None), None)
+        if self.logged or other is None:
             return replace(self, latest=dict(self.latest))
-        place = printed if self.step is None else self
+        place = other if self.step is None else self
         where = {"step": place.step, "finished": place.finished, "finished_at": place.finished_at}
-        return replace(self, latest=printed.latest | self.latest, **where)  # type: ignore[arg-type]
+        return replace(self, latest=other.latest | self.latest, **where)  # type: ignore[arg-type]
 
     def _finish(self, count: int, t: float) -> None:
         self.finished, self.finished_at = count, t
@@ -81,31 +90,45 @@ class Progress:
 
 
 def progress(attempt: AttemptDir) -> Progress:
-    result, printed = Progress(), Progress()
-    result.update(jsonl.read(attempt.metrics))
-    if not result.logged:
-        printed.update(jsonl.read(attempt.printed))
-    return result.or_printed(printed)
+    found = []
+    for log in attempt.row_logs:
+        found.append(Progress())
+        found[-1].update(jsonl.read(log))
+        if found[-1].logged:
+            break
+    return found[0].or_else(*found[1:])
 
 
-def curve(folder: Folder, run_id: str, attempts: Sequence[str]) -> Curve:
-    """Return a run's metrics with each step once. `attempts` are its attempts' names, oldest first."""
+def curve(folder: Folder, run_id: str, attempts: Sequence[str], metric: str | None = None) -> Curve:
+    """Return a run's metrics with each step once. `attempts` are its attempts' names, oldest first.
+
+    They come from the first of its logs that has any. If that lacks the sweep's `metric`, a later one supplies it.
+    """
+    wanted = {metric, plain_name(metric)} if metric else set()
     for name in reversed(attempts):
-        attempt = folder.attempt(run_id, name)
+        merged: Curve = {}
+        for log in folder.attempt(run_id, name).row_logs:
+            is_first = not merged
+            for row in _rows(log):
+                values = row["values"]
+                if not is_first:
+                    values = {key: values[key] for key in wanted if key in values}
+                if values:
+                    merged.setdefault(row["step"], {}).update(values)
+            if merged and (not wanted or any(not wanted.isdisjoint(row) for row in merged.values())):
+                break
         # An attempt that died before it logged or resumed anything says nothing about the run.
-        if rows := _rows(attempt) or [line for line in jsonl.read(attempt.printed) if line.get("values")]:
-            merged: Curve = {}
-            for row in rows:
-                merged.setdefault(row["step"], {}).update(row["values"])
+        if merged:
             return dict(sorted(merged.items()))
     return {}
 
 
-def _rows(attempt: AttemptDir) -> list[jsonl.Record]:
+def _rows(log: Path) -> list[jsonl.Record]:
     parts = []
+    attempt = AttemptDir(log.parent)
     parent: jsonl.Record | None = {"attempt": attempt.path.name, "offset": None}
     while parent:
-        lines = jsonl.read(attempt.sibling(parent["attempt"]).metrics, up_to=parent["offset"])
+        lines = jsonl.read(attempt.sibling(parent["attempt"]).path / log.name, up_to=parent["offset"])
         parent = None
         rows: list[jsonl.Record] = []
         for line in lines:

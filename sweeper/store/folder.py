@@ -39,6 +39,21 @@ class AttemptDir:
         return self.path / "written.jsonl"
 
     @property
+    def tensorboard(self) -> Path:
+        """This log holds the scalars read from event files. They count before the printed ones."""
+        return self.path / "tensorboard.jsonl"
+
+    @property
+    def event_writers(self) -> Path:
+        """This log says where the run's TensorBoard writers write. trial/wandb_bridge.py knows its name too."""
+        return self.path / "event_writers.jsonl"
+
+    @property
+    def row_logs(self) -> tuple[Path, Path, Path]:
+        """These are the logs that can hold metrics, the preferred one first."""
+        return self.metrics, self.tensorboard, self.printed
+
+    @property
     def output(self) -> Path:
         return self.path / "output.log"
 

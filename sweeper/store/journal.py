@@ -165,8 +165,11 @@ class History:
             yield from attempts
 
     def standing(self, run: Run) -> list[Attempt]:
-        """Return the run's attempts, without those of an unfinished extension that is no longer asked for."""
+        """Return the run's attempts, without those of an extension that is no longer asked for."""
         attempts = self.attempts.get(run.id, [])
+        for index in reversed(range(len(attempts))):
+            if attempts[index].state is State.DONE and attempts[index].extent == run.extent:
+                return attempts[: index + 1]
         for index in reversed(range(len(attempts))):
             if attempts[index].state is State.DONE:
                 enough = (run.extent or 0) <= (attempts[index].extent or 0)

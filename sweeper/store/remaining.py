@@ -6,6 +6,7 @@ from typing import Any
 
 from sweeper.model import Run, State, Sweep
 from sweeper.store import curves
+from sweeper.store.finals import Finals
 from sweeper.store.journal import Attempt, History
 
 
@@ -17,6 +18,10 @@ class RunResult:
     step: int | None = None  # the last step reached
     metrics: dict[str, Any] = field(default_factory=dict)  # the latest value of each; final once done
     in_grid: bool = True
+    # store/finals.py sets these.
+    summary: str = ""  # which of the sweep's metric's values counts, such as "lowest", unless it is the last
+    length: float | None = None  # the extent that `metrics` are from, if it is more than was asked for
+    cut_from: float | None = None  # the extent that it ran for, if `metrics` were read at the one asked for
 
     @property
     def id(self) -> str:
@@ -57,11 +62,11 @@ def remaining(sweep: Sweep, history: History, retry_failed: bool = False) -> Rem
     removing the target reopens a sweep, while adding grid points or retrying failed runs does not.
     """
     known = [run_result(history, run) for run in known_runs(sweep.runs, sweep.space, history)]
-    metric = sweep.settings.metric
+    metric = sweep.settings.metric.model_dump() if sweep.settings.metric else None
     return Remaining(
         known,
         undrawn(sweep.recipe, sweep.space, history),
-        reached(metric.model_dump() if metric else None, known),
+        reached(metric, map(Finals(history.folder, metric).of, known)),
         retry_failed,
     )
 

@@ -4,12 +4,12 @@ import os
 import time
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 from sweeper.model import Outcome, Run, State
-from sweeper.nested import flatten
 from sweeper.store import curves, grids, leases, lock, schema
 from sweeper.store.cost import Cost, cost
+from sweeper.store.differences import with_differences
+from sweeper.store.finals import Finals
 from sweeper.store.folder import AttemptDir, Folder
 from sweeper.store.journal import Attempt, History
 from sweeper.store.jsonl import Record
@@ -37,6 +37,9 @@ class Results:
         self.name: str = self.grid["name"]
         self.settings: StoredSettings = self.grid["settings"]
         self.axes: list[str] = list(self.grid["axes"])
+        self._finals: Finals = (
+            since._finals if since and same else Finals(folder, self.settings.get("metric"))
+        )
 
         session = self.history.session
         self.leases = leases.of_sweep(folder)
@@ -56,6 +59,7 @@ class Results:
         self.expected = len(self.runs) + (self._undrawn or 0)
         if all:
             self._add_departed()
+        self._show_lengths()
 
     @classmethod
     def open(cls, sweep: str | os.PathLike[str], all: bool = False) -> "Results":
@@ -88,49 +92,52 @@ class Results:
         return cost(self.history, self.leases)
 
     def curve(self, run: RunResult) -> curves.Curve:
-        return curves.curve(self.folder, run.id, [attempt.name for attempt in informative(run.attempts)])
+        names = [attempt.name for attempt in informative(run.attempts)]
+        curve = curves.curve(self.folder, run.id, names, self._finals.name)
+        return (
+            {step: row for step, row in curve.items() if step <= (run.step or 0)} if run.cut_from else curve
+        )
+
+    @property
+    def length_key(self) -> str:
+        """Return the config key that says how long a run is, which is `identity.extend`."""
+        return str(self.grid["settings"].get("identity", {}).get("extend") or "length")
 
     def attempt_dir(self, attempt: Attempt) -> AttemptDir:
         return self.folder.attempt(attempt.run_id, attempt.name)
 
     def result(self, run: Run, in_grid: bool = True) -> RunResult:
-        return run_result(self.history, run, self.running, in_grid)
+        return self._finals.of(run_result(self.history, run, self.running, in_grid))
 
     def _add_departed(self) -> None:
         """Add the points that were started under an earlier grid, and give every run every varied key."""
         current = {result.id for result in self.runs}
-        earlier = {run.id: run for run, _ in self.history.proposed.values()}
-        for path in self._grid_files[:-1]:
-            earlier |= {record["id"]: schema.run_from(record) for record in grids.read(path)["runs"]}
+        versions = [[run for run, _ in self.history.proposed.values()]]
+        versions += ([*map(schema.run_from, grids.read(path)["runs"])] for path in self._grid_files[:-1])
+        earlier = {run.id: run for runs in versions for run in runs}
         departed = [
             run for run in earlier.values() if run.id not in current and run.id in self.history.attempts
         ]
-        self.runs = [*self.runs, *(self.result(run, in_grid=False) for run in departed)]
         if not departed:
             return
-        # A key that was edited rather than swept also tells runs apart, and must not be averaged over.
-        flat = [flatten(result.run.config) | result.run.params for result in self.runs]
-        swept = [key for run in departed for key in run.params]
-        edited = _unexplained(flat, [*self.axes, *swept])
-        self.axes = list(dict.fromkeys([*self.axes, *swept, *edited]))
+        every = [*self.runs, *(self.result(run, in_grid=False) for run in departed)]
+        runs = with_differences([one.run for one in every], self.axes, [*versions, self._planned])
+        self.axes = list(runs[0].params)
+        self.runs = [replace(one, run=run) for one, run in zip(every, runs, strict=True)]
+
+    def _show_lengths(self) -> None:
+        """Make the length an axis if some run's is not the one asked for, so that it is shown and not averaged."""
+        if not any(one.length for one in self.runs):
+            return
+        key = self.length_key
+        self.axes = list(dict.fromkeys([*self.axes, key]))
         self.runs = [
-            replace(result, run=replace(result.run, params={key: values.get(key) for key in self.axes}))
-            for result, values in zip(self.runs, flat, strict=True)
+            replace(
+                one, run=replace(one.run, params=one.run.params | {key: _whole(one.length or one.run.extent)})
+            )
+            for one in self.runs
         ]
 
 
-def _unexplained(runs: list[dict[str, Any]], axes: list[str]) -> list[str]:
-    """Return the keys whose value differs between runs, except those that merely follow the axes."""
-    found = []
-    for key in dict.fromkeys(key for values in runs for key in values):
-        if key in axes or len({repr(values.get(key)) for values in runs}) == 1:
-            continue
-        follows = any(
-            len({(repr(values.get(axis)), repr(values.get(key))) for values in runs})
-            == len({repr(values.get(axis)) for values in runs})
-            < len(runs)
-            for axis in axes
-        )
-        if not follows:
-            found.append(key)
-    return found
+def _whole(number: float | None) -> float | None:
+    return int(number) if number and number == int(number) else number

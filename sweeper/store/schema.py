@@ -69,9 +69,10 @@ PROPOSAL = _names("space draw points")  # the `search` of a `proposed` event
 HEARTBEAT = _names("t doing stopping seconds_left gpus attempts")
 HEARTBEAT_ATTEMPT = _names("name step metrics finished total")
 
-# An attempt's metrics.jsonl and printed.jsonl, by the field that tells the kind of line. Every line has `t`.
+# An attempt's metrics.jsonl, tensorboard.jsonl and printed.jsonl, by the field that tells the kind of line.
+# Every line has `t`.
 METRICS = {
-    "values": _names("step"),
+    "values": _names("step at"),
     "loop": _names("first resumable"),
     "checkpoint": _names("offset crc32 latest last base"),
     "resume": _names("from_step latest"),

@@ -122,7 +122,7 @@ def stamp(value: object) -> str:
 
 
 def _must_hold_back_printed(results: Results, run: RunResult) -> bool:
-    """Return whether the run's printed numbers must be held back, as logged ones may yet replace them.
+    """Return whether numbers from output or event files must be held back, as logged ones may yet replace them.
 
     W&B could not take them back. They are sent once one has kept coming for a while, unlike a start-up banner.
     """
@@ -131,11 +131,12 @@ def _must_hold_back_printed(results: Results, run: RunResult) -> bool:
         with suppress(FileNotFoundError), open(attempt.metrics, "rb") as log:
             if any(b'"values":{"' in line or b'"resume":' in line for line in log):
                 return False
-        if lines := jsonl.read(attempt.printed):
+        scalars = jsonl.read(attempt.tensorboard)
+        if lines := scalars or jsonl.read(attempt.printed):
             first: dict[str, float] = {}
             times = ((name, line["t"]) for line in lines for name in line.get("values", ()))
             steady = any(t - first.setdefault(name, t) >= _STEADY_S for name, t in times)
-            return attempt.wandb.exists() or not steady
+            return not steady or (not scalars and (attempt.wandb.exists() or attempt.event_writers.exists()))
     return False
 
 

@@ -112,7 +112,7 @@ class OpenRun:
     def advance(self, results: Results, run: RunResult) -> None:
         """Send what a running run has added."""
         newest = results.attempt_dir(run.attempts[-1])
-        seen = [(path, path.stat().st_size) for path in (newest.metrics, newest.printed) if path.exists()]
+        seen = [(path, path.stat().st_size) for path in newest.row_logs if path.exists()]
         if seen != self._seen:
             self._seen = seen
             own = content.extras(results, run)

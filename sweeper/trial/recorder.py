@@ -14,6 +14,7 @@ from typing import Any
 from sweeper.nested import flatten
 from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.jsonl import Appender
+from sweeper.store.numbering import Numbering, counters
 from sweeper.store.placeholders import Redactor
 
 _MOST_ELEMENTS = 10_000  # in one value; the latest of each is in every heartbeat
@@ -26,6 +27,7 @@ class Recorder:
         self.loop_step: int | None = None  # set while inside `steps`
         self.next_step = 0
         self.stopped = False  # `steps` has broken off on request, whether or not the run let that end it
+        self._numbering: Numbering | None = Numbering()  # None once `steps` or `step=` has given the steps
         self._log = Appender(context.attempt.metrics) if context else None
         self._redactor = Redactor(context.secrets if context else (), os.environ)
         # Outside a sweep each launch gets its own folder, or a script would resume from another launch's files.
@@ -41,16 +43,42 @@ class Recorder:
     def log(self, values: Mapping[str, object], step: int | None = None) -> None:
         row = self.plain(values)
         if step is None:
+            step = self.own_step(row)
+        if step is None:
             step = self.next_step if self.loop_step is None else self.loop_step
+        if self._numbering:
+            self._numbering.take(step, row, counters(row))
         self.next_step = max(self.next_step, step + 1)
         self.latest.update(row)
         self.write(step=step, values=row)
+
+    def own_step(self, values: Mapping[str, Any]) -> int | None:
+        """Return a row's step if the code logs a `step`, `iter` or `epoch`, and otherwise None.
+
+        If the first of those shows that it has resumed by itself, the earlier attempt's curve is kept up to there.
+        """
+        numbering, at = self._numbering, counters(values)
+        if not numbering or not (at or numbering.counted):
+            return None
+        if not numbering.counted and self.context:
+            self.inherit(numbering.resume([one.metrics for one in self.context.lineage[:-1]], at))
+        return numbering.place(values, at)
+
+    def ignore_counters(self) -> None:
+        self._numbering = None
+
+    def inherit(self, resume: dict[str, Any] | None) -> None:
+        if resume:
+            self.latest = dict(resume["latest"])
+            self.write(**resume)
 
     def plain(self, values: Mapping[str, object]) -> dict[str, Any]:
         row = {name: _plain(value, name) for name, value in named_values(values).items()}
         return dict(self._redactor.value(row))
 
     def write(self, durable: bool = False, **line: Any) -> None:
+        if "loop" in line:
+            self.ignore_counters()
         if self.context and self._log and rank() == 0:
             self._log.append({"t": self.now(), **line}, durable)
 

@@ -1,5 +1,6 @@
-"""Waits for the user's code to import wandb, and then has `wandb.init` return the attempt's own run.
+"""Waits for the user's code to import wandb or a TensorBoard writer, and then ties them to the attempt.
 
+`wandb.init` returns the attempt's own run, and event files get a mark by which metrics/tensorboard.py finds them.
 Every Python process of a `command` loads this file, whatever its version: keep it light and plain.
 """
 
@@ -24,15 +25,16 @@ def install() -> None:
     if site not in path.split(os.pathsep):
         os.environ["PYTHONPATH"] = site + os.pathsep + path if path else site
     sys.meta_path.insert(0, _Finder())
-    if "wandb" in sys.modules:
-        _patch(sys.modules["wandb"])
+    for name, patch in _PATCHES.items():
+        if name in sys.modules:
+            patch(sys.modules[name])
 
 
 class _Finder:
     awaits_wandb = True
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name != "wandb" or not self.awaits_wandb:
+        if name not in _PATCHES or not self.awaits_wandb:
             return None
         self.awaits_wandb = False  # while the other finders are asked
         try:
@@ -53,11 +55,43 @@ class _Loader:
 
     def exec_module(self, module: Any) -> None:
         self._real.exec_module(module)
-        _patch(module)
+        _PATCHES[module.__name__](module)
 
 
-def _patch(wandb: Any) -> None:
+def _patch_wandb(wandb: Any) -> None:
     wandb.init, wandb.login = _init, _login
+
+
+def _patch_event_writer(module: Any) -> None:
+    """Mark each event file's name. Without that, tensorboardX gives two runs that start together the same file."""
+    plain = module.EventFileWriter.__init__
+
+    def marked(
+        self: Any,
+        logdir: Any,
+        max_queue_size: int = 10,
+        flush_secs: float = 120,
+        filename_suffix: str = "",
+        **more: Any,
+    ) -> None:
+        import json
+
+        mark = "." + os.urandom(4).hex()
+        plain(self, logdir, max_queue_size, min(flush_secs, _FLUSH_S), mark + (filename_suffix or ""), **more)
+        attempt = os.environ.get("SWEEPER_ATTEMPT_DIR")
+        if attempt and os.environ.get("RANK", "0") == os.environ.get("LOCAL_RANK", "0") == "0":
+            with open(os.path.join(attempt, "event_writers.jsonl"), "a") as log:
+                log.write(json.dumps({"folder": os.path.abspath(logdir), "mark": mark}) + "\n")
+
+    module.EventFileWriter.__init__ = marked
+
+
+_FLUSH_S = 5  # so that a run is seen in time to be pruned, and a killed one loses little
+_PATCHES = {
+    "wandb": _patch_wandb,
+    "tensorboardX.event_file_writer": _patch_event_writer,
+    "tensorboard.summary.writer.event_file_writer": _patch_event_writer,  # torch's writer uses this one
+}
 
 
 def _init(*args: Any, **kwargs: Any) -> Any:

@@ -143,7 +143,8 @@ class AttemptRun(ClientRun):  # type: ignore[misc]
     def _log(self, data: Any, step: int | None = None, commit: bool | None = None) -> None:
         if not isinstance(data, Mapping):
             raise TypeError("wandb.log must be passed a dictionary")
-        self._record(data, self._attempt.steps.of(data, step, commit))
+        scalars = {key: value for key, value in named_values(data).items() if _is_scalar(value)}
+        self._record(data, self._attempt.steps.of(self._attempt.recorder.plain(scalars), step, commit))
 
     def _record_summary(self, record: Any) -> None:
         self._record({".".join(item.key): item.value for item in record.update}, self._attempt.steps.newest)
@@ -172,6 +173,8 @@ class AttemptRun(ClientRun):  # type: ignore[misc]
     def define_metric(self, name: str, step_metric: Any = None, *args: Any, **kwargs: Any) -> Any:
         metric = super().define_metric(name, step_metric, *args, **kwargs)
         self._attempt.note(define={"name": name, "step_metric": metric.step_metric, "hidden": metric.hidden})
+        if metric.summary:
+            self._attempt.note(summary=name, kinds=list(metric.summary))
         return metric
 
     def save(self, glob_str: Any = "", base_path: Any = None, policy: str = "live") -> list[str]:

@@ -8,14 +8,22 @@ from sweeper.store.folder import Folder
 from sweeper.store.jsonl import Appender
 
 
-def read(tmp_path, text, patterns=None, size=7):
+def attempt(tmp_path, text, patterns=None, size=7, metric=None):
+    """Feed the output of the run's next attempt, and return the run's curve."""
     folder = Folder(tmp_path)
-    printed = Printed(folder.attempt("r", "1").printed, 0, patterns, {"opt": {"lr": 0.1}})
+    earlier = sorted(path.name for path in folder.run("r").glob("*"))
+    directory = folder.attempt("r", str(len(earlier) + 1))
+    directory.path.mkdir(parents=True)
+    printed = Printed(directory.printed, 0, patterns, {"opt": {"lr": 0.1}}, metric, earlier)
     data = text.encode()
     for start in range(0, len(data), size):
         printed.feed(data[start : start + size])
     printed.close()
-    return list(curves.curve(folder, "r", ["1"]).values())
+    return curves.curve(folder, "r", [*earlier, directory.path.name])
+
+
+def read(*args, **options):
+    return list(attempt(*args, **options).values())
 
 
 @pytest.mark.parametrize(
@@ -36,6 +44,24 @@ def read(tmp_path, text, patterns=None, size=7):
         ("Total reward: 200, total loss = 3", {"reward": 200, "loss": 3}),
         ("│ loss: 0.5   │", {"loss": 0.5}),
         ("loss: inf", {"loss": math.inf}),
+        ("step 5: train loss 1.50, val loss 2.25", {"train_loss": 1.5, "val_loss": 2.25}),
+        ("iter 7: loss 0.5000, time 31.20ms, mfu -100.00%", {"loss": 0.5}),
+        ("{'eval_loss': '0.3333', 'epoch': '2'}", {"eval_loss": 0.3333, "epoch": 2}),
+        ("  eval_accuracy           =     0.8125", {"eval_accuracy": 0.8125}),
+        ("global_step=8, episodic_return=[300.]", {"global_step": 8, "episodic_return": 300}),
+        ("a=array([0.5], dtype=float32) b=np.int64(3) c=[1, 2] d=tensor([[2.]])", {"a": 0.5, "b": 3, "d": 2}),
+        ("loss: Array(0.5, dtype=float32) acc: tf.Tensor(0.25, shape=())", {"loss": 0.5, "acc": 0.25}),
+        ('{"train": {"loss": 1}, "val": {"loss": 2.5}, "ok": true}', {"train.loss": 1, "val.loss": 2.5}),
+        ("{'train': {'loss': 1}, 'val': {'loss': 2}}", {"train.loss": 1, "val.loss": 2}),
+        ("Test: [ 2/2]  Loss:   9.000 ( 0.333)  Acc@1:   0.000 ( 66.667)", {"Loss": 0.333, "Acc@1": 66.667}),
+        ("Test accuracy: 0.91 (0.02)", {"Test_accuracy": 0.91}),
+        ("[val] loss: 1 acc: 0.5 lr: 0.2", {"val_loss": 1, "val_acc": 0.5, "lr": 0.2}),
+        (
+            "train loss: 1 acc: 2 val loss: 3 acc: 4",
+            {"train_loss": 1, "train_acc": 2, "val_loss": 3, "val_acc": 4},
+        ),
+        ("best val acc: 0.9", {"best_val_acc": 0.9}),
+        ("x" * 5000 + " loss: 1", {"loss": 1}),
     ],
 )
 def test_lines_with_metrics(tmp_path, line, metrics):
@@ -53,11 +79,97 @@ def test_lines_with_metrics(tmp_path, line, metrics):
         "[rank: 0] Total params: 76.1 K",
         "train.py:42: UserWarning: num_workers=0 is slow",
         "Traceback (most recent call last):\n    fit(epochs=3)\nValueError: got size=3",
-        "x" * 5000 + " loss: 1",
+        "train.py:42: UserWarning: slow\n  warn(text, level=2)",
+        "[W0101 10:00:00.123456 net.cpp:12] [comm] No name for this peer. err=-3",
+        "WARNING:lib:retrying, err=3",
+        "box:12:12 [0] NCCL INFO comm ready, err=0",
+        "got error 404 from the mirror, return 1",
+        "eval_interval = 250 # often\nOverriding: vocab = 65\nloss_scale = 128",
+        "TrainingArguments(\nadam_rho=0.9,\nlast=1,\n)",
+        'Model config TinyConfig {\n  "range": 0.02\n}',
     ],
 )
 def test_lines_without(tmp_path, text):
     assert read(tmp_path, text) == []
+
+
+def test_a_config_that_is_printed_line_by_line_is_no_metric(tmp_path):
+    dump = "".join(f"option_{number}={number},\n" for number in range(55))
+    assert read(tmp_path / "a", dump + "loss=3\nloss=1\n") == [{"loss": 3}, {"loss": 1}]
+    assert read(tmp_path / "b", dump + "energy=3\nenergy=1\n") == [{"energy": 3}, {"energy": 1}]
+    assert read(tmp_path / "c", "params: 9\nloss=3\n") == [{"params": 9, "loss": 3}]
+    assert read(tmp_path / "d", "\n".join(f"{name}: 1" for name in "abcdef")) == [dict.fromkeys("abcdef", 1)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        " ".join(f"class_{number}=0.5" for number in range(900)) + " gap=1.5",
+        "gap=1.5 " + "9 " * 140_000,
+        "WARNING:root:gap: 1.5",
+        "the gap 1.5",
+        "Train: gap: 1.5",
+        "Train: gap: 7\nVal: gap: 1.5\nTrain: gap: 8",
+    ],
+    ids=range(6),
+)
+def test_the_sweeps_metric_is_never_dropped(tmp_path, text):
+    assert [row["gap"] for row in read(tmp_path, text, size=1 << 16, metric="gap") if "gap" in row] == [1.5]
+
+
+def test_a_running_mean_counts_once_its_pass_is_over(tmp_path):
+    text = "".join(
+        f"Train: {epoch} [   0/8 ( 12%)]  Loss: 5.00 (5.00)  Time: 0.100s,  9.00/s  LR: 1.000e-02\n"
+        f"Train: {epoch} [   7/8 (100%)]  Loss: 1.00 ({4 - epoch}.00)  Time: 0.100s,  9.00/s  LR: 1.000e-02\n"
+        "Test: [   0/2]  Loss:   0.010 ( 0.010)\n"
+        f"Test: [   2/2]  Loss:   9.000 ( {3 - epoch}.000)\n"
+        "Test (EMA): [   2/2]  Loss:   9.000 ( 7.000)\n"
+        for epoch in range(2)
+    )
+    ending = '*** Best metric: 2.0 (epoch 0)\n--result\n[\n    {\n        "loss": 6.0\n    }\n]\n'
+    same = {"LR": 0.01, "test_ema_Loss": 7}
+    assert attempt(tmp_path, text + ending) == {
+        0: {"train_Loss": 4, "Loss": 3, **same},
+        1: {"train_Loss": 3, "Loss": 2, "Best_metric": 2, **same},
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "steps"),
+    [
+        ("step 0: loss 1.0\nsaved at step 900\nstep 250: loss 1.0", [0, 250]),
+        ("Epoch 1/2\nenergy: 1\nEpoch 2/2\nenergy: 1", [1, 2]),
+        ("Epoch 1/2\nloss: 1\nEpoch 2/2\nloss: 1", [1, 2]),
+        ("epoch: 0 loss: 1\nepoch: 0 loss: 1\nepoch: 1 loss: 1", [0, 1, 2]),
+        (
+            "".join(f"Epoch [{e}/2], Step [{s}/20], loss: 1\n" for e in (1, 2) for s in (10, 20)),
+            [10, 20, 30, 40],
+        ),
+        ("{'loss': 1, 'epoch': 0.5}\n{'loss': 1, 'epoch': 1.0}\n{'loss': 1, 'epoch': 1.5}", [0, 1, 2]),
+    ],
+)
+def test_the_step_is_the_printed_one_and_no_row_is_lost(tmp_path, text, steps):
+    assert list(attempt(tmp_path, text)) == steps
+
+
+@pytest.mark.parametrize(
+    "epoch",
+    [
+        "epoch: {e} loss: {e}\n",
+        "Epoch {e}/6\nloss: {e}\nloss: {e}.5\nval loss: {e}\n",
+        "epoch {e} step 0 loss {e}.0\nepoch {e} step 10 loss {e}.5\n",
+        "step {e}00: val loss {e}.0\niter {e}00: loss {e}.1\niter {e}50: loss {e}.5\n",
+    ],
+)
+def test_a_script_that_resumes_by_itself_has_the_curve_of_an_unbroken_one(tmp_path, epoch):
+    def output(first, end):
+        return "params: 9\n" + "".join(epoch.format(e=e) for e in range(first, end))
+
+    unbroken = attempt(tmp_path / "a", output(1, 7))
+    for first, end in [(1, 4), (3, 5), (2, 4), (4, 5)]:
+        attempt(tmp_path / "b", output(first, end))
+    assert attempt(tmp_path / "b", output(5, 7)) == unbroken
+    assert attempt(tmp_path / "b", output(1, 3)) == attempt(tmp_path / "c", output(1, 3))  # it started over
 
 
 def test_what_a_trainer_says_of_itself_is_no_metric(tmp_path):

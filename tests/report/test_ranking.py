@@ -66,6 +66,10 @@ def test_there_is_no_best_without_a_finite_final_value(tmp_path):
         (["lr", "loss", "valAcc"], "valAcc", "maximize"),
         (["parameters", "train_error", "test_error", "test_loss"], "test_error", "minimize"),
         (["epoch", "energy"], "energy", "minimize"),
+        (["charts/SPS", "losses/value_loss", "charts/episodic_return"], "charts/episodic_return", "maximize"),
+        (["train_loss_step", "train_loss_epoch", "loss_scale"], "train_loss_epoch", "minimize"),
+        (["SPS", "global_step", "eval_interval", "eval_samples_per_second"], None, "minimize"),
+        (["energy", "volume"], None, "minimize"),
         ([], None, "minimize"),
     ],
 )

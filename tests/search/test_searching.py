@@ -145,6 +145,17 @@ def test_a_search_stops_when_its_metric_never_comes(tmp_path):
         Session(tmp_path / "a").go(metric="val_loss")
 
 
+def test_a_search_goes_by_the_metrics_summary(tmp_path):
+    def overfits(x):
+        return [(x - 3) ** 2, 500 - x]
+
+    by_best = Session(tmp_path / "a", "sweeper.metric.summary=best").go(overfits)
+    assert by_best == Session(tmp_path / "b").go() != Session(tmp_path / "c").go(overfits)
+    aiming = ("sweeper.metric.summary=best", "sweeper.metric.target=200")
+    assert len(Session(tmp_path / "d", *aiming).go(overfits)) == 1
+    assert Results.open(tmp_path / "d").state == "finished"
+
+
 def test_a_new_key_does_not_restart_a_search_unasked():
     with pytest.raises(SweeperError, match="gained dropout"):
         check_continuity(load("+dropout=0", "sweeper.search.seed=1"), load().runs)

@@ -107,6 +107,9 @@ class ThreadPool:
         for actor in self._actors:
             self.kill(actor)
         self._threads.shutdown()
+        for actor in self._actors:
+            self.kill(actor)  # an attempt that was just starting may have started a new server
+            actor.handle._server._process.wait()
         return []
 
 

@@ -126,6 +126,28 @@ def test_a_script_that_resumes_by_itself_keeps_its_curve(writer):
     assert {step: row["try"] for step, row in curve(writer).items()} == {9: 3}
 
 
+def test_a_logged_iter_is_the_step_and_a_defined_summary_is_kept(server, writer):
+    script = """
+        import os, wandb
+        run = wandb.init()
+        run.define_metric("val/*", summary="max")
+        for step, acc in eval(os.environ["ROWS"]).items():
+            run.log({"iter": step, "val/acc": acc})
+        """
+    attempt(writer, script, reason=Reason.NODE_LOST, ROWS="{0: 0.5, 250: 0.9, 500: 1.0}")
+    attempt(writer, script, ROWS="{500: 0.7, 750: 0.6}")
+    assert {step: row["val/acc"] for step, row in curve(writer).items()} == {
+        0: 0.5,
+        250: 0.9,
+        500: 0.7,
+        750: 0.6,
+    }
+    tracking.sync(writer.finish(), print)
+    assert [run.summary["val/acc.max"] for run in server.runs.values() if "val/acc.max" in run.summary] == [
+        0.9
+    ]
+
+
 def test_unnumbered_steps_carry_on_only_with_something_to_resume_from(writer):
     script = """
         import os, pathlib, wandb

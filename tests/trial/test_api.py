@@ -206,6 +206,19 @@ def test_logs_merge_within_a_step_and_advance_outside_steps(run):
     }
 
 
+def test_a_logged_epoch_is_the_step_and_joins_the_attempts_of_a_run_that_resumes_by_itself(run):
+    run.code("""
+        def main(cfg):
+            import os
+            for epoch in eval(os.environ["EPOCHS"]):
+                sweeper.log(epoch=epoch, loss=10 * epoch)
+                sweeper.log(acc=epoch)
+    """)
+    run.attempt(env={"EPOCHS": "range(1, 4)"})
+    run.attempt(env={"EPOCHS": "range(3, 5)"})
+    assert run.curve() == {epoch: {"epoch": epoch, "loss": 10 * epoch, "acc": epoch} for epoch in range(1, 5)}
+
+
 def test_a_returned_number_never_replaces_a_logged_metric(run):
     run.code("def main(cfg):\n    sweeper.log(error=0.1)\n    return 90")
     assert run.attempt(metric="error").latest == {"error": 0.1, "result": 90}

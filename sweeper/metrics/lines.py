@@ -1,0 +1,130 @@
+"""Finds the named numbers in one line of output."""
+
+import ast
+import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from sweeper.metrics.names import SPLITS, is_result
+from sweeper.nested import flatten
+from sweeper.store.numbering import Counters, counter_kind, counters
+
+_NUMBER = r"""[-+]? (?: (?:[1-9]\d{0,2}(?:,\d{3})+ | \d+)(?:\.\d*)?(?:[eE][-+]?\d+)? | \.\d+(?:[eE][-+]?\d+)?
+                        | (?i:nan|inf(?:inity)?) )"""
+_SPLIT = f"(?i:{'|'.join(SPLITS)})"
+_PAIR = re.compile(
+    rf"""
+    (?<![\w./\\@-])
+    (?P<best>(?i:best)[ ])? (?:(?P<split>{_SPLIT})[ ])?
+    (?P<name>[A-Za-z_][\w./@-]{{0,79}})
+    (?: ['"]? [ ]{{0,60}} (?P<sign> = | :(?![0-9]+(?![.e\d])) )     # cuda:0 and localhost:8080 are not metrics
+        [ \t]{{0,60}}
+        (?: (?:tensor|(?:Device)?[aA]rray|tf\.Tensor|(?:np|numpy)\.(?:float|u?int)\d\d?) \( )?
+        (?: (?P<bracket>\[{{1,3}}[ ]{{0,9}}) | (?P<quote>['"]) )?
+      | [ \t]{{1,20}} )
+    (?P<number> {_NUMBER} )
+    (?(bracket) [ ]{{0,9}}\] ) (?(quote) %?['"] )
+    (?! \w | [.,:/-]\d | %\|                # 3s, 1.2.3, 0,31, 12:30, 3/10, a date, a progress bar
+      | \.?[ ][KMBG]\b(?![ ]?\w*[:=]) )     # 122 K
+    (?: %? [ ]{{0,3}} \( [ ]{{0,9}} (?:avg:?[ ])? (?P<mean> {_NUMBER} ) %? \) )?
+    """,
+    re.VERBOSE | re.ASCII,
+)
+_COUNTER = re.compile(
+    rf"""
+    (?: (?<![A-Za-z][ ]) | (?=(?:{_SPLIT}|global)[ ]) ) (?<![\w./\\@-])     # not "saved at step 3"
+    (?: (?:(?:{_SPLIT}|global)[ ])? (?P<name>epoch|step|iter|iteration) (?:[:=][ ]{{0,9}}|[ ]{{1,9}}|(?=\[))
+      | train:[ ](?=\d+[ ]\[) )
+    [\[\#]? [ ]{{0,9}} (?P<count>\d{{1,3}}(?:,\d{{3}})+|\d{{1,15}}) (?![\w%]|\.\d)
+    """,
+    re.VERBOSE | re.ASCII | re.IGNORECASE,
+)
+# This says what data the rest of the line is from, as in "Test set: ..." or "[val] ...".
+_LABEL = re.compile(
+    rf"""(?<![\w./\\@'"-]) ({_SPLIT}) (?:[ ]\((\w{{1,9}})\))?
+    (?= [ ]{{0,9}} (?: [:|\[\]] | -[ ] | (?i:set|epoch|step|iter|results?|metrics)\b ) )""",
+    re.VERBOSE | re.ASCII,
+)
+_BATCH = re.compile(r"\[ {0,9}(\d{1,9}) ?/ {0,9}(\d{1,9})\b")
+_NOT_METRICS = re.compile(
+    r"""
+    (?<!tf\.)\b(?!(?:Device)?Array\()[A-Z]\w{0,60}\(\w+[=,].*   # Linear(in_features=64, ...)
+    | ^\s*File[ ]".*
+    | `[^`]{0,200}`                         # `max_epochs=3` reached
+    | ^[│ ]{0,200}[├└│](?!.*│).*             # a config drawn as a tree, but not a box
+    # What Lightning, Transformers and model summaries say of the machine, the model and the job
+    | \b[A-Z]PU[ ]available:.* | \[rank:[ ]\d+\] | \b(?:LOCAL|GLOBAL)_RANK:.* | \bv_num[=:][ ]?[\d.]+
+    | \b(?i:total|trainable|all)[ ](?i:params|parameters|FLOPs|mult-adds)[^:]{0,20}:[ ]*[\d.,]+
+    | \bModules[ ]in[ ]\w+[ ]mode:.* | \btrainable%.* | \benvironment[ ]variable[ ]\w+=\S*
+    | \b(?:Num|Number[ ]of|Total|Instantaneous|Gradient[ ]Accumulation)[ ][\w ().,&]{1,80}[ ]=[ ][\d,]+$
+    | ^Overriding:.*
+    """,
+    re.VERBOSE,
+)
+_TABLE_ROW = re.compile(r"\s*[|│]\s*([A-Za-z_][\w./@-]*)\s*[|│]\s*(\S+)\s*[|│]\s*")  # │ test/acc │ 0.97 │
+
+
+@dataclass(frozen=True)
+class Pair:
+    name: str
+    value: float
+    split: str = ""  # the data that the line said it is from, before it came to this name
+    bracketed: float | None = None  # the 0.3 of `0.9 (0.3)`
+
+
+@dataclass(frozen=True)
+class Line:
+    pairs: list[Pair] = field(default_factory=list)
+    at: Counters = field(default_factory=dict)
+    label: str = ""  # the data that the whole line is from
+    batch: tuple[int, int] | None = None  # the 3 and the 50 of `[3/50]`
+
+
+def parse(text: str, metric: str | None) -> Line:
+    """Return what a line says. Without a colon or an equals sign, only results and `metric` are taken."""
+    if nested := _nested(text):
+        return Line([Pair(name, value) for name, value in nested.items()], counters(nested))
+    if row := _TABLE_ROW.fullmatch(text):
+        text = f"{row[1]}={row[2]}"
+    text = _NOT_METRICS.sub("", text)
+    at = {
+        counter_kind(match["name"] or "epoch") or "": number(match["count"])
+        for match in _COUNTER.finditer(text.lower().partition("best")[0])  # "best: 0.9 (epoch 3)" is not now
+    }
+    labels = [(m.start(), "_".join(filter(None, m.groups())).lower()) for m in _LABEL.finditer(text)]
+    pairs, split, line_label = [], "", labels[0][1] if labels else ""
+    for match in _PAIR.finditer(text):
+        while labels and labels[0][0] <= match.start():
+            split = labels.pop(0)[1]
+        split = (match["split"] or split).lower()
+        bare = match["name"]
+        name = bare if counter_kind(bare) else f"{match['best'] or ''}{match['split'] or ''} {bare}"
+        name, value = "_".join(name.split()), number(match["number"])
+        if match["sign"]:
+            taken = bare.lower() != line_label
+        else:
+            whole = isinstance(value, int) or match["number"].endswith(".")
+            taken = (is_result(bare) or metric in (name, bare)) and (bool(at) or not whole)
+        if taken:
+            pairs.append(Pair(name, value, split, number(match["mean"]) if match["mean"] else None))
+    at = at | counters({pair.name: pair.value for pair in pairs})
+    batch = _BATCH.findall(text)[-1:]
+    return Line(
+        pairs, dict(sorted(at.items())), line_label, (int(batch[0][0]), int(batch[0][1])) if batch else None
+    )
+
+
+def _nested(text: str) -> dict[str, float]:
+    """Return the numbers of a line that is a dict of dicts, in JSON or as Python prints it, by dotted name."""
+    if text.startswith("{") and "{" in text[1:]:
+        for load in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                if isinstance(found := load(text), dict):
+                    return {name: one for name, one in flatten(found).items() if type(one) in (int, float)}
+    return {}
+
+
+def number(text: str) -> float:
+    text = re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", text) if not text.lstrip("+-").startswith("0") else text
+    return int(text) if text.lstrip("+-").isdecimal() and len(text) < 19 else float(text)

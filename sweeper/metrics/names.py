@@ -1,0 +1,56 @@
+"""Tells from a number's name whether it is a result, a setting or bookkeeping."""
+
+import re
+from functools import lru_cache
+
+
+def _set(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+LOWER = _set("loss error err perplexity ppl mse rmse mae nll wer cer fid bpc bpb")
+REWARDS = _set("reward rew return")
+HIGHER = REWARDS | _set("accuracy acc score f1 auc auroc bleu rouge iou miou recall top1 top5 psnr ssim dice")
+# How well a result on this part of the data speaks for a model.
+SPLITS = {"train": -1, "training": -1, "test": 1, "testing": 1} | dict.fromkeys(
+    ("val", "valid", "validation", "dev", "eval", "evaluation"), 2
+)
+# These make a setting even of a result's name, as in `loss_scale`.
+_KNOBS = _set(
+    "scale weight coef coeff factor interval freq every patience threshold size smoothing clip decay"
+)
+_SETTINGS = _KNOBS | _set(
+    "lr learning seed momentum dropout beta eps epsilon gamma warmup epochs iters workers layer layers head heads "
+    "embd dim hidden num n max min batch accumulation rank port id version"
+)
+_COSTS = _set(
+    "time runtime elapsed eta second seconds sec ms speed throughput sps fps mfu flos flops mem memory count"
+)
+_COUNTERS = _set(
+    "epoch step steps iter iteration iterations timesteps update updates episode episodes frames samples examples "
+    "tokens seen parameters params"
+)
+
+
+@lru_cache(4096)
+def words(name: str) -> frozenset[str]:
+    return frozenset(re.findall(r"f1|top[15]|[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
+
+
+def is_result(name: str) -> bool:
+    """Return whether the name is that of a loss, an error or a score."""
+    return bool(words(name) & (LOWER | HIGHER)) and not words(name) & (_KNOBS | _COSTS)
+
+
+def is_setting(name: str) -> bool:
+    return bool(words(name) & _SETTINGS) and not is_result(name)
+
+
+def is_bookkeeping(name: str) -> bool:
+    """Return whether the name is that of a setting, a counter or a speed, none of which says how good a run is."""
+    return bool(words(name) & (_SETTINGS | _COSTS | _COUNTERS)) and not is_result(name)
+
+
+def split_rank(name: str) -> int:
+    """Return 2 for a name from validation, 1 from testing, -1 from training, and otherwise 0."""
+    return max((SPLITS[word] for word in words(name) if word in SPLITS), default=0)

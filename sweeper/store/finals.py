@@ -1,0 +1,143 @@
+"""Works out the values that an ended run counts by, where they are not simply the last that it recorded."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any
+
+from sweeper.model import State
+from sweeper.store import curves, jsonl
+from sweeper.store.folder import Folder
+
+if TYPE_CHECKING:
+    from sweeper.store.remaining import RunResult
+
+_WORDS = {"min": "lowest", "max": "highest", "mean": "mean", "first": "first"}
+
+
+class Finals:
+    """Applies `metric`, the settings' section, to runs. It reads a run's curve only if it must, and only once."""
+
+    def __init__(self, folder: Folder, metric: Mapping[str, Any] | None) -> None:
+        self._folder, self._metric = folder, metric or {}
+        self.name: str | None = self._metric.get("name")
+        self._known: dict[tuple[str, str, float | None], dict[str, Any]] = {}
+
+    def of(self, result: "RunResult") -> "RunResult":
+        """Return the result with the metrics that it is ranked by, and its length if that was not asked for."""
+        if result.state not in (State.DONE, State.PRUNED):
+            return result
+        key = (result.id, result.attempts[-1].name, result.run.extent)
+        if key not in self._known:
+            self._known[key] = self._changes(result)
+        return replace(result, **self._known[key]) if self._known[key] else result
+
+    def so_far(self, run_id: str, attempts: Sequence[str]) -> list[tuple[int, float]]:
+        """Return, for each step with the metric, the value that the run would count by if it ended there."""
+        assert self.name
+        curve = curves.curve(self._folder, run_id, attempts, self.name)
+        source, kind = self._rule(_names(curve), self._declared(run_id, attempts))
+        points = _column(curve, source)
+        values = _running([value for _, value in points], kind, self._window)
+        return [(step, value) for (step, _), value in zip(points, values, strict=True)]
+
+    @property
+    def _window(self) -> int:
+        return int(self._metric.get("window") or 1)
+
+    def _rule(self, names: Iterable[str], declared: Mapping[str, list[str]]) -> tuple[str, str]:
+        """Return the column that the sweep's metric comes from, and which of its values counts."""
+        assert self.name
+        if self.name not in names and (source := curves.plain_name(self.name)) != self.name:
+            return source, self.name.rpartition(".")[2]
+        best = "max" if self._metric["goal"] == "maximize" else "min"
+        if stated := self._metric.get("summary"):
+            return self.name, best if stated == "best" else "last"
+        kinds = _kinds(self.name, declared)
+        return self.name, best if {best, "best"} & set(kinds) else "mean" if kinds == ["mean"] else "last"
+
+    def _declared(self, run_id: str, attempts: Sequence[str]) -> dict[str, list[str]]:
+        """Return the summaries that the script asked for with W&B's `define_metric`, by name or pattern."""
+        lines = (line for name in attempts for line in jsonl.read(self._folder.attempt(run_id, name).wandb))
+        return {line["summary"]: line["kinds"] for line in lines if "summary" in line}
+
+    def _changes(self, result: "RunResult") -> dict[str, Any]:
+        attempts, asked, ran = (
+            [one.name for one in result.attempts],
+            result.run.extent,
+            result.attempts[-1].extent,
+        )
+        declared, metrics = self._declared(result.id, attempts), dict(result.metrics)
+        is_longer = result.state is State.DONE and asked is not None and ran is not None and ran > asked
+        is_plain = not self.name or (self.name in metrics and self._rule(metrics, {})[1] == "last")
+        if is_plain and self._window == 1 and not declared and not is_longer:
+            return {}
+        curve = curves.curve(self._folder, result.id, attempts, self.name)
+        changes: dict[str, Any] = {}
+        if is_longer:
+            changes["length"] = ran
+            # Only if the loop has a step for each unit of the length is it known where the shorter run ends.
+            if curves.progress(self._folder.attempt(result.id, attempts[-1])).total_steps == ran:
+                cut = {step: row for step, row in curve.items() if step < (asked or 0)}
+                latest = {name: value for row in cut.values() for name, value in row.items()}
+                if latest and (not self.name or self._rule(latest, {})[0] in latest):
+                    curve, metrics, changes = cut, latest, {"cut_from": ran, "step": max(cut)}
+
+        def values(name: str) -> list[float]:
+            logged = [value for _, value in _column(curve, name)]
+            return logged or [value for _, value in _column({0: metrics}, name)]
+
+        derived: dict[str, float] = {}
+        for name in sorted(_names(curve)) if declared else ():
+            for kind in _kinds(name, declared):
+                if kind in curves.SUMMARIES and (found := values(name)):
+                    derived[f"{name}.{kind}"] = list(_running(found, kind, 1))[-1]
+        if self.name:
+            source, kind = self._rule({*metrics, *_names(curve)}, declared)
+            is_last = kind == "last" and self._window == 1
+            if (found := values(source)) and not (is_last and self.name in metrics):
+                derived[self.name] = list(_running(found, kind, self._window))[-1]
+                changes["summary"] = _in_words(kind if source == self.name else "last", self._window)
+        return changes | {"metrics": metrics | derived}
+
+
+def _names(curve: curves.Curve) -> set[str]:
+    return {name for row in curve.values() for name in row}
+
+
+def _column(curve: curves.Curve, name: str) -> list[tuple[int, float]]:
+    return [(step, row[name]) for step, row in curve.items() if isinstance(row.get(name), int | float)]
+
+
+def _kinds(name: str, declared: Mapping[str, list[str]]) -> list[str]:
+    return declared.get(name) or next(
+        (kinds for glob, kinds in declared.items() if fnmatchcase(name, glob)), []
+    )
+
+
+def _running(values: list[float], kind: str, window: int) -> Iterator[float]:
+    """Yield the summary of the values so far, after each of them.
+
+    It is taken over the means of `window` values. Until there are that many, it is the mean of those there are.
+    """
+    if window > 1:
+        means = [
+            sum(values[max(0, end - window) : end]) / min(end, window) for end in range(1, len(values) + 1)
+        ]
+        yield from means[: window - 1]
+        values = means[window - 1 :]
+    if kind in ("min", "max"):
+        pick = min if kind == "min" else max
+        yield from accumulate(values, lambda best, new: pick(filter(math.isfinite, (best, new)), default=new))
+    elif kind == "mean":
+        yield from (total / count for count, total in enumerate(accumulate(values), 1))
+    else:
+        yield from (values[0] if kind == "first" else value for value in values)
+
+
+def _in_words(kind: str, window: int) -> str:
+    if window == 1:
+        return _WORDS.get(kind, "")
+    return f"{_WORDS[kind]} mean of {window}" if kind in _WORDS else f"mean of the last {window}"

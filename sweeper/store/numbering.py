@@ -1,0 +1,153 @@
+"""Gives rows their steps in code that counts its own, and joins them to an earlier attempt's when it resumes."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from sweeper.store.jsonl import Record
+
+Counters = dict[str, float]  # `epoch`, `step` or both, in that order
+
+_COUNTER = re.compile(
+    r"(?:train(?:er|ing)?[/_.])?(?:(epoch)|(?:global[_ ])?(?:step|iter|iteration|iter_num))", re.IGNORECASE
+)
+
+
+@lru_cache(4096)
+def counter_kind(name: str) -> str | None:
+    """Return `epoch` or `step` if a value of this name says how far training has got."""
+    match = _COUNTER.fullmatch(name)
+    return match and ("epoch" if match[1] else "step")
+
+
+def counters(values: Mapping[str, Any]) -> Counters:
+    """Return the epoch and the step that a row's own values give."""
+    found: Counters = {}
+    for name, value in values.items():
+        if (kind := counter_kind(str(name))) and type(value) in (int, float) and 0 <= value < 2**53:
+            found[kind] = max(value, found.get(kind, 0))
+    return dict(sorted(found.items()))
+
+
+class Numbering:
+    """Places each row at the step that its counters give. Steps never go back, and no value replaces another.
+
+    So a row whose names the step has already goes to the next one, as when an epoch has a row for each batch.
+    """
+
+    def __init__(self) -> None:
+        self.counted = False  # some row has had a counter
+        self._step, self._names = 0, set[str]()
+        self._all_names, self._repeated = set[str](), False
+        # These are by a row's first name, since training and validation may each have a counter of their own.
+        self._last: dict[str, int] = {}
+        self._base: dict[str, int] = {}  # where 0 lies, for a counter that starts again with each epoch
+
+    def place(self, values: Mapping[str, Any], at: Counters) -> int:
+        """Return the step for a row. Pass it to `take` once the row is written."""
+        names = _names(values)
+        least = self._step + (not self._names.isdisjoint(names))
+        if not at:
+            return least
+        count, first = _count(at), names[0] if names else ""
+        if not self.counted and not self._repeated and self._all_names.isdisjoint(names):
+            return count
+        if count < self._last.get(first, 0):
+            return max(least, self._step + count)
+        return max(least, self._base.get(first, 0) + count)
+
+    def take(self, step: int, values: Mapping[str, Any], at: Counters) -> None:
+        names = _names(values)
+        if not self.counted and not self._repeated:
+            self._repeated = not self._all_names.isdisjoint(names)
+            self._all_names.update(names)
+        if at:
+            count, first = _count(at), names[0] if names else ""
+            if count < self._last.get(first, 0):
+                self._base[first] = step - count
+            self._last[first], self.counted = count, True
+        if step != self._step:
+            self._step, self._names = step, set()
+        self._names.update(names)
+
+    def resume(self, earlier: Sequence[Path], at: Counters) -> Record | None:
+        """Go on from the `earlier` logs' rows before `at`, and return the `resume` line. Return None without any."""
+
+        def reached(row: Record) -> bool | None:
+            theirs = row.get("at") or counters(row["values"])
+            shared = [kind for kind in at if kind in theirs]
+            return [theirs[kind] for kind in shared] >= [at[kind] for kind in shared] if shared else None
+
+        if line := resume_line(earlier, reached):
+            self._step, self._names = 0, set()
+            log = _sibling(earlier[0], line["resume"]["attempt"])
+            for _, _, row in _rows(log, line["resume"]["offset"]):
+                self.take(row["step"], row["values"], row.get("at") or counters(row["values"]))
+        return line
+
+
+def _names(values: Mapping[str, Any]) -> list[str]:
+    return [name for name in values if not counter_kind(str(name))]
+
+
+def _count(at: Counters) -> int:
+    return int(at["step"] if "step" in at else at["epoch"])
+
+
+def resume_line(earlier: Sequence[Path], reached: Callable[[Record], bool | None]) -> Record | None:
+    """Return the line by which a log continues the `earlier` ones, or None if it starts over.
+
+    `reached` says whether a row lies at or after the point where the new attempt begins, and returns None for
+    a row that does not tell. The curve is kept up to the first such row.
+    """
+    for log in reversed(earlier):
+        origin: Record = {}
+        latest: dict[str, Any] = {}
+        last, is_before = 0, False
+        for attempt, end, row in _rows(log, None):
+            if verdict := reached(row):
+                break
+            origin, last = {"attempt": attempt, "offset": end}, max(last, row["step"])
+            is_before |= verdict is not None
+            latest |= row["values"]
+        if is_before:
+            return {"resume": origin, "from_step": last + 1, "latest": latest}
+    return None
+
+
+def _rows(log: Path, up_to: int | None) -> Iterator[tuple[str, int, Record]]:
+    """Yield the rows of the curve that ends in `log`, each with its attempt and the offset of its end."""
+    parts = []
+    while True:
+        resumes = list(_lines(log, 0, up_to, "resume"))
+        parts.append((log, resumes[-1][0] if resumes else 0, up_to))
+        if not resumes:
+            break
+        parent = resumes[-1][1]["resume"]
+        log, up_to = _sibling(log, parent["attempt"]), parent["offset"]
+    for log, start, up_to in reversed(parts):
+        attempt = log.parent.name
+        yield from ((attempt, end, row) for end, row in _lines(log, start, up_to, "values"))
+
+
+def _lines(log: Path, offset: int, up_to: int | None, field: str) -> Iterator[tuple[int, Record]]:
+    """Yield the whole lines that have `field`, each with the offset of its end."""
+    mark = f'"{field}":'.encode()
+    with suppress(FileNotFoundError), open(log, "rb") as file:
+        file.seek(offset)
+        for text in file:
+            offset += len(text)
+            if (up_to is not None and offset > up_to) or not text.endswith(b"\n"):
+                return
+            if mark in text:
+                with suppress(ValueError):
+                    if isinstance(line := json.loads(text), dict) and field in line:
+                        yield offset, line
+
+
+def _sibling(log: Path, attempt: str) -> Path:
+    return log.parent.parent / attempt / log.name
