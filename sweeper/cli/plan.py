@@ -71,11 +71,11 @@ def _document(made: Plan) -> dict[str, Any]:
         "dir": str(made.folder.path),
         "mode": made.mode,
         "search": describe(made.sweep),
+        "starts_over": sorted(made.starting_over),
         "runs": [
             {
                 "id": run.id,
                 "state": made.state(run.id),
-                "starts_over": run.id in made.starting_over,
                 "params": run.params,
                 "config": run.config,
                 "argv": run.argv,

@@ -148,7 +148,8 @@ class Controller:
     def _stop(self, outcome: Outcome, message: str) -> None:
         if self._end is None:
             self._end, self._heartbeat.due_at = (outcome, message), 0
-            grace_s = self._sweep.settings.stop_grace
+            # Saving into a folder that was deleted would only bring half of it back.
+            grace_s = self._sweep.settings.stop_grace if self._ledger.folder.exists() else 0
             remote = any(active.actor.node.remote for active in self._active.values())
             self._give_up_at = time.monotonic() + grace_s + (_COPY_PATIENCE_S if remote else _KILL_PATIENCE_S)
             for active in self._active.values():
@@ -156,9 +157,6 @@ class Controller:
 
     def _stop_for_disk(self, error: str) -> None:
         self._stop(Outcome.DISK_FULL, disks.explain(self._ledger.folder, error))
-        if not self._ledger.folder.exists():  # saving would only bring half a folder back
-            for active in self._active.values():
-                self._stop_attempt(active, Reason.STOPPED, 0)
 
     def _stop_attempt(self, active: _Active, reason: Reason, grace_s: float) -> None:
         if active.grace_s is None or grace_s < active.grace_s:
