@@ -46,6 +46,7 @@ _LABEL = re.compile(
     (?= [ ]{{0,9}} (?: [:|\[\]] | -[ ] | (?i:set|epoch|step|iter|results?|metrics)\b ) )""",
     re.VERBOSE | re.ASCII,
 )
+_MAY_HAVE_ANY = re.compile(r"[:=|│]|\.\d|\de[-+]?\d|nan|inf|epoch|step|iter")  # a quick first look
 _BATCH = re.compile(r"\[ {0,9}(\d{1,9}) ?/ {0,9}(\d{1,9})\b")
 _NOT_METRICS = re.compile(
     r"""
@@ -58,7 +59,7 @@ _NOT_METRICS = re.compile(
     | \b(?i:total|trainable|all)[ ](?i:params|parameters|FLOPs|mult-adds)[^:]{0,20}:[ ]*[\d.,]+
     | \bModules[ ]in[ ]\w+[ ]mode:.* | \btrainable%.* | \benvironment[ ]variable[ ]\w+=\S*
     | \b(?:Num|Number[ ]of|Total|Instantaneous|Gradient[ ]Accumulation)[ ][\w ().,&]{1,80}[ ]=[ ][\d,]+$
-    | ^Overriding:.*
+    | ^Overriding:.* | \bparameter[ ]tensors:.*
     """,
     re.VERBOSE,
 )
@@ -83,6 +84,8 @@ class Line:
 
 def parse(text: str, metric: str | None) -> Line:
     """Return what a line says. Without a colon or an equals sign, only results and `metric` are taken."""
+    if not _MAY_HAVE_ANY.search(text.lower()):
+        return Line()
     if nested := _nested(text):
         return Line([Pair(name, value) for name, value in nested.items()], counters(nested))
     if row := _TABLE_ROW.fullmatch(text):

@@ -78,7 +78,7 @@ class Printed:
     def _read(self, data: bytes) -> None:
         if len(data) >= _LONGEST_LINE:
             data = data[:_LONGEST_LINE].rpartition(b" ")[0]  # so that no number is cut short
-        text = COLOUR.sub("", data.decode(errors="replace"))
+        text = COLOUR.sub("", data.decode(errors="replace")).replace("\xa0", " ")
         if self._patterns is not None:
             values = dict(_groups(text, self._patterns))
             self._write(values, counters(values))

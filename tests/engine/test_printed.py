@@ -139,6 +139,7 @@ def test_a_running_mean_counts_once_its_pass_is_over(tmp_path):
     [
         ("step 0: loss 1.0\nsaved at step 900\nstep 250: loss 1.0", [0, 250]),
         ("Epoch 1/2\nenergy: 1\nEpoch 2/2\nenergy: 1", [1, 2]),
+        ("a parameter tensors: 2\nb parameter tensors: 1\nstep\xa00: loss 1.0\nstep 9: loss 1.0", [0, 9]),
         ("Epoch 1/2\nloss: 1\nEpoch 2/2\nloss: 1", [1, 2]),
         ("epoch: 0 loss: 1\nepoch: 0 loss: 1\nepoch: 1 loss: 1", [0, 1, 2]),
         (
