@@ -162,7 +162,8 @@ class RunningAttempt:
 
     def progress(self) -> Progress:
         with self._lock:
-            self._progress.update(self._log.read())
+            for lines in self._log.batches():
+                self._progress.update(lines)
             if not self._wants_more():
                 self._output.printed.wanted = False
             if not self._progress.logged:

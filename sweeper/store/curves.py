@@ -93,7 +93,8 @@ def progress(attempt: AttemptDir) -> Progress:
     found = []
     for log in attempt.row_logs:
         found.append(Progress())
-        found[-1].update(jsonl.read(log))
+        for lines in jsonl.Follower(log).batches():
+            found[-1].update(lines)
         if found[-1].logged:
             break
     return found[0].or_else(*found[1:])
