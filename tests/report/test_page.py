@@ -56,7 +56,8 @@ def report(tmp_path_factory):
 def test_the_page_tells_what_happened_and_text_stays_text(visit, report):
     tab = visit(report)
     assert tab.inner_text("h1") == SCRIPT
-    rehearsal, stopped, mixed = tab.locator(".notice").all_inner_texts()
+    rehearsal, stopped, mixed, nan = tab.locator(".notice").all_inner_texts()
+    assert nan.startswith("loss is NaN in 1 run: width=1 <img")
     assert "rehearsal" in rehearsal
     assert "10 done, 1 failed, 1 waiting" in stopped
     assert "2 versions of the code, which differ in b.py." in mixed
