@@ -57,7 +57,7 @@ def test_the_page_tells_what_happened_and_text_stays_text(visit, report):
     tab = visit(report)
     assert tab.inner_text("h1") == SCRIPT
     rehearsal, stopped, mixed, nan = tab.locator(".notice").all_inner_texts()
-    assert nan.startswith("loss is NaN in 1 run: width=1 <img")
+    assert nan.startswith("loss is NaN in 1 run: width=1 ") and nan.endswith(f"{SCRIPT} seed=0.")
     assert "rehearsal" in rehearsal
     assert "10 done, 1 failed, 1 waiting" in stopped
     assert "2 versions of the code, which differ in b.py." in mixed
