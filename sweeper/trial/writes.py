@@ -5,7 +5,6 @@ Every Python process of a `command` loads this file, whatever its version: keep 
 
 from __future__ import annotations
 
-import json
 import os
 import sys
 
@@ -14,12 +13,12 @@ if TYPE_CHECKING:
     from typing import Any
 
 _MOST = 50
-_CACHES = ("__pycache__", "site-packages", "Caches")
+_CACHES = ("site-packages", "Caches")
 
 
 def install() -> None:
     if "SWEEPER_BRIEF" in os.environ and hasattr(sys, "addaudithook"):
-        on_write = _Writes(json.loads(os.environ["SWEEPER_BRIEF"])).on_event
+        on_write = _Writes(os.environ["SWEEPER_BRIEF"]).on_event
 
         def hook(event: str, args: tuple[Any, ...]) -> None:
             if event in ("open", "os.rename", "os.mkdir", "import"):
@@ -32,16 +31,10 @@ def install() -> None:
 
 
 class _Writes:
-    def __init__(self, context: dict[str, Any]) -> None:
-        self._root = os.path.realpath(context["root"]) + os.sep
-        self._log = os.path.join(context["attempt_dir"], "written.jsonl")
-        own = os.path.dirname(os.path.dirname(os.path.dirname(context["run_dir"])))  # the sweep folder
-        self._own = os.path.realpath(own) + os.sep
-        shared = ("/dev", "/proc", "/sys", "/tmp", os.environ.get("TMPDIR") or "/tmp")
-        self._shared = tuple(os.path.realpath(path) + os.sep for path in shared)
-        self._secrets = [os.environ[name] for name in context["secrets"] if os.environ.get(name)]
+    def __init__(self, context_json: str) -> None:
+        self._context_json = context_json
         self._seen: set[str] = set()
-        self._watches_torch = False
+        self._watches_torch = self._noting = False
 
     def on_event(self, event: str, args: tuple[Any, ...]) -> None:
         if len(self._seen) >= _MOST:
@@ -66,23 +59,36 @@ class _Writes:
             vars(module)["_open_zipfile_writer"] = opener
 
     def _note(self, file: Any) -> None:
-        if not isinstance(file, (str, bytes, os.PathLike)) or len(self._seen) >= _MOST:
+        if isinstance(file, (str, bytes, os.PathLike)) and len(self._seen) < _MOST and not self._noting:
+            self._noting = True  # importing json may itself write a file
+            try:
+                self._record(os.path.realpath(os.fsdecode(file)))
+            finally:
+                self._noting = False
+
+    def _record(self, path: str) -> None:
+        if f"{os.sep}__pycache__{os.sep}" in path:
             return
-        path = os.path.realpath(os.fsdecode(file))
-        inside = path.startswith(self._root)
-        name = path[len(self._root) :] if inside else path
+        import json  # late, so that a process which writes nothing does not pay for it
+
+        context = json.loads(self._context_json)
+        root = os.path.realpath(context["root"]) + os.sep
+        own = os.path.dirname(os.path.dirname(os.path.dirname(context["run_dir"])))  # the sweep folder
+        shared = ("/dev", "/proc", "/sys", "/tmp", os.environ.get("TMPDIR") or "/tmp")
+        inside = path.startswith(root)
+        name = path[len(root) :] if inside else path
         if (
             name in self._seen
-            or path.startswith(self._own)
-            or (not inside and path.startswith(self._shared))
+            or path.startswith(os.path.realpath(own) + os.sep)
+            or (not inside and path.startswith(tuple(os.path.realpath(one) + os.sep for one in shared)))
             or name.endswith("lock")
             or any(part.startswith(".") or part in _CACHES for part in name.split(os.sep))
-            or any(secret in name for secret in self._secrets)
+            or any(os.environ[key] in name for key in context["secrets"] if os.environ.get(key))
         ):
             return
         self._seen.add(name)
         try:
-            with open(self._log, "a") as log:
+            with open(os.path.join(context["attempt_dir"], "written.jsonl"), "a") as log:
                 log.write(json.dumps({"path": name}) + "\n")
         except OSError:
             pass

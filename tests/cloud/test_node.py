@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import fsspec.config
@@ -121,7 +122,12 @@ def test_results_leave_while_it_runs_and_the_deadline_stays_near(home):
     job = Job(home, OBEDIENT, every_s=0.05).start()
     job.work.start("b")
     job.work.save("b", 4)
-    wait_for(lambda: any(name.endswith("4.ckpt") for name in Bucket(job.url, job.folder).have()))
+
+    def is_uploaded():
+        with suppress(json.JSONDecodeError):  # unlike an object in a bucket, a file can be seen half written
+            return any(name.endswith("4.ckpt") for name in Bucket(job.url, job.folder).have())
+
+    wait_for(is_uploaded)
     assert time.time() < job.deadline <= time.time() + 300
     job.controller().terminate()
     job.assert_saved_and_released()
