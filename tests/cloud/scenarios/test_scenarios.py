@@ -376,7 +376,7 @@ def test_a_lease_of_the_first_release_is_watched_pulled_and_released(scene):
 
     scene.laptop.use_release()
     run = scene.run()
-    run.until(lambda: scene.printed("step 9") == 2, "two runs to finish")
+    run.until(lambda: scene.printed("step 9") == 2 and "watching it" in run.text, "two runs to be watched")
     run.signal("INT")
     assert "watching it" in run.ends(130).text
     scene.let_go()
