@@ -15,6 +15,7 @@ from sweeper.store.curves import plain_name
 from sweeper.store.numbering import Counters, Numbering, counter_kind, counters
 
 _LONGEST_LINE = 1 << 18
+_LONGEST_WARNING = 12  # lines
 _LEAST_DUMP = 5  # this many lines of one number each, before any result, are taken for a config
 COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _HAS_NUMBER = re.compile(r"[0-9]|nan|inf|NaN|Inf|NAN|INF")
@@ -156,10 +157,17 @@ class _Noise:
 
     def __init__(self) -> None:
         self._in_block = self._in_arguments = self._after_warning = False
+        self._warning_lines = 0  # how many more lines may belong to a warning
         self._last_name = ""  # that the line before ended with
 
     def remove(self, text: str) -> str:
         is_source, self._after_warning = self._after_warning and text.startswith("  "), False
+        if self._warning_lines:  # it ends with the indented line of source that caused it
+            self._warning_lines = 0 if text.startswith("  ") else self._warning_lines - 1
+            return ""
+        if re.search(r":\d+: \w*Warning: *$", text[-200:]):  # its message begins on the next line
+            self._warning_lines = _LONGEST_WARNING
+            return ""
         if self._in_arguments and re.match(r"\w+=", text):
             return ""
         self._in_arguments = text.endswith("Arguments(")

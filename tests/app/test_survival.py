@@ -69,6 +69,8 @@ def test_every_polite_stop_saves_and_no_step_is_done_twice(project):
     project.code(STEPPER + "    # edited\n")
     assert "Mixed code" in project.run("epochs=5100")
     assert "Nothing is left to run" in project.run("epochs=10")
+    assert_whole(project, 10)  # runs are compared at the length that was asked for
+    assert "Nothing is left to run" in project.run("epochs=5100")
     assert (project.path / "steps1").read_text().split() == [str(step) for step in range(5100)]
     assert_whole(project, 5100)
 

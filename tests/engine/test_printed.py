@@ -80,6 +80,7 @@ def test_lines_with_metrics(tmp_path, line, metrics):
         "train.py:42: UserWarning: num_workers=0 is slow",
         "Traceback (most recent call last):\n    fit(epochs=3)\nValueError: got size=3",
         "train.py:42: UserWarning: slow\n  warn(text, level=2)",
+        'job.py:5: MigrationWarning: \nbase="1.1" is old.\nSet base="1.3".\n  @main(base="1.1")',
         "[W0101 10:00:00.123456 net.cpp:12] [comm] No name for this peer. err=-3",
         "WARNING:lib:retrying, err=3",
         "box:12:12 [0] NCCL INFO comm ready, err=0",
