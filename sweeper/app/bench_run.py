@@ -111,6 +111,9 @@ class _Gate:
     def is_alive(self, lease: Lease) -> bool:
         return self._provider.is_alive(lease)
 
+    def is_deleted(self, lease: Lease) -> bool:
+        return self._provider.is_deleted(lease)
+
     def terminate(self, lease: Lease) -> bool:
         return self._provider.terminate(lease)
 
