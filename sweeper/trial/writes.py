@@ -30,9 +30,23 @@ def install() -> None:
         sys.addaudithook(hook)
 
 
+class _Places:
+    """Holds the paths and secrets that decide whether a write is recorded."""
+
+    def __init__(self, context: dict[str, Any]) -> None:
+        self.root = os.path.realpath(context["root"]) + os.sep
+        self.log = os.path.join(context["attempt_dir"], "written.jsonl")
+        own = os.path.dirname(os.path.dirname(os.path.dirname(context["run_dir"])))  # the sweep folder
+        self.own = os.path.realpath(own) + os.sep
+        shared = ("/dev", "/proc", "/sys", "/tmp", os.environ.get("TMPDIR") or "/tmp")
+        self.shared = tuple(os.path.realpath(path) + os.sep for path in shared)
+        self.secrets = [os.environ[name] for name in context["secrets"] if os.environ.get(name)]
+
+
 class _Writes:
     def __init__(self, context_json: str) -> None:
         self._context_json = context_json
+        self._places: _Places | None = None  # made at the first write
         self._seen: set[str] = set()
         self._watches_torch = self._noting = False
 
@@ -71,24 +85,21 @@ class _Writes:
             return
         import json  # late, so that a process which writes nothing does not pay for it
 
-        context = json.loads(self._context_json)
-        root = os.path.realpath(context["root"]) + os.sep
-        own = os.path.dirname(os.path.dirname(os.path.dirname(context["run_dir"])))  # the sweep folder
-        shared = ("/dev", "/proc", "/sys", "/tmp", os.environ.get("TMPDIR") or "/tmp")
-        inside = path.startswith(root)
-        name = path[len(root) :] if inside else path
+        places = self._places = self._places or _Places(json.loads(self._context_json))
+        inside = path.startswith(places.root)
+        name = path[len(places.root) :] if inside else path
         if (
             name in self._seen
-            or path.startswith(os.path.realpath(own) + os.sep)
-            or (not inside and path.startswith(tuple(os.path.realpath(one) + os.sep for one in shared)))
+            or path.startswith(places.own)
+            or (not inside and path.startswith(places.shared))
             or name.endswith("lock")
             or any(part.startswith(".") or part in _CACHES for part in name.split(os.sep))
-            or any(os.environ[key] in name for key in context["secrets"] if os.environ.get(key))
+            or any(secret in name for secret in places.secrets)
         ):
             return
         self._seen.add(name)
         try:
-            with open(os.path.join(context["attempt_dir"], "written.jsonl"), "a") as log:
+            with open(places.log, "a") as log:
                 log.write(json.dumps({"path": name}) + "\n")
         except OSError:
             pass
