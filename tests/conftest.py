@@ -20,8 +20,8 @@ os.environ.update(
 )
 os.environ.pop("WANDB_API_KEY", None)
 # No test may reach a provider, even with a key that it made up.
-os.environ.setdefault("PROXY_BEFORE_TESTS", os.environ.get("HTTPS_PROXY", ""))
-os.environ["HTTPS_PROXY"] = "http://127.0.0.1:9"
+os.environ.setdefault("PROXY_BEFORE_TESTS", os.environ.get("https_proxy", os.environ.get("HTTPS_PROXY", "")))
+os.environ["HTTPS_PROXY"] = os.environ["https_proxy"] = "http://127.0.0.1:9"
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -88,6 +88,7 @@ def choose(proxy, tmp_path, monkeypatch):
     for name, value in {
         "PATH": path,
         "HTTPS_PROXY": proxy,
+        "https_proxy": proxy,
         "UV_INSECURE_HOST": hosts,
         "UV_NO_CONFIG": "1",
     }.items():

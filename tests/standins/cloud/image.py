@@ -64,6 +64,7 @@ class Image:
         with FileLock(CACHE / "lock"):
             if not mark.exists() or mark.read_text() != digest:
                 print(f"Preparing the stand-in's {name} in {CACHE}", flush=True)
+                mark.unlink(missing_ok=True)  # a build that fails leaves the part damaged
                 build(CACHE, *arguments)
                 mark.write_text(digest)
 
@@ -79,7 +80,8 @@ def _needs(modules):
 
 def _run(*argv, cwd=None, **env):
     """Building the image is the one part of the tests that reaches the package index."""
-    env = os.environ | {"HTTPS_PROXY": os.environ.get("PROXY_BEFORE_TESTS", "")} | env
+    proxy = os.environ.get("PROXY_BEFORE_TESTS", os.environ.get("HTTPS_PROXY", ""))
+    env = os.environ | {"HTTPS_PROXY": proxy, "https_proxy": proxy} | env
     done = subprocess.run(list(map(str, argv)), cwd=cwd, env=env, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"{' '.join(map(str, argv))} failed:\n{done.stdout[-2000:]}{done.stderr[-4000:]}")
