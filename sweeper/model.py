@@ -7,12 +7,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 if TYPE_CHECKING:
     from sweeper.settings import Settings
 
 GIB = 2**30
+SharingMode = Literal["time", "mps"]  # runs on a GPU take turns, or overlap under NVIDIA's MPS
 
 # A run's stored config holds these placeholders, so that it is the same on every machine and holds no
 # secret. They are filled in only as an attempt starts.
@@ -198,6 +199,7 @@ class Measurement:
     alone_seconds: float | None = None  # `seconds`, less what sharing is judged to have added
     busy_seconds: float | None = None  # how much of the GPU's own time the whole run takes
     extent: float | None = None  # the run's extent when it was timed
+    sharing_mode: SharingMode = "time"  # as it really was. Of the times, only `alone_seconds` holds in both
 
 
 class Guide(Protocol):

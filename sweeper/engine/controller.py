@@ -22,6 +22,7 @@ from sweeper.errors import SweeperError
 from sweeper.formatting import gib
 from sweeper.model import Guide, Machine, Outcome, Reason, Run, State, Sweep, Usage
 from sweeper.project.code_version import Code
+from sweeper.schedule.measurements import in_mode
 from sweeper.schedule.policy import Scheduler, Start, threads
 from sweeper.store import resuming
 from sweeper.store.journal import History
@@ -265,5 +266,6 @@ def _scheduler(sweep: Sweep, results: Results) -> Scheduler:
     """Return a scheduler that knows what earlier sessions and benches have measured."""
     histories = (*map(History, results.folder.benches()), results.history)
     measured = [one for history in histories for one in history.measurements.values()]
+    measured = in_mode(measured, sweep.settings.resources.sharing)
     others = [result.run for result in results.runs if result.state is not State.WAITING]
     return Scheduler(sweep.settings.resources.per_gpu, measured, others)

@@ -9,6 +9,7 @@ from sweeper.model import GIB, Machine, Measurement, Run, State, Sweep
 from sweeper.offer import Offer
 from sweeper.offers import gpu_specs
 from sweeper.schedule.estimate import Estimate, Estimator, Shape
+from sweeper.schedule.measurements import in_mode
 from sweeper.store import leases
 from sweeper.store.folder import Folder
 from sweeper.store.journal import History, Session
@@ -121,7 +122,7 @@ def _measurements(
     sessions = [session for history in histories for session in history.sessions.values()]
     for session in sorted(sessions, key=lambda session: session.started):
         host = rented[session.lease].offer.host if session.lease in rented else None
-        for seen in session.measurements.values():
+        for seen in in_mode(session.measurements.values(), sweep.settings.resources.sharing):
             if seen.run_id not in runs:
                 continue
             gpu = _gpu_name(session, seen)

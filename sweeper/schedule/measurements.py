@@ -4,11 +4,26 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 
-from sweeper.model import Measurement, Reason, Run
+from sweeper.model import Measurement, Reason, Run, SharingMode
 from sweeper.schedule.forecast import Forecast
 from sweeper.schedule.running import Attempt
 
 _CHANGE = 0.05  # a running attempt's figures are passed on when they have moved by this much
+
+
+def in_mode(measurements: Iterable[Measurement], mode: SharingMode) -> list[Measurement]:
+    """Return the last measurement of each run on each GPU model, as it applies to this way of sharing.
+
+    A time from the other mode stands in where this one has none, and then promises no gain from MPS.
+    """
+    best: dict[tuple[str, str | None], Measurement] = {}
+    for seen in sorted(measurements, key=lambda seen: (bool(seen.seconds), seen.sharing_mode == mode)):
+        if seen.seconds and seen.sharing_mode == "mps" and mode == "time":
+            seen = replace(seen, busy_seconds=seen.alone_seconds or seen.seconds)
+        if old := best.get((seen.run_id, seen.card)):
+            seen = replace(seen, peak_gpu_bytes=seen.peak_gpu_bytes or old.peak_gpu_bytes)
+        best[seen.run_id, seen.card] = seen
+    return list(best.values())
 
 
 class MeasurementLog:

@@ -38,6 +38,7 @@ class Resources(Section):
     gpu_memory_gib: PositiveFloat | None = None
     cpus: PositiveFloat | None = None
     bf16: bool = False
+    sharing: Literal["time", "mps"] = "time"
 
 
 class Flags(Section):

@@ -16,6 +16,7 @@ from sweeper.store.jsonl import Appender, Follower, Record, read_json
 
 # Before proposals had `points`, this note was the only record that a search had used up its space.
 _USED_UP = re.compile(r"The search has tried all (\d+) points")
+_Measured = tuple[str, str | None, str]  # a run id, a GPU model and a sharing mode
 
 
 @dataclass
@@ -74,7 +75,7 @@ class Session:
     outcome: Outcome | None = None  # docs/folder.md lists them; None if killed
     message: str = ""
     live: Record = field(default_factory=dict)  # the newest heartbeat of an unfinished session
-    measurements: dict[tuple[str, str | None], Measurement] = field(default_factory=dict)  # made in it
+    measurements: dict[_Measured, Measurement] = field(default_factory=dict)  # made in it
     est_hours: float | None = None  # on the user's own machine; a lease holds its own estimate
 
 
@@ -93,7 +94,7 @@ class History:
         self.folder = folder
         self.sessions: dict[str, Session] = {}
         self.attempts: dict[str, list[Attempt]] = {}  # by run id, oldest first
-        self.measurements: dict[tuple[str, str | None], Measurement] = {}  # by run id and GPU model
+        self.measurements: dict[_Measured, Measurement] = {}
         self.notes: list[Note] = []
         self.rounds: list[Record] = []  # of a bench
         self.proposed: dict[str, tuple[Run, Record]] = {}  # runs that a search made, with its own record
@@ -221,8 +222,9 @@ class History:
                 for attempt in self.attempts.get(run_id, [])[-1:]:
                     attempt.state, attempt.retried = State.WAITING, True
         elif kind == "measured":
-            key = event["run_id"], event["card"]
-            self.measurements[key] = session.measurements[key] = Measurement(**event)
+            seen = Measurement(**event)
+            key = seen.run_id, seen.card, seen.sharing_mode
+            self.measurements[key] = session.measurements[key] = seen
         elif kind == "proposed":
             self.proposed[event["run"]["id"]] = (schema.run_from(event["run"]), event["search"])
             self._last_proposal[name] = event["search"]

@@ -51,7 +51,8 @@ JOURNAL = {
     ),
     "retry": _names("runs"),
     "measured": _names(
-        "run_id card peak_gpu_bytes peak_host_bytes cores seconds sharing alone_seconds busy_seconds extent"
+        "run_id card peak_gpu_bytes peak_host_bytes cores seconds sharing alone_seconds busy_seconds extent "
+        "sharing_mode"
     ),
     "proposed": _names("run search"),
     "estimate": _names("hours"),
@@ -117,6 +118,7 @@ class StoredMetric(TypedDict):
 class StoredResources(TypedDict):
     per_gpu: int | Literal["auto"]
     bf16: bool
+    sharing: Literal["time", "mps"]  # absent from older folders
 
 
 class StoredCloud(TypedDict):
