@@ -2,7 +2,9 @@
 
 import gc
 import math
+import os
 import pathlib
+import re
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -31,6 +33,8 @@ _STEPS_BEFORE_CHECKING = 8
 _TOLERANCE = {"fp32": 0.1, "bf16": 0.6, "fp16": 0.6}
 _LOSS_TOLERANCE = 0.02
 _TIMED_ROUNDS, _TIMED_STEPS = 5, 20
+# Triton, cuDNN, cuBLAS and the driver raise a plain RuntimeError when the GPU is full.
+_NO_MEMORY = re.compile(r"out of memory|_ALLOC(ATION)?_FAILED")
 
 
 class Path(NamedTuple):
@@ -143,15 +147,31 @@ def _seconds_per_step(path: Path, batches: Sequence[Tensor]) -> float:
 
 def _reject(name: str, error: Exception, learner: Learner) -> None:
     reason = f"{type(error).__name__}: {error}"
+    if _lacked_memory(error):
+        # Other runs probably hold it. sweeper starts this one again with more room, which beats a slow path.
+        raise torch.cuda.OutOfMemoryError(
+            f"The {name} path ran out of memory. If it cannot fit even alone, name another with fast_path. {reason}"
+        ) from error
     print(f"Not using the {name} path. {reason}", flush=True)
     try:
         machine.synchronize(learner.device)
     except RuntimeError:
+        if os.environ.get("SWEEPER_SHARING") == "mps":
+            raise  # the fault may be another run's
         # After an illegal address, say, only a new process can use the GPU. The retry must not do the same.
         note = _fatal_note(name, learner.recipe)
         note.parent.mkdir(parents=True, exist_ok=True)
         note.write_text(reason)
         raise
+
+
+def _lacked_memory(error: BaseException | None) -> bool:
+    """Say whether an error came of a full GPU. The compiler and a failed capture each raise their own over it."""
+    return error is not None and (
+        isinstance(error, torch.cuda.OutOfMemoryError)
+        or bool(_NO_MEMORY.search(str(error)))
+        or _lacked_memory(error.__cause__ or error.__context__)
+    )
 
 
 def _fatal_note(name: str, recipe: Recipe) -> pathlib.Path:

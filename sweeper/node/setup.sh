@@ -53,4 +53,5 @@ if [ -e $base/uses-torch ]; then
   stage torch
   timeout 300 python -P -m sweeper.programs node-gpu-probe torch
   timeout 300 python -P -m sweeper.programs node-gpu-speed $base/promised.json
+  python -P -m sweeper.programs node-compiler $base/note
 fi

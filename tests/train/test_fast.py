@@ -25,7 +25,7 @@ def faithful(learner, example):
 
 
 def cannot_be_made(learner, example):
-    raise torch.OutOfMemoryError("no room")
+    raise RuntimeError("Failed to find C compiler")
 
 
 def fails_half_way(learner, example):
@@ -80,6 +80,28 @@ def test_a_faulty_path_is_dropped_with_its_reason(faulty, precision, capsys):
     assert "Not using the faulty path. " in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.cuda.OutOfMemoryError("no room"),
+        RuntimeError("Triton Error [CUDA]: out of memory"),
+        RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"),
+    ],
+)
+def test_a_full_gpu_ends_the_attempt_and_condemns_no_path(error, wrapped):
+    def crowded(learner, example):
+        try:
+            raise error
+        finally:
+            if wrapped:
+                raise RuntimeError("operation failed due to a previous error during capture")
+
+    with pytest.raises(torch.cuda.OutOfMemoryError, match="The fast path ran out of memory"):
+        choose({"fast": crowded}, model="mlp")
+    assert choose({"fast": faithful}, model="mlp").name == "fast"
+
+
 def test_a_path_that_breaks_the_device_is_left_out_of_the_next_attempt(monkeypatch, capsys):
     def lost(device):
         raise RuntimeError("an illegal memory access was encountered")
@@ -88,6 +110,10 @@ def test_a_path_that_breaks_the_device_is_left_out_of_the_next_attempt(monkeypat
         process.setattr(fast.machine, "synchronize", lost)
         lost(learner.device)
 
+    with monkeypatch.context() as process, pytest.raises(RuntimeError, match="illegal memory"):
+        process.setenv("SWEEPER_SHARING", "mps")  # where it may be another run's fault
+        choose({"fatal": fatal}, model="mlp")
+    assert choose({"fatal": faithful}, model="mlp").name == "fatal"
     with monkeypatch.context() as process, pytest.raises(RuntimeError, match="illegal memory"):
         choose({"sound": faithful, "fatal": fatal}, model="mlp")
     assert choose({"sound": faithful, "fatal": faithful}, model="mlp").name == "sound"
