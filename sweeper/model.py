@@ -165,6 +165,7 @@ class Machine:
     memory_bytes: int
     available_bytes: int
     gpus: tuple[Gpu, ...] = ()
+    has_mps: bool = False  # NVIDIA's MPS is installed, which does not mean that it works
 
 
 @dataclass(frozen=True)
@@ -183,6 +184,7 @@ class Usage:
     peak_host_bytes: int = 0
     cpu_seconds: float = 0.0
     old_schedule: str = ""  # it was extended, and this says which scheduler was built for the old length
+    sharing_mode: SharingMode = "time"
 
 
 @dataclass(frozen=True)

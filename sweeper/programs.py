@@ -16,6 +16,7 @@ MODULES = {
     "cleanup": "sweeper.engine.cleanup",
     "fork-server": "sweeper.trial.fork_server",
     "attempt": "sweeper.trial.child",
+    "mps-probe": "sweeper.trial.mps_client",
     "wandb-follower": "sweeper.tracking.follower",
     "wandb-artifact": "sweeper.tracking.artifact_worker",
     "bucket-check": "sweeper.sync.bucket",
@@ -29,6 +30,7 @@ MODULES = {
     "node-bootcheck": "sweeper.node.bootcheck",
     "node-gpu-probe": "sweeper.node.gpu_probe",
     "node-gpu-speed": "sweeper.node.gpu_speed",
+    "node-compiler": "sweeper.node.compiler",
     "node-install": "sweeper.node.install",
 }
 

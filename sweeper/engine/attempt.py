@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +19,7 @@ from sweeper.engine.messages import Activity, Assignment, Ending, Status
 from sweeper.engine.warm import Child
 from sweeper.metrics.printed import COLOUR, Printed
 from sweeper.metrics.tensorboard import Events
-from sweeper.model import Reason
+from sweeper.model import Reason, SharingMode
 from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.curves import Progress, plain_name
 from sweeper.store.jsonl import Appender, Follower
@@ -74,6 +75,9 @@ class RunningAttempt:
         self.child: Child | None = None
         self.family: list[psutil.Process] = []
         self.gpu_uses: list[float] = []
+        self.sharing_mode: SharingMode = "time"
+        self.warning = ""
+        self.before_signal: Callable[[int, Reason | None], None] = lambda number, reason: None
         self._progress, self._log = Progress(), Follower(context.attempt.metrics)
         self._printed, self._printed_log = Progress(), Follower(context.attempt.printed)
         self._scalars, self._scalars_log = Progress(), Follower(context.attempt.tensorboard)
@@ -146,12 +150,14 @@ class RunningAttempt:
         """Ask a run that can save to do so, and send any other SIGTERM. Send SIGKILL once the grace is over."""
         if time.monotonic() >= self._kill_at:
             self._signalled = True
+            self.before_signal(signal.SIGKILL, self._asked)
             child.signal(signal.SIGKILL)
         elif not self._stop_sent:
             self._stop_sent = True
             self._signalled = not (self.progress().resumable and _touch(self.context.stop_file))
             if self._signalled:
                 _touch(f"{self.context.stop_file}.signalled")
+                self.before_signal(signal.SIGTERM, self._asked)
                 child.signal(signal.SIGTERM)
 
     def _kill_family(self, child: Child) -> None:
@@ -203,8 +209,9 @@ class RunningAttempt:
             host_bytes=self._host_bytes,
             peak_host_bytes=self._peak_host_bytes,
             cpu_seconds=self._cpu_seconds,
+            sharing_mode=self.sharing_mode,
         )
-        return Status(self.assignment.name, usage, progress.step, progress.latest)
+        return Status(self.assignment.name, usage, progress.step, progress.latest, self.warning)
 
     def activity(self) -> Activity:
         io_bytes = 0

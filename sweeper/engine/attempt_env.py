@@ -15,10 +15,16 @@ from sweeper.store.placeholders import fill, fill_arguments
 from sweeper.store.resuming import resume_args
 from sweeper.store.schema import StoredSettings
 
+_JAX_SHARES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")  # how much it is to preallocate
+
 
 def base_environment(env: Mapping[str, str], setup: Setup) -> dict[str, str]:
     base = {**env, **setup.secrets, "PYTHONUNBUFFERED": "1", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     base.pop("RANK", None)
+    # Otherwise JAX takes 75% of a GPU as it starts, and TensorFlow nearly all, and no second run would fit.
+    if base.keys().isdisjoint(_JAX_SHARES):
+        base.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    base.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     if setup.read_only:
         base["PYTHONDONTWRITEBYTECODE"] = "1"
     base["PATH"] = programs.search_path(base)

@@ -20,7 +20,7 @@ from sweeper.engine.pool import Actor, Pool
 from sweeper.engine.stalls import Stalls
 from sweeper.errors import SweeperError
 from sweeper.formatting import gib
-from sweeper.model import Guide, Machine, Outcome, Reason, Run, State, Sweep, Usage
+from sweeper.model import Guide, Machine, Outcome, Reason, Run, State, Sweep
 from sweeper.project.code_version import Code
 from sweeper.schedule.measurements import in_mode
 from sweeper.schedule.policy import Scheduler, Start, threads
@@ -142,7 +142,7 @@ class Controller:
         code = self._code.digest_for(run, node.remote)
         name, earlier = self._ledger.begin(run, machine=node.id, gpus=start.gpus, code=code, threads=count)
         env = self._hooks.environment(run)
-        assignment = Assignment(run, name, earlier, list(start.gpus), count, env, code)
+        assignment = Assignment(run, name, earlier, list(start.gpus), count, env, code, mps=start.mps)
         self._active[run.id] = _Active(assignment, actor, Status(name))
         self._pool.launch(actor, assignment)
 
@@ -186,15 +186,17 @@ class Controller:
         advanced, active.status = status.step != active.status.step, status
         run_id, guide = active.assignment.run.id, self._hooks.guide
         self._scheduler.observe(clock.now(), run_id, status.usage)
-        self._warn_of(active.assignment, status.usage)
+        self._warn_of(active.assignment, status)
         if not guide or not advanced or active.grace_s is not None or status.step is None:
             return
         last_step = status.step + 1 == status.usage.total_steps  # pruning now would save no time
         if not guide.keep(run_id, status.step) and not last_step:
             self._stop_attempt(active, Reason.PRUNED, 0)
 
-    def _warn_of(self, assignment: Assignment, usage: Usage) -> None:
-        run = assignment.run
+    def _warn_of(self, assignment: Assignment, status: Status) -> None:
+        run, usage = assignment.run, status.usage
+        if status.warning:
+            self._ledger.warn_once(status.warning)
         if clash := self._clashes.check(run, self._ledger.folder.attempt(run.id, assignment.name)):
             self._ledger.warn(clash)
         if usage.old_schedule:
@@ -207,6 +209,11 @@ class Controller:
             ending = self._ledger.ending_from_log(run.id, active.assignment.name, ending)
         if ending.gpu_fault:
             ending = replace(ending, reason=Reason.NODE_LOST)
+        if ending.leaves_mps:
+            self._scheduler.keep_from_mps(run.id)
+            if ending.reason is Reason.NODE_LOST:
+                text = "was ended by a fault under MPS, which may be another run's. That spends no retry."
+                self._ledger.warn_of_run("mps", run, text)
         self._inventory.attempt_ended(active.actor, active.assignment.gpus, ending)
         if ending.reason is Reason.OUT_OF_MEMORY and self._scheduler.crowded(run.id, ending.host_memory):
             ending = replace(ending, reason=Reason.CROWDED)
@@ -222,7 +229,7 @@ class Controller:
                 f"{gpu.id}. It waits for more room."
             )
         usage = ending.status.usage
-        self._warn_of(active.assignment, usage)
+        self._warn_of(active.assignment, ending.status)
         if measurement := self._scheduler.ended(clock.now(), run.id, ending.reason, usage):
             self._ledger.write("measured", **vars(measurement))
         if self._ledger.end(run, ending) is State.WAITING:
@@ -268,4 +275,4 @@ def _scheduler(sweep: Sweep, results: Results) -> Scheduler:
     measured = [one for history in histories for one in history.measurements.values()]
     measured = in_mode(measured, sweep.settings.resources.sharing)
     others = [result.run for result in results.runs if result.state is not State.WAITING]
-    return Scheduler(sweep.settings.resources.per_gpu, measured, others)
+    return Scheduler(sweep.settings.resources.per_gpu, measured, others, sweep.settings.resources.sharing)

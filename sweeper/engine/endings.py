@@ -8,14 +8,20 @@ from sweeper.model import Reason, Usage
 from sweeper.store.curves import Progress
 
 _GPU_FULL = re.compile(
-    r"(CUDA|HIP|MPS backend)( error:)? out of memory|OutOfMemoryError|CU(BLAS|DNN)_STATUS_ALLOC_FAILED"
-    r"|RESOURCE_EXHAUSTED|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY"
+    r"(CUDA|HIP|MPS backend)(( driver)? error:)? out of memory|Triton Error \[\w+\]: out of memory|OutOfMemoryError"
+    r"|CU[A-Z]+(_STATUS)?_ALLOC_FAILED|DEVICE_ALLOCATION_FAILED|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY"
+    # These are JAX's and TensorFlow's. The third is a copy to the GPU that found no room.
+    r"|RESOURCE_EXHAUSTED|ResourceExhaustedError|Dst tensor is not initialized|Status: out of memory"
 )
+_TENSORFLOW_ON_HOST = re.compile(r"OOM when allocating .* on \S*device:CPU")
 _GPU_FAULT = re.compile(
     r"No CUDA GPUs are available|CUDA unknown error|CUDA driver initialization failed|uncorrectable ECC"
     r"|CUDA error: (unknown error|no CUDA-capable device)"
 )
-_HOST_FULL = re.compile(r"\b_?(Array)?MemoryError\b|DefaultCPUAllocator: (can't|not enough)|std::bad_alloc")
+_HOST_FULL = re.compile(
+    r"\b_?(Array)?MemoryError\b|DefaultCPUAllocator: (can't|not enough)|std::bad_alloc|HOST_ALLOCATION_FAILED"
+)
+_GRAPH_ERROR = "Graph execution error"
 _KILLED = re.compile(r"signal: Killed|SIGKILL|\bKilled\b")
 _DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing")
 _SHARED_MEMORY = re.compile(r"/torch_|/dev/shm|shared memory")
@@ -46,8 +52,10 @@ def judge(
         return Verdict(asked)
     if status is None:
         return Verdict(Reason.NODE_LOST, "its warm server died")
-    if _GPU_FULL.search(error):
-        return Verdict(Reason.OUT_OF_MEMORY, error)
+    # TensorFlow gives the cause of a graph's error last, below a stack trace.
+    cause = error + (output.rpartition(_GRAPH_ERROR)[2] if _GRAPH_ERROR in error else "")
+    if _GPU_FULL.search(cause):
+        return Verdict(Reason.OUT_OF_MEMORY, error, host_memory=bool(_TENSORFLOW_ON_HOST.search(cause)))
     killed = status in (-signal.SIGKILL, 128 + signal.SIGKILL)
     # macOS keeps no count, and kills for memory with the same signal.
     if (killed and oom_kill is not False) or (oom_kill and _KILLED.search(output)):

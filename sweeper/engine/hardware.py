@@ -2,8 +2,9 @@
 
 import os
 import platform
+import shutil
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from sweeper.errors import SweeperError
 from sweeper.model import Gpu, Machine
 
 APPLE = "mps"
+MPS_CONTROL = "nvidia-cuda-mps-control"
 # There is a GPU, so running without one would surprise. The first follows a driver update with no reboot.
 _BROKEN = (pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH, pynvml.NVML_ERROR_GPU_IS_LOST)
 
@@ -97,6 +99,10 @@ def has_apple_gpu() -> bool:
     return sys.platform == "darwin" and platform.machine() == "arm64"
 
 
+def has_mps(env: Mapping[str, str]) -> bool:
+    return shutil.which(MPS_CONTROL, path=env.get("PATH")) is not None
+
+
 class Device:
     def __init__(self, gpu: str) -> None:
         self.id = gpu
@@ -108,6 +114,10 @@ class Device:
         self.name: str = self._get(pynvml.nvmlDeviceGetName) or ("Apple GPU" if gpu == APPLE else "GPU")
         self.capability: tuple[int, int] | None = whole and _ask(
             pynvml.nvmlDeviceGetCudaComputeCapability, whole
+        )
+        self.uuid: str | None = self._get(pynvml.nvmlDeviceGetUUID)
+        self.exclusive = (
+            self._get(pynvml.nvmlDeviceGetComputeMode) == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
         )
         self.driver: str | None = _ask(pynvml.nvmlSystemGetDriverVersion)
         self.driver_cuda: int | None = _ask(pynvml.nvmlSystemGetCudaDriverVersion)  # 12040 is 12.4
@@ -140,9 +150,9 @@ class Device:
         return {process.pid: process.usedGpuMemory or 0 for process in running}
 
 
-def read_machine(name: str, gpus: Sequence[Gpu] = ()) -> Machine:
+def read_machine(name: str, gpus: Sequence[Gpu] = (), has_mps: bool = False) -> Machine:
     total, available = _memory()
-    return Machine(name, cores(), total, available, tuple(gpus))
+    return Machine(name, cores(), total, available, tuple(gpus), has_mps)
 
 
 def cores() -> float:

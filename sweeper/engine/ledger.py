@@ -84,6 +84,11 @@ class Ledger:
     def warn(self, text: str) -> None:
         self.note(text, "warning")
 
+    def warn_once(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned[text] = set()
+            self.warn(text)
+
     def warn_of_run(self, kind: str, run: Run, text: str) -> None:
         """Warn about a run once, unless enough others have had this kind of warning."""
         named = self._warned.setdefault(kind, set())

@@ -44,6 +44,7 @@ class Assignment:
     threads: int = 1
     env: dict[str, str] = field(default_factory=dict)
     code: str | None = None
+    mps: bool = False  # it is to run under NVIDIA's MPS, if that works
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Status:
     usage: Usage = field(default_factory=Usage)
     step: int | None = None
     metrics: dict[str, Any] = field(default_factory=dict)
+    warning: str = ""  # about its machine
 
 
 @dataclass(frozen=True)
@@ -88,3 +90,4 @@ class Ending:
     gpu_use: float | None = None
     gpu: Gpu | None = None
     gpu_fault: bool = False  # it crashed because its GPU did not work
+    leaves_mps: bool = False  # it caused a fault under MPS, or died of one

@@ -76,6 +76,7 @@ class RayPool:
         self._archive: Any = ray.put(transfer.pack(sweep.root)) if send_project else None
         self._closed = threading.Event()
         self._handles: list[Any] = []
+        self._with_mps: set[Actor] = set()
         self._threads: list[threading.Thread] = []
         self._discover(late=False)
         if not self.nodes:
@@ -198,6 +199,8 @@ class RayPool:
             raise SweeperError(prepare_failure(self._sweep, actor.info.host, ending))
 
     def launch(self, actor: Actor, assignment: Assignment) -> None:
+        if assignment.mps:
+            self._with_mps.add(actor)
         if actor.node.remote:
             self._thread(self._report_end, actor, assignment, lambda: self._run_remotely(actor, assignment))
         else:
@@ -245,6 +248,8 @@ class RayPool:
 
     def close(self) -> list[str]:
         self._closed.set()
+        if quits := [actor.handle.end_mps.remote() for actor in self._with_mps]:
+            ray.wait(quits, num_returns=len(quits), timeout=_CLOSE_S)  # one that is late dies with its actor
         warnings = []
         for node in self.nodes.values():
             state = self._states[node.id]

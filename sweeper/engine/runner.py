@@ -23,6 +23,7 @@ from sweeper.engine.attempt import Output, RunningAttempt
 from sweeper.engine.cluster import without_ray
 from sweeper.engine.endings import blames_gpu
 from sweeper.engine.messages import Activity, ActorInfo, Assignment, Ending, Reading, Setup, Status
+from sweeper.engine.mps import Mps
 from sweeper.engine.support import TorchBuild, unsupported
 from sweeper.engine.warm import Server
 from sweeper.metrics.printed import Printed
@@ -50,6 +51,8 @@ class Runner:
         self._signals.mkdir(parents=True, exist_ok=True)
         forks = setup.settings["fork"] and setup.settings["entry"] and not setup.apple
         self._server = Server(setup.preload if forks else [], self._env)
+        self._mps = Mps(self._gpu, self._server, self._env, self._signals, self._host)
+        self._has_mps = hardware.has_mps(self._env)
         self._packages = installed_packages()
         self._version = version("sweeper")
         return ActorInfo(self._host, self._version, self.poll().machine, self._packages)
@@ -128,10 +131,14 @@ class Runner:
             if early := self._stops.pop((assignment.run.id, assignment.name), None):
                 running.stop(*early)
             argv = attempt_env.command_line(assignment, context, self._setup.settings)
-            child = self._server.spawn(
-                attempt_env.environment(self._env, assignment, context), context.root, argv
+            env, grace_s = (
+                attempt_env.environment(self._env, assignment, context),
+                self._seconds("stop_grace"),
             )
-            return running.watch(child, self._seconds("stop_grace"))
+            return self._mps.run(
+                running,
+                lambda more: running.watch(self._server.spawn(env | more, context.root, argv), grace_s),
+            )
         finally:
             del self._running[assignment.run.id]
 
@@ -140,6 +147,9 @@ class Runner:
         if (running := self._running.get(run_id)) and running.assignment.name == name:
             self._stops.pop((run_id, name), None)
             running.stop(reason, grace_s)
+
+    def end_mps(self) -> None:
+        self._mps.end()
 
     def poll(self) -> Reading:
         running = [attempt for run_id, attempt in list(self._running.items()) if run_id]
@@ -151,7 +161,7 @@ class Runner:
             for attempt in on_gpu:
                 attempt.gpu_uses += [] if gpus[0].use is None else [gpus[0].use]
         statuses = {attempt.assignment.run.id: attempt.status() for attempt in running}
-        return Reading(hardware.read_machine(self._host, gpus), statuses)
+        return Reading(hardware.read_machine(self._host, gpus, self._has_mps), statuses)
 
     def _measure_gpu(self, running: list[RunningAttempt], by_pid: dict[int, int], used_bytes: int) -> None:
         if not running:
@@ -159,6 +169,7 @@ class Runner:
         held = [attempt.own_gpu_bytes(by_pid) for attempt in running]
         # In a container the driver's process ids may mean nothing. Memory that has no owner is then shared out.
         blind = not by_pid or not all(size and psutil.pid_exists(pid) for pid, size in by_pid.items())
+        blind = blind or any(attempt.sharing_mode == "mps" for attempt in running)  # it credits MPS's server
         spare = max(0, used_bytes - self._idle_bytes - sum(held)) if blind else 0
         for attempt, own in zip(running, held, strict=True):
             attempt.measure_gpu(own or spare // held.count(0))

@@ -13,6 +13,7 @@ HEADROOM = 0.95  # Runs are packed into this share of any memory.
 CORES_SLACK = 0.25  # Measured use of cores is noisy, so runs may exceed a machine's by this much.
 MOST = 32  # No GPU gets more runs than this.
 _MOST_THREADS_BESIDE_A_GPU = 4
+WAITING_CORES = 0.25  # A run that waits on its GPU is taken to need this much of the core that it spins on.
 
 
 class Resources(NamedTuple):
@@ -26,6 +27,11 @@ class Resources(NamedTuple):
 def usable(machine: Resources) -> Resources:
     """Return how much of a machine runs may be packed into. Live packing and all estimates go by this."""
     return Resources(machine.cores + CORES_SLACK, machine.host_bytes * HEADROOM, machine.gpu_bytes * HEADROOM)
+
+
+def cores_needed(busy: float, waits_on_gpu: bool) -> float:
+    """Return the cores to reserve for a run that kept `busy` cores busy. CUDA waits by spinning on one."""
+    return min(busy, max(busy - 1, 0.0) + WAITING_CORES) if waits_on_gpu else busy
 
 
 def runs_that_fit(run: Resources, machine: Resources, gpus: int) -> float:

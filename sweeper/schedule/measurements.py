@@ -70,7 +70,11 @@ class MeasurementLog:
         if old is None:
             return seen
         keep_old = old.seconds and (
-            not seen.seconds or (old.sharing < seen.sharing and old.extent == seen.extent)
+            not seen.seconds
+            or (
+                old.sharing < seen.sharing
+                and (old.extent, old.sharing_mode) == (seen.extent, seen.sharing_mode)
+            )
         )
         return replace(
             old if keep_old else seen,

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from sweeper.formatting import gib
-from sweeper.model import GIB, Gpu, Machine, Measurement, Reason, Run, Usage, label
+from sweeper.model import GIB, Gpu, Machine, Measurement, Reason, Run, SharingMode, Usage, label
 from sweeper.schedule.capacity import PerGpu, never_fits, threads
 from sweeper.schedule.hosts import Host, SharedGpu
 from sweeper.schedule.measurements import MeasurementLog
@@ -29,6 +29,7 @@ class Start:
     machine: str
     gpus: tuple[str, ...]
     threads: int | None = None  # None: as `threads` has it
+    mps: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,14 @@ class Scheduler:
     """Schedules one sweep. `known` are its other runs, whose measurements serve as neighbours."""
 
     def __init__(
-        self, per_gpu: PerGpu, measurements: Iterable[Measurement] = (), known: Iterable[Run] = ()
+        self,
+        per_gpu: PerGpu,
+        measurements: Iterable[Measurement] = (),
+        known: Iterable[Run] = (),
+        mode: SharingMode = "time",
     ) -> None:
-        self._per_gpu = per_gpu
+        self._per_gpu, self._mode = per_gpu, mode
+        self._kept_from_mps: set[str] = set()
         self._measured = MeasurementLog(measurements, known)
         self._waiting = Waiting(self._measured.forecast)
         self._running: dict[str, Attempt] = {}
@@ -133,7 +139,12 @@ class Scheduler:
         placement.host.attempts.append(attempt)
         for gpu in placement.gpus:
             gpu.sharing.join(now, attempt)
-        return Start(job.run.id, attempt.machine, ids)
+        mps = self._mode == "mps" and len(ids) == 1 and job.run.id not in self._kept_from_mps
+        return Start(job.run.id, attempt.machine, ids, mps=mps)
+
+    def keep_from_mps(self, run_id: str) -> None:
+        """Start a run outside MPS from now on. There its faults are its own, and reach no other run."""
+        self._kept_from_mps.add(run_id)
 
     def _pause(self, gpus: list[SharedGpu], useless: list[Attempt], outlook: Outlook) -> list[str]:
         def movable(attempt: Attempt) -> bool:

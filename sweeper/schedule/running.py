@@ -4,7 +4,8 @@ import math
 from collections import deque
 from dataclasses import replace
 
-from sweeper.model import Measurement, Usage
+from sweeper.model import GIB, Measurement, Usage
+from sweeper.schedule.capacity import cores_needed
 from sweeper.schedule.forecast import Time
 from sweeper.schedule.waiting import Job
 
@@ -17,6 +18,10 @@ _SPEED_STEPS = 3
 _LONG_STEP_S = 30.0  # one step this long is a fair sample
 _PEAK_SEEN_AFTER_S = 60.0  # code that reports no steps has reached its peak by now
 _EARLY_MARGIN = 1.25  # evaluation and the optimizer's state may still be to come
+_SAME_PEAK = 1.05
+_SETTLED_S = (
+    10.0  # and `_SPEED_STEPS` steps: how long its memory is watched before a start-up spike is released
+)
 
 
 class Attempt:
@@ -24,7 +29,8 @@ class Attempt:
         self.job, self.started, self.machine, self.gpus, self.gpu_model = job, now, machine, gpus, model
         self.usage = Usage()
         self.seen_at = now
-        self.cores = job.size.cores
+        self._busy_cores = job.size.cores
+        self.waits_on_gpu = False  # The GPU sets its pace, so most of one core only spins.
         self.cpu_idle = False  # It uses almost no processor time.
         self.working = False  # It is past its start-up, so the GPU's readings show it.
         self.jumped = False  # It started ahead of a run that was waiting for memory.
@@ -42,6 +48,11 @@ class Attempt:
         self._anchor: tuple[int, float] | None = None
         self._cpu_mark = now, 0.0
         self._lately = deque([(now, self.usage)])
+        self._start_up: tuple[float, int, int] | None = (
+            None  # the time, step and peak memory when that was over
+        )
+        self._stepped_at = math.inf
+        self._later_gpu_bytes = 0  # the most that it has held since
 
     def observe(self, now: float, usage: Usage, steady: bool, sharing: int) -> None:
         """Take in a report. `steady` says that every run on its GPU is past its first step."""
@@ -50,10 +61,11 @@ class Attempt:
         self._lately.append((now, usage))
         while now - self._lately[1][0] >= LAG_S:
             self._lately.popleft()
+        self._watch_memory(now)
         since, cpu_seconds = self._cpu_mark
         if now - since >= _CORES_WINDOW_S:
             recent = max((usage.cpu_seconds - cpu_seconds) / (now - since), _LEAST_CORES)
-            self.cores = self.job.run.cpus or (recent if since == self.started else (self.cores + recent) / 2)
+            self._busy_cores = recent if since == self.started else (self._busy_cores + recent) / 2
             self.cpu_idle = recent < _ASLEEP_CORES
             self.working = self.working or (self.cpu_idle and self.peak_gpu_bytes > 0)
             self._cpu_mark = now, usage.cpu_seconds
@@ -69,6 +81,16 @@ class Attempt:
             if self.alone_rate and (self._best is None or sharing <= self._best[0]):
                 self._best = sharing, self.rate
 
+    def _watch_memory(self, now: float) -> None:
+        if self.stepped:
+            self._stepped_at = min(self._stepped_at, now)
+        if self._start_up is None and now - self._stepped_at >= LAG_S:
+            self._start_up = now, self.usage.step or 0, self.peak_gpu_bytes
+        if self._start_up:
+            rose = self.peak_gpu_bytes > self._start_up[2]  # perhaps between two readings
+            held = self.peak_gpu_bytes if rose else self.usage.gpu_bytes
+            self._later_gpu_bytes = max(self._later_gpu_bytes, held)
+
     def finish(self, now: float, usage: Usage) -> None:
         """Take in the last report. A lost machine gives an empty one, which must not undo the earlier ones."""
         seen, self.seen_at = self.usage, now
@@ -77,6 +99,7 @@ class Attempt:
             peak_gpu_bytes=max(seen.peak_gpu_bytes, seen.gpu_bytes, usage.peak_gpu_bytes, usage.gpu_bytes),
             peak_host_bytes=max(self.peak_host_bytes, usage.peak_host_bytes, usage.host_bytes),
             cpu_seconds=max(seen.cpu_seconds, usage.cpu_seconds),
+            sharing_mode="mps" if "mps" in (seen.sharing_mode, usage.sharing_mode) else "time",
         )
         self.working = self.working or self.stepped
 
@@ -84,6 +107,10 @@ class Attempt:
         if self.rate and self.alone_rate:
             self.alone_rate = max(self.alone_rate, self.rate)
         self.rate = self._anchor = None
+
+    @property
+    def cores(self) -> float:
+        return self.job.run.cpus or cores_needed(self._busy_cores, self.waits_on_gpu)
 
     @property
     def stepped(self) -> bool:
@@ -141,7 +168,22 @@ class Attempt:
     def reserved_gpu_bytes(self) -> float:
         job = self.job
         expected = job.least_gpu_bytes if self.peak_seen and not job.size.alike else job.gpu_bytes
+        if (steady := self._steady_gpu_bytes()) < self.peak_gpu_bytes:
+            return max(steady, job.least_gpu_bytes, (job.run.gpu_memory_gib or 0) * GIB)
         return max(self.peak_gpu_bytes * self.margin, expected)
+
+    def _steady_gpu_bytes(self) -> float:
+        """Return what it needs now that its start-up is over, with a margin, or infinity until that is known.
+
+        cuDNN's trials, for one, take several times that. A peak that its like reached later may be still to come.
+        """
+        if not self._start_up or not self._later_gpu_bytes:
+            return math.inf
+        since, step, _ = self._start_up
+        settled = self.seen_at - since >= _SETTLED_S and (self.usage.step or 0) - step >= _SPEED_STEPS
+        size = self.job.size
+        to_come = size.alike and size.gpu_bytes > self.peak_gpu_bytes * _SAME_PEAK
+        return self._later_gpu_bytes * _EARLY_MARGIN if settled and not to_come else math.inf
 
     def reserved_host_bytes(self) -> float:
         size = self.job.size
@@ -185,10 +227,11 @@ class Attempt:
             self.gpu_model,
             self.peak_gpu_bytes,
             self.peak_host_bytes,
-            usage.cpu_seconds / age if age > 0 else 0.0,
+            cores_needed(usage.cpu_seconds / age, self.waits_on_gpu) if age > 0 else 0.0,
             seconds,
             sharing,
             alone,
             busy,
             self.job.run.extent if seconds else None,
+            usage.sharing_mode,
         )

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from sweeper.schedule.capacity import MOST
+from sweeper.schedule.capacity import MOST, WAITING_CORES
 from sweeper.schedule.running import Attempt
 
 MOST_UNMEASURED = 4  # the most runs on a GPU when neither their speeds nor its use can be read
@@ -54,6 +54,7 @@ class Sharing:
         self._brief_until, self._brief_s = -math.inf, 0.0
         self._trial: _Trial | None = None
         self._weighed = False
+        self._busy_since = math.inf  # the GPU has read as full ever since, with the same runs on it
         # A failed trial caps the limit, until enough runs have been replaced or the GPU's use has dropped.
         self._ceiling, self._ceiling_use, self._ceiling_endings, self._failures = MOST, 0.0, 0, 0
 
@@ -108,7 +109,7 @@ class Sharing:
         self._ceiling_endings = self.limit * min(2**self._failures, 4 if self.use is None else 64)
 
     def _changed(self, now: float) -> None:
-        self._weighed = False
+        self._weighed, self._busy_since = False, math.inf
         for attempt in self.attempts:
             attempt.sharing_changed()
         if now >= self._brief_until:
@@ -117,7 +118,23 @@ class Sharing:
     def _watch_afresh(self, now: float) -> None:
         self._calm_at, self._busy_s, self._watched_s, self.use = now, 0.0, 0.0, None
 
+    @property
+    def overlaps(self) -> bool:
+        """Return whether any of its runs is under MPS."""
+        return any(attempt.usage.sharing_mode == "mps" for attempt in self.attempts)
+
+    def _note_who_waits(self, now: float, use: float | None) -> None:
+        """Mark the runs that keep the GPU busy all by themselves, as seen alone or in a run near them."""
+        self._busy_since = min(self._busy_since, now) if (use or 0.0) >= SATURATED else math.inf
+        if now - self._busy_since >= _STALE_S + _USE_WINDOW_S:
+            for attempt in self.attempts:
+                expected = attempt.job.size.cores <= WAITING_CORES
+                attempt.waits_on_gpu |= attempt.working and (len(self.attempts) == 1 or expected)
+
     def read(self, now: float, use: float | None) -> None:
+        self._note_who_waits(now, use)
+        if self.overlaps and (use or 0.0) >= SATURATED:
+            use = None  # it says only that some kernel always runs, and under MPS others can run beside that one
         passed = now - self._read_at if self._read_at > -math.inf else 0.0
         self._read_at, self._reading = now, use
         if self._start_up_s is None and self.attempts and (use or 0.0) > _IDLE:

@@ -13,7 +13,7 @@ from typing import Any
 
 from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.placeholders import fill
-from sweeper.trial import entry, wandb_bridge, writes
+from sweeper.trial import entry, mps_client, wandb_bridge, writes
 from sweeper.trial.loop import Stopped
 from sweeper.trial.recorder import Recorder, current
 
@@ -31,6 +31,7 @@ def main() -> int:
     context = recorder.context
     assert context and context.entry, "only the engine starts this"
     faulthandler.enable()
+    mps_client.install()
     sys.path.insert(0, context.root)
     sys.argv = [context.entry]
     pid = os.getpid()

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from sweeper.engine import hardware
+from sweeper.engine.attempt_env import base_environment
 from sweeper.engine.endings import judge
 from sweeper.engine.support import TorchBuild, unsupported
 from sweeper.model import GIB, Reason, Sweep
@@ -142,6 +143,61 @@ def test_a_system_without_proc_or_affinity_is_still_read(tmp_path, monkeypatch):
 def test_endings(status, output, oom_kill, reason, host):
     verdict = judge(status, Progress(), None, output, oom_kill)
     assert (verdict.reason, verdict.host_memory) == (reason, host)
+
+
+_TF = "tensorflow.python.framework.errors_impl"
+_GRAPH = (
+    "Graph execution error:\n\nDetected at node conv defined at (most recent call last):\n"
+    + "  File x\n" * 99
+)
+_TF_OOM = (
+    "OOM when allocating tensor with shape[32,64] and type float on /job:localhost/replica:0/task:0/device"
+)
+
+
+@pytest.mark.parametrize(
+    ("error", "short_of"),
+    [
+        ("RuntimeError: cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", "gpu"),
+        ("RuntimeError: cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED", "host"),
+        ("RuntimeError: cuDNN error: CUDNN_STATUS_INTERNAL_ERROR", None),
+        ("RuntimeError: cuFFT error: CUFFT_ALLOC_FAILED", "gpu"),
+        ("RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", "gpu"),
+        ("RuntimeError: Triton Error [CUDA]: out of memory", "gpu"),
+        ("torch._inductor.exc.InductorError: RuntimeError: Triton Error [CUDA]: out of memory", "gpu"),
+        ("RuntimeError: Triton Error [CUDA]: invalid argument", None),
+        ("RuntimeError: CUDA driver error: out of memory", "gpu"),
+        (
+            "jax.errors.JaxRuntimeError: RESOURCE_EXHAUSTED: Out of memory while trying to allocate 9 bytes.",
+            "gpu",
+        ),
+        (f"{_TF}.ResourceExhaustedError: {_TF_OOM}:GPU:0 by allocator GPU_0_bfc", "gpu"),
+        (f"{_TF}.ResourceExhaustedError: {_GRAPH}{_TF_OOM}:GPU:0 by allocator GPU_0_bfc", "gpu"),
+        (f"{_TF}.ResourceExhaustedError: {_GRAPH}{_TF_OOM}:CPU:0 by allocator cpu", "host"),
+        (f"{_TF}.InternalError: {_GRAPH}Dst tensor is not initialized.", "gpu"),
+        (f"{_TF}.InvalidArgumentError: {_GRAPH}Incompatible shapes", None),
+    ],
+    ids=lambda value: str(value)[-40:],
+)
+def test_each_librarys_words_for_running_out_of_memory(error, short_of):
+    kind, _, text = error.partition(": ")
+    for progress in (Progress(), Progress(raised={"kind": kind.rpartition(".")[2], "text": text})):
+        verdict = judge(1, progress, None, f"Traceback (most recent call last):\n{error}\n", False)
+        assert verdict.reason is (Reason.OUT_OF_MEMORY if short_of else Reason.CRASHED)
+        assert verdict.host_memory == (short_of == "host")
+
+
+@pytest.mark.parametrize(
+    ("users", "jax", "tensorflow"),
+    [
+        ({}, "false", "true"),
+        ({"XLA_PYTHON_CLIENT_PREALLOCATE": "true", "TF_FORCE_GPU_ALLOW_GROWTH": "false"}, "true", "false"),
+        ({"XLA_PYTHON_CLIENT_MEM_FRACTION": ".2"}, None, "true"),
+    ],
+)
+def test_preallocation_is_off_unless_the_user_set_it(users, jax, tensorflow):
+    env = base_environment(users, SimpleNamespace(secrets={}, read_only=False, settings={}))
+    assert (env.get("XLA_PYTHON_CLIENT_PREALLOCATE"), env["TF_FORCE_GPU_ALLOW_GROWTH"]) == (jax, tensorflow)
 
 
 BUILD = TorchBuild("2.14.1", "13.0", "sm_75 sm_80 sm_86 sm_90 sm_100 sm_120")

@@ -30,7 +30,8 @@ def build(folder, cards=(A100, A100), cuda=13000, driver="580.65", in_container=
 def claim(gib, card=None, state=None):
     """Hold memory until this process ends, or fail as torch does when there is not enough."""
     state = Path(state or os.environ["STANDIN_NVML"])
-    card = int(os.environ["CUDA_VISIBLE_DEVICES"].split(",")[0]) if card is None else card
+    if card is None:
+        card = int(os.environ["CUDA_VISIBLE_DEVICES"].removeprefix("GPU-").split(",")[0].split("-")[0])
     total = int((state / "cards").read_text().splitlines()[card].split()[0]) << 20
     with open(state / "claims", "a+") as claims:
         fcntl.flock(claims, fcntl.LOCK_EX)

@@ -30,10 +30,11 @@ POLL_S = 0.2
 class ClaimedGpu:
     """Takes the place of `hardware.Device` for an A100, on which runs hold memory with `nvml.claim`."""
 
-    name, driver = nvml.A100[0], "580.65"
+    name, driver, capability, exclusive = nvml.A100[0], "580.65", nvml.A100[2], False
 
     def __init__(self, index, state):
         self.id, self._claims = str(index), Path(state, "claims")
+        self.uuid = f"GPU-{index:08}-aaaa-bbbb-cccc-000000000000"
 
     def processes(self):
         claims = map(str.split, self._claims.read_text().splitlines())
@@ -103,6 +104,8 @@ class ThreadPool:
         actor.handle._server._control.close()
 
     def close(self):
+        for actor in self._actors:
+            actor.handle.end_mps()
         self._closed.set()
         for actor in self._actors:
             self.kill(actor)

@@ -58,6 +58,8 @@ if __name__ == "sitecustomize":
         # It is loaded by path, because looking for `sweeper` this early could find a folder of the user's.
         _load("_sweeper_wandb_bridge", "trial", "wandb_bridge.py").install()
         _load("_sweeper_writes", "trial", "writes.py").install()
+        if "SWEEPER_MPS_FAULT_FILE" in os.environ:
+            _load("_sweeper_mps_client", "trial", "mps_client.py").install()
     _run_shadowed_sitecustomize()
     if "SWEEPER_ASK_HYDRA" in os.environ:
         _load("_sweeper_hydra_probe", "trial", "hydra_probe.py").install(os.environ["SWEEPER_ASK_HYDRA"])
