@@ -84,6 +84,9 @@ class Sweep:
     bundled: bool = False
     notes: tuple[str, ...] = ()  # things to tell the user before starting
     bench: dict[str, Any] | None = None  # for one of `bench`'s small sweeps, what it is to try
+    app_configs: tuple[
+        str, ...
+    ] = ()  # the project's files that a Hydra app, run as a command, composes itself
 
     @property
     def takes_gpus(self) -> bool:

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-SITE = Path(__file__).parent / "trial" / "site"  # goes on the PYTHONPATH of the user's commands
+SITE = Path(__file__).parent / "trial" / "site"  # goes on the PYTHONPATH of every process of a run
 MODULES = {
     "controller": "sweeper.app.session",
     "cleanup": "sweeper.engine.cleanup",
@@ -41,10 +41,32 @@ def command(name: str, *arguments: object) -> list[str]:
     return [sys.executable, "-P", "-m", "sweeper.programs", name, *map(str, arguments)]
 
 
-def search_path(env: Mapping[str, str]) -> str:
-    """Return the PATH of the user's commands. `python` is the active environment's, or else sweeper's own."""
-    paths = [env.get("PATH", os.defpath), os.path.dirname(sys.executable)]
-    return os.pathsep.join(paths if "VIRTUAL_ENV" in env or "CONDA_PREFIX" in env else paths[::-1])
+def command_in(python: str, name: str, *arguments: object) -> list[str]:
+    """Return the command line that starts a program in any Python that has `SITE` on its PYTHONPATH."""
+    assert name in MODULES
+    return [python, str(SITE / "_sweeper_start.py"), name, *map(str, arguments)]
+
+
+def with_site(*paths: str | None) -> str:
+    """Return a PYTHONPATH that has `SITE` first."""
+    return os.pathsep.join(filter(None, [str(SITE), *paths]))
+
+
+def activated(env: Mapping[str, str], python: str | None) -> dict[str, str]:
+    """Return the variables of the user's commands, with the environment of `sweeper.python` made the active one.
+
+    Without that setting, `python` is the active environment's, or else sweeper's own.
+    """
+    paths = [env.get("PATH", os.defpath), os.path.dirname(python or sys.executable)]
+    if not python:
+        active = "VIRTUAL_ENV" in env or "CONDA_PREFIX" in env
+        return {**env, "PATH": os.pathsep.join(paths if active else paths[::-1])}
+    own = {name: value for name, value in env.items() if name != "VIRTUAL_ENV"}
+    if ((prefix := Path(python).parents[1]) / "pyvenv.cfg").exists():
+        own |= dict.fromkeys(("VIRTUAL_ENV", "UV_PROJECT_ENVIRONMENT"), str(prefix))
+    elif (prefix / "conda-meta").exists():
+        own["CONDA_PREFIX"] = str(prefix)
+    return own | {"PATH": os.pathsep.join(paths[::-1])}
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from hypothesis import settings
@@ -19,6 +20,7 @@ os.environ.update(
     WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL="http://127.0.0.1:9",
 )
 os.environ.pop("WANDB_API_KEY", None)
+os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
 # No test may reach a provider, even with a key that it made up.
 os.environ.setdefault("PROXY_BEFORE_TESTS", os.environ.get("https_proxy", os.environ.get("HTTPS_PROXY", "")))
 os.environ["HTTPS_PROXY"] = os.environ["https_proxy"] = "http://127.0.0.1:9"

@@ -1,12 +1,14 @@
 """Compares the project as it is now with the one that a folder's runs came from."""
 
+import os
 from collections.abc import Mapping
 
-from sweeper.errors import SweeperError
+from sweeper.errors import SweeperError, Unfinished
 from sweeper.model import State, Sweep
 from sweeper.project import code_version
 from sweeper.project.ownership import other_project
-from sweeper.store.folder import shown
+from sweeper.store.folder import Folder, shown
+from sweeper.store.placeholders import Redactor
 from sweeper.store.results import Results
 
 
@@ -22,6 +24,17 @@ def check_project(sweep: Sweep, past: Results) -> None:
         )
 
 
+def store_code(sweep: Sweep, folder: Folder) -> str:
+    """Keep the code as it is now in the sweep's folder, and return its digest."""
+    folder.create()
+    try:
+        return code_version.take(sweep, folder, Redactor(sweep.secrets, os.environ))
+    except OSError as error:
+        raise Unfinished(
+            f"Cannot write to {folder.path}: {error.strerror}. Mend that, and the same command resumes."
+        ) from None
+
+
 def notes_on_code(sweep: Sweep, past: Results, states: Mapping[str, State]) -> list[str]:
     """Return a note that names the files in which the code of the sweep's runs differs, if any does."""
     used = {one.code for one in past.history.all_attempts() if one.run_id in states and one.code}
@@ -32,6 +45,7 @@ def notes_on_code(sweep: Sweep, past: Results, states: Mapping[str, State]) -> l
     if code_version.are_mixed(versions) or (changed and State.WAITING in states.values()):
         news = "Mixed code: this sweep's runs span several versions of the project's code"
         news += f", which differ in {changed}" if changed else ""
+        news += ". Runs that start now get the code as it is now" if State.WAITING in states.values() else ""
     elif changed:
         news = f"Changed since this sweep's runs were made: {changed}. Their results are those of the old version"
     else:

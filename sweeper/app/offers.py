@@ -10,6 +10,7 @@ from sweeper.offers.needs import Needs
 from sweeper.offers.ranking import Ranked
 from sweeper.offers.torch_builds import node_build
 from sweeper.offers.work import Work, work_left
+from sweeper.project import interpreter
 from sweeper.providers import accounts, market
 from sweeper.store.checkpoints import KEPT
 from sweeper.store.folder import Folder
@@ -23,7 +24,8 @@ def rank(
 ) -> Ranked:
     """Rank the offers. This writes only SkyPilot's cache of prices, and unless `to_rent` waits only for seconds."""
     work = work_left(sweep, folder, retry_failed, whole)
-    needs = Needs.of(work, node_build(), _disk_gib(work))
+    torch = interpreter.of(work.sweep).packages().get("torch") if work.sweep.settings.python else None
+    needs = Needs.of(work, node_build(torch), _disk_gib(work))
     set_up = frozenset(accounts.set_up_clouds())
     if work.is_over:
         return Ranked(notes=["No run is left to do, so there is nothing to rent."], set_up=set_up)

@@ -16,8 +16,9 @@ from sweeper.errors import SweeperError
 from sweeper.lease.payload import names_a_key_file
 from sweeper.model import ROOT, Sweep, map_text
 from sweeper.nested import flatten
-from sweeper.project import requirements
+from sweeper.project import interpreter, requirements
 from sweeper.project.imports import outside_imports
+from sweeper.project.interpreter import Interpreter
 from sweeper.project.scan import project_files
 from sweeper.providers.skypilot.task import TaskFile
 from sweeper.settings.cloud import Cloud
@@ -75,9 +76,9 @@ def check(sweep: Sweep, results: str | None = None) -> Upload:
     results = results or _results(sweep, cloud)
     variables = _variables(sweep, cloud, results)
     task = TaskFile.read(_task_path(sweep, cloud), sweep.root)
-    files = _project(sweep)
-    modules = [name.partition(".")[0] for name in (*outside_imports(sweep), *_targets(sweep))]
-    modules += ["optuna"] if sweep.settings.search or sweep.settings.early_stop else []
+    files = [file for file in project_files(sweep.root) if is_sent(sweep, file)]
+    imported = [name.partition(".")[0] for name in (*outside_imports(sweep), *_targets(sweep))]
+    modules = ["optuna"] if sweep.settings.search or sweep.settings.early_stop else []
     if results == WANDB or account.wanted_mode(vars(sweep.settings.wandb)) != "disabled":
         modules += ["wandb", "wandb_workspaces"]
     if results not in (LAPTOP, WANDB):
@@ -85,8 +86,12 @@ def check(sweep: Sweep, results: str | None = None) -> Upload:
 
         modules.append(module_for(results))
         _try_the_bucket(sweep, results, variables)
-    _try_the_entry(sweep, files)
-    needs = requirements.needs(sweep.root, modules)
+    python = interpreter.of(sweep)
+    _try_the_entry(sweep, files, python)
+    if sweep.settings.python:
+        needs = requirements.apart(sweep.root, modules, python, imported, Path("uv.lock") in files)
+    else:
+        needs = requirements.needs(sweep.root, [*imported, *modules])
     size = sum(map(_size, [*(sweep.root / file for file in files), *map(Path, task.local_mounts)]))
     warnings = [*needs.notes, *_left_out(sweep, files, task)]
     return Upload(sweep, files, size, needs, task, results, variables, warnings)
@@ -133,12 +138,11 @@ def _task_path(sweep: Sweep, cloud: Cloud) -> Path:
     return bundled if not own.exists() and bundled.is_file() and name.parts[0] == "tasks" else own
 
 
-def _project(sweep: Sweep) -> list[Path]:
-    files = list(project_files(sweep.root))
-    # In a checkout the bundle is the whole repository. And a copy of sweeper would hide the one that we send.
-    if sweep.bundled or sweep.root == bundle_root():
-        return [file for file in files if file.parts[0] not in ("sweeper", "tests", "docs", "benchmarks")]
-    return files
+def is_sent(sweep: Sweep, file: Path) -> bool:
+    """Say whether a file is the project's. In a checkout, the bundle's root is the whole repository."""
+    in_bundle = sweep.bundled or sweep.root == bundle_root()
+    # A copy of sweeper would hide the one that we send.
+    return not in_bundle or file.parts[0] not in ("sweeper", "tests", "docs", "benchmarks")
 
 
 def _targets(sweep: Sweep) -> Iterator[str]:
@@ -182,22 +186,29 @@ def _try_the_bucket(sweep: Sweep, url: str, variables: dict[str, str]) -> None:
         ) from None
 
 
-def _try_the_entry(sweep: Sweep, files: list[Path]) -> None:
+def _try_the_entry(sweep: Sweep, files: list[Path], python: Interpreter) -> None:
     if not (entries := [name for name in (sweep.settings.entry, sweep.settings.prepare) if name]):
         return
-    env = dict(os.environ, PYTHONDONTWRITEBYTECODE="1")
+    env = dict(os.environ, PYTHONDONTWRITEBYTECODE="1", SWEEPER_LENT=python.lent())
+    env["PYTHONPATH"] = programs.with_site(env.get("PYTHONPATH"))
     try:
         said = processes.output(
-            [sys.executable, "-c", _TRY_IMPORT, *entries], _CHECK_S, cwd=sweep.root, env=env
+            [python.executable, "-c", _TRY_IMPORT, *entries], _CHECK_S, cwd=sweep.root, env=env
         )
         if not said.rstrip().endswith("]"):
             raise processes.Failed("The import ended the program.")
     except processes.Failed as error:
         last = "\n".join(error.stderr.strip().splitlines()[-6:]) or str(error)
+        hint = interpreter.suggestion(last, sweep.root) if python.is_ours else ""
         raise SweeperError(
-            f"{last}\n{sweep.source}: {' or '.join(entries)} cannot be imported. Nothing was rented."
+            f"{last}\n{sweep.source}: {' or '.join(entries)} cannot be imported{hint}. Nothing was rented."
         ) from None
-    ours = (Path(sys.prefix), Path(sys.base_prefix), Path(__file__).parents[1])
+    ours = [
+        Path(sys.prefix),
+        Path(sys.base_prefix),
+        Path(__file__).parents[1],
+        Path(python.executable).parents[1],
+    ]
     for path in (Path(name) for name in json.loads(said.splitlines()[-1]) if name):
         inside = path.is_relative_to(sweep.root) and not any(path.is_relative_to(place) for place in ours)
         if inside and path.relative_to(sweep.root) not in files:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from sweeper.app import changes, preflight
 from sweeper.app.preflight import Upload
 from sweeper.errors import SweeperError, Unfinished
 from sweeper.lease import payload
@@ -13,6 +14,7 @@ from sweeper.lease.follow import collect
 from sweeper.lease.provider import Provider
 from sweeper.lease.rent import Order, Say, rent
 from sweeper.offer import Offer
+from sweeper.project import snapshot
 from sweeper.store import grids, leases, lock
 from sweeper.store.folder import Folder
 from sweeper.store.leases import WANDB, Lease
@@ -33,6 +35,7 @@ class Rental:
     budget_usd: float  # for all of the folder's leases together
     partial: bool = False  # an offer may be taken although its estimate is above what is left
     retry_failed: bool = False
+    code: str | None = None  # the digest of the stored code to send, if not of the code as it is now
 
     def start(self, provider: Provider, say: Say) -> Lease:
         """Save the sweep, rent a machine and wait until it is set up. On any exception, no lease is open."""
@@ -63,6 +66,8 @@ class Rental:
     def _order(self, archive: Path) -> Order:
         upload, cloud, results = self.upload, self.upload.cloud, Results(self.folder)
         try:
+            code = self.code or changes.store_code(upload.sweep, self.folder)
+            stored = snapshot.read(self.folder.snapshot(code)) if upload.sweep.settings.freeze else {}
             payload.pack_sweep(
                 archive,
                 upload.sweep.root,
@@ -71,6 +76,11 @@ class Rental:
                 self.retry_failed,
                 upload.needs,
                 upload.task.setup,
+                {
+                    name: content
+                    for name, content in stored.items()
+                    if preflight.is_sent(upload.sweep, Path(name))
+                },
             )
         except OSError as error:
             raise SweeperError(f"Cannot pack the upload: {error}. Nothing was rented.") from None

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from typing import Protocol
 
-from sweeper.app import preflight, rented
+from sweeper.app import changes, preflight, rented
 from sweeper.app.plan import Plan
 from sweeper.app.preflight import Upload
 from sweeper.app.quote import Quote, budget_usd, quote
@@ -27,17 +28,33 @@ class View(rented.Listener, Protocol):
         """Show the sweep while it is being followed, or until the user detaches."""
 
 
+class _Project:
+    """Holds the project as this command found it, so that a replacement machine gets what the first one got."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+
+    @cached_property
+    def upload(self) -> Upload:
+        return preflight.check(self._plan.sweep)
+
+    @cached_property
+    def code(self) -> str:
+        return changes.store_code(self._plan.sweep, self._plan.folder)
+
+
 def run(plan: Plan, view: View, retry_failed: bool, partial: bool) -> Lease | None:
     """Return the last lease, which is still open if the user has detached. None means that nothing was left."""
+    project = _Project(plan)
     if unsettled := leases.unsettled(plan.folder):
-        lease = unsettled[-1]
+        lease, _ = unsettled[-1], project.code
         agreed = _attach(plan, lease, view)
     elif _is_over(plan, retry_failed):
         with lock.held(plan.folder):
             grids.save(plan.folder, plan.sweep)
         return None
     else:
-        lease, agreed = _rent(plan, view, retry_failed, partial, ask=True), True
+        lease, agreed = _rent(plan, project, view, retry_failed, partial, ask=True), True
     while (lease := _watch(lease, view)).released:
         rented.wind_up(lease, view)
         # A controller gives the failed runs their new try as it starts, and they get only one.
@@ -48,7 +65,10 @@ def run(plan: Plan, view: View, retry_failed: bool, partial: bool) -> Lease | No
         lost = lease.vanished and lease.heard and cloud and cloud.spot
         if not lost or plan.mode != "cloud" or _is_over(plan, retry_failed):
             break
-        lease, agreed = _rent(plan, view, retry_failed, partial=True, ask=not agreed, lost=lease), True
+        lease, agreed = (
+            _rent(plan, project, view, retry_failed, partial=True, ask=not agreed, lost=lease),
+            True,
+        )
     return lease
 
 
@@ -71,10 +91,16 @@ def _attach(plan: Plan, lease: Lease, view: View) -> bool:
 
 
 def _rent(
-    plan: Plan, view: View, retry_failed: bool, partial: bool, ask: bool, lost: Lease | None = None
+    plan: Plan,
+    project: _Project,
+    view: View,
+    retry_failed: bool,
+    partial: bool,
+    ask: bool,
+    lost: Lease | None = None,
 ) -> Lease:
     budget_usd(plan.sweep)
-    upload = preflight.check(plan.sweep)
+    upload = project.upload
     quoted = quote(plan.sweep, plan.folder, retry_failed, partial)
     if lost:  # where a machine has just been taken away, the next one would be too
         place = lost.offer.kind, lost.offer.region, lost.offer.zone
@@ -84,7 +110,9 @@ def _rent(
     if ask:
         view.confirm(upload, quoted)
     view.say("Keep this computer on until the machine is set up. Until then, Ctrl-C gives it back.")
-    rental = Rental(upload, plan.folder, quoted.offers, quoted.budget_usd, partial, retry_failed)
+    rental = Rental(
+        upload, plan.folder, quoted.offers, quoted.budget_usd, partial, retry_failed, project.code
+    )
     if not (lease := rental.start(rented.provider, view.say)).released:
         view.set_up(lease)
     return lease

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 from sweeper import programs
+from sweeper.app import changes
 from sweeper.app.plan import Plan
 from sweeper.engine import cluster, disks, hardware
 from sweeper.errors import SweeperError, Unfinished
@@ -42,7 +43,8 @@ def start(
                 return None
             _check_temp_dir()
             flags = {"--retry-failed": retry_failed, "--apple": plan.apple, "--follow-parent": not detach}
-            command = programs.command("controller", folder.path, f"--lock={held}")
+            code = changes.store_code(plan.sweep, folder)
+            command = programs.command("controller", folder.path, f"--lock={held}", f"--code={code}")
             command += [flag for flag, on in (flags | {f"--address={address}": address}).items() if on]
             with open(folder.controller_log, "ab") as log:
                 stdin = subprocess.DEVNULL if detach else subprocess.PIPE

@@ -28,6 +28,7 @@ from sweeper.engine.ledger import Ledger
 from sweeper.engine.messages import Setup
 from sweeper.errors import SweeperError
 from sweeper.model import Outcome, State, Sweep
+from sweeper.project import interpreter
 from sweeper.project.code_version import Code
 from sweeper.project.imports import heavy_imports
 from sweeper.store import grids, lock
@@ -59,9 +60,8 @@ def main() -> int:
     try:
         with lock.held(folder, options.lock) as options.lock:
             sweep = grids.load(folder)
-            _control(
-                replace(sweep, root=(options.root or sweep.root).absolute()), folder, private, options, stop
-            )
+            sweep = replace(sweep, root=(options.root or sweep.root).absolute())
+            _control(sweep, folder, private, options, stop)
         return Results(folder).exit_status
     except SweeperError as error:
         print(error, file=sys.stderr)
@@ -74,6 +74,10 @@ def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--root", type=Path, help="the project, if it is not where the sweep was planned")
+    parser.add_argument("--python", help="the interpreter, if it is not where sweeper.python says")
+    parser.add_argument(
+        "--code", help="the digest of the stored code to run, if not of the code as it is now"
+    )
     parser.add_argument("--address", help="a Ray cluster that this machine belongs to")
     parser.add_argument("--deadline", type=float, help="when to have saved and exited, in Unix time")
     parser.add_argument(
@@ -174,8 +178,10 @@ def _run_sweep(
             hooks.scheduler = RoundScheduler(sweep, folder, ledger.write)
         elif own and folder.benches() and not options.restarts:
             _estimate(sweep, ledger, [hardware.APPLE] if options.apple else gpus)
-        code = Code(sweep, folder, Redactor(sweep.secrets, env))
-        setup = machine_setup(sweep, folder, env, private, options.apple)
+        code = Code(sweep, folder, Redactor(sweep.secrets, env), options.code)
+        # A rented machine's copy of the project is frozen already, and its set-up may have added to it.
+        snapshot = None if options.lease else code.snapshot
+        setup = machine_setup(sweep, folder, env, private, options.apple, snapshot, options.python)
         # Each machine of a lease has the project already, with whatever the task's `setup` put there.
         pool = RayPool(sweep, folder, setup, own, send_project=not own and not options.lease)
         try:
@@ -186,17 +192,29 @@ def _run_sweep(
                 ledger.warn(text)
 
 
-def machine_setup(sweep: Sweep, folder: Folder, env: dict[str, str], private: Path, apple: bool) -> Setup:
+def machine_setup(
+    sweep: Sweep,
+    folder: Folder,
+    env: dict[str, str],
+    private: Path,
+    apple: bool,
+    snapshot: Path | None = None,
+    python: str | None = None,
+) -> Setup:
+    python = python or sweep.settings.python
+    chosen = interpreter.chosen(python, sweep.root, sweep.source)
     return Setup(
         root=str(sweep.root),
         folder=str(folder.path),
         env=env,
         secrets={name: env.get(name, "") for name in sweep.secrets},
-        preload=heavy_imports(sweep),
+        preload=heavy_imports(sweep, chosen),
         settings=cast(StoredSettings, sweep.settings.model_dump(mode="json")),
         read_only=sweep.bundled,
         apple=apple,
         signals=str(private / "signals"),
+        snapshot=str(snapshot) if snapshot else None,
+        python=python and chosen.executable,
     )
 
 

@@ -15,6 +15,7 @@ from sweeper.config.searches import SearchSpace
 from sweeper.config.section import validated
 from sweeper.errors import SweeperError
 from sweeper.model import Run, Sweep
+from sweeper.project import interpreter
 from sweeper.project.user_code import UserCode
 from sweeper.store.placeholders import Redactor
 
@@ -79,8 +80,12 @@ def _load(
             "Name a config, as in: sweeper run conf/ddd.yaml\n"
             "or a command, as in: sweeper run -- python train.py --lr=1e-3,1e-4"
         )
+    named = [one.partition("=")[2] for one in overrides if one.lstrip("+").startswith("sweeper.python=")]
+    python = interpreter.chosen(
+        named[-1].strip("'\"") if named and named[-1] != "null" else None, Path.cwd(), inline.SOURCE
+    )
     try:
-        app = apps.find(entry, typed)
+        app = apps.find(entry, typed, python)
     except apps.Unknown as unknown:
         return as_typed(apps.unknown_note(command or (), _hidden(str(unknown))))
     if app is None:

@@ -10,6 +10,7 @@ from sweeper.config import files, locate
 from sweeper.config.importers import Origin, hydra_command, inline
 from sweeper.config.importers.hydra_command import MULTIRUN, Line, Place
 from sweeper.errors import SweeperError
+from sweeper.project.interpreter import Interpreter
 from sweeper.project.user_code import UserCode
 from sweeper.store.folder import shown
 
@@ -26,9 +27,9 @@ class App:
     asked: bool = False  # its source did not tell
 
 
-def find(entry: str | None, command: Sequence[str] | None) -> App | None:
+def find(entry: str | None, command: Sequence[str] | None, python: Interpreter) -> App | None:
     """Return the app that an entry or a command starts, or None for other code. It may raise `Unknown`."""
-    code = UserCode(Path.cwd(), entry, command)
+    code = UserCode(Path.cwd(), entry, command, python)
     line = _line(command, code) if command else Line([], [], {}, [], False)
     if line is None:
         if command and code.hydra_main and without_multirun(command) != list(command):
@@ -41,9 +42,13 @@ def find(entry: str | None, command: Sequence[str] | None) -> App | None:
         return None
     if any("," in value for value in line.given.values()):
         raise Unknown("the config's name or folder is an axis")
-    asking = hydra_command.calling(entry, code.main) if entry and code.main else [*line.program, *line.flags]
+    asking = (
+        hydra_command.calling(entry, code.main, python.executable)
+        if entry and code.main
+        else [*line.program, *line.flags]
+    )
     try:
-        place = hydra_command.ask(asking)
+        place = hydra_command.ask(asking, None if python.is_ours else python.executable)
     except processes.Failed as error:
         if written and "--config-dir" not in line.given:
             return _from_source(written, line)

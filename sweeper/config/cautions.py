@@ -1,9 +1,13 @@
 """Notes what a loaded sweep will do that its author may not expect."""
 
+import os
 import re
+import shutil
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
+from sweeper import programs
 from sweeper.config import apps, axes, tree
 from sweeper.config.builder import RunBuilder
 from sweeper.config.tree import Tree
@@ -32,9 +36,24 @@ def notes(sweep: Sweep, builder: RunBuilder, code: UserCode, base: Tree) -> Iter
     command = sweep.settings.command
     if command and code.hydra_main and apps.without_multirun(command) != command:
         yield "sweeper.command has -m, so each run starts a multirun of its own, and counts as one. Remove the -m."
+    if command and not sweep.settings.python:
+        yield from _other_python(command[0])
     yield from _unswept(sweep.source, sweep.settings.include, base)
     if sweep.takes_gpus:
         yield from _devices(sweep, code)
+
+
+def _other_python(program: str) -> Iterator[str]:
+    """Say so if the command's program is sweeper's own, and not the one that the user's shell would start."""
+    typed, used = (
+        shutil.which(program),
+        shutil.which(program, path=programs.activated(os.environ, None)["PATH"]),
+    )
+    if typed and used and not Path(typed).parent.samefile(Path(used).parent):
+        yield (
+            f"`{program}` is {used}, from sweeper's own environment, and not {typed}, which is first on PATH. "
+            "To choose, set sweeper.python."
+        )
 
 
 def _unswept(source: str, include: Sequence[dict[str, Any]], base: Tree) -> Iterator[str]:

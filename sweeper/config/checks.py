@@ -5,10 +5,10 @@ import json
 import os
 import re
 import shutil
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from sweeper import programs
 from sweeper.config import tree
 from sweeper.config.axes import Axis, split_prefix
 from sweeper.config.builder import RunBuilder
@@ -16,7 +16,8 @@ from sweeper.config.importers import Origin
 from sweeper.config.tree import Tree, suggest
 from sweeper.errors import SweeperError
 from sweeper.model import ROOT, Run
-from sweeper.project.user_code import defined_names, find_module
+from sweeper.project import interpreter
+from sweeper.project.user_code import UserCode, defined_names, find_module
 from sweeper.settings import Settings
 from sweeper.store.folder import shown
 
@@ -92,26 +93,28 @@ def options_bring_no_axes(source: str, base: Tree, composed: Mapping[str, Tree],
                 )
 
 
-def code_exists(origin: Origin, root: Path, settings: Settings, run: Run) -> None:
+def code_exists(origin: Origin, code: UserCode, settings: Settings, run: Run) -> None:
     """Raise if the entry, `prepare` or the command's program cannot be found."""
     for key, entry in (("entry", settings.entry), ("prepare", settings.prepare)):
         if entry:
-            _check_function(f"{origin.source}: sweeper.{key}", entry, root)
+            _check_function(f"{origin.source}: sweeper.{key}", entry, code)
     if run.argv:
         where = origin.source if origin.passing == "inline" else f"{origin.source}: the command"
-        _check_command(where, run.argv, root)
+        env = programs.activated(os.environ, settings.python and code.python.executable)
+        _check_command(where, run.argv, code.root, env["PATH"])
 
 
-def _check_function(where: str, entry: str, root: Path) -> None:
-    module, _, name = entry.partition(":")
-    path = find_module(module, root)
+def _check_function(where: str, entry: str, code: UserCode) -> None:
+    (module, _, name), root = entry.partition(":"), code.root
+    path = find_module(module, root, code.python)
     if path is None:
         *package, last = module.split(".")
         nearby = [".".join([*package, one.stem]) for one in root.joinpath(*package).glob("*.py")]
         hint = suggest(module, nearby, "Run sweeper from the project's folder, or set sweeper.root.")
         wanted = Path(*package, f"{last}.py")
+        other = interpreter.suggestion("No module named", root) if code.python.is_ours else ""
         raise SweeperError(
-            f"{where} is {entry}, and there is no {wanted} in {root}, nor such a package. {hint}"
+            f"{where} is {entry}, and there is no {wanted} in {root}, nor such a package{other}. {hint}"
         )
     names = defined_names(path)
     if not names & {name.partition(".")[0], "*", "__getattr__"}:
@@ -119,12 +122,11 @@ def _check_function(where: str, entry: str, root: Path) -> None:
         raise SweeperError(f"{where} is {entry}, and {shown(path)} defines no {name}. {hint}")
 
 
-def _check_command(where: str, argv: Sequence[str], root: Path) -> None:
+def _check_command(where: str, argv: Sequence[str], root: Path, path: str) -> None:
     words = [word.replace(ROOT, str(root)) for word in argv]
     if os.path.basename(words[0]) == "env" and len(words) > 1 and not words[1].startswith("-"):
         words = list(itertools.dropwhile(lambda word: "=" in word, words[1:])) or words
     program = words[0]
-    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
     if not shutil.which(root / program if "/" in program else program, path=path):
         if os.path.isfile(root / program):
             fix = f"Start it with python, or write ./{program.removeprefix('./')} and make it executable."
@@ -132,6 +134,8 @@ def _check_command(where: str, argv: Sequence[str], root: Path) -> None:
             fix = f"There is no shell, so set a variable with: env {program} ..."
         else:
             fix = "Write each word as its own item." if " " in program else "Install it, or correct the name."
+            if (python := interpreter.beside(root)) and python.with_name(Path(program).name).exists():
+                fix = f"The project's environment has it: set sweeper.python={python.relative_to(root)}."
         raise SweeperError(f"{where} starts {program}, which is not a program here. {fix}")
     script = words[1] if len(words) > 1 and re.fullmatch(r"python[\d.]*", os.path.basename(program)) else ""
     if script.endswith(".py") and not os.path.exists(root / script):

@@ -78,6 +78,11 @@ class Composer:
                 self._composed[key[0], False] = self._composed[key]
         return self._composed[key]
 
+    def files_under(self, root: Path) -> tuple[str, ...]:
+        """Return the files read so far that lie in `root`, relative to it."""
+        paths = (path.parent.resolve() / path.name for path in self._files)
+        return tuple(sorted(path.relative_to(root).as_posix() for path in paths if path.is_relative_to(root)))
+
     def search_path(self) -> Any:
         folders = self.place.folders if self.place else [self.path.parent]
         found = create_config_search_path(f"file://{folders[0]}" if folders else None)

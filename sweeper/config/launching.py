@@ -13,13 +13,14 @@ from sweeper.config.resolve import Resolver
 from sweeper.config.tree import Tree
 from sweeper.config.variables import Environment
 from sweeper.errors import SweeperError
+from sweeper.project import interpreter
 from sweeper.project.user_code import UserCode
 from sweeper.settings import Settings
 
 
 @dataclass(frozen=True)
 class Program:
-    settings: Settings  # only `root`, `entry`, `command` and `args` are set
+    settings: Settings  # only `root`, `python`, `entry`, `command` and `args` are set
     code: UserCode
     world: Environment  # as seen from the project's root
 
@@ -29,7 +30,9 @@ def find_program(layers: Layers, base: Tree, world: Environment) -> Program:
     own, source = base["sweeper"], layers.source
     layers.validated({key: None for key in own if key not in Settings.model_fields}, base)
     part = {
-        key: Resolver(base, world).value(("sweeper", key)) for key in ("root", "entry", "args") if key in own
+        key: Resolver(base, world).value(("sweeper", key))
+        for key in ("root", "python", "entry", "args")
+        if key in own
     }
     command = own.get("command")
     if isinstance(command, list):
@@ -49,7 +52,8 @@ def find_program(layers: Layers, base: Tree, world: Environment) -> Program:
                 f"{source}: sweeper.root is {settings.root}, which is not a folder. Correct it."
             )
         world = replace(world, root=str(root), env={})
-    return Program(settings, UserCode(Path(world.root), settings.entry, settings.command), world)
+    python = interpreter.chosen(settings.python, Path(world.root), source)
+    return Program(settings, UserCode(Path(world.root), settings.entry, settings.command, python), world)
 
 
 def for_optuna(layers: Layers, program: Program, base: Tree, notes: list[str]) -> tuple[Layers, Program]:

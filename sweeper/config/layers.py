@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from sweeper.config import points, section, tree
+from sweeper.config import points, section, structured, tree
 from sweeper.config.axes import Axis
 from sweeper.config.compose import Composer
 from sweeper.config.importers import Origin, inline
 from sweeper.config.resolve import file_of
 from sweeper.config.tree import Tree
 from sweeper.errors import SweeperError
+from sweeper.project import interpreter
 from sweeper.project.user_code import UserCode
 from sweeper.settings import Settings
 
@@ -119,4 +120,5 @@ class Layers:
         command = self.command or own.get("command")
         command = list(map(str, command)) if isinstance(command, list | tuple) else None
         root = Path(os.path.expanduser(str(own["root"]))).resolve() if own.get("root") else self.origin.root
-        return UserCode(root, entry, command).store_configs(entry)
+        python = interpreter.chosen(own.get("python") and str(own["python"]), root, self.source)
+        return structured.store(UserCode(root, entry, command, python), entry)

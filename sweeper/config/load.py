@@ -74,7 +74,7 @@ def load(
     runs = _runs(layers, builder, listed[:cap], notes)
     if cap and cap < len(listed):
         notes.append(f"Only the first {cap} of the grid's {len(listed)} points are run.")
-    checks.code_exists(origin, program.code.root, settings, runs[0])
+    checks.code_exists(origin, program.code, settings, runs[0])
     checks.identity_keys_exist(origin, builder, runs[0], typed)
     name = settings.name or origin.name
     sweep = Sweep(
@@ -91,6 +91,8 @@ def load(
     if searching:
         sweep = searches.prepared(sweep, builder, space)
     checks.options_bring_no_axes(source, base, recipe.composed, typed)
+    if composer and recipe.passing == "overrides":
+        sweep = replace(sweep, app_configs=composer.files_under(sweep.root))
     sweep = replace(sweep, secrets=tuple(program.world.secrets))
     return replace(
         sweep, notes=tuple(dict.fromkeys([*notes, *cautions.notes(sweep, builder, program.code, base)]))

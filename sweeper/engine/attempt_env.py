@@ -1,6 +1,8 @@
 """Builds the environment and command line that an attempt starts with."""
 
 import os
+import re
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,6 +12,7 @@ from sweeper.engine.hardware import APPLE
 from sweeper.engine.messages import Assignment, Setup
 from sweeper.engine.warm import THREAD_VARIABLES
 from sweeper.model import CONFIG_FILE
+from sweeper.project import interpreter
 from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.placeholders import fill, fill_arguments
 from sweeper.store.resuming import resume_args
@@ -27,8 +30,14 @@ def base_environment(env: Mapping[str, str], setup: Setup) -> dict[str, str]:
     base.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     if setup.read_only:
         base["PYTHONDONTWRITEBYTECODE"] = "1"
-    base["PATH"] = programs.search_path(base)
-    return base
+    if setup.snapshot:
+        places = (setup.snapshot, os.path.realpath(setup.root), f"{setup.signals}/written")
+        base |= zip(
+            ("SWEEPER_SNAPSHOT", "SWEEPER_SNAPSHOT_OF", "SWEEPER_SNAPSHOT_WRITES"), places, strict=True
+        )
+    if setup.python:
+        base["SWEEPER_LENT"] = interpreter.at(setup.python).lent()
+    return programs.activated(base, setup.python)
 
 
 def device(gpus: list[str]) -> str:
@@ -46,14 +55,15 @@ def environment(base: Mapping[str, str], assignment: Assignment, context: Attemp
         "PET_RDZV_ENDPOINT": f"127.0.0.1:{port}",
         "PET_NPROC_PER_NODE": str(max(1, len(assignment.gpus))),
     }
-    paths = [str(programs.SITE)] if assignment.run.argv else []
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, [*paths, context.root, base.get("PYTHONPATH")]))
+    if assignment.run.argv:
+        env["SWEEPER_LENT"] = ""
     extra = fill(assignment.env | assignment.run.env, context.run_dir, context.root, context.secrets, base)
+    env["PYTHONPATH"] = programs.with_site(extra.pop("PYTHONPATH", context.root), base.get("PYTHONPATH"))
     return {**env, **extra, **context.environment()}
 
 
 def command_line(
-    assignment: Assignment, context: AttemptContext, settings: StoredSettings
+    assignment: Assignment, context: AttemptContext, settings: StoredSettings, python: str | None = None
 ) -> list[str] | None:
     if assignment.run.argv:
         argv = [word.replace(CONFIG_FILE, str(context.attempt.config)) for word in assignment.run.argv]
@@ -61,6 +71,17 @@ def command_line(
             argv += resume_args(
                 assignment.run, settings["resume_args"], settings["resume_if"], Path(context.run_dir)
             )
+        if python and argv[0] in (
+            "python",
+            "python3",
+        ):  # /usr/bin/python3.12 is not the `python` of its folder
+            argv[0] = python
+        if Path(argv[0]).name == "env":
+            argv = [
+                re.sub("^PYTHONPATH=(.*)", lambda m: f"PYTHONPATH={programs.with_site(m[1])}", word)
+                for word in argv
+            ]
         return fill_arguments(argv, context.run_dir, context.root)
     # Metal does not survive a fork.
-    return None if settings["fork"] and context.device != "mps" else programs.command("attempt")
+    forks = settings["fork"] and context.device != "mps"
+    return None if forks else programs.command_in(python or sys.executable, "attempt")

@@ -50,18 +50,25 @@ class Heartbeat:
 
 
 class CodeChanges:
-    """Warns when the project's code changes during a sweep, and names the runs that get the new code."""
+    """Says when the project's code changes during a sweep, and names the runs that get a file that is not frozen."""
 
     def __init__(self, code: Code, ledger: Ledger) -> None:
         self._code, self._ledger = code, ledger
-        self._first = self._last = code.digest()
+        self._first = self._last = code.first
         self._named = 0
+        self._edited: set[str] = set()
 
     def digest_for(self, run: Run, remote: bool) -> str:
         """Return the digest of the code that the run gets now. A remote machine keeps the code it began with."""
         if remote:
             return self._first
         digest = self._code.digest()
+        if edited := sorted(self._code.edited - self._edited):
+            self._edited.update(edited)
+            self._ledger.note(
+                f"Edited since this sweep was started: {listed(edited)}. Its runs keep the old version, and the "
+                "next `sweeper run` takes the new one."
+            )
         if digest != self._last:
             self._last, self._named = digest, 0
             where = f", in {listed(self._code.changed)}" if self._code.changed else ""

@@ -21,6 +21,8 @@ class Setup:
     read_only: bool  # nothing may be written under `root`
     apple: bool
     signals: str  # a folder for stop requests, apart from the sweep's in case that one's disk is full
+    snapshot: str | None = None  # of the code, if runs are to read from it
+    python: str | None = None  # the interpreter that `sweeper.python` names
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,8 @@ class ActorInfo:
     host: str
     version: str
     machine: Machine  # with only this actor's GPU
-    packages: dict[str, str]
+    packages: dict[str, str]  # those of the runs' environment
+    problem: str = ""  # why it can start no run
 
 
 @dataclass(frozen=True)

@@ -166,6 +166,8 @@ class RayPool:
         info: ActorInfo = ray.get(handle.join.remote(state.setup))
         if info.version != (ours := version("sweeper")):
             raise SweeperError(f"{info.host} has sweeper {info.version}, not {ours}. Install the same one.")
+        if info.problem:
+            raise SweeperError(info.problem)
         actor = Actor(node, handle, info, info.machine)
         self.events.put(pool.Joined(actor))
         if "torch" in self._setup.preload and (problem := ray.get(handle.check_torch.remote())):
@@ -186,6 +188,9 @@ class RayPool:
         if self._archive is not None:
             _disk(handle).unpack(self._archive, scratch / "project")
             setup = replace(setup, root=f"{scratch}/project")
+        if setup.snapshot:
+            _disk(handle).write(scratch / "snapshot.zip", 0, Path(setup.snapshot).read_bytes())
+            setup = replace(setup, snapshot=f"{scratch}/snapshot.zip")
         state.setup, state.scratch = setup, scratch
 
     def _prepare(self, actor: Actor) -> None:

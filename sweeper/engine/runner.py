@@ -18,6 +18,7 @@ from typing import Any, Literal
 
 import psutil
 
+from sweeper import processes
 from sweeper.engine import attempt_env, disks, hardware
 from sweeper.engine.attempt import Output, RunningAttempt
 from sweeper.engine.cluster import without_ray
@@ -28,6 +29,7 @@ from sweeper.engine.support import TorchBuild, unsupported
 from sweeper.engine.warm import Server
 from sweeper.metrics.printed import Printed
 from sweeper.model import Reason, Run, Sweep
+from sweeper.project import interpreter
 from sweeper.store import checkpoints
 from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.folder import AttemptDir, Folder
@@ -46,20 +48,37 @@ class Runner:
 
     def join(self, setup: Setup) -> ActorInfo:
         self._setup, self._folder = setup, Folder(Path(setup.folder))
-        self._env = attempt_env.base_environment(setup.env or without_ray(os.environ), setup)
+        self._version = version("sweeper")
+        try:
+            self._env = attempt_env.base_environment(setup.env or without_ray(os.environ), setup)
+        except processes.Failed as error:
+            problem = (
+                f"sweeper.python, {setup.python}, does not start on {self._host}: {error}. Install it there."
+            )
+            return ActorInfo(self._host, self._version, hardware.read_machine(self._host, []), {}, problem)
         self._signals = Path(setup.signals)
         self._signals.mkdir(parents=True, exist_ok=True)
         forks = setup.settings["fork"] and setup.settings["entry"] and not setup.apple
-        self._server = Server(setup.preload if forks else [], self._env)
+        self._server = Server(setup.preload if forks else [], self._env, setup.python or sys.executable)
         self._mps = Mps(self._gpu, self._server, self._env, self._signals, self._host)
         self._has_mps = hardware.has_mps(self._env)
-        self._packages = installed_packages()
-        self._version = version("sweeper")
+        self._python = self._runs_python()
+        self._packages = self._python.packages() if self._python else {}
         return ActorInfo(self._host, self._version, self.poll().machine, self._packages)
+
+    def _runs_python(self) -> interpreter.Interpreter | None:
+        """Return the Python that runs train with, if it is known. A command may start any."""
+        setup, command = self._setup, self._setup.settings["command"]
+        python: str | None = setup.python or sys.executable
+        if command and not (setup.python and command[0] in ("python", "python3")):
+            python = interpreter.of_command(command, Path(setup.root), self._env)
+        with suppress(processes.Failed):
+            return interpreter.at(python) if python else None
+        return None
 
     def check_torch(self) -> str | None:
         """Return why the installed torch cannot use this GPU, or None if it can."""
-        if not self._gpu or self._gpu.id == hardware.APPLE or not self._uses_our_python():
+        if not self._gpu or self._gpu.id == hardware.APPLE or not self._uses_the_servers_python():
             return None
         ending = self._call("sweeper.trial.probe:torch_build", {}, prepare=False)
         if ending.reason is not Reason.DONE:
@@ -67,11 +86,10 @@ class Runner:
         bf16 = self._setup.settings["resources"]["bf16"]
         return unsupported(TorchBuild(**ending.status.metrics), self._gpu, bf16)
 
-    def _uses_our_python(self) -> bool:
-        """Say whether runs use this environment. A command may use another, whose torch we cannot check."""
-        words = [word for word in self._setup.settings["command"] or [] if Path(word).name != "env"]
-        program = shutil.which(words[0], path=self._env["PATH"]) if words else sys.executable
-        return program is not None and Path(program).parent == Path(sys.executable).parent
+    def _uses_the_servers_python(self) -> bool:
+        """Say whether runs use the warm server's environment. The torch of another cannot be checked."""
+        server = Path(self._setup.python or sys.executable)
+        return self._python is not None and Path(self._python.executable).parent == server.parent
 
     def prepare(self, configs: list[dict[str, Any]]) -> Ending:
         return self._call(self._setup.settings["prepare"] or "", configs, prepare=True)
@@ -130,15 +148,17 @@ class Runner:
         try:
             if early := self._stops.pop((assignment.run.id, assignment.name), None):
                 running.stop(*early)
-            argv = attempt_env.command_line(assignment, context, self._setup.settings)
-            env, grace_s = (
-                attempt_env.environment(self._env, assignment, context),
-                self._seconds("stop_grace"),
-            )
-            return self._mps.run(
+            argv = attempt_env.command_line(assignment, context, self._setup.settings, self._setup.python)
+            env = attempt_env.environment(self._env, assignment, context)
+            grace_s = self._seconds("stop_grace")
+            ending = self._mps.run(
                 running,
                 lambda more: running.watch(self._server.spawn(env | more, context.root, argv), grace_s),
             )
+            if ending.reason is not Reason.CRASHED or self._setup.python:
+                return ending
+            hint = interpreter.suggestion(ending.message, Path(context.root))
+            return replace(ending, message=ending.message + hint)
         finally:
             del self._running[assignment.run.id]
 
@@ -198,7 +218,7 @@ class Runner:
         return {
             "host": self._host,
             "platform": f"{platform.system()} {platform.release()} {platform.machine()}",
-            "python": platform.python_version(),
+            "python": self._python and self._python.version,
             "sweeper": self._version,
             "card": gpu and gpu.name,
             "driver": gpu and gpu.driver,
@@ -214,12 +234,6 @@ def prepare_failure(sweep: Sweep, host: str, ending: Ending) -> str:
         f"{ending.output.rstrip()}\n{sweep.source}: sweeper.prepare ({sweep.settings.prepare}) failed on "
         f"{host}: {ending.message}".lstrip()
     )
-
-
-def installed_packages() -> dict[str, str]:
-    """Return each package's version. They come from folder names, as reading the metadata takes a second."""
-    found = (path.stem.partition("-") for place in sys.path[::-1] for path in Path(place).glob("*.dist-info"))
-    return dict(sorted({name.replace("_", "-").lower(): number for name, _, number in found}.items()))
 
 
 def packages_digest(packages: dict[str, str]) -> str:

@@ -4,6 +4,7 @@ import json
 import os
 import socket
 import subprocess
+import sys
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -59,10 +60,11 @@ class Child:
 
 
 class Server:
-    def __init__(self, preload: Sequence[str], env: Mapping[str, str]) -> None:
-        self._preload = preload
+    def __init__(self, preload: Sequence[str], env: Mapping[str, str], python: str = sys.executable) -> None:
+        self._preload, self._python = preload, python
         self._env = {**env, **dict.fromkeys(THREAD_VARIABLES, "1"), "PYTHONUNBUFFERED": "1"}
         self._env["OBJC_DISABLE_INITIALIZE_FORK_SAFETY"] = "YES"  # macOS would abort a fork that uses ObjC
+        self._env["PYTHONPATH"] = programs.with_site(env.get("PYTHONPATH"))
         self._lock = threading.Lock()
         self._start()
 
@@ -71,7 +73,7 @@ class Server:
         with theirs:
             # It gets its own session, so that it is still there to clean up when Ray kills the actor's group.
             self._process = subprocess.Popen(
-                programs.command("fork-server", theirs.fileno(), *self._preload),
+                programs.command_in(self._python, "fork-server", theirs.fileno(), *self._preload),
                 pass_fds=[theirs.fileno()],
                 env=self._env,
                 stdin=subprocess.DEVNULL,

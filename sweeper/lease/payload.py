@@ -42,6 +42,8 @@ def sweep_files(results: Results, retry_failed: bool) -> list[str]:
             return name in newest
         if run_id := mirror.state_of(name):
             return run_id in going_on
+        if folder.path / name == folder.snapshot(Path(name).stem):
+            return False  # the machine gets the project itself
         return not any((folder.path / name).is_relative_to(path) for path in left_out)
 
     return list(filter(is_needed, mirror.index(folder)))
@@ -55,11 +57,17 @@ def pack_sweep(
     retry_failed: bool,
     needs: Needs,
     setup: str,
+    frozen: Mapping[str, bytes],
 ) -> None:
+    """Write the sweep's archive. The files in `frozen` are sent with those contents, whatever the project holds now."""
     package, ours = Path(sweeper.__file__).parent, metadata.distribution("sweeper")
     with _archive(path) as tar:
+        for name, content in frozen.items():
+            runnable = not (root / name).exists() or os.access(root / name, os.X_OK)
+            _add(tar, f"{node_paths.PROJECT}/{name}", content, 0o755 if runnable else 0o644)
         for file in project:
-            tar.add(root / file, f"{node_paths.PROJECT}/{file}")
+            if file.as_posix() not in frozen and (root / file).exists():
+                tar.add(root / file, f"{node_paths.PROJECT}/{file}")
         for name in sweep_files(results, retry_failed):
             tar.add(results.folder.path / name, f"{node_paths.SWEEP}/{name}")
         for file in package.rglob("*"):
@@ -70,6 +78,12 @@ def pack_sweep(
         _add(tar, f"{node_paths.LIBRARY}/sweeper-{ours.version}.dist-info/METADATA", about)
         _add(tar, f"{node_paths.BASE}/requirements.txt", "\n".join(needs.lines))
         _add(tar, f"{node_paths.BASE}/constraints.txt", "\n".join(needs.constraints))
+        if own := needs.project:
+            _add(tar, f"{node_paths.PROJECT_ENV}/python", own.python)
+            _add(tar, f"{node_paths.PROJECT_ENV}/requirements.txt", "\n".join(own.needs.lines))
+            _add(tar, f"{node_paths.PROJECT_ENV}/constraints.txt", "\n".join(own.needs.constraints))
+            if own.sync is not None:
+                _add(tar, f"{node_paths.PROJECT_ENV}/sync.json", json.dumps(own.sync))
         if setup.strip():
             _add(tar, f"{node_paths.BASE}/user-setup.sh", setup)
 
@@ -107,8 +121,8 @@ def _archive(path: Path) -> Iterator[tarfile.TarFile]:
         yield tar
 
 
-def _add(tar: tarfile.TarFile, name: str, content: str | bytes) -> None:
+def _add(tar: tarfile.TarFile, name: str, content: str | bytes, mode: int = 0o600) -> None:
     data = content.encode() if isinstance(content, str) else content
     entry = tarfile.TarInfo(name)
-    entry.size, entry.mode = len(data), 0o600
+    entry.size, entry.mode = len(data), mode
     tar.addfile(entry, io.BytesIO(data))

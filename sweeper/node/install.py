@@ -4,6 +4,7 @@ It runs in SkyPilot's Python before anything of ours is installed, so it uses on
 """
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -77,12 +78,39 @@ def choose(base: Path, driver_cuda: float | None, capability: int) -> tuple[Reso
     )
 
 
-def main(base: Path) -> int:
+def _sync(base: Path, options: list[str], driver_cuda: float | None, capability: int) -> int:
+    """Install just what uv.lock holds. A machine that cannot run its torch is no reason to change that."""
+    command = [
+        "uv",
+        "sync",
+        "--frozen",
+        "--inexact",
+        "--python",
+        f"{os.environ['VIRTUAL_ENV']}/bin/python",
+        *options,
+    ]
+    planned = subprocess.run([*command, "--dry-run"], capture_output=True, text=True)
+    torch = Resolution(options, planned.stderr, not planned.returncode).torch
+    if torch and driver_cuda:
+        cuda = torch_builds.cuda_in(planned.stderr)
+        if cuda and not torch_builds.runs(cuda, driver_cuda, capability):
+            print(
+                f"its driver stops at CUDA {driver_cuda}, and cannot run uv.lock's torch {torch} on its GPU"
+            )
+            return NO_BUILD
+        (base / "uses-torch").touch()
+    return subprocess.run(command).returncode
+
+
+def main(base: Path, wanted: Path) -> int:
+    """Install into the active environment what the files in `wanted` list."""
     driver_cuda, capability = None, 0
     if (base / "promised.json").exists():
         driver_cuda = torch_builds.driver_cuda(json.loads((base / "found.json").read_text())["cuda"])
         capability = gpu_specs.GPU_SPECS[json.loads((base / "promised.json").read_text())["card"]].capability
-    chosen, note = choose(base, driver_cuda, capability)
+    if (wanted / "sync.json").exists():
+        return _sync(base, json.loads((wanted / "sync.json").read_text()), driver_cuda, capability)
+    chosen, note = choose(wanted, driver_cuda, capability)
     if chosen is None or not chosen.ok:
         print(chosen.said if chosen else note)
         return 1 if chosen else NO_BUILD
@@ -93,4 +121,4 @@ def main(base: Path) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1])))
+    sys.exit(main(*map(Path, sys.argv[1:])))

@@ -207,6 +207,8 @@ def main() -> None:
         f"--usd-per-hour={lease.usd_per_hour / len(addresses)}",
         *["--retry-failed"] * options.retry_failed,
     ]
+    if sweep.settings.python:
+        command.append(f"--python={home / node_paths.PROJECT_PYTHON}")
     if len(addresses) > 1:
         move_deadline(home, time.time() + _WATCHDOG_S)
         command.append(f"--address={ray_cluster.lead(addresses[0], home, sweep.settings.dashboard)}")

@@ -23,7 +23,7 @@ bash release.sh see >proof
 
 stage unpack
 # Not with -m, which would let the project's files hide the standard library. Python 3.10 has no -P.
-early() { timeout "${limit_s:-0}" ~/skypilot-runtime/bin/python -I -c "import sys, runpy; sys.path.insert(0, '$base/lib'); runpy.run_module('sweeper.programs', run_name='__main__')" "$@"; }
+early() { timeout "${limit_s:-0}" "${python:-$HOME/skypilot-runtime/bin/python}" -I -c "import sys, runpy; sys.path.insert(0, '$base/lib'); runpy.run_module('sweeper.programs', run_name='__main__')" "$@"; }
 for archive in sweep.tar lease.tar; do
   tar -xf $archive -C ~ --no-same-owner
   rm $archive
@@ -37,12 +37,22 @@ fi
 
 stage install
 export PATH=$base/env/bin:~/.local/bin:$PATH VIRTUAL_ENV=$base/env
-new_env() { uv venv --quiet --no-project --seed --python "$1" env; }
-new_env "$2" || new_env "${2%.*}"  # uv has no build of some patch releases
+new_env() {
+  uv venv --quiet --no-project --seed --python "$1" $VIRTUAL_ENV ||
+    uv venv --quiet --no-project --seed --python "${1%.*}" $VIRTUAL_ENV  # uv has no build of some patch releases
+}
+install() { early node-install $base "$1" || { [ $? = 3 ] && current=driver; exit 1; }; }
+new_env "$2"
 echo $base/lib >"$(python -c 'import site; print(site.getsitepackages()[0])')/sweeper.pth"
 mkdir -p ~/sky_workdir
 cd ~/sky_workdir
-early node-install $base || { [ $? = 3 ] && current=driver; exit 1; }
+install $base
+
+if [ -d $base/project ]; then  # the runs have an environment of their own, which the rest of this script uses
+  export PATH=$base/project/env/bin:$PATH VIRTUAL_ENV=$base/project/env UV_PROJECT_ENVIRONMENT=$base/project/env
+  new_env "$(cat $base/project/python)"
+  install $base/project
+fi
 
 if [ -e $base/user-setup.sh ]; then
   stage setup
@@ -51,7 +61,7 @@ fi
 
 if [ -e $base/uses-torch ]; then
   stage torch
-  timeout 300 python -P -m sweeper.programs node-gpu-probe torch
-  timeout 300 python -P -m sweeper.programs node-gpu-speed $base/promised.json
-  python -P -m sweeper.programs node-compiler $base/note
+  limit_s=300 python=python early node-gpu-probe torch
+  limit_s=300 python=python early node-gpu-speed $base/promised.json
+  python=python early node-compiler $base/note
 fi

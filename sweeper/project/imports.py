@@ -6,11 +6,11 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
 
 from sweeper.model import Sweep
+from sweeper.project.interpreter import Interpreter
 
 # Known to start no thread and touch no device on import. Others are imported by each attempt.
 _SAFE = (
@@ -61,7 +61,7 @@ def outside_imports(sweep: Sweep) -> set[str]:
     return follow_imports(starts, [root])[1] | {module for module in modules if not any(_files(root, module))}
 
 
-def heavy_imports(sweep: Sweep) -> list[str]:
+def heavy_imports(sweep: Sweep, python: Interpreter) -> list[str]:
     """Return the slow libraries that the code uses and that are safe to import before forking."""
     found = {
         ".".join(module.split(".")[:2]) if top in _WITH_PARTS else top
@@ -70,7 +70,8 @@ def heavy_imports(sweep: Sweep) -> list[str]:
     }
     if _ON_TORCH & {name.partition(".")[0] for name in found}:
         found |= {"torch", "torch._dynamo"}  # the first optimizer imports it, which takes seconds
-    return sorted(name for name in found if find_spec(name.partition(".")[0]))
+    installed = python.locate({name.partition(".")[0] for name in found})
+    return sorted(name for name in found if name.partition(".")[0] in installed)
 
 
 def _files(base: Path, module: str) -> Iterator[Path]:

@@ -4,14 +4,17 @@ import json
 import re
 import tomllib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from sweeper.errors import SweeperError
+from sweeper.project import code_version, interpreter
+from sweeper.project.interpreter import Interpreter
 from sweeper.text import decode
 
 # sweeper's own dependencies that a machine gets only if the sweep uses them.
@@ -28,6 +31,7 @@ _ON_DEMAND = {
 }
 # These follow from torch's CUDA build, which need not be the build on this machine.
 _WITH_TORCH = re.compile(r"nvidia-(?!ml-py).*|cuda-.*|triton|pytorch-triton.*")
+_NOT_FOR_A_MACHINE = re.compile(r"sweeper|pip|wheel|appnope|pyobjc.*|mlx.*|.*-(metal|macos)")
 _CPU_INDEX = re.compile(r"download\.pytorch\.org/whl/cpu")
 
 
@@ -36,19 +40,91 @@ class Needs:
     lines: list[str]  # of a requirements file
     constraints: list[str]
     notes: list[str]
+    project: "ProjectEnvironment | None" = None  # with `sweeper.python`; the rest is then for sweeper alone
+
+
+@dataclass(frozen=True)
+class ProjectEnvironment:
+    python: str  # its version
+    needs: Needs
+    sync: list[str] | None  # the options of `uv sync`, if it is built from uv.lock and not from `needs`
 
 
 def needs(root: Path, modules: Iterable[str]) -> Needs:
     """Return what to install: sweeper's own needs, the project's list, and the packages behind `modules`."""
-    installed: dict[str, metadata.Distribution] = {
-        canonicalize_name(one.name): one for one in reversed(list(metadata.distributions())) if one.name
-    }
+    return _needs(root, interpreter.ours(), modules, _own(), list(_listed(root)))
+
+
+def apart(
+    root: Path, modules: Iterable[str], python: Interpreter, imported: Iterable[str], locked: bool
+) -> Needs:
+    """Return what to install in two environments: `modules` in sweeper's, and `imported` in one like `python`'s."""
+    ours = _needs(root, interpreter.ours(), modules, _own(), [])
+    if locked and (root / "pyproject.toml").is_file():
+        sync, notes = _from_lock(root, python)
+        theirs = Needs([], [], notes)
+    else:
+        # All of it goes, because libraries load others by name, as Transformers does with Accelerate.
+        whole = {name: set[str]() for name, one in _installed(python).items() if _is_installable(name, one)}
+        sync, theirs = None, _needs(root, python, imported, whole, list(_listed(root)))
+    project = ProjectEnvironment(python.version, theirs, sync)
+    return replace(ours, notes=[*ours.notes, *theirs.notes], project=project)
+
+
+def _is_installable(name: str, distribution: metadata.Distribution) -> bool:
+    """Say whether a package of the user's environment can be had on a Linux machine, as far as can be told here."""
+    by_conda = (distribution.read_text("INSTALLER") or "").strip() == "conda"
+    return not (by_conda or _WITH_TORCH.fullmatch(name) or _NOT_FOR_A_MACHINE.fullmatch(name))
+
+
+def _from_lock(root: Path, python: Interpreter) -> tuple[list[str], list[str]]:
+    """Return the options with which `uv sync` installs the extras and groups that are installed here, and notes."""
+    locked = _toml(root / "uv.lock").get("package", [])
+    installed = {name: one.version.partition("+")[0] for name, one in _installed(python).items()}
+    project: dict[str, Any] = next((one for one in locked if "." in one.get("source", {}).values()), {})
+    options = []
+    for flag, key in (("--extra", "optional-dependencies"), ("--group", "dev-dependencies")):
+        for name, wanted in project.get(key, {}).items():
+            here = [one for one in wanted if one["name"] in installed or "marker" not in one]
+            if here and all(_has(installed, one) for one in here):
+                options.append(f"{flag}={name}")
+    versions = {(one["name"], one.get("version", "").partition("+")[0]) for one in locked}
+    other = [
+        f"{name} {version}"
+        for name, version in sorted(installed.items())
+        if not versions & {(name, version), (name, "")} and not _NOT_FOR_A_MACHINE.fullmatch(name)
+    ]
+    note = f"The machine gets what uv.lock has, and not these, which are installed here: {code_version.listed(other)}."
+    return options, [f"{note} Add any that the runs need with `uv add`."] if other else []
+
+
+def _has(installed: dict[str, str], locked: dict[str, str]) -> bool:
+    """Say whether a dependency is installed. The lock gives its version only if it holds several."""
+    version = installed.get(locked["name"])
+    return version is not None and locked.get("version", version).partition("+")[0] == version
+
+
+def _own() -> dict[str, set[str]]:
+    """Return the packages that sweeper always needs on a machine, with their extras."""
+    own = [Requirement(line) for line in metadata.requires("sweeper") or []]
+    wanted = {str(canonicalize_name(one.name)): one.extras for one in own if not one.marker}
+    return {name: extras for name, extras in wanted.items() if name not in _ON_DEMAND}
+
+
+def _installed(python: Interpreter) -> dict[str, metadata.Distribution]:
+    found = ((one.metadata["Name"], one) for one in reversed(list(python.distributions())))
+    return {canonicalize_name(name): one for name, one in found if name}
+
+
+def _needs(
+    root: Path, python: Interpreter, modules: Iterable[str], wanted: dict[str, set[str]], listed: list[str]
+) -> Needs:
+    installed = _installed(python)
     versions = {
         name: one.version.partition("+")[0]
         for name, one in installed.items()
         if not _source(one).keys() & {"dir_info", "vcs_info"} and not _WITH_TORCH.fullmatch(name)
     }
-    listed = list(_listed(root))
     named: dict[str, Requirement] = {
         canonicalize_name(one.name): one for one in filter(None, map(_requirement, listed))
     }
@@ -57,12 +133,9 @@ def needs(root: Path, modules: Iterable[str]) -> Needs:
         if name in versions and (one.url or not one.specifier.contains(versions[name], prereleases=True)):
             notes.append(f"The project asks for {one}, and {versions.pop(name)} is installed here.")
 
-    own = [Requirement(line) for line in metadata.requires("sweeper") or []]
-    wanted = {str(canonicalize_name(one.name)): one.extras for one in own if not one.marker}
-    wanted = {name: extras for name, extras in wanted.items() if name not in _ON_DEMAND}
-    providers = metadata.packages_distributions()
-    for module in modules:
-        for name in map(canonicalize_name, providers.get(module, [])):
+    tops = set(modules)
+    for name, distribution in installed.items():
+        if tops & _top_level(distribution):
             wanted.setdefault(name, set())
     wanted.pop("sweeper", None)
     for name, extras in sorted(wanted.items()):
@@ -73,6 +146,13 @@ def needs(root: Path, modules: Iterable[str]) -> Needs:
 
     constraints = [f"{name}=={version}" for name, version in sorted(versions.items())]
     return Needs([*lines, *listed], constraints, notes)
+
+
+def _top_level(distribution: metadata.Distribution) -> set[str]:
+    """Return the names under which a package is imported."""
+    if declared := (distribution.read_text("top_level.txt") or "").split():
+        return set(declared)
+    return set(re.findall(r"(?m)^(\w+)(?:/[^,]*)?\.py,", distribution.read_text("RECORD") or ""))
 
 
 def _source(distribution: metadata.Distribution) -> dict[str, dict[str, str]]:
@@ -108,10 +188,7 @@ def _listed(root: Path) -> Iterator[str]:
     if (root / "requirements.txt").is_file():
         lines: Iterable[str] = _lines(root / "requirements.txt", set())
     elif (path := root / "pyproject.toml").is_file():
-        try:
-            project = tomllib.loads(_text(path)).get("project", {})
-        except tomllib.TOMLDecodeError as error:
-            raise SweeperError(f"{path} is not valid TOML: {error}") from None
+        project = _toml(path).get("project", {})
         lines = [] if project.get("name") == "sweeper" else project.get("dependencies", [])
     else:
         return
@@ -133,6 +210,13 @@ def _lines(path: Path, seen: set[Path]) -> Iterator[str]:
                 yield from _lines(inner, seen)
         elif line and not line.startswith(("-c", "--constraint")):  # the installed versions obey those
             yield line
+
+
+def _toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise SweeperError(f"{path} is not valid TOML: {error}") from None
 
 
 def _text(path: Path) -> str:

@@ -109,6 +109,10 @@ def file_hash(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()[:12]
 
 
+def bytes_hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:12]
+
+
 def hashes(root: Path, names: Iterable[str]) -> dict[str, str]:
     """Return a hash for each named file that can be read."""
     found = {}

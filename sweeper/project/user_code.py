@@ -1,11 +1,8 @@
 """Learns about the user's code by reading it. Importing it would take seconds, and would run it."""
 
 import ast
-import contextlib
-import importlib.util
 import os
 import re
-import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +11,9 @@ from pathlib import Path
 
 from sweeper.errors import SweeperError
 from sweeper.model import ROOT
+from sweeper.project import interpreter
 from sweeper.project.imports import follow_imports
+from sweeper.project.interpreter import Interpreter
 from sweeper.store.folder import shown
 from sweeper.store.literals import ARITHMETIC
 from sweeper.text import decode
@@ -40,9 +39,16 @@ class HydraMain:
 class UserCode:
     """Reads the module behind an entry or a command, and the project's modules that it imports."""
 
-    def __init__(self, root: Path, entry: str | None, command: Sequence[str] | None) -> None:
+    def __init__(
+        self, root: Path, entry: str | None, command: Sequence[str] | None, python: Interpreter | None = None
+    ) -> None:
         self.root, self._function = root, (entry or "").partition(":")[2]
-        self.main = find_module(entry.partition(":")[0], root) if entry else _script(command or [], root)
+        self.python = python = python or interpreter.ours()
+        self.main = (
+            find_module(entry.partition(":")[0], root, python)
+            if entry
+            else _script(command or [], root, python)
+        )
 
     @cached_property
     def text(self) -> str:
@@ -78,23 +84,6 @@ class UserCode:
         indirect = re.search(r"""(?i)resolvers?\w*\((?!\s*(name\s*=\s*)?["'])|import.*resolver""", self.text)
         return bool(indirect) and (name not in ARITHMETIC or bool(re.search(quoted, self.text)))
 
-    def store_configs(self, entry: str | None) -> bool:
-        """Import the code if it adds structured configs to Hydra's ConfigStore, and return whether it did."""
-        if self.main is None or not re.search("ConfigStore|hydra_zen", self.text):
-            return False
-        before = sys.path[:], sys.dont_write_bytecode
-        sys.path[:0], sys.dont_write_bytecode = [str(self.root), str(self.main.parent)], True
-        try:
-            with contextlib.redirect_stdout(sys.stderr):
-                importlib.import_module(entry.partition(":")[0] if entry else self.main.stem)
-        except (Exception, SystemExit) as error:
-            raise SweeperError(
-                f"Importing {shown(self.main)} for its structured configs raised {error!r}. Correct that."
-            ) from None
-        finally:
-            sys.path[:], sys.dont_write_bytecode = before
-        return True
-
     @cached_property
     def hydra_main(self) -> HydraMain | None:
         if self.main is None or self.main.suffix != ".py" or "hydra" not in self.text:
@@ -120,27 +109,22 @@ class UserCode:
         return replace(called[0], others=len(called) > 1) if called else None
 
 
-def find_module(name: str, root: Path) -> Path | None:
+def find_module(name: str, root: Path, python: Interpreter) -> Path | None:
     top, *rest = name.split(".")
-    bases = [root]
-    try:
-        spec = importlib.util.find_spec(top)  # a top-level name is found without importing anything
-    except (ImportError, ValueError):
-        spec = None
-    if spec and spec.submodule_search_locations:
-        bases += [Path(place).parent for place in spec.submodule_search_locations]
+    found = python.locate([top]).get(top)
+    bases = [root, *(Path(place).parent for place in (found.folders if found else ()))]
     for stem in (base.joinpath(top, *rest) for base in bases):
         compiled = (*stem.parent.glob(f"{stem.name}.*so"), Path(f"{stem}.pyc"))
         for path in (stem / "__init__.py", Path(f"{stem}.py"), *compiled):
             if path.is_file():
                 return path
-    return Path(spec.origin) if spec and spec.origin and not rest else None
+    return Path(found.origin) if found and found.origin and not rest else None
 
 
-def _script(command: Sequence[str], root: Path) -> Path | None:
+def _script(command: Sequence[str], root: Path, python: Interpreter) -> Path | None:
     for before, word in zip(["", *command], command, strict=False):
         if before == "-m" and re.fullmatch(r"[\w.]+", word) and not word.startswith("torch."):
-            return find_module(f"{word}.__main__", root) or find_module(word, root)
+            return find_module(f"{word}.__main__", root, python) or find_module(word, root, python)
         if word.endswith(".py") and os.path.isfile(path := root / word.replace(ROOT, str(root))):
             return path
     return None

@@ -50,6 +50,7 @@ class Flags(Section):
 class Settings(Section):
     name: str | None = None
     root: str | None = None
+    python: str | None = Field(default=None, min_length=1)
     entry: str | None = None
     command: list[str] | None = Field(default=None, min_length=1)
     args: Literal["flags", "hydra", "none"] = "flags"
@@ -75,6 +76,7 @@ class Settings(Section):
     usd_per_hour: NonNegativeFloat = 0.0
     dashboard: bool = True
     fork: bool = True
+    freeze: bool = True
     rehearsal: list[str] | None = None
     search: Search | None = None
     early_stop: EarlyStop | None = None

@@ -209,6 +209,10 @@ class Folder:
         """This file holds the commit and uncommitted changes behind a code digest."""
         return self.path / "code" / f"{digest}.json"
 
+    def snapshot(self, digest: str) -> Path:
+        """This archive holds the source and config files behind a code digest."""
+        return self.path / "code" / f"{digest}.zip"
+
     def packages(self, digest: str) -> Path:
         """This file holds a list of installed packages, which many attempts share."""
         return self.path / "packages" / f"{digest}.json"

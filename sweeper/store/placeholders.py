@@ -47,6 +47,9 @@ class Redactor:
     def text(self, text: str) -> str:
         return self._replace(text.encode(errors="replace")).decode(errors="replace")
 
+    def finds(self, data: bytes) -> bool:
+        return bool(self._pattern and self._pattern.search(data))
+
     def stream(self, chunk: bytes) -> bytes:
         """Redact the next piece of a stream; an empty one ends it. A secret may straddle two pieces."""
         data = self._replace(self._held + chunk)

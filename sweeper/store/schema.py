@@ -24,7 +24,8 @@ HEADER = _names("format salt created")
 
 # grids/*.json. Its `settings` are the config's own `sweeper:` keys.
 GRID = _names(
-    "name source root settings axes runs overrides space recipe secrets rehearsal bundled notes bench"
+    "name source root settings axes runs overrides space recipe secrets rehearsal bundled notes bench "
+    "app_configs"
 )
 GRID_PLACE = _names("root_from_folder")  # also in a grid: the way from the folder to the project
 RUN = _names(
@@ -80,7 +81,7 @@ METRICS = {
     **dict.fromkeys(("finished", "returned", "stopped", "raised", "gpu", "old_schedule"), _names("")),
 }
 ENVIRONMENT = _names("host platform python sweeper card driver gpus threads code packages")
-CODE = _names("commit dirty diff files inputs")
+CODE = _names("commit dirty diff files inputs configs")
 
 # leases/ID.jsonl, which the laptop writes.
 LEASE = {

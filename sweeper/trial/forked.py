@@ -58,6 +58,7 @@ def _run(env: dict[str, str], cwd: str, argv: list[str] | None) -> int:
             return 127
     from sweeper.trial import child
 
+    sys.path_importer_cache.clear()  # those for the project were made before its snapshot was known
     sys.dont_write_bytecode = "PYTHONDONTWRITEBYTECODE" in env
     _reseed()
     _set_threads(int(env["OMP_NUM_THREADS"]) if env["OMP_NUM_THREADS"].isdigit() else 1)

@@ -2,6 +2,7 @@
 
 import io
 import sys
+import tarfile
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -20,6 +21,8 @@ from sweeper.store import grids, leases
 from sweeper.store.journal import History
 from tests.cloud.folder_provider import FolderProvider, Work
 from tests.cloud.markets import row, sell, sign_up
+
+PACK_SWEEP = payload.pack_sweep
 
 
 class Spot(FolderProvider):
@@ -94,6 +97,21 @@ def test_a_lost_spot_machine_is_replaced_elsewhere_and_failed_runs_get_one_new_t
     assert ["--retry-failed" in task["run"] for task in cloud.tasks] == [True, False]
     said = capsys.readouterr().out
     assert said.count("Offer ") == 1 and "went away" in said and "finished" in said
+
+
+def test_a_replacement_machine_gets_the_code_that_the_first_one_got(cloud, monkeypatch):
+    sent = []
+
+    def pack(path, *arguments):
+        PACK_SWEEP(path, *arguments)
+        with tarfile.open(path) as tar:
+            sent.append(tar.extractfile("sky_workdir/job.py").read())
+        Path("job.py").write_text("half way through an edit (")
+
+    Path("job.py").write_text("first = 1")
+    monkeypatch.setattr(payload, "pack_sweep", pack)
+    assert run("sweeper.cloud.cards=A10") == 0
+    assert sent == [b"first = 1"] * 2
 
 
 def test_nothing_is_rented_without_a_yes(cloud):

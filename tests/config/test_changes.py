@@ -80,11 +80,11 @@ def test_which_files_are_inputs(here, tmp_path_factory):
 
 def test_an_edit_is_seen_at_once_however_long_the_project_takes_to_list(here, monkeypatch):
     here.write("base.json", "1")
-    here.config("base: base.json")
+    here.config("base: base.json", "freeze: false")
     made, clock = plan("s.yaml"), iter([0, 60, 61, 62])
     made.folder.create()
     code = code_version.Code(made.sweep, made.folder, Redactor((), {}))
-    monkeypatch.setattr(code, "_git", lambda *_: "")
+    monkeypatch.setattr(code_version, "_git", lambda *_: "")
     monkeypatch.setattr(code_version.time, "monotonic", lambda: next(clock, 63))
     seen = {code.digest()}
     monkeypatch.delattr(scan, "source_files")  # it took a minute, and is not due again

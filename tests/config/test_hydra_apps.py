@@ -66,14 +66,14 @@ def test_an_app_may_have_no_config(here):
 
 def test_a_config_that_only_the_app_can_resolve_is_swept_as_typed(app, monkeypatch):
     app.write("conf/cfg.yaml", "n: ${from_a_library:1}\nm: 0")
-    monkeypatch.setattr(hydra_command, "ask", lambda _: hydra_command.Place([app.path / "conf"], "cfg"))
+    monkeypatch.setattr(hydra_command, "ask", lambda *_: hydra_command.Place([app.path / "conf"], "cfg"))
     sweep = load(app, "python app.py -m m=1,2")
     assert [run.argv[2] for run in sweep.runs] == ["m=1", "m=2"]
     assert "resolver from_a_library" in sweep.notes[0] and "Only the axes typed" in sweep.notes[0]
 
 
 def test_an_app_that_cannot_answer_is_said_to_and_its_runs_are_kept_once_it_can(app, monkeypatch):
-    def fail(command):
+    def fail(*_):
         raise Failed("No module named 'gym'")
 
     with monkeypatch.context() as patch:

@@ -17,6 +17,7 @@ from sweeper.engine.endings import judge
 from sweeper.engine.support import TorchBuild, unsupported
 from sweeper.model import GIB, Reason, Sweep
 from sweeper.offers import gpu_specs
+from sweeper.project import interpreter
 from sweeper.project.imports import heavy_imports
 from sweeper.settings import Settings
 from sweeper.store.curves import Progress
@@ -232,4 +233,4 @@ def test_preloading_follows_the_projects_own_imports(project):
     project.code("", "pandas.py")
     project.code("import matplotlib", "unrelated.py")
     sweep = Sweep("s", "s.yaml", project.path, Settings(entry="job:main"), (), ())
-    assert heavy_imports(sweep) == ["sklearn.datasets", "torch", "torch._dynamo"]
+    assert heavy_imports(sweep, interpreter.ours()) == ["sklearn.datasets", "torch", "torch._dynamo"]

@@ -7,6 +7,7 @@ import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import chdir
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -129,8 +130,9 @@ def control(project, gpus=0, stop_when=lambda: False, deadline=None, **hooks):
     """Run the project's sweep under the real controller, and return its outcome and all that it told the user."""
     sweep, setup = planned(project)
     ledger = Ledger(project.folder, "s", sweep.settings.retries)
+    code = Code(sweep, project.folder, Redactor((), project.env))
+    setup = replace(setup, snapshot=code.snapshot and str(code.snapshot))
     threads = ThreadPool(sweep, setup, [ClaimedGpu(n, project.env["STANDIN_NVML"]) for n in range(gpus)])
-    code = Code(sweep, project.folder, Redactor((), {}))
     with lock.held(project.folder):
         ledger.write(
             "start", t=ledger.started, usd_per_hour=sweep.settings.usd_per_hour, lease=None, cloud=None

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,16 +58,16 @@ def split(command: Sequence[str], start: int) -> Line | None:
     return Line(list(command[:start]), flags, given, overrides, multirun)
 
 
-def ask(command: Sequence[str]) -> Place:
+def ask(command: Sequence[str], python: str | None) -> Place:
     """Start an app as far as its `hydra.main`, and return where it looks. It may raise `processes.Failed`.
 
     With --info Hydra calls no function, so nothing trains even where a wrapper keeps our hook from loading.
     """
-    env = os.environ | {"SWEEPER_ASK_HYDRA": _MARKER, "PYTHONDONTWRITEBYTECODE": "1"}
-    env["PATH"] = programs.search_path(env)
-    env["PYTHONPATH"] = os.pathsep.join(
-        filter(None, [str(programs.SITE), os.getcwd(), env.get("PYTHONPATH")])
-    )
+    env = programs.activated(os.environ, python) | {
+        "SWEEPER_ASK_HYDRA": _MARKER,
+        "PYTHONDONTWRITEBYTECODE": "1",
+    }
+    env["PYTHONPATH"] = programs.with_site(os.getcwd(), env.get("PYTHONPATH"))
     try:
         said = processes.output([*command, "--info", "searchpath"], _PATIENCE_S, env=env)
     except OSError as error:
@@ -79,12 +78,12 @@ def ask(command: Sequence[str]) -> Place:
     return Place([Path(one).resolve() for one in answer["folders"] if os.path.isdir(one)], answer["name"])
 
 
-def calling(entry: str, script: Path) -> list[str]:
+def calling(entry: str, script: Path, python: str) -> list[str]:
     """Return a command that calls an entry as its script would."""
     module, _, name = entry.partition(":")
     path = f"sys.path.append({str(script.parent)!r})"
     return [
-        sys.executable,
+        python,
         "-c",
         f"import importlib, sys; {path}; importlib.import_module({module!r}).{name}()",
     ]

@@ -1,11 +1,11 @@
-"""Python runs this as a `command` starts, because the engine puts this folder on PYTHONPATH.
+"""Python runs this as each process of a run starts, because the engine puts this folder on PYTHONPATH.
 
 The interpreter may be any that the user has, old and without sweeper installed.
 """
 
 import os
 import sys
-from importlib.machinery import PathFinder
+from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import module_from_spec, spec_from_file_location
 from types import ModuleType
 
@@ -14,15 +14,27 @@ _PACKAGE = os.path.dirname(os.path.dirname(_HERE))
 _PYTHON = tuple(sys.version_info[:2])
 
 
-class _OwnCopy:
-    """Finds sweeper, and nothing else that is installed beside it, when no other finder has."""
+class _Lent:
+    """Finds sweeper, and the few libraries that the engine lends to an environment without them."""
+
+    def __init__(self) -> None:
+        pairs = (pair.partition("=") for pair in os.environ.get("SWEEPER_LENT", "").splitlines())
+        self._folders = {name: folder for name, _, folder in pairs}
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> object:
-        if name != "sweeper" or _PYTHON < (3, 10):
+        if name in self._folders:
+            return PathFinder.find_spec(name, [self._folders[name]])
+        if name != "sweeper" or _PYTHON < (3, 10) or _is_the_users_own(PathFinder.find_spec(name)):
             return None
         if _PYTHON == (3, 10):
             _load_the_model_without_str_enum()
         return PathFinder.find_spec(name, [os.path.dirname(_PACKAGE)])
+
+
+def _is_the_users_own(found: "ModuleSpec | None") -> bool:
+    """Say whether a module named sweeper is something else. Another release of ours would not know this engine."""
+    origin = found and found.origin
+    return bool(origin) and not os.path.isdir(os.path.join(os.path.dirname(str(origin)), "trial", "site"))
 
 
 def _load(name: str, *parts: str) -> ModuleType:
@@ -54,10 +66,12 @@ def _run_shadowed_sitecustomize() -> None:
 
 if __name__ == "sitecustomize":
     if _PYTHON >= (3, 7):
-        sys.meta_path.append(_OwnCopy())  # type: ignore[arg-type]
-        # It is loaded by path, because looking for `sweeper` this early could find a folder of the user's.
-        _load("_sweeper_wandb_bridge", "trial", "wandb_bridge.py").install()
-        _load("_sweeper_writes", "trial", "writes.py").install()
+        sys.meta_path.insert(0, _Lent())  # type: ignore[arg-type]
+        # They are loaded by path, because looking for `sweeper` this early could find a folder of the user's.
+        _load("_sweeper_frozen", "trial", "frozen.py").install()
+        if '"prepare": false' in os.environ.get("SWEEPER_BRIEF", ""):
+            _load("_sweeper_wandb_bridge", "trial", "wandb_bridge.py").install()
+            _load("_sweeper_writes", "trial", "writes.py").install()
         if "SWEEPER_MPS_FAULT_FILE" in os.environ:
             _load("_sweeper_mps_client", "trial", "mps_client.py").install()
     _run_shadowed_sitecustomize()

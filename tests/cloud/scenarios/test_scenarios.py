@@ -226,11 +226,21 @@ def test_the_laptop_is_killed_mid_sweep(scene, tmp_path):
 
 @pytest.mark.ci
 def test_a_vanished_machine(scene):
+    """The project has a locked environment of its own, on Python 3.10, and its code is edited during the sweep."""
+    scene.files["project/train.py"] = f"import sys, six\nassert sys.version_info < (3, 11)\n{TRAIN}"
+    scene.files["project/pyproject.toml"] = (
+        '[project]\nname = "demo"\nversion = "1"\nrequires-python = "==3.10.*"\ndependencies = ["six"]\n'
+    )
+    scene.settings["python"] = ".venv"
     scene.cloud |= {"spot": True, "mirror_checkpoints_every": "2s"}
     scene.config |= {"held": [3], "step_s": 0.5}
+    tools = scene.world.image.path / "tools/bin"
+    synced = scene.laptop.machine.run(f"cd project && {tools}/uv sync --no-cache --python {tools}/python3.10")
+    assert synced.returncode == 0, synced.stderr
     run = scene.run()
     run.until(lambda: scene.printed("step 9") == 2 and saved_steps(scene.folder), "a mirrored checkpoint")
     run.until(lambda: sum(one.state == "done" for one in scene.results().runs) == 2, "two runs to be done")
+    scene.laptop.machine.file("project/train.py").write_text("half way through an edit (")
     scene.api.machines.lose(scene.world.rentals[0])
     run.until(lambda: len(scene.world.rentals) == 2, "another machine")
     step = max(saved_steps(scene.folder))

@@ -1,0 +1,82 @@
+"""Keeps a version of the project's code in the sweep folder, as a zip file. `trial/frozen.py` serves it to runs."""
+
+import io
+import re
+import zipfile
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+
+from sweeper.model import Sweep
+from sweeper.project import scan
+from sweeper.project.inputs import named_files
+from sweeper.project.user_code import UserCode
+from sweeper.store.jsonl import swap_in
+from sweeper.store.placeholders import Redactor
+from sweeper.text import decode
+
+# What a run reads from the snapshot. Other source, such as a shell script, is kept only for the record.
+FROZEN = (".py", ".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".conf", ".gin")
+MOST_BYTES = 256 << 20
+_DROPS_OUR_PATH = re.compile(
+    r"(?m)^[^#\n]*(\bPYTHONPATH=(?!.*PYTHONPATH)|\bpython[\d.]* +(-\w+ +)*-[a-zB]*[IES])"
+)
+
+
+def can_be_served(sweep: Sweep) -> bool:
+    """Say whether runs can read from a snapshot, which needs Python to see the PYTHONPATH that sweeper sets."""
+    texts = [" ".join(word for word in sweep.settings.command or () if not word.startswith("PYTHONPATH="))]
+    for name in named_files(sweep) if sweep.settings.command else ():
+        with suppress(OSError):
+            if name.endswith(".sh"):
+                texts.append(decode((sweep.root / name).read_bytes()))
+    return sweep.settings.freeze and not any(map(_DROPS_OUR_PATH.search, texts))
+
+
+def contents(sweep: Sweep, sources: list[str], redactor: Redactor) -> dict[str, bytes]:
+    """Read the files that belong in a snapshot. One that holds a secret is left out, as is all past `MOST_BYTES`."""
+    found, room = {}, MOST_BYTES
+    for name in dict.fromkeys([*_configs(sweep), *sorted(sources, key=lambda name: name.count("/"))]):
+        with suppress(OSError):
+            if (sweep.root / name).stat().st_size <= room:
+                data = (sweep.root / name).read_bytes()
+                if not redactor.finds(data):
+                    found[name], room = data, room - len(data)
+    return found
+
+
+def _configs(sweep: Sweep) -> list[str]:
+    """Return the config files that Python code reads, except those that may not leave this machine."""
+    settings = sweep.settings
+    if not (settings.entry or UserCode(sweep.root, None, settings.command).main):
+        return []
+    named = {name for name in (*named_files(sweep), *sweep.app_configs) if name.endswith(FROZEN[1:])}
+    allowed = scan.project_files(sweep.root, {Path(name).suffix for name in named}) if named else ()
+    return sorted(named & {path.as_posix() for path in allowed})
+
+
+def write(path: Path, files: dict[str, bytes]) -> None:
+    folders = {f"{parent}/" for name in files for parent in PurePosixPath(name).parents if parent.name}
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name in sorted({*folders, *files}):
+            with suppress(UnicodeEncodeError):  # a name that is not text stays unfrozen
+                archive.writestr(zipfile.ZipInfo(name), files.get(name, b""), zipfile.ZIP_DEFLATED, 1)
+    swap_in(path, buffer.getvalue(), durable=True)
+
+
+def frozen_names(path: Path) -> set[str]:
+    """Return the files that runs read from a snapshot. It is empty if the snapshot is missing or damaged."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return {name for name in archive.namelist() if name.endswith(FROZEN)}
+    except (OSError, zipfile.BadZipFile):
+        return set()
+
+
+def read(path: Path) -> dict[str, bytes]:
+    """Return the files in a snapshot. There are none if it is missing or damaged."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return {one.filename: archive.read(one) for one in archive.infolist() if not one.is_dir()}
+    except (OSError, zipfile.BadZipFile):
+        return {}
