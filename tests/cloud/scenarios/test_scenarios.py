@@ -235,7 +235,9 @@ def test_a_vanished_machine(scene):
     scene.cloud |= {"spot": True, "mirror_checkpoints_every": "2s"}
     scene.config |= {"held": [3], "step_s": 0.5}
     tools = scene.world.image.path / "tools/bin"
-    synced = scene.laptop.machine.run(f"cd project && {tools}/uv sync --no-cache --python {tools}/python3.10")
+    synced = scene.laptop.machine.run(
+        f"cd project && {tools}/uv sync --no-cache --link-mode=copy --python {tools}/python3.10"
+    )
     assert synced.returncode == 0, synced.stderr
     run = scene.run()
     run.until(lambda: scene.printed("step 9") == 2 and saved_steps(scene.folder), "a mirrored checkpoint")
