@@ -1,4 +1,4 @@
-"""Reading runs' output."""
+"""Reads runs' output."""
 
 import codecs
 import time
@@ -6,31 +6,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from sweeper.errors import SweeperError
 from sweeper.model import State
 from sweeper.store.results import Results, RunResult
 
 _TAIL_BYTES = 4096  # of each run, when several are shown
 _PIECE_BYTES = 1 << 20
-
-
-def pick(results: Results, words: list[str]) -> RunResult:
-    """Return the run with this id, or the start of one, or with these `key=value` words in its name."""
-    wanted = {word for text in words for word in text.split()}
-    matches = [
-        run
-        for run in results.runs
-        if all(
-            run.id.startswith(word)
-            or word in (*run.label.split(), *(f"{k}={v}" for k, v in run.run.params.items()))
-            for word in wanted
-        )
-    ]
-    if len(matches) == 1:
-        return matches[0]
-    listed = "\n".join(f"  {run.id}  {run.label}" for run in (matches or results.runs)[:10])
-    count = f"{len(matches)} runs of {results.name} match" if matches else f"No run of {results.name} matches"
-    raise SweeperError(f"{count} {' '.join(words)}. Name one by its id or its values, such as:\n{listed}")
 
 
 def output(results: Results, run: RunResult | None, follow: bool) -> Iterator[tuple[str | None, str]]:

@@ -1,7 +1,7 @@
 """Refreshes, pulls and releases the leases of a sweep that is on rented machines."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol
@@ -77,6 +77,20 @@ def pull(folder: Folder, listener: Listener) -> bool:
     if not unsettled:
         follow.fetch(leases.of_sweep(folder)[-1])
     return whole
+
+
+def send(lease: Lease, needs: Iterable[str], name: str, content: bytes) -> None:
+    """Add a file to the sweep folder of a lease's machine, after the files of our copy that it `needs`."""
+    if lease.released:
+        raise Unfinished(
+            f"The results of {lease.id} are not home yet. First: sweeper pull {lease.folder.name}"
+        )
+    if not lease.heard:
+        raise Unfinished(f"{lease.title} is still being set up. Try again once the sweep runs there.")
+    try:
+        provider.remote(lease).send(lease.folder, needs, name, content)
+    except Unreachable as error:
+        raise Unfinished(f"{lease.id} cannot be reached ({error}), so nothing has changed.") from None
 
 
 def unsettled_with_benches(folder: Folder) -> list[Lease]:

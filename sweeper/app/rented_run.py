@@ -9,6 +9,7 @@ from sweeper.app import changes, preflight, rented
 from sweeper.app.plan import Plan
 from sweeper.app.preflight import Upload
 from sweeper.app.quote import Quote, budget_usd, quote
+from sweeper.app.regrid import regrid
 from sweeper.app.rental import Rental
 from sweeper.lease.follow import Follower
 from sweeper.store import grids, leases, lock
@@ -81,13 +82,10 @@ def _attach(plan: Plan, lease: Lease, view: View) -> bool:
     if lease.released:
         return False  # only its results are outstanding
     view.say(f"It is already on {lease.title}; watching it. Ctrl-C leaves it running.")
+    if not lease.ended:
+        regrid(plan, view)
     saved = grids.load(plan.folder)
-    same = (saved.runs, saved.settings.cloud) == (plan.sweep.runs, plan.sweep.settings.cloud)
-    if not same:
-        view.warn(
-            "It keeps the grid and budget that it was started with. Run this again when it ends, or stop it."
-        )
-    return same
+    return (saved.runs, saved.settings.cloud) == (plan.sweep.runs, plan.sweep.settings.cloud)
 
 
 def _rent(

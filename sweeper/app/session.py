@@ -170,7 +170,8 @@ def _run_sweep(
             where = "" if options.lease else f" at {board.url}"
             ledger.note(f"Ray's dashboard is up{where}. To get in: sweeper dashboard {folder.name}")
         hooks = Hooks(stop.is_set, lambda run: tracking.run_environment(folder, sweep, run), messages)
-        hooks.guide = searching.guide(sweep, folder, ledger.proposed, ledger.warn)
+        hooks.new_guide = lambda newest: searching.guide(newest, folder, ledger.proposed, ledger.warn)
+        hooks.guide = hooks.new_guide(sweep)
         hooks.idle_limit_s = options.idle_limit
         if own:
             hooks.on_beat = restart.when_ray_dies(env, options.lock, options.restarts, stop.is_set)

@@ -41,6 +41,14 @@ Count = Annotated[int | None, Option(min=1, metavar="N", help="How many runs a s
 Multirun = Annotated[bool, Option("-m", "--multirun", help="As in Hydra. Sweeps need no flag here.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document and nothing else.")]
 Yes = Annotated[bool, Option("--yes", "-y", help="Agree to the price without being asked.")]
+Runs = Annotated[
+    list[str] | None,
+    Argument(
+        metavar="[RUN]...",
+        help="An id or its start, a state, or conditions such as lr=0.1,0.2 and 'loss<0.5'.",
+        show_default=False,
+    ),
+]
 All = Annotated[bool, Option("--all", help="Add the points that have left the grid.")]
 
 
@@ -190,21 +198,32 @@ def doctor(
 @app.command()
 def status(
     sweep: Annotated[str | None, Argument(metavar="[SWEEP]", help="Without one, the sweeps here.")] = None,
+    runs: Runs = None,
+    sort: Annotated[
+        str | None,
+        Option(metavar="KEY", help="Sort by a metric, a varied key or a column; -KEY for falling."),
+    ] = None,
     all: All = False,
     json: Json = False,
 ) -> None:
-    """Show a sweep's runs, their latest metrics and the cost."""
+    """Show a sweep's runs, their time, their latest metrics and the cost."""
     from sweeper.cli.status import status
 
-    status(sweep, all, json)
+    status(sweep, all, json, runs or (), sort)
+
+
+@app.command()
+def show(sweep: Sweep, run: Runs = None, json: Json = False) -> None:
+    """Show one run: its config, command line, attempts, time, speed, memory and files."""
+    from sweeper.cli.show import show
+
+    show(sweep, run or [], json)
 
 
 @app.command()
 def logs(
     sweep: Sweep,
-    run: Annotated[
-        list[str] | None, Argument(metavar="[RUN]", help="An id, its start, or key=value.")
-    ] = None,
+    run: Runs = None,
     follow: Annotated[bool, Option("--follow", "-f", help="Keep printing until it ends.")] = False,
 ) -> None:
     """Print a run's output, or the end of every run's."""
@@ -246,11 +265,29 @@ def sync(sweep: Sweep) -> None:
 
 
 @app.command()
-def stop(sweep: Sweep) -> int:
-    """Save and end a running sweep."""
+def stop(sweep: Sweep, runs: Runs = None) -> int:
+    """Save and end a running sweep, or end only the named runs, as pruned."""
+    from sweeper.cli.steer import stop_runs
     from sweeper.cli.stop import stop
 
-    return stop(sweep)
+    if not runs:
+        return stop(sweep)
+    stop_runs(sweep, runs)
+    return 0
+
+
+@app.command()
+def redo(
+    sweep: Sweep,
+    runs: Runs = None,
+    old_code: Annotated[
+        bool, Option("--old-code", help="Take the runs that were made with an earlier version of the code.")
+    ] = False,
+) -> None:
+    """Set runs' results aside, so that the next `run` trains them afresh."""
+    from sweeper.cli.steer import redo
+
+    redo(sweep, runs or [], old_code)
 
 
 @app.command()

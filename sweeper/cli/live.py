@@ -13,7 +13,7 @@ from rich.text import Text
 
 from sweeper.cli.status import metric_order, tally
 from sweeper.cli.terminal import STYLES, number, one_line, say
-from sweeper.formatting import dollars, duration
+from sweeper.formatting import count, dollars, duration
 from sweeper.model import GIB, State
 from sweeper.report.notices import fault
 from sweeper.store.folder import Folder
@@ -117,6 +117,10 @@ def view(results: Results, width: int, height: int, footer: str = "") -> Rendera
     if doing := _doing(results):
         lines.append(Text(f"{one_line(doing)}…", "yellow"))
     lines += map(_line, _gpus(results, running))
+    if outside := len(live.keys() - {run.id for run in results.runs}):
+        lines.append(_line(f"Left to finish, outside the grid: {count(outside, 'run')}"))
+    # A silent run goes first, so that it is never among those left out.
+    running.sort(key=lambda run: "silent_s" not in live.get(run.id, {}))
     if footer:
         lines.append(_line(footer))
     room = max(1, min(20, height - len(lines) - 4))
@@ -185,7 +189,9 @@ def _runs(results: Results, running: list[RunResult], width: int) -> Table:
     for run, label, step in zip(running, labels, steps, strict=True):
         now = live.get(run.id, {})
         bar = ProgressBar(1 if now.get("total") else None, _share(now), width=bar_width)
-        grid.add_row(Text(label), bar, Text(step, "dim"), Text(_metrics(results, run, room)))
+        flag = f"silent for {duration(now['silent_s'])} " if "silent_s" in now else ""
+        text = Text.assemble((flag, "bold yellow"), _metrics(results, run, room - len(flag)))
+        grid.add_row(Text(label), bar, Text(step, "dim"), text)
     return grid
 
 

@@ -2,7 +2,8 @@
 
 import sys
 
-from sweeper.app.logs import output, pick
+from sweeper.app.logs import output
+from sweeper.app.selecting import pick
 from sweeper.cli.billing import refreshed
 from sweeper.cli.terminal import one_line, safe
 from sweeper.store.results import Results

@@ -9,17 +9,18 @@ from rich.console import Console
 
 from sweeper.app import run as local
 from sweeper.app.plan import Plan, Request, make_plan
+from sweeper.app.regrid import regrid
 from sweeper.app.searching import describe
 from sweeper.cli import terminal
-from sweeper.cli.billing import refreshed
+from sweeper.cli.billing import LeaseLines, refreshed
 from sweeper.cli.live import Watcher
 from sweeper.cli.status import document
 from sweeper.cli.summary import summarize
 from sweeper.cli.terminal import say
 from sweeper.errors import SweeperError
 from sweeper.formatting import count
-from sweeper.model import Outcome
-from sweeper.store import grids, leases, lock
+from sweeper.model import Outcome, State
+from sweeper.store import leases, lock
 from sweeper.store.folder import shown
 from sweeper.store.results import Results
 
@@ -52,7 +53,7 @@ def run(request: Request, flags: Flags) -> int:
     if leases.unsettled(plan.folder) or (plan.mode == "cloud" and not lock.holder(plan.folder)):
         status = _run_rented(out, plan, request, flags)
     elif plan.mode == "cloud":
-        status = _attach(out, plan, flags)
+        status = _attach(out, plan, request, flags)
     else:
         status = _run_here(out, plan, request, flags)
     if flags.json:
@@ -87,7 +88,7 @@ def _run_here(out: Console, plan: Plan, request: Request, flags: Flags) -> int:
     except lock.AlreadyRunning:
         results = Results(plan.folder)
         if results.running and not results.live.get("stopping"):
-            return _attach(out, plan, flags)
+            return _attach(out, plan, request, flags)
         say(out, "Waiting for the last start of this sweep to end.")
         local.wait(plan.folder)
         return _run_here(out, make_plan(request, to_run=True), request, flags)
@@ -156,23 +157,29 @@ def _is_new(plan: Plan, results: Results) -> bool:
     return bool(results.history.session and results.history.session.name not in plan.sessions)
 
 
-def _attach(out: Console, plan: Plan, flags: Flags) -> int:
+def _attach(out: Console, plan: Plan, request: Request, flags: Flags) -> int:
     say(out, "It is already running; watching it. Ctrl-C leaves it running.")
-    if [run["id"] for run in grids.newest(plan.folder)["runs"]] != [run.id for run in plan.sweep.runs]:
-        say(
-            out,
-            "It runs the grid that it was started with. Run this again when it ends, or stop it.",
-            "yellow",
-        )
-    if flags.detach:
+    regrid(plan, LeaseLines(out))
+    if flags.detach and Results(plan.folder).running:
         return 0
     try:
         results = Watcher(out, plan.folder).watch(lambda _: lock.holder(plan.folder) is None)
     except KeyboardInterrupt:
         _say_detached(out, plan)
         return 130
+    session = results.history.session
+    ours = {run.id for run in results.runs} >= {run.id for run in plan.sweep.runs}
+    if (
+        session
+        and session.outcome is Outcome.FINISHED
+        and results.state != "finished"
+        and ours
+        and plan.mode != "cloud"
+    ):
+        say(out, "Starting the runs that it has left for a new start.")
+        return _run_here(out, make_plan(request, to_run=True), request, flags)
     summarize(out, results, this_session=True)
-    unstarted = any(run.id not in results.history.attempts for run in plan.sweep.runs)
+    unstarted = any(results.history.state(run) is State.WAITING for run in plan.sweep.runs)
     return results.exit_status or (3 if unstarted else 0)
 
 

@@ -1,35 +1,42 @@
 """`sweeper status`."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from sweeper.app import selecting
 from sweeper.cli import terminal
 from sweeper.cli.billing import describe, record, refreshed
 from sweeper.cli.terminal import number, one_line, say
 from sweeper.errors import SweeperError
-from sweeper.formatting import count, dollars
+from sweeper.formatting import count, dollars, duration
 from sweeper.model import State
 from sweeper.store import grids
 from sweeper.store.caveats import journal_damage
 from sweeper.store.folder import SWEEPS, Folder
-from sweeper.store.results import Results
+from sweeper.store.results import Results, RunResult
 
 if TYPE_CHECKING:
     from rich.console import Console
 
 
-def status(sweep: str | None, everything: bool, as_json: bool) -> None:
+def status(
+    sweep: str | None, everything: bool, as_json: bool, words: Sequence[str] = (), sort: str | None = None
+) -> None:
     folders = [Folder.find(sweep)] if sweep else [folder for folder in Folder.here() if grids.paths(folder)]
     if len(folders) == 1:
         results = Results(refreshed(folders[0].path), everything)
+        runs = selecting.select(results, words)
+        runs = selecting.sort(results, runs, sort) if sort else runs
         if as_json:
-            terminal.print_json(document(results))
+            terminal.print_json(document(results, runs))
         else:
-            _show(terminal.console(), results)
-    elif as_json:
+            _show(terminal.console(), results, runs, sort and sort.removeprefix("-"))
+    elif as_json or (sort and folders):
         names = ", ".join(folder.name for folder in folders) or "none"
+        flag = "--json" if as_json else "--sort KEY"
         raise SweeperError(
-            f"Name one sweep: sweeper status SWEEP --json. Under {SWEEPS}/ there are: {names}."
+            f"Name one sweep: sweeper status SWEEP {flag}. Under {SWEEPS}/ there are: {names}."
         )
     elif folders:
         looks = [Results(refreshed(folder.path), everything) for folder in folders]
@@ -40,7 +47,7 @@ def status(sweep: str | None, everything: bool, as_json: bool) -> None:
         print(f"There are no sweeps under {SWEEPS}/. Start one with: sweeper run CONFIG")
 
 
-def document(results: Results) -> dict[str, Any]:
+def document(results: Results, runs: list[RunResult] | None = None) -> dict[str, Any]:
     return {
         "name": results.name,
         "state": results.state,
@@ -55,8 +62,9 @@ def document(results: Results) -> dict[str, Any]:
                 "step": run.step,
                 "metrics": run.metrics,
                 "cost_usd": results.cost.run_usd(run.id),
+                "seconds": round(results.seconds(run), 3),
             }
-            for run in results.runs
+            for run in (results.runs if runs is None else runs)
         ],
     }
 
@@ -74,32 +82,50 @@ def metric_order(results: Results, names: dict[str, Any]) -> list[str]:
     return sorted(names, key=lambda name: name != chosen)
 
 
-def _show(out: "Console", results: Results) -> None:
-    names = metric_order(results, {name: None for run in results.runs for name in run.metrics})[:12]
+def _show(out: "Console", results: Results, runs: list[RunResult], sorted_by: str | None) -> None:
+    names = metric_order(results, {name: None for run in runs for name in run.metrics})
+    names = sorted(names, key=lambda name: name != sorted_by)[:12]
     paid = results.cost.usd > 0
     rows = [
         [
             run.id[:8],
             one_line(run.label) + ("" if run.in_grid else " (left the grid)"),
             run.state.value,
+            duration(results.seconds(run)) if run.attempts else "",
             number(run.step),
             *([dollars(results.cost.run_usd(run.id))] if paid else []),
             *(number(run.metrics.get(name))[:24] for name in names),
         ]
-        for run in results.runs
+        for run in runs
     ]
-    header = ["id", "run", "state", "step", *(["cost"] if paid else []), *map(one_line, names)]
-    styles = [
-        None if run.state is State.DONE else terminal.STYLES.get(run.state, "dim") for run in results.runs
-    ]
-    terminal.table(out, header, rows, styles, keep=5 + paid)
+    header = ["id", "run", "state", "time", "step", *(["cost"] if paid else []), *map(one_line, names)]
+    styles = [None if run.state is State.DONE else terminal.STYLES.get(run.state, "dim") for run in runs]
+    terminal.table(out, header, rows, styles, keep=6 + paid)
     spent = f", {dollars(results.cost.usd)}" if paid else ""
-    say(out, f"\n{results.name} is {results.state}: {count(len(rows), 'run')} ({tally(results)}){spent}")
+    total = f"{count(len(results.runs), 'run')} ({tally(results)})"
+    shown = f". Shown: {len(runs):,}" if len(runs) < len(results.runs) else ""
+    say(out, f"\n{results.name} is {results.state}: {total}{spent}{shown}")
+    for line in _times(results):
+        say(out, line)
     for line in (line for lease in results.leases if not lease.released for line in describe(lease)):
         say(out, line)
     for line in journal_damage(results):
         say(out, line, "yellow")
     show_failures(out, results)
+
+
+def _times(results: Results) -> list[str]:
+    """Return how long the sweep has run and has left, and which of its runs are silent."""
+    history, live = results.history, results.live.get("attempts", {})
+    seconds = sum(session.last_seen - session.started for session in history.sessions.values())
+    left = results.live.get("seconds_left")
+    lines = [
+        f"It has run for {duration(seconds)}{'' if left is None else f', with about {duration(left)} left'}."
+    ]
+    for run in results.runs:
+        if silent_s := live.get(run.id, {}).get("silent_s"):
+            lines.append(f"{one_line(run.label)} has been silent for {duration(silent_s)}.")
+    return lines if history.sessions else []
 
 
 def show_failures(out: "Console", results: Results) -> None:

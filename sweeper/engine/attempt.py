@@ -211,7 +211,9 @@ class RunningAttempt:
             cpu_seconds=self._cpu_seconds,
             sharing_mode=self.sharing_mode,
         )
-        return Status(self.assignment.name, usage, progress.step, progress.latest, self.warning)
+        return Status(
+            self.assignment.name, usage, progress.step, progress.latest, self.warning, self._output.size
+        )
 
     def activity(self) -> Activity:
         io_bytes = 0

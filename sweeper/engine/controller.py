@@ -11,20 +11,23 @@ from functools import partial
 from sweeper import clock
 from sweeper.engine import disks
 from sweeper.engine import pool as events
+from sweeper.engine.agenda import Agenda
 from sweeper.engine.clashes import Clashes
 from sweeper.engine.heartbeat import CodeChanges, Heartbeat
 from sweeper.engine.inventory import Inventory
 from sweeper.engine.ledger import HALT_AFTER, Ledger
 from sweeper.engine.messages import Assignment, Ending, Status
 from sweeper.engine.pool import Actor, Pool
+from sweeper.engine.silence import Silence
 from sweeper.engine.stalls import Stalls
 from sweeper.errors import SweeperError
-from sweeper.formatting import gib
+from sweeper.formatting import duration, gib
 from sweeper.model import Guide, Machine, Outcome, Reason, Run, State, Sweep
 from sweeper.project.code_version import Code
 from sweeper.schedule.measurements import in_mode
 from sweeper.schedule.policy import Scheduler, Start, threads
 from sweeper.store import resuming
+from sweeper.store.curves import plain_name
 from sweeper.store.journal import History
 from sweeper.store.results import Results
 
@@ -40,6 +43,7 @@ class Hooks:
     environment: Callable[[Run], dict[str, str]]
     messages: Callable[[], list[str]]
     guide: Guide | None = None
+    new_guide: Callable[[Sweep], Guide | None] | None = None  # for after the user has steered the sweep
     scheduler: Scheduler | None = None  # in place of the usual one
     on_beat: Callable[[], None] = lambda: None
     idle_limit_s: float = math.inf  # the sweep stops when it has got nowhere for this long
@@ -51,6 +55,7 @@ class _Active:
     actor: Actor
     status: Status
     grace_s: float | None = None  # the least time that it has been given to stop in
+    why: str = ""  # it is being pruned, and this is the reason to record
 
 
 class Controller:
@@ -61,18 +66,15 @@ class Controller:
         # Stopping starts early enough for the slowest save to be over by the deadline.
         self._stop_at = deadline and deadline - sweep.settings.stop_grace
         results = Results(ledger.folder)
-        self._runs = {result.id: result.run for result in results.runs}
         self._threads = {one.run_id: one.threads for one in results.history.all_attempts()}
         self._scheduler = hooks.scheduler or _scheduler(sweep, results)
-        waiting = results.remaining().to_do
-        for result in waiting:
-            self._scheduler.add(result.run, result.attempts[-1].progress if result.attempts else 0.0)
+        self._agenda = Agenda(sweep, results, ledger, self._scheduler, code.first)
         fail = partial(self._stop, Outcome.ERROR)
-        self._inventory = Inventory(pool, ledger, sweep.source, [result.run for result in waiting], fail)
+        self._inventory = Inventory(pool, ledger, sweep.source, self._agenda.waiting, fail)
         self._stalls = Stalls(sweep.settings, hooks.idle_limit_s, ledger.warn, time.monotonic())
         self._heartbeat = Heartbeat(ledger, self._scheduler, self._stop_at)
         self._code = CodeChanges(code, ledger)
-        self._clashes = Clashes(sweep)
+        self._clashes, self._silence = Clashes(sweep), Silence()
         self._active: dict[str, _Active] = {}
         self._end: tuple[Outcome, str] | None = None  # the outcome and its message, once stopping
         self._give_up_at = math.inf
@@ -89,6 +91,8 @@ class Controller:
             elif stop_at and now >= stop_at:
                 self._stop(Outcome.DEADLINE, "The time that the budget pays for is over.")
             machines = self._inventory.usable(now)
+            if now >= self._heartbeat.due_at or not self._active:
+                self._steer(machines)
             enough = self._hooks.guide and self._hooks.guide.enough()
             if enough and not self._active:
                 return self._end or (Outcome.FINISHED, enough)
@@ -110,6 +114,24 @@ class Controller:
                 while True:
                     self._handle(self._pool.events.get_nowait())
 
+    def _steer(self, machines: list[Machine]) -> None:
+        """Act on a changed grid and on the user's requests, if the folder has any that are new."""
+        if self._end or self._sweep.bench or not self._agenda.has_news():
+            return
+        self._agenda.update(self._active, machines)
+        self._heartbeat.check_budget_again()
+        if self._hooks.new_guide:
+            self._hooks.guide = self._hooks.new_guide(self._agenda.sweep)
+        for run_id, active in self._active.items():
+            if why := self._agenda.why_unwanted(run_id):
+                self._prune(active, why, self._sweep.settings.stop_grace)
+
+    def _prune(self, active: _Active, why: str, grace_s: float) -> None:
+        if not active.why:
+            active.why = why
+            self._ledger.note(f"Ending run {active.assignment.run.label}: {why}.")
+            self._stop_attempt(active, Reason.PRUNED, grace_s)
+
     def _decide(self, now: float, machines: list[Machine], stop_at: float | None) -> bool:
         """Start what should start. Return True if there is no search, or it has nothing more to propose."""
         while True:
@@ -127,22 +149,24 @@ class Controller:
                 return True
             run, record = proposal
             self._ledger.proposed(run, record)
-            self._runs[run.id] = run
-            self._scheduler.add(run)
+            self._agenda.add(run)
 
     def _start(self, start: Start, machine: Machine) -> None:
-        run, node = self._runs[start.run_id], self._pool.nodes[start.machine]
+        run, node = self._agenda.take(start.run_id), self._pool.nodes[start.machine]
         owners = (one for one in node.actors if one.machine.gpus and one.machine.gpus[0].id in start.gpus[:1])
         actor = next(owners, node.actors[0])
         # A run keeps its thread count, or its sums would round differently after a resume.
         per_gpu = self._sweep.settings.resources.per_gpu
-        size = len(self._runs) if self._sweep.space is None else 2**20
+        size = len(self._agenda.runs) if self._agenda.sweep.space is None else 2**20
         count = self._threads.get(run.id) or start.threads or threads(run, size, per_gpu, machine)
         self._threads[run.id] = count
         code = self._code.digest_for(run, node.remote)
         name, earlier = self._ledger.begin(run, machine=node.id, gpus=start.gpus, code=code, threads=count)
         env = self._hooks.environment(run)
         assignment = Assignment(run, name, earlier, list(start.gpus), count, env, code, mps=start.mps)
+        if self._sweep.settings.prepare:
+            assignment = replace(assignment, unprepared=self._agenda.added_with(run.id))
+        self._silence.start(time.monotonic(), run.id)
         self._active[run.id] = _Active(assignment, actor, Status(name))
         self._pool.launch(actor, assignment)
 
@@ -173,6 +197,7 @@ class Controller:
                 for run_id, status in reading.attempts.items():
                     if (active := self._active.get(run_id)) and active.assignment.name == status.name:
                         self._observe(active, status)
+                        self._listen(active, reading.machine, len(reading.attempts))
             case events.Preparing(actor, activity) if actor.node.alive:
                 self._stalls.preparing(time.monotonic(), actor.node.id, actor.info.host, activity)
             case events.Up(Actor(node)) | events.Gone(node) | events.Unusable(node):
@@ -187,11 +212,20 @@ class Controller:
         run_id, guide = active.assignment.run.id, self._hooks.guide
         self._scheduler.observe(clock.now(), run_id, status.usage)
         self._warn_of(active.assignment, status)
+        if why := _diverged(self._sweep, status):
+            self._prune(active, why, 0)
         if not guide or not advanced or active.grace_s is not None or status.step is None:
+            return
+        if run_id not in self._agenda.runs:  # it has left the grid, and is left to finish
             return
         last_step = status.step + 1 == status.usage.total_steps  # pruning now would save no time
         if not guide.keep(run_id, status.step) and not last_step:
             self._stop_attempt(active, Reason.PRUNED, 0)
+
+    def _listen(self, active: _Active, machine: Machine, on_actor: int) -> None:
+        gpus = machine.gpus if active.assignment.gpus else ()
+        use = max((gpu.use or 0.0 for gpu in gpus), default=0.0)
+        self._silence.observe(time.monotonic(), active.assignment.run.id, active.status, use, on_actor > 1)
 
     def _warn_of(self, assignment: Assignment, status: Status) -> None:
         run, usage = assignment.run, status.usage
@@ -207,6 +241,9 @@ class Controller:
         run = active.assignment.run
         if isinstance(ending, Reason):
             ending = self._ledger.ending_from_log(run.id, active.assignment.name, ending)
+        self._silence.end(time.monotonic(), run.id, ending.reason is Reason.DONE)
+        if active.why and ending.reason not in (Reason.DONE, Reason.DISK_FULL):  # it is not to be tried again
+            ending = replace(ending, reason=Reason.PRUNED, message=active.why, gpu_fault=False)
         if ending.gpu_fault:
             ending = replace(ending, reason=Reason.NODE_LOST)
         if ending.leaves_mps:
@@ -232,19 +269,19 @@ class Controller:
         self._warn_of(active.assignment, ending.status)
         if measurement := self._scheduler.ended(clock.now(), run.id, ending.reason, usage):
             self._ledger.write("measured", **vars(measurement))
-        if self._ledger.end(run, ending) is State.WAITING:
-            self._scheduler.add(run, (usage.saved_step or 0) / (usage.total_steps or 1))
+        if again := self._agenda.goes_on(run, self._ledger.end(run, ending)):
+            self._agenda.add(again, (usage.saved_step or 0) / (usage.total_steps or 1))
             lost_work = usage.step and usage.saved_step is None
             if lost_work and resuming.starts_over(
                 self._sweep, self._ledger.folder, run, self._ledger.names(run.id)
             ):
                 text = f"starts over{resuming.why_it_starts_over(self._sweep)}"
                 self._ledger.warn_of_run("starts over", run, text)
-        elif self._hooks.guide:
+        elif self._hooks.guide and run.id in self._agenda.runs:
             self._hooks.guide.ended(run.id)
         if ending.reason is Reason.DISK_FULL:
             self._stop_for_disk(ending.message)
-        if not self._end and (len(self._runs) > HALT_AFTER or self._sweep.space):
+        if not self._end and (len(self._agenda.runs) > HALT_AFTER or self._sweep.space):
             furthest = max((other.status.usage.step or 0 for other in self._active.values()), default=0)
             if why := self._ledger.halt(furthest):
                 self._stop(Outcome.HALTED, why)
@@ -256,13 +293,31 @@ class Controller:
         doing = self._why_idle(machines) if self._inventory.ready_at else "Starting"
         doing = "Saving and stopping" if self._end else self._stalls.describe(time.monotonic()) or doing
         running = {run_id: active.status for run_id, active in self._active.items()}
-        self._heartbeat.write(now, machines, running, doing=doing, stopping=self._end is not None)
+        silent = self._silence.silent(time.monotonic())
+        for run_id, seconds in silent.items():
+            text = (
+                f"has shown no output, metric or GPU use for {duration(seconds)}. "
+                f"To end it: sweeper stop {self._ledger.folder.name} {run_id}"
+            )
+            self._ledger.warn_of_run("silent", self._active[run_id].assignment.run, text)
+        self._heartbeat.write(now, machines, running, silent, doing=doing, stopping=self._end is not None)
 
     def _why_idle(self, machines: list[Machine]) -> str | None:
         """Return why nothing is running, once a machine has been set up."""
         if self._active or not self._inventory.ready_at:
             return None
         return self._scheduler.why_waiting(machines) if machines else "Waiting for a machine"
+
+
+def _diverged(sweep: Sweep, status: Status) -> str | None:
+    """Return why `metric.nan` prunes a run, if it does."""
+    metric = sweep.settings.metric
+    if not metric or metric.nan != "prune":
+        return None
+    name = metric.name if metric.name in status.metrics else plain_name(metric.name)
+    if isinstance(value := status.metrics.get(name), float) and not math.isfinite(value):
+        return f"{name} is {'NaN' if math.isnan(value) else 'infinite'} at step {status.step}"
+    return None
 
 
 def _lacked_gpu_memory(ending: Ending) -> bool:

@@ -20,8 +20,16 @@ class Heartbeat:
         self.due_at = self._measured_at = clock.now()
         self._warned = False
 
+    def check_budget_again(self) -> None:
+        self._warned = False
+
     def write(
-        self, now: float, machines: list[Machine], running: Mapping[str, Status], **state: object
+        self,
+        now: float,
+        machines: list[Machine],
+        running: Mapping[str, Status],
+        silent: Mapping[str, float],
+        **state: object,
     ) -> None:
         self.due_at = now + _BEAT_S
         if now - self._measured_at > _MEASUREMENTS_EVERY_S:
@@ -43,6 +51,9 @@ class Heartbeat:
                 "metrics": status.metrics,
                 "finished": status.usage.step,
                 "total": status.usage.total_steps,
+                "peak_gpu_bytes": status.usage.peak_gpu_bytes,
+                "peak_host_bytes": status.usage.peak_host_bytes,
+                **({"silent_s": round(silent[run_id])} if run_id in silent else {}),
             }
             for run_id, status in running.items()
         }

@@ -26,7 +26,7 @@ _RESERVE_BYTES = 256 << 10
 class Ledger:
     def __init__(self, folder: Folder, sweep: str, retries: int) -> None:
         self.folder, self._sweep, self._retries = folder, sweep, retries
-        self.history = History(folder)
+        self.history = History(folder)  # as it was at the start, until `recover` reads on
         self._journal = Journal(folder)
         self.session = self._journal.session
         self.started = clock.now()
@@ -132,7 +132,9 @@ class Ledger:
 
     def begin(self, run: Run, **placement: Any) -> tuple[str, list[str]]:
         """Journal a new attempt, and return its name and those of the run's earlier attempts."""
-        earlier = self.names(run.id)
+        if not (earlier := self.names(run.id)):
+            with self._noting_errors():
+                self.history.steering.put_away(run.id)
         name = f"{len(earlier) + 1}-{self.session.partition('-')[2]}"
         self._names[run.id] = [*earlier, name]
         # A run that has failed before says nothing about the runs that have not been tried.

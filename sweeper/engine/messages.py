@@ -48,6 +48,8 @@ class Assignment:
     env: dict[str, str] = field(default_factory=dict)
     code: str | None = None
     mps: bool = False  # it is to run under NVIDIA's MPS, if that works
+    # These runs joined the grid with it, and `prepare` is to get their configs first, once on each machine.
+    unprepared: list[Run] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ class Status:
     step: int | None = None
     metrics: dict[str, Any] = field(default_factory=dict)
     warning: str = ""  # about its machine
+    output_bytes: int = 0
 
 
 @dataclass(frozen=True)

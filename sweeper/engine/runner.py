@@ -1,5 +1,6 @@
 """Starts and measures every attempt on one GPU, or on one machine without GPUs. It runs inside an actor."""
 
+import fcntl
 import hashlib
 import json
 import os
@@ -94,6 +95,21 @@ class Runner:
     def prepare(self, configs: list[dict[str, Any]]) -> Ending:
         return self._call(self._setup.settings["prepare"] or "", configs, prepare=True)
 
+    def _prepare_added(self, assignment: Assignment) -> Ending | None:
+        """Run `prepare` for points that were added to the sweep, and return the attempt's ending if that fails."""
+        if not assignment.unprepared:
+            return None
+        with open(self._signals / "prepared", "a+") as prepared:  # all of a machine's actors share it
+            fcntl.flock(prepared, fcntl.LOCK_EX)
+            prepared.seek(0)
+            if assignment.run.id in prepared.read().split():
+                return None
+            ending = self.prepare([run.config for run in assignment.unprepared])
+            if ending.reason is Reason.DONE:
+                prepared.writelines(f"{run.id}\n" for run in assignment.unprepared)
+                return None
+        return replace(ending, status=Status(assignment.name), message=f"sweeper.prepare: {ending.message}")
+
     def prepare_activity(self) -> Activity:
         if not (running := self._running.get(_HELPER)):
             return Activity()
@@ -116,6 +132,9 @@ class Runner:
         context = self._context(assignment, directory, self._folder.run_dir(assignment.run.id))
         try:
             write_json(directory.environment, self._environment(assignment))
+            if failure := self._prepare_added(assignment):
+                directory.output.write_text(failure.output)
+                return failure
             ending = disks.blamed(self._run(assignment, context), self._folder)
         except OSError as error:
             ours = is_disk_full(error) or (
@@ -149,6 +168,8 @@ class Runner:
             if early := self._stops.pop((assignment.run.id, assignment.name), None):
                 running.stop(*early)
             argv = attempt_env.command_line(assignment, context, self._setup.settings, self._setup.python)
+            if assignment.run.argv:
+                write_json(context.attempt.command, {"argv": argv, "cwd": context.root})
             env = attempt_env.environment(self._env, assignment, context)
             grace_s = self._seconds("stop_grace")
             ending = self._mps.run(

@@ -8,7 +8,7 @@ import json
 import os
 import secrets
 import tarfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from importlib import metadata
@@ -28,8 +28,7 @@ VARIABLES = "variables.json"  # in a lease's private folder: the names of those 
 def sweep_files(results: Results, retry_failed: bool) -> list[str]:
     """List the folder's files to send: none that only finished runs need, and one checkpoint of each other run."""
     folder = results.folder
-    going_on = {run.id for run in results.remaining(retry_failed).to_do}
-    newest = {name for run_id in going_on for name in mirror.newest_checkpoint(results.history, run_id)}
+    state = set(state_files(results, {run.id for run in results.remaining(retry_failed).to_do}))
     left_out = (
         folder.report,
         folder.leases,
@@ -38,15 +37,24 @@ def sweep_files(results: Results, retry_failed: bool) -> list[str]:
     )
 
     def is_needed(name: str) -> bool:
-        if mirror.checkpoint_of(name):
-            return name in newest
-        if run_id := mirror.state_of(name):
-            return run_id in going_on
+        if mirror.state_of(name):
+            return name in state
         if folder.path / name == folder.snapshot(Path(name).stem):
             return False  # the machine gets the project itself
         return not any((folder.path / name).is_relative_to(path) for path in left_out)
 
     return list(filter(is_needed, mirror.index(folder)))
+
+
+def state_files(results: Results, run_ids: Iterable[str]) -> list[str]:
+    """List the files that these runs resume from: their own, and one checkpoint of each."""
+    folder, names = results.folder, []
+    for run_id in results.history.attempts.keys() & run_ids:
+        names += [
+            *mirror.index(folder, folder.run_dir(run_id)),
+            *mirror.newest_checkpoint(results.history, run_id),
+        ]
+    return names
 
 
 def pack_sweep(

@@ -1,15 +1,19 @@
 """Reaches a launched lease's machines by SSH."""
 
+import io
 import shlex
 import socket
 import subprocess
+import tarfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 
 from sweeper import processes
 from sweeper.lease import node_paths
+from sweeper.store.folder import Folder
 from sweeper.store.leases import Lease
 from sweeper.sync.stream import Receiver
 
@@ -50,6 +54,27 @@ class Remote:
 
     def ask_to_stop(self) -> None:
         self.run(f"touch {node_paths.STOP}")
+
+    def send(self, folder: Folder, before: Iterable[str], name: str, content: bytes) -> None:
+        """Copy the files `before` into the machine's sweep folder, and then swap in a new one, which appears whole."""
+        partial = PurePosixPath(name).with_name(f".{PurePosixPath(name).name}.partial")
+        entry = tarfile.TarInfo(str(partial))
+        entry.size, entry.mtime = len(content), int(time.time())
+        script = f"cd {node_paths.SWEEP} && tar xf - && mv {shlex.quote(entry.name)} {shlex.quote(name)}"
+        with self._open([self.hosts[0], self._on_ours(script)]) as process:
+            assert process.stdin
+            with (
+                suppress(BrokenPipeError),
+                process.stdin,
+                tarfile.open(fileobj=process.stdin, mode="w|", dereference=True) as tar,
+            ):
+                for one in before:
+                    tar.add(folder.path / one, one)
+                tar.addfile(entry, io.BytesIO(content))
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_TIMEOUT_S)
+            if process.returncode != 0:
+                raise Unreachable("it did not take the file")
 
     @contextmanager
     def mirror(self, lease: Lease) -> Iterator[Receiver]:

@@ -33,7 +33,10 @@ class Timeline:
 def timeline(results: Results) -> Timeline | None:
     """Return the timeline of every attempt in the folder, which is also what the bill covers."""
     history = results.history
-    attempts = sorted(history.all_attempts(), key=lambda attempt: (attempt.session, attempt.started))
+    set_aside = (attempt for tries in history.set_aside.values() for attempt in tries)
+    attempts = sorted(
+        [*history.all_attempts(), *set_aside], key=lambda attempt: (attempt.session, attempt.started)
+    )
     if not attempts:
         return None
     offsets, elapsed = {}, 0.0

@@ -73,6 +73,10 @@ class Scheduler:
         self._measured.add_run(run)
         self._waiting.put(job)
 
+    def remove(self, run_id: str) -> None:
+        """Take a waiting run out of the queue."""
+        self._waiting.take(self._unfinished.pop(run_id))
+
     def decide(self, now: float, machines: Sequence[Machine], deadline: float | None = None) -> Decision:
         """Return the runs to start and pause. The caller must start them. At `deadline` the money runs out."""
         hosts = self._read(now, machines)

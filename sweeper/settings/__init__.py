@@ -20,6 +20,7 @@ class Metric(Section):
         None  # None: the last, unless the script's define_metric says otherwise
     )
     window: PositiveInt = 1
+    nan: Literal["keep", "prune"] = "keep"
 
 
 class Identity(Section):

@@ -14,9 +14,11 @@ from sweeper.store.journal import Attempt, History, MachineSpan, Session
 from sweeper.store.leases import Lease
 
 PICO = 10**12
+_NEVER_KEPT = float("-inf")  # the time from which an attempt that was set aside is lost
 LINES = {"runs": "Runs", "setup": "Set-up", "idle": "Idle", "lost": "Work lost to crashes"}
 TRAFFIC = "traffic"  # a line only where the provider bills it
-TITLES = LINES | {TRAFFIC: "Data transfer"}
+SET_ASIDE = "set_aside"  # a line only after a `redo`
+TITLES = LINES | {TRAFFIC: "Data transfer", SET_ASIDE: "Runs that were set aside"}
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,10 @@ def cost(history: History, leases: Sequence[Lease] = ()) -> Cost:
             )
             lost_from = float("inf") if is_kept else attempt.started + attempt.kept_s
             placed[attempt.session, attempt.machine].append((attempt, lost_from))
+    for attempts in history.set_aside.values():
+        result.lines[SET_ASIDE] = 0
+        for attempt in attempts:
+            placed[attempt.session, attempt.machine].append((attempt, _NEVER_KEPT))
     now = time.time()
     bills = {lease.id: _bill(lease, now) for lease in leases}
     used: dict[str, list[Period]] = defaultdict(list)
@@ -119,7 +125,7 @@ def _split(result: Cost, period: Period, span: MachineSpan, attempts: list[tuple
             for position, (attempt, lost_from) in enumerate(sharers):
                 amount = _share(after - before, len(sharers), position)
                 if start >= lost_from:
-                    result.lines["lost"] += amount
+                    result.lines[SET_ASIDE if lost_from == _NEVER_KEPT else "lost"] += amount
                     continue
                 result.lines["runs"] += amount
                 result.by_run[attempt.run_id] += amount

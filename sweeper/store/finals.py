@@ -27,7 +27,7 @@ class Finals:
 
     def of(self, result: "RunResult") -> "RunResult":
         """Return the result with the metrics that it is ranked by, and its length if that was not asked for."""
-        if result.state not in (State.DONE, State.PRUNED):
+        if result.state not in (State.DONE, State.PRUNED) or not result.attempts:
             return result
         key = (result.id, result.attempts[-1].name, result.run.extent)
         if key not in self._known:

@@ -25,6 +25,11 @@ class AttemptDir:
         return self.path / "environment.json"
 
     @property
+    def command(self) -> Path:
+        """This file holds the command line that a `command` was started with."""
+        return self.path / "command.json"
+
+    @property
     def metrics(self) -> Path:
         return self.path / "metrics.jsonl"
 
@@ -168,6 +173,17 @@ class Folder:
     @property
     def grids(self) -> Path:
         return self.path / "grids"
+
+    @property
+    def requests(self) -> Path:
+        return self.path / "requests"
+
+    def request(self, name: str) -> Path:
+        return self.requests / f"{name}.json"
+
+    def set_aside(self, request: str) -> Path:
+        """This folder holds the folders of the runs that one `redo` set aside."""
+        return self.path / "set-aside" / request
 
     @property
     def journals(self) -> Path:

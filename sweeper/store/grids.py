@@ -16,6 +16,12 @@ def run_record(run: Run) -> Record:
 
 
 def save(folder: Folder, sweep: Sweep) -> None:
+    if new := draft(folder, sweep):
+        write_json(*new, durable=True)
+
+
+def draft(folder: Folder, sweep: Sweep) -> tuple[Path, Record] | None:
+    """Return the path and the content of the sweep's file, or None if it is the newest one already."""
     record = vars(sweep) | {
         "root": str(sweep.root),
         "root_from_folder": os.path.relpath(sweep.root.resolve(), folder.path.resolve()),
@@ -23,8 +29,9 @@ def save(folder: Folder, sweep: Sweep) -> None:
         "runs": [run_record(run) for run in sweep.runs],
     }
     existing = paths(folder)
-    if not existing or existing[-1].read_text() != json.dumps(record):
-        write_json(folder.grids / f"{next_name(existing)}.json", record, durable=True)
+    if existing and existing[-1].read_text() == json.dumps(record):
+        return None
+    return folder.grids / f"{next_name(existing)}.json", record
 
 
 def paths(folder: Folder) -> list[Path]:
@@ -45,11 +52,11 @@ def newest(folder: Folder) -> Record:
     return read(existing[-1])
 
 
-def load(folder: Folder) -> Sweep:
-    """Return the newest sweep, as it was saved."""
+def load(folder: Folder, path: Path | None = None) -> Sweep:
+    """Return the newest sweep, or the one at `path`, as it was saved."""
     from sweeper.settings import Settings  # pydantic is slow to import, and readers do without it
 
-    record = newest(folder)
+    record = read(path) if path else newest(folder)
     values: Record = {name: tuple(one) if isinstance(one, list) else one for name, one in record.items()}
     values["root"] = Path(record["root"])
     values["settings"] = Settings.from_stored(record["settings"])

@@ -13,6 +13,7 @@ from sweeper.model import Gpu, Measurement, Outcome, Reason, Run, State
 from sweeper.store import damage, leases, schema
 from sweeper.store.folder import Folder, next_name, numbered
 from sweeper.store.jsonl import Appender, Follower, Record, read_json
+from sweeper.store.steering import Steering
 
 # Before proposals had `points`, this note was the only record that a search had used up its space.
 _USED_UP = re.compile(r"The search has tried all (\d+) points")
@@ -77,6 +78,8 @@ class Session:
     live: Record = field(default_factory=dict)  # the newest heartbeat of an unfinished session
     measurements: dict[_Measured, Measurement] = field(default_factory=dict)  # made in it
     est_hours: float | None = None  # on the user's own machine; a lease holds its own estimate
+    taken: set[str] = field(default_factory=set)  # the names of the grid and requests that it has acted on
+    code: str | None = None  # the digest of the code that it began with
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,8 @@ class History:
         self.folder = folder
         self.sessions: dict[str, Session] = {}
         self.attempts: dict[str, list[Attempt]] = {}  # by run id, oldest first
+        self.set_aside: dict[str, list[Attempt]] = {}  # likewise; these count for nothing but the bill
+        self.steering = Steering(folder)
         self.measurements: dict[_Measured, Measurement] = {}
         self.notes: list[Note] = []
         self.rounds: list[Record] = []  # of a bench
@@ -108,6 +113,10 @@ class History:
         self._recover(on_disk)
 
     def refresh(self) -> None:
+        if self.steering.refresh():
+            for run_id in self.steering.redos:
+                for attempt in self.attempts.pop(run_id, []):
+                    self._home(run_id, attempt.name).setdefault(run_id, []).append(attempt)
         for path in numbered(self.folder.journals, ".jsonl"):
             follower = self._followers.setdefault(path.stem, Follower(path))
             skipped = follower.damaged
@@ -122,11 +131,18 @@ class History:
             if session.outcome is None:
                 session.live = read_json(self.folder.live(session.name)) or session.live
                 session.last_seen = max(session.last_seen, session.live.get("t", 0))
+        for run_id in self.steering.stopped & self.attempts.keys():
+            if self.attempts[run_id][-1].state is State.WAITING:
+                self.attempts[run_id][-1].state = State.PRUNED
+
+    def _home(self, run_id: str, name: str) -> dict[str, list[Attempt]]:
+        """Return where an attempt belongs: among those that count, or those that were set aside."""
+        return self.set_aside if self.steering.sets_aside(run_id, name) else self.attempts
 
     def _recover(self, on_disk: list[tuple[str, str]]) -> None:
         """Add the attempts that the journals have lost. Each is then judged by its own log, as after a kill."""
         known = {(attempt.run_id, attempt.name) for attempt in self.all_attempts()}
-        if not (lost := [one for one in on_disk if one not in known]):
+        if not (lost := [one for one in on_disk if one not in known and not self.steering.sets_aside(*one)]):
             return
         # A copy of a rented machine's folder gets its journal last, so there it may only be late.
         arriving = any(not lease.collected for lease in leases.of_sweep(self.folder))
@@ -161,6 +177,10 @@ class History:
         """Return the seconds since the user's command began, through any restarts."""
         return max(0.0, session.last_seen - self.origin(session).started)
 
+    def seconds(self, attempt: Attempt) -> float:
+        """Return how long an attempt has run."""
+        return max(0.0, (attempt.ended or self.sessions[attempt.session].last_seen) - attempt.started)
+
     def all_attempts(self) -> Iterator[Attempt]:
         for attempts in self.attempts.values():
             yield from attempts
@@ -181,11 +201,15 @@ class History:
         """Return the run's state. RUNNING means only that no end is recorded: its controller may have been killed."""
         attempts = self.standing(run)
         if not attempts:
-            return State.WAITING
+            return self.unfinished(run)
         last = attempts[-1]
         if last.state is State.DONE and (run.extent or 0) > (last.extent or 0):
-            return State.WAITING
+            return self.unfinished(run)
         return last.state
+
+    def unfinished(self, run: Run) -> State:
+        """Return the state of a run that has work left and is not running."""
+        return State.PRUNED if run.id in self.steering.stopped else State.WAITING
 
     def _fold(self, name: str, record: Record) -> None:
         kind, t = record.get("event", ""), record.get("t", 0.0)
@@ -207,13 +231,13 @@ class History:
                     setattr(span, kind, t)
         elif kind == "attempt":
             begun = Attempt(session=name, started=t, **event)
-            others = [one for one in self.attempts.get(begun.run_id, []) if one.name != begun.name]
-            self.attempts[begun.run_id] = [
-                *others,
-                begun,
-            ]  # it may have been recovered before it was journaled
+            home = self._home(begun.run_id, begun.name)
+            # It may have been recovered before it was journaled.
+            others = [one for one in home.get(begun.run_id, []) if one.name != begun.name]
+            home[begun.run_id] = [*others, begun]
         elif kind == "end":
-            ended = [one for one in self.attempts.get(event["run_id"], []) if one.name == event["name"]]
+            home = self._home(event["run_id"], event["name"])
+            ended = [one for one in home.get(event["run_id"], []) if one.name == event["name"]]
             for attempt in ended:
                 vars(attempt).update(event, reason=Reason(event["reason"]), state=State(event["state"]))
             self._stray += [] if ended else [(name, record)]
@@ -221,6 +245,9 @@ class History:
             for run_id in event["runs"]:
                 for attempt in self.attempts.get(run_id, [])[-1:]:
                     attempt.state, attempt.retried = State.WAITING, True
+        elif kind == "steered":
+            session.taken = {event["grid"], *event["requests"]}
+            session.code = event.get("code")
         elif kind == "measured":
             seen = Measurement(**event)
             key = seen.run_id, seen.card, seen.sharing_mode

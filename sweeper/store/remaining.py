@@ -119,7 +119,7 @@ def run_result(history: History, run: Run, running: bool = False, in_grid: bool 
                 step, metrics = progress.step, progress.latest
                 if attempt is attempts[-1]:
                     finished = progress.returned and (run.extent or 0) <= (attempt.extent or 0)
-                    state = State.DONE if finished else State.WAITING
+                    state = State.DONE if finished else history.unfinished(run)
         if step is not None or metrics:
             break
     return RunResult(run, state, attempts, step, metrics, in_grid)

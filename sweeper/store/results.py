@@ -30,9 +30,10 @@ class Results:
         self.history.refresh()
         self._grid_files = grids.paths(folder)
         same = since is not None and since._grid_files == self._grid_files
-        self.grid: Record = since.grid if since and same else grids.newest(folder)
-        self._planned: list[Run] = (
-            since._planned if since and same else [schema.run_from(run) for run in self.grid["runs"]]
+        self.grid: Record = since.grid if since and same else self._read_grid()
+        self.grid_file = self._grid_files[-1]
+        self.planned: list[Run] = (
+            since.planned if since and same else [schema.run_from(run) for run in self.grid["runs"]]
         )
         self.name: str = self.grid["name"]
         self.settings: StoredSettings = self.grid["settings"]
@@ -53,13 +54,18 @@ class Results:
 
         space = self.grid.get("space")
         self.runs = self._in_grid = [
-            self.result(run) for run in known_runs(self._planned, space, self.history)
+            self.result(run) for run in known_runs(self.planned, space, self.history)
         ]
         self._undrawn = undrawn(self.grid.get("recipe"), space, self.history)
         self.expected = len(self.runs) + (self._undrawn or 0)
         if all:
             self._add_departed()
         self._show_lengths()
+
+    def _read_grid(self) -> Record:
+        """Read the newest of the grids that were listed. A later one may have arrived since."""
+        self._grid_files = self._grid_files or grids.paths(self.folder)
+        return grids.read(self._grid_files[-1]) if self._grid_files else grids.newest(self.folder)
 
     @classmethod
     def open(cls, sweep: str | os.PathLike[str], all: bool = False) -> "Results":
@@ -103,6 +109,9 @@ class Results:
         """Return the config key that says how long a run is, which is `identity.extend`."""
         return str(self.grid["settings"].get("identity", {}).get("extend") or "length")
 
+    def seconds(self, run: RunResult) -> float:
+        return sum(map(self.history.seconds, run.attempts))
+
     def attempt_dir(self, attempt: Attempt) -> AttemptDir:
         return self.folder.attempt(attempt.run_id, attempt.name)
 
@@ -121,7 +130,7 @@ class Results:
         if not departed:
             return
         every = [*self.runs, *(self.result(run, in_grid=False) for run in departed)]
-        runs = with_differences([one.run for one in every], self.axes, [*versions, self._planned])
+        runs = with_differences([one.run for one in every], self.axes, [*versions, self.planned])
         self.axes = list(runs[0].params)
         self.runs = [replace(one, run=run) for one, run in zip(every, runs, strict=True)]
 

@@ -38,6 +38,9 @@ WORLD = _names("source root now env theirs files")
 AXIS = _names("key values where prefix swept law group in_file glob stop")
 LAW = _names("kind a b q weights")
 
+# requests/*.json
+REQUEST = _names("kind t runs sessions")
+
 # journal/*.jsonl, by event. Every event, here and in a lease's journals, also has `event` and `t`.
 JOURNAL = {
     "start": _names("usd_per_hour lease cloud continues"),
@@ -51,6 +54,7 @@ JOURNAL = {
         "peak_gpu_bytes peak_host_bytes cpu_seconds gpu_use old_schedule log"
     ),
     "retry": _names("runs"),
+    "steered": _names("grid requests code"),
     "measured": _names(
         "run_id card peak_gpu_bytes peak_host_bytes cores seconds sharing alone_seconds busy_seconds extent "
         "sharing_mode"
@@ -69,7 +73,7 @@ PROPOSAL = _names("space draw points")  # the `search` of a `proposed` event
 
 # journal/*.live.json. Its `gpus` have `machine` besides the fields of GPU, and its `attempts` are by run id.
 HEARTBEAT = _names("t doing stopping seconds_left gpus attempts")
-HEARTBEAT_ATTEMPT = _names("name step metrics finished total")
+HEARTBEAT_ATTEMPT = _names("name step metrics finished total peak_gpu_bytes peak_host_bytes silent_s")
 
 # An attempt's metrics.jsonl, tensorboard.jsonl and printed.jsonl, by the field that tells the kind of line.
 # Every line has `t`.
@@ -81,6 +85,7 @@ METRICS = {
     **dict.fromkeys(("finished", "returned", "stopped", "raised", "gpu", "old_schedule"), _names("")),
 }
 ENVIRONMENT = _names("host platform python sweeper card driver gpus threads code packages")
+COMMAND = _names("argv cwd")
 CODE = _names("commit dirty diff files inputs configs")
 
 # leases/ID.jsonl, which the laptop writes.

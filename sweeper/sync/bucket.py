@@ -64,6 +64,7 @@ class Bucket:
         return self._have
 
     def push(self, changes: Changes) -> None:
+        changes = mirror.for_upload(self._folder, changes, self.have())
         have, names = dict(self.have()), list(changes.files)
         gone = set(changes.gone)
         # The journals one by one and last, for someone who copies the files without reading the index.

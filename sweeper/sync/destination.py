@@ -52,7 +52,7 @@ class Artifact:
         return self._have
 
     def push(self, changes: Changes) -> None:
-        done = mirror.copy(self._folder, self._copy, changes)
+        done = mirror.copy(self._folder, self._copy, mirror.for_upload(self._folder, changes, self._have))
         have = {
             name: stamp
             for name, stamp in (self._have | done.files).items()

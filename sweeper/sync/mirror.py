@@ -18,6 +18,7 @@ from sweeper.model import State
 from sweeper.store import checkpoints
 from sweeper.store.folder import Folder
 from sweeper.store.journal import History
+from sweeper.store.steering import Steering
 
 HEAVY_BYTES = 8 << 20  # an unfinished run's larger files travel with its checkpoints
 _CHUNK_BYTES = 1 << 20
@@ -26,8 +27,12 @@ _JOURNAL = re.compile(r"(journal|leases)/[^/]+\.jsonl")
 _LOG = re.compile(r"(journal|leases)/[^/]+\.(jsonl|log)|runs/[^/]+/(?!files/)[^/]+/[^/]+\.(jsonl|log)")
 _CHECKPOINT = re.compile(r"runs/([^/]+)/(?!files/)[^/]+/checkpoints/[^/]+")
 _OWN_FILE = re.compile(r"runs/([^/]+)/files/.+", re.DOTALL)
+_IN_RUN = re.compile(r"runs/([^/]+)/([^/]+)/.+", re.DOTALL)
+_SHARED = ("files", "wandb")  # the folders that all of a run's attempts write to
 _PARTIAL = re.compile(r"\..*\.partial", re.DOTALL)
-_LOCAL = re.compile(r"\..*|(.*/)?\.[^/]*\.partial|leases/[^/.]+(\.jsonl|\.launch\.log)", re.DOTALL)
+_LOCAL = re.compile(
+    r"\..*|set-aside/.*|(.*/)?\.[^/]*\.partial|leases/[^/.]+(\.jsonl|\.launch\.log)", re.DOTALL
+)
 
 
 class Stamp(NamedTuple):
@@ -128,6 +133,10 @@ def changes(history: History, lease_id: str, have: Index, heavy: bool) -> Change
     present = index(folder) | {name: stamp for name, stamp in journals.items() if is_journal(name)}
 
     def is_due(name: str, stamp: Stamp) -> bool:
+        if _is_set_aside(name, history.steering, lambda run_id: run_id not in history.attempts):
+            return False
+        if name.startswith("requests/"):  # it goes only once this round has applied it
+            return Path(name).stem in history.steering.names
         if is_journal(name):
             return name in journals
         if state_of(name) in over or is_log(name):
@@ -146,6 +155,34 @@ def changes(history: History, lease_id: str, have: Index, heavy: bool) -> Change
         name: stamp for name, stamp in present.items() if differs(name, stamp, have) and is_due(name, stamp)
     }
     return Changes(journals_last(due), [name for name in have if is_gone(name)])
+
+
+def _is_set_aside(name: str, steering: Steering, has_old_files: Callable[[str], bool]) -> bool:
+    """Say whether a file is one that `redo` set aside. An attempt's name tells; for a run's own, the caller does."""
+    if not steering.redos or not (match := _IN_RUN.fullmatch(name)) or match[1] not in steering.redos:
+        return False
+    return has_old_files(match[1]) if match[2] in _SHARED else steering.sets_aside(match[1], match[2])
+
+
+def _redone_since(folder: Folder, steering: Steering, copy: Index) -> set[str]:
+    """Return the ids of the runs that were set aside by a request which the copy does not have."""
+    return {
+        run_id
+        for run_id, redos in steering.redos.items()
+        if folder.request(redos[-1].name).relative_to(folder.path).as_posix() not in copy
+    }
+
+
+def for_upload(folder: Folder, changes: Changes, have: Index) -> Changes:
+    """Add the deletions that go with a `redo`, so that an upload never has both the request and the old files."""
+    steering = Steering(folder)
+    redone = _redone_since(folder, steering, have) - _redone_since(folder, steering, have | changes.files)
+    old = [
+        name
+        for name in (have if redone else ())
+        if (match := _IN_RUN.fullmatch(name)) and match[1] in redone and match[2] in _SHARED
+    ]
+    return Changes(changes.files, [*changes.gone, *(name for name in old if name not in changes.files)])
 
 
 class Changed(Exception):
@@ -251,7 +288,9 @@ def adopt(downloaded: Folder, folder: Folder, changes: Changes) -> None:
 
 def missing(folder: Folder, copy: Index) -> Changes:
     """Return what to download from a bucket, whose copy may be older than the folder."""
-    have = index(folder)
+    have, steering = index(folder), Steering(folder)
+    redone = _redone_since(folder, steering, copy)
+    copy = {name: one for name, one in copy.items() if not _is_set_aside(name, steering, redone.__contains__)}
     current = all(
         stamp.size <= copy.get(name, Stamp(0, 0)).size
         for name, stamp in have.items()

@@ -9,13 +9,14 @@ import traceback
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from sweeper.model import Run, Sweep, label
 from sweeper.store.folder import Folder
+from sweeper.store.steering import Steering
 
 NAME_LIMIT = 128  # projects, groups and runs
 HOW_TO_LOG_IN = "Run `wandb login`, or set WANDB_API_KEY"
@@ -87,6 +88,7 @@ class Place:
     project: str
     group: str
     salt: str  # W&B never takes a deleted id back, so a fresh folder needs fresh ids
+    redone: Mapping[str, int] = field(default_factory=dict)  # by run id; W&B's curves cannot be emptied
 
     @classmethod
     def of(cls, folder: Folder, name: str, settings: Mapping[str, Any]) -> "Place":
@@ -96,10 +98,12 @@ class Place:
             settings["project"] or os.environ.get("WANDB_PROJECT") or own,
             shortened(name),
             re.sub(r"\W", "", str(folder.header().get("salt", ""))),
+            {run_id: len(redos) for run_id, redos in Steering(folder).redos.items()},
         )
 
     def id(self, run_id: str) -> str:
-        return f"{run_id}-{self.salt}"
+        times = self.redone.get(run_id)
+        return f"{run_id}-{self.salt}-{times + 1}" if times else f"{run_id}-{self.salt}"
 
 
 def shortened(name: str) -> str:

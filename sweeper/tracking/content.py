@@ -85,15 +85,7 @@ def facts(results: Results, run: RunResult) -> dict[str, Any]:
     last = run.attempts[-1]
     session = results.history.sessions[last.session]
     gpus = [gpu for span in session.spans if span.machine == last.machine for gpu in span.gpus]
-    spans = [
-        (
-            max(
-                0.0, (attempt.ended or results.history.sessions[attempt.session].last_seen) - attempt.started
-            ),
-            attempt,
-        )
-        for attempt in run.attempts
-    ]
+    spans = [(results.history.seconds(attempt), attempt) for attempt in run.attempts]
     used = [
         (seconds, attempt.gpu_use) for seconds, attempt in spans if attempt.gpu_use is not None and seconds
     ]

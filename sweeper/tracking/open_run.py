@@ -56,8 +56,7 @@ def start(folder: Folder, place: Place, run_id: str, online: bool, live: bool, *
     """Open a run. Online it is continued. Offline runs cannot be continued, so their files are written afresh."""
     mode: Literal["online", "offline"] = "online" if online else "offline"
     if not online:
-        for earlier in folder.wandb.glob(f"offline-run-*-{place.id(run_id)}"):
-            shutil.rmtree(earlier)
+        delete_offline(folder, place, run_id)
     settings: dict[str, Any] = _QUIET | ({} if live else _FEW_RETRIES) | {"x_skip_transaction_log": online}
     try:
         client = wandb.init(
@@ -80,6 +79,11 @@ def start(folder: Folder, place: Place, run_id: str, online: bool, live: bool, *
         # Its debug logs outweigh the run, and one is a link into our scratch folder.
         shutil.rmtree(Path(client.settings.log_internal).parent, ignore_errors=True)
     return client
+
+
+def delete_offline(folder: Folder, place: Place, run_id: str) -> None:
+    for earlier in folder.wandb.glob(f"offline-run-*-{place.id(run_id)}"):
+        shutil.rmtree(earlier)
 
 
 class OpenRun:

@@ -109,11 +109,16 @@ class Following:
             shutil.rmtree(self._scratch, ignore_errors=True)
 
 
+def is_online(folder: Folder) -> bool:
+    """Say whether the sweep is to be sent to W&B, and there is a key to do it with."""
+    wanted = account.wanted_mode(grids.newest(folder)["settings"]["wandb"])
+    return wanted in ("auto", "online") and account.api_key() is not None
+
+
 @contextmanager
 def follow(folder: Folder) -> Iterator[Following]:
     """Send the folder's runs to W&B as they happen, until `finish` or the end of the block."""
-    wanted = account.wanted_mode(grids.newest(folder)["settings"]["wandb"])
-    online = wanted in ("auto", "online") and account.api_key() is not None
+    wanted, online = account.wanted_mode(grids.newest(folder)["settings"]["wandb"]), is_online(folder)
     following = Following(folder, "online" if online else "offline")
     if wanted == "offline":
         following._messages.put("W&B is offline.")

@@ -21,13 +21,17 @@ _REJECTIONS = 10  # This many rejected runs mean an outage, and not a fault of t
 _LAST_TRIES, _LAST_TRIES_IF_LIMITED = 3, 5
 
 
+def _departed(folder: Folder) -> list[RunResult]:
+    return [run for run in Results(folder, all=True).runs if not run.in_grid]
+
+
 class Sender:
     def __init__(
         self, folder: Folder, mode: str, tell: Callable[..., None], finishing: threading.Event
     ) -> None:
         self._tell, self._finishing, self._syncing = tell, finishing, mode == "sync"
         self._results = Results(folder)
-        self._departed = [run for run in Results(folder, all=True).runs if not run.in_grid]
+        self._departed = _departed(folder)
         place = Place.of(folder, self._results.name, self._results.settings["wandb"])
         self._uploads = Uploads(folder, place, mode, self._say, self._progress)
         self._stamps: dict[str, tuple[object, str]] = {}
@@ -60,6 +64,7 @@ class Sender:
             uploads.collect()
             if time.monotonic() >= self._retry_at:
                 self._check_key()
+                uploads.set_aside(self._results)
                 turn_ends = time.monotonic() + _BACKLOG_TURN_S
                 new = [run for run in live if run.id not in uploads.open]
                 for run in self._in_order(new + lacking):
@@ -84,6 +89,7 @@ class Sender:
             self._key_checked = False  # an outage shows here at once, where closing a run would wait it out
             self._check_key()
             uploads.collect(0)
+            uploads.set_aside(self._results)
             rejections = self._send_all(self._lacking(runs))
             uploads.collect(0)
             if uploads.sent and not uploads.outdated:
@@ -121,7 +127,12 @@ class Sender:
         return rejections
 
     def _read(self) -> list[RunResult]:
-        self._results = Results(self._results.folder, since=self._results)
+        before, results = self._results, Results(self._results.folder, since=self._results)
+        if results.grid_file != before.grid_file:
+            self._departed = _departed(results.folder)
+        # One that has left the grid may still be running, or may have been set aside.
+        self._departed = [results.result(run.run, in_grid=False) for run in self._departed]
+        self._results = results
         return [run for run in (*self._results.runs, *self._departed) if run.attempts]
 
     def _lacking(self, runs: list[RunResult]) -> list[RunResult]:

@@ -12,6 +12,7 @@ from sweeper.tracking import account
 ROW = "_sweeper_row"  # in each row: how many the run has, with this one
 
 _TIMEOUT_S = 15
+_STATE, _SET_ASIDE = "sweeper/state", "set aside"
 _DELETED = "created and deleted"
 
 _VIEWER = "query Viewer { viewer { id entity } }"
@@ -22,6 +23,11 @@ _RUN = """query RunResumeStatus($project: String, $entity: String, $name: String
 }"""
 _MAKE_RUN = """mutation UpsertBucket($project: String, $entity: String, $name: String) {
   upsertBucket(input: {name: $name, modelName: $project, entityName: $entity}) { inserted }
+}"""
+_RELABEL = """mutation UpsertBucket($project: String, $entity: String, $name: String, $displayName: String,
+    $groupName: String, $jobType: String, $summaryMetrics: JSONString) {
+  upsertBucket(input: {name: $name, modelName: $project, entityName: $entity, displayName: $displayName,
+    groupName: $groupName, jobType: $jobType, summaryMetrics: $summaryMetrics}) { inserted }
 }"""
 _VIEWS = """query Views($entity: String, $project: String, $name: String) {
   project(name: $project, entityName: $entity) {
@@ -106,6 +112,24 @@ def held(place: account.Place, run_id: str) -> RemoteRun:
     tail = json.loads(bucket.get("historyTail") or "[]")
     summary = json.loads(bucket.get("summaryMetrics") or "{}")
     return RemoteRun(summary, json.loads(tail[-1]) if tail else {}, bucket.get("historyLineCount") or 0)
+
+
+def set_aside(place: account.Place, run_id: str, name: str) -> None:
+    """Take a run out of its group and the saved view, and rename it and its final metrics. Its curves stay."""
+    remote = held(place, run_id)
+    if remote == RemoteRun() or remote.summary.get(_STATE) == _SET_ASIDE:
+        return
+    summary = {key if key.startswith("_") else f"set_aside/{key}": one for key, one in remote.summary.items()}
+    _ask(
+        _RELABEL,
+        entity=place.entity,
+        project=place.project,
+        name=place.id(run_id),
+        displayName=account.shortened(f"({_SET_ASIDE}) {name}"),
+        groupName=account.shortened(f"({_SET_ASIDE}) {place.group}"),
+        jobType="set-aside",
+        summaryMetrics=json.dumps(summary | {_STATE: _SET_ASIDE}),
+    )
 
 
 def was_deleted(place: account.Place, run_id: str) -> bool:

@@ -5,13 +5,14 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from dataclasses import replace
 
 from sweeper.model import State
 from sweeper.store import jsonl
 from sweeper.store.folder import Folder
 from sweeper.store.results import Results, RunResult
 from sweeper.tracking import account, content, overview, server
-from sweeper.tracking.open_run import OpenRun
+from sweeper.tracking.open_run import OpenRun, delete_offline
 from sweeper.tracking.server import Deleted, RemoteRun, Trouble
 
 _CLOSING_AT_ONCE = 6  # W&B limits requests by project
@@ -33,9 +34,8 @@ class Uploads:
         self.place, self.online, self._syncing = place, mode != "offline", mode == "sync"
         self._say, self._progress = say, progress
         # This cache spares a resumed sweep one request for each old run. A sync asks about them all.
-        cache = (
-            folder.wandb / f"sent-{content.stamp([self.online and account.base_url(), vars(place)])}.jsonl"
-        )
+        where = {key: value for key, value in vars(place).items() if key != "redone"}
+        cache = folder.wandb / f"sent-{content.stamp([self.online and account.base_url(), where])}.jsonl"
         self.cached = {line.get("run"): line.get("stamp") for line in jsonl.read(cache)}
         self.sent = {} if self._syncing else dict(self.cached)  # stamps, by run id
         self._cache = jsonl.Appender(cache)
@@ -91,6 +91,26 @@ class Uploads:
             self.open[run.id].advance(results, run)
         except Exception:  # something about this one run; `send` reports it when the run ends
             self.failures[run.id] += 1
+
+    def set_aside(self, results: Results) -> None:
+        """Mark what W&B has of the runs that `redo` has set aside, so that it does not pass for current."""
+        history = results.history
+        due = {
+            run_id: len(redos)
+            for run_id, redos in history.steering.redos.items()
+            if self.sent.get(f"set-aside/{run_id}") != str(len(redos))
+        }
+        names = {run.id: account.run_name(run.run) for run in results.runs} if due else {}
+        for run_id, times in due.items():
+            if opened := self.open.pop(run_id, None):
+                opened.close(State.PRUNED)
+            self.collect(0)  # a run that is still closing would write its summary over the mark
+            for earlier in range(times):
+                place = replace(self.place, redone={run_id: earlier})
+                delete_offline(results.folder, place, run_id)
+                if self.online:
+                    server.set_aside(place, run_id, names.get(run_id, run_id))
+            self._note(f"set-aside/{run_id}", str(times))
 
     def send_summary(self, results: Results) -> None:
         name, stamp = overview.SUMMARY, overview.stamp(results)

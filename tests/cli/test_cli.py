@@ -61,7 +61,7 @@ def test_status_and_logs(project):
     writer.attempt(writer.runs[1], [], reason=Reason.CRASHED, message="KeyError: [x]", output="second")
     writer.finish(outcome="stopped")
     shown = project.sweeper("status")
-    assert re.search(r"lr=0.1 +done +1 +inf\n", shown) and "lr=0.2 failed: KeyError: [x]" in shown
+    assert re.search(r"lr=0.1 +done +1s +1 +inf\n", shown) and "lr=0.2 failed: KeyError: [x]" in shown
     assert "s is stopped: 3 runs (1 done, 1 failed, 1 waiting)" in shown
     assert project.json("status", "s")["runs"][0]["metrics"] == {"loss": None}
     assert project.sweeper("logs", "s", "lr=0.1") == "[red]first\n"

@@ -16,10 +16,10 @@ from sweeper.lease.rent import Order
 from sweeper.model import Run, Sweep
 from sweeper.offer import Offer
 from sweeper.settings import Settings
-from sweeper.store import grids, leases
+from sweeper.store import grids, leases, steering
 from sweeper.store.folder import Folder
 from sweeper.store.journal import History, Journal
-from sweeper.store.jsonl import Appender
+from sweeper.store.jsonl import Appender, swap_in
 from sweeper.sync import mirror
 
 
@@ -62,6 +62,11 @@ class Work:
         self.folder, self.journal = folder, Journal(folder)
         self.journal.write("start", usd_per_hour=1.0, lease=lease_id, cloud="lambda")
         self.name = f"1-{self.journal.session[5:]}"
+        self.take_requests()
+
+    def take_requests(self):
+        names = [path.stem for path in steering.paths(self.folder)]
+        self.journal.write("steered", grid=grids.paths(self.folder)[-1].stem, requests=names)
 
     def start(self, run_id):
         self.journal.write("attempt", run_id=run_id, name=self.name, machine="m", gpus=[])
@@ -175,6 +180,12 @@ class _Remote:
         if self._provider.releases_itself:
             del self._provider.billing[self._id]
         self._provider.stopped = True
+
+    def send(self, folder, before, name, content):
+        there = self._machine().folder
+        mirror.copy(folder, there, mirror.Changes(mirror.stamps(folder.path, *before) if before else {}, []))
+        swap_in(there.path / name, content)
+        self._machine().work.take_requests()
 
     def clock_error_s(self):
         return self._provider.clock_error_s

@@ -8,10 +8,13 @@ import sys
 
 import pytest
 
-from sweeper.lease import payload
+from sweeper.lease import node_paths, payload
+from sweeper.lease.remote import Remote, Unreachable
+from sweeper.store import steering
 from sweeper.store.checkpoints import committed
 from sweeper.store.folder import Folder
 from sweeper.store.journal import History
+from sweeper.store.jsonl import write_json
 from sweeper.store.results import Results
 from sweeper.sync import mirror
 from sweeper.sync.bucket import Bucket
@@ -188,3 +191,57 @@ def test_a_machine_cannot_write_outside_its_part_of_the_folder(home, name):
     )
     with pytest.raises(EOFError, match="no part of a sweep folder"):
         Receiver(home, io.BytesIO(), replies).pull(False)
+
+
+def set_aside(run_id, home, machine=None):
+    """Do to the folders what `redo` does."""
+    path, record = steering.draft(home, "redo", [run_id], History(home).sessions)
+    for folder in filter(None, (machine, home)):
+        write_json(folder.request(path.stem), record)
+    History(home).steering.put_away(run_id)
+
+
+def test_what_was_set_aside_on_a_live_machine_does_not_come_back(work, home, sync):
+    work.finish("a")
+    sync(True)
+    set_aside("a", home, work.folder)
+    sync(True)
+    assert not home.run("a").exists() and not Results(home).runs[0].attempts
+    assert [path.name for path in home.path.glob("set-aside/*/a/files/*")] == ["model.txt"]
+
+
+def test_what_was_set_aside_stays_so_after_a_pull_and_a_second_lease(tmp_path, work, home):
+    url = f"memory://{tmp_path.name}"
+    work.save("a", 3)
+    work.finish("a")
+    push(work, url, True)
+    Bucket(url, home).pull()
+    set_aside("a", home)
+    Bucket(url, home).pull()
+    assert not home.run("a").exists()
+
+    second = Folder(tmp_path / "second")
+    sent = payload.sweep_files(Results(home), retry_failed=False)
+    assert not any("/a/" in name for name in sent)
+    mirror.copy(home, second, mirror.Changes({name: mirror.index(home)[name] for name in sent}, []))
+    again = Work(second, LEASE)
+    again.start("a")
+    (second.run_dir("a") / "new.txt").touch()
+    push(again, url, False)
+    Bucket(url, home).pull()
+    assert [path.name for path in home.run("a").rglob("*") if path.is_file()] == ["new.txt"]
+    assert [one.name for one in Results(home).runs[0].attempts] == [again.name]
+    assert len(list(home.path.glob("set-aside/*/a/*/checkpoints/3.ckpt"))) == 1
+
+
+def test_files_are_sent_only_to_the_leases_own_machine(tmp_path, work):
+    there = tmp_path / node_paths.SWEEP
+    there.mkdir(parents=True)
+    remote = Remote(["env", f"HOME={tmp_path}", "sh"], ["-c"], LEASE)  # a shell, as sshd would start
+    work.finish("a")
+    arguments = work.folder, ["runs/a/files/model.txt"], "requests/0001-abcdef.json", b"{}"
+    with pytest.raises(Unreachable):
+        remote.send(*arguments)
+    (tmp_path / node_paths.mark(LEASE)).touch()
+    remote.send(*arguments)
+    assert files(Folder(there)) == {"runs/a/files/model.txt": b"model", "requests/0001-abcdef.json": b"{}"}

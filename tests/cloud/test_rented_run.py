@@ -12,6 +12,7 @@ import yaml
 from sweeper.app import lease_guard, rented, trial_rental
 from sweeper.app.plan import Request
 from sweeper.cli import run as cli
+from sweeper.cli import steer
 from sweeper.cli.doctor import doctor
 from sweeper.errors import SweeperError
 from sweeper.lease import follow, payload, release, rent
@@ -19,6 +20,7 @@ from sweeper.model import State
 from sweeper.project import requirements
 from sweeper.store import grids, leases
 from sweeper.store.journal import History
+from sweeper.store.results import Results
 from tests.cloud.folder_provider import FolderProvider, Work
 from tests.cloud.markets import row, sell, sign_up
 
@@ -134,6 +136,26 @@ def test_a_changed_budget_is_not_taken_as_agreed(cloud, monkeypatch):
     with pytest.raises(SweeperError, match="--yes"):
         run("sweeper.cloud.budget_usd=500", yes=False)
     assert len(cloud.rented) == 1
+
+
+def test_a_rented_sweep_is_steered_within_its_budget(cloud, monkeypatch, capsys):
+    leave_it_open(cloud, monkeypatch)
+    cloud.vanishes = False
+    monkeypatch.setattr(follow, "follow", lambda lease, *_: lease)
+    (machine,) = cloud.billing.values()
+    assert run("x=1,2,3", "sweeper.cloud.budget_usd=500", detach=True) == 0
+    assert "1 run added" in (said := capsys.readouterr().out) and "and so its budget" in said
+    steer.stop_runs("s", ["x=2"])
+    steer.redo("s", ["x=1"], old_code=False)
+    for results in (Results.open("s"), Results(machine.folder)):
+        assert [one.state for one in results.runs] == ["waiting", "pruned", "waiting"]
+        assert results.settings["cloud"]["budget_usd"] == 5
+    assert len(cloud.rented) == 1 and list(Path("sweeps/s").glob("set-aside/*/*/files/model.txt"))
+
+    cloud.reachable = False
+    with pytest.raises(SweeperError, match="nothing has changed"):
+        steer.stop_runs("s", ["x=3"])
+    assert Results.open("s").runs[2].state == "waiting"
 
 
 def test_a_sweep_that_has_reached_its_target_is_not_rented_again(cloud, monkeypatch):

@@ -152,6 +152,8 @@ class WandbServer(ThreadingHTTPServer):
         name = given.get("name") or given["id"]
         run = self.runs.setdefault(name, Run())
         run.about.update({key: value for key, value in given.items() if value is not None})
+        if given.get("summaryMetrics"):  # it replaces the whole, as in the client's `HTTPSummary`
+            run.summary = json.loads(given["summaryMetrics"])
         project = {
             "id": "p",
             "name": run.about.get("project"),

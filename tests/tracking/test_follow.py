@@ -16,6 +16,7 @@ from wandb.proto import wandb_internal_pb2
 from wandb.sdk.internal.datastore import DataStore
 
 from sweeper import tracking
+from sweeper.cli import steer
 from sweeper.errors import SweeperError, Unfinished
 from sweeper.model import Reason
 from sweeper.store import lock
@@ -321,3 +322,19 @@ def test_disabled_starts_nothing(server, tmp_path):
     folder = Writer(tmp_path / "s", [{"lr": 1}], wandb={"mode": "disabled"}).finish()
     assert followed(folder) == ""
     assert not folder.wandb.exists()
+
+
+def test_a_run_that_was_set_aside_does_not_pass_for_the_one_that_replaces_it(server, tmp_path):
+    writer = Writer(tmp_path / "s", [{"x": 1}])
+    writer.attempt(writer.runs[0], rows(3))
+    followed(writer.finish())
+    steer.redo(str(writer.folder.path), ["x=1"], old_code=False)
+    old = server.named("(set aside) x=1")
+    assert (old.about["groupName"], old.about["jobType"]) == ("(set aside) s", "set-aside")
+    assert "loss" not in old.summary and old.summary["set_aside/loss"] == 1 / 3
+
+    writer = Writer(tmp_path / "s", [{"x": 1}])
+    writer.attempt(writer.runs[0], rows(2, scale=8))
+    synced(writer.finish())
+    assert [row["loss"] for row in server.named("x=1").history] == [8, 4]
+    assert old.steps == [0, 1, 2] and old.summary["sweeper/state"] == "set aside"

@@ -1,0 +1,149 @@
+"""Gives a running sweep the grid that `sweeper run` has just been typed with."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from sweeper.app import steer
+from sweeper.app.plan import Plan
+from sweeper.errors import SweeperError
+from sweeper.formatting import count
+from sweeper.model import State, Sweep
+from sweeper.project import code_version, scan, snapshot
+from sweeper.store import grids, leases
+from sweeper.store.remaining import remaining
+from sweeper.store.results import Results
+
+if TYPE_CHECKING:
+    from sweeper.app.rented import Listener
+
+# A session runs all its runs with these, and they bear on results: points that were planned with others must wait.
+_FIXED = ("entry", "python", "freeze", "prepare", "identity", "metric", "patterns", "resume_if")
+# It keeps these too, which bear on no result.
+_KEPT = (
+    "cloud",
+    "usd_per_hour",
+    "wandb",
+    "notify",
+    "retries",
+    "stop_grace",
+    "checkpoint_every",
+    "dashboard",
+    "fork",
+)
+
+
+def regrid(plan: Plan, listener: "Listener") -> None:
+    """Hand the plan's grid to the session that is running, if it differs, and say what becomes of the rest."""
+    results, saved, name = Results(plan.folder), grids.load(plan.folder), plan.folder.name
+    restart = f"To use them now, run this again after: sweeper stop {name}"
+    if kept := _differing(plan.sweep, saved, _KEPT):
+        budget = ", and so its budget" if "sweeper.cloud" in kept else ""
+        listener.warn(f"It keeps the {', '.join(kept)} that it was started with{budget}. {restart}")
+    if held := _held(plan, results):
+        listener.warn(
+            f"{count(len(held), 'run')} set aside since it was started will wait for its end, to get today's code. "
+            f"To train them now, run this again after: sweeper stop {name}"
+        )
+    if _grid(plan.sweep) == _grid(saved):
+        if fixed := _differing(plan.sweep, saved, _FIXED):
+            listener.warn(f"It keeps the {', '.join(fixed)} that it was started with. {restart}")
+        return
+    edited = _edited(plan.sweep, results)
+    try:
+        _check(plan.sweep, saved, edited, name)
+        _hand_over(plan, saved, results, listener)
+    except SweeperError as error:
+        listener.warn(f"It runs the grid that it was started with. {error}")
+        return
+    before = {(run.id, run.extent) for run in saved.runs}
+    if edited and any((run.id, run.extent) not in before for run in plan.sweep.runs):
+        listener.warn(
+            f"The added runs get the code that this sweep was started with, without your changes to "
+            f"{code_version.listed(edited)}. {restart}"
+        )
+
+
+def _grid(sweep: Sweep) -> str:
+    """Return what says which runs a sweep has. It is text, because NaN equals no NaN."""
+    limit = sweep.recipe and sweep.recipe["more"]
+    return repr(([(run.id, run.extent) for run in sweep.runs], sweep.space, limit))
+
+
+def _differing(new: Sweep, old: Sweep, keys: tuple[str, ...]) -> list[str]:
+    return [
+        f"sweeper.{key}"
+        for key in keys
+        if getattr(new.settings, key, None) != getattr(old.settings, key, None)
+    ]
+
+
+def _held(plan: Plan, results: Results) -> list[str]:
+    history = results.history
+    origin = history.origin(history.session).name if history.session and results.running else ""
+    return [
+        run_id
+        for run_id, state in plan.states.items()
+        if state is State.WAITING and history.steering.sets_aside(run_id, origin)
+    ]
+
+
+def _edited(sweep: Sweep, results: Results) -> list[str]:
+    """Return the files of which the running session gives its runs an older version."""
+    session = results.history.session
+    if not session or not session.code:
+        return []
+    then, now = code_version.stored(results.folder, session.code), code_version.present(sweep)
+    configs = scan.hashes(sweep.root, then.get("configs", ()))
+    changed = code_version.changed_files([then, now])
+    changed += [name for name, one in then.get("configs", {}).items() if configs.get(name) != one]
+    if session.lease:
+        return list(dict.fromkeys(changed))
+    frozen = (
+        snapshot.frozen_names(results.folder.snapshot(session.code)) if snapshot.can_be_served(sweep) else ()
+    )
+    return [name for name in dict.fromkeys(changed) if name in frozen]
+
+
+def _check(new: Sweep, old: Sweep, edited: list[str], name: str) -> None:
+    fixed = _differing(new, old, _FIXED)
+    fixed += ["the project's root"] * (new.root.resolve() != old.root.resolve())
+    fixed += ["the need for a GPU"] * (new.takes_gpus != old.takes_gpus)
+    fixed += [f"the secret {secret}" for secret in new.secrets if secret not in old.secrets]
+    # The new ids say what these files hold now, and the runs would get what they held then.
+    declared = {file for run in new.runs for file in run.identity.get("files", ())}
+    fixed += [file for file in edited if file in declared or file in new.app_configs]
+    if fixed:
+        raise SweeperError(
+            f"These have changed too, and need a new start: {', '.join(fixed)}. "
+            f"Run this again when it ends, or after: sweeper stop {name}"
+        )
+
+
+def _hand_over(plan: Plan, saved: Sweep, results: Results, listener: "Listener") -> None:
+    from sweeper.lease.payload import state_files
+
+    kept = {key: getattr(saved.settings, key) for key in _KEPT if hasattr(saved.settings, key)}
+    sweep = replace(plan.sweep, settings=plan.sweep.settings.model_copy(update=kept))
+    if not (new := grids.draft(plan.folder, sweep)):
+        return
+    left, before = remaining(sweep, results.history), {run.id for run in results.remaining().to_do}
+    # A rented machine was sent no checkpoints but those of the runs that it was to do.
+    rented = {lease.id for lease in leases.unsettled(plan.folder)}
+    sessions = results.history.sessions
+    resumed = {
+        run.id
+        for run in left.to_do
+        if run.id not in before and run.attempts and sessions[run.attempts[-1].session].lease not in rented
+    }
+    steer.deliver(results, *new, needs=state_files(results, resumed) if rented else ())
+    known = {run.id for run in left.known}
+    added = sum(run.id not in before for run in left.to_do)
+    gone = [run.state for run in results.runs if run.id not in known]
+    text = f"Changed its grid: {count(added, 'run')} added, {count(gone.count(State.WAITING), 'waiting run')} dropped."
+    if running := gone.count(State.RUNNING):
+        text += f" Left to finish, outside the grid: {count(running, 'running run')}."
+    listener.say(text)
+    try:
+        steer.wait_until_taken(results, new[0].stem, listener)
+    except SweeperError as error:
+        listener.warn(str(error))

@@ -1,0 +1,156 @@
+"""Stops single runs and sets results aside, whether the sweep is idle, running here or on a rented machine."""
+
+import json
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from sweeper.app.selecting import select
+from sweeper.errors import SweeperError, Unfinished
+from sweeper.model import State, Sweep
+from sweeper.project import code_version
+from sweeper.store import grids, leases, steering
+from sweeper.store.folder import Folder
+from sweeper.store.jsonl import Record, write_json
+from sweeper.store.results import Results, RunResult
+
+if TYPE_CHECKING:
+    from sweeper.app.rented import Listener
+
+_PATIENCE_S = 60.0  # after `stop_grace`
+
+
+def stop(results: Results, runs: Sequence[RunResult], listener: "Listener") -> None:
+    """End these runs as pruned, and return once none of them is running."""
+    _request(results, "stop", runs, listener)
+
+
+def redo(results: Results, runs: Sequence[RunResult], listener: "Listener") -> Path:
+    """Set these runs' results aside, and return the folder that their files have moved to."""
+    name = _request(results, "redo", runs, listener)
+    history = Results(results.folder, since=results).history
+    for run in runs:
+        if run.id not in history.attempts:
+            history.steering.put_away(run.id)
+    return results.folder.set_aside(name)
+
+
+def fetch_all(folder: Folder, listener: "Listener") -> None:
+    """Bring home all that a rented machine has, checkpoints included, since it keeps nothing that is set aside."""
+    if leases.unsettled(folder):
+        from sweeper.app import rented
+
+        rented.pull(folder, listener)
+
+
+def update_views(folder: Folder) -> list[str]:
+    """Take what was set aside out of the report and W&B, and return what there is to tell the user."""
+    from sweeper import tracking
+    from sweeper.report.write import write_report
+
+    results = Results(folder)
+    if folder.report.exists():
+        write_report(results)
+    if results.running or not folder.wandb.exists():  # a running sweep sees to W&B by itself
+        return []
+    with tracking.follow(folder) as follower:
+        said = follower.finish(_PATIENCE_S)
+    return said if tracking.is_online(folder) else []
+
+
+def to_redo(results: Results, words: Sequence[str], old_code: bool) -> list[RunResult]:
+    """Return the runs that the words name and that have something to set aside."""
+    if not words and not old_code:
+        name = results.folder.name
+        raise SweeperError(f"Name the runs, as in `sweeper redo {name} lr=0.1`, or give --old-code.")
+    chosen = [run for run in select(results, words) if run.attempts or run.state is State.PRUNED]
+    if not old_code:
+        return chosen
+    now = code_version.present(located(results.folder))
+    digests = {attempt.code for run in chosen for attempt in run.attempts}
+    versions = {digest: code_version.stored(results.folder, digest) for digest in digests if digest}
+    old = {digest for digest, version in versions.items() if code_version.are_mixed([version, now])}
+    if not (found := [run for run in chosen if any(attempt.code in old for attempt in run.attempts)]):
+        used = f" The versions that they used are: {', '.join(sorted(versions))}." if versions else ""
+        which = f"that matches {' '.join(words)} " if words else ""
+        raise SweeperError(f"No run of {results.name} {which}was made with other code than today's.{used}")
+    return found
+
+
+def located(folder: Folder) -> Sweep:
+    """Return the folder's sweep, with its root where the project is now. The two may have moved together."""
+    sweep, way = grids.load(folder), grids.newest(folder).get("root_from_folder")
+    beside = (folder.path.resolve() / way).resolve() if way else sweep.root
+    # A folder that was copied with its project belongs to the copy, though the original is still there.
+    with_it = folder.path.resolve().is_relative_to(beside) and Path.cwd().is_relative_to(beside)
+    for root in (beside, sweep.root) if with_it else (sweep.root, beside):
+        if root.is_dir():
+            return replace(sweep, root=root)
+    raise SweeperError(
+        f"The project of {folder.name} is no longer in {sweep.root}. Run `sweeper run` in it once."
+    )
+
+
+def _request(
+    results: Results, kind: Literal["stop", "redo"], runs: Sequence[RunResult], listener: "Listener"
+) -> str:
+    ids = [run.id for run in runs]
+    path, record = steering.draft(results.folder, kind, ids, results.history.sessions)
+    deliver(results, path, record)
+    wait_until_taken(results, path.stem, listener, ids)
+    return path.stem
+
+
+def deliver(results: Results, path: Path, record: Record, needs: Iterable[str] = ()) -> None:
+    """Add a file to the sweep folder. A rented machine gets it first, after the files that it `needs`."""
+    folder = results.folder
+    _check_listens(results)
+    for lease in leases.unsettled(folder):
+        from sweeper.app import rented
+
+        rented.send(lease, needs, path.relative_to(folder.path).as_posix(), json.dumps(record).encode())
+    try:
+        write_json(path, record, durable=True)
+    except OSError as error:
+        raise SweeperError(f"Cannot write to {path.parent}: {error.strerror}.") from None
+
+
+def _check_listens(results: Results) -> None:
+    session = results.history.session
+    if not results.running or not session or session.taken:
+        return
+    if any(attempt.session == session.name for attempt in results.history.all_attempts()):
+        raise SweeperError(
+            f"{results.name} was started by an earlier release of sweeper, which cannot be steered. "
+            f"Stop it first: sweeper stop {results.folder.name}"
+        )
+
+
+def wait_until_taken(results: Results, name: str, listener: "Listener", ending: Sequence[str] = ()) -> None:
+    """Wait until the controller, if there is one, has acted on a file, and these runs are no longer running."""
+    folder = results.folder
+    give_up = time.monotonic() + float(results.settings["stop_grace"].removesuffix("s")) + _PATIENCE_S
+    while (results := Results(folder, since=results)).running:
+        history = results.history
+        assert history.session
+        tries = (
+            one
+            for run_id in ending
+            for home in (history.attempts, history.set_aside)
+            for one in home.get(run_id, ())
+        )
+        # A later grid may have taken this one's place before the controller looked.
+        taken = name in history.session.taken or (not ending and results.grid_file.stem != name)
+        if taken and not any(one.ended is None and one.session == history.session.name for one in tries):
+            return
+        if time.monotonic() > give_up:
+            raise Unfinished(
+                f"{results.name} has been asked, and has not yet answered. Look: sweeper status {folder.name}"
+            )
+        time.sleep(0.1)
+        if leases.unsettled(folder):
+            from sweeper.app import rented
+
+            rented.refresh(folder, listener)

@@ -1,0 +1,97 @@
+"""Prints one run, for `sweeper show`."""
+
+import json
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sweeper.app.selecting import pick
+from sweeper.app.show import describe
+from sweeper.cli import terminal
+from sweeper.cli.billing import clock, refreshed
+from sweeper.cli.terminal import number, one_line, say
+from sweeper.formatting import count, dollars, duration
+from sweeper.nested import flatten
+from sweeper.store.folder import shown
+from sweeper.store.results import Results
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+_MOST_FILES = 20
+
+
+def show(sweep: str, words: list[str], as_json: bool) -> None:
+    results = Results(refreshed(sweep), all=True)
+    run = pick(results, words)
+    about = describe(results, run)
+    if as_json:
+        terminal.print_json(about)
+        return
+    out = terminal.console()
+    where = "" if run.in_grid else ", and has left the grid"
+    say(out, f"{one_line(run.label)} [{run.id}] is {run.state}{where}", "bold")
+    terminal.labelled(out, _figures(about))
+    say(out, "\nCommand" if about["argv"] else "\nEntry", "bold")
+    variables = "".join(f"{name}={shlex.quote(value)} " for name, value in about["env"].items())
+    command = variables + shlex.join(about["argv"]) if about["argv"] else about["entry"]
+    say(out, f"  {one_line(command)}\n  in {one_line(about['cwd'])}")
+    if config := flatten(about["config"]):
+        say(out, "\nConfig", "bold")
+        for key, value in config.items():
+            say(out, f"  {one_line(key)}: {one_line(json.dumps(value, ensure_ascii=False))}")
+    if about["attempts"]:
+        _show_attempts(out, about["attempts"])
+    if about["files"]:
+        _show_files(out, about["dir"], about["files"])
+    for path in about["set_aside"]:
+        say(out, f"Set aside earlier: {shown(Path(path))}")
+
+
+def _figures(about: dict[str, Any]) -> list[tuple[str, str]]:
+    pace, attempts = about["seconds_per_step"], about["attempts"]
+    memory = {"of GPU memory": about["peak_gpu_bytes"], "of RAM": about["peak_host_bytes"]}
+    peaks = ", ".join(f"{_size(size)} {what}" for what, size in memory.items() if size)
+    return [
+        ("Metrics", "  ".join(f"{one_line(name)}={number(one)}" for name, one in about["metrics"].items())),
+        ("Step", number(about["step"])),
+        ("Time", f"{duration(about['seconds'])} in {count(len(attempts), 'attempt')}" if attempts else ""),
+        (
+            "Speed",
+            "" if not pace else f"{pace:.3g} s a step" if pace >= 1 else f"{number(1 / pace)} steps a second",
+        ),
+        ("Peak memory", peaks),
+        ("Cost", dollars(about["cost_usd"]) if about["cost_usd"] else ""),
+    ]
+
+
+def _show_attempts(out: "Console", attempts: list[dict[str, Any]]) -> None:
+    say(out, "\nAttempts", "bold")
+    for one in attempts:
+        gpus = f"{one['gpu'] or 'GPU'} ({', '.join(one['gpus'])})" if one["gpus"] else ""
+        parts = [
+            f"{one['name']}  {one['ending'].replace('_', ' ')}",
+            f"from {clock(one['started'])} for {duration(one['seconds'])}",
+            "" if one["step"] is None else f"to step {one['step']}",
+            f"on {' '.join(filter(None, [one['host'], gpus]))}" if one["host"] or gpus else "",
+            f"code {one['code'][:6]}" if one["code"] else "",
+        ]
+        say(out, f"  {one_line(', '.join(filter(None, parts)))}")
+        if one["message"]:
+            say(out, f"    {one_line(one['message'])}")
+
+
+def _show_files(out: "Console", directory: str, files: dict[str, int]) -> None:
+    say(out, f"\nFiles, {_size(sum(files.values()))} in {shown(Path(directory))}", "bold")
+    largest = sorted(files, key=lambda name: -files[name])[:_MOST_FILES]
+    for name in sorted(largest):
+        say(out, f"  {_size(files[name]):>10}  {one_line(name)}")
+    if len(files) > len(largest):
+        say(out, f"  … and {count(len(files) - len(largest), 'smaller file')}")
+
+
+def _size(size_bytes: int) -> str:
+    for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if size_bytes >= 2**power:
+            return f"{size_bytes / 2**power:.1f} {unit}"
+    return f"{size_bytes} B"

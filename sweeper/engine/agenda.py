@@ -1,0 +1,106 @@
+"""Keeps the scheduler's queue in step with the folder, in which the user may change the grid, or stop and redo runs."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from sweeper.engine.ledger import Ledger
+from sweeper.formatting import count
+from sweeper.model import Machine, Run, State, Sweep
+from sweeper.schedule.policy import Scheduler, never_fits
+from sweeper.store import grids, steering
+from sweeper.store.results import Results
+
+
+class Agenda:
+    """Holds the runs that this session is to do."""
+
+    def __init__(
+        self, sweep: Sweep, results: Results, ledger: Ledger, scheduler: Scheduler, code: str
+    ) -> None:
+        self._code = code
+        self.sweep, self._ledger, self._scheduler = sweep, ledger, scheduler
+        self._folder, self._steering = results.folder, results.history.steering
+        history = ledger.history
+        session = history.sessions.get(ledger.session)
+        self._origin = history.origin(session).name if session else ledger.session
+        self.runs = {result.id: result.run for result in results.runs}  # those in the grid
+        self._queued: dict[str, Run] = {}
+        self._added: dict[str, list[Run]] = {}  # by run id: all that joined the grid with it
+        self._files = [*self._steering.paths, results.grid_file]
+        if (tuple(results.planned), results.grid.get("recipe")) != (sweep.runs, sweep.recipe):
+            self._files = []  # the grid changed while the session was starting
+        else:
+            self._journal_files()
+        self._fill(results, (), [])
+
+    @property
+    def waiting(self) -> list[Run]:
+        return list(self._queued.values())
+
+    def add(self, run: Run, progress: float = 0.0) -> None:
+        self.runs[run.id] = self._queued[run.id] = run
+        self._scheduler.add(run, progress)
+
+    def take(self, run_id: str) -> Run:
+        """Return a run that the scheduler has chosen to start."""
+        self._queued.pop(run_id, None)
+        return self.runs[run_id]
+
+    def added_with(self, run_id: str) -> list[Run]:
+        """Return the runs that joined the grid together with this one, if it was not there from the start."""
+        return self._added.get(run_id, [])
+
+    def why_unwanted(self, run_id: str) -> str | None:
+        """Return why a run must end, if the user has asked for that."""
+        if run_id in self._steering.stopped:
+            return "stopped with `sweeper stop`"
+        # This session has the code that the user wants to be rid of, so the run is left to the next.
+        return "set aside with `sweeper redo`" if self._steering.sets_aside(run_id, self._origin) else None
+
+    def goes_on(self, run: Run, state: State) -> Run | None:
+        """Return the run to queue again after an attempt that left it in `state`, as the grid now has it."""
+        now = self.runs.get(run.id)
+        if now is None or self.why_unwanted(run.id):
+            return None
+        extended = state is State.DONE and (now.extent or 0) > (run.extent or 0)
+        return now if state is State.WAITING or extended else None
+
+    def has_news(self) -> bool:
+        return [*steering.paths(self._folder), *grids.paths(self._folder)[-1:]] not in (self._files, [])
+
+    def update(self, running: Collection[str], machines: Sequence[Machine]) -> None:
+        """Take in the newest grid and the new requests."""
+        results, before = Results(self._folder), set(self._queued)
+        self._steering = results.history.steering
+        if new_grid := results.grid_file not in self._files:
+            self.sweep = replace(grids.load(self._folder, results.grid_file), root=self.sweep.root)
+        self._files = [*self._steering.paths, results.grid_file]
+        self.runs = {result.id: result.run for result in results.runs}
+        self._fill(results, running, machines)
+        added = [run for run in self._queued.values() if run.id not in before]
+        self._added |= dict.fromkeys((run.id for run in added), added)
+        if new_grid:
+            self._ledger.note(f"The grid has changed, and has {count(len(self.runs), 'run')} now.")
+        self._journal_files()
+
+    def _fill(self, results: Results, running: Collection[str], machines: Sequence[Machine]) -> None:
+        wanted = {
+            result.id: result
+            for result in results.remaining().to_do
+            if result.id not in running and not self.why_unwanted(result.id)
+        }
+        for run_id, run in list(self._queued.items()):
+            if run_id not in wanted or wanted[run_id].run != run:
+                self._scheduler.remove(self._queued.pop(run_id).id)
+        for result in wanted.values():
+            if result.id in self._queued:
+                continue
+            if machines and (problem := never_fits(result.run, machines)):
+                self._ledger.warn_of_run("never fits", result.run, f"is not added. {problem}")
+            else:
+                self.add(result.run, result.attempts[-1].progress if result.attempts else 0.0)
+
+    def _journal_files(self) -> None:
+        self._ledger.write(
+            "steered", grid=self._files[-1].stem, requests=sorted(self._steering.names), code=self._code
+        )

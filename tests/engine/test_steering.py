@@ -1,0 +1,190 @@
+"""A live controller follows the user's requests and a changed grid. Its runs are real, on the in-process pool."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import pytest
+
+from sweeper.app import searching
+from sweeper.app.plan import Request, make_plan
+from sweeper.app.regrid import regrid
+from sweeper.cli import steer
+from sweeper.cli.live import view
+from sweeper.engine import silence
+from sweeper.engine.messages import Status
+from sweeper.errors import SweeperError
+from sweeper.model import Usage
+from sweeper.store.results import Results
+from tests.standins.pool import control
+
+# A run ends once there is a file of its name, or `go`.
+WAITER = """
+    import os, time, sweeper
+    def main(cfg):
+        found = os.listdir(sweeper.run_dir())
+        (sweeper.run_dir() / "model").write_text("1")
+        sweeper.log(loss=cfg.x)
+        while not os.path.exists(f"go{cfg.x}") and not os.path.exists("go"):
+            time.sleep(0.05)
+        return {"found": len(found), "version": 1}
+    def fetch(configs):
+        open("fetched", "a").write(f"{[one.x for one in configs]}")
+"""
+
+
+@pytest.fixture(autouse=True)
+def in_project(project, monkeypatch):
+    monkeypatch.chdir(project.path)
+
+
+@contextmanager
+def live(project, logged=1, **hooks):
+    """Run the sweep in the background, from when this many runs have logged, and let it finish afterwards."""
+    with ThreadPoolExecutor() as threads:
+        ending = threads.submit(control, project, **hooks)
+        try:
+            project.wait_until(lambda results: sum(bool(run.metrics) for run in results.runs) >= logged)
+            yield
+        finally:
+            (project.path / "go").touch()
+        assert ending.result()[0] == "finished"
+
+
+def waiter(project, xs, at_once=1, **settings):
+    project.code(WAITER)
+    in_order = {"tflop": "${sub:9,${x}}", "resources": {"per_gpu": at_once}}
+    project.config({"x": 0, "epochs": 1}, grid={"x": xs}, **in_order | settings)
+
+
+def states(project, all=False):
+    return {run.run.params["x"]: run.state for run in project.results(all).runs}
+
+
+def changed(*overrides):
+    said = []
+    regrid(make_plan(Request("s.yaml", list(overrides))), SimpleNamespace(say=said.append, warn=said.append))
+    return "\n".join(said)
+
+
+def test_stopping_runs_frees_their_places_and_lasts(project, capsys):
+    waiter(project, [1, 2, 3])
+    with live(project):
+        steer.stop_runs("s", ["x=1,2"])
+        assert [states(project)[x] for x in (1, 2)] == ["pruned", "pruned"]
+        project.wait_until(lambda results: results.runs[2].state == "running")
+    assert "Pruned 2 runs" in capsys.readouterr().out
+    assert [len(run.attempts) for run in project.results().runs] == [1, 0, 1]
+    assert project.results().remaining(retry_failed=True).is_over and project.results().exit_status == 0
+
+    steer.redo("s", ["pruned"], old_code=False)
+    assert states(project) == {1: "waiting", 2: "waiting", 3: "done"}
+
+
+@pytest.mark.parametrize(("nan", "state"), [("prune", "pruned"), ("keep", "done")])
+def test_a_run_that_diverges_is_pruned_if_asked(project, nan, state):
+    project.code(f"""
+        import time, sweeper
+        def main(cfg):
+            sweeper.log(loss=float(cfg.x), other=float("nan"))
+            time.sleep(60 if cfg.x != "1" and {nan == "prune"} else 0.5)
+    """)
+    project.config({"x": ""}, grid={"x": ["1", "nan", "inf"]}, metric={"name": "loss", "nan": nan})
+    said = control(project)[1]
+    assert states(project) == {"1": "done", "nan": state, "inf": state}
+    assert ("Ending run x=nan: loss is NaN at step 0" in said) is (nan == "prune")
+    assert math.isnan(project.by("x")["nan"].metrics["loss"])
+
+
+def test_a_changed_grid_adds_and_drops_waiting_runs_and_leaves_the_running_one(project):
+    waiter(project, [1, 2, 3], prepare="job:fetch", metric={"name": "loss", "target": -1})
+
+    def new_guide(sweep):
+        return searching.guide(sweep, project.folder, pytest.fail, pytest.fail)
+
+    with live(project, new_guide=new_guide):
+        assert changed() == ""
+        said = changed("x=3,4,5", "sweeper.retries=7")
+        assert "2 runs added, 1 waiting run dropped. Left to finish, outside the grid: 1 running run" in said
+        assert "keeps the sweeper.retries" in said and project.results().settings["retries"] == 2
+        assert "need a new start: sweeper.identity" in changed("x=6", "sweeper.identity.version=2")
+        project.code(WAITER.replace('"version": 1', '"version": 2'))
+        assert "without your changes to job.py" in changed("x=3,4,5,6")
+    assert states(project, all=True) == dict.fromkeys([3, 4, 5, 6, 1], "done")
+    assert {len(run.attempts) for run in project.results(all=True).runs} == {1}
+    assert len(project.results().history.attempts) == 5
+    assert project.by("x")[6].metrics["version"] == 1
+    assert (project.path / "fetched").read_text() == "[1, 2, 3][4, 5][6]"
+
+
+def test_a_live_sweep_extends_finished_and_running_runs(project):
+    waiter(project, [1, 2], identity={"extend": "epochs"})
+    (project.path / "go1").touch()
+    with live(project, logged=2):
+        changed("epochs=2")
+    assert [[one.extent for one in run.attempts] for run in project.results().runs] == [[1, 2], [1, 2]]
+
+
+def test_runs_that_are_set_aside_in_a_live_sweep_wait_for_a_start_with_the_new_code(project):
+    waiter(project, [1, 2, 3], at_once=2)
+    (project.path / "go1").touch()
+    with live(project, logged=3):
+        steer.redo("s", ["x=1", "x=2"], old_code=False)
+        assert "2 runs set aside since it was started will wait" in changed()
+    assert states(project) == {1: "waiting", 2: "waiting", 3: "done"}
+    assert len(list(project.folder.path.glob("set-aside/*/*/files/model"))) == 2
+
+    with pytest.raises(SweeperError, match="other code than today's"):
+        steer.redo("s", [], old_code=True)
+    project.code(WAITER.replace('"version": 1', '"version": 2.0'))
+    control(project)
+    steer.redo("s", [], old_code=True)
+    assert states(project) == {1: "done", 2: "done", 3: "waiting"}
+    control(project)
+    for run in project.results().runs:
+        assert (run.metrics["version"], run.metrics["found"], len(run.attempts)) == (2, 0, 1)
+
+
+def test_a_silent_run_is_flagged_in_the_live_view(project, monkeypatch):
+    from rich.console import Console
+
+    monkeypatch.setattr(silence, "_LEAST_S", 0.3)
+    monkeypatch.setattr(silence, "_TIMES_THE_LONGEST", 0)
+    waiter(project, [1])
+    with live(project):
+        project.wait_until(lambda results: results.history.notes)
+        project.wait_until(lambda results: "silent_s" in results.live["attempts"][results.runs[0].id])
+        results, out = Results(project.folder), Console(width=80)
+        with out.capture() as shown:
+            out.print(view(results, 80, 24))
+    assert "silent for" in shown.get()
+    assert f"To end it: sweeper stop s {results.runs[0].id}" in results.history.notes[0].text
+
+
+@pytest.mark.parametrize(
+    ("sign", "gpu_use", "shares", "is_silent"),
+    [
+        (lambda t: {}, 0, False, True),
+        (lambda t: {"metrics": {"loss": float("nan")}}, 0, False, True),
+        (lambda t: {"output_bytes": t}, 0, False, False),
+        (lambda t: {"step": t}, 0, False, False),
+        (lambda t: {}, 0.9, False, False),
+        (lambda t: {}, 0.9, True, True),
+        (lambda t: {"usage": Usage(cpu_seconds=t)}, 0.9, True, False),
+    ],
+)
+def test_what_counts_as_a_sign_of_life(sign, gpu_use, shares, is_silent):
+    watch = silence.Silence()
+    watch.start(0, "a")
+    for now in range(1, 700):
+        watch.observe(now, "a", Status("1", **sign(now)), gpu_use, shares)
+    assert bool(watch.silent(700)) is is_silent
+
+
+def test_silence_is_judged_by_the_pauses_of_the_other_runs():
+    watch = silence.Silence()
+    watch.start(0, "quiet")
+    watch.start(0, "hung")
+    watch.end(500, "quiet", finished=True)
+    assert (watch.silent(2400), watch.silent(2600)) == ({}, {"hung": 2600})
