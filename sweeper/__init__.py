@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterator, Mapping
     from pathlib import Path
 
-    from sweeper.report.tables import Loaded
+    from sweeper.report.loaded import Loaded
 
 __all__ = ["load", "log", "run_dir", "steps"]
 
@@ -41,7 +41,7 @@ def run_dir() -> Path:
 
 def load(folder: str | os.PathLike[str], all: bool = False) -> Loaded:
     """Read a sweep's results, by folder or name. `all` adds the points that have left the grid."""
-    from sweeper.report.tables import Loaded
+    from sweeper.report.loaded import Loaded
     from sweeper.store.results import Results
 
     return Loaded(Results.open(folder, all))

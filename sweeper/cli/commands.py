@@ -12,11 +12,18 @@ if TYPE_CHECKING:
 app = typer.Typer(
     help="From a YAML grid of training runs to finished curves, for the fewest dollars.\n\n"
     "Try: sweeper run conf/ddd.yaml",
-    add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+
+def _sweeps(incomplete: str) -> list[str]:
+    """Return the sweeps that the shell may complete a word to."""
+    from sweeper.store.folder import Folder
+
+    return [folder.path.name for folder in Folder.here() if folder.path.name.startswith(incomplete)]
+
 
 Config = Annotated[
     list[str] | None,
@@ -26,7 +33,9 @@ Config = Annotated[
         show_default=False,
     ),
 ]
-Sweep = Annotated[str, Argument(metavar="SWEEP", help="A name under sweeps/, or a folder.")]
+Sweep = Annotated[
+    str, Argument(metavar="SWEEP", help="A name under sweeps/, or a folder.", autocompletion=_sweeps)
+]
 Dir = Annotated[
     Path | None, Option("--dir", metavar="FOLDER", help="The sweep's folder, if not sweeps/NAME.")
 ]
@@ -197,7 +206,9 @@ def doctor(
 
 @app.command()
 def status(
-    sweep: Annotated[str | None, Argument(metavar="[SWEEP]", help="Without one, the sweeps here.")] = None,
+    sweep: Annotated[
+        str | None, Argument(metavar="[SWEEP]", help="Without one, the sweeps here.", autocompletion=_sweeps)
+    ] = None,
     runs: Runs = None,
     sort: Annotated[
         str | None,
@@ -242,18 +253,26 @@ def dashboard(sweep: Sweep) -> None:
 
 @app.command()
 def report(
-    sweep: Sweep,
+    sweeps: Annotated[
+        list[str],
+        Argument(
+            metavar="SWEEP...", help="A name or a folder. Several are compared.", autocompletion=_sweeps
+        ),
+    ],
     x: Annotated[str | None, Option("--x", metavar="KEY", help="The varied key along the x axis.")] = None,
     y: Annotated[str | None, Option("--y", metavar="METRIC", help="The metric to plot and rank by.")] = None,
     group_by: Annotated[
         list[str] | None, Option(metavar="KEY", help="A line for each value of these.")
+    ] = None,
+    over: Annotated[
+        str | None, Option(metavar="COUNTER", help="Draw the curves over time, dollars or a logged counter.")
     ] = None,
     all: All = False,
 ) -> None:
     """Write the page, figures and tables. Works mid-sweep too."""
     from sweeper.cli.report import report
 
-    report(sweep, x, y, group_by and [key for keys in group_by for key in keys.split(",")], all)
+    report(sweeps, x, y, group_by and [key for keys in group_by for key in keys.split(",")], over, all)
 
 
 @app.command()
@@ -301,7 +320,8 @@ def pull(sweep: Sweep) -> int:
 @app.command()
 def down(
     sweep: Annotated[
-        str | None, Argument(metavar="[SWEEP]", help="A name under sweeps/, or a folder.")
+        str | None,
+        Argument(metavar="[SWEEP]", help="A name under sweeps/, or a folder.", autocompletion=_sweeps),
     ] = None,
     all: Annotated[bool, Option("--all", help="Every lease of this user, whatever its folder.")] = False,
     discard: Annotated[bool, Option("--discard", help="Do not wait to save and pull first.")] = False,

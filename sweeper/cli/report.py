@@ -1,19 +1,72 @@
 """`sweeper report` and `sync`, which write a sweep's results out."""
 
+from collections.abc import Sequence
+
 from sweeper.cli import terminal
 from sweeper.cli.billing import refreshed
-from sweeper.cli.terminal import say
+from sweeper.cli.terminal import one_line, say
+from sweeper.store.folder import shown
 from sweeper.store.results import Results
 
+_MOST_DIFFERENCES = 20
 
-def report(sweep: str, x: str | None, y: str | None, group_by: list[str] | None, everything: bool) -> None:
+
+def report(
+    sweeps: Sequence[str],
+    x: str | None,
+    y: str | None,
+    group_by: list[str] | None,
+    over: str | None,
+    everything: bool,
+) -> None:
     from sweeper.cli.summary import show_best, show_report
+    from sweeper.report.importance import importance
     from sweeper.report.write import write_report
 
-    results, out = Results(refreshed(sweep), everything), terminal.console()
-    write_report(results, x, y, group_by)
-    show_best(out, results, y)
+    results, *others = (Results(refreshed(sweep), everything) for sweep in sweeps)
+    if others:
+        _compare([results, *others], x, y, group_by, over)
+        return
+    out, ranking = terminal.console(), write_report(results, x, y, group_by, over).ranking
+    show_best(out, results, y and ranking.metric)
+    if ranking.best and (axes := importance(ranking)):
+        say(out, one_line(axes.sentence))
     show_report(out, results)
+    say(out, f"Table: {shown(results.folder.report / 'configs.csv')}, and .md and .tex")
+
+
+def _compare(
+    sweeps: list[Results], x: str | None, y: str | None, group_by: list[str] | None, over: str | None
+) -> None:
+    from sweeper.report.comparison import Comparison
+    from sweeper.report.write import write_comparison
+
+    comparison, out = Comparison(sweeps), terminal.console()
+    written = write_comparison(comparison, x, y, group_by, over)
+    ranking = written.ranking
+    if leaders := comparison.leaders(ranking):
+        goal = f"{'lowest' if ranking.goal == 'minimize' else 'highest'}{', a guess' * ranking.guessed}"
+        rows = [[one_line(one.label), one.summary, str(one.count), one.note] for one in leaders]
+        header = [f"Best of each ({goal})", one_line(ranking.title), "runs", ""]
+        terminal.table(out, header, rows, ["green", *[None] * (len(rows) - 1)], keep=4)
+    if verdict := comparison.verdict(ranking):
+        say(out, one_line(verdict))
+    for notice in comparison.notices(ranking):
+        say(out, one_line(notice), "yellow")
+    say(out, "")
+    if differences := comparison.differences():
+        rows = [
+            list(map(one_line, [one.kind, one.name, *one.values])) for one in differences[:_MOST_DIFFERENCES]
+        ]
+        header = ["Differs in", "", *map(one_line, comparison.names)]
+        terminal.table(out, header, rows, [None] * len(rows), keep=len(header))
+        if more := len(differences) - len(rows):
+            say(out, f"The report has {more:,} more.")
+    else:
+        say(out, "Their configs, code and packages are the same, as far as they were recorded.")
+    for title, path in (("Figure", written.figure), ("Report", written.page)):
+        if path:
+            say(out, f"{title}: {shown(path)}")
 
 
 def sync(sweep: str) -> None:

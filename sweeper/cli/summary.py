@@ -9,6 +9,7 @@ from sweeper.formatting import dollars, duration
 from sweeper.model import Outcome
 from sweeper.report import advice
 from sweeper.report.estimates import comparisons
+from sweeper.report.evidence import weigh
 from sweeper.report.leaderboard import Ranking, ranked
 from sweeper.report.notices import about_the_metric
 from sweeper.store.caveats import caveats
@@ -52,6 +53,8 @@ def show_best(out: Console, results: Results, metric: str | None = None) -> None
     ranking = ranked(results, metric)
     if ranking.best:
         _show_top(out, ranking)
+        if verdict := weigh(ranking).verdict:
+            say(out, one_line(verdict))
     for line in about_the_metric(results, ranking):
         say(out, one_line(line), "yellow")
 
@@ -61,7 +64,7 @@ def _show_top(out: Console, ranking: Ranking) -> None:
     goal = f"{'lowest' if ranking.goal == 'minimize' else 'highest'}{', a guess' if ranking.guessed else ''}"
     over = f", mean ± sd over {ranking.repeat}" if any(config.count > 1 for config in top) else ""
     header = [f"Best ({goal})", one_line(f"{ranking.title}{over}"), ""]
-    rows = [[one_line(config.label), config.summary, config.caveat] for config in top]
+    rows = [[one_line(config.label), config.summary, config.note] for config in top]
     terminal.table(out, header, rows, ["green", *[None] * (len(rows) - 1)], keep=3)
 
 

@@ -51,6 +51,13 @@ def is_bookkeeping(name: str) -> bool:
     return bool(words(name) & (_SETTINGS | _COSTS | _COUNTERS)) and not is_result(name)
 
 
+def is_counter(name: str) -> bool:
+    """Return whether the name is that of something that a run uses up, such as tokens or epochs."""
+    return bool(words(name) & (_COUNTERS - {"parameters", "params"} | {"flops", "flos"})) and not is_result(
+        name
+    )
+
+
 def split_rank(name: str) -> int:
     """Return 2 for a name from validation, 1 from testing, -1 from training, and otherwise 0."""
     return max((SPLITS[word] for word in words(name) if word in SPLITS), default=0)

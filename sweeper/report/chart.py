@@ -14,7 +14,7 @@ from sweeper.formatting import count
 from sweeper.model import State
 from sweeper.report.leaderboard import Config, summarize
 from sweeper.report.scales import Scale, scale, shades, spans_decades
-from sweeper.report.series import Array, Curves, drawable, mean_curve, thin
+from sweeper.report.series import DOLLARS, TIME, Array, Curves, drawable, mean_curve, over_label, thin
 from sweeper.report.values import Key, distinct, is_number, key, shorten, show, show_params
 from sweeper.report.view import View
 from sweeper.store.curves import plain_name
@@ -167,14 +167,14 @@ def _lines(configs: Sequence[Config], axes: Sequence[str]) -> list[list[Config]]
 
 
 def over_steps(view: View, curves: Curves) -> Chart | None:
-    """Return the chart of the metric against the step, with a line for each config."""
+    """Return the chart of the metric over the step or the view's counter, with a line for each config."""
     metric = view.ranking.metric
     if metric is None:
         return None
     place = {run.id: rank for rank, config in enumerate(view.ranking.configs) for run in config.runs}
     logged = [c for c in view.configs if any(len(curves[run.id].steps) > 1 for run in c.runs)]
     shown = sorted(logged, key=lambda config: place[config.runs[0].id])[:_MAX_CURVES]
-    means = {id(config): mean_curve(config.runs, curves, metric) for config in shown}
+    means = {id(config): mean_curve(config.runs, curves, metric, view.over) for config in shown}
     shown = [config for config in logged if id(config) in means and len(means[id(config)].steps) > 1]
     if not shown:
         return None
@@ -190,8 +190,12 @@ def over_steps(view: View, curves: Curves) -> Chart | None:
             kept = thin(curve.mean, min(2000, _CURVE_POINTS // len(shown)))
             line = lines.setdefault(colour, Line(colour))
             line.add(curve.steps[kept], curve.mean[kept], curve.spread[kept], [config] * len(kept))
-        panels.append(Panel(title(configs[0], panel_axes), Scale("step"), list(lines.values()), True))
+        panels.append(
+            Panel(title(configs[0], panel_axes), Scale(over_label(view.over)), list(lines.values()), True)
+        )
     notes = [_averaging(view)]
+    if view.over in (TIME, DOLLARS) and notes[0]:
+        notes.append(f"Each step is drawn at its mean {'time' if view.over == TIME else 'cost'}.")
     if any(run.state is not State.DONE for config in shown for run in config.runs):
         notes.append("Means are of finished runs; a config with none shows its furthest run.")
     if len(logged) > _MAX_CURVES:
@@ -228,6 +232,8 @@ def _chart(
         notes.append(f"Each value of {', '.join(rest)} is drawn apart, in the same colour.")
     if colours.axes and not colours.legend:
         notes.append(f"Colours stand for {', '.join(colours.axes)}.")
+    if extended := sum(config.extended for config in view.configs):
+        notes.append(f"Includes {count(extended, 'run')} extended under an old schedule.")
     if any(config.older for config in view.configs):
         notes.append("Older runs of the same config are drawn apart, in the same colour.")
     y = Scale(

@@ -9,9 +9,10 @@ from typing import Any
 
 from sweeper.metrics import names
 from sweeper.model import State
+from sweeper.report.source import Source
 from sweeper.report.values import Key, key, measure, show_number, show_params
 from sweeper.store.curves import plain_name
-from sweeper.store.results import Results, RunResult
+from sweeper.store.results import RunResult
 
 _BEST = {"minimize": ".min", "maximize": ".max"}
 
@@ -32,14 +33,45 @@ class Config:
         return (show_params(self.params) or "the only config") + (" (older)" if self.older else "")
 
     @property
+    def extended(self) -> int:
+        """Return how many finished runs went on with a scheduler that was built for their old length."""
+        done = (run for run in self.runs if run.state is State.DONE)
+        return sum(any(attempt.old_schedule for attempt in run.attempts) for run in done)
+
+    @property
+    def note(self) -> str:
+        """Return what to know before trusting the mean, such as `1 failed, 1 extended under an old schedule`."""
+        extended = f"{self.extended} extended under an old schedule" if self.extended else ""
+        return ", ".join(filter(None, [self.caveat, extended]))
+
+    @property
+    def steps(self) -> int | None:
+        """Return the most steps that a finished run made."""
+        made = [run.step + 1 for run in self.runs if run.state is State.DONE and run.step is not None]
+        return max(made, default=None)
+
+    @property
     def summary(self) -> str:
         """Return `0.1893 ± 0.0061`, with both figures to the same decimal place where that fits."""
         if self.mean is None or self.spread is None:
             return show_number(self.mean)
-        if 1e-5 < self.spread < 100 and abs(self.mean) < 1e6:
-            places = 1 - math.floor(math.log10(self.spread))
-            return f"{self.mean:.{places}f} ± {self.spread:.{places}f}"
-        return f"{show_number(self.mean)} ± {show_number(self.spread, 2)}"
+        return f"{self._rounded(self.mean)} ± {self._rounded(self.spread, 2)}"
+
+    def span(self, ends: tuple[float, float] | None) -> str:
+        """Return an interval as `[0.1741, 0.2045]`, rounded as the mean is."""
+        return f"[{self._rounded(ends[0])}, {self._rounded(ends[1])}]" if ends else "–"
+
+    def beside(self, ranked: "Config") -> str:
+        """Return the summary of another metric, with its own count if the note on the ranked one is not true of it."""
+        own = self.count and (self.not_finite or self.caveat != ranked.caveat)
+        return (self.summary if self.spread else show_number(self.mean)) + (
+            f" (of {self.count})" if own else ""
+        )
+
+    def _rounded(self, value: float, digits: int = 4) -> str:
+        if self.spread and 1e-5 < self.spread < 100 and abs(self.mean or 0) < 1e6:
+            return f"{value:.{1 - math.floor(math.log10(self.spread))}f}"
+        return show_number(value, digits)
 
 
 @dataclass(frozen=True)
@@ -61,7 +93,7 @@ class Ranking:
         return self.configs[0] if self.configs and self.configs[0].count else None
 
 
-def ranked(results: Results, metric: str | None = None) -> Ranking:
+def ranked(results: Source, metric: str | None = None) -> Ranking:
     """Rank by `metric`, else by `sweeper.metric`, else by a guess."""
     stated = results.settings.get("metric")
     metric = metric or (stated["name"] if stated else _guess(results))
@@ -78,13 +110,13 @@ def ranked(results: Results, metric: str | None = None) -> Ranking:
     return Ranking(metric, goal, guessed, repeat, tuple(order), summary)
 
 
-def metric_names(results: Results) -> list[str]:
+def metric_names(results: Source) -> list[str]:
     """Return the metrics whose latest value is a number in some run."""
     pairs = (pair for run in results.runs for pair in run.metrics.items())
     return list(dict.fromkeys(name for name, value in pairs if measure(value) is not None))
 
 
-def configs(results: Results, metric: str | None, repeat: str | None) -> list[Config]:
+def configs(results: Source, metric: str | None, repeat: str | None) -> list[Config]:
     """Return the sweep's configs, in the order of the grid."""
     axes = [axis for axis in results.axes if axis != repeat]
     groups: dict[tuple[tuple[Key, ...], int], list[RunResult]] = {}
@@ -129,7 +161,7 @@ def final_value(run: RunResult, metric: str | None) -> float | None:
     return measure(run.metrics.get(metric)) if metric is not None and run.state is State.DONE else None
 
 
-def _guess(results: Results) -> str | None:
+def _guess(results: Source) -> str | None:
     """Return the likeliest loss or score, or else the one name that is not bookkeeping. A constant is neither."""
     seen = metric_names(results)
     likely = [name for name in seen if names.is_result(name) and not names.words(name) & {"std", "var"}]
@@ -150,7 +182,7 @@ def _promise(name: str, seen: list[str]) -> tuple[bool, int, bool, bool]:
     return bool(words & names.REWARDS) and split >= 0, split, is_declared, "step" not in words
 
 
-def _is_constant(results: Results, name: str) -> bool:
+def _is_constant(results: Source, name: str) -> bool:
     """Return whether the metric has come more than once, and always with the same value."""
     runs = [run for run in results.runs if measure(run.metrics.get(name)) is not None]
     values = [run.metrics[name] for run in runs]
@@ -159,7 +191,7 @@ def _is_constant(results: Results, name: str) -> bool:
     return len(values) > 1 and all(value == values[0] for value in values)
 
 
-def _is_axis(results: Results, name: str) -> bool:
+def _is_axis(results: Source, name: str) -> bool:
     """Return whether the metric only repeats a varied key's value."""
     runs = [run for run in results.runs if name in run.metrics]
     is_named = any(axis.rpartition(".")[2] == name for axis in results.axes)

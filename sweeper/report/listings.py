@@ -11,10 +11,12 @@ from typing import Any
 from sweeper.formatting import dollars
 from sweeper.model import State
 from sweeper.report.environment import Environments
+from sweeper.report.evidence import Standing, interval, weigh
 from sweeper.report.leaderboard import Config, Ranking, final_value, metric_names, summarize
+from sweeper.report.source import Source
 from sweeper.report.values import is_number, shorten, show, show_number, show_params
 from sweeper.store.cost import PICO, TITLES, Cost
-from sweeper.store.results import Results
+from sweeper.store.results import Results, RunResult
 
 _MAX_ROWS = 1000
 _MAX_METRICS = 6
@@ -38,31 +40,38 @@ class Listing:
     total: int  # rows that there would be without the limit
 
 
-def config_listing(results: Results, ranking: Ranking) -> Listing:
+def config_listing(results: Source, ranking: Ranking) -> Listing:
     metrics = _metrics(results, ranking)
     axes = [axis for axis in results.axes if axis != ranking.repeat]
+    standings = weigh(ranking).standings
+    repeated = any(config.count > 1 for config in ranking.configs)
+    lengths = len({config.steps for config in ranking.configs if config.steps}) > 1
     rows = [
         [
             Cell(str(rank), rank) if config.count else Cell("–"),
             *(_param(config.params[axis]) for axis in axes),
             Cell(_coverage(config), config.count),
-            *(_mean(summarize(config.params, config.runs, name), config) for name in metrics),
+            *[_number(config.steps)] * lengths,
+            *(_mean(summarize(config.params, config.runs, name), config) for name in metrics[:1]),
+            *(_evidence(config, standings[rank - 1]) if repeated else ()),
+            *(_mean(summarize(config.params, config.runs, name), config) for name in metrics[1:]),
             *_usd(results, sum(results.cost.run_usd(run.id) for run in config.runs)),
         ]
         for rank, config in enumerate(ranking.configs[:_MAX_ROWS], 1)
     ]
-    header = ["rank", *axes, "runs", *metrics, *["cost"] * bool(results.cost.bill)]
+    figures = [*metrics[:1], *["95% interval", "against the best"] * repeated, *metrics[1:]]
+    header = ["rank", *axes, "runs", *["steps"] * lengths, *figures, *["cost"] * bool(results.cost.bill)]
     return Listing(header, rows, len(ranking.configs))
 
 
-def run_listing(results: Results, ranking: Ranking) -> Listing:
+def run_listing(results: Source, ranking: Ranking) -> Listing:
     metrics = _metrics(results, ranking)
     runs = [run for config in ranking.configs for run in config.runs]
     gpu_seconds = results.cost.gpu_seconds
     rows = [
         [
             Cell(run.id),
-            Cell(run.state.value + ("" if run.in_grid else ", left the grid")),
+            Cell(_state(run)),
             *(_param(run.run.params.get(axis)) for axis in results.axes),
             *(_number(final_value(run, name)) for name in metrics),
             Cell("–") if run.step is None else Cell(f"{run.step:,}", run.step),
@@ -78,7 +87,16 @@ def run_listing(results: Results, ranking: Ranking) -> Listing:
     )
 
 
-def _metrics(results: Results, ranking: Ranking) -> list[str]:
+def _state(run: RunResult) -> str:
+    extended = any(attempt.old_schedule for attempt in run.attempts)
+    return (
+        run.state.value
+        + ", extended under an old schedule" * extended
+        + ", left the grid" * (not run.in_grid)
+    )
+
+
+def _metrics(results: Source, ranking: Ranking) -> list[str]:
     return sorted(metric_names(results), key=lambda name: name != ranking.metric)[:_MAX_METRICS]
 
 
@@ -91,19 +109,20 @@ def _number(value: float | None) -> Cell:
 
 
 def _mean(config: Config, ranked: Config) -> Cell:
-    """Return a metric's cell. It shows its own count if the row's note, about the ranked metric, is not true of it."""
-    own = config.count and (config.not_finite or config.caveat != ranked.caveat)
-    text = config.summary if config.spread else show_number(config.mean)
-    text += f" (of {config.count})" if own else ""
-    return Cell(text, config.mean if config.count and not config.not_finite else None)
+    return Cell(config.beside(ranked), config.mean if config.count and not config.not_finite else None)
+
+
+def _evidence(config: Config, standing: Standing) -> list[Cell]:
+    ends = interval(config)
+    return [Cell(config.span(ends), ends[0] if ends else None), Cell(standing.value or "–")]
 
 
 def _coverage(config: Config) -> str:
-    count = f"{config.count} of {len(config.runs)}: {config.caveat}" if config.caveat else str(config.count)
-    return count + (" (older)" if config.older else "")
+    count = f"{config.count} of {len(config.runs)}" if config.caveat else str(config.count)
+    return count + (f": {config.note}" if config.note else "") + (" (older)" if config.older else "")
 
 
-def _usd(results: Results, usd: float) -> list[Cell]:
+def _usd(results: Source, usd: float) -> list[Cell]:
     return [Cell(dollars(usd), usd)] if results.cost.bill else []
 
 

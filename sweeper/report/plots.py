@@ -3,18 +3,20 @@
 import html
 import math
 from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
+from sweeper.metrics.names import is_counter
 from sweeper.report.chart import Chart, Line, Panel
 from sweeper.report.heatmap import HeatMap
 from sweeper.report.scales import Scale, shades
-from sweeper.report.series import Array, Curves, thin
+from sweeper.report.series import DOLLARS, STEP, TIME, Array, Curves, over_label, thin
+from sweeper.report.source import Source
 from sweeper.report.timeline import Timeline
 from sweeper.report.values import distinct, is_number, key, shorten, show, show_number, show_params
 from sweeper.report.view import View
-from sweeper.store.results import Results
 
 Plot = dict[str, Any]
 
@@ -22,7 +24,8 @@ _OUTCOME_COLOURS = {"done": "#0072b2", "running": "#56b4e9", "pruned": "#999999"
 _INTERRUPTED = "#e69f00"
 _MAX_RUNS = 1000
 _MAX_METRICS = 12
-_POINTS = 400_000  # at most 4 MB once compressed. The ranked metric gets half
+_MAX_COUNTERS = 3
+_NUMBERS = 800_000  # at most 4 MB once compressed. The ranked metric gets half
 
 
 def text(value: str) -> str:
@@ -186,7 +189,7 @@ def timeline_plot(timeline: Timeline) -> Plot:
     return {"data": traces, "layout": layout}
 
 
-def explorer(results: Results, view: View, curves: Curves) -> dict[str, Any] | None:
+def explorer(results: Source, view: View, curves: Curves) -> dict[str, Any] | None:
     """Return every run's curves for the zoomable plot, thinned so that the page stays small."""
     logged = [run for config in view.ranking.configs for run in config.runs if len(curves[run.id].steps) > 1]
     runs = logged[:_MAX_RUNS]
@@ -196,13 +199,20 @@ def explorer(results: Results, view: View, curves: Curves) -> dict[str, Any] | N
     if not metrics:
         return None
     shares = [1 / 2, *(1 / 2 / (len(metrics) - 1) for _ in metrics[1:])]
+    logged_counters = (
+        name for name in numeric if is_counter(name) and all(curves[run.id].counts_up(name) for run in runs)
+    )
+    offered = [STEP, TIME, *[DOLLARS] * bool(results.cost.bill), *islice(logged_counters, _MAX_COUNTERS)]
+    overs = list(dict.fromkeys([*offered, view.over]))
+    points = _NUMBERS / (1 + len(overs)) / len(runs)
     records: list[dict[str, Any]] = []
     for run in runs:
         series = []
         for metric, share in zip(metrics, shares, strict=True):
             steps, values = curves[run.id].numbers(metric)
-            kept = thin(values, int(_POINTS * share / len(runs)))
-            series.append([steps[kept].tolist(), numbers(values[kept].tolist())])
+            kept = thin(values, int(points * share))
+            others = [numbers(curves[run.id].at(over, steps[kept]).tolist(), 7) for over in overs[1:]]
+            series.append([numbers(values[kept].tolist()), steps[kept].tolist(), *others])
         label = shorten(show_params(run.run.params), 160) or run.id
         records.append({"id": run.id, "state": run.state.value, "label": label, "series": series, "at": []})
     axes = []
@@ -224,4 +234,5 @@ def explorer(results: Results, view: View, curves: Curves) -> dict[str, Any] | N
         notes.append(f"It holds {len(metrics)} of {len(numeric):,} metrics; --y picks another.")
     colour_by = results.axes.index(view.along) if view.along else 0
     caption = " ".join([*notes, "curves.csv has every step."])
-    return {"metrics": metrics, "axes": axes, "runs": records, "colour_by": colour_by, "caption": caption}
+    shown = {"overs": list(map(over_label, overs)), "over": overs.index(view.over), "colour_by": colour_by}
+    return {"metrics": metrics, "axes": axes, "runs": records, "caption": caption} | shown

@@ -1,4 +1,4 @@
-"""Builds the table of runs and the table of curves, as DataFrames and as CSV."""
+"""Builds the tables of configs, runs and curves, as DataFrames and as CSV."""
 
 import csv
 import io
@@ -9,32 +9,17 @@ from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
 from sweeper.model import State
-from sweeper.report.series import Curves, read_curves
-from sweeper.store.results import Results
+from sweeper.report.evidence import interval, weigh
+from sweeper.report.leaderboard import Ranking, metric_names, summarize
+from sweeper.report.series import Curves
+from sweeper.report.source import Source
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _OWN_COLUMNS = ("run_id", "state", "step", "cost_usd")
+_CONFIG_COLUMNS = ("rank", "runs", "steps", "ci_low", "ci_high", "versus_best", "cost_usd", "note")
 _PLAIN = {float, int, bool, type(None)}
-
-
-class Loaded:
-    """Holds a sweep's results, as `sweeper.load` returns them."""
-
-    def __init__(self, results: Results) -> None:
-        self._results = results
-
-    def runs(self) -> "pd.DataFrame":
-        """Return a row per run: `run_id`, `state`, the varied keys, final metrics (once done) and `cost_usd`."""
-        return runs_table(self._results).frame()
-
-    def curves(self) -> "pd.DataFrame":
-        """Return a row per step of every run, done or not: `run_id`, `step`, the varied keys and the metrics."""
-        return curves_table(self._results, read_curves(self._results)).frame()
-
-    def __repr__(self) -> str:
-        return f"<sweep {self._results.name}: {len(self._results.runs)} runs; see .runs() and .curves()>"
 
 
 @dataclass(frozen=True)
@@ -67,7 +52,43 @@ def _cell(value: Any) -> str:
     return f"'{value}" if formula else value
 
 
-def runs_table(results: Results) -> Table:
+def configs_table(results: Source, ranking: Ranking) -> Table:
+    """Return a row per config, best first. The ranked metric comes first, and the interval is of its mean."""
+    axes = [axis for axis in results.axes if axis != ranking.repeat]
+    metrics = sorted(metric_names(results), key=lambda name: name != ranking.metric)
+    rows = []
+    for rank, (config, standing) in enumerate(zip(ranking.configs, weigh(ranking).standings, strict=True), 1):
+        means = [summarize(config.params, config.runs, name) for name in metrics]
+        partial = (
+            f"{name} is of {one.count}"
+            for name, one in zip(metrics, means, strict=True)
+            if one.count and one.count != config.count
+        )
+        rows.append(
+            [
+                rank if config.count else None,
+                *map(config.params.get, axes),
+                config.count,
+                config.steps,
+                *(value for one in means for value in (one.mean, one.spread)),
+                *(interval(config) or (None, None)),
+                standing.value,
+                sum(results.cost.run_usd(run.id) for run in config.runs),
+                ", ".join(filter(None, [config.note, *partial, "older" * bool(config.older)])),
+            ]
+        )
+    own = _column_names(axes, metrics, _CONFIG_COLUMNS)
+    taken, figures = {*own, *_CONFIG_COLUMNS}, []
+    for name in own[len(axes) :]:
+        spread = f"{name}_std"
+        while spread in taken:
+            spread += "_"
+        taken.add(spread)
+        figures += [name, spread]
+    return Table(["rank", *own[: len(axes)], "runs", "steps", *figures, *_CONFIG_COLUMNS[3:]], rows)
+
+
+def runs_table(results: Source) -> Table:
     metrics = list(dict.fromkeys(name for run in results.runs for name in run.metrics))
     rows = (
         [
@@ -82,7 +103,7 @@ def runs_table(results: Results) -> Table:
     return Table(["run_id", "state", *_column_names(results.axes, metrics), "cost_usd"], rows)
 
 
-def curves_table(results: Results, curves: Curves) -> Table:
+def curves_table(results: Source, curves: Curves) -> Table:
     metrics = list(dict.fromkeys(name for curve in curves.values() for name in curve.columns))
 
     def rows() -> Iterator[Sequence[Any]]:
@@ -97,13 +118,13 @@ def curves_table(results: Results, curves: Curves) -> Table:
     return Table(["run_id", "step", *_column_names(results.axes, metrics)], rows())
 
 
-def _column_names(axes: list[str], metrics: list[str]) -> list[str]:
+def _column_names(axes: list[str], metrics: list[str], own: Sequence[str] = _OWN_COLUMNS) -> list[str]:
     """Return the columns' names. A taken name gets a prefix, but never displaces one that the user spelt so."""
-    taken, spelt = dict.fromkeys(_OWN_COLUMNS), {*axes, *metrics}
+    taken, spelt = dict.fromkeys(own), {*axes, *metrics}
     for prefix, names in (("config.", axes), ("metric.", metrics)):
         for name in names:
             column = name
             while column in taken or (column != name and column in spelt):
                 column = prefix + column
             taken[column] = None
-    return list(taken)[len(_OWN_COLUMNS) :]
+    return list(taken)[len(own) :]

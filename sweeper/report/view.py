@@ -1,4 +1,4 @@
-"""Checks `--x`, `--y` and `--group-by`, and chooses defaults for them that suit the sweep."""
+"""Checks `--x`, `--y`, `--group-by` and `--over`, and chooses defaults for them that suit the sweep."""
 
 import difflib
 from collections.abc import Sequence
@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from sweeper.errors import SweeperError
 from sweeper.report.leaderboard import Config, Ranking, configs, final_value, metric_names, ranked
+from sweeper.report.series import DOLLARS, STEP, TIME
+from sweeper.report.source import Source
 from sweeper.report.values import Key, distinct, is_number, key
-from sweeper.store.results import Results
 
 
 @dataclass(frozen=True)
@@ -20,13 +21,24 @@ class View:
     x: str | None  # `along`, or a metric such as the number of parameters; None for the step
     group_by: list[str]
     scattered: list[str]  # for a search, whose points lie on no grid: the x of each panel
+    over: str = STEP  # the x of the curves: the step, TIME, DOLLARS or a logged counter
 
 
-def choose(results: Results, x: str | None, y: str | None, group_by: Sequence[str] | None) -> View:
+def choose(
+    results: Source, x: str | None, y: str | None, group_by: Sequence[str] | None, over: str | None = None
+) -> View:
     metrics = metric_names(results)
     stated = [metric["name"]] if (metric := results.settings.get("metric")) else []
     if y is not None:
         y = _find("--y", y, [*metrics, *stated], "a metric of this sweep")
+    if x in ("time", "dollars") and not any(f".{one}".endswith(f".{x}") for one in (*results.axes, *metrics)):
+        x, over = STEP, over or x
+    over = _find("--over", over or STEP, [STEP, TIME, DOLLARS, *metrics], "a counter of this sweep")
+    if over == DOLLARS and not results.cost.bill:
+        raise SweeperError(
+            "There are no dollars to draw over, as the sweep cost nothing. Use --over time, or set "
+            "sweeper.usd_per_hour before it runs."
+        )
     if x is not None:
         x = _find("--x", x, [*results.axes, *metrics, "step"], "an axis or a metric of this sweep")
     names = [name.strip() for name in group_by or ()]
@@ -44,12 +56,12 @@ def choose(results: Results, x: str | None, y: str | None, group_by: Sequence[st
         free.sort(key=lambda axis: not _sets(results, axis, x))
     along = x if x in axes else next(iter(free), None)
     if x == "step" and x not in axes:
-        return View(ranking, points, repeat, axes, along, None, groups, [])
+        return View(ranking, points, repeat, axes, along, None, groups, [], over)
     scattered = ([x] if x else free) if results.grid.get("space") else []
-    return View(ranking, points, repeat, axes, along, x or along, groups, scattered)
+    return View(ranking, points, repeat, axes, along, x or along, groups, scattered, over)
 
 
-def _sets(results: Results, axis: str, metric: str) -> bool:
+def _sets(results: Source, axis: str, metric: str) -> bool:
     """Return whether the axis alone decides the metric, as a width decides the number of parameters."""
     seen: dict[Key, float] = {}
     return all(

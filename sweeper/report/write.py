@@ -1,16 +1,22 @@
 """Fill a sweep's report/ folder."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from sweeper.errors import SweeperError
 from sweeper.report import chart, drawing, page, tables
+from sweeper.report.chart import Chart
+from sweeper.report.comparison import Comparison
 from sweeper.report.environment import read_environments
-from sweeper.report.heatmap import heat_map
+from sweeper.report.heatmap import HeatMap, heat_map
+from sweeper.report.leaderboard import Ranking
 from sweeper.report.notices import footnote
-from sweeper.report.series import read_curves
-from sweeper.report.view import choose
+from sweeper.report.paper import paper_table
+from sweeper.report.series import Curves, check_counter, read_curves
+from sweeper.report.source import Source
+from sweeper.report.view import View, choose
 from sweeper.store.jsonl import swap_in
 from sweeper.store.results import Results
 
@@ -19,40 +25,92 @@ from sweeper.store.results import Results
 class Written:
     page: Path
     figure: Path | None  # the PNG; None until there is something to draw
+    ranking: Ranking
 
 
 def write_report(
-    results: Results, x: str | None = None, y: str | None = None, group_by: Sequence[str] | None = None
+    results: Results,
+    x: str | None = None,
+    y: str | None = None,
+    group_by: Sequence[str] | None = None,
+    over: str | None = None,
 ) -> Written:
-    view = choose(results, x, y, group_by)
+    view = choose(results, x, y, group_by, over)
     curves = read_curves(results)
+    check_counter(curves, view.over)
     figure, heat = chart.figure(view, curves), heat_map(view, curves)
-    over_steps = None if figure and figure.over_steps else chart.over_steps(view, curves)
     environments = read_environments(results)
-
-    present = ["runs.csv", "curves.csv", "environment.json"]
-    for name, picture in (("figure", figure), ("heatmap", heat), ("curves", over_steps)):
-        drawn = drawing.draw(picture, footnote(results, environments)) if picture else {}
-        for suffix in ("png", "pdf"):
-            _put(results, f"{name}.{suffix}", drawn.get(suffix))
-        present += [f"{name}.{suffix}" for suffix in drawn]
-    _put(results, "index.html", page.render(results, view, curves, figure, heat, environments, present))
-    _put(results, "environment.json", environments.json())
-    _put(results, "runs.csv", tables.runs_table(results).csv())
-    _put(results, "curves.csv", tables.curves_table(results, curves).csv())  # last, as it is the slowest
-    return Written(results.folder.report / "index.html", results.folder.figure if figure else None)
+    files = _Files(results.folder.report, f"sweeper report {results.folder.path}")
+    files.put("environment.json", environments.json())
+    files.put_results(results, view, curves, figure, heat, footnote(results, environments))
+    return files.finish(page.render(results, view, curves, figure, heat, environments, files.names), view)
 
 
-def _put(results: Results, name: str, data: bytes | None) -> None:
-    """Write one file of the report. With no data, remove what an earlier report left."""
-    path = results.folder.report / name
-    try:
-        if data is None:
-            path.unlink(missing_ok=True)
-        else:
-            swap_in(path, data)
-    except OSError as error:
-        raise SweeperError(
-            f"Cannot write the report to {path.parent}: {error.strerror}. The results are safe. "
-            f"Put that right, then run: sweeper report {results.folder.path}"
-        ) from None
+def write_comparison(
+    comparison: Comparison,
+    x: str | None = None,
+    y: str | None = None,
+    group_by: Sequence[str] | None = None,
+    over: str | None = None,
+) -> Written:
+    """Write a report of several sweeps, in a folder of its own within the first one's report."""
+    by_sweep = [comparison.axis] if x != comparison.axis else None
+    view = choose(comparison, x, y, group_by or by_sweep, over)
+    curves = comparison.read_curves()
+    check_counter(curves, view.over)
+    figure = chart.figure(view, curves)
+    others = re.sub(r"[^\w.+-]", "_", "+".join(one.folder.path.name for one in comparison.sweeps[1:]))
+    directory = comparison.sweeps[0].folder.report / f"vs-{others[:60]}"
+    files = _Files(directory, f"sweeper report {' '.join(comparison.names)}")
+    files.put_results(comparison, view, curves, figure, None, comparison.footnote())
+    return files.finish(page.render_comparison(comparison, view, curves, figure, files.names), view)
+
+
+class _Files:
+    def __init__(self, directory: Path, command: str) -> None:
+        self._directory, self._command = directory, command
+        self.names: list[str] = []
+
+    def put_results(
+        self,
+        results: Source,
+        view: View,
+        curves: Curves,
+        figure: Chart | None,
+        heat: HeatMap | None,
+        note: str,
+    ) -> None:
+        """Write the tables and the pictures."""
+        paper = paper_table(results, view.ranking, note)
+        self.put("configs.csv", tables.configs_table(results, view.ranking).csv())
+        self.put("configs.md", paper.markdown())
+        self.put("configs.tex", paper.latex())
+        self.put("runs.csv", tables.runs_table(results).csv())
+        over_steps = None if figure and figure.over_steps else chart.over_steps(view, curves)
+        for name, picture in (("figure", figure), ("heatmap", heat), ("curves", over_steps)):
+            drawn = drawing.draw(picture, note) if picture else {}
+            for suffix in ("png", "pdf"):
+                self.put(f"{name}.{suffix}", drawn.get(suffix))
+        self.names.append("curves.csv")
+        self._curves = tables.curves_table(results, curves)
+
+    def finish(self, html: bytes, view: View) -> Written:
+        self.put("index.html", html)
+        self.put("curves.csv", self._curves.csv())  # last, as it is the slowest
+        figure = self._directory / "figure.png" if "figure.png" in self.names else None
+        return Written(self._directory / "index.html", figure, view.ranking)
+
+    def put(self, name: str, data: bytes | None) -> None:
+        """Write one file of the report. With no data, remove what an earlier report left."""
+        path = self._directory / name
+        try:
+            if data is None:
+                path.unlink(missing_ok=True)
+            else:
+                swap_in(path, data)
+                self.names.append(name)
+        except OSError as error:
+            raise SweeperError(
+                f"Cannot write the report to {path.parent}: {error.strerror}. The results are safe. "
+                f"Put that right, then run: {self._command}"
+            ) from None

@@ -39,6 +39,8 @@ class Cost:
     lines: dict[str, int] = field(default_factory=lambda: dict.fromkeys(LINES, 0))  # picodollars
     by_run: Counter[str] = field(default_factory=Counter)  # picodollars; adds up to lines["runs"]
     gpu_seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # by run id
+    # If asked for: the start, end and picodollars of each piece of `by_run`, by run id and attempt.
+    pieces: dict[tuple[str, str], list[tuple[float, float, int]]] | None = None
 
     @property
     def bill(self) -> int:
@@ -58,8 +60,8 @@ class Cost:
         return self.by_run[run_id] / PICO
 
 
-def cost(history: History, leases: Sequence[Lease] = ()) -> Cost:
-    result = Cost()
+def cost(history: History, leases: Sequence[Lease] = (), pieces: bool = False) -> Cost:
+    result = Cost(pieces={} if pieces else None)
     placed: dict[tuple[str, str], list[tuple[Attempt, float]]] = defaultdict(list)
     for attempts in history.attempts.values():
         for attempt in attempts:
@@ -129,6 +131,8 @@ def _split(result: Cost, period: Period, span: MachineSpan, attempts: list[tuple
                     continue
                 result.lines["runs"] += amount
                 result.by_run[attempt.run_id] += amount
+                if result.pieces is not None:
+                    result.pieces.setdefault((attempt.run_id, attempt.name), []).append((start, end, amount))
                 if device is not None:
                     result.gpu_seconds[attempt.run_id] += (end - start) / len(sharers)
 

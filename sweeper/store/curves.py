@@ -4,7 +4,7 @@ A run's curve is its parent attempt's rows up to the checkpoint that it resumed 
 docs/folder.md describes the log's lines.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from sweeper.store import jsonl
 from sweeper.store.folder import AttemptDir, Folder
 
 Curve = dict[int, dict[str, Any]]  # step -> metrics, in order of step
+Times = dict[int, tuple[str, float]]  # step -> the attempt that logged it, and how many seconds into that
 SUMMARIES = ("min", "max", "mean", "first", "last")
 
 
@@ -100,22 +101,31 @@ def progress(attempt: AttemptDir) -> Progress:
     return found[0].or_else(*found[1:])
 
 
-def curve(folder: Folder, run_id: str, attempts: Sequence[str], metric: str | None = None) -> Curve:
+def curve(
+    folder: Folder,
+    run_id: str,
+    attempts: Sequence[str],
+    metric: str | None = None,
+    times: Times | None = None,
+) -> Curve:
     """Return a run's metrics with each step once. `attempts` are its attempts' names, oldest first.
 
     They come from the first of its logs that has any. If that lacks the sweep's `metric`, a later one supplies it.
+    `times`, if given, is filled in too.
     """
     wanted = {metric, plain_name(metric)} if metric else set()
     for name in reversed(attempts):
         merged: Curve = {}
         for log in folder.attempt(run_id, name).row_logs:
             is_first = not merged
-            for row in _rows(log):
+            for attempt, row in _rows(log):
                 values = row["values"]
                 if not is_first:
                     values = {key: values[key] for key in wanted if key in values}
                 if values:
                     merged.setdefault(row["step"], {}).update(values)
+                    if times is not None and (is_first or row["step"] not in times):
+                        times[row["step"]] = attempt, row.get("t", 0.0)
             if merged and (not wanted or any(not wanted.isdisjoint(row) for row in merged.values())):
                 break
         # An attempt that died before it logged or resumed anything says nothing about the run.
@@ -124,12 +134,14 @@ def curve(folder: Folder, run_id: str, attempts: Sequence[str], metric: str | No
     return {}
 
 
-def _rows(log: Path) -> list[jsonl.Record]:
+def _rows(log: Path) -> Iterator[tuple[str, jsonl.Record]]:
+    """Return the rows that lead up to the end of this log, each with the name of its attempt."""
     parts = []
     attempt = AttemptDir(log.parent)
     parent: jsonl.Record | None = {"attempt": attempt.path.name, "offset": None}
     while parent:
-        lines = jsonl.read(attempt.sibling(parent["attempt"]).path / log.name, up_to=parent["offset"])
+        name = parent["attempt"]
+        lines = jsonl.read(attempt.sibling(name).path / log.name, up_to=parent["offset"])
         parent = None
         rows: list[jsonl.Record] = []
         for line in lines:
@@ -137,5 +149,5 @@ def _rows(log: Path) -> list[jsonl.Record]:
                 rows.append(line)
             elif "resume" in line:
                 parent, rows = line["resume"], []  # what it logged before its loop, the parent logged too
-        parts.append(rows)
-    return [row for rows in reversed(parts) for row in rows]
+        parts.append((name, rows))
+    return ((name, row) for name, rows in reversed(parts) for row in rows)

@@ -134,6 +134,9 @@ class Folder:
             try:
                 header = {"format": FORMAT, "salt": os.urandom(4).hex(), "created": time.time()}
                 write_json(self._header, header, durable=True)
+                # Not in sweeps/ itself, where many projects keep W&B sweep files that belong in git.
+                if not (ignore := self.path / ".gitignore").exists():
+                    ignore.write_text("# Empty this file to let git see the sweep.\n*\n")
             except OSError as error:
                 raise SweeperError(
                     f"Cannot write to {self.path}: {error.strerror}. Name another folder with --dir."

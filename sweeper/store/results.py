@@ -97,9 +97,9 @@ class Results:
         """Return the whole folder's bill, including the runs that have left the grid."""
         return cost(self.history, self.leases)
 
-    def curve(self, run: RunResult) -> curves.Curve:
+    def curve(self, run: RunResult, times: curves.Times | None = None) -> curves.Curve:
         names = [attempt.name for attempt in informative(run.attempts)]
-        curve = curves.curve(self.folder, run.id, names, self._finals.name)
+        curve = curves.curve(self.folder, run.id, names, self._finals.name, times)
         return (
             {step: row for step, row in curve.items() if step <= (run.step or 0)} if run.cut_from else curve
         )
@@ -122,7 +122,12 @@ class Results:
         """Add the points that were started under an earlier grid, and give every run every varied key."""
         current = {result.id for result in self.runs}
         versions = [[run for run, _ in self.history.proposed.values()]]
-        versions += ([*map(schema.run_from, grids.read(path)["runs"])] for path in self._grid_files[:-1])
+        by_run: Record = {}
+        by_space = {self.grid.get("space"): self.grid["settings"]}
+        for grid in map(grids.read, self._grid_files[:-1]):
+            versions.append([*map(schema.run_from, grid["runs"])])
+            by_run |= dict.fromkeys((run.id for run in versions[-1]), grid["settings"])
+            by_space.setdefault(grid.get("space"), grid["settings"])
         earlier = {run.id: run for runs in versions for run in runs}
         departed = [
             run for run in earlier.values() if run.id not in current and run.id in self.history.attempts
@@ -130,7 +135,10 @@ class Results:
         if not departed:
             return
         every = [*self.runs, *(self.result(run, in_grid=False) for run in departed)]
-        runs = with_differences([one.run for one in every], self.axes, [*versions, self.planned])
+        proposed = self.history.proposed.items()
+        by_run |= {run_id: by_space.get(search.get("space"), {}) for run_id, (_, search) in proposed}
+        by_run |= dict.fromkeys(current, self.grid["settings"])
+        runs = with_differences([one.run for one in every], self.axes, [*versions, self.planned], by_run)
         self.axes = list(runs[0].params)
         self.runs = [replace(one, run=run) for one, run in zip(every, runs, strict=True)]
 

@@ -7,11 +7,12 @@ import pytest
 
 from sweeper.report import page
 from sweeper.report.chart import figure
+from sweeper.report.comparison import Comparison
 from sweeper.report.environment import read_environments
 from sweeper.report.heatmap import heat_map
 from sweeper.report.series import Curve
 from sweeper.report.view import choose
-from sweeper.report.write import write_report
+from sweeper.report.write import write_comparison, write_report
 from tests.report.sweeps import IMAGE, LINK, SCRIPT, grid, sweep, troubled
 
 playwright = pytest.importorskip("playwright.sync_api")
@@ -69,6 +70,13 @@ def test_the_page_tells_what_happened_and_text_stays_text(visit, report):
     assert tab.locator("#heat image").count() == 2
     assert tab.locator("#timeline .point").count() == 11
 
+    assert tab.locator("#parallel .trace").count() == 5
+    assert LINK in tab.locator("#parallel .annotation").all_text_contents()
+    assert "cannot be told from the best" in tab.inner_text("#verdict")
+
+    tab.select_option("#over", label="seconds of running")
+    expect(tab.locator("#curves .xtitle")).to_have_text("seconds of running")
+    assert tab.evaluate("byId('curve-plot').data[0].x.at(-1)") == 0.09
     tab.select_option("#metric", index=1)
     expect(tab.locator("#curves .ytitle")).to_have_text(IMAGE + "!")
     tab.locator("#figure .point").last.hover(force=True)
@@ -105,6 +113,18 @@ def test_tables_sort_and_curves_filter_and_zoom(visit, report):
     assert tab.evaluate("byId('curve-plot').layout.xaxis.range") == pytest.approx([3, 6], abs=0.1)
     tab.mouse.dblclick(box["x"] + 50, box["y"] + 50)
     expect(tab.locator("#curves .xtick").first).to_have_text("0")
+
+
+def test_a_comparison_has_a_working_page(visit, tmp_path):
+    points = grid(width=[1, 2], seed=[0, 1, 2])
+    first = sweep(tmp_path / "a", points, lambda width, seed: width + seed / 100)
+    second = sweep(
+        tmp_path / "b", [one | {IMAGE: SCRIPT} for one in points], lambda seed, **_: 5 + seed / 100
+    )
+    tab = visit(write_comparison(Comparison([first, second])).page)
+    assert "is better than all of" in tab.inner_text("#verdict")
+    assert tab.locator("#differing td").all_inner_texts() == ["config", IMAGE, "–", SCRIPT]
+    assert (tab.locator("#figure .point").count(), tab.locator("#curves .trace").count()) == (4, 12)
 
 
 def test_an_empty_sweep_has_a_working_page(visit, tmp_path):

@@ -59,6 +59,7 @@ def test_a_new_report_removes_stale_figures_and_leaves_the_users_files(tmp_path)
         write_report(troubled(tmp_path))
     report = tmp_path / "report"
     always = {"index.html", "runs.csv", "curves.csv", "environment.json"}
+    always |= {"configs.csv", "configs.md", "configs.tex"}
     pictures = {f"{name}.{suffix}" for name in ("figure", "curves", "heatmap") for suffix in ("png", "pdf")}
     assert {path.name for path in report.iterdir()} == always | pictures
     assert b"/Type3" not in (report / "figure.pdf").read_bytes()

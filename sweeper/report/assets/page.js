@@ -91,8 +91,9 @@ function visible(places, values, [from, to], parts) {
   return [...kept].sort((a, b) => a - b);
 }
 
-function drawCurves({ metrics, axes, runs }) {
+function drawCurves({ metrics, overs, axes, runs }) {
   const metric = byId("metric").selectedIndex;
+  const over = byId("over").selectedIndex;
   const colour = byId("colour").selectedIndex;
   const [logX, logY] = [byId("log-x").checked, byId("log-y").checked];
   const tests = byId("filter").value.toLowerCase().split(/\s+/).filter(Boolean).map((term) => matcher(term, axes));
@@ -100,10 +101,13 @@ function drawCurves({ metrics, axes, runs }) {
   const drawn = matching.slice(0, MAX_DRAWN).reverse();
   const parts = Math.floor(MAX_POINTS / 2 / drawn.length);
   const before = byId("curve-plot").layout?.xaxis;
-  const zoom = before && !before.autorange && (before.type === "log") === logX && before.range;
+  const meaning = `${over} ${logX}`;
+  const zoom = before && !before.autorange && before.uirevision === meaning && before.range;
   const traces = drawn.map((run) => {
-    const [steps, values] = run.series[metric];
-    const x = logX ? steps.map((step) => step + 1) : steps; // a log axis has no place for step 0
+    const [all, ...counters] = run.series[metric];
+    const counts = logX && !over ? counters[0].map((step) => step + 1) : counters[over]; // a log axis has no 0
+    const placed = (_, at) => counts[at] !== null && (!logX || counts[at] > 0);
+    const [x, values] = [counts.filter(placed), all.filter(placed)];
     const places = logX ? x.map(Math.log10) : x;
     const kept = x.length > 2 * parts ? visible(places, values, zoom || [places[0], places.at(-1)], parts) : [...x.keys()];
     return {
@@ -111,7 +115,7 @@ function drawCurves({ metrics, axes, runs }) {
       y: kept.map((at) => values[at]),
       text: `${plain(run.label)}<br>${run.id}, ${run.state}`,
       hoverinfo: "x+y+text",
-      mode: steps.length > 1 ? "lines" : "markers",
+      mode: x.length > 1 ? "lines" : "markers",
       line: {
         color: axes[colour]?.colours[run.at[colour]] ?? "#0072b2",
         width: drawn.length > 20 ? 1 : 1.6,
@@ -125,7 +129,8 @@ function drawCurves({ metrics, axes, runs }) {
   // A zoom outlasts a change of filter, but not a change of what its axis means.
   return draw(byId("curve-plot"), traces, {
     xaxis: {
-      title: { text: logX ? "steps finished" : "step" },
+      title: { text: logX && !over ? "steps finished" : plain(overs[over]) },
+      uirevision: meaning,
       type: logX ? "log" : "linear",
       ...(zoom ? { range: zoom, autorange: false } : { autorange: true }),
     },
@@ -139,6 +144,7 @@ async function explore(explorer) {
   );
   byId("filter").placeholder = `${example.join(" ")} done`.trim();
   byId("colour").selectedIndex = explorer.colour_by;
+  byId("over").selectedIndex = explorer.over;
   let waiting;
   const redraw = () => {
     clearTimeout(waiting);

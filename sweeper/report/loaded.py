@@ -1,0 +1,75 @@
+"""Holds what `sweeper.load` returns."""
+
+import math
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sweeper.report.leaderboard import final_value, metric_names, ranked
+from sweeper.report.series import read_curves
+from sweeper.report.tables import configs_table, curves_table, runs_table
+from sweeper.store.literals import unpack
+from sweeper.store.placeholders import fill
+from sweeper.store.results import Results
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclass(frozen=True)
+class FinishedRun:
+    id: str
+    params: dict[str, Any]  # the varied keys, dotted
+    config: dict[str, Any] = field(repr=False)  # whole and nested; a secret stays a placeholder
+    metrics: dict[str, Any]
+    dir: Path  # its `sweeper.run_dir()`
+
+
+class Loaded:
+    """Holds a sweep's results, as `sweeper.load` returns them."""
+
+    def __init__(self, results: Results) -> None:
+        self._results = results
+
+    def runs(self) -> "pd.DataFrame":
+        """Return a row per run: `run_id`, `state`, the varied keys, final metrics (once done) and `cost_usd`."""
+        return runs_table(self._results).frame()
+
+    def curves(self) -> "pd.DataFrame":
+        """Return a row per step of every run, done or not: `run_id`, `step`, the varied keys and the metrics."""
+        return curves_table(self._results, read_curves(self._results)).frame()
+
+    def summary(self) -> "pd.DataFrame":
+        """Return a row per config, best first: its means over the repeats, and how it compares with the best."""
+        return configs_table(self._results, ranked(self._results)).frame()
+
+    def best(self, k: int = 1) -> list[FinishedRun]:
+        """Return the `k` finished runs with the best values, best first, or as many as have a finite one.
+
+        Each run counts by its own value. For the best config over its seeds, see `summary`.
+        """
+        if k < 1:
+            raise ValueError(f"best() needs a k of 1 or more, not {k!r}.")
+        results, ranking = self._results, ranked(self._results)
+        if (logged := metric_names(results)) and ranking.metric not in logged:
+            raise ValueError(
+                f"{results.name} has no metric to rank by. Set sweeper.metric.name to one of: {', '.join(logged)}."
+            )
+        values = [(final_value(run, ranking.metric), run) for run in results.runs]
+        finite = [(value, run) for value, run in values if value is not None and math.isfinite(value)]
+        finite.sort(key=lambda pair: pair[0], reverse=ranking.goal == "maximize")
+        way = results.grid.get("root_from_folder")
+        root = results.grid["root"]
+        if way and not os.path.exists(root):  # the project has moved, with its sweeps
+            root = os.path.normpath(results.folder.path / way)
+        found = []
+        for _, run in finite[:k]:
+            own = results.folder.run_dir(run.id)
+            params, config = unpack(fill([run.run.params, run.run.config], str(own), root, (), {}))
+            found.append(FinishedRun(run.id, params, config, dict(run.metrics), own))
+        return found
+
+    def __repr__(self) -> str:
+        runs = len(self._results.runs)
+        return f"<sweep {self._results.name}: {runs} runs; see .summary(), .best(), .runs() and .curves()>"

@@ -1,0 +1,23 @@
+"""Says what a ranking needs to know of a sweep, so that several sweeps can be ranked as one."""
+
+from typing import Protocol
+
+from sweeper.store.cost import Cost
+from sweeper.store.curves import Curve
+from sweeper.store.jsonl import Record
+from sweeper.store.results import RunResult
+from sweeper.store.schema import StoredSettings
+
+
+class Source(Protocol):
+    """Is a sweep's `Results`, or a `Comparison` of several."""
+
+    runs: list[RunResult]
+    axes: list[str]
+    settings: StoredSettings
+    grid: Record
+
+    @property
+    def cost(self) -> Cost: ...
+
+    def curve(self, run: RunResult) -> Curve: ...
