@@ -53,6 +53,12 @@ class _OpenRound:
         times = [copy.trace.warm_at for copy in self.copies.values()]
         return None if None in times else max(t or 0.0 for t in times)
 
+    @property
+    def lacks_mps(self) -> bool:
+        """Say whether it was to run under MPS, and a copy has started without."""
+        started = [copy.usage for copy in self.copies.values() if copy.usage.cpu_seconds]
+        return any(usage.sharing_mode != self.step.sharing_mode for usage in started)
+
     def paces(self) -> list[Pace | None]:
         return [copy.trace.pace(self.warm_at) for copy in self.copies.values()]
 
@@ -100,11 +106,12 @@ class RoundScheduler(Scheduler):
         copies = {run.id: _Copy(Trace(metric), Trace(metric)) for run in runs}
         self._round = _OpenRound(step, now, gpus, copies)
         count = threads(runs[0], self._script.sweep_size, self._per_gpu, machine)
-        return [Start(run.id, machine.id, tuple(gpu.id for gpu in gpus), count) for run in runs]
+        ids, mps = tuple(gpu.id for gpu in gpus), step.sharing_mode == "mps"
+        return [Start(run.id, machine.id, ids, count, mps) for run in runs]
 
     def _is_due(self, current: _OpenRound, age_s: float) -> bool:
         copies = current.copies.values()
-        if any(copy.reason not in (None, Reason.DONE) for copy in copies):
+        if current.lacks_mps or any(copy.reason not in (None, Reason.DONE) for copy in copies):
             return True
         traces, paces = [copy.trace for copy in copies], current.paces()
         evaluates = self._settings.metric is not None and all(one.evaluated for one in self._rounds)
@@ -162,7 +169,8 @@ class RoundScheduler(Scheduler):
 
     def _sum_up(self, current: _OpenRound) -> Round:
         copies, step = list(current.copies.values()), current.step
-        failure = next((c.reason for c in copies if c.reason not in (Reason.DONE, Reason.PAUSED)), None)
+        reason = next((c.reason for c in copies if c.reason not in (Reason.DONE, Reason.PAUSED)), None)
+        failure = rounds.NO_MPS if current.lacks_mps else reason
         speeds: list[float | None] = []
         lengths: list[float | None] = []
         for copy, pace in zip(copies, current.paces(), strict=True):
@@ -194,6 +202,7 @@ class RoundScheduler(Scheduler):
             gpu_use=fmean(uses) if uses else None,
             cores=fmean(copy.cores for copy in copies),
             checkpoint_bytes=max((path.stat().st_size for path in saved), default=0),
+            sharing_mode=step.sharing_mode,
         )
 
     def _delete_files(self, run_ids: Iterable[str]) -> None:

@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 
-from sweeper.model import Machine, Measurement, Reason, Run
-from sweeper.schedule.capacity import MOST, PerGpu, Resources, runs_that_fit
+from sweeper.model import Machine, Measurement, Reason, Run, SharingMode
+from sweeper.schedule.capacity import MOST, PerGpu, Resources, cores_needed, runs_that_fit
 from sweeper.schedule.estimate import SLICING
+from sweeper.schedule.sharing import SATURATED
 
 _GAIN = 1.1  # more copies must raise the throughput by this much
 _UNSLOWED = 0.9
+NO_MPS = "no_mps"  # the failure of a round that was to run under MPS, where that does not work
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,7 @@ class Step:
     run: Run
     copies: int = 1
     one_gpu: bool = False  # a multi-GPU run, on a single GPU
+    sharing_mode: SharingMode = "time"
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,7 @@ class Round:
     run_id: str
     copies: int = 1
     one_card: bool = False
-    failure: str | None = None  # a `Reason`
+    failure: str | None = None  # a `Reason`, or NO_MPS
     host_memory: bool = False  # it was the machine's memory that ran out
     steps: int = 0
     sec_per_step: float | None = None
@@ -40,10 +44,16 @@ class Round:
     gpu_use: float | None = None
     cores: float = 0.0
     checkpoint_bytes: int = 0
+    sharing_mode: SharingMode = "time"  # a run alone is timed without MPS, and stands for both modes
 
     @property
     def alone(self) -> bool:
         return self.copies == 1 and not self.one_card
+
+    @property
+    def cores_needed(self) -> float:
+        """Return the cores to reserve for the run of a round alone."""
+        return cores_needed(self.cores, (self.gpu_use or 0.0) >= SATURATED)
 
     @property
     def filled_the_card(self) -> bool:
@@ -58,11 +68,26 @@ def speed_up(alone: Round, other: Round) -> float | None:
     return None
 
 
-def best_packing(rounds: Sequence[Round], alone: Round, per_gpu: PerGpu = "auto") -> tuple[Round, float]:
+def _packed(rounds: Sequence[Round], alone: Round, mode: SharingMode) -> list[Round]:
+    return [
+        one for one in rounds if one.run_id == alone.run_id and one.copies > 1 and one.sharing_mode == mode
+    ]
+
+
+def modes(rounds: Sequence[Round]) -> list[SharingMode]:
+    """Return the ways of sharing a GPU that have been timed."""
+    return (
+        ["mps", "time"] if any(one.sharing_mode == "mps" and not one.failure for one in rounds) else ["time"]
+    )
+
+
+def best_packing(
+    rounds: Sequence[Round], alone: Round, per_gpu: PerGpu = "auto", mode: SharingMode = "time"
+) -> tuple[Round, float]:
     """Return the round with the most throughput, and its speed-up. Fewer copies win if nearly as good."""
     best = alone, 1.0
-    for other in rounds:
-        if other.run_id == alone.run_id and 1 < other.copies <= (MOST if per_gpu == "auto" else per_gpu):
+    for other in _packed(rounds, alone, mode):
+        if other.copies <= (MOST if per_gpu == "auto" else per_gpu):
             gain = speed_up(alone, other) or 0.0
             best = (other, gain) if gain >= best[1] * _GAIN else best
     return best
@@ -70,7 +95,7 @@ def best_packing(rounds: Sequence[Round], alone: Round, per_gpu: PerGpu = "auto"
 
 def most_copies(sweep_size: int) -> int:
     """Return how many copies of one run all its rounds may need together."""
-    return 2 * MOST if sweep_size > 1 else 1
+    return 4 * MOST if sweep_size > 1 else 1
 
 
 def next_step(runs: Sequence[Run], rounds: Sequence[Round], machine: Machine, sweep_size: int) -> Step | None:
@@ -81,22 +106,26 @@ def next_step(runs: Sequence[Run], rounds: Sequence[Round], machine: Machine, sw
     for run in runs:
         if run.id not in alone:
             return Step(run)
-    for run in runs:
-        first, last = alone[run.id], [one for one in rounds if one.run_id == run.id][-1]
+    with_mps = machine.has_mps and not any(one.failure == NO_MPS for one in rounds)
+    tried: list[SharingMode] = ["time", "mps"] if with_mps else ["time"]
+    for mode, run in product(tried, runs):
+        first = alone[run.id]
         if not (first.seconds or first.sec_per_step):
             continue
         if (run.gpus or 1) > 1:
-            if last is first:
+            if not any(one.one_card for one in rounds if one.run_id == run.id):
                 return Step(run, one_gpu=True)
-        elif best_packing(rounds, first)[0] is last:
+        elif mode == "time" or first.card:
+            last = [first, *_packed(rounds, first, mode)][-1]
             copies = int(min(2 * last.copies, _copies_that_fit(run, first, machine), sweep_size, MOST))
-            if copies > last.copies and (last.copies & (last.copies - 1)) == 0:
-                return Step(run, copies)
+            paid = best_packing(rounds, first, mode=mode)[0] is last
+            if paid and copies > last.copies and (last.copies & (last.copies - 1)) == 0:
+                return Step(run, copies, sharing_mode=mode)
     return None
 
 
 def _copies_that_fit(run: Run, alone: Round, machine: Machine) -> float:
-    cores = run.cpus or (alone.cores if alone.card else max(alone.cores, 1.0))
+    cores = run.cpus or (alone.cores_needed if alone.card else max(alone.cores, 1.0))
     return runs_that_fit(
         Resources(cores, alone.peak_host_bytes, alone.peak_gpu_bytes),
         Resources(machine.cores, machine.available_bytes, alone.card_bytes),
@@ -115,7 +144,9 @@ def measurements(runs: Sequence[Run], rounds: Sequence[Round], per_gpu: PerGpu) 
     """
     timed, extents = all_timed(runs, rounds), {run.id: run.extent for run in runs}
     found = []
-    for one in (one for one in rounds if one.alone):
+    for one, mode in product((one for one in rounds if one.alone), modes(rounds)):
+        if mode == "mps" and not any(not other.failure for other in _packed(rounds, one, mode)):
+            continue
         if one.filled_the_card:  # so that no GPU of this size is rented for it
             found.append(Measurement(one.run_id, one.card, one.card_bytes, one.peak_host_bytes, one.cores))
         elif not one.failure and (one.steps or one.seconds):
@@ -128,21 +159,22 @@ def measurements(runs: Sequence[Run], rounds: Sequence[Round], per_gpu: PerGpu) 
                     one.card,
                     one.peak_gpu_bytes,
                     one.peak_host_bytes,
-                    one.cores,
+                    one.cores_needed,
                     seconds,
                     alone_seconds=seconds,
-                    busy_seconds=seconds * _load(rounds, one) if seconds and one.card else None,
+                    busy_seconds=seconds * _load(rounds, one, mode) if seconds and one.card else None,
                     extent=extents[one.run_id] if seconds else None,
+                    sharing_mode=mode,
                 )
             )
     return found
 
 
-def _load(rounds: Sequence[Round], alone: Round) -> float:
+def _load(rounds: Sequence[Round], alone: Round, mode: SharingMode) -> float:
     """Return the run's share of a GPU, such that the estimator arrives at the measured throughput."""
-    best, gain = best_packing(rounds, alone)
+    best, gain = best_packing(rounds, alone, mode=mode)
     load = 1 / (gain * SLICING)
-    tried_more = any(one.run_id == alone.run_id and one.copies > best.copies for one in rounds)
+    tried_more = any(one.copies > best.copies for one in _packed(rounds, alone, mode))
     if tried_more or gain < best.copies * _UNSLOWED or best.gpu_use is None:
         return load
     return min(load, max(best.gpu_use, 0.01) / gain)  # it was not the GPU that set the limit

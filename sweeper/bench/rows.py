@@ -8,14 +8,14 @@ from sweeper.bench.candidates import MachineBench
 from sweeper.bench.round_scheduler import UNSIZED_S
 from sweeper.bench.rounds import Round
 from sweeper.bench.sample import Script
-from sweeper.model import GIB, Machine, Outcome, Reason, Run
+from sweeper.model import GIB, Machine, Outcome, Reason, Run, SharingMode
 from sweeper.offer import Offer
 from sweeper.offers.clouds import TERMS
 from sweeper.offers.ranking import pricer
-from sweeper.offers.work import Work
+from sweeper.offers.work import Work, work_left
 from sweeper.report import advice
 from sweeper.store import grids, schema
-from sweeper.store.folder import shown
+from sweeper.store.folder import Folder, shown
 from sweeper.store.journal import History
 from sweeper.store.leases import Ending
 from sweeper.store.results import Results
@@ -43,6 +43,7 @@ class Row:
     peak_host_gib: float | None = None
     gpu_use: float | None = None
     best_per_gpu: int | None = None
+    hours_by_sharing: dict[str, float] | None = None  # `est_hours` with `time` and with `mps`
     cheapest: bool = False
     fastest: bool = False
     fit: int | None = None
@@ -95,10 +96,29 @@ def read(benched: MachineBench, work: Work) -> Row:
     if machine is None or len(alone) < len(script.runs) or any(one.failure for one in alone):
         failed = next((one for one in alone if one.failure and one.failure != Reason.STOPPED), None)
         return replace(row, status="failed", reason=_why(benched, results, failed))
-    row = _timed(row, script.runs, done, machine)
+    wanted = work.sweep.settings.resources.sharing
+    mode = wanted if wanted in rounds.modes(done) else "time"
+    row = _timed(row, script.runs, done, machine, mode)
+    if refusal := next((note.text for note in results.history.notes if note.text.startswith("MPS ")), None):
+        row.notes.append(refusal)
+    elif mode != wanted and alone[0].card and script.sweep_size > 1:
+        row.notes.append("No runs were timed under MPS, so these figures are for runs that take turns.")
     if rounds.all_timed(script.runs, done):
         row = _estimated(row, work, offer, machine)
-    return replace(row, advice=_advice(row, script, done, machine, work))
+        if "mps" in rounds.modes(done):
+            other: SharingMode = "time" if mode == "mps" else "mps"
+            hours = _estimated(row, _shared_as(other, work, benched), offer, machine).est_hours
+            if hours and row.est_hours:
+                row = replace(row, hours_by_sharing={mode: row.est_hours, other: hours})
+    return replace(row, advice=_advice(row, script, done, machine, work, mode))
+
+
+def _shared_as(mode: SharingMode, work: Work, benched: MachineBench) -> Work:
+    """Return the same work, as it would be with this `resources.sharing`."""
+    settings = work.sweep.settings
+    resources = settings.resources.model_copy(update={"sharing": mode})
+    sweep = replace(work.sweep, settings=settings.model_copy(update={"resources": resources}))
+    return work_left(sweep, Folder(benched.folder.path.parents[1]), whole=True)
 
 
 def _offer(benched: MachineBench, results: Results) -> Offer | None:
@@ -135,7 +155,7 @@ def _why(benched: MachineBench, results: Results, failed: Round | None) -> str:
     return f"Its controller ended unexpectedly.\nLog: {shown(benched.folder.controller_log)}"
 
 
-def _timed(row: Row, runs: list[Run], done: list[Round], machine: Machine) -> Row:
+def _timed(row: Row, runs: list[Run], done: list[Round], machine: Machine, mode: SharingMode) -> Row:
     alone = [one for one in done if one.alone]
     speeds = [one.sec_per_step for one in alone if one.sec_per_step]
     sec_per_step = fmean(speeds) if len(speeds) == len(alone) else None
@@ -162,7 +182,7 @@ def _timed(row: Row, runs: list[Run], done: list[Round], machine: Machine) -> Ro
         peak_gpu_gib=max(one.peak_gpu_bytes for one in alone) / GIB or None,
         peak_host_gib=max(one.peak_host_bytes for one in alone) / GIB or None,
         gpu_use=fmean(uses) if uses else None,
-        best_per_gpu=rounds.best_packing(done, _longest(alone))[0].copies,
+        best_per_gpu=rounds.best_packing(done, _longest(alone), mode=mode)[0].copies,
         notes=notes,
     )
 
@@ -181,11 +201,13 @@ def _estimated(row: Row, work: Work, offer: Offer | None, machine: Machine) -> R
     return replace(row, est_hours=hours, est_usd=hours * (row.usd_per_hour or 0.0))
 
 
-def _advice(row: Row, script: Script, done: list[Round], machine: Machine, work: Work) -> list[str]:
+def _advice(
+    row: Row, script: Script, done: list[Round], machine: Machine, work: Work, mode: SharingMode
+) -> list[str]:
     """Advise on the longest run, which is where the money goes, packed as the sweep would pack it."""
     alone, per_gpu = _longest([one for one in done if one.alone]), work.sweep.settings.resources.per_gpu
-    packed, gain = rounds.best_packing(done, alone, per_gpu)
-    (best, best_gain), paid = rounds.best_packing(done, alone), bool(row.usd_per_hour)
+    packed, gain = rounds.best_packing(done, alone, per_gpu, mode)
+    (best, best_gain), paid = rounds.best_packing(done, alone, mode=mode), bool(row.usd_per_hour)
     lines: list[str | None] = []
     if isinstance(per_gpu, int) and best.copies > per_gpu == packed.copies:
         lines.append(advice.underpacked(best.copies, per_gpu, best_gain / gain))
@@ -200,6 +222,8 @@ def _advice(row: Row, script: Script, done: list[Round], machine: Machine, work:
             card_bytes=alone.card_bytes,
         )
         lines += [advice.starved(use), advice.unused_memory(use, paid)]
+    if hours := row.hours_by_sharing:
+        lines.append(advice.sharing(hours["time"], hours["mps"], mode == "mps", row.usd_per_hour or 0.0))
     for run in script.runs:
         both = {one.one_card: one for one in done if one.run_id == run.id}
         if True in both and (speed := rounds.speed_up(both[False], both[True])):

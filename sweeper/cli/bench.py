@@ -14,7 +14,7 @@ from sweeper.app.plan import Request
 from sweeper.app.preflight import Upload
 from sweeper.bench import rows
 from sweeper.bench.candidates import MachineBench
-from sweeper.bench.rounds import Round
+from sweeper.bench.rounds import NO_MPS, Round
 from sweeper.bench.rows import Row
 from sweeper.bench.sample import Script
 from sweeper.cli import terminal
@@ -125,8 +125,9 @@ class _Narrator:
 
     def _describe(self, played: Round) -> str:
         how = "alone" if played.alone else "on one GPU" if played.one_card else f"{played.copies} at once"
+        how += " under MPS" * (played.sharing_mode == "mps")
         figures = [
-            played.failure and played.failure.replace("_", " "),
+            "it does not work" if played.failure == NO_MPS else (played.failure or "").replace("_", " "),
             played.sec_per_step and f"{number(played.sec_per_step)} s a step",
             played.seconds and f"{duration(played.seconds)} a run",
             played.peak_gpu_bytes and f"{played.peak_gpu_bytes / GIB:.1f} GiB",

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 
-from sweeper.formatting import decimal_duration, gib
+from sweeper.formatting import decimal_duration, dollars, gib
 from sweeper.model import GIB, Outcome, State
 from sweeper.store.journal import Attempt, Session
 from sweeper.store.results import Results, RunResult
@@ -19,6 +19,7 @@ _POOR_SCALING = 0.7
 _LATE = 0.1  # A run that began within this share of the sweep could hardly have begun sooner.
 _WORTH_S = 60.0  # Less time than this is not worth a line.
 _LEAST_GPU_S = 10.0
+_WORTH_MPS = 0.1  # A smaller share of the time does not pay for sharing faults.
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,18 @@ def underpacked(copies: int, per_gpu: int, speed_up: float) -> str:
         f"{copies} runs at once got {speed_up:.1f}× as much done as the {per_gpu} that the config allows. "
         "Pack more runs: sweeper.resources.per_gpu=auto."
     )
+
+
+def sharing(time_hours: float, mps_hours: float, uses_mps: bool, usd_per_hour: float) -> str | None:
+    """Return a line if the sweep would be better off sharing its GPUs in the other way."""
+    time_s, mps_s = time_hours * 3600, mps_hours * 3600
+    if (time_s - mps_s >= max(time_s * _WORTH_MPS, _WORTH_S)) == uses_mps:
+        return None
+    evidence = f"The sweep would take about {decimal_duration(mps_s)} under MPS and {decimal_duration(time_s)} without"
+    if uses_mps:
+        return f"{evidence}, and under MPS runs share their faults. Set sweeper.resources.sharing=time."
+    saving = f", a saving of {dollars((time_hours - mps_hours) * usd_per_hour)}" if usd_per_hour else ""
+    return f"{evidence}{saving}. Let the runs overlap: sweeper.resources.sharing=mps."
 
 
 def long_setup(setup_s: float, total_s: float, expected: bool = False) -> str | None:

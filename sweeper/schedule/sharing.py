@@ -128,7 +128,7 @@ class Sharing:
         self._busy_since = min(self._busy_since, now) if (use or 0.0) >= SATURATED else math.inf
         if now - self._busy_since >= _STALE_S + _USE_WINDOW_S:
             for attempt in self.attempts:
-                expected = attempt.job.size.cores <= WAITING_CORES
+                expected = attempt.job.size.cores <= 2 * WAITING_CORES  # with its other threads
                 attempt.waits_on_gpu |= attempt.working and (len(self.attempts) == 1 or expected)
 
     def read(self, now: float, use: float | None) -> None:

@@ -63,7 +63,7 @@ JOURNAL = {
     "estimate": _names("hours"),
     "round": _names(
         "run_id copies one_card failure host_memory steps sec_per_step seconds evaluated card card_bytes "
-        "peak_gpu_bytes peak_host_bytes gpu_use cores checkpoint_bytes"
+        "peak_gpu_bytes peak_host_bytes gpu_use cores checkpoint_bytes sharing_mode"
     ),
     "note": _names("text level"),
     "finish": _names("outcome message"),

@@ -21,6 +21,9 @@ class Code:
     eval_s: float = 0.0
     save_s: float = 0.0
     load: float = 1.0  # the share of the GPU, or without one of the machine, that it takes
+    units: float = (
+        1.0  # the share of the GPU's units that its kernels use, which is all that MPS makes it share
+    )
     gib: float = 1.0
     cores: float = 0.1
     says: str = "steps"  # or "rows", for a script that only logs, or "nothing"
@@ -33,9 +36,10 @@ def machine(card="NVIDIA A10", gpus=1, gib=24, cores=16):
 
 
 class _Attempt:
-    def __init__(self, directory, code, began, copies):
+    def __init__(self, directory, code, began, copies, mps):
         self.directory, self.code, self.began, self.asked = directory, code, began, False
-        self.slower = max(1.0, code.load * copies)
+        self.slower = max(1.0, code.load * copies * (code.units if mps else 1))
+        self.mode = "mps" if mps else "time"
         self.step, self.t = 0, code.first_s
         self.log = Appender(directory.metrics)
         if code.says == "steps":
@@ -64,7 +68,9 @@ class _Attempt:
         return Reason.DONE
 
 
-def play(folder, code, on=None, lease=None, cloud=None, usd_per_hour=0.0, setup_s=0.0, lasts_s=1e9):
+def play(
+    folder, code, on=None, lease=None, cloud=None, usd_per_hour=0.0, setup_s=0.0, lasts_s=1e9, mps_works=True
+):
     """`code` is a Code, or makes one of a run. The folder holds a bench's small sweep."""
     sweep, on, journal = grids.load(folder), on or machine(), Journal(folder)
     runs, name, began = {run.id: run for run in sweep.runs}, f"1-{journal.session[5:]}", time.time()
@@ -85,7 +91,7 @@ def play(folder, code, on=None, lease=None, cloud=None, usd_per_hour=0.0, setup_
             write("attempt", run_id=start.run_id, name=name, machine="m", gpus=start.gpus)
             made = code(runs[start.run_id]) if callable(code) else code
             running[start.run_id] = _Attempt(
-                folder.attempt(start.run_id, name), made, now, len(decision.starts)
+                folder.attempt(start.run_id, name), made, now, len(decision.starts), start.mps and mps_works
             )
         for run_id in decision.pauses:
             running[run_id].asked = True
@@ -93,6 +99,7 @@ def play(folder, code, on=None, lease=None, cloud=None, usd_per_hour=0.0, setup_
         for run_id, one in list(running.items()):
             age_s, gpu_bytes = now - one.began, round(one.code.gib * GIB) if on.gpus else 0
             usage = Usage(peak_gpu_bytes=gpu_bytes, peak_host_bytes=GIB, cpu_seconds=one.code.cores * age_s)
+            usage = replace(usage, sharing_mode=one.mode)
             if one.code.crashes:
                 reason = Reason.CRASHED
             elif on.gpus and gpu_bytes > on.gpus[0].memory_bytes - on.gpus[0].used_bytes:

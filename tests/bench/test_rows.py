@@ -105,6 +105,35 @@ def test_packing_doubles_while_it_pays_and_the_estimate_follows(bench, code, tri
     assert row.est_hours * 3600 == pytest.approx(24 * 5000 / gain, rel=0.01)
 
 
+WITH_MPS = replace(machine(cores=2), has_mps=True)
+NARROW = Code(units=0.25, cores=1, gib=2)  # it reads as 100%, and spins on a core while it waits
+
+
+@pytest.mark.parametrize(("sharing", "hours", "best"), [("time", 40, 1), ("mps", 10, 4)])
+def test_both_modes_are_timed_and_the_advice_says_what_mps_would_save(bench, sharing, hours, best):
+    settings = {"resources": {"sharing": sharing}, "usd_per_hour": 0.5}
+    row = bench(replace(NARROW, steps=12_000), count=24, on=WITH_MPS, settings=settings)
+    tried = [(one.sharing_mode, one.copies) for one in bench.rounds if one.run_id == bench.rounds[0].run_id]
+    assert tried == [("time", 1), ("time", 2), ("mps", 2), ("mps", 4), ("mps", 8)]
+    assert row.hours_by_sharing == pytest.approx({"time": 40, "mps": 10}, rel=0.01)
+    assert (row.est_hours, row.best_per_gpu) == (pytest.approx(hours, rel=0.01), best)
+    said = "about 10.00 h under MPS and 40.00 h without, a saving of $15.00. Let the runs overlap"
+    assert [said in line for line in row.advice if "MPS" in line] == [True] * (sharing == "time")
+
+
+@pytest.mark.parametrize("sharing", ["time", "mps"])
+def test_mps_is_not_advised_for_runs_that_fill_the_gpu(bench, sharing):
+    row = bench(Code(gib=10), count=4, on=WITH_MPS, settings={"resources": {"sharing": sharing}})
+    assert ["sharing=time" in line for line in row.advice] == [True] * (sharing == "mps")
+
+
+def test_where_mps_does_not_work_it_is_tried_once_and_nothing_is_expected_of_it(bench):
+    row = bench(NARROW, count=24, on=WITH_MPS, settings={"resources": {"sharing": "mps"}}, mps_works=False)
+    assert [one.failure for one in bench.rounds if one.sharing_mode == "mps"] == ["no_mps"]
+    assert row.est_hours * 3600 == pytest.approx(24 * 5000, rel=0.01) and row.hours_by_sharing is None
+    assert "for runs that take turns" in row.notes[0]
+
+
 def test_cpu_runs_that_slow_each_other_are_estimated_at_their_packed_pace(bench):
     row = bench(Code(load=0.4, cores=1), count=8, on=machine(None, cores=4))
     assert (row.resources, row.best_per_gpu, row.peak_gpu_gib) == ("4 cores here", 4, None)
