@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test test-slow test-cloud test-gpu lint
+.PHONY: run test test-slow test-cloud test-gpu gpu-report lint
 
 run: $(VENV)/installed
 	$(BIN)/sweeper run conf/ddd.yaml
@@ -19,6 +19,9 @@ test-cloud: $(VENV)/installed-dev
 
 test-gpu: $(VENV)/installed-dev
 	$(BIN)/pytest -m gpu -rs
+
+gpu-report: $(VENV)/installed-dev
+	$(BIN)/python -m benchmarks.gpu_report
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -223,7 +223,7 @@ def main() -> None:
             recipe = replace(STUDY, width=width, precision=args.precision, fast_path=args.fast_path)
             timings = {
                 (runs, build): measure(pool, manager.Barrier(runs), build, recipe, args)
-                for runs in (1, args.pack)
+                for runs in sorted({1, args.pack})
                 for build in hours
             }
             best = {

@@ -52,3 +52,26 @@ def _meet(cfg, point):
         if time.monotonic() > deadline:
             raise TimeoutError("the runs never shared the GPU")
         time.sleep(0.05)
+
+
+def busy(cfg):
+    """Multiply matrices until the runs have met. Run 0 then ends as `cfg.ending` says, with work in flight."""
+    import os
+
+    import torch
+
+    place, ones = Path(cfg.meeting), torch.ones(1024, 1024, device="cuda")
+    again = (place / f"ready-{cfg.index}").exists()
+    _meet(cfg, "ready")
+    if cfg.index == 0:
+        for _ in range(200):
+            ones @ ones
+        if cfg.ending == "fault":
+            ones[torch.tensor([2048], device="cuda")].sum().item()
+        while cfg.ending == "hang":
+            ones @ ones
+        raise ValueError("as planned")
+    deadline = time.monotonic() + (0 if again else cfg.seconds)
+    while time.monotonic() < deadline:
+        assert (ones @ ones).mean().item() == 1024
+    return {"sharing": os.environ.get("SWEEPER_SHARING", "time")}

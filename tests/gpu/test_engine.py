@@ -26,12 +26,13 @@ def command(project, *args, only=None):
     return subprocess.run([program, *args], cwd=project, env=env, capture_output=True, text=True)
 
 
-def sweep(project, entry, runs, per_gpu, only=None, **config):
+def sweep(project, entry, runs, per_gpu, only=None, sharing="time", timeout=None, **config):
     shutil.copy(Path(__file__).with_name("runs.py"), project)
     settings = {
         "entry": f"runs:{entry}",
         "grid": {"index": list(range(runs))},
-        "resources": {"gpus": 1, "per_gpu": per_gpu},
+        "resources": {"gpus": 1, "per_gpu": per_gpu, "sharing": sharing},
+        "timeout": timeout,
         "retries": 0,
         "checkpoint_every": "1ms",
         "dashboard": False,
@@ -91,3 +92,23 @@ def test_a_run_too_large_for_the_gpu_fails_with_the_figures(tmp_path):
     assert finished.returncode == 1, output
     assert "out of memory alone" in output and "GiB" in output
     assert [(run["state"], run["attempts"]) for run in statuses(tmp_path)] == [("failed", 1)]
+
+
+@pytest.mark.parametrize(
+    ("ending", "attempts", "sharing"),
+    [("raise", [1, 1], "mps"), ("hang", [1, 1], "mps"), ("fault", [2, 2], "time")],
+)
+def test_under_mps_a_run_that_fails_costs_the_other_no_retry(tmp_path, ending, attempts, sharing):
+    timeout = (
+        "${mul:30,${add:1,${mul:9,${index}}}}" if ending == "hang" else None
+    )  # run 0 is killed after 30 s
+    config = {"ending": ending, "seconds": 35 if timeout else 10}
+    finished = sweep(tmp_path, "busy", 2, 2, gpus()[0], "mps", timeout, **config)
+    output = " ".join((finished.stdout + finished.stderr).split())
+    if "MPS does not work" in output:
+        pytest.skip(output.partition("MPS does not work")[2][:200])
+    runs = statuses(tmp_path)
+    assert [(run["state"], run["attempts"]) for run in runs] == list(
+        zip(("failed", "done"), attempts, strict=True)
+    ), output
+    assert list(sweeper.load(tmp_path / "sweeps/check").runs()["sharing"].dropna()) == [sharing]
