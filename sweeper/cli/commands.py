@@ -244,6 +244,14 @@ def logs(
 
 
 @app.command()
+def debug(sweep: Sweep, run: Runs = None) -> int:
+    """Run one run in this terminal, where breakpoint() works. Nothing is recorded."""
+    from sweeper.cli.debug import debug
+
+    return debug(sweep, run or [])
+
+
+@app.command()
 def dashboard(sweep: Sweep) -> None:
     """Open a running sweep's Ray dashboard, signed in."""
     from sweeper.cli.dashboard import dashboard

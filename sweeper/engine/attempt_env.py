@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -14,10 +15,13 @@ from sweeper.engine.warm import THREAD_VARIABLES
 from sweeper.model import CONFIG_FILE
 from sweeper.project import interpreter
 from sweeper.store.attempt_context import AttemptContext
+from sweeper.store.folder import AttemptDir
 from sweeper.store.placeholders import fill, fill_arguments
 from sweeper.store.resuming import resume_args
 from sweeper.store.schema import StoredSettings
 
+_PYTHON = re.compile(r"python(3[\d.]*)?")
+_MOST_TITLE = 200
 _JAX_SHARES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")  # how much it is to preallocate
 
 
@@ -44,6 +48,40 @@ def device(gpus: list[str]) -> str:
     return "cpu" if not gpus else "mps" if gpus == [APPLE] else "cuda"
 
 
+def seconds(setting: str) -> float:
+    return float(setting.removesuffix("s"))
+
+
+def context(setup: Setup, assignment: Assignment, directory: AttemptDir, run_dir: Path) -> AttemptContext:
+    settings = setup.settings
+    return AttemptContext(
+        attempt_dir=str(directory.path),
+        run_dir=str(run_dir),
+        root=setup.root,
+        entry=settings["entry"],
+        earlier=assignment.earlier,
+        started=time.time(),
+        checkpoint_every_s=seconds(settings["checkpoint_every"]),
+        stop_file=str(Path(setup.signals, f"{assignment.run.id}-{assignment.name}.stop")),
+        metric=settings["metric"] and settings["metric"]["name"],
+        secrets=list(setup.secrets),
+        device=device(assignment.gpus),
+    )
+
+
+def title(assignment: Assignment) -> str:
+    """Return the name that an attempt has in `ps`. It is empty for sweeper's own helpers."""
+    text = f"sweeper {assignment.sweep} [{assignment.run.id[:8]}] {assignment.run.label}"[:_MOST_TITLE]
+    return "".join(one if one.isprintable() else "?" for one in text) if assignment.sweep else ""
+
+
+def titled(argv: list[str], assignment: Assignment) -> list[str]:
+    """Add the attempt's title to a command line that starts Python, which ignores an -X option that is not its own."""
+    if title(assignment) and _PYTHON.fullmatch(Path(argv[0]).name):
+        return [argv[0], "-X", title(assignment), *argv[1:]]
+    return argv
+
+
 def environment(base: Mapping[str, str], assignment: Assignment, context: AttemptContext) -> dict[str, str]:
     env = dict.fromkeys(THREAD_VARIABLES, str(assignment.threads)) | dict(base)
     port = str(free_port())
@@ -55,6 +93,8 @@ def environment(base: Mapping[str, str], assignment: Assignment, context: Attemp
         "PET_RDZV_ENDPOINT": f"127.0.0.1:{port}",
         "PET_NPROC_PER_NODE": str(max(1, len(assignment.gpus))),
     }
+    if assignment.sweep:
+        env["SWEEPER_TITLE"] = title(assignment)
     if assignment.run.argv:
         env["SWEEPER_LENT"] = ""
     extra = fill(assignment.env | assignment.run.env, context.run_dir, context.root, context.secrets, base)

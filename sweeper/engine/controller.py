@@ -163,7 +163,9 @@ class Controller:
         code = self._code.digest_for(run, node.remote)
         name, earlier = self._ledger.begin(run, machine=node.id, gpus=start.gpus, code=code, threads=count)
         env = self._hooks.environment(run)
-        assignment = Assignment(run, name, earlier, list(start.gpus), count, env, code, mps=start.mps)
+        assignment = Assignment(
+            run, name, earlier, list(start.gpus), count, env, code, mps=start.mps, sweep=self._sweep.name
+        )
         if self._sweep.settings.prepare:
             assignment = replace(assignment, unprepared=self._agenda.added_with(run.id))
         self._silence.start(time.monotonic(), run.id)

@@ -48,6 +48,7 @@ class Assignment:
     env: dict[str, str] = field(default_factory=dict)
     code: str | None = None
     mps: bool = False  # it is to run under NVIDIA's MPS, if that works
+    sweep: str = ""  # its name, for `ps`
     # These runs joined the grid with it, and `prepare` is to get their configs first, once on each machine.
     unprepared: list[Run] = field(default_factory=list)
 

@@ -9,13 +9,12 @@ import shutil
 import socket
 import sys
 import tempfile
-import time
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import psutil
 
@@ -122,14 +121,16 @@ class Runner:
         try:
             threads = max(1, int(hardware.cores()))
             assignment = Assignment(Run(_HELPER, {}, config), scratch.name, threads=threads)
-            context = self._context(assignment, AttemptDir(scratch), scratch)
+            context = attempt_env.context(self._setup, assignment, AttemptDir(scratch), scratch)
             return self._run(assignment, replace(context, entry=entry, prepare=prepare))
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
 
     def attempt(self, assignment: Assignment) -> Ending:
         directory = self._folder.attempt(assignment.run.id, assignment.name)
-        context = self._context(assignment, directory, self._folder.run_dir(assignment.run.id))
+        context = attempt_env.context(
+            self._setup, assignment, directory, self._folder.run_dir(assignment.run.id)
+        )
         try:
             write_json(directory.environment, self._environment(assignment))
             if failure := self._prepare_added(assignment):
@@ -170,8 +171,9 @@ class Runner:
             argv = attempt_env.command_line(assignment, context, self._setup.settings, self._setup.python)
             if assignment.run.argv:
                 write_json(context.attempt.command, {"argv": argv, "cwd": context.root})
+            argv = argv and attempt_env.titled(argv, assignment)
             env = attempt_env.environment(self._env, assignment, context)
-            grace_s = self._seconds("stop_grace")
+            grace_s = attempt_env.seconds(self._setup.settings["stop_grace"])
             ending = self._mps.run(
                 running,
                 lambda more: running.watch(self._server.spawn(env | more, context.root, argv), grace_s),
@@ -214,25 +216,6 @@ class Runner:
         spare = max(0, used_bytes - self._idle_bytes - sum(held)) if blind else 0
         for attempt, own in zip(running, held, strict=True):
             attempt.measure_gpu(own or spare // held.count(0))
-
-    def _context(self, assignment: Assignment, directory: AttemptDir, run_dir: Path) -> AttemptContext:
-        settings = self._setup.settings
-        return AttemptContext(
-            attempt_dir=str(directory.path),
-            run_dir=str(run_dir),
-            root=self._setup.root,
-            entry=settings["entry"],
-            earlier=assignment.earlier,
-            started=time.time(),
-            checkpoint_every_s=self._seconds("checkpoint_every"),
-            stop_file=str(self._signals / f"{assignment.run.id}-{assignment.name}.stop"),
-            metric=settings["metric"] and settings["metric"]["name"],
-            secrets=list(self._setup.secrets),
-            device=attempt_env.device(assignment.gpus),
-        )
-
-    def _seconds(self, key: Literal["checkpoint_every", "stop_grace"]) -> float:
-        return float(self._setup.settings[key].removesuffix("s"))
 
     def _environment(self, assignment: Assignment) -> dict[str, Any]:
         gpu = self._gpu if assignment.gpus else None

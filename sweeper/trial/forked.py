@@ -15,7 +15,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import NoReturn
 
-from sweeper.trial import reaping
+from sweeper.trial import reaping, title
 
 
 def become_attempt(
@@ -58,6 +58,8 @@ def _run(env: dict[str, str], cwd: str, argv: list[str] | None) -> int:
             return 127
     from sweeper.trial import child
 
+    title.set_short_name()
+    title.set_command_line()
     sys.path_importer_cache.clear()  # those for the project were made before its snapshot was known
     sys.dont_write_bytecode = "PYTHONDONTWRITEBYTECODE" in env
     _reseed()

@@ -33,7 +33,7 @@ def strike(project, command, victim, chance):
         "controller": project.processes("sweeper.programs controller"),
         "actor": project.actors(),
         "server": [one for one in forks if depth[one] == 1],
-        "run": [one for one in forks if depth[one] == 2],
+        "run": project.processes("sweeper s ["),
     }[victim]
     if not targets:
         return False

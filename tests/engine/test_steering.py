@@ -1,6 +1,8 @@
 """A live controller follows the user's requests and a changed grid. Its runs are real, on the in-process pool."""
 
 import math
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -10,6 +12,7 @@ import pytest
 from sweeper.app import searching
 from sweeper.app.plan import Request, make_plan
 from sweeper.app.regrid import regrid
+from sweeper.app.show import describe
 from sweeper.cli import steer
 from sweeper.cli.live import view
 from sweeper.engine import silence
@@ -17,7 +20,7 @@ from sweeper.engine.messages import Status
 from sweeper.errors import SweeperError
 from sweeper.model import Usage
 from sweeper.store.results import Results
-from tests.standins.pool import control
+from tests.standins.pool import control, planned
 
 # A run ends once there is a file of its name, or `go`.
 WAITER = """
@@ -144,6 +147,51 @@ def test_runs_that_are_set_aside_in_a_live_sweep_wait_for_a_start_with_the_new_c
     control(project)
     for run in project.results().runs:
         assert (run.metrics["version"], run.metrics["found"], len(run.attempts)) == (2, 0, 1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="a fork's command line is rewritten only on Linux")
+@pytest.mark.parametrize("how", [{}, {"fork": False}, {"command": ["python", "job.py"]}])
+def test_a_run_carries_its_name_in_ps(project, how):
+    project.code("""
+        import psutil, sweeper, sys
+        def main():
+            me = psutil.Process()
+            sweeper.log(line=" ".join(me.cmdline()), name=me.name(), argv=" ".join(sys.argv[1:]))
+        if __name__ == "__main__":
+            main()
+    """)
+    project.config({"x": ""}, grid={"x": ["a b"]}, **how)
+    control(project)
+    (run,) = project.results().runs
+    assert f"sweeper s [{run.id[:8]}] x=a b" in run.metrics["line"] and run.metrics["name"] == "x=a b"
+    if "command" in how:
+        assert run.metrics["argv"] == "--x=a b"
+        assert describe(project.results(), run)["argv"] == ["python", "job.py", "--x=a b"]
+
+
+@pytest.mark.parametrize("how", [{}, {"command": ["python", "job.py"]}])
+def test_debug_stops_at_a_breakpoint_and_records_nothing(project, how):
+    project.code("""
+        import sweeper, sys
+        def fetch(configs):
+            print("fetched", [one.x for one in configs])
+        def main(cfg):
+            x = cfg.x if cfg else int(sys.argv[1][4:])
+            (sweeper.run_dir() / "model").touch()
+            sweeper.log(loss=x / 2)
+            breakpoint()
+            raise KeyError(x)
+        if __name__ == "__main__":
+            main(None)
+    """)
+    project.config({"x": 0}, grid={"x": [3, 7]}, prepare="job:fetch", **how)
+    planned(project)
+    before = sorted(project.folder.path.rglob("*"))
+    process = project.start("debug", "s", "x=7", stdin=subprocess.PIPE)
+    said = process.communicate("p x * 6\nc\n")[0]
+    for text in ("fetched [7]", "(Pdb) 42", "KeyError: 7", "status 1: loss=3.5"):
+        assert text in said
+    assert process.returncode == 1 and sorted(project.folder.path.rglob("*")) == before
 
 
 def test_a_silent_run_is_flagged_in_the_live_view(project, monkeypatch):
