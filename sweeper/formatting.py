@@ -25,6 +25,13 @@ def decimal_duration(seconds: float) -> str:
     return f"{seconds / 60:.1f} min" if seconds < 3600 else f"{seconds / 3600:,.2f} h"
 
 
+def size(size_bytes: float) -> str:
+    """Return a file's size as "12 kB", "3.4 MB" or "1.2 GB"."""
+    if size_bytes < 1e6:
+        return f"{size_bytes:.0f} B" if size_bytes < 1e3 else f"{size_bytes / 1e3:.0f} kB"
+    return f"{size_bytes / 1e6:.1f} MB" if size_bytes < 1e9 else f"{size_bytes / 1e9:,.1f} GB"
+
+
 def gib(size_bytes: float, decimals: int = 1) -> str:
     """Return an amount of memory as "22.5 GiB"."""
     return f"{size_bytes / 2**30:.{decimals}f} GiB"

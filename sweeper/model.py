@@ -21,6 +21,10 @@ RUN_DIR = "<sweeper:run_dir>"
 ROOT = "<sweeper:root>"
 CONFIG_FILE = "<sweeper:config_file>"  # in argv: the attempt's config, as JSON
 
+NOTIFY_VARIABLE = (
+    "SWEEPER_NOTIFY_"  # followed by a number, it names a variable with a URL of `sweeper.notify`
+)
+
 
 def secret_placeholder(name: str) -> str:
     return f"<secret:{name}>"

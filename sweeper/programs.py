@@ -19,6 +19,8 @@ MODULES = {
     "mps-probe": "sweeper.trial.mps_client",
     "wandb-follower": "sweeper.tracking.follower",
     "wandb-artifact": "sweeper.tracking.artifact_worker",
+    "notifier": "sweeper.app.notifier",
+    "notify": "sweeper.notify",
     "bucket-check": "sweeper.sync.bucket",
     "lease-guard": "sweeper.app.lease_guard",
     "cloud-credentials": "sweeper.providers.skypilot.credentials",

@@ -1,8 +1,8 @@
 """Compares the project as it is now with the one that a folder's runs came from."""
 
-import os
 from collections.abc import Mapping
 
+from sweeper import notify
 from sweeper.errors import SweeperError, Unfinished
 from sweeper.model import State, Sweep
 from sweeper.project import code_version
@@ -28,7 +28,9 @@ def store_code(sweep: Sweep, folder: Folder) -> str:
     """Keep the code as it is now in the sweep's folder, and return its digest."""
     folder.create()
     try:
-        return code_version.take(sweep, folder, Redactor(sweep.secrets, os.environ))
+        return code_version.take(
+            sweep, folder, Redactor(sweep.secrets, notify.environment(notify.variables(sweep.settings)))
+        )
     except OSError as error:
         raise Unfinished(
             f"Cannot write to {folder.path}: {error.strerror}. Mend that, and the same command resumes."

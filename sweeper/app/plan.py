@@ -12,7 +12,7 @@ from sweeper.config import check_continuity, keep_ids, load_sweep
 from sweeper.engine import hardware
 from sweeper.errors import SweeperError
 from sweeper.model import Run, State, Sweep
-from sweeper.store import grids, resuming
+from sweeper.store import cleaned, grids, resuming
 from sweeper.store.folder import SWEEPS, Folder
 from sweeper.store.remaining import RunResult, remaining
 from sweeper.store.results import Results
@@ -120,7 +120,11 @@ def make_plan(request: Request, to_run: bool = False) -> Plan:
         unsaved = [one.run for one in waiting if _has_nothing_saved(sweep, folder, one)]
         overshot = [one.run for one in waiting if _is_past_its_end(one)]
         starting_over = frozenset(run.id for run in (*unsaved, *overshot))
+        emptied = {one.id for one in waiting if cleaned.was_cleaned(folder, one.id, [one.attempts[-1].name])}
+        unsaved = [run for run in unsaved if run.id not in emptied]
         notes += _notes_on_changes(sweep, past, states) + _notes_on_restarts(sweep, unsaved, overshot)
+        if emptied:
+            notes.append(f"Runs whose state `sweeper clean` deleted start over: {len(emptied):,}.")
         if (metric := sweep.settings.metric) and left.reached is not None:
             notes.append(
                 f"{metric.name} has reached {left.reached:g}, and the target is {metric.target:g}, so no run will "

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from sweeper import processes, programs, tracking
+from sweeper import notify, processes, programs, tracking
 from sweeper.config import bundle_root
 from sweeper.errors import SweeperError
 from sweeper.lease.payload import names_a_key_file
@@ -67,7 +67,8 @@ class Upload:
     @property
     def credentials(self) -> list[str]:
         """Return the names of the secrets that a machine gets besides its provider's key."""
-        return [name for name in self.variables if name == "WANDB_API_KEY" or name in self.cloud.results_env]
+        named = [name for name in self.variables if name == "WANDB_API_KEY" or name in self.cloud.results_env]
+        return named + ["sweeper.notify"] * bool(self.sweep.settings.notify)
 
 
 def check(sweep: Sweep, results: str | None = None) -> Upload:
@@ -81,6 +82,7 @@ def check(sweep: Sweep, results: str | None = None) -> Upload:
     modules = ["optuna"] if sweep.settings.search or sweep.settings.early_stop else []
     if results == WANDB or account.wanted_mode(vars(sweep.settings.wandb)) != "disabled":
         modules += ["wandb", "wandb_workspaces"]
+    modules += ["apprise"] if sweep.settings.notify else []
     if results not in (LAPTOP, WANDB):
         from sweeper.sync.bucket import module_for
 
@@ -117,6 +119,7 @@ def _variables(sweep: Sweep, cloud: Cloud, results: str) -> dict[str, str]:
         )
     variables = {name: os.environ[name] for name in cloud.results_env}
     variables |= {name: os.environ[name] for name in _WANDB_SETTINGS if name in os.environ}
+    variables |= notify.variables(sweep.settings)
     key = tracking.api_key()
     if results == WANDB and not key:
         raise SweeperError(

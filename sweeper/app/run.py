@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from sweeper import programs
+from sweeper import notify, programs
 from sweeper.app import changes
 from sweeper.app.plan import Plan
 from sweeper.engine import cluster, disks, hardware
@@ -49,7 +49,13 @@ def start(
             with open(folder.controller_log, "ab") as log:
                 stdin = subprocess.DEVNULL if detach else subprocess.PIPE
                 return subprocess.Popen(
-                    command, stdin=stdin, stdout=log, stderr=log, pass_fds=[held], start_new_session=True
+                    command,
+                    env=notify.environment(notify.variables(plan.sweep.settings)),
+                    stdin=stdin,
+                    stdout=log,
+                    stderr=log,
+                    pass_fds=[held],
+                    start_new_session=True,
                 )
     except OSError as error:
         raise Unfinished(

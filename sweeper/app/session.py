@@ -19,7 +19,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
-from sweeper import clock, processes, tracking
+from sweeper import clock, notify, processes, tracking
 from sweeper.app import searching
 from sweeper.bench.round_scheduler import RoundScheduler
 from sweeper.engine import cleanup, cluster, hardware, restart
@@ -108,6 +108,10 @@ def _control(
     if options.restarts and ledger.history.session:
         start["continues"] = ledger.history.origin(ledger.history.session).name
     ledger.write("start", **start)
+    if not sweep.bench and not options.restarts:  # one notifier follows all the restarts
+        notify.start(
+            "notifier", folder.path, f"--session={ledger.session}", f"--pid={os.getpid()}", env=os.environ
+        )
     ledger.recover()
     folder.dashboard.unlink(missing_ok=True)  # a killed controller's
     if options.retry_failed:

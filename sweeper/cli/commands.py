@@ -284,6 +284,18 @@ def report(
 
 
 @app.command()
+def clean(
+    sweep: Sweep,
+    keep_best: Annotated[int, Option(min=0, metavar="K", help="How many configs keep all their files.")] = 1,
+    yes: Annotated[bool, Option("--yes", "-y", help="Delete without being asked.")] = False,
+) -> None:
+    """Show what takes the space, and delete the checkpoints and large files of all but the best."""
+    from sweeper.cli.clean import clean
+
+    clean(sweep, keep_best, yes)
+
+
+@app.command()
 def sync(sweep: Sweep) -> None:
     """Send W&B whatever it is missing."""
     from sweeper.cli.report import sync

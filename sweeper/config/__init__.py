@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from sweeper.config import apps, identity, locate, variables
+from sweeper.config import apps, identity, locate, notify_urls, variables
 from sweeper.config.identity import keep_ids
 from sweeper.config.importers import Origin, bundle_root, inline
 from sweeper.config.load import load
@@ -39,7 +39,7 @@ def load_sweep(
     try:
         return _load(config, overrides, rehearse, entry, command or None, count)
     except SweeperError as error:
-        raise SweeperError(_hidden(str(error))) from None
+        raise SweeperError(_hidden(notify_urls.hidden(str(error), [*overrides, *(command or ())]))) from None
 
 
 def _load(
@@ -53,7 +53,7 @@ def _load(
     if entry and command:
         raise SweeperError("Both --entry and a command after -- say what to run. Keep one.")
     entry = validated({"entry": entry}, lambda key: "--entry").entry
-    overrides = [variables.by_name(one) for one in overrides]
+    overrides = [variables.by_name(notify_urls.quoted(one)) for one in overrides]
     typed = command
     if command and UserCode(Path.cwd(), None, command).hydra_main:
         command = apps.without_multirun(command)

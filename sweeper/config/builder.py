@@ -81,7 +81,9 @@ class RunBuilder:
         if key not in self.recipe.composed:
             if self._compose is None:
                 raise LookupError(f"{key} is not in the search's space")
-            self.recipe.composed[key] = self._compose(groups)
+            raw = self._compose(groups)
+            own = {name: value for name, value in raw["sweeper"].items() if name != "notify"}  # a secret
+            self.recipe.composed[key] = raw | {"sweeper": own}
         return self.recipe.composed[key]
 
     def raw(self, point: Point, number: int = 0) -> Tree:

@@ -4,7 +4,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 
-from sweeper.config import axes, cautions, checks, launching, points, searches, section, tree, unions
+from sweeper.config import (
+    axes,
+    cautions,
+    checks,
+    launching,
+    notify_urls,
+    points,
+    searches,
+    section,
+    tree,
+    unions,
+)
 from sweeper.config.axes import Axis
 from sweeper.config.builder import Recipe, RunBuilder, words
 from sweeper.config.compose import Composer
@@ -93,7 +104,7 @@ def load(
     checks.options_bring_no_axes(source, base, recipe.composed, typed)
     if composer and recipe.passing == "overrides":
         sweep = replace(sweep, app_configs=composer.files_under(sweep.root))
-    sweep = replace(sweep, secrets=tuple(program.world.secrets))
+    sweep = notify_urls.with_urls(replace(sweep, secrets=tuple(program.world.secrets)), base)
     return replace(
         sweep, notes=tuple(dict.fromkeys([*notes, *cautions.notes(sweep, builder, program.code, base)]))
     )

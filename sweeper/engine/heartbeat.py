@@ -39,10 +39,11 @@ class Heartbeat:
         seconds_left = self._scheduler.seconds_left(now, machines) if machines else None
         if self._stop_at and seconds_left and now + seconds_left > self._stop_at and not self._warned:
             self._warned = True
-            self._ledger.warn(
+            text = (
                 f"At the measured speed the sweep needs {seconds_left / 3600:.2f} h more, and the budget covers "
                 f"{(self._stop_at - now) / 3600:.2f} h. Runs that cannot finish will not be started."
             )
+            self._ledger.write("note", text=text, level="warning", kind="budget")
         gpus = [{"machine": machine.id, **vars(gpu)} for machine in machines for gpu in machine.gpus]
         attempts = {
             run_id: {

@@ -11,7 +11,7 @@ from sweeper.engine import disks
 from sweeper.engine.endings import usage_of
 from sweeper.engine.messages import Ending, Status
 from sweeper.model import GIB, NEXT_STATE, Outcome, Reason, Run, State
-from sweeper.store import checkpoints, curves, damage
+from sweeper.store import checkpoints, cleaned, curves, damage
 from sweeper.store.folder import Folder
 from sweeper.store.grids import run_record
 from sweeper.store.journal import History, Journal
@@ -135,6 +135,8 @@ class Ledger:
         if not (earlier := self.names(run.id)):
             with self._noting_errors():
                 self.history.steering.put_away(run.id)
+        with self._noting_errors():
+            cleaned.start_afresh(self.folder, run.id, earlier)
         name = f"{len(earlier) + 1}-{self.session.partition('-')[2]}"
         self._names[run.id] = [*earlier, name]
         # A run that has failed before says nothing about the runs that have not been tried.

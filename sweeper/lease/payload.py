@@ -16,6 +16,7 @@ from pathlib import Path
 
 import sweeper
 from sweeper.lease import node_paths
+from sweeper.lease.release import keep_urls
 from sweeper.project.requirements import Needs
 from sweeper.store import jsonl, leases
 from sweeper.store.leases import Lease
@@ -99,6 +100,7 @@ def pack_sweep(
 def pack_lease(lease: Lease, variables: Mapping[str, str]) -> Path:
     path, offer = leases.private_dir(lease.id) / "lease.tar", lease.offer
     jsonl.write_json(path.with_name(VARIABLES), {"names": sorted(variables)})
+    keep_urls(lease, variables)
     with _archive(path) as tar:
         for journal in lease.folder.leases.glob("*.jsonl"):
             tar.add(journal, f"{node_paths.SWEEP}/{journal.relative_to(lease.folder.path)}")

@@ -1,14 +1,19 @@
 """Releases a lease. Every way out of a lease goes through here, and releasing twice is harmless."""
 
+import json
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 
+from sweeper import notify
 from sweeper.errors import Unfinished
 from sweeper.lease.provider import NoAnswer, Provider
 from sweeper.store import leases
 from sweeper.store.leases import Ending, Lease
+from sweeper.store.placeholders import Redactor
 
 PAUSES_S = (2.0, 5.0, 15.0, 30.0)  # between tries
+_URLS = "notify.json"  # in a lease's private folder, as the command that releases it may have no config
 
 
 class StillBilling(Unfinished):
@@ -33,6 +38,7 @@ def release(lease: Lease, provider: Provider, reason: str) -> Lease:
             found = provider.terminate(lease)
         except NoAnswer as error:
             if not pauses:
+                _tell_once(lease, _alarm(lease, error))
                 raise StillBilling(_alarm(lease, error)) from None
             failed = True
             time.sleep(pauses.pop(0))
@@ -41,6 +47,23 @@ def release(lease: Lease, provider: Provider, reason: str) -> Lease:
             return leases.write(
                 lease, "released", exact=found or (failed and time.time() < lease.limit), reason=reason
             )
+
+
+def keep_urls(lease: Lease, variables: Mapping[str, str]) -> None:
+    """Keep the URLs of `sweeper.notify` until the lease is released, for the message that it could not be."""
+    if urls := notify.among(variables):
+        path = leases.private_dir(lease.id) / _URLS
+        path.touch(mode=0o600)
+        path.write_text(json.dumps(urls))
+
+
+def _tell_once(lease: Lease, alarm: str) -> None:
+    with suppress(OSError, ValueError):
+        path = leases.private_dir(lease.id) / _URLS
+        env = notify.environment(json.loads(path.read_text()))
+        path.unlink()
+        title = f"{lease.folder.path.name}: a machine may still be billing"
+        notify.send(title, Redactor((), env).text(alarm), env)
 
 
 def _alarm(lease: Lease, error: NoAnswer) -> str:

@@ -6,6 +6,7 @@ If the job dies or hangs, nobody moves the watchdog's deadline any more, and the
 
 import argparse
 import json
+import math
 import os
 import signal
 import subprocess
@@ -16,7 +17,7 @@ from pathlib import Path
 
 import psutil
 
-from sweeper import programs
+from sweeper import notify, programs
 from sweeper.engine.cluster import without_ray
 from sweeper.lease import budget, node_paths
 from sweeper.node import ray_cluster
@@ -31,6 +32,7 @@ IDLE_S = 600.0  # one that has had no run for this long is waiting for something
 _WATCHDOG_S = 300.0
 _BEAT_S = 15.0
 LINGER_S = 25.0  # a machine is taken to bill for a little longer than this after its last word
+OVERDUE_S = 180.0  # one that is still here this long after its job has failed to release itself
 _BALLAST_BYTES = 64 << 20
 _EXIT_S = 30.0  # after `stop_grace`, for the report and W&B
 
@@ -62,8 +64,16 @@ class Supervisor:
 
     def linger(self) -> None:
         """Keep reporting after the job has ended, since a machine that is still here is still billing."""
+        tell_at = time.monotonic() + OVERDUE_S
         while True:
             time.sleep(LINGER_S)
+            if time.monotonic() > tell_at:
+                tell_at, lease = math.inf, self._lease
+                notify.send(
+                    f"{grids.newest(self._folder)['name']}: a machine is still billing",
+                    f"{lease.title} has not managed to release itself, and bills ${lease.usd_per_hour:.2f} an hour. "
+                    f"It keeps trying.\nRun `sweeper down --all`, or end {lease.id} in the provider's console.",
+                )
             self._report("beat")
             self._uploader.push(heavy=True)
 
@@ -171,6 +181,8 @@ def main() -> None:
     _reset_environment(home)
     lease = leases.get(options.lease, Folder(home / node_paths.SWEEP))
     if options.restarted:
+        if not lease.ended:  # the notifier went down with the controller
+            notify.start("notifier", lease.folder.path, env=os.environ)
         Supervisor(lease, home).run(
             "The machine was restarted, which ended the sweep. Any time for which it was stopped is counted as billed."
         )

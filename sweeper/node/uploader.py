@@ -6,15 +6,17 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from sweeper import notify
 from sweeper.model import State
 from sweeper.node import strays
-from sweeper.store import leases
+from sweeper.store import grids, leases
 from sweeper.store.journal import History
 from sweeper.store.leases import Lease
 from sweeper.store.placeholders import Redactor
 from sweeper.sync import destination, mirror
 
 RETRY_S = 20.0
+_TRIES_BEFORE_TELLING = 3
 _LOOK_S = 5.0
 
 
@@ -56,7 +58,15 @@ class Uploader(threading.Thread):
         if not self._destination:
             self._report("waiting", why="its results are to be pulled")
             return
+        tries = 0
         while trouble := self.push(heavy=True):
+            if (tries := tries + 1) == _TRIES_BEFORE_TELLING:
+                name, lease = grids.newest(self._lease.folder)["name"], self._lease
+                notify.send(
+                    f"{name}: a machine is still billing",
+                    f"{lease.title} cannot upload its results, so it stays, at ${lease.usd_per_hour:.2f} an hour: "
+                    f"{trouble}\nTo fetch them and release it: sweeper pull {name}",
+                )
             self._report("waiting", why=f"the upload to {self._lease.results} failed: {trouble}")
             time.sleep(RETRY_S)
         self._report("left")

@@ -19,6 +19,7 @@ from sweeper.text import decode
 
 # sweeper's own dependencies that a machine gets only if the sweep uses them.
 _ON_DEMAND = {
+    "apprise",
     "skypilot",
     "vastai",
     "typer",

@@ -4,7 +4,15 @@ import re
 from pathlib import PurePosixPath
 from typing import Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+    field_validator,
+)
 
 from sweeper.settings.base import Duration, Section
 from sweeper.settings.cloud import Cloud
@@ -81,6 +89,9 @@ class Settings(Section):
     rehearsal: list[str] | None = None
     search: Search | None = None
     early_stop: EarlyStop | None = None
+    notify: list[SecretStr] = Field(
+        default=[], exclude=True
+    )  # config/notify_urls.py sets it; it is never stored
     wandb: Wandb = Wandb()
     cloud: Cloud | None = None
 

@@ -80,6 +80,16 @@ class AttemptDir:
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 
+    @property
+    def cleaned(self) -> Path:
+        """This file lists the run's files that `clean` deleted after this attempt."""
+        return self.path / "cleaned.json"
+
+    @property
+    def left_files(self) -> Path:
+        """This folder holds what `clean` left in the run's `run_dir`, once the run has started over."""
+        return self.path / "left-files"
+
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"{step}.ckpt"
 
@@ -248,6 +258,9 @@ class Folder:
 
     def attempt(self, run_id: str, name: str) -> AttemptDir:
         return AttemptDir(self.run(run_id) / name)
+
+    def cleaned_attempts(self) -> list[AttemptDir]:
+        return [AttemptDir(path.parent) for path in self.runs.glob("*/[0-9]*-*/cleaned.json")]
 
     @property
     def wandb(self) -> Path:

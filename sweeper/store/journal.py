@@ -88,6 +88,7 @@ class Note:
     session: str
     text: str
     level: str = "info"  # or warning, error
+    kind: str = ""  # "budget" if it says that the money will run out
 
 
 class History:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from sweeper.model import ROOT, RUN_DIR, map_text, secret_placeholder
+from sweeper.model import NOTIFY_VARIABLE, ROOT, RUN_DIR, map_text, secret_placeholder
 from sweeper.store.literals import escape
 
 _QUOTED_OVERRIDE = re.compile(r"[+~]*\w[\w.@/-]*=('.*'|[\[{].*'.*[\]}])", re.DOTALL)
@@ -32,6 +32,7 @@ class Redactor:
         # Hiding a value as short as "1" or "true" would shred the log and protect nothing.
         names = [name for name in named if len(env.get(name, "")) > 4]
         names += [name for name, value in env.items() if len(value) >= 12 and _ALWAYS_SECRET.search(name)]
+        names += [name for name in env if name.startswith(NOTIFY_VARIABLE) and env[name]]
         self._table = {
             spelling.encode(errors="surrogateescape"): secret_placeholder(name).encode()
             for name in reversed(names)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from sweeper.model import Run, Sweep
-from sweeper.store import checkpoints
+from sweeper.store import checkpoints, cleaned
 from sweeper.store.folder import Folder
 
 
@@ -21,6 +21,8 @@ def resume_args(run: Run, default: Sequence[str], resume_if: str | None, run_dir
 def starts_over(sweep: Sweep, folder: Folder, run: Run, attempts: Sequence[str]) -> bool:
     """Say whether a run that has had these attempts has nothing for sweeper to resume it with."""
     settings = sweep.settings
+    if cleaned.was_cleaned(folder, run.id, attempts):
+        return True
     if resume_args(run, settings.resume_args, settings.resume_if, folder.run_dir(run.id)):
         return False
     return not checkpoints.committed([folder.attempt(run.id, name) for name in attempts])

@@ -65,7 +65,7 @@ JOURNAL = {
         "run_id copies one_card failure host_memory steps sec_per_step seconds evaluated card card_bytes "
         "peak_gpu_bytes peak_host_bytes gpu_use cores checkpoint_bytes sharing_mode"
     ),
-    "note": _names("text level"),
+    "note": _names("text level kind"),
     "finish": _names("outcome message"),
 }
 GPU = _names("id card memory_bytes used_bytes use watts")
@@ -86,6 +86,7 @@ METRICS = {
 }
 ENVIRONMENT = _names("host platform python sweeper card driver gpus threads code packages")
 COMMAND = _names("argv cwd")
+CLEANED = _names("files")  # an attempt's cleaned.json
 CODE = _names("commit dirty diff files inputs configs")
 
 # leases/ID.jsonl, which the laptop writes.

@@ -15,7 +15,7 @@ from stat import S_ISREG
 from typing import NamedTuple
 
 from sweeper.model import State
-from sweeper.store import checkpoints
+from sweeper.store import checkpoints, cleaned
 from sweeper.store.folder import Folder
 from sweeper.store.journal import History
 from sweeper.store.steering import Steering
@@ -289,6 +289,7 @@ def adopt(downloaded: Folder, folder: Folder, changes: Changes) -> None:
 def missing(folder: Folder, copy: Index) -> Changes:
     """Return what to download from a bucket, whose copy may be older than the folder."""
     have, steering = index(folder), Steering(folder)
+    have = {name: Stamp(*stamp) for name, stamp in cleaned.deleted(folder).items()} | have
     redone = _redone_since(folder, steering, copy)
     copy = {name: one for name, one in copy.items() if not _is_set_aside(name, steering, redone.__contains__)}
     current = all(

@@ -242,3 +242,24 @@ def test_the_boot_check(driver, unlike, fault):
     env = {"LD_LIBRARY_PATH": str(driver)} | {f"STANDIN_{name}": value for name, value in cards.items()}
     found = subprocess.check_output([sys.executable, "-S", node_paths.SCRIPTS / "gpu_probe.py"], env=env)
     assert bootcheck.fault(A10, json.loads(found)) == fault
+
+
+def test_a_machine_that_is_still_there_long_after_its_job_says_so_once(home, monkeypatch):
+    job, sent, rounds = Job(home, "exit 0"), [], iter(range(3))
+    monkeypatch.setattr(node_job, "LINGER_S", 0.001)
+    monkeypatch.setattr(node_job, "OVERDUE_S", 0)
+    monkeypatch.setattr(node_job.notify, "send", lambda *message: sent.append(message))
+    monkeypatch.setattr(uploader.Uploader, "push", lambda *_, **__: next(rounds))
+    with pytest.raises(StopIteration):
+        node_job.Supervisor(job.lease, home).linger()
+    [(title, body)] = sent
+    assert title.endswith("a machine is still billing") and job.lease.id in body
+
+
+def test_a_machine_that_cannot_upload_says_so_once(home, monkeypatch):
+    sent, troubles = [], iter(["403"] * 5)
+    monkeypatch.setattr(uploader.notify, "send", lambda *message: sent.append(message))
+    monkeypatch.setattr(uploader.Uploader, "push", lambda *_, **__: next(troubles, None))
+    Job(home, "exit 0").start().thread.join(60)
+    [(_, body)] = sent
+    assert "cannot upload" in body and "403" in body and "sweeper pull" in body

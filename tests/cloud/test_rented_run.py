@@ -1,6 +1,7 @@
 """`sweeper run` and `doctor --cloud`, from the catalog to the summary, on a provider whose machines are folders."""
 
 import io
+import json
 import sys
 import tarfile
 from contextlib import nullcontext
@@ -15,7 +16,7 @@ from sweeper.cli import run as cli
 from sweeper.cli import steer
 from sweeper.cli.doctor import doctor
 from sweeper.errors import SweeperError
-from sweeper.lease import follow, payload, release, rent
+from sweeper.lease import follow, node_paths, payload, release, rent
 from sweeper.model import State
 from sweeper.project import requirements
 from sweeper.store import grids, leases
@@ -23,6 +24,8 @@ from sweeper.store.journal import History
 from sweeper.store.results import Results
 from tests.cloud.folder_provider import FolderProvider, Work
 from tests.cloud.markets import row, sell, sign_up
+from tests.project import wait_for
+from tests.standins.inbox import TOKEN, Inbox
 
 PACK_SWEEP = payload.pack_sweep
 
@@ -232,3 +235,26 @@ def test_doctors_cap_pays_for_a_boot_where_only_dear_machines_are_to_be_had(clou
     assert cap() == 0.5
     assert cap("sweeper.cloud.cards=H100") == pytest.approx(1.0, abs=0.02)
     assert cap("sweeper.cloud.cards=H100", "sweeper.cloud.budget_usd=0.7") == 0.7
+
+
+def test_a_machine_gets_the_notify_url_and_an_unconfirmed_release_is_told_once(cloud, monkeypatch, capsys):
+    modules = []
+    monkeypatch.setattr(
+        requirements, "needs", lambda _, more: modules.extend(more) or requirements.Needs([], [], [])
+    )
+    cloud.vanishes, cloud.failing_terminations = False, 99
+    with Inbox() as inbox:
+        with monkeypatch.context() as patch:
+            patch.setattr(follow, "follow", lambda lease, *_: lease)
+            assert run(f"sweeper.notify={inbox.url}", detach=True) == 0
+        [lease] = leases.open_of_user()
+        with tarfile.open(leases.private_dir(lease.id) / "lease.tar") as tar:
+            assert json.load(tar.extractfile(node_paths.SECRETS)) == {"SWEEPER_NOTIFY_1": inbox.url}
+        assert "apprise" in modules and TOKEN not in f"{cloud.tasks}{capsys.readouterr()}"
+        with pytest.raises(release.StillBilling):
+            release.release(lease, cloud, "")
+        [(title, body)] = wait_for(lambda: inbox.messages)
+    assert title == "s: a machine may still be billing" and lease.id in body
+    monkeypatch.setattr(release.notify, "send", lambda *_: pytest.fail("a second message"))
+    with pytest.raises(release.StillBilling):
+        release.release(lease, cloud, "")

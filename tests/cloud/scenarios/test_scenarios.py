@@ -15,6 +15,7 @@ from tests.standins import wandb_server
 from tests.standins.cloud import bucket, lambda_api
 from tests.standins.cloud.scene import TRAIN
 from tests.standins.cloud.world import GATEWAY, wait_for
+from tests.standins.inbox import Inbox
 
 pytestmark = [pytest.mark.cloud, pytest.mark.timeout(1800)]
 
@@ -116,13 +117,19 @@ def test_a_plain_sweep(scene):
 
 def test_failover(scene):
     """With results in W&B, and a provider whose first answers to a release are errors."""
-    with scene.world.inside(wandb_server.WandbServer, GATEWAY) as wandb:
+    with (
+        scene.world.inside(wandb_server.WandbServer, GATEWAY) as wandb,
+        scene.world.inside(Inbox, GATEWAY) as inbox,
+    ):
         scene.env |= wandb.environment
         del scene.cloud["results"], scene.settings["wandb"]
+        scene.settings["notify"] = inbox.url
         scene.api.sold_out, scene.api.taken = {(A10, "us-east-1")}, {(A10, "us-west-1")}
         scene.api.failing_terminations = 2
         said = scene.run().ends(0).text
         assert said.count("Renting") == 2 and "insufficient-capacity" in said and "WANDB_API_KEY" in said
+        [(title, body)] = inbox.messages
+        assert title.startswith("demo finished") and "Cost so far: $" in body and "releases itself" in body
         assert scene.api.launches == [(A6000, "us-east-1")]
         [lease] = [lease for lease in leases.of_sweep(scene.folder) if lease.start]
         kept = [one for one in wandb.artifacts.values() if lease.id in one.name and one.state == "COMMITTED"]

@@ -1,0 +1,166 @@
+"""Works out what takes a sweep's disk space and what of it may go, and deletes that."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from stat import S_ISREG
+
+from sweeper.errors import SweeperError
+from sweeper.model import State
+from sweeper.report.leaderboard import Config, Ranking, final_value, ranked
+from sweeper.store import cleaned, leases
+from sweeper.store.folder import AttemptDir, Folder
+from sweeper.store.jsonl import is_disk_full
+from sweeper.store.results import Results
+from sweeper.sync import mirror
+from sweeper.sync.mirror import Index, Stamp
+
+LARGE_BYTES = 1 << 20
+CHECKPOINTS, OWN_FILES = "Checkpoints", "The runs' own files"
+_WEIGHTS = (".pt", ".pth", ".ckpt", ".safetensors")
+_RECORDS = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".yaml", ".yml", ".toml", ".txt", ".log")
+_KINDS = {
+    "runs": "Metrics, configs and logs",
+    "report": "The report",
+    "wandb": "W&B's files",
+    "code": "Code",
+    "bench": "Benches",
+    "strays": "Files from outside run_dir",
+    "set-aside": "Runs set aside by redo",
+}
+
+
+@dataclass(frozen=True)
+class Cleaning:
+    """Holds what `clean` would do."""
+
+    folder: Folder
+    keep: int
+    ranking: Ranking
+    best: list[Config]  # those that are kept for their results
+    spared: Counter[str]  # how many other runs are left alone, by the reason
+    files: dict[AttemptDir, Index]  # to delete, by the last attempt of their run
+
+    @property
+    def bytes(self) -> int:
+        return sum(stamp.size for files in self.files.values() for stamp in files.values())
+
+    def space(self) -> list[tuple[str, int, int]]:
+        """Return each kind of file with the bytes that it takes and those that would be freed, largest first."""
+        taken: Counter[str] = Counter()
+        freed: Counter[str] = Counter()
+        for name, stamp in _files(self.folder, self.folder.path):
+            taken[_kind(name)] += stamp.size
+        for files in self.files.values():
+            for name, stamp in files.items():
+                freed[_kind(name)] += stamp.size
+        return [(kind, size, freed[kind]) for kind, size in taken.most_common()]
+
+
+def plan(folder: Folder, keep: int) -> Cleaning:
+    """Return what may go if the `keep` best configs are kept. It deletes nothing."""
+    results = Results(folder, all=True)
+    ranking = ranked(results)
+    # A last command with a small grid must not cost the earlier winners their files, nor they it.
+    rankings = (
+        [ranked(Results(folder)), ranking] if any(not run.in_grid for run in results.runs) else [ranking]
+    )
+    leaders = [
+        one for each in rankings for one in [c for c in each.configs if c.count and not _is_open(c)][:keep]
+    ]
+    best = list({one.runs[0].id: one for one in leaders}.values())
+    kept = {run.id for config in best for run in config.runs}
+    billing = {lease.id for lease in leases.unsettled(folder)}
+    spared: Counter[str] = Counter()
+    files = {}
+    for config in ranking.configs:
+        is_open = _is_open(config)
+        for run in config.runs:
+            attempts = results.history.attempts.get(run.id)
+            if run.id in kept or not attempts:
+                continue
+            if not {run.state, attempts[-1].state} <= {State.DONE, State.PRUNED}:
+                spared["unfinished or failed"] += 1
+            elif keep and is_open:
+                spared["of configs that are not finished"] += 1
+            elif keep and run.state is State.DONE and final_value(run, ranking.metric) is None:
+                spared["that cannot be ranked"] += 1
+            elif results.history.sessions[attempts[-1].session].lease in billing:
+                spared["on a machine that is still rented"] += 1
+            elif found := _deletable(folder, run.id):
+                files[results.attempt_dir(attempts[-1])] = found
+    return Cleaning(folder, keep, ranking, best, spared, files)
+
+
+def carry_out(agreed: Cleaning) -> int:
+    """Delete what was agreed to and may still go, as the sweep may have moved on since. Return the bytes freed."""
+    freed = 0
+    for last, files in plan(agreed.folder, agreed.keep).files.items():
+        going = {
+            name: stamp for name, stamp in files.items() if agreed.files.get(last, {}).get(name) == stamp
+        }
+        try:
+            freed += _delete(agreed.folder, last, going) if going else 0
+        except OSError as error:
+            raise SweeperError(
+                f"Cannot clean {error.filename or last.path}: {error.strerror}. Mend that, and run this again."
+            ) from None
+    return freed
+
+
+def _delete(folder: Folder, last: AttemptDir, files: Index) -> int:
+    """Delete one run's files, after recording them. A disk that is too full for the record loses one file first."""
+    freed, left = 0, sorted(files, key=lambda name: files[name].size)
+    try:
+        cleaned.record(last, dict(files))
+    except OSError as error:
+        if not is_disk_full(error):
+            raise
+        largest = left.pop()
+        freed += _unlink(folder, largest, files[largest])
+        cleaned.record(last, dict(files))
+    return freed + sum(_unlink(folder, name, files[name]) for name in left)
+
+
+def _unlink(folder: Folder, name: str, stamp: Stamp) -> int:
+    with suppress(FileNotFoundError):
+        if Stamp.of((folder.path / name).lstat()) == stamp:  # or a new attempt has just written it
+            (folder.path / name).unlink()
+            return stamp.size
+    return 0
+
+
+def _is_open(config: Config) -> bool:
+    """Say whether a run of the present grid is yet to change the config's value."""
+    return any(run.in_grid and run.state in (State.WAITING, State.RUNNING) for run in config.runs)
+
+
+def _deletable(folder: Folder, run_id: str) -> Index:
+    def may_go(name: str, stamp: Stamp) -> bool:
+        if _kind(name) != OWN_FILES:
+            return _kind(name) == CHECKPOINTS
+        is_record = name.lower().endswith(_RECORDS) or "tfevents" in Path(name).name
+        return not is_record and (stamp.size >= LARGE_BYTES or name.lower().endswith(_WEIGHTS))
+
+    return {name: stamp for name, stamp in _files(folder, folder.run(run_id)) if may_go(name, stamp)}
+
+
+def _files(folder: Folder, under: Path) -> Iterator[tuple[str, Stamp]]:
+    """Yield the plain files. Unlike a mirror, it follows no link, since what that leads to is not the sweep's."""
+    for directory, _, names in os.walk(under):
+        for path in (Path(directory, name) for name in names):
+            with suppress(OSError):
+                if S_ISREG((stat := path.lstat()).st_mode):
+                    yield path.relative_to(folder.path).as_posix(), Stamp.of(stat)
+
+
+def _kind(name: str) -> str:
+    top, *rest = name.split("/")
+    if top == "runs" and rest[1:2] == ["wandb"]:
+        return _KINDS["wandb"]
+    if mirror.state_of(name):
+        return CHECKPOINTS if mirror.checkpoint_of(name) else OWN_FILES
+    return _KINDS.get(top, _KINDS["runs"])

@@ -1,0 +1,107 @@
+"""Sends the user a message through Apprise, from a process of its own, so that a dead endpoint delays nothing.
+
+The URLs are secrets. They travel only in environment variables, which `store.placeholders.Redactor` knows.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from sweeper import programs
+from sweeper.model import NOTIFY_VARIABLE
+
+if TYPE_CHECKING:
+    from sweeper.settings import Settings
+
+PATIENCE_S = 60  # for an endpoint that answers a byte at a time
+
+
+def variables(settings: "Settings") -> dict[str, str]:
+    """Return the variables that carry a sweep's URLs to its controller."""
+    return {f"{NOTIFY_VARIABLE}{at}": url.get_secret_value() for at, url in enumerate(settings.notify, 1)}
+
+
+def environment(own: Mapping[str, str]) -> dict[str, str]:
+    """Return this process's environment with these `variables`, and none that it has inherited."""
+    return {name: value for name, value in os.environ.items() if not name.startswith(NOTIFY_VARIABLE)} | dict(
+        own
+    )
+
+
+def among(env: Mapping[str, str]) -> dict[str, str]:
+    """Return those of the variables that hold a URL."""
+    return {name: env[name] for name in env if name.startswith(NOTIFY_VARIABLE)}
+
+
+def is_usable(url: str) -> bool:
+    import apprise
+
+    return bool(apprise.Apprise().add(url))
+
+
+def start(
+    program: str, *arguments: object, env: Mapping[str, str], text: str = "", quiet: bool = False
+) -> None:
+    """Start a program that outlives this process, if `env` has a URL. It never waits, and never raises."""
+    if not among(env):
+        return
+    with suppress(OSError):
+        process = subprocess.Popen(
+            programs.command(program, *arguments),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL if quiet else None,
+            env=env,
+            start_new_session=True,
+        )
+        threading.Thread(target=process.wait, daemon=True).start()
+        assert process.stdin
+        with process.stdin:
+            process.stdin.write(text.encode())
+
+
+def send(title: str, body: str, env: Mapping[str, str] = os.environ) -> None:
+    """Send one message in the background, to the URLs in `env`."""
+    start("notify", env=env, text=json.dumps([title, body]), quiet=True)
+
+
+class Sender:
+    """Sends each message to each URL from a thread of its own, so that no endpoint holds up another."""
+
+    def __init__(self, urls: Sequence[str]) -> None:
+        import apprise  # It is loaded ahead of any message: a rented machine goes soon after its last.
+
+        self._targets = [apprise.Apprise(url) for url in urls]
+        self._threads: list[threading.Thread] = []
+
+    def send(self, title: str, body: str) -> None:
+        title, body = (text.encode(errors="backslashreplace").decode() for text in (title, body))
+        for number in range(len(self._targets)):
+            self._threads.append(threading.Thread(target=self._send, args=[number, title, body]))
+            self._threads[-1].start()
+
+    def _send(self, number: int, title: str, body: str) -> None:
+        with suppress(Exception):  # its text could hold the URL
+            if self._targets[number].notify(title=title, body=body, body_format="text"):
+                return
+        print(
+            f"sweeper.notify: URL {number + 1} did not take the message: {title}", file=sys.stderr, flush=True
+        )
+
+    def finish(self) -> None:
+        """Wait for the messages to go. The process is ended if that takes longer than `PATIENCE_S`."""
+        signal.alarm(PATIENCE_S)
+        for thread in self._threads:
+            thread.join()
+
+
+if __name__ == "__main__":
+    sender = Sender(list(among(os.environ).values()))
+    sender.send(*json.load(sys.stdin))
+    sender.finish()
