@@ -1,6 +1,8 @@
-"""What training code may call. All of it is optional, and works in a plain script outside a sweep."""
+"""What training code and notebooks may call. All of it is optional, and works in a plain script."""
 
 from __future__ import annotations
+
+from sweeper.errors import SweeperError
 
 TYPE_CHECKING = False  # `sweeper --help` imports this file, and `typing` is not free
 if TYPE_CHECKING:
@@ -10,7 +12,7 @@ if TYPE_CHECKING:
 
     from sweeper.report.loaded import Loaded
 
-__all__ = ["load", "log", "run_dir", "steps"]
+__all__ = ["SweeperError", "load", "log", "run", "run_dir", "steps"]
 
 
 def steps(n: int, /, **state: object) -> Iterator[int]:
@@ -45,3 +47,37 @@ def load(folder: str | os.PathLike[str], all: bool = False) -> Loaded:
     from sweeper.store.results import Results
 
     return Loaded(Results.open(folder, all))
+
+
+def run(
+    config: str | os.PathLike[str],
+    /,
+    *overrides: str,
+    top: int | None = None,
+    from_sweep: str | os.PathLike[str] | None = None,
+    entry: str | None = None,
+    count: int | None = None,
+    dir: str | os.PathLike[str] | None = None,
+    rehearse: bool = False,
+    retry_failed: bool = False,
+    cloud: bool = False,
+    quiet: bool = False,
+) -> Loaded:
+    """Do what `sweeper run` does, print its progress, and return what `load` does. The keywords are its flags.
+
+    It runs on this machine whatever the config says. Only `cloud=True` rents, which agrees to spend up to
+    `sweeper.cloud.budget_usd`. An interrupt saves and stops the runs, and then raises KeyboardInterrupt. Bad input,
+    a sweep that cannot finish and one whose runs all fail raise a SweeperError.
+    """
+    from sweeper.app import notebook
+
+    options = {
+        "--top": top,
+        "--from": from_sweep,
+        "--entry": entry,
+        "--count": count,
+        "--dir": dir,
+        "--rehearse": bool(rehearse),
+        "--retry-failed": bool(retry_failed),
+    }
+    return load(notebook.run(config, overrides, options, cloud, quiet).path)

@@ -11,3 +11,9 @@ class Unfinished(SweeperError):
     """The sweep could not go on (budget, capacity, a full disk). Running it again resumes."""
 
     exit_status = 3
+
+
+class RunsFailed(SweeperError):
+    """A sweep that was run from Python has halted, or none of its runs has finished."""
+
+    exit_status = 1

@@ -19,6 +19,10 @@ SharingMode = Literal["time", "mps"]  # runs on a GPU take turns, or overlap und
 # secret. They are filled in only as an attempt starts.
 RUN_DIR = "<sweeper:run_dir>"
 ROOT = "<sweeper:root>"
+FROM = (
+    "<sweeper:from>"  # the copies of another sweep's files: a folder for each source, which holds these two
+)
+FROM_DIR, FROM_CHECKPOINT = "files", "last.ckpt"
 CONFIG_FILE = "<sweeper:config_file>"  # in argv: the attempt's config, as JSON
 
 NOTIFY_VARIABLE = (
@@ -57,6 +61,7 @@ class Run:
     extent: float | None = None  # the value of the `identity.extend` key
     identity: dict[str, Any] = field(default_factory=dict)  # what config/ needs to explain a changed id
     resume_args: list[str] | None = None  # added to `argv` on later attempts
+    sources: list[str] | None = None  # what it reads under FROM
 
     @property
     def label(self) -> str:
@@ -91,6 +96,10 @@ class Sweep:
     app_configs: tuple[
         str, ...
     ] = ()  # the project's files that a Hydra app, run as a command, composes itself
+    top: dict[str, Any] | None = None  # what `--top` chose, and what it applied to that
+    sources: dict[str, str] = field(
+        default_factory=dict
+    )  # where each file or folder under FROM is copied from
 
     @property
     def takes_gpus(self) -> bool:

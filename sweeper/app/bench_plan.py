@@ -111,7 +111,12 @@ def _to_fit(request: Request, sweep: Sweep, key: str) -> Sweep:
             f"{sweep.source}: --fit needs a whole number above 0, and {key} is {values[key]!r}."
         )
     start = int(values[key])
-    point = [f"{name}={as_hydra(value)}" for name, value in largest.params.items() if name != key]
+    theirs = largest.params if sweep.settings.from_best else ()  # another sweep's labels may be no keys here
+    point = [
+        f"{name}={as_hydra(value)}"
+        for name, value in largest.params.items()
+        if name != key and name not in theirs
+    ]
     rungs = f"{key}={','.join(map(str, fit.ladder(start)))}"
     overrides = [*request.overrides, *(f"~sweeper.{name}" for name in _ONE_POINT), *point, rungs]
     runs = replace(request, overrides=overrides, count=None).load(rehearse=False).runs

@@ -2,13 +2,14 @@
 
 import shutil
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from sweeper.app import changes
-from sweeper.app.searching import with_known_runs
-from sweeper.config import check_continuity, keep_ids, load_sweep
+from sweeper.app import changes, follow_up
+from sweeper.app.searching import with_known_runs, with_released_rungs
+from sweeper.config import Past, Top, as_override, check_continuity, keep_ids, load_sweep
 from sweeper.engine import hardware
 from sweeper.errors import SweeperError
 from sweeper.model import Run, State, Sweep
@@ -34,17 +35,34 @@ class Request:
     cloud: bool = False
     address: str | None = None
     rehearse: bool = False
+    top: int | None = None
+    from_sweep: str | None = None
+
+    def folder(self, name: str) -> Folder:
+        return Folder((self.dir or SWEEPS / name).expanduser().absolute())
 
     def load(self, rehearse: bool) -> Sweep:
-        sweep = load_sweep(
-            self.config,
-            self.overrides,
-            rehearse=rehearse,
-            entry=self.entry,
-            command=self.command,
-            count=self.count,
-        )
-        return with_known_runs(sweep)
+        overrides, finder = list(self.overrides), follow_up.Finder()
+        if self.from_sweep is not None:
+            overrides.append(as_override("sweeper.from_best.sweep", self.from_sweep))
+            overrides += [as_override("sweeper.from_best.top", self.top)] if self.top else []
+
+        def loaded(top: Callable[[str], Top] | None = None) -> Sweep:
+            return load_sweep(
+                self.config,
+                overrides,
+                rehearse=rehearse,
+                entry=self.entry,
+                command=self.command,
+                count=self.count,
+                past=Past(finder, top),
+            )
+
+        if self.top and self.from_sweep is None:
+            sweep = follow_up.with_top(self.top, self.folder, loaded)
+        else:
+            sweep = with_known_runs(loaded())
+        return finder.completed(sweep, self.folder(sweep.name))
 
 
 @dataclass(frozen=True)
@@ -85,7 +103,12 @@ def make_plan(request: Request, to_run: bool = False) -> Plan:
     chosen = [request.local, request.cloud, request.address is not None, request.rehearse]
     if sum(chosen) > 1 and chosen != [True, False, False, True]:
         raise SweeperError("Give only one of --local, --cloud, --address and --rehearse.")
-    sweep = request.load(request.rehearse)
+    try:
+        sweep = request.load(request.rehearse)
+    except follow_up.OnlyRehearsed:
+        if request.cloud or request.address or hardware.visible_gpus():
+            raise
+        return make_plan(replace(request, rehearse=True), to_run)
     mode, notes = _mode(request, sweep), []
     apple = mode == "local" and request.local and hardware.has_apple_gpu() and sweep.takes_gpus
     needs_gpu = (
@@ -99,7 +122,7 @@ def make_plan(request: Request, to_run: bool = False) -> Plan:
             raise SweeperError(_no_gpu(sweep))
         else:
             notes.append(_no_gpu(sweep))
-    folder = Folder((request.dir or SWEEPS / sweep.name).expanduser().absolute())
+    folder = request.folder(sweep.name)
     folder.check_usable()
     states, started, sessions = {run.id: State.WAITING for run in sweep.runs}, set(), set()
     starting_over: frozenset[str] = frozenset()
@@ -111,7 +134,7 @@ def make_plan(request: Request, to_run: bool = False) -> Plan:
             )
             raise SweeperError(f"{folder.path} holds {holds}. Name another folder with --dir.")
         changes.check_project(sweep, past)
-        sweep = keep_ids(sweep, past.history.attempts)
+        sweep = with_released_rungs(keep_ids(sweep, past.history.attempts), folder)
         check_continuity(sweep, [one.run for one in past.runs if one.state is State.DONE], past.settings)
         left = remaining(sweep, past.history)
         states = {result.id: past.result(result.run).state for result in left.known}

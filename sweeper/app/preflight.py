@@ -94,7 +94,8 @@ def check(sweep: Sweep, results: str | None = None) -> Upload:
         needs = requirements.apart(sweep.root, modules, python, imported, Path("uv.lock") in files)
     else:
         needs = requirements.needs(sweep.root, [*imported, *modules])
-    size = sum(map(_size, [*(sweep.root / file for file in files), *map(Path, task.local_mounts)]))
+    taken = {sweep.sources.get(name, "") for run in sweep.runs for name in run.sources or ()} - {""}
+    size = sum(map(_size, [*(sweep.root / file for file in files), *map(Path, [*task.local_mounts, *taken])]))
     warnings = [*needs.notes, *_left_out(sweep, files, task)]
     return Upload(sweep, files, size, needs, task, results, variables, warnings)
 

@@ -9,7 +9,7 @@ from sweeper.errors import SweeperError
 from sweeper.formatting import count
 from sweeper.model import State, Sweep
 from sweeper.project import code_version, scan, snapshot
-from sweeper.store import grids, leases
+from sweeper.store import grids, leases, sources
 from sweeper.store.remaining import remaining
 from sweeper.store.results import Results
 
@@ -135,7 +135,10 @@ def _hand_over(plan: Plan, saved: Sweep, results: Results, listener: "Listener")
         for run in left.to_do
         if run.id not in before and run.attempts and sessions[run.attempts[-1].session].lease not in rented
     }
-    steer.deliver(results, *new, needs=state_files(results, resumed) if rented else ())
+    sources.copy_in(plan.folder, sweep)
+    there = {name for run in saved.runs if run.id in before for name in run.sources or ()}
+    taken = sources.files(plan.folder, sources.needed(sweep, plan.folder).keys() - there)
+    steer.deliver(results, *new, needs=[*state_files(results, resumed), *taken] if rented else ())
     known = {run.id for run in left.known}
     added = sum(run.id not in before for run in left.to_do)
     gone = [run.state for run in results.runs if run.id not in known]

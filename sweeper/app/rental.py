@@ -15,7 +15,7 @@ from sweeper.lease.provider import Provider
 from sweeper.lease.rent import Order, Say, rent
 from sweeper.offer import Offer
 from sweeper.project import snapshot
-from sweeper.store import grids, leases, lock
+from sweeper.store import grids, leases, lock, sources
 from sweeper.store.folder import Folder
 from sweeper.store.leases import WANDB, Lease
 from sweeper.store.results import Results
@@ -47,6 +47,7 @@ class Rental:
                     f"Another command has just rented a machine for {folder.name}. Run this again to watch it."
                 )
             grids.save(folder, self.upload.sweep)
+            sources.copy_in(folder, self.upload.sweep)
             self._try_wandb()
             return rent(self.offers, self._order(Path(scratch, "sweep.tar")), provider, say)
 
@@ -84,6 +85,7 @@ class Rental:
             )
         except OSError as error:
             raise SweeperError(f"Cannot pack the upload: {error}. Nothing was rented.") from None
+        sources.drop(self.folder)  # they are in the archive
 
         def task(lease: Lease) -> dict[str, Any]:
             own = payload.pack_lease(lease, upload.variables)

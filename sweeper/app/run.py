@@ -15,7 +15,7 @@ from sweeper.engine import cluster, disks, hardware
 from sweeper.errors import SweeperError, Unfinished
 from sweeper.model import State
 from sweeper.schedule.policy import never_fits
-from sweeper.store import grids, lock
+from sweeper.store import grids, lock, sources
 from sweeper.store.folder import Folder
 from sweeper.store.journal import History
 from sweeper.store.remaining import remaining
@@ -42,6 +42,7 @@ def start(
             if remaining(plan.sweep, History(folder), retry_failed).is_over:
                 return None
             _check_temp_dir()
+            sources.copy_in(folder, plan.sweep)
             flags = {"--retry-failed": retry_failed, "--apple": plan.apple, "--follow-parent": not detach}
             code = changes.store_code(plan.sweep, folder)
             command = programs.command("controller", folder.path, f"--lock={held}", f"--code={code}")

@@ -5,21 +5,23 @@ The folder is the only state: a new guide replays what was proposed and how it e
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from sweeper.errors import SweeperError
 from sweeper.model import Run, State, Sweep
 from sweeper.search.asha import Asha
+from sweeper.store import curves, grids
 from sweeper.store.finals import Finals
 from sweeper.store.folder import Folder
 from sweeper.store.journal import History
-from sweeper.store.remaining import reached, run_result
+from sweeper.store.remaining import REPEATS, RunResult, reached, run_result
 
 if TYPE_CHECKING:
     from sweeper.config import SearchSpace
-    from sweeper.search.study import Draw, Study
+    from sweeper.search.proposer import Pick, Proposer
+    from sweeper.search.study import Draw
 
 _ENDED = (State.DONE, State.PRUNED, State.FAILED)
 _RUNS_WITHOUT_METRIC = 3  # A search gives up when this many have finished and none had its metric.
@@ -27,55 +29,65 @@ _MOST_RUNS = 100_000
 _MOST_COUNTED = 20_000  # points of a finite space, which are counted one by one
 
 
-def _open(sweep: Sweep) -> tuple[SearchSpace, Study]:
+def _open(sweep: Sweep, taken: Collection[str]) -> tuple[SearchSpace, Proposer[Run]]:
+    """Return a search's space and its proposer. `taken` holds the ids of the sweep's runs, and is to grow."""
     from sweeper.config import SearchSpace  # a plain grid's controller needs neither Hydra nor Optuna
-    from sweeper.search.study import Study
+    from sweeper.search.proposer import Proposer
 
     search, metric, space = sweep.settings.search, sweep.settings.metric, SearchSpace(sweep)
-    assert search
-    return space, Study(space.laws, search, metric.goal if metric else "minimize")
+    assert search and sweep.recipe
+    included = len(sweep.runs) - len(sweep.recipe.get("drawn", ()))
 
-
-def _next(space: SearchSpace, study: Study, taken: set[str]) -> tuple[Run, Draw] | None:
-    def make(values: Draw) -> Run | None:
-        run = space.run(values, len(study))
+    def make(values: Draw, repeat: int) -> Run | None:
+        run = space.run(values, len(taken) - included, repeat)
         return None if run is None or run.id in taken else run
 
-    if found := study.ask(make):
-        taken.add(found[0].id)
-        study.started(found[0].id, found[1])
-    return found
+    goal = metric.goal if metric else "minimize"
+    return space, Proposer(space.laws, search, goal, make, lambda run: run.tflop or 0.0)
 
 
 def with_known_runs(sweep: Sweep) -> Sweep:
-    """Draw the runs that depend on no result: all of a random search's, and the first of TPE's."""
+    """Draw the runs that depend on no result: all of a plain random search's, and the first of any other."""
     search = sweep.settings.search
     if not search or not sweep.recipe:
         return sweep
     count = search.runs or _MOST_RUNS
-    if search.method == "tpe" or not search.runs:
-        count = min(count, max(1, search.startup_runs))
-    space, study = _open(sweep)
-    runs, taken = list(sweep.runs), {run.id for run in sweep.runs}
+    if search.method == "tpe" or not search.runs or search.repeats > 1 or search.cost == "time":
+        count = max(1, min(count - 2 * (search.repeats - 1), search.startup_runs))
+    runs = {run.id: run for run in sweep.runs}
+    space, proposer = _open(sweep, runs)
     drawn: dict[str, Draw] = {}
-    while len(drawn) < count and (found := _next(space, study, taken)):
-        runs.append(found[0])
-        drawn[found[0].id] = found[1]
+    while len(drawn) < count and (found := proposer.next()):
+        runs[found[0].id], drawn[found[0].id] = found[0], found[1].draw
     if not runs:
         raise SweeperError(f"{sweep.source}: sweeper.exclude drops every point. Remove one of its entries.")
     notes, total = list(sweep.notes), search.runs
     size = len(drawn) if len(drawn) < count else None
     if size is None and count != total:
-        if (points := study.points(_MOST_COUNTED)) is not None:
+        if (points := proposer.study.points(_MOST_COUNTED)) is not None:
             size = sum(space.point(point) is not None for point in points)
-        elif not _next(space, study, taken):
+        elif not proposer.next():
             size = count
-    if size is not None and (size < total if total else size == len(drawn)):
-        notes.append(f"The search's space has only {size} points, and each runs once.")
-        total = size
+    if size is not None and (size * search.repeats < total if total else size == len(drawn)):
+        times = "once" if search.repeats == 1 else f"at most {search.repeats} times"
+        notes.append(f"The search's space has only {size} points, and each runs {times}.")
+        total = size * search.repeats
     more = None if total is None else total - len(drawn)
     recipe = sweep.recipe | {"drawn": drawn, "more": more}
-    return replace(sweep, runs=tuple(runs), recipe=recipe, notes=tuple(notes))
+    return replace(sweep, runs=tuple(runs.values()), recipe=recipe, notes=tuple(notes))
+
+
+def with_released_rungs(sweep: Sweep, folder: Folder) -> Sweep:
+    """Keep the first rung at step 1 in a folder that began when that was the default, so that it goes on alike."""
+    rule = sweep.settings.early_stop
+    if not rule or rule.min_steps or rule.rungs:
+        return sweep
+    first = grids.read(grids.paths(folder)[0])
+    if "top" in first or (first["settings"].get("early_stop") or {}).get("min_steps") != 1:
+        return sweep  # every grid since then has the field `top`
+    settings = sweep.settings.model_copy(update={"early_stop": rule.model_copy(update={"min_steps": 1})})
+    note = "This sweep began with its first rung at step 1, and keeps it. To move it, set sweeper.early_stop.min_steps."
+    return replace(sweep, settings=settings, notes=(*sweep.notes, note))
 
 
 def describe(sweep: Sweep) -> dict[str, Any] | None:
@@ -84,7 +96,10 @@ def describe(sweep: Sweep) -> dict[str, Any] | None:
     if not search or not recipe:
         return None
     runs = None if recipe["more"] is None else len(sweep.runs) + recipe["more"]
-    return {"method": search.method, "runs": runs, "space": recipe["words"]}
+    extras = {"repeats": search.repeats > 1 and search.repeats, "cost": search.cost}
+    return {"method": search.method, "runs": runs, "space": recipe["words"]} | {
+        name: value for name, value in extras.items() if value
+    }
 
 
 class SearchGuide:
@@ -99,75 +114,121 @@ class SearchGuide:
     ) -> None:
         self._sweep, self._record, self._warn = sweep, record, warn
         self._metric, rule = sweep.settings.metric, sweep.settings.early_stop
-        self._asha = Asha(rule, self._metric.goal) if rule and self._metric else None
+        self._rule = rule if self._metric else None
+        self._asha: Asha | None = None  # it may have to wait for a run's length
+        self._length = 0  # of the longest run, in the rule's unit
+        self._sized: set[str] = set()  # the runs whose length has been looked for
+        # Pruning the unlucky seeds of the best configs would flatter their means.
+        self._followed_up = set((sweep.top or {}).get("runs", ()))
+        self._over: dict[str, RunResult] = {}
         self._history = History(folder)
         self._finals = Finals(folder, self._metric.model_dump() if self._metric else None)
         self._runs = {run.id: run for run in sweep.runs}
-        self._drawn: dict[str, Draw] = dict(sweep.recipe["drawn"]) if sweep.recipe else {}
-        self._search: tuple[SearchSpace, Study] | None = None
+        self._drawn: dict[str, Pick] = {}
+        self._proposer: Proposer[Run] | None = None
         self._exhausted = False
         self._last_steps: set[int | None] = set()  # of the runs that ran to their end
         self._measured = 0
         self._without_metric: list[dict[str, Any]] = []  # the metrics of the runs that finished without ours
         self._reached: str | None = None
         if sweep.recipe:
-            self._replay(sweep.recipe["more"] != 0)
+            self._replay(sweep.recipe)
+        if self._rule and (self._rule.min_steps or self._rule.rungs):
+            self._set_rungs()
         for run in self._runs.values():
             if self._history.state(run) in _ENDED:
                 self._learn(run)
-            elif self._asha and run.id in self._history.attempts:
-                self._asha.keep(run.id, self._curve(run.id))
+            elif run.id in self._history.attempts:
+                self._size_up(run.id)
+                self._judge(run.id)
 
-    def _replay(self, goes_on: bool) -> None:
+    def _replay(self, recipe: dict[str, Any]) -> None:
         earlier = [one for one in self._history.proposed.values() if one[1]["space"] == self._sweep.space]
-        if not goes_on and not earlier:
+        if recipe["more"] == 0 and not earlier:
             return
-        self._search = space, study = _open(self._sweep)
+        from sweeper.search.proposer import Pick
+
+        space, self._proposer = _open(self._sweep, self._runs)
+        self._drawn = {run_id: Pick(draw) for run_id, draw in recipe["drawn"].items()}
         for run, record in earlier:
             if run.id not in self._runs:
+                pick = Pick(record["draw"], record.get("repeat", 0))
                 # A key that is left out of ids, such as a path, may have been corrected since.
-                fresh = space.run(study.values(record["draw"]), len(self._drawn))
+                fresh = space.run(self._proposer.study.values(pick.draw), len(self._drawn), pick.repeat)
                 if fresh and fresh.config != run.config and self._history.state(run) is not State.DONE:
                     self._record(run := fresh, record)
-                self._runs[run.id], self._drawn[run.id] = run, record["draw"]
-        for run_id, draw in self._drawn.items():
-            study.started(run_id, draw)
+                self._runs[run.id], self._drawn[run.id] = run, pick
+        for pick in self._drawn.values():
+            self._proposer.started(pick)
 
     def propose(self) -> tuple[Run, dict[str, Any]] | None:
         search = self._sweep.settings.search
-        while search and self._search and not self._exhausted and not self._reached:
-            if len(self._drawn) >= (search.runs or _MOST_RUNS):
+        while search and self._proposer and not self._exhausted and not self._reached:
+            if (runs_left := (search.runs or _MOST_RUNS) - len(self._drawn)) <= 0:
                 break
             if len(self._without_metric) >= _RUNS_WITHOUT_METRIC and not self._measured:
                 raise SweeperError(f"{self._unmeasured()} The search stopped, with nothing to go by.")
-            if (found := _next(*self._search, set(self._runs))) is None:
-                self._exhausted = True
-                self._record_size()
-                self._warn(f"The search has tried all {len(self._drawn)} points of its space.")
+            if (found := self._proposer.next(runs_left)) is None:
+                if self._proposer.is_over:
+                    self._exhausted = True
+                    self._record_size()
+                    self._warn(f"The search has tried all {len(self._proposer.study)} points of its space.")
                 break
             run, self._drawn[run.id] = found[0], found[1]
             self._runs[run.id] = run
-            record = {"space": self._sweep.space, "draw": found[1]}
             if self._history.state(run) not in _ENDED:
-                return run, record
-            self._record(run, record)  # an earlier grid or search in this folder has run it
+                return run, self._proposal(run.id)
+            self._record(run, self._proposal(run.id))  # an earlier grid or search in this folder has run it
             self._learn(run)
         return None
 
+    def _proposal(self, run_id: str) -> dict[str, Any]:
+        pick = self._drawn[run_id]
+        return {"space": self._sweep.space, "draw": pick.draw} | (
+            {"repeat": pick.repeat} if pick.repeat else {}
+        )
+
     def _record_size(self) -> None:
-        """Journal the last proposal again with the space's size, so that no later session is started in vain."""
-        if self._drawn:
-            run_id, draw = list(self._drawn.items())[-1]
-            self._record(
-                self._runs[run_id], {"space": self._sweep.space, "draw": draw, "points": len(self._drawn)}
-            )
+        """Journal the last proposal again with the search's size, so that no later session is started in vain."""
+        for run_id in list(self._drawn)[-1:]:
+            self._record(self._runs[run_id], self._proposal(run_id) | {"points": len(self._drawn)})
 
     def keep(self, run_id: str, step: int) -> bool:
-        if not self._asha or not self._asha.due(run_id, step):
+        self._size_up(run_id)
+        if not self._asha or run_id in self._followed_up or not self._asha.due(run_id, step):
             return True
         self._history.refresh()
+        pick = self._drawn.get(run_id)
+        # The best config so far gets all its seeds, however slowly it starts.
+        leads = bool(pick and self._proposer and self._proposer.leads(pick))
         # A run that has got as far as a finished one is about to finish too.
-        return self._asha.keep(run_id, self._curve(run_id)) or step in self._last_steps
+        return self._judge(run_id) or step in self._last_steps or leads
+
+    def _judge(self, run_id: str) -> bool:
+        pick = self._drawn.get(run_id)
+        return not self._asha or self._asha.keep(run_id, self._curve(run_id), pick and pick.config)
+
+    def _size_up(self, run_id: str, finished: bool = False) -> None:
+        """Learn how long a run is, if the first rung depends on it. `sweeper.steps` tells that from the start."""
+        rule = self._rule
+        if not rule or rule.min_steps or rule.rungs or (run_id in self._sized and not finished):
+            return
+        self._sized.add(run_id)
+        self._history.refresh()
+        length = 0
+        if finished and (curve := self._curve(run_id)):
+            length = curve[-1][0] + 1 if rule.unit == "steps" else len(curve)
+        elif rule.unit == "steps" and (attempts := self._history.attempts.get(run_id)):
+            length = curves.progress(self._history.folder.attempt(run_id, attempts[-1].name)).total_steps or 0
+        if length > self._length:
+            self._length = length
+            self._set_rungs()
+
+    def _set_rungs(self) -> None:
+        assert self._rule and self._metric
+        self._asha = Asha(self._rule, self._metric.goal, self._length)
+        for run_id in self._over:
+            self._judge(run_id)
 
     def ended(self, run_id: str) -> None:
         self._history.refresh()
@@ -177,25 +238,40 @@ class SearchGuide:
         return self._reached
 
     def _learn(self, run: Run) -> None:
+        if run.id not in self._history.attempts and self._proposer and run.id in self._drawn:
+            self._proposer.tell(self._drawn[run.id], None, pruned_at=0)  # the user stopped it before it began
         if not self._metric or run.id not in self._history.attempts:
             return
         name, target, last = self._metric.name, self._metric.target, self._history.standing(run)[-1]
         result = self._finals.of(run_result(self._history, run))
         value = None if last.state is State.FAILED else _number(result.metrics.get(name))
-        if self._asha:
-            self._asha.keep(run.id, self._curve(run.id))
-        if self._search and run.id in self._drawn:
-            self._search[1].tell(run.id, value, (last.step or 0) if last.state is State.PRUNED else None)
+        self._size_up(run.id, finished=last.state is State.DONE)
+        self._judge(run.id)
+        self._over[run.id] = result
+        if self._proposer and run.id in self._drawn:
+            pruned_at = (last.step or 0) if last.state is State.PRUNED else None
+            seconds = self._seconds(result) if last.state is State.DONE else None
+            self._proposer.tell(self._drawn[run.id], value, pruned_at, seconds)
         self._measured += value is not None
         if last.state is not State.DONE:
             return
         self._last_steps.add(last.step)
         if value is None:
             self._without_metric.append(last.metrics)
-        elif reached(self._metric.model_dump(), [result]) is not None:
-            self._reached = (
-                f"{name} reached {value:g}, and the target was {target:g}, so no more runs were started."
-            )
+        elif target is not None:
+            search = self._sweep.settings.search
+            others = self._over.values() if search and search.repeats > 1 else [result]
+            repeats = self._sweep.settings.model_dump(include=REPEATS)
+            if (met := reached(self._metric.model_dump(), others, repeats)) is not None:
+                self._reached = (
+                    f"{name} reached {met:g}, and the target was {target:g}, so no more runs were started."
+                )
+
+    def _seconds(self, result: RunResult) -> float:
+        """Return how long a finished run takes, without what sharing added if that was measured."""
+        measured = (one for one in self._history.measurements.values() if one.run_id == result.id)
+        alone = next((one.alone_seconds for one in measured if one.alone_seconds), None)
+        return alone or sum((one.ended or one.started) - one.started for one in result.attempts)
 
     def _curve(self, run_id: str) -> list[tuple[int, float]]:
         return self._finals.so_far(

@@ -31,7 +31,7 @@ from sweeper.model import Outcome, State, Sweep
 from sweeper.project import interpreter
 from sweeper.project.code_version import Code
 from sweeper.project.imports import heavy_imports
-from sweeper.store import grids, lock
+from sweeper.store import grids, lock, sources
 from sweeper.store.folder import Folder
 from sweeper.store.jsonl import write_json
 from sweeper.store.placeholders import Redactor
@@ -132,6 +132,8 @@ def _control(
             folder.dashboard.unlink(missing_ok=True)
         ledger.recover()
         ledger.finish(outcome, message)
+        if outcome is Outcome.FINISHED:
+            sources.drop(folder)
         if outcome in _WANDB_PATIENCE_S and not sweep.bench:
             _write_report(folder, ledger)
         patience = _WANDB_PATIENCE_S.get(outcome, 2.0)

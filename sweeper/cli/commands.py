@@ -47,6 +47,17 @@ Address = Annotated[
 Rehearse = Annotated[bool, Option("--rehearse", help="Use the config's small rehearsal.")]
 Entry = Annotated[str | None, Option(metavar="MODULE:FUNCTION", help="What to call with each run's config.")]
 Count = Annotated[int | None, Option(min=1, metavar="N", help="How many runs a search makes.")]
+Top = Annotated[
+    int | None,
+    Option(
+        min=1,
+        metavar="K",
+        help="Apply the overrides to the best K configs only. With --from, take K of those.",
+    ),
+]
+From = Annotated[
+    str | None, Option("--from", metavar="SWEEP", help="Take the points from that sweep's best runs.")
+]
 Multirun = Annotated[bool, Option("-m", "--multirun", help="As in Hydra. Sweeps need no flag here.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document and nothing else.")]
 Yes = Annotated[bool, Option("--yes", "-y", help="Agree to the price without being asked.")]
@@ -113,6 +124,8 @@ def plan(
     rehearse: Rehearse = False,
     entry: Entry = None,
     count: Count = None,
+    top: Top = None,
+    from_sweep: From = None,
     multirun: Multirun = False,
     json: Json = False,
 ) -> None:
@@ -120,7 +133,8 @@ def plan(
     from sweeper.cli.plan import plan
 
     where = {"local": local, "cloud": cloud, "address": address, "rehearse": rehearse}
-    plan(_request(context, words, dir=dir, entry=entry, count=count, **where), json)
+    best = {"top": top, "from_sweep": from_sweep}
+    plan(_request(context, words, dir=dir, entry=entry, count=count, **where, **best), json)
 
 
 @app.command()
@@ -134,6 +148,8 @@ def run(
     rehearse: Rehearse = False,
     entry: Entry = None,
     count: Count = None,
+    top: Top = None,
+    from_sweep: From = None,
     multirun: Multirun = False,
     retry_failed: Annotated[bool, Option("--retry-failed", help="Try the failed runs again.")] = False,
     detach: Annotated[bool, Option("--detach", help="Return once the sweep is under way.")] = False,
@@ -150,7 +166,8 @@ def run(
     from sweeper.cli.run import Flags, run
 
     where = {"local": local, "cloud": cloud, "address": address, "rehearse": rehearse}
-    request = _request(context, words, dir=dir, entry=entry, count=count, **where)
+    best = {"top": top, "from_sweep": from_sweep}
+    request = _request(context, words, dir=dir, entry=entry, count=count, **where, **best)
     return run(request, Flags(retry_failed, detach, yes, partial, json))
 
 

@@ -57,6 +57,11 @@ def plan(request: Request, as_json: bool) -> None:
         say(out, f"This is a {search['method']} search of {size}{later}. It draws:")
         for name, law in search["space"].items():
             say(out, one_line(f"  {name}: {law}"))
+        if repeats := search.get("repeats"):
+            say(
+                out,
+                f"A config gets up to {repeats} of the runs, one for each seed, while it is in contention.",
+            )
     if may_rent:
         out.print()
         show_offers(out, ranked)

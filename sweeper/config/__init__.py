@@ -8,18 +8,33 @@ from pathlib import Path
 from typing import Any
 
 from sweeper.config import apps, identity, locate, notify_urls, variables
+from sweeper.config.axes import as_hydra
 from sweeper.config.identity import keep_ids
 from sweeper.config.importers import Origin, bundle_root, inline
-from sweeper.config.load import load
+from sweeper.config.load import Past, load
 from sweeper.config.searches import SearchSpace
 from sweeper.config.section import validated
+from sweeper.config.sources import Sources
+from sweeper.config.top import Top, joined
 from sweeper.errors import SweeperError
-from sweeper.model import Run, Sweep
+from sweeper.model import Run, Sweep, map_text
 from sweeper.project import interpreter
 from sweeper.project.user_code import UserCode
+from sweeper.store.literals import escape
 from sweeper.store.placeholders import Redactor
 
-__all__ = ["SearchSpace", "bundle_root", "check_continuity", "keep_ids", "load_sweep"]
+__all__ = [
+    "Past",
+    "SearchSpace",
+    "Sources",
+    "Top",
+    "as_override",
+    "bundle_root",
+    "check_continuity",
+    "joined",
+    "keep_ids",
+    "load_sweep",
+]
 
 
 def load_sweep(
@@ -30,6 +45,7 @@ def load_sweep(
     entry: str | None = None,
     command: Sequence[str] | None = None,
     count: int | None = None,
+    past: Past | None = None,
 ) -> Sweep:
     """Return the sweep that a command line names. `entry` is --entry, `command` follows `--`, `count` is --count."""
     if config and ("=" in config or config.startswith("~sweeper")) and not os.path.exists(config):
@@ -37,9 +53,9 @@ def load_sweep(
     if config is None and (late := [one for one in overrides if "=" not in one and os.path.isfile(one)]):
         raise SweeperError(f"The config comes before the overrides. Write: sweeper run {late[0]} key=value")
     try:
-        return _load(config, overrides, rehearse, entry, command or None, count)
+        return _load(config, overrides, rehearse, entry, command or None, count, past or Past())
     except SweeperError as error:
-        raise SweeperError(_hidden(notify_urls.hidden(str(error), [*overrides, *(command or ())]))) from None
+        raise type(error)(_hidden(notify_urls.hidden(str(error), [*overrides, *(command or ())]))) from None
 
 
 def _load(
@@ -49,6 +65,7 @@ def _load(
     entry: str | None,
     command: Sequence[str] | None,
     count: int | None,
+    past: Past,
 ) -> Sweep:
     if entry and command:
         raise SweeperError("Both --entry and a command after -- say what to run. Keep one.")
@@ -59,7 +76,9 @@ def _load(
         command = apps.without_multirun(command)
 
     def loaded(origin: Origin, more: Sequence[str], command: Sequence[str] | None) -> Sweep:
-        return load(origin, [*overrides, *map(variables.by_name, more)], entry, command, rehearse, count)
+        return load(
+            origin, [*overrides, *map(variables.by_name, more)], entry, command, rehearse, count, past
+        )
 
     def as_typed(*notes: str) -> Sweep:
         if command:
@@ -93,7 +112,7 @@ def _load(
     try:
         sweep = loaded(app.origin, app.overrides, app.command)
     except SweeperError as error:
-        if not (app.asked and command):
+        if not (app.asked and command) or past.top:
             raise
         # The app may still compose it, with resolvers or structured configs that only its own process has.
         return as_typed(apps.unknown_note(command or (), _hidden(str(error)).partition("\n")[0].rstrip(".")))
@@ -101,6 +120,11 @@ def _load(
         with suppress(SweeperError):
             sweep = identity.with_typed_ids(sweep, as_typed())
     return sweep
+
+
+def as_override(key: str, value: str | int) -> str:
+    """Return the override that gives a key exactly this value."""
+    return f"{key}={as_hydra(map_text(value, escape))}"
 
 
 def _hidden(text: str) -> str:

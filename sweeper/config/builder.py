@@ -2,24 +2,24 @@
 
 import difflib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from sweeper.config import arguments, identity, section, tree
-from sweeper.config.axes import Axis
+from sweeper.config.axes import Axis, as_hydra
 from sweeper.config.importers import hydra_app
-from sweeper.config.points import Point
+from sweeper.config.points import SOURCE, Point
 from sweeper.config.resolve import Resolver, file_of
 from sweeper.config.tree import ABSENT, KeyPath, Tree
 from sweeper.config.variables import Environment
 from sweeper.errors import SweeperError
-from sweeper.model import RUN_DIR, Run, secret_placeholder
+from sweeper.model import RUN_DIR, Run, map_text, secret_placeholder
 from sweeper.nested import leaves
 from sweeper.settings import Settings
 from sweeper.settings.search import Law
 from sweeper.store import schema
-from sweeper.store.literals import LATER
+from sweeper.store.literals import LATER, escape
 
 PER_RUN = ("tflop", "min_seconds", "timeout", "resources.gpus", "resources.cpus", "resources.gpu_memory_gib")
 
@@ -67,8 +67,9 @@ class RunBuilder:
         settings: Settings,
         compose: Callable[[Sequence[str]], Tree] | None = None,
         supplies: Callable[[str], bool] | None = None,
+        sources: Mapping[str, Run] | None = None,
     ) -> None:
-        self.recipe, self.settings = recipe, settings
+        self.recipe, self.settings, self._sources = recipe, settings, sources or {}
         self._compose, self._ask = compose, supplies
         self._needs: dict[str, Settings] = {}
         self.size = 0  # of the newest run's config
@@ -95,6 +96,10 @@ class RunBuilder:
         if "job" in raw["hydra"]:
             typed = [axis.override(value) for axis, value in chosen if not axis.key.startswith("hydra")]
             raw = raw | {"hydra": hydra_app.for_job(raw["hydra"], typed, number, self.recipe.hydra_job)}
+        if SOURCE in point:
+            source = self._sources[point[SOURCE]]
+            about = {"name": point[SOURCE], "config": source.config, "params": source.params}
+            raw = raw | {"hydra": raw["hydra"] | {"from": about}}
         return raw
 
     def resolver(self, raw: Tree, **masks: Any) -> Resolver:
@@ -126,6 +131,7 @@ class RunBuilder:
             extent=extent,
             identity=explained,
             resume_args=self._resume_args(raw, resolver),
+            sources=sorted(resolver.sources) or None,
         )
 
     def _chosen(self, point: Point) -> list[tuple[Axis, Any]]:
@@ -220,7 +226,7 @@ class RunBuilder:
         elif passing == "overrides":
             chosen = [one for one in self._chosen(point) if hydra_app.is_for_the_app(one[0])]
             typed = (axis.override(value).replace("${sweeper:run_dir}", RUN_DIR) for axis, value in chosen)
-            argv = [*command, *self.recipe.lead, *typed]
+            argv = [*command, *self.recipe.lead, *typed, *_from_source(raw, config)]
             argv += hydra_app.numbered(self.recipe.tail, raw["hydra"]["job"]["num"])
         elif self.settings.args == "hydra":
             prefixes = {axis.key: axis.prefix for axis in self.recipe.axes if "+" in axis.prefix}
@@ -297,9 +303,10 @@ class RunBuilder:
         named = tree.get(resolver.value(("sweeper", "identity")), "files") if rules.files else []
         files = identity.file_hashes(map(str, named), self.recipe.world)
         contents = [list(files.values())] if files else []
-        what = identity.digest([self.settings.entry, command, str(rules.version), *contents])
+        began = {"from": raw["hydra"]["from"]["name"]} if "from" in raw["hydra"] else {}
+        what = identity.digest([self.settings.entry, command, str(rules.version), *contents, *began.values()])
         run_id, explained = identity.identify(what, config, masked, left_out)
-        return run_id, explained | ({"files": files} if files else {}), extent
+        return run_id, explained | ({"files": files} if files else {}) | began, extent
 
     def _resources(self, raw: Tree, resolver: Resolver) -> Settings:
         own: Tree = {}
@@ -319,6 +326,13 @@ class RunBuilder:
         return hydra_app.environment(
             raw["hydra"], resolver, bool(self.recipe.hydra_job and self.settings.entry)
         )
+
+
+def _from_source(raw: Tree, config: Tree) -> list[str]:
+    """Return overrides for the values that refer to a run's source, which a Hydra app cannot resolve itself."""
+    own = {key: raw[key] for key in config} if "from" in raw["hydra"] else {}
+    paths = [path for path, value in leaves(own) if tree.FROM_SOURCE.search(str(value))]
+    return [f"++{tree.dotted(path)}={as_hydra(map_text(tree.at(config, path), escape))}" for path in paths]
 
 
 def words(raw: Tree, resolver: Resolver, key: str = "command") -> list[str]:

@@ -41,7 +41,8 @@ def settings_agree(origin: Origin, settings: Settings, merged: list[Axis]) -> No
             f"{origin.source}: sweeper.repeat is {settings.repeat}, which is not an axis. Did you mean {near}?"
         )
     needs = "early_stop" if settings.early_stop else "search"
-    if not settings.metric and (settings.early_stop or (settings.search and settings.search.method == "tpe")):
+    judges = settings.search and (settings.search.method == "tpe" or settings.search.repeats > 1)
+    if not settings.metric and (settings.early_stop or judges):
         key = "metric" if origin.passing == "wandb" else "sweeper.metric"
         raise SweeperError(
             f"{origin.source}: {'early stopping' if needs == 'early_stop' else 'this search'} needs a metric to "

@@ -111,7 +111,8 @@ def _without(view: Tree, paths: Sequence[KeyPath]) -> Tree:
     return view
 
 
-def _view(run: Run) -> Tree:
+def view_of(run: Run) -> Tree:
+    """Return the part of a run's config that its id is made of."""
     view = _without(run.config, [tuple(path) for path in run.identity.get("out", [])])
     for path, value in run.identity.get("masked", []):
         view = tree.put(view, tuple(path), value)
@@ -139,11 +140,11 @@ def check(sweep: Sweep, runs: Sequence[Run], earlier: Sequence[Run], before: Map
         return
     count = f"all {len(earlier)} finished runs" if len(earlier) > 1 else "the finished run"
 
-    old = [_view(run) for run in earlier]
+    old = [view_of(run) for run in earlier]
     for shape in {frozenset(path for path, _ in leaves(view)) for view in old}:
         matches = []
         for run in runs:
-            view = _view(run)
+            view = view_of(run)
             added = [path for path, _ in leaves(view) if path not in shape]
             declared = any(_within(tree.dotted(path), key) for path in added for key in identity.added)
             if added and not declared and digest([what, _without(view, added)]) in finished:
@@ -175,8 +176,8 @@ def _is_respelled(
         return False
     if str(before["identity"]["version"]) != str(sweep.settings.identity.version):
         return False
-    finished = {digest([run.identity.get("files"), _view(run)]) for run in earlier}
-    return any(digest([run.identity.get("files"), _view(run)]) in finished for run in runs)
+    finished = {digest([run.identity.get("files"), view_of(run)]) for run in earlier}
+    return any(digest([run.identity.get("files"), view_of(run)]) in finished for run in runs)
 
 
 def _meaning(command: Sequence[str]) -> list[list[str]]:

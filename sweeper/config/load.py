@@ -1,21 +1,10 @@
 """Turns a config and its overrides into a sweep, one step after another."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain
 
-from sweeper.config import (
-    axes,
-    cautions,
-    checks,
-    launching,
-    notify_urls,
-    points,
-    searches,
-    section,
-    tree,
-    unions,
-)
+from sweeper.config import axes, cautions, checks, launching, notify_urls, points, searches, section, sources, tree, unions
 from sweeper.config.axes import Axis
 from sweeper.config.builder import Recipe, RunBuilder, words
 from sweeper.config.compose import Composer
@@ -23,15 +12,25 @@ from sweeper.config.importers import Origin, hydra_app
 from sweeper.config.layers import Layers
 from sweeper.config.points import Point, Space
 from sweeper.config.resolve import Resolver, file_of
+from sweeper.config.sources import Own, Sources
+from sweeper.config.top import Around, Top
 from sweeper.config.tree import Tree
 from sweeper.config.variables import Environment
 from sweeper.errors import SweeperError
 from sweeper.model import Run, Sweep, label
-from sweeper.settings import Settings
+from sweeper.settings import FromBest, Settings
 
 _RAW = ("grid", "include", "exclude", "rehearsal")  # their values are resolved in each run
 _SHOWN = 3
 _MAX_SWEEP_VALUES = 20_000_000  # in all runs' configs together; 50 characters of text count as one value
+
+
+@dataclass(frozen=True)
+class Past:
+    """Answers what a sweep asks about ranked results. `top` is given the sweep's name, and is set for `--top`."""
+
+    sources: Callable[[FromBest], Sources] | None = None
+    top: Callable[[str], Top] | None = None
 
 
 def load(
@@ -41,13 +40,18 @@ def load(
     command: Sequence[str] | None,
     rehearse: bool,
     count: int | None,
+    past: Past,
 ) -> Sweep:
     source, notes, world = origin.source, list(origin.notes), Environment(origin.source, str(origin.root))
     composer = Composer(origin.path, origin.file, origin.place) if origin.path and origin.file else None
-    given = axes.bounded(axes.parse(text, f"{source}: the command line") for text in overrides)
-    layers, typed, base = Layers(origin, composer, entry, command, rehearse).overridden(given)
-    if rehearse:
-        layers, typed, base = layers.overridden([*_rehearsal(layers, base), *given])
+    bare, where = Layers(origin, composer, entry, command, rehearse), f"{source}: the command line"
+    layers, typed, base = _overridden(bare, overrides)
+    best, added, new = past.top and past.top(_name(layers, base, typed, world)), [], []
+    if best:
+        added, overrides, count = best.new(overrides, where), best.overrides, None
+        layers, typed, base = _overridden(bare, [*overrides, *added])
+        own_typed = len(typed) - sum(not section.is_ours(axes.parse(text, where)) for text in added)
+        typed, new = typed[:own_typed], typed[own_typed:]
     shared = [
         layers.placed(one) for one in axes.bounded(chain(origin.axes, hydra_app.sweeper_axes(base, source)))
     ]
@@ -61,13 +65,22 @@ def load(
     if count is not None and count < 1:
         raise SweeperError(f"--count is {count}. Give it a number above 0.")
 
-    shape = layers.validated({key: base["sweeper"].get(key) for key in ("zip", "exclude", "include")}, base)
-    if len(grids) > 1:
-        merged, space = unions.join(source, shared, grids, typed, base["sweeper"] | {"zip": shape.zip})
+    own, inherited, starts = Own(layers, base, shared, grids, typed), [], {}
+    early = _early_settings(layers, base, program.world)
+    if found := past.sources and early.from_best and past.sources(early.from_best):
+        own, inherited, starts = sources.taken(own, found)
+    if own.base["sweeper"].get("search") is not None:
+        so_far = points.overridden([*own.written, *typed])
+        own = replace(own, typed=[*typed, *searches.repeat_axis(source, early, so_far, base)])
+    around = None
+    if best:
+        own = replace(own.without("search"), shared=[*inherited, *own.shared])
+        around = Around(best, own, new, starts)
+        merged, every, listed = around.free, around.axes, around.points
     else:
-        merged = points.overridden([*shared, *grids[0], *typed])
-        space = Space(source, merged, [*shared, *grids[0]], base["sweeper"] | {"zip": shape.zip})
-    every = [*merged, *_included(layers, shape.include, merged)]
+        merged, every, space = _space(own)
+        every = [*inherited, *every]
+    layers, base = own.layers, own.base
     in_order = sorted(every, key=lambda axis: len(axis.values) == 1 and not axis.in_file)
     recipe = Recipe(
         program.world, every, [axis.key for axis in in_order if axis.swept], origin.passing, origin.holes
@@ -75,18 +88,20 @@ def load(
     layers, recipe = launching.choose_passing(layers, program, base, recipe)
 
     searching = base["sweeper"].get("search") is not None
-    listed = [space.sample()] if searching else space.points()
-    draft = RunBuilder(recipe, program.settings, layers.compose, program.code.supplies)
+    if not around:
+        listed = [space.sample()] if searching else sources.crossed(source, starts, space.points())
+    theirs = found.runs if found else None
+    draft = RunBuilder(recipe, program.settings, layers.compose, program.code.supplies, theirs)
     settings = _settings(layers, draft, listed[0], count if searching else None)
     checks.settings_agree(origin, settings, merged)
 
-    builder = RunBuilder(recipe, settings, layers.compose, program.code.supplies)
-    cap = count or sweepers_cap or origin.cap
-    runs = _runs(layers, builder, listed[:cap], notes)
+    builder = RunBuilder(recipe, settings, layers.compose, program.code.supplies, theirs)
+    cap = None if around else count or (None if found else sweepers_cap or origin.cap)
+    runs = _runs(layers, builder, listed[:cap], [] if around else notes)
     if cap and cap < len(listed):
         notes.append(f"Only the first {cap} of the grid's {len(listed)} points are run.")
     checks.code_exists(origin, program.code, settings, runs[0])
-    checks.identity_keys_exist(origin, builder, runs[0], typed)
+    checks.identity_keys_exist(origin, builder, runs[0], [*inherited, *typed, *new])
     name = settings.name or origin.name
     sweep = Sweep(
         name=f"{name}-rehearsal" if rehearse else name,
@@ -101,13 +116,63 @@ def load(
     )
     if searching:
         sweep = searches.prepared(sweep, builder, space)
-    checks.options_bring_no_axes(source, base, recipe.composed, typed)
+    checks.options_bring_no_axes(source, base, recipe.composed, [*typed, *new])
     if composer and recipe.passing == "overrides":
         sweep = replace(sweep, app_configs=composer.files_under(sweep.root))
     sweep = notify_urls.with_urls(replace(sweep, secrets=tuple(program.world.secrets)), base)
-    return replace(
-        sweep, notes=tuple(dict.fromkeys([*notes, *cautions.notes(sweep, builder, program.code, base)]))
-    )
+    notes += cautions.notes(sweep, builder, program.code, base)
+    sweep = replace(sweep, notes=tuple(dict.fromkeys(notes)))
+    if around:
+        return around.finished(sweep, builder, added)
+    if found:
+        groups = {axis.key for axis in inherited if axis.group}
+        return sources.labelled(sweep, found, groups, "repeat" in base["sweeper"])
+    return sweep
+
+
+def _overridden(bare: Layers, overrides: Sequence[str]) -> tuple[Layers, list[Axis], Tree]:
+    given = axes.bounded(axes.parse(text, f"{bare.source}: the command line") for text in overrides)
+    layers, typed, base = bare.overridden(given)
+    return layers.overridden([*_rehearsal(layers, base), *given]) if bare.rehearse else (layers, typed, base)
+
+
+def _name(layers: Layers, base: Tree, typed: list[Axis], world: Environment) -> str:
+    """Return the sweep's name, which `--top` needs before any point is known."""
+    name = base["sweeper"].get("name")
+    if "${" in str(name):
+        for axis in points.overridden([*_grids(layers, base, world, [])[0], *typed]):
+            if axis.values and not axis.group and (path := tree.locate(base, axis.key)):
+                base = tree.put(base, path, axis.values[0])
+        name = Resolver(base, world).value(("sweeper", "name"))
+    name = layers.validated({"name": tree.spelling(name) or name}, base).name or layers.origin.name
+    return f"{name}-rehearsal" if layers.rehearse else name
+
+
+def _space(own: Own) -> tuple[list[Axis], list[Axis], Space]:
+    """Return the sweep's axes, those together with the keys that only `include` sets, and its points."""
+    layers, given = own.layers, own.base["sweeper"]
+    shape = layers.validated({key: given.get(key) for key in ("zip", "exclude", "include")}, own.base)
+    if len(own.grids) > 1:
+        merged, space = unions.join(
+            layers.source, own.shared, own.grids, own.typed, given | {"zip": shape.zip}
+        )
+    else:
+        written = [*own.shared, *own.grids[0]]
+        merged = points.overridden([*written, *own.typed])
+        space = Space(layers.source, merged, written, given | {"zip": shape.zip})
+    return merged, [*merged, *_included(layers, shape.include, merged)], space
+
+
+def _early_settings(layers: Layers, base: Tree, world: Environment) -> Settings:
+    """Return the settings with only those set that decide what the points are."""
+    own: Tree = {}
+    for path in (
+        ("from_best",),
+        *([("repeat",), ("search", "repeats")] if base["sweeper"].get("search") else []),
+    ):
+        if tree.at(base["sweeper"], path) is not tree.ABSENT:
+            own = tree.put(own, path, Resolver(base, world).value(("sweeper", *path)))
+    return layers.validated(own, base)
 
 
 def _rehearsal(layers: Layers, base: Tree) -> list[Axis]:

@@ -11,6 +11,7 @@ from sweeper.config.tree import canonical, plain, suggest
 from sweeper.errors import SweeperError
 
 Point = dict[str, Any]  # by key, unresolved
+SOURCE = "<sweeper:source>"  # in a point: the name of the run of another sweep that it begins from
 
 
 def same(value: Any) -> str:

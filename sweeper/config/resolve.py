@@ -20,7 +20,7 @@ from sweeper.config.files import MAX_EXPRESSION, MAX_NESTING, MAX_TEXT, MAX_VALU
 from sweeper.config.tree import ABSENT, WRITTEN, KeyPath, Tree
 from sweeper.config.variables import Environment, is_secret
 from sweeper.errors import SweeperError
-from sweeper.model import ROOT, RUN_DIR, secret_placeholder
+from sweeper.model import FROM, FROM_CHECKPOINT, FROM_DIR, ROOT, RUN_DIR, secret_placeholder
 from sweeper.store.literals import ARITHMETIC, LATER, pack, unpack
 
 MASK = "<sweeper:masked>"  # in a run's id, stands for what must not change it
@@ -60,6 +60,7 @@ class Resolver:
         self._masked, self._extend = masked, extend
         self._lenient = lenient  # a ??? in the run's config is left to the code
         self.missing: set[str] = set()
+        self.sources: set[str] = set()  # what it has named under FROM
         self._known: dict[KeyPath, Any] = {}
         self._open: list[KeyPath] = []
         self._visitor = GrammarVisitor(self._reference, self._call, None)
@@ -182,6 +183,8 @@ class Resolver:
 
     def _call(self, name: str, args: tuple[Any, ...], args_str: object) -> Any:
         built_in = _BUILT_IN.get(name)
+        if name == "from" and ("from" in self._raw["hydra"] or not self._supplies(name)):
+            built_in = Resolver._from
         ours = name in ARITHMETIC and self._open[-1][0] == "sweeper"
         if not built_in and not ours and self._supplies(name):
             return LATER
@@ -239,9 +242,28 @@ class Resolver:
         return f"{MASK}{key}" if self._masked is not None else self._reference(f"hydra.{key}")
 
     def _sweeper(self, key: str) -> str:
-        if key != "run_dir":
-            raise ValueError("there is only ${sweeper:run_dir}")
-        return RUN_DIR
+        if key == "run_dir":
+            return RUN_DIR
+        if (kind := {"from_dir": FROM_DIR, "from_checkpoint": FROM_CHECKPOINT}.get(key)) is None:
+            raise ValueError("there are only ${sweeper:run_dir}, from_dir and from_checkpoint")
+        self.sources.add(name := f"{self._source()['name']}/{kind}")
+        return f"{FROM}/{name}"
+
+    def _source(self) -> Tree:
+        if "from" not in self._raw["hydra"]:
+            raise _Problem("refers to another sweep's run, and no sweep is named. Add --from SWEEP")
+        return self._raw["hydra"]["from"]  # type: ignore[no-any-return]
+
+    def _from(self, key: str) -> Any:
+        source = self._source()
+        value = tree.get(source["config"], key, source["params"].get(key, ABSENT))
+        if value is ABSENT:
+            known = [*tree.keys(source["config"]), *source["params"]]
+            hint = tree.suggest(key, known, f"It has: {', '.join(list(dict.fromkeys(known))[:30])}")
+            raise _NoKey(f"refers to ${{from:{key}}}, which the first sweep's config does not have. {hint}")
+        for name in re.findall(r"<secret:([^>]+)>", str(value)):
+            self._world.env[name] = secret_placeholder(name)
+        return value
 
     def _python_version(self, level: str = "minor") -> str:
         return ".".join(map(str, sys.version_info[: ["major", "minor", "micro"].index(level) + 1]))

@@ -5,17 +5,43 @@ import math
 from dataclasses import asdict, replace
 from typing import Any
 
-from sweeper.config import identity, points
-from sweeper.config.axes import MAX_RUNS
+from sweeper.config import identity, points, tree
+from sweeper.config.axes import MAX_RUNS, Axis
 from sweeper.config.builder import Recipe, RunBuilder
 from sweeper.config.points import Point, Space
-from sweeper.config.tree import plain
+from sweeper.config.tree import Tree, plain
 from sweeper.errors import SweeperError
 from sweeper.model import Run, Sweep
+from sweeper.settings import Settings
 from sweeper.settings.search import Law
 from sweeper.store import schema
 
 _MAX_GROUP_COMBINATIONS = 200
+
+
+def repeat_axis(source: str, settings: Settings, axes: list[Axis], base: Tree) -> list[Axis]:
+    """Return the axis that `search.repeats` needs, if the config gives only one seed. It counts up from that one."""
+    count, key = settings.search.repeats if settings.search else 1, settings.repeat
+    if count == 1:
+        return []
+    where = f"{source}: sweeper.search.repeats is {count}"
+    if count > MAX_RUNS:
+        raise SweeperError(f"{where}, over the limit of {MAX_RUNS:,} runs.")
+    if key is None:
+        raise SweeperError(f"{where}, and sweeper.repeat is null. Set that to the key of your seed.")
+    axis = next((axis for axis in axes if axis.key == key and axis.prefix != "~"), None)
+    if axis and len(axis.values) >= count:
+        return []
+    if axis and (axis.swept or len(axis.values) != 1):
+        has = f"has only {len(axis.values)} of them" if axis.values else "is an interval"
+        raise SweeperError(f"{where}, and the axis {key} {has}. Give it enough: '{key}=range({count})'")
+    first = plain(axis.values[0] if axis else tree.get(base, key))
+    if type(first) is not int:
+        raise SweeperError(
+            f"{where}, and the config has no whole number as {key}. Add {key}: 0, or name the key of your "
+            "seed in sweeper.repeat."
+        )
+    return [Axis(key, list(range(first, first + count)), where, swept=True)]
 
 
 def prepared(sweep: Sweep, builder: RunBuilder, space: Space) -> Sweep:
@@ -43,9 +69,11 @@ def prepared(sweep: Sweep, builder: RunBuilder, space: Space) -> Sweep:
     extras = [builder.run(point, number) for number, point in enumerate(space.extras())]
 
     laws = {key: axis.law for key, axis in by_key.items() if axis.law and not axis.values}
-    choices = {}
+    choices, repeats = {}, {}
     for rows in space.blocks:
-        if len(rows) > 1:
+        if search.repeats > 1 and sweep.settings.repeat in rows[0]:
+            repeats = {"repeats": rows[: search.repeats]}
+        elif len(rows) > 1:
             name = "/".join(rows[0])
             own = by_key[name].law if name in by_key else None
             laws[name], choices[name] = replace(own or Law("choice"), b=len(rows)), rows
@@ -54,12 +82,24 @@ def prepared(sweep: Sweep, builder: RunBuilder, space: Space) -> Sweep:
             f"{sweep.source}: the search has nothing to draw. Give an axis several values or an interval(...), "
             "or drop the search with ~sweeper.search."
         )
+    if search.cost == "tflop" and not sweep.runs[0].tflop:
+        raise SweeperError(
+            f"{sweep.source}: sweeper.search.cost is tflop, and sweeper.tflop does not say what a run takes. "
+            "Set that, as in tflop: ${mul:0.04,${width}}, or use cost: time."
+        )
     words = {name: _in_words(law, choices.get(name)) for name, law in laws.items()}
-    drawn = {"laws": {name: asdict(law) for name, law in laws.items()}, "choices": choices}
+    drawn = {"laws": {name: asdict(law) for name, law in laws.items()}, "choices": choices} | repeats
     goal = metric and search.method == "tpe" and [metric.name, metric.goal]
-    digest = identity.digest(
-        [sweep.runs[0].id, sweep.runs[0].extent, drawn, space.exclusions, search.method, search.seed, goal]
-    )
+    marks = [
+        sweep.runs[0].id,
+        sweep.runs[0].extent,
+        drawn,
+        space.exclusions,
+        search.method,
+        search.seed,
+        goal,
+    ]
+    digest = identity.digest([*marks, search.cost] if search.cost else marks)
     record = drawn | {
         "first": first,
         "words": words,
@@ -94,13 +134,13 @@ class SearchSpace:
         self._builder = RunBuilder(Recipe.restore(sweep.recipe["recipe"]), sweep.settings)
         self.laws = {name: schema.known(Law, law, schema.LAW) for name, law in sweep.recipe["laws"].items()}
 
-    def run(self, drawn: dict[str, Any], number: int) -> Run | None:
+    def run(self, drawn: dict[str, Any], number: int, repeat: int = 0) -> Run | None:
         """Return the run for a number drawn from each law, or None if `sweeper.exclude` drops that point."""
-        point = self.point(drawn)
+        point = self.point(drawn, repeat)
         return None if point is None else self._builder.run(point, number)
 
-    def point(self, drawn: dict[str, Any]) -> Point | None:
-        point: Point = dict(self._record["first"])
+    def point(self, drawn: dict[str, Any], repeat: int = 0) -> Point | None:
+        point: Point = self._record["first"] | self._record.get("repeats", [{}])[repeat]
         for name, value in drawn.items():
             rows = self._record["choices"].get(name)
             point |= rows[value] if rows else {name: value}

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any
@@ -17,6 +18,8 @@ ABSENT: Any = object()
 # A command gets `1e-3` and `1.10` as they were written. Such a scalar travels as a string that holds both its
 # value and its spelling, because OmegaConf carries nothing but built-in types.
 WRITTEN = "\0"
+# An interpolation that refers to the run of another sweep that this one begins from.
+FROM_SOURCE = re.compile(r"(\$\{(?:sweeper:from_(?:dir|checkpoint)|from:[A-Za-z_][\w./@-]*)\})")
 
 
 def written(value: Any, text: str) -> Any:

@@ -21,7 +21,7 @@ def join(
         raise SweeperError(
             f"{gone.where} deletes {gone.key}, which one grid of a list cannot. Set it to null."
         )
-    every = _together([*shared, *written])
+    every = together([*shared, *written])
     zips = [[split_prefix(name)[1] for name in group] for group in section["zip"]]
     picking = [axis for axis in points.overridden(typed) if _only_picks(axis, written)]
     parts, kept = [], []
@@ -40,7 +40,7 @@ def join(
             "together. Drop one of those overrides."
         )
     # A grid that an override drops still lends its keys to `zip` and `exclude`.
-    axes = _together(kept)
+    axes = together(kept)
     return axes, Space(source, axes, every, section, parts)
 
 
@@ -54,7 +54,7 @@ def _narrowed(axis: Axis, grid: Sequence[Axis]) -> Axis:
     return replace(axis, values=[one for one in axis.values if same(one) in own], law=None) if own else axis
 
 
-def _together(axes: Sequence[Axis]) -> list[Axis]:
+def together(axes: Sequence[Axis]) -> list[Axis]:
     """Return one axis for each key, with the values that it has in any grid."""
     found: dict[tuple[str, bool], Axis] = {}
     for axis in axes:

@@ -221,6 +221,7 @@ class RayPool:
         names = [*assignment.earlier, assignment.name]
         files = transfer.RunFiles(_disk(actor.handle), self._folder, there, assignment.run.id, names)
         files.push()
+        files.push_sources(assignment.run.sources or ())
         call = self._call(actor, assignment)
         while not ray.wait([call], timeout=_PULL_S)[0]:
             files.pull()

@@ -8,7 +8,8 @@ import io
 import os
 import shutil
 import tarfile
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from sweeper.sync.mirror import Index, Stamp
 
 _CHUNK_BYTES = 8 << 20
 _MOST_CODE_BYTES = 1 << 30
+_SENDING_SOURCES = threading.Lock()
 
 
 class Disk:
@@ -98,11 +100,22 @@ class RunFiles:
         self.clear()
         saved = [checkpoint.path for checkpoint in checkpoints.committed(self._lineage)]
         needed = self._names(*(log for attempt in self._lineage[:-1] for log in attempt.row_logs), *saved)
-        for name, stamp in mirror.stamps(self._here.path, *self._own, *needed).items():
+        self._send(mirror.stamps(self._here.path, *self._own, *needed))
+        self._have = self._disk.stamps(self._there.path, *self._own)
+
+    def push_sources(self, sources: Sequence[str]) -> None:
+        """Send what the run takes from another sweep. A file that is there already may be in use, and is left."""
+        if names := self._names(*(self._here.sources / name for name in sources)):
+            with _SENDING_SOURCES:
+                sizes = {name: one.size for name, one in self._disk.stamps(self._there.path, *names).items()}
+                here = mirror.stamps(self._here.path, *names)
+                self._send({name: stamp for name, stamp in here.items() if sizes.get(name) != stamp.size})
+
+    def _send(self, files: Index) -> None:
+        for name, stamp in files.items():
             with open(self._here.path / name, "rb") as file:
                 for offset in range(0, stamp.size or 1, _CHUNK_BYTES):
                     self._disk.write(self._there.path / name, offset, file.read(_CHUNK_BYTES))
-        self._have = self._disk.stamps(self._there.path, *self._own)
 
     def pull(self) -> None:
         """Bring home what the attempt has written since the last call."""

@@ -18,7 +18,7 @@ import sweeper
 from sweeper.lease import node_paths
 from sweeper.lease.release import keep_urls
 from sweeper.project.requirements import Needs
-from sweeper.store import jsonl, leases
+from sweeper.store import jsonl, leases, sources
 from sweeper.store.leases import Lease
 from sweeper.store.results import Results
 from sweeper.sync import mirror
@@ -29,7 +29,8 @@ VARIABLES = "variables.json"  # in a lease's private folder: the names of those 
 def sweep_files(results: Results, retry_failed: bool) -> list[str]:
     """List the folder's files to send: none that only finished runs need, and one checkpoint of each other run."""
     folder = results.folder
-    state = set(state_files(results, {run.id for run in results.remaining(retry_failed).to_do}))
+    to_do = results.remaining(retry_failed).to_do
+    state = set(state_files(results, {run.id for run in to_do}))
     left_out = (
         folder.report,
         folder.leases,
@@ -44,7 +45,8 @@ def sweep_files(results: Results, retry_failed: bool) -> list[str]:
             return False  # the machine gets the project itself
         return not any((folder.path / name).is_relative_to(path) for path in left_out)
 
-    return list(filter(is_needed, mirror.index(folder)))
+    taken = {name for run in to_do for name in run.run.sources or ()}
+    return [*filter(is_needed, mirror.index(folder)), *sources.files(folder, taken)]
 
 
 def state_files(results: Results, run_ids: Iterable[str]) -> list[str]:

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import math
+import random
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from decimal import Decimal
@@ -20,6 +21,7 @@ Draw = dict[str, Any]  # a number for each law, in Optuna's terms
 Made = TypeVar("Made")
 
 _TPE_TRIES = 4  # then chance takes over: in a small space TPE keeps naming points that have been run
+_CANDIDATES = 8  # a search that weighs cost chooses among this many draws
 _EDGE = 1e-9  # a quantile of 0 or 1 is infinite
 
 
@@ -30,19 +32,31 @@ class Study:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self._laws, self._search = laws, search
         self._space = {name: _distribution(law) for name, law in laws.items()}
-        self._study = optuna.create_study(
-            direction=StudyDirection[goal.upper()], sampler=optuna.samplers.RandomSampler(0)
-        )
+        self._direction = StudyDirection[goal.upper()]
+        self._study = self._new_study()
         self._trials: dict[str, optuna.Trial] = {}
+        self._draws: dict[str, Draw] = {}
+        self._results: dict[str, tuple[float | None, int | None]] = {}
+        self._is_stale = False  # a result has changed, and Optuna takes none back
         self._taken: set[tuple[Any, ...]] = set()
         self._any_value = False  # with none, TPE would take the failures for the best there is
 
     def __len__(self) -> int:
         return len(self._trials)
 
-    def ask(self, make: Callable[[Draw], Made | None]) -> tuple[Made, Draw] | None:
-        """Return what `make` builds from a new point, and its draw, or None if none is left. `make` may refuse one."""
+    def ask(
+        self, make: Callable[[Draw], Made | None], cost: Callable[[Made, Draw], float] | None = None
+    ) -> tuple[Made, Draw] | None:
+        """Return what `make` builds from a new point, and its draw, or None if none is left. `make` may refuse one.
+
+        With `cost`, a point's chance among those that the sampler names is divided by its cost.
+        """
+        if self._is_stale:
+            self._rebuild()
         informed = self._search.method == "tpe" and len(self) >= self._search.startup_runs and self._any_value
+        if cost and (found := self._candidates(make, informed)):
+            weights = [1 / max(cost(*one), 1e-12) for one in found]
+            return random.Random(self._seed("cost")).choices(found, weights)[0]
         # With one point of n left, 10n draws miss it once in 20,000 times.
         for attempt in range(200 + 10 * len(self._taken)):
             draw = self._draw(attempt, informed and attempt < _TPE_TRIES)
@@ -52,6 +66,18 @@ class Study:
                 if (made := make(values)) is not None:
                     return made, draw
         return None
+
+    def _candidates(self, make: Callable[[Draw], Made | None], informed: bool) -> list[tuple[Made, Draw]]:
+        """Return several new points. If the sampler names only points that have run, chance names them."""
+        found = []
+        for attempt in range(2 * _CANDIDATES):
+            if attempt == _CANDIDATES and found:
+                break
+            draw = self._draw(attempt, informed and attempt < _CANDIDATES)
+            values = self.values(draw)
+            if tuple(values.values()) not in self._taken and (made := make(values)) is not None:
+                found.append((made, draw))
+        return found
 
     def values(self, draw: Draw) -> Draw:
         return {name: _value(law, draw[name]) for name, law in self._laws.items()}
@@ -71,23 +97,43 @@ class Study:
     def started(self, key: str, draw: Draw) -> None:
         """Record a started run. Until its result is told, TPE takes it for bad, which spreads parallel proposals."""
         self._taken.add(tuple(self.values(draw).values()))
+        self._draws[key] = draw
         self._study.enqueue_trial(draw)
         self._trials[key] = self._study.ask(self._space)
 
     def tell(self, key: str, value: float | None, pruned_at: int | None = None) -> None:
-        """Record a run's result. One with no finite value ranks last, so that TPE steers away from it."""
-        trial = self._trials[key]
+        """Record a point's result, in place of any earlier one. With no finite value, TPE steers away from it."""
+        earlier, self._results[key] = self._results.get(key), (value, pruned_at)
+        self._any_value |= value is not None and math.isfinite(value)
+        if earlier is None:
+            self._finish(self._trials[key], value, pruned_at)
+        else:
+            self._is_stale |= earlier != self._results[key]
+
+    def _new_study(self) -> optuna.Study:
+        return optuna.create_study(direction=self._direction, sampler=optuna.samplers.RandomSampler(0))
+
+    def _rebuild(self) -> None:
+        self._study, self._is_stale = self._new_study(), False
+        for key, draw in self._draws.items():
+            self.started(key, draw)
+            if key in self._results:
+                self._finish(self._trials[key], *self._results[key])
+
+    def _finish(self, trial: optuna.Trial, value: float | None, pruned_at: int | None) -> None:
         if value is not None and math.isfinite(value):
-            self._any_value = True
             if pruned_at is None:
                 self._study.tell(trial, value, skip_if_finished=True)
                 return
             trial.report(value, pruned_at)
         self._study.tell(trial, state=TrialState.PRUNED, skip_if_finished=True)
 
+    def _seed(self, use: int | str) -> int:
+        name = f"{self._search.seed} {len(self)} {use}"
+        return int.from_bytes(hashlib.sha256(name.encode()).digest()[:4])
+
     def _draw(self, attempt: int, informed: bool) -> Draw:
-        name = f"{self._search.seed} {len(self)} {attempt}"
-        seed = int.from_bytes(hashlib.sha256(name.encode()).digest()[:4])
+        seed = self._seed(attempt)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # older versions call these options experimental
             self._study.sampler = (

@@ -39,6 +39,11 @@ class Identity(Section):
     files: list[str] = Field(default=[])
 
 
+class FromBest(Section):
+    sweep: str = Field(min_length=1)
+    top: PositiveInt = 1
+
+
 class Resources(Section):
     """Says what a run needs. `gpus`, `cpus` and `gpu_memory_gib` may differ between runs: read those from `Run`."""
 
@@ -72,6 +77,7 @@ class Settings(Section):
     zip: list[list[str]] = Field(default=[])
     exclude: list[dict[str, Any]] = Field(default=[])
     include: list[dict[str, Any]] = Field(default=[])
+    from_best: FromBest | None = None
     repeat: str | None = "seed"
     metric: Metric | None = None
     identity: Identity = Identity()

@@ -13,11 +13,13 @@ class Search(Section):
     runs: PositiveInt | None = None
     seed: NonNegativeInt = 0
     startup_runs: NonNegativeInt = 10
+    repeats: PositiveInt = 1
+    cost: Literal["tflop", "time"] | None = None
 
 
 class EarlyStop(Section):
     method: Literal["asha"] = "asha"
-    min_steps: PositiveInt = 1
+    min_steps: PositiveInt | None = None  # None: a third of a run
     eta: float = Field(default=3.0, gt=1)
     rungs: list[PositiveInt] | None = Field(default=None, min_length=1)
     unit: Literal["steps", "values"] = "steps"

@@ -221,6 +221,15 @@ class Folder:
         return self.path / "strays" / machine
 
     @property
+    def sources(self) -> Path:
+        """This folder holds copies of the files that unfinished runs take from another sweep."""
+        return self.path / "from"
+
+    @classmethod
+    def of_run_dir(cls, run_dir: str) -> "Folder":
+        return cls(Path(run_dir).parent.parent.parent)
+
+    @property
     def leases(self) -> Path:
         return self.path / "leases"
 

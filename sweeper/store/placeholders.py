@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from sweeper.model import NOTIFY_VARIABLE, ROOT, RUN_DIR, map_text, secret_placeholder
+from sweeper.model import FROM, NOTIFY_VARIABLE, ROOT, RUN_DIR, map_text, secret_placeholder
+from sweeper.store.folder import Folder
 from sweeper.store.literals import escape
 
 _QUOTED_OVERRIDE = re.compile(r"[+~]*\w[\w.@/-]*=('.*'|[\[{].*'.*[\]}])", re.DOTALL)
@@ -13,7 +14,8 @@ _ALWAYS_SECRET = re.compile(r"(^|_)(API_?KEY|ACCESS_KEY|TOKEN|SECRET|PASSWORD|PA
 
 
 def fill(value: Any, run_dir: str, root: str, secrets: Iterable[str], env: Mapping[str, str]) -> Any:
-    table = {RUN_DIR: run_dir, ROOT: root} | {secret_placeholder(name): env.get(name, "") for name in secrets}
+    table = {RUN_DIR: run_dir, ROOT: root, FROM: str(Folder.of_run_dir(run_dir).sources)}
+    table |= {secret_placeholder(name): env.get(name, "") for name in secrets}
     pattern = re.compile("|".join(map(re.escape, table)))
     return map_text(value, lambda text: pattern.sub(lambda match: table[match[0]], text))
 

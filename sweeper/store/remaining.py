@@ -9,6 +9,8 @@ from sweeper.store import curves
 from sweeper.store.finals import Finals
 from sweeper.store.journal import Attempt, History
 
+REPEATS = {"search", "repeat"}  # the settings that `reached` reads
+
 
 @dataclass(frozen=True)
 class RunResult:
@@ -66,7 +68,9 @@ def remaining(sweep: Sweep, history: History, retry_failed: bool = False) -> Rem
     return Remaining(
         known,
         undrawn(sweep.recipe, sweep.space, history),
-        reached(metric, map(Finals(history.folder, metric).of, known)),
+        reached(
+            metric, map(Finals(history.folder, metric).of, known), sweep.settings.model_dump(include=REPEATS)
+        ),
         retry_failed,
     )
 
@@ -89,14 +93,24 @@ def undrawn(recipe: Mapping[str, Any] | None, space: str | None, history: Histor
     return max(0, min(limits) - len(proposals.keys() | planned.keys())) if limits else None
 
 
-def reached(metric: Mapping[str, Any] | None, results: Iterable[RunResult]) -> float | None:
-    """Return the metric of the first finished run that meets the target of `metric`, the settings' section."""
+def reached(
+    metric: Mapping[str, Any] | None, results: Iterable[RunResult], settings: Mapping[str, Any]
+) -> float | None:
+    """Return the metric of the first finished run that meets the target of `metric`, the settings' section.
+
+    With `search.repeats` in `settings`, it is the mean of the first config to meet it with all its seeds.
+    """
     if not metric or metric.get("target") is None:
         return None
     sign = 1 if metric["goal"] == "minimize" else -1
-    values = (one.metrics.get(metric["name"]) for one in results if one.state is State.DONE)
-    numbers = (float(value) for value in values if isinstance(value, int | float))
-    return next((value for value in numbers if sign * value <= sign * metric["target"]), None)
+    repeats = (settings.get("search") or {}).get("repeats", 1)
+    configs: dict[str, list[float]] = {}
+    for one in results:
+        if one.state is State.DONE and isinstance(value := one.metrics.get(metric["name"]), int | float):
+            others = {key: item for key, item in one.run.params.items() if key != settings.get("repeat")}
+            configs.setdefault(repr(others) if repeats > 1 else one.id, []).append(value)
+    means = (sum(values) / len(values) for values in configs.values() if len(values) >= repeats)
+    return next((value for value in means if sign * value <= sign * metric["target"]), None)
 
 
 def run_result(history: History, run: Run, running: bool = False, in_grid: bool = True) -> RunResult:

@@ -89,7 +89,7 @@ class Results:
 
     def remaining(self, retry_failed: bool = False) -> Remaining:
         """Return what is left of the sweep that the folder last saved."""
-        value = reached(self.settings.get("metric"), self._in_grid)
+        value = reached(self.settings.get("metric"), self._in_grid, self.settings)
         return Remaining(self._in_grid, self._undrawn, value, retry_failed)
 
     @cached_property

@@ -25,14 +25,15 @@ HEADER = _names("format salt created")
 # grids/*.json. Its `settings` are the config's own `sweeper:` keys.
 GRID = _names(
     "name source root settings axes runs overrides space recipe secrets rehearsal bundled notes bench "
-    "app_configs"
+    "app_configs top sources"
 )
 GRID_PLACE = _names("root_from_folder")  # also in a grid: the way from the folder to the project
 RUN = _names(
-    "id params config argv env gpus cpus gpu_memory_gib tflop min_seconds timeout_s extent identity resume_args"
+    "id params config argv env gpus cpus gpu_memory_gib tflop min_seconds timeout_s extent identity "
+    "resume_args sources"
 )
 BENCH = _names("runs sweep_size key start")
-SEARCH = _names("laws choices first words exclusions recipe drawn more")  # the grid's `recipe`
+SEARCH = _names("laws choices first words exclusions recipe drawn more repeats")  # the grid's `recipe`
 RECIPE = _names("world axes params passing holes lead tail hydra_job composed")  # the `recipe` within that
 WORLD = _names("source root now env theirs files")
 AXIS = _names("key values where prefix swept law group in_file glob stop")
@@ -69,7 +70,7 @@ JOURNAL = {
     "finish": _names("outcome message"),
 }
 GPU = _names("id card memory_bytes used_bytes use watts")
-PROPOSAL = _names("space draw points")  # the `search` of a `proposed` event
+PROPOSAL = _names("space draw points repeat")  # the `search` of a `proposed` event
 
 # journal/*.live.json. Its `gpus` have `machine` besides the fields of GPU, and its `attempts` are by run id.
 HEARTBEAT = _names("t doing stopping seconds_left gpus attempts")

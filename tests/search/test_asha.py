@@ -48,3 +48,10 @@ def test_the_latest_value_or_the_best_so_far(compare, kept):
     rule = asha(rungs=[2], compare=compare)
     rule.keep("a", [(0, 3.0), (1, 2.0)])
     assert rule.keep("b", [(0, 1.0), (1, 9.0)]) == kept
+
+
+def test_the_seeds_of_a_config_count_once_by_their_mean():
+    rule = asha(rungs=[1])
+    assert rule.keep("a0", [(0, 1.0)], "a") and not rule.keep("b0", [(0, 3.0)], "b")
+    assert rule.keep("a1", [(0, 4.0)], "a")  # alone it would be the worst
+    assert not rule.keep("a2", [(0, 9.0)], "a")

@@ -1,7 +1,10 @@
 """The guide, over a real sweep folder. The controller's part is played here."""
 
+import itertools
+import json
 import math
 import statistics
+from collections import Counter
 
 import pytest
 
@@ -13,6 +16,7 @@ from sweeper.engine.messages import Ending, Status
 from sweeper.errors import SweeperError
 from sweeper.model import Reason, State, Usage
 from sweeper.offers.work import work_left
+from sweeper.report.leaderboard import ranked
 from sweeper.store import grids
 from sweeper.store.folder import Folder
 from sweeper.store.jsonl import Appender
@@ -250,3 +254,133 @@ def test_a_search_goes_on_when_it_is_given_more_runs_or_has_yet_to_reach_its_tar
     assert left(tmp_path / "a", "sweeper.search.runs=null", "sweeper.metric.target=-1") == 0
     grids.save(session.folder, load("sweeper.search.runs=8"))
     assert Results(session.folder).state == "stopped"
+
+
+RELEASED = [-8.44561, 8.62112, 6.64672, 9.77184, -1.72418, 0.857295, 0.684387, -4.97359]
+
+
+def test_a_released_search_proposes_what_it_did(tmp_path):
+    assert Session(tmp_path / "a").go(most=8) == RELEASED
+
+
+SEEDED = ("+seed=0", "sweeper.search={runs:14,repeats:3}")
+
+
+def noisy(session, most=1000, steps=1):
+    """Train as `go` does. Below x=-2 the first seed is lucky, and the others are far off."""
+    tried = []
+    while len(tried) < most and not session.guide.enough() and (run := session.take()):
+        x, seed = run.config["x"], run.config["seed"]
+        tried.append((x, seed))
+        session.train(run, [(50 if seed else -1) if x < -2 else abs(x - 3) + seed / 10] * steps)
+    return tried
+
+
+def test_repeats_see_through_a_lucky_seed_and_survive_a_kill(tmp_path):
+    tried = noisy(Session(tmp_path / "a", *SEEDED))
+    best = ranked(Results.open(tmp_path / "a")).best
+    seeds = Counter(x for x, _ in tried)
+    assert len(tried) == len(set(tried)) == 14 and min(seeds) < -2 and min(seeds.values()) == 1
+    assert (best.count, best.params["x"]) == (3, min(seeds, key=lambda x: abs(x - 3)))
+    assert noisy(Session(tmp_path / "b", *SEEDED), most=7) + noisy(Session(tmp_path / "b", *SEEDED)) == tried
+    assert Results.open(tmp_path / "b").state == "finished"
+
+
+def test_repeats_in_a_small_space_end_when_none_is_in_contention(tmp_path):
+    settings = (*SEEDED, "x=2.5,8,9", "seed=7,8,9,10")
+    session = Session(tmp_path / "a", *settings)
+    first = [session.take() for _ in range(3)]
+    assert session.take() is None and not session.notes  # it waits for their results
+    session.waiting = first
+    assert sorted(noisy(session)) == [(2.5, 7), (2.5, 8), (2.5, 9), (8, 7), (9, 7)]
+    assert left(tmp_path / "a", *settings) is None
+
+
+def test_a_target_is_met_by_a_mean_over_all_the_repeats(tmp_path):
+    settings = (*SEEDED, "x=-5,3", "sweeper.metric.target=0.5")
+    session = Session(tmp_path / "a", *settings)
+    assert len(noisy(session, most=2)) == 2 and left(tmp_path / "a", *settings) is not None
+    assert noisy(session)[-1] == (3, 2) and "reached 0.1," in session.guide.enough()
+    assert left(tmp_path / "a", *settings) is None
+
+
+@pytest.mark.parametrize(
+    ("overrides", "said"),
+    [
+        (["sweeper.search.repeats=3"], "no whole number as seed"),
+        ([*SEEDED, "seed=0,1"], r"has only 2 of them.*seed=range\(3\)"),
+        ([*SEEDED, "sweeper.repeat=null"], "sweeper.repeat is null"),
+        ([*SEEDED, "sweeper.search.method=random", "~sweeper.metric"], "needs a metric"),
+        (["sweeper.search.cost=tflop"], "sweeper.tflop does not say"),
+    ],
+)
+def test_mistakes_in_repeats_and_cost(overrides, said):
+    with pytest.raises(SweeperError, match=said):
+        load(*overrides)
+
+
+def test_a_search_that_weighs_cost_spends_less_where_all_points_are_as_good(tmp_path, monkeypatch):
+    def spent(name, *overrides):
+        space = (
+            "x=tag(log,interval(1,1000))",
+            "sweeper.tflop=${x}",
+            "sweeper.search={method:random,runs:16}",
+        )
+        session, total = Session(tmp_path / name, *space, *overrides), 0
+        while run := session.take():
+            with monkeypatch.context() as patch:
+                patch.setattr("sweeper.clock.now", itertools.chain([0], itertools.repeat(run.tflop)).__next__)
+                session.train(run, [1])
+            total += run.tflop
+        return total
+
+    plain = spent("a")
+    assert spent("b", "sweeper.search.cost=tflop") < plain / 2 > spent("c", "sweeper.search.cost=time")
+
+
+EARLY = ("~sweeper.search", "x=2,3,1,4", "sweeper.early_stop={eta:3}")
+
+
+def last_steps(folder):
+    return [one.step for one in Results.open(folder).runs]
+
+
+def test_the_first_rung_is_a_third_of_a_run_in_every_session(tmp_path):
+    Session(tmp_path / "a", *EARLY).go(lambda x: [x] * 12, most=2)
+    Session(tmp_path / "a", *EARLY).go(lambda x: [x] * 12)
+    assert last_steps(tmp_path / "a") == [11, 3, 11, 3]
+
+
+def test_a_loop_tells_its_length_before_any_run_has_finished(tmp_path):
+    session, verdicts = Session(tmp_path / "a", *EARLY), []
+    for run in (session.take(), session.take()):
+        name, _ = session.ledger.begin(run, machine="m", gpus=[])
+        log = Appender(session.folder.attempt(run.id, name).metrics)
+        log.append({"t": 0, "loop": 9, "first": 0, "resumable": True})
+        for step in range(3):
+            log.append({"t": 0, "step": step, "values": {"loss": run.config["x"]}})
+            verdicts.append(session.guide.keep(run.id, step))
+        log.close()
+    assert verdicts == [*[True] * 5, False]
+
+
+def test_a_released_folder_keeps_its_first_rung(tmp_path):
+    def first_rung():
+        return make_plan(
+            Request("s.yaml", list(EARLY), dir=tmp_path / "a")
+        ).sweep.settings.early_stop.min_steps
+
+    (path,) = grids.paths(Session(tmp_path / "a", *EARLY, "sweeper.early_stop.min_steps=1").folder)
+    assert first_rung() is None
+    path.write_text(json.dumps({key: one for key, one in grids.read(path).items() if key != "top"}))
+    assert first_rung() == 1
+
+
+def test_early_stopping_spares_the_runs_that_top_adds(tmp_path):
+    Session(tmp_path / "a", *EARLY, "+seed=0").go(lambda x: [x] * 12)
+    session = Session(tmp_path / "a", *EARLY, "+seed=0")
+    sweep = make_plan(Request("s.yaml", ["seed=1"], dir=tmp_path / "a", top=1)).sweep
+    grids.save(session.folder, sweep)
+    session.guide = searching.guide(grids.load(session.folder), session.folder, None, None)
+    session.train(sweep.runs[-1], [99] * 12)
+    assert last_steps(tmp_path / "a")[-1] == 11

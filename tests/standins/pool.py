@@ -20,7 +20,7 @@ from sweeper.engine.ledger import Ledger
 from sweeper.engine.runner import Runner, prepare_failure
 from sweeper.model import GIB, Gpu, Reason
 from sweeper.project.code_version import Code
-from sweeper.store import grids, lock
+from sweeper.store import grids, lock, sources
 from sweeper.store.journal import History
 from sweeper.store.placeholders import Redactor
 from tests.standins import nvml
@@ -123,6 +123,7 @@ def planned(project):
         sweep = load_sweep("s.yaml", [])
     project.folder.create()
     grids.save(project.folder, sweep)
+    sources.copy_in(project.folder, sweep)
     return sweep, machine_setup(sweep, project.folder, project.env, project.path.parent, apple=False)
 
 

@@ -19,8 +19,9 @@ _NUMBER = re.compile(r"[-+]?((0|[1-9]\d{0,17})(\.\d*)?|\.\d+)([eE][-+]?\d{1,2})?
 
 
 def literal(word: str) -> str:
-    """Return a typed word as a config value, with no secret in it and no interpolation but the run's folder."""
-    return variables.by_name(tree.literal(word.replace("${sweeper:run_dir}", RUN_DIR)))
+    """Return a typed word as a config value, with no secret in it and no interpolation but sweeper's own."""
+    parts = tree.FROM_SOURCE.split(word.replace("${sweeper:run_dir}", RUN_DIR))
+    return variables.by_name("".join(one if at % 2 else tree.literal(one) for at, one in enumerate(parts)))
 
 
 def own_arguments(command: Sequence[str]) -> int:

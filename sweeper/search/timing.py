@@ -1,0 +1,54 @@
+"""Predicts how long a point of a search would take, from the runs that have finished."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from sweeper.settings.search import Law
+
+_SHRINK = 0.1  # keeps a fit to a few runs close to their average
+
+
+class Timing:
+    """Fits the logarithm of a run's seconds as a sum of one term for each axis."""
+
+    def __init__(self, laws: Mapping[str, Law]) -> None:
+        self._laws = laws
+        self._rows: list[list[float]] = []
+        self._logs: list[float] = []
+        self._weights: Any = None
+
+    def tell(self, draw: Mapping[str, Any], seconds: float) -> None:
+        self._rows.append(self._features(draw))
+        self._logs.append(math.log(max(seconds, 1e-3)))
+        self._weights = None
+
+    def relative(self, draw: Mapping[str, Any]) -> float:
+        """Return a point's time as a multiple of a typical finished run's. It is 1 while there are none."""
+        if not self._rows:
+            return 1.0
+        centre = np.mean(self._rows, axis=0)
+        if self._weights is None:
+            rows = np.array(self._rows) - centre
+            self._weights = np.linalg.solve(
+                rows.T @ rows + _SHRINK * np.eye(len(centre)), rows.T @ (self._logs - np.mean(self._logs))
+            )
+        return math.exp((self._features(draw) - centre) @ self._weights)
+
+    def _features(self, draw: Mapping[str, Any]) -> list[float]:
+        return [one for name, law in self._laws.items() for one in _encoded(law, draw[name])]
+
+
+def _encoded(law: Law, drawn: float) -> list[float]:
+    """Return what was drawn as numbers from 0 to 1."""
+    if law.kind == "choice" and not law.weights:
+        return [float(drawn == position) for position in range(int(law.b))]
+    if law.kind == "ordered":
+        return [drawn / law.b]
+    if law.kind in ("int", "uniform"):
+        return [(drawn - law.a) / (law.b - law.a or 1)]
+    if law.kind in ("log_int", "log_uniform"):
+        return [math.log(drawn / law.a) / (math.log(law.b / law.a) or 1)]
+    return [drawn]  # a quantile
