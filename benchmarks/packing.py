@@ -17,6 +17,7 @@ from typing import Any
 from sweeper.model import GIB, Gpu, Machine, Measurement, Reason, Run, Usage
 from sweeper.schedule.policy import Decision, Scheduler, Start
 from tests.schedule.simulator import Physics, Policy, RunProfile, Simulation, lower_bound
+from tests.schedule.workloads import STUDY_FLOOR_S, STUDY_S, study_run
 
 PEAK_TFLOPS = 165.0  # an RTX 4090 in bf16
 FIXED = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16)
@@ -35,22 +36,24 @@ class Mix:
         return [Machine("m", 8 * self.gpus, 48 * GIB * self.gpus, 44 * GIB * self.gpus, gpus)]
 
 
-def run(params: dict[str, Any], tflop: float | None = None, min_seconds: float | None = None) -> Run:
-    return Run("-".join(map(str, params.values())), params, {}, tflop=tflop, min_seconds=min_seconds)
+def run(params: dict[str, Any], tflop: float | None = None) -> Run:
+    return Run("-".join(map(str, params.values())), params, {}, tflop=tflop)
 
 
 def study(widths: Sequence[int]) -> list[RunProfile]:
-    profiles = []
-    for width in widths:
-        tflop = 0.0435 * width**2 * 4000
-        busy = 120 + tflop / (PEAK_TFLOPS / 2)  # even the smallest kernels take some time
-        alone = max(busy / 0.98, 1600)
-        for noise in (0, 0.1, 0.2):
-            declared = run({"width": width, "label_noise": noise}, tflop, 1600)
-            profiles.append(
-                RunProfile(declared, alone, busy / alone, round((1 + width / 40) * GIB), steps=4000)
-            )
-    return profiles
+    """Return the study's runs. They replay CUDA graphs, so even the narrowest keeps its GPU busy."""
+    per_square = (STUDY_S[64] - STUDY_FLOOR_S) / 64**2  # for the widths that the table lacks
+    return [
+        RunProfile(
+            study_run(width, noise),
+            STUDY_S.get(width) or STUDY_FLOOR_S + per_square * width**2,
+            0.98,
+            round((1 + width / 40) * GIB),
+            steps=4000,
+        )
+        for width in widths
+        for noise in (0, 0.1, 0.2)
+    ]
 
 
 def memory_bound() -> list[RunProfile]:

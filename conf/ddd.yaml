@@ -23,7 +23,8 @@ sweeper:
   identity: {version: 1, ignore: [data.root, fast_path], extend: epochs}
   resources: {gpus: 1, per_gpu: auto, bf16: true}
   tflop: ${mul:0.0435,${model.width},${model.width},${epochs}}
-  min_seconds: ${mul:0.4,${epochs}}
+  min_seconds: ${mul:0.46,${epochs}}   # the floor: small kernels, which no GPU runs much faster
+  min_seconds_busy: true               # they keep the GPU busy, so runs that take turns on it gain nothing
   rehearsal:           # the same effect on a laptop
     - data=digits
     - model=mlp

@@ -32,6 +32,11 @@ def size(size_bytes: float) -> str:
     return f"{size_bytes / 1e6:.1f} MB" if size_bytes < 1e9 else f"{size_bytes / 1e9:,.1f} GB"
 
 
+def span(low: str, high: str) -> str:
+    """Return "1h 30m to 2h 10m", or "about 5s" if both ends read the same."""
+    return f"about {low}" if low == high else f"{low} to {high}"
+
+
 def gib(size_bytes: float, decimals: int = 1) -> str:
     """Return an amount of memory as "22.5 GiB"."""
     return f"{size_bytes / 2**30:.{decimals}f} GiB"

@@ -62,6 +62,8 @@ class Run:
     identity: dict[str, Any] = field(default_factory=dict)  # what config/ needs to explain a changed id
     resume_args: list[str] | None = None  # added to `argv` on later attempts
     sources: list[str] | None = None  # what it reads under FROM
+    min_seconds_busy: bool | None = None  # whether the GPU is busy during `min_seconds`; None: not said
+    takes_s: float | None = None  # on the GPU that `takes.gpu` names
 
     @property
     def label(self) -> str:

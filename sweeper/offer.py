@@ -2,6 +2,15 @@
 
 from dataclasses import dataclass
 
+# What an estimate rests on, in words. docs/estimates.md has the details.
+BASES = {
+    "measured": "measured",
+    "scaled": "scaled from another GPU or set-up",
+    "guessed": "guessed from runs of other sizes",
+    "takes": "from sweeper.takes",
+    "spec": "rough, from tflop",
+}
+
 
 @dataclass(frozen=True)
 class Host:
@@ -38,13 +47,23 @@ class Offer:
     usd_to_start: float = 0.0  # for the downloads of its set-up, where those are billed
     est_hours: float | None = None
     est_usd: float | None = None
-    basis: str = "unknown"  # or measured, scaled, spec
+    basis: str = "unknown"  # or one of BASES
     zone: str | None = None  # set where the price holds in one zone only
     accelerator: str | None = None  # the catalog's own name for the GPU, which GCP needs beside `instance`
     arm: bool = False
     host: Host | None = None
     in_stock: bool = False  # the provider has just said so. False: not known
     gpu_id: str | None = None  # RunPod's name for the GPU type
+    # The estimate's range. A lease from an earlier release has none.
+    est_hours_low: float | None = None
+    est_hours_high: float | None = None
+    est_usd_low: float | None = None
+    est_usd_high: float | None = None
+
+    @property
+    def cautious_usd(self) -> float | None:
+        """Return the high end of the estimate, which the budget must cover."""
+        return None if self.est_usd is None else self.est_usd_high or self.est_usd
 
     @property
     def shape(self) -> str:

@@ -38,6 +38,16 @@ def rank(
     )
 
 
+def how_to_estimate(sweep: Sweep) -> str:
+    """Return a line on how to get an estimate, for a sweep that has none."""
+    if sweep.settings.takes:
+        kind = "a GPU" if sweep.takes_gpus else "cpu"
+        return f"For an estimate, name {kind} in sweeper.takes.gpu, or measure with: sweeper bench"
+    takes = f"sweeper.takes: {{gpu: {'A100' if sweep.takes_gpus else 'cpu'}, time: 40m}}"
+    declared = all(run.tflop is not None for run in sweep.runs)
+    return f"For an estimate, set {'' if declared else 'sweeper.tflop or '}{takes}, or measure with: sweeper bench"
+
+
 def _disk_gib(work: Work) -> int:
     if work.sweep.settings.cloud and work.sweep.settings.cloud.disk_gib:
         return work.sweep.settings.cloud.disk_gib
@@ -56,10 +66,8 @@ def _notes(offers: list[Offer], needs: Needs, work: Work, set_up: frozenset[str]
         )
     if best.basis == "unknown":
         unit = "unit of GPU throughput" if needs.gpus else "core"
-        notes.append(
-            f"There is no total, as the runs' work is not known: offers are ranked by price per {unit}. "
-            "Set sweeper.tflop, or measure with: sweeper bench"
-        )
+        notes.append(f"There is no total, so offers are ranked by price per {unit}.")
+        notes.append(how_to_estimate(work.sweep))
         if needs.limits.finish_within:
             notes.append("Until then, finish_within cannot be taken into account.")
     if ranking.is_late(best, needs.limits.finish_within):

@@ -109,6 +109,10 @@ def make_plan(request: Request, to_run: bool = False) -> Plan:
         if request.cloud or request.address or hardware.visible_gpus():
             raise
         return make_plan(replace(request, rehearse=True), to_run)
+    if sweep.settings.takes:
+        from sweeper.offers.work import takes_gpu
+
+        takes_gpu(sweep)  # refuses a name that is no GPU's
     mode, notes = _mode(request, sweep), []
     apple = mode == "local" and request.local and hardware.has_apple_gpu() and sweep.takes_gpus
     needs_gpu = (

@@ -10,6 +10,7 @@ from sweeper.lease.rent import affordable
 from sweeper.model import Sweep
 from sweeper.offer import Offer
 from sweeper.offers.clouds import TERMS
+from sweeper.offers.ranking import Ranked
 from sweeper.providers import accounts
 from sweeper.store import leases
 from sweeper.store.folder import Folder
@@ -44,9 +45,14 @@ def need_an_account() -> None:
 
 
 def quote(sweep: Sweep, folder: Folder, retry_failed: bool, partial: bool) -> Quote:
-    cap, spent = budget_usd(sweep), leases.spent_usd(folder, time.time())
+    budget_usd(sweep)
     need_an_account()
-    ranked = rank(sweep, folder, retry_failed, to_rent=True)
+    return within_budget(sweep, folder, rank(sweep, folder, retry_failed, to_rent=True), partial)
+
+
+def within_budget(sweep: Sweep, folder: Folder, ranked: Ranked, partial: bool) -> Quote:
+    """Return the offers whose estimate fits the budget at its high end, or raise the reason that there are none."""
+    cap, spent = budget_usd(sweep), leases.spent_usd(folder, time.time())
     if not ranked.rentable:
         reasons = list(
             dict.fromkeys(one.reason for one in ranked.rejected if one.offer.cloud in ranked.set_up)
@@ -60,12 +66,14 @@ def quote(sweep: Sweep, folder: Folder, retry_failed: bool, partial: bool) -> Qu
         return Quote(offers, cap, spent, ranked.notes)
     money = f"${left:.2f} is left of the budget of ${cap:.2f}" if spent else f"the budget is ${cap:.2f}"
     error = Unfinished if spent else SweeperError
-    if estimates := [
-        offer.est_usd or 0.0 for offer in ranked.rentable if affordable(offer, left, partial=True)
-    ]:
+    if possible := [offer for offer in ranked.rentable if affordable(offer, left, partial=True)]:
+        best = min(possible, key=lambda offer: offer.cautious_usd or 0.0)
+        usd, most = best.est_usd or 0.0, best.cautious_usd or 0.0
+        high = f" and may reach ${most:.2f}" if most > usd else ""
+        measure = "narrow the estimate with `sweeper bench`, " * (usd <= left and best.basis != "measured")
         raise error(
-            f"{sweep.source}: the estimate is ${min(estimates):.2f}, and {money}. Raise sweeper.cloud.budget_usd, "
-            "or add --partial to finish as many runs as it pays for."
+            f"{sweep.source}: the estimate is ${usd:.2f}{high}, and {money}. Raise sweeper.cloud.budget_usd, "
+            f"{measure}or add --partial to finish as many runs as it pays for."
         )
     least = min(offer.usd_per_hour for offer in ranked.rentable) * budget.LEAST_S / 3600
     raise error(

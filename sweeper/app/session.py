@@ -230,8 +230,9 @@ def _estimate(sweep: Sweep, ledger: Ledger, gpus: list[str]) -> None:
     from sweeper.offers.work import work_left
 
     machine = hardware.read_machine("here", [hardware.Device(gpu).read() for gpu in gpus])
-    if hours := work_left(sweep, ledger.folder).hours_here(machine):
-        ledger.write("estimate", hours=hours + (clock.now() - ledger.started) / 3600)
+    estimate = work_left(sweep, ledger.folder).estimate_here(machine)
+    if estimate.hours and estimate.basis == "measured":
+        ledger.write("estimate", hours=estimate.hours + (clock.now() - ledger.started) / 3600)
 
 
 def _write_report(folder: Folder, ledger: Ledger) -> None:

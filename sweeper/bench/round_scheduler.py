@@ -17,12 +17,12 @@ from sweeper.store.jsonl import Follower
 UNSIZED_S = 600.0  # a run that does not say how long it is gets this long to finish
 _SIZED_S = 1800.0
 _BRIEF_S = 60.0  # for a run that reports no steps, when only its memory is wanted
+_LOGS = 3  # sweeper's own, TensorBoard's and the printed one
 
 
 @dataclass
 class _Copy:
-    own: Trace
-    printed: Trace
+    traces: list[Trace]  # one for each of the attempt's logs, in the order in which they count
     logs: list[Follower] = field(default_factory=list)
     usage: Usage = field(default_factory=Usage)
     age_s: float = 0.0
@@ -31,7 +31,7 @@ class _Copy:
 
     @property
     def trace(self) -> Trace:
-        return self.own if self.own.marks else self.printed
+        return next((trace for trace in self.traces if trace.marks), self.traces[0])
 
     @property
     def cores(self) -> float:
@@ -103,7 +103,7 @@ class RoundScheduler(Scheduler):
         self._gpus = self._gpus or sorted(machine.gpus, key=lambda gpu: gpu.used_bytes)
         gpus = self._gpus[:gpu_count]
         metric = self._settings.metric.name if self._settings.metric else None
-        copies = {run.id: _Copy(Trace(metric), Trace(metric)) for run in runs}
+        copies = {run.id: _Copy([Trace(metric) for _ in range(_LOGS)]) for run in runs}
         self._round = _OpenRound(step, now, gpus, copies)
         count = threads(runs[0], self._script.sweep_size, self._per_gpu, machine)
         ids, mps = tuple(gpu.id for gpu in gpus), step.sharing_mode == "mps"
@@ -138,8 +138,8 @@ class RoundScheduler(Scheduler):
         copy.age_s = now - self._round.began
         copy.usage = usage if usage.cpu_seconds >= copy.usage.cpu_seconds else copy.usage
         if not copy.logs and (started := next(self._folder.run(run_id).glob("[0-9]*-*"), None)):
-            copy.logs = [Follower(AttemptDir(started).metrics), Follower(AttemptDir(started).printed)]
-        for trace, log in zip((copy.own, copy.printed), copy.logs, strict=False):
+            copy.logs = [Follower(path) for path in AttemptDir(started).row_logs]
+        for trace, log in zip(copy.traces, copy.logs, strict=False):
             trace.update(log.read())
         if copy.warm is None and self._round.warm_at is not None:
             copy.warm = copy.age_s, copy.usage.cpu_seconds

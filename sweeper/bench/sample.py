@@ -23,7 +23,8 @@ def representatives(sweep: Sweep) -> list[Run]:
         # Undeclared, it is guessed from the whole numbers: widths and depths are such, and rates are not.
         guess = sum(math.log(value) for value in point(run).values() if type(value) is int and value > 0)
         work = round(guess, 9) if run.tflop is None else run.tflop
-        return run.gpus or 0, work if run.tflop else 0, run.min_seconds or 0, run.gpu_memory_gib or 0, work
+        declared = run.takes_s or 0, work if run.tflop else 0, run.min_seconds or 0, run.gpu_memory_gib or 0
+        return run.gpus or 0, *declared, work
 
     distinct = list({repr(point(run)): run for run in reversed(sweep.runs)}.values())[::-1]
     ordered = sorted(distinct, key=size)

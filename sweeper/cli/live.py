@@ -13,7 +13,7 @@ from rich.text import Text
 
 from sweeper.cli.status import metric_order, tally
 from sweeper.cli.terminal import STYLES, number, one_line, say
-from sweeper.formatting import count, dollars, duration
+from sweeper.formatting import count, dollars, duration, span
 from sweeper.model import GIB, State
 from sweeper.report.notices import fault
 from sweeper.store.folder import Folder
@@ -150,7 +150,8 @@ def _overall(results: Results) -> str:
     if results.running and (session := results.history.session):
         parts.append(duration(results.history.elapsed(session)))
     if (left := results.live.get("seconds_left")) is not None and not all(map(_over, results.runs)):
-        parts.append(f"about {duration(left)} left")
+        low, high = results.live.get("seconds_left_range") or (left, left)
+        parts.append(f"{span(duration(low), duration(high))} left")
     paid = any(session.usd_per_hour for session in results.history.sessions.values())
     return " · ".join([*parts, dollars(results.cost.usd)] if paid else parts)
 

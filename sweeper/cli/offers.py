@@ -1,5 +1,6 @@
 """Ranked offers, for people and as JSON."""
 
+import math
 from collections import Counter
 from typing import Any
 
@@ -12,10 +13,14 @@ from sweeper.offers.clouds import TERMS
 from sweeper.offers.ranking import Ranked, shortlist
 
 _REASONS_SHOWN = 6
+_ROUGH = ("spec", "guessed")
 _BASES = {
     "spec": "~ is rough: worked out from tflop and min_seconds (spec).",
-    "scaled": "Scaled figures were measured on another GPU or cloud.",
+    "guessed": "~ is a guess from timed runs of other sizes (guessed). `sweeper bench` times the whole range.",
+    "takes": "Figures marked takes are scaled from sweeper.takes.",
+    "scaled": "Scaled figures were measured on another GPU or cloud, or with another resources.sharing.",
 }
+_ESTIMATES = ("est_hours", "est_hours_low", "est_hours_high", "est_usd", "est_usd_low", "est_usd_high")
 
 
 def offers_json(ranked: Ranked) -> dict[str, Any]:
@@ -36,8 +41,7 @@ def _record(offer: Offer, ranked: Ranked) -> dict[str, Any]:
         "gpu_memory_gib": offer.gpu_memory_gib,
         "spot": offer.spot,
         "usd_per_hour": round(offer.usd_per_hour, 6),
-        "est_hours": None if offer.est_hours is None else round(offer.est_hours, 6),
-        "est_usd": None if offer.est_usd is None else round(offer.est_usd, 6),
+        **{name: (figure := getattr(offer, name)) and round(figure, 6) for name in _ESTIMATES},
         "basis": offer.basis,
         "set_up": offer.cloud in ranked.set_up,
         "price_age_s": round(ranked.price_age_s[offer.cloud]),
@@ -50,8 +54,13 @@ def show_offers(console: Console, ranked: Ranked) -> None:
     lines = []
     if shown:
         console.print(Text(f"Offers, best first ({len(shown)} of {len(ranked.offers):,})", style="bold"))
-        console.print(_table(shown, ranked))
+        table = _table(shown, ranked)
+        if console.measure(table, options=console.options.update_width(1000)).maximum > console.width:
+            del table.columns[1]  # the region, so that no figure or name is broken
+        console.print(table)
         lines += [text for basis, text in _BASES.items() if any(offer.basis == basis for offer in shown)]
+        if any(offer.est_usd is not None for offer in shown):
+            lines.append("The budget must cover the high end of the range.")
         lines.append("* is a cloud that is set up here." if ranked.set_up else "No cloud is set up here.")
     elif ranked.rejected:
         console.print(Text("No offer qualifies.", style="bold"))
@@ -73,7 +82,7 @@ def _table(shown: list[Offer], ranked: Ranked) -> Table:
     table.add_column("Cloud", no_wrap=True)
     table.add_column("Region", overflow="fold")
     table.add_column("Machine", overflow="fold")
-    for title in ("GiB", "$/h", "Hours", "Total"):
+    for title in ("GiB", "$/h", "Hours", "Total", "Range"):
         table.add_column(title, justify="right", no_wrap=True)
     table.add_column("Basis", no_wrap=True)
     table.add_column("", no_wrap=True)
@@ -81,7 +90,7 @@ def _table(shown: list[Offer], ranked: Ranked) -> Table:
     cheapest = min(totals, key=lambda offer: offer.est_usd or 0, default=None)
     fastest = min(totals, key=lambda offer: offer.est_hours or 0, default=None)
     for offer in shown:
-        rough = "~" if offer.basis == "spec" else ""
+        rough = "~" if offer.basis in _ROUGH else ""
         cells = (
             TERMS[offer.cloud].title + ("*" if offer.cloud in ranked.set_up else ""),
             offer.region.split(",")[1].strip()
@@ -90,15 +99,23 @@ def _table(shown: list[Offer], ranked: Ranked) -> Table:
             offer.shape + (" spot" if offer.spot else ""),
             f"{offer.gpu_memory_gib or offer.memory_gib:.0f}",
             f"{offer.usd_per_hour:.2f}",
-            "-"
-            if offer.est_hours is None
-            else f"{rough}{offer.est_hours:.{1 if offer.est_hours >= 1 else 2}f}",
+            _range("", offer.est_hours_low, offer.est_hours_high),
             "-" if offer.est_usd is None else f"{rough}${offer.est_usd:,.2f}",
+            _range("$", offer.est_usd_low, offer.est_usd_high),
             offer.basis,
             "cheapest" if offer is cheapest else "fastest" if offer is fastest else "",
         )
         table.add_row(*map(Text, cells))
     return table
+
+
+def _range(unit: str, low: float | None, high: float | None) -> str:
+    """Return a range such as `14-31` or `$3.8-8.2`. Its ends are rounded outwards, so that it still holds."""
+    if low is None or high is None:
+        return "-"
+    decimals = 0 if low >= 10 else 1 if low >= 1 else 2
+    scale = 10**decimals
+    return f"{unit}{math.floor(low * scale) / scale:,.{decimals}f}-{math.ceil(high * scale) / scale:,.{decimals}f}"
 
 
 def _ages(ranked: Ranked) -> str:

@@ -2,14 +2,18 @@
 
 from typing import Any
 
-from sweeper.app.offers import rank
+from sweeper.app.offers import how_to_estimate, rank
+from sweeper.app.own_estimate import OwnEstimate, own_estimate
 from sweeper.app.plan import Plan, Request, make_plan
+from sweeper.app.quote import within_budget
 from sweeper.app.searching import describe
 from sweeper.cli import terminal
 from sweeper.cli.offers import offers_json, show_offers
 from sweeper.cli.terminal import one_line, say
-from sweeper.formatting import count
+from sweeper.errors import SweeperError
+from sweeper.formatting import count, duration, span
 from sweeper.model import label
+from sweeper.offer import BASES
 from sweeper.offers.ranking import Ranked
 from sweeper.store.caveats import caveats
 from sweeper.store.folder import shown
@@ -33,10 +37,12 @@ def plan(request: Request, as_json: bool) -> None:
     here = request.local or request.address or request.rehearse
     may_rent = request.cloud or (made.sweep.settings.cloud is not None and not here)
     ranked = rank(made.sweep, made.folder) if may_rent else Ranked()
+    runs_here = request.rehearse or (made.mode == "local" and not request.address)
+    own = own_estimate(made, runs_here) if runs_here or not ranked.offers else None
     if as_json:
         for note in ranked.notes:
             say(out, note, "yellow")
-        terminal.print_json(_document(made) | offers_json(ranked))
+        terminal.print_json(_document(made) | offers_json(ranked) | {"estimate": _estimate_json(own)})
         return
     runs = made.sweep.runs
     listed = runs if len(runs) <= _MOST_ROWS or not out.is_terminal else runs[: _MOST_ROWS // 2]
@@ -66,8 +72,42 @@ def plan(request: Request, as_json: bool) -> None:
         out.print()
         show_offers(out, ranked)
         out.print()
-    where = f"`run` would train them on the Ray cluster at {request.address}." if request.address else None
-    say(out, where or _MODES["local" if request.rehearse else made.mode])
+    if own and own.estimate.hours is not None:
+        say(out, _estimate_line(own))
+    elif own and not ranked.offers and (runs_here or not any(run.tflop for run in runs)):
+        say(out, how_to_estimate(made.sweep))
+    say(out, _what_run_would_do(request, made, ranked))
+
+
+def _estimate_line(own: OwnEstimate) -> str:
+    estimate = own.estimate
+    low, mid, high = (
+        duration((hours or 0.0) * 3600) for hours in (estimate.low_hours, estimate.hours, estimate.high_hours)
+    )
+    return f"Estimate {own.where}: {mid}; its range is {span(low, high)} ({BASES[estimate.basis]})."
+
+
+def _estimate_json(own: OwnEstimate | None) -> dict[str, Any] | None:
+    if own is None or own.estimate.hours is None:
+        return None
+    estimate = own.estimate
+    hours = {"est_hours_low": estimate.low_hours, "est_hours_high": estimate.high_hours}
+    return {"where": own.where, "est_hours": estimate.hours, **hours, "basis": estimate.basis}
+
+
+def _what_run_would_do(request: Request, made: Plan, ranked: Ranked) -> str:
+    if request.address:
+        return f"`run` would train them on the Ray cluster at {request.address}."
+    if made.mode == "cloud":
+        if not ranked.set_up:
+            return "`run --cloud` needs a cloud account, and says how to set one up."
+        if not ranked.rentable:
+            return "`run` would find nothing to rent."
+        try:
+            within_budget(made.sweep, made.folder, ranked, partial=False)
+        except SweeperError as error:
+            return f"`run` would not rent. {error}"
+    return _MODES["local" if request.rehearse else made.mode]
 
 
 def _document(made: Plan) -> dict[str, Any]:

@@ -14,16 +14,15 @@ from sweeper.cli.live import Watcher
 from sweeper.cli.summary import summarize
 from sweeper.cli.terminal import say
 from sweeper.errors import SweeperError
-from sweeper.formatting import count, dollars, duration
+from sweeper.formatting import count, dollars, duration, span
 from sweeper.lease import budget
 from sweeper.model import Outcome
+from sweeper.offer import BASES
 from sweeper.offers.clouds import TERMS
 from sweeper.store import leases
 from sweeper.store.folder import Folder
 from sweeper.store.leases import Ending, Lease
 from sweeper.store.results import Results
-
-_BASES = {"spec": "rough, from tflop", "scaled": "scaled from another GPU", "measured": "measured"}
 
 
 class RentedView(LeaseLines):
@@ -70,8 +69,11 @@ def show_price(out: Console, upload: Upload, quoted: Quote, estimate: str = "unk
     for text in (*upload.warnings, *quoted.notes):
         say(out, text, "yellow")
     if offer.est_usd is not None and offer.est_hours is not None:
-        estimate = f"{dollars(offer.est_usd)} for {duration(offer.est_hours * 3600)} ({_BASES[offer.basis]})"
-        estimate += ". The budget will run short" if offer.est_usd > quoted.left_usd else ""
+        estimate = f"{dollars(offer.est_usd)} for {duration(offer.est_hours * 3600)} ({BASES[offer.basis]})"
+        if offer.est_usd_low and offer.est_usd_high:
+            estimate += f"; its range is {span(dollars(offer.est_usd_low), dollars(offer.est_usd_high))}"
+        if (offer.cautious_usd or 0.0) > quoted.left_usd:
+            estimate += f". The budget {'will' if offer.est_usd > quoted.left_usd else 'may'} run short"
     spent = f"{dollars(quoted.left_usd)}, what is left of " if quoted.spent_usd else ""
     lasts = duration(budget.seconds(quoted.left_usd, offer.usd_per_hour))
     waits = ": the machine waits, billing, until you pull or the budget ends" * (

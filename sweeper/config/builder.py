@@ -21,7 +21,16 @@ from sweeper.settings.search import Law
 from sweeper.store import schema
 from sweeper.store.literals import LATER, escape
 
-PER_RUN = ("tflop", "min_seconds", "timeout", "resources.gpus", "resources.cpus", "resources.gpu_memory_gib")
+PER_RUN = (
+    "tflop",
+    "min_seconds",
+    "min_seconds_busy",
+    "takes",
+    "timeout",
+    "resources.gpus",
+    "resources.cpus",
+    "resources.gpu_memory_gib",
+)
 
 
 @dataclass
@@ -127,6 +136,8 @@ class RunBuilder:
             gpu_memory_gib=needs.resources.gpu_memory_gib,
             tflop=needs.tflop,
             min_seconds=needs.min_seconds,
+            min_seconds_busy=needs.min_seconds_busy,
+            takes_s=needs.takes.time if needs.takes else None,
             timeout_s=needs.timeout,
             extent=extent,
             identity=explained,

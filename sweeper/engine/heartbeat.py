@@ -58,7 +58,12 @@ class Heartbeat:
             }
             for run_id, status in running.items()
         }
-        self._ledger.write_live(t=now, **state, seconds_left=seconds_left, gpus=gpus, attempts=attempts)
+        ends = None
+        if seconds_left is not None:
+            ends = [self._scheduler.seconds_left(now, machines, end) for end in ("low", "high")]
+        self._ledger.write_live(
+            t=now, **state, seconds_left=seconds_left, seconds_left_range=ends, gpus=gpus, attempts=attempts
+        )
 
 
 class CodeChanges:

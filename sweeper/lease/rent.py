@@ -50,7 +50,7 @@ class Order:
 
 def affordable(offer: Offer, left_usd: float, partial: bool) -> bool:
     lasts = budget.seconds(left_usd - offer.usd_to_start, offer.usd_per_hour) >= budget.LEAST_S
-    return lasts and (partial or offer.est_usd is None or offer.est_usd <= left_usd)
+    return lasts and (partial or (offer.cautious_usd or 0.0) <= left_usd)
 
 
 def rent(offers: Sequence[Offer], order: Order, provider: Provider, say: Say) -> Lease:

@@ -18,6 +18,7 @@ class RowLog:
         self._began = time.monotonic() - (time.time() - started)
         self.earlier = [path.parent.parent / name / path.name for name in earlier]  # oldest first
         self.names: set[str] = set()
+        self._t = 0.0
         self._log: Appender | None = None
 
     def admit(self, values: dict[str, float]) -> dict[str, float]:
@@ -27,9 +28,13 @@ class RowLog:
                 self.names.add(name)
         return {name: value for name, value in values.items() if name in self.names}
 
-    def write(self, **line: Any) -> None:
+    def write(self, logged_at: float | None = None, /, **line: Any) -> None:
+        """Append a line. `logged_at` is its time by the wall clock, for one that is read later than it was made."""
+        now = time.monotonic() - self._began
+        t = now if logged_at is None else now - (time.time() - logged_at)
+        self._t = max(t, self._t) if 0 <= t <= now else now  # a script may give a row any time that it likes
         self._log = self._log or Appender(self._path)
-        self._log.append({"t": round(time.monotonic() - self._began, 4), **line})
+        self._log.append({"t": round(self._t, 4), **line})
 
     def close(self) -> None:
         if self._log:

@@ -97,10 +97,11 @@ class Events:
         before = sum(file.offset for file in self._files.values())
         events = [(event, file.path.parent) for file in self._files.values() for event in _events(file)]
         for event, folder in sorted(events, key=lambda pair: pair[0].wall_time):
-            self._write(event.step, {self._name(folder, tag): value for tag, value in _scalars(event)})
+            values = {self._name(folder, tag): value for tag, value in _scalars(event)}
+            self._write(event.step, values, event.wall_time)
         return sum(file.offset for file in self._files.values()) > before
 
-    def _write(self, step: int, values: dict[str, float]) -> None:
+    def _write(self, step: int, values: dict[str, float], logged_at: float) -> None:
         # Tags may count steps differently, so each is compared with itself, when it first comes.
         self._may_resume &= self._log.names.isdisjoint(values)
         if not (values := self._log.admit(values)):
@@ -112,7 +113,7 @@ class Events:
         if self._may_resume and (resume := resume_line(self._log.earlier, reached)):
             self._may_resume = False
             self._log.write(**resume)
-        self._log.write(step=max(0, step), values=values)
+        self._log.write(logged_at, step=max(0, step), values=values)
 
     def _name(self, folder: Path, tag: str) -> str:
         """Return a tag's name as a metric. A second writer's tags get its folder's name if they would be unclear."""

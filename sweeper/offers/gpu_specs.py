@@ -1,6 +1,7 @@
 """Lists the GPUs that sweeper knows, and matches their many names. docs/offers.md gives the figures' sources."""
 
 import difflib
+import math
 import re
 from dataclasses import dataclass
 
@@ -11,6 +12,8 @@ _ARCHITECTURES = {30: "Kepler", 50: "Maxwell", 60: "Pascal", 70: "Volta", 75: "T
     90: "Hopper",
     100: "Blackwell",
 }
+_FILLED_TFLOPS = 312.0  # an A100's. Above it, throughput is taken to grow as the peak to the power 0.75
+_UNFILLED = 0.25
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,10 @@ class GpuSpec:
     def tflops(self, bf16: bool) -> float:
         """Return the peak throughput. Without bf16, PyTorch's convolutions use TF32, at half the rate."""
         return self.peak_tflops / 2 if self.bf16 and not bf16 else self.peak_tflops
+
+    def training_tflops(self, bf16: bool) -> float:
+        """Return the throughput that estimates go by. Few runs fill the largest GPUs, so their peak counts for less."""
+        return self.tflops(bf16) * math.pow(min(_FILLED_TFLOPS / self.peak_tflops, 1.0), _UNFILLED)
 
 
 GPU_SPECS = {

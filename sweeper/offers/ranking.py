@@ -65,14 +65,30 @@ class Pricer:
         estimate = self._estimates[shape]
         if estimate.hours is None:
             return offer
-        busy_h = estimate.hours / (offer.host.speed if offer.host else 1.0)
+        (low_h, low_usd), (hours, usd), (high_h, high_usd) = (
+            self._total(offer, one or 0.0)
+            for one in (estimate.low_hours, estimate.hours, estimate.high_hours)
+        )
+        return replace(
+            offer,
+            est_hours=hours,
+            est_usd=usd,
+            basis=estimate.basis,
+            est_hours_low=low_h,
+            est_hours_high=high_h,
+            est_usd_low=low_usd,
+            est_usd_high=high_usd,
+        )
+
+    def _total(self, offer: Offer, runs_h: float) -> tuple[float, float]:
+        """Return the hours and the dollars of the whole lease, if its runs take this long on the usual host."""
+        busy_h = runs_h / (offer.host.speed if offer.host else 1.0)
         setup_h = self._setup_s(offer) / 3600
         interruptions = INTERRUPTIONS_PER_HOUR * offer.machines * busy_h if offer.spot else 0.0
         busy_h += interruptions * self._rework_h(offer, busy_h)
         hours = busy_h + (1 + interruptions) * setup_h + ENDING_S / 3600
         usd = hours * offer.usd_per_hour + self._gb_out(offer, busy_h) * offer.usd_per_gb_out
-        usd += (1 + interruptions) * offer.usd_to_start
-        return replace(offer, est_hours=hours, est_usd=usd, basis=estimate.basis)
+        return hours, usd + (1 + interruptions) * offer.usd_to_start
 
     def _setup_s(self, offer: Offer) -> float:
         seconds = self.work.setup_s.get(offer.cloud, SETUP_S)

@@ -5,18 +5,17 @@ import statistics
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from sweeper.errors import SweeperError
 from sweeper.model import GIB, Machine, Measurement, Run, State, Sweep
 from sweeper.offer import Offer
 from sweeper.offers import gpu_specs
-from sweeper.schedule.estimate import Estimate, Estimator, Shape
-from sweeper.schedule.measurements import in_mode
+from sweeper.schedule.estimate import Estimate, Estimator, KnownOn, Shape
+from sweeper.schedule.forecast import CORE_TFLOPS
 from sweeper.store import leases
 from sweeper.store.folder import Folder
 from sweeper.store.journal import History, Session
 from sweeper.store.leases import Lease
 from sweeper.store.remaining import remaining
-
-_CORE_TFLOPS = 0.048  # half of a 3 GHz core with two 8-wide multiply-add units
 
 
 @dataclass(frozen=True)
@@ -40,16 +39,22 @@ class Work:
             return Estimate(None, "unknown")
         return self.estimator.estimate(self.shape(offer))
 
-    def hours_here(self, machine: Machine) -> float | None:
-        """Estimate the hours on the user's own machine, without set-up.
-
-        It is None unless such a GPU was timed there.
-        """
-        name, size = (machine.gpus[0].card, machine.gpus[0].memory_bytes) if machine.gpus else (None, 0)
+    def estimate_here(self, machine: Machine) -> Estimate:
+        """Estimate the hours on the user's own machine, without set-up."""
+        if not self.runs:
+            return Estimate(None, "unknown")
+        gpus = machine.gpus if self.sweep.takes_gpus else ()
+        name, size = (gpus[0].card, gpus[0].memory_bytes) if gpus else (None, 0)
         gpu = gpu_specs.find(name, size / GIB) if name else None
+        known = gpu is not None or not self.sweep.takes_gpus
+        tflops = _tflops(gpu.name if gpu else None, self.sweep.settings.resources.bf16) if known else 0.0
         label = _label(None, gpu.name if gpu else name)
-        shape = Shape(label, 0.0, size, len(machine.gpus), 1, machine.cores, machine.memory_bytes)
-        return self.estimator.estimate(shape).hours if self.runs else None
+        return self.estimator.estimate(
+            Shape(label, tflops, size, len(gpus), 1, machine.cores, machine.memory_bytes)
+        )
+
+    def hours_here(self, machine: Machine) -> float | None:
+        return self.estimate_here(machine).hours
 
     def shape(self, offer: Offer) -> Shape:
         return Shape(
@@ -74,7 +79,24 @@ def _label(cloud: str | None, gpu: str | None) -> str:
 
 
 def _tflops(gpu: str | None, bf16: bool) -> float:
-    return gpu_specs.GPU_SPECS[gpu].tflops(bf16) if gpu else _CORE_TFLOPS
+    return gpu_specs.GPU_SPECS[gpu].training_tflops(bf16) if gpu else CORE_TFLOPS
+
+
+def takes_gpu(sweep: Sweep) -> gpu_specs.GpuSpec | None:
+    """Return the GPU that `takes` names, or None for `cpu` and without `takes`. An unknown name is an error."""
+    takes = sweep.settings.takes
+    if takes is None or takes.gpu.lower() == "cpu":
+        return None
+    try:
+        return gpu_specs.named(takes.gpu)[0]
+    except SweeperError as error:
+        raise SweeperError(f"{sweep.source}: sweeper.takes.gpu: {error} For a CPU, write cpu.") from None
+
+
+def _takes_on(sweep: Sweep) -> KnownOn | None:
+    gpu = takes_gpu(sweep)
+    tflops = _tflops(gpu.name if gpu else None, sweep.settings.resources.bf16)
+    return KnownOn(tflops, gpu is not None) if sweep.settings.takes else None
 
 
 def work_left(sweep: Sweep, folder: Folder, retry_failed: bool = False, whole: bool = False) -> Work:
@@ -100,6 +122,9 @@ def work_left(sweep: Sweep, folder: Folder, retry_failed: bool = False, whole: b
         known=known.values(),
         progress={run.id: _progress(history, run) for run in runs if run.id in saved and not whole},
         per_gpu=sweep.settings.resources.per_gpu,
+        sharing=sweep.settings.resources.sharing,
+        repeat=sweep.settings.repeat,
+        takes_on=_takes_on(sweep),
     )
     return Work(
         sweep,
@@ -116,24 +141,25 @@ def work_left(sweep: Sweep, folder: Folder, retry_failed: bool = False, whole: b
 def _measurements(
     sweep: Sweep, runs: dict[str, Run], histories: list[History], rented: dict[str, Lease]
 ) -> tuple[list[Measurement], dict[str, float]]:
-    """Return each run's newest measurement on each cloud's GPU, and those GPUs' throughput to scale from."""
-    latest: dict[tuple[str, str], Measurement] = {}
+    """Return each run's newest measurement on each cloud's GPU in each sharing mode, and those GPUs' throughput."""
+    latest: dict[tuple[str, str, str], Measurement] = {}
     throughput: dict[str, float] = {}
     sessions = [session for history in histories for session in history.sessions.values()]
     for session in sorted(sessions, key=lambda session: session.started):
         host = rented[session.lease].offer.host if session.lease in rented else None
-        for seen in in_mode(session.measurements.values(), sweep.settings.resources.sharing):
+        for seen in session.measurements.values():
             if seen.run_id not in runs:
                 continue
             gpu = _gpu_name(session, seen)
             label = _label(session.cloud, gpu)
             if (gpu in gpu_specs.GPU_SPECS) if sweep.takes_gpus else (gpu is None):
                 throughput[label] = _tflops(gpu, sweep.settings.resources.bf16)
-            seen, earlier = replace(seen, card=label), latest.get((seen.run_id, label))
+            key = seen.run_id, label, seen.sharing_mode
+            seen, earlier = replace(seen, card=label), latest.get(key)
             if host:
                 seen = _on_the_usual_host(seen, host.speed)
             if seen.seconds or not (earlier and earlier.seconds):
-                latest[seen.run_id, label] = seen
+                latest[key] = seen
     return list(latest.values()), throughput
 
 

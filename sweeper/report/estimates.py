@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 from sweeper.formatting import decimal_duration, dollars
 from sweeper.model import Outcome, State
+from sweeper.offer import BASES
 from sweeper.store.results import Results
-
-_BASES = {"spec": "rough, from tflop", "scaled": "scaled from another GPU"}
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ def comparisons(results: Results) -> list[Comparison]:
             verdict = f"{cost / usd - 1 if usd else took_s / 3600 / hours - 1:+.0%}"
         else:
             verdict = "stopped before the end" if over else "so far"
-        estimate = f"{_amount(usd, hours * 3600)} ({_BASES.get(basis, basis)})"
+        estimate = f"{_amount(usd, hours * 3600)} ({BASES.get(basis, basis)})"
         found.append(Comparison(where, estimate, f"{_amount(cost, took_s)} ({verdict})"))
     return found
 

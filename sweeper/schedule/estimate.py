@@ -3,20 +3,30 @@
 import heapq
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from sweeper.model import Measurement, Run
-from sweeper.schedule.capacity import PerGpu, Resources, runs_that_fit
-from sweeper.schedule.forecast import LAUNCH_BOUND, Forecast, Size, Time, declared_time
+from sweeper.model import Measurement, Run, SharingMode
+from sweeper.schedule.capacity import MOST, PerGpu, Resources, runs_that_fit
+from sweeper.schedule.curve import Range
+from sweeper.schedule.forecast import ENDS, End, Floors, Forecast, Size, Time, spec_time
+from sweeper.schedule.measurements import in_mode
 
-Basis = Literal["measured", "scaled", "spec", "unknown"]
+Basis = Literal["measured", "scaled", "guessed", "takes", "spec", "unknown"]
 
 SLICING = 1.06  # Taking turns on a GPU stretches its busy time by this factor.
 _ONE_WAVE = 0.75  # runs whose lengths are this near each other end together
 _WAVE_SLACK = 0.1
+_LIGHT = 0.5  # a run that needs less of a GPU than this is put beside the others
 _PLACED = 256  # This many of the longest runs are placed one by one. The rest are spread evenly.
+
+# How much a figure may be off, as a factor. docs/estimates.md lists these.
+_MEASURED_DOUBT = 1.15  # noise, and the model of packing
+_OTHER_HOST_DOUBT = 1.3
+_UNKNOWN_GAIN = 2.0  # from sharing a GPU, where the runs' load was not measured
+_POWERS = Range(0.6, 1.0, 1.2)  # work is taken to follow the ratio of two GPUs' peaks to such a power
+_GUESSED = 0.1  # an estimate is a guess if this share of its high end is for runs beyond the measured ones
 
 
 @dataclass(frozen=True)
@@ -34,18 +44,41 @@ class Shape:
 class Estimate:
     hours: float | None  # without set-up; None when the basis is `unknown`
     basis: Basis
+    low_hours: float | None = None
+    high_hours: float | None = None
+
+
+class KnownOn(NamedTuple):
+    """Says what the runs' `takes_s` was seen on."""
+
+    tflops: float
+    gpu: bool  # False: a CPU, which says nothing of a GPU
+
+
+class _Source(NamedTuple):
+    """Says where the runs' times come from."""
+
+    basis: Basis  # measured, takes or spec
+    tflops: float | None
+    card: str | None = None
+    mode: SharingMode = "time"
 
 
 class _Kind(NamedTuple):
     """Describes runs that are alike within a few percent, which are estimated together."""
 
-    alone_s: float
-    busy_s: float
-    floor_s: float  # what a faster GPU would not shorten
+    alone_s: Range
+    busy_s: Range
+    floors: Floors
     gpu_bytes: float
     host_bytes: float
     cores: float
     gpus: int | None
+
+
+class _Kinds(NamedTuple):
+    counts: Counter[_Kind]
+    guessed: bool
 
 
 class Estimator:
@@ -54,7 +87,7 @@ class Estimator:
     `runs` are the runs still to do, `progress` the share of each that is already saved, and `known` the
     sweep's other runs, whose measurements serve as neighbours. `throughput` gives the peak TFLOPS of each
     `Measurement.card`; a GPU missing from it is never scaled from. To count measurements as a shape's
-    own, give them the shape's `card` name.
+    own, give them the shape's `card` name. One estimate draws on one GPU's measurements in one sharing mode.
     """
 
     def __init__(
@@ -66,23 +99,26 @@ class Estimator:
         known: Iterable[Run] = (),
         progress: Mapping[str, float] | None = None,
         per_gpu: PerGpu = "auto",
+        sharing: SharingMode = "time",
+        repeat: str | None = None,
+        takes_on: KnownOn | None = None,
     ) -> None:
         self._runs = list(runs)
-        self._throughput = throughput or {}
         self._progress = progress or {}
-        self._per_gpu = per_gpu
-        by_id = {run.id: run for run in (*known, *self._runs)}
-        self._forecasts: dict[str | None, Forecast] = {}
-        self._timed: Counter[str | None] = Counter()
+        self._per_gpu, self._sharing, self._takes_on = per_gpu, sharing, takes_on
+        self._by_id = {run.id: run for run in (*known, *self._runs)}
+        self._repeat = repeat
+        self._timed: dict[_Source, list[Measurement]] = {}
         memory = Forecast()  # a run's memory hardly depends on the GPU
         for seen in sorted(measurements, key=lambda seen: seen.peak_gpu_bytes):
-            if run := by_id.get(seen.run_id):
-                memory.learn(run, seen)
+            if run := self._by_id.get(seen.run_id):
+                memory.learn(run, replace(seen, seconds=None))
                 if seen.seconds:
-                    self._forecasts.setdefault(seen.card, Forecast()).learn(run, seen)
-                    self._timed[seen.card] += 1
+                    tflops = (throughput or {}).get(seen.card or "")
+                    source = _Source("measured", tflops, seen.card, seen.sharing_mode)
+                    self._timed.setdefault(source, []).append(seen)
         self._sizes = [memory.size(run) for run in self._runs]
-        self._kinds: dict[tuple[bool, str | None], Counter[_Kind] | None] = {}
+        self._kinds: dict[_Source, _Kinds | None] = {}
 
     @property
     def peak_gpu_bytes(self) -> int | None:
@@ -95,61 +131,119 @@ class Estimator:
 
     def estimate(self, shape: Shape) -> Estimate:
         """Estimate the hours on this shape. The basis is `unknown` if it has fewer GPUs than a run needs."""
-        basis, source, slower = self._basis(shape)
-        kinds = None if basis == "unknown" else self._kinds_from(basis == "spec", source)
-        if kinds is None or any((kind.gpus or 0) > shape.gpus for kind in kinds):
+        source = self._source(shape)
+        kinds = source and self._kinds_from(source)
+        if not source or not kinds or any((kind.gpus or 0) > shape.gpus for kind in kinds.counts):
             return Estimate(None, "unknown")
-        jobs = [_job(kind, count, slower, shape, self._per_gpu) for kind, count in kinds.items()]
-        return Estimate(_pack(jobs, shape) / 3600, basis)
+        own = source.basis == "measured" and source.card == shape.card
+        alike = own or (source.basis == "takes" and not shape.gpus)
+        slower = 1.0 if alike else (source.tflops or 0.0) / shape.tflops
+        other_mode = shape.gpus > 0 and source.mode != self._sharing
+        doubt = 1.0 if source.basis == "spec" else _MEASURED_DOUBT if own else _OTHER_HOST_DOUBT
+        hours = []
+        for end, factor in zip(ENDS, (1 / doubt, 1.0, doubt), strict=True):
+            jobs = []
+            for kind, count in kinds.counts.items():
+                time = _scaled(kind, end, slower, source.basis == "spec")
+                if end == "low" and (other_mode or source.basis == "takes"):
+                    time = Time(time.alone_s, time.busy_s / _UNKNOWN_GAIN)
+                jobs.append(_job(kind, count, time, shape, self._per_gpu))
+            hours.append(_pack(jobs, shape) / 3600 * factor)
+        basis = source.basis
+        if basis == "measured":
+            basis = "guessed" if kinds.guessed else "measured" if own and not other_mode else "scaled"
+        return Estimate(hours[1], basis, min(hours), max(hours))
 
-    def _basis(self, shape: Shape) -> tuple[Basis, str | None, float]:
-        """Return the basis, the GPU model whose measurements are used, and how many times slower the shape is."""
-        if shape.card in self._timed:
-            return "measured", shape.card, 1.0
-        if shape.card is None or shape.tflops <= 0:
-            return "unknown", None, 1.0
-        others = [model for model in self._timed if model is not None and self._throughput.get(model)]
-        if not others:
-            return "spec", None, 1 / shape.tflops
-        model = min(
-            others, key=lambda c: (-self._timed[c], abs(math.log(self._throughput[c] / shape.tflops)))
-        )
-        return "scaled", model, self._throughput[model] / shape.tflops
+    def _source(self, shape: Shape) -> _Source | None:
+        """Return the best source that is no guess: this GPU's times, another's, then `takes`. `tflop` comes last."""
+        scales = shape.card is not None and shape.tflops > 0
 
-    def _kinds_from(self, spec: bool, model: str | None) -> Counter[_Kind] | None:
-        if (spec, model) not in self._kinds:
-            times = [
-                declared_time(run, 1.0) if spec else self._forecasts[model].time(run) for run in self._runs
-            ]
-            kinds = [
-                self._kind(run, size, time, spec)
-                for run, size, time in zip(self._runs, self._sizes, times, strict=True)
-                if time
-            ]
-            self._kinds[spec, model] = Counter(kinds) if len(kinds) == len(times) else None
-        return self._kinds[spec, model]
+        def distance(source: _Source) -> tuple[bool, bool, int, float]:
+            ratio = source.tflops / shape.tflops if source.tflops and scales else 1.0
+            timed = len(self._timed[source])
+            return source.card != shape.card, source.mode != self._sharing, -timed, abs(math.log(ratio))
 
-    def _kind(self, run: Run, size: Size, time: Time, spec: bool) -> _Kind:
-        left = 1 - self._progress.get(run.id, 0.0)
-        floor = run.min_seconds or 0.0
-        if spec:
-            time = Time(time.busy_s, time.busy_s)
-        elif time.load < LAUNCH_BOUND:
-            time, floor = Time(time.busy_s, time.busy_s), time.alone_s
+        usable = (one for one in self._timed if one.card == shape.card or (scales and one.tflops))
+        sources = sorted(usable, key=distance)
+        if (on := self._takes_on) and on.gpu == (shape.gpus > 0) and (scales or not on.gpu):
+            sources.append(_Source("takes", on.tflops))
+        for source in sources:
+            if (kinds := self._kinds_from(source)) and not kinds.guessed:
+                return source
+        return next(filter(self._kinds_from, sources), _Source("spec", 1.0) if scales else None)
+
+    def _kinds_from(self, source: _Source) -> _Kinds | None:
+        """Return the runs as kinds, or None if this source leaves one without a time."""
+        if source not in self._kinds:
+            alike: Counter[tuple[Time, Floors, Size, float, int | None]] = Counter()
+            for run, size, found in zip(self._runs, self._sizes, self._times(source), strict=True):
+                if found:
+                    alike[*found, size, 1 - self._progress.get(run.id, 0.0), run.gpus] += 1
+            counts: Counter[_Kind] = Counter()
+            longest = {False: 0.0, True: 0.0}
+            for (time, floors, size, left, gpus), count in alike.items():
+                counts[_kind(time.times(left), floors, size, gpus, len(self._runs) > _PLACED)] += count
+                longest[time.guessed] += time.at("high").alone_s * left * count
+            guessed = longest[True] > _GUESSED * sum(longest.values())
+            self._kinds[source] = _Kinds(counts, guessed) if counts.total() == len(self._runs) else None
+        return self._kinds[source]
+
+    def _times(self, source: _Source) -> Iterator[tuple[Time, Floors] | None]:
+        if source.basis == "spec":
+            yield from (spec_time(run, 1.0) for run in self._runs)
+            return
+        forecast = Forecast(source.tflops, self._repeat)
+        if source.basis == "takes":
+            measurements = [_as_measured(run, run.takes_s) for run in self._runs if run.takes_s]
         else:
-            floor = min(floor, time.alone_s)
-        figures = (
-            time.alone_s * left,
-            time.busy_s * left,
-            floor * left,
-            size.gpu_bytes,
-            size.host_bytes,
-            size.cores,
-        )
-        alone, busy, floor, gpu_bytes, host_bytes, cores = (
-            map(_rough, figures) if len(self._runs) > _PLACED else figures
-        )
-        return _Kind(alone, busy, floor, gpu_bytes, host_bytes, cores, run.gpus)
+            measurements = in_mode(self._timed[source], self._sharing)
+        for seen in measurements:
+            forecast.learn(self._by_id[seen.run_id], seen)
+        for run in self._runs:
+            time = forecast.time(run)
+            yield (time, forecast.floors(run, time)) if time else None
+
+
+def _as_measured(run: Run, seconds: float) -> Measurement:
+    """Return what `takes` says as a measurement. The GPU counts as busy, unless the config says otherwise."""
+    idle = (run.min_seconds or 0.0) if run.min_seconds_busy is False else 0.0
+    return Measurement(run.id, None, seconds=seconds, busy_seconds=max(seconds - idle, seconds / MOST))
+
+
+def _kind(time: Time, floors: Floors, size: Size, gpus: int | None, rough: bool) -> _Kind:
+    def figure(value: float) -> float:
+        return _rough(value) if rough else value
+
+    def shares(exact: Range) -> Range:
+        # A share near 1 leaves little for the work, which scaling may multiply: so that is what is rounded.
+        return Range(*(1 - min(figure(1 - one), 1.0) if one > 0.5 else figure(one) for one in exact))
+
+    return _Kind(
+        Range(*(figure(time.at(end).alone_s) for end in ENDS)),
+        Range(*(figure(time.at(end).busy_s) for end in ENDS)),
+        Floors(*map(shares, floors)),
+        figure(size.gpu_bytes),
+        figure(size.host_bytes),
+        figure(size.cores),
+        gpus,
+    )
+
+
+def _scaled(kind: _Kind, end: End, slower: float, spec: bool) -> Time:
+    """Return a run's time on a GPU whose peak is `slower` times lower. The floor stays, and only the work scales."""
+    at = ENDS.index(end)
+    if spec:
+        floor, factor = at, slower
+    elif slower > 1:
+        # What may be work counts as work, so that a slow GPU does not win on a hope.
+        floor, factor = (2, 0, 0)[at], slower ** _POWERS[at]
+    else:
+        floor, factor = at, slower ** _POWERS[2 - at]
+    alone, busy = (
+        seconds[at] * (shares[floor] + (1 - shares[floor]) * factor)
+        for seconds, shares in zip((kind.alone_s, kind.busy_s), kind.floors, strict=True)
+    )
+    return Time(max(alone, busy), busy)
 
 
 def _rough(figure: float) -> float:
@@ -162,10 +256,11 @@ class _Job(NamedTuple):
     in_waves: bool  # The number of slots limits it, so a last run alone takes as long as a full set.
     gpus: int
     runs: int
+    switching_s: float = 0.0  # what it takes besides, if lighter runs keep it company
 
 
-def _job(kind: _Kind, count: int, slower: float, shape: Shape, per_gpu: PerGpu) -> _Job:
-    alone, busy = max(kind.alone_s * slower, kind.floor_s), kind.busy_s * slower
+def _job(kind: _Kind, count: int, time: Time, shape: Shape, per_gpu: PerGpu) -> _Job:
+    alone, busy = time.alone_s, time.busy_s
     if (kind.gpus or 1) > 1:
         return _Job(alone, alone, False, kind.gpus or 1, count)
     on_gpu = shape.gpus > 0 and kind.gpus != 0
@@ -177,7 +272,8 @@ def _job(kind: _Kind, count: int, slower: float, shape: Shape, per_gpu: PerGpu) 
     if not on_gpu:
         fit /= max(shape.gpus, 1)  # `_pack` divides even a CPU run's machine by its GPUs.
     shared = min(busy * SLICING, alone) if on_gpu else 0.0
-    return _Job(alone, max(alone / fit, shared), fit > 1 and alone / fit > shared, 1, count)
+    switching = busy * SLICING - shared if on_gpu and fit > 1 else 0.0
+    return _Job(alone, max(alone / fit, shared), fit > 1 and alone / fit > shared, 1, count, switching)
 
 
 def _pack(jobs: list[_Job], shape: Shape) -> float:
@@ -205,4 +301,6 @@ def _pack(jobs: list[_Job], shape: Shape) -> float:
                 rounds = math.ceil((end - since) / job.alone_s - _WAVE_SLACK) if job.in_waves else 0
                 ends[gpu] = max(ends[gpu], end, job.alone_s, since + rounds * job.alone_s)
                 heapq.heappush(heap, (end, gpu))
+    if any(job.takes_s < _LIGHT * job.alone_s for job in jobs):
+        total += sum(job.switching_s * job.runs for job in jobs)
     return max(total / usable + tail, *ends)

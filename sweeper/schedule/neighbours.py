@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from sweeper.model import Run
+from sweeper.schedule.curve import power_through
 
 Value = float | str  # a positive number's logarithm, or any other value's text
 Point = dict[str, Value]
@@ -48,9 +49,13 @@ class _Line:
 
 
 class Neighbours:
-    """Guesses from measured runs. An axis's effect comes from the longest line of runs that differ only on it."""
+    """Guesses from measured runs. An axis's effect comes from the longest line of runs that differ only on it.
 
-    def __init__(self) -> None:
+    Between two values a figure follows a power of the axis. If `floored`, it is a floor plus such a power.
+    """
+
+    def __init__(self, floored: bool = False) -> None:
+        self._floored = floored
         self._runs: dict[str, tuple[Run, Point, Figures]] = {}
         self._lines: dict[object, _Line] = {}
         self._axes: dict[str, _Line] = {}
@@ -129,6 +134,10 @@ class Neighbours:
         at = min(max(bisect_left(line.numbers, value), 1), len(line.numbers) - 1)
         low, high = line.numbers[at - 1 : at + 1]
         first, last = line.numbers[0], line.numbers[-1]
+        if self._floored and low < value < high and len(line.numbers) > 2:
+            three = line.numbers[max(at - 2, 0) :][:3]
+            figures = zip(*(self._runs[line.ids[one]][2] for one in three), strict=True)
+            return tuple(math.log(max(_on_a_floor(three, each, value), 1e-3)) for each in figures)
         levels = []
         for a, b, at_first, at_last in zip(logs(low), logs(high), logs(first), logs(last), strict=True):
             slope = (b - a) / (high - low)
@@ -142,6 +151,16 @@ class Neighbours:
             edge, level = (low, a) if value < low else (high, b)
             levels.append(level + max(math.copysign(slope, overall) * (value - edge), 0.0))
         return tuple(levels)
+
+
+def _on_a_floor(logs: list[float], figures: Figures, at: float) -> float:
+    """Read a floor plus a power through three points. Where two lie on the floor, the power is taken to be a square."""
+    (a, b, c), (first, middle, last) = logs, (max(figure, 1e-3) for figure in figures)
+    steepest = max(2.0, abs(math.log(last / middle)) / (c - b), abs(math.log(middle / first)) / (b - a))
+    steepest = min(steepest, _STEEPEST, 100 / (c - a))
+    power = power_through(logs, (first, middle, last), -steepest, steepest * 1.001)  # so that it is never 0
+    edge, there = (c, last) if at > b else (a, first)
+    return middle + (there - middle) * math.expm1(power * (at - b)) / math.expm1(power * (edge - b))
 
 
 def _point(run: Run) -> Point:

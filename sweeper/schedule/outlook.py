@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from heapq import heappop, heappush
 
-from sweeper.schedule.forecast import Time
+from sweeper.schedule.forecast import End, Time
 from sweeper.schedule.hosts import SharedGpu
 from sweeper.schedule.running import Attempt
 from sweeper.schedule.waiting import Job, Waiting
@@ -13,20 +13,23 @@ _SLACK = 1.1  # forecasts err by this much
 _UNEVEN = 1.02  # work never spreads quite evenly
 _SLOWED = 0.9
 _MOST_SIMULATED = 500  # with more runs waiting than this, the last wave hardly counts
+_DOUBT = {"low": 1 / 1.15, "mid": 1.0, "high": 1.15}  # of the time left, even when every run has been timed
 
 
 class Outlook:
     """Looks ahead from one moment. `horizon` is the least time left, with the GPUs' work evenly spread.
 
-    It is never less than the longest run takes alone.
+    It is never less than the longest run takes alone. `end` chooses an end of the forecasts' ranges.
     """
 
-    def __init__(self, waiting: Waiting, running: Iterable[Attempt], gpus: int, budget_s: float) -> None:
-        self.budget_s, self._waiting = budget_s, waiting
-        self._left = {attempt: attempt.left() for attempt in running}
+    def __init__(
+        self, waiting: Waiting, running: Iterable[Attempt], gpus: int, budget_s: float, end: End = "mid"
+    ) -> None:
+        self.budget_s, self._waiting, self._end = budget_s, waiting, end
+        self._left = {attempt: (left := attempt.left()) and left.at(end) for attempt in running}
         self.horizon: float | None = None
         self._latest = self._next_ending = 0.0
-        self.work = waiting.work()
+        self.work = waiting.work(end)
         lefts = [(left, attempt.job.gpus) for attempt, left in self._left.items() if left]
         if self.work is None or len(lefts) < len(self._left):
             return
@@ -34,7 +37,7 @@ class Outlook:
             self.work.alone_s + sum(left.alone_s * held for left, held in lefts),
             self.work.busy_s + sum(left.busy_s if held == 1 else left.alone_s * held for left, held in lefts),
         )
-        times = [job.time for job in waiting.next_up()[:1]] + [left for left, _ in lefts]
+        times = [job.time and job.time.at(end) for job in waiting.next_up()[:1]] + [left for left, _ in lefts]
         longest = max((time.alone_s for time in times if time), default=0.0)
         spread = self.work.busy_s / gpus if gpus else 0.0
         self.horizon = max(spread, longest)
@@ -98,5 +101,5 @@ class Outlook:
             if job.time:
                 taken = [heappop(ends) for _ in range(min(job.gpus, len(ends)))]
                 for _ in taken:
-                    heappush(ends, taken[-1] + job.time.alone_s)
-        return max(self.horizon, self.work.alone_s / slots, *ends)
+                    heappush(ends, taken[-1] + job.time.at(self._end).alone_s)
+        return max(self.horizon, self.work.alone_s / slots, *ends) * _DOUBT[self._end]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from sweeper.formatting import gib
 from sweeper.model import GIB, Gpu, Machine, Measurement, Reason, Run, SharingMode, Usage, label
 from sweeper.schedule.capacity import PerGpu, never_fits, threads
+from sweeper.schedule.forecast import End
 from sweeper.schedule.hosts import Host, SharedGpu
 from sweeper.schedule.measurements import MeasurementLog
 from sweeper.schedule.outlook import WORTH_S, Outlook
@@ -105,9 +106,9 @@ class Scheduler:
                 self._measured.add_model(model)
         return [self._hosts[machine.id] for machine in machines]
 
-    def _outlook(self, hosts: Sequence[Host], budget_s: float = math.inf) -> Outlook:
+    def _outlook(self, hosts: Sequence[Host], budget_s: float = math.inf, end: End = "mid") -> Outlook:
         gpus = sum(len(host.gpus) for host in hosts) if self._typical.gpus != 0 else 0
-        return Outlook(self._waiting, self._running.values(), gpus, budget_s)
+        return Outlook(self._waiting, self._running.values(), gpus, budget_s, end)
 
     def _start_one(self, now: float, hosts: list[Host], outlook: Outlook) -> Start | None:
         placer = Placer(now, hosts, self._per_gpu, outlook)
@@ -268,8 +269,8 @@ class Scheduler:
         self._waiting.renew(job)
         return Placer(now, hosts, self._per_gpu, self._outlook(hosts)).find(job) is not None
 
-    def seconds_left(self, now: float, machines: Sequence[Machine]) -> float | None:
-        """Estimate the time left. It is None until something has been timed."""
+    def seconds_left(self, now: float, machines: Sequence[Machine], end: End = "mid") -> float | None:
+        """Estimate the time left, or an end of its range. It is None until something has been timed."""
         hosts = [self._hosts[machine.id] for machine in machines if machine.id in self._hosts]
         if not hosts:
             return None
@@ -281,7 +282,7 @@ class Scheduler:
                 at_once += sum(
                     max(int(host.machine.cores / len(host.gpus)) - len(gpu.attempts), 0) for gpu in full
                 )
-        return self._outlook(hosts).seconds_left(at_once or len(hosts))
+        return self._outlook(hosts, end=end).seconds_left(at_once or len(hosts))
 
     def why_waiting(self, machines: Sequence[Machine]) -> str | None:
         """Return a sentence that says why nothing is running although runs wait, or None."""

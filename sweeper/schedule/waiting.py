@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from sweeper.model import Run
-from sweeper.schedule.forecast import Forecast, Size, Time, declared_time
+from sweeper.schedule.forecast import ENDS, End, Forecast, Size, Time, declared_time
 
 _WINDOW = 12  # how far past a blocked run a decision looks
 _REFRESHED = 16  # forecasts renewed in one decision
@@ -55,7 +55,7 @@ class Waiting:
         self._stale = False
         self._orders = count()
         self._timed = 0
-        self._alone_s = self._busy_s = 0.0
+        self._alone_s, self._busy_s = dict.fromkeys(ENDS, 0.0), dict.fromkeys(ENDS, 0.0)
 
     def __len__(self) -> int:
         return len(self._keys)
@@ -84,14 +84,16 @@ class Waiting:
     def _count(self, job: Job, sign: int) -> None:
         if job.time:
             self._timed += sign
-            self._alone_s += sign * job.time.alone_s * job.gpus
-            self._busy_s += sign * (job.time.busy_s if job.gpus == 1 else job.time.alone_s * job.gpus)
+            for end in ENDS:
+                time = job.time.at(end)
+                self._alone_s[end] += sign * time.alone_s * job.gpus
+                self._busy_s[end] += sign * (time.busy_s if job.gpus == 1 else time.alone_s * job.gpus)
 
-    def work(self) -> Time | None:
+    def work(self, end: End = "mid") -> Time | None:
         """Return the time of all waiting runs together. Those not forecast yet count as average ones."""
         if not self._timed:
             return None if self._keys else Time(0.0, 0.0)
-        return Time(self._alone_s, self._busy_s).times(len(self) / self._timed)
+        return Time(self._alone_s[end], self._busy_s[end]).times(len(self) / self._timed)
 
     def first(self, count: int) -> list[Job]:
         return [self._jobs[key[2]] for key in self._keys[:count]]

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import PurePosixPath
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     Field,
@@ -55,6 +55,13 @@ class Resources(Section):
     sharing: Literal["time", "mps"] = "time"
 
 
+class Takes(Section):
+    """Says what one run is known to take. `time` may differ between runs: read it from `Run`."""
+
+    gpu: str = Field(min_length=1)
+    time: Annotated[Duration, Field(gt=0)]
+
+
 class Flags(Section):
     booleans: Literal["value", "python", "switch", "negate"] = "value"
     nulls: Literal["omit", "value", "python"] = "omit"
@@ -84,6 +91,8 @@ class Settings(Section):
     resources: Resources = Resources()
     tflop: NonNegativeFloat | None = None
     min_seconds: NonNegativeFloat | None = None
+    min_seconds_busy: bool | None = None
+    takes: Takes | None = None
     checkpoint_every: Duration = 300.0
     stop_grace: Duration = 30.0
     retries: NonNegativeInt = 2

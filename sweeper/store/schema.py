@@ -30,7 +30,7 @@ GRID = _names(
 GRID_PLACE = _names("root_from_folder")  # also in a grid: the way from the folder to the project
 RUN = _names(
     "id params config argv env gpus cpus gpu_memory_gib tflop min_seconds timeout_s extent identity "
-    "resume_args sources"
+    "resume_args sources min_seconds_busy takes_s"
 )
 BENCH = _names("runs sweep_size key start")
 SEARCH = _names("laws choices first words exclusions recipe drawn more repeats")  # the grid's `recipe`
@@ -73,7 +73,7 @@ GPU = _names("id card memory_bytes used_bytes use watts")
 PROPOSAL = _names("space draw points repeat")  # the `search` of a `proposed` event
 
 # journal/*.live.json. Its `gpus` have `machine` besides the fields of GPU, and its `attempts` are by run id.
-HEARTBEAT = _names("t doing stopping seconds_left gpus attempts")
+HEARTBEAT = _names("t doing stopping seconds_left seconds_left_range gpus attempts")
 HEARTBEAT_ATTEMPT = _names("name step metrics finished total peak_gpu_bytes peak_host_bytes silent_s")
 
 # An attempt's metrics.jsonl, tensorboard.jsonl and printed.jsonl, by the field that tells the kind of line.
@@ -100,7 +100,8 @@ LEASE = {
 }
 OFFER = _names(
     "cloud region instance card gpus machines gpu_memory_gib cores memory_gib disk_gib spot usd_per_hour "
-    "usd_per_gb_out usd_to_start est_hours est_usd basis zone accelerator arm host in_stock gpu_id"
+    "usd_per_gb_out usd_to_start est_hours est_usd basis zone accelerator arm host in_stock gpu_id "
+    "est_hours_low est_hours_high est_usd_low est_usd_high"
 )
 HOST = _names(
     "machine_id reliability download_mbps dlperf cuda nvlink free_disk_gib hours_left usd_per_gb_in speed "

@@ -26,7 +26,7 @@ class Code:
     )
     gib: float = 1.0
     cores: float = 0.1
-    says: str = "steps"  # or "rows", for a script that only logs, or "nothing"
+    says: str = "steps"  # or "rows" or "tensorboard", for a script that only logs, or "nothing"
     crashes: bool = False
 
 
@@ -41,7 +41,7 @@ class _Attempt:
         self.slower = max(1.0, code.load * copies * (code.units if mps else 1))
         self.mode = "mps" if mps else "time"
         self.step, self.t = 0, code.first_s
-        self.log = Appender(directory.metrics)
+        self.log = Appender(directory.tensorboard if code.says == "tensorboard" else directory.metrics)
         if code.says == "steps":
             self.log.append({"t": 0.0, "loop": code.steps, "first": 0, "resumable": True})
 

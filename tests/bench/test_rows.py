@@ -16,6 +16,7 @@ from sweeper.store.journal import History
 from tests.bench.rig import Code, machine, play
 from tests.cloud.folder_provider import offer
 from tests.cloud.markets import sweep_of
+from tests.schedule.workloads import STUDY_S
 
 
 def small_folder(tmp_path, small, name="0001"):
@@ -145,6 +146,18 @@ def test_the_smallest_the_largest_and_one_between_stand_for_the_rest(bench):
     row = bench(lambda run: Code(step_s=run.tflop / 40), count=7, each={"tflop": work})
     assert [work[int(one.run_id, 16)] for one in bench.rounds if one.alone] == [64, 1, 8]
     assert row.est_hours * 3600 == pytest.approx(sum(work) / 40 * 10_000, rel=0.01)
+
+
+def test_a_bench_of_the_study_finds_its_floor_and_its_rate(bench):
+    work = {174 * width**2: seconds for width, seconds in STUDY_S.items()}
+    each = {"tflop": [*work] * 3}
+    row = bench(lambda run: Code(4000, work[run.tflop] / 4000), count=21, each=each)
+    assert row.est_hours * 3600 == pytest.approx(3 * sum(work.values()), rel=0.03)
+
+
+def test_a_script_that_logs_only_to_tensorboard_is_timed_by_its_rows(bench):
+    row = bench(Code(200, says="tensorboard"))
+    assert (row.steps, row.sec_per_step) == (200, pytest.approx(0.5))
 
 
 def test_without_tflop_the_whole_numbers_tell_the_size(tmp_path):

@@ -19,7 +19,10 @@ from tests.folders import T0, Writer
 from tests.project import CHECKOUT
 
 
-def test_the_live_view_fits_80_by_24_with_1000_runs_and_shows_text_as_text(tmp_path):
+@pytest.mark.parametrize(  # a machine from an earlier release gives no range
+    ("ends", "left"), [({"seconds_left_range": [6000, 9000]}, "1h 40m to 2h 30m"), ({}, "about 2h 01m")]
+)
+def test_the_live_view_fits_80_by_24_with_1000_runs_and_shows_text_as_text(tmp_path, ends, left):
     points = [{"name": f"[bold]\x1b[2J{'long' * 20}", "seed": seed} for seed in range(1000)]
     writer = Writer(tmp_path / "s", points, usd_per_hour=36, metric={"name": "test_error"})
     attempts = {}
@@ -28,7 +31,7 @@ def test_the_live_view_fits_80_by_24_with_1000_runs_and_shows_text_as_text(tmp_p
         metrics = {"train_loss": 1.23456e-5, "test_error": 0.25}
         attempts[run.id] = {"name": name, "step": 1999, "metrics": metrics, "finished": 2000, "total": 4000}
     gpu = {"machine": "m", "id": "0", "card": "NVIDIA A10", "memory_bytes": 24 << 30, "used_bytes": 6 << 30}
-    live = {"t": T0 + 100, "doing": None, "seconds_left": 7260, "attempts": attempts}
+    live = {"t": T0 + 100, "doing": None, "seconds_left": 7260, "attempts": attempts} | ends
     jsonl.write_json(
         writer.folder.live(writer.journal.session), live | {"gpus": [gpu | {"use": 0.9, "watts": 150}]}
     )
@@ -38,7 +41,7 @@ def test_the_live_view_fits_80_by_24_with_1000_runs_and_shows_text_as_text(tmp_p
     lines = out.file.getvalue().splitlines()
     assert len(lines) < 24 and max(map(len, lines)) <= 80
     assert lines[0].endswith("5%")
-    assert lines[1] == "0 done, 100 running, 900 waiting · 1m 40s · about 2h 01m left · $1.00"
+    assert lines[1] == f"0 done, 100 running, 900 waiting · 1m 40s · {left} left · $1.00"
     assert lines[2] == "GPU 0  A10   90% use   6.0/24 GiB  150 W  100 running"
     assert lines[3].startswith(r"name=[bold]\x1b[2J") and lines[3].rstrip().endswith(
         "2000/4000 test_error=0.25"

@@ -117,7 +117,9 @@ def test_paths_that_the_machine_will_lack_are_named(root):
     ("budget_usd", "partial", "error"),
     [
         (None, False, "needs a cap"),
-        (1, False, r"estimate is \$2.00, and the budget is \$1.00.*--partial"),
+        (1, False, r"estimate is \$2.00 and may reach \$3.00, and the budget is \$1.00.*--partial"),
+        (2.5, False, r"may reach \$3.00, and the budget is \$2.50.*sweeper bench.*--partial"),
+        (3, False, None),
         (0.01, True, "just booting and releasing"),
         (1, True, None),
     ],
@@ -125,7 +127,9 @@ def test_paths_that_the_machine_will_lack_are_named(root):
 def test_the_estimate_against_the_budget(root, monkeypatch, budget_usd, partial, error):
     monkeypatch.setattr(accounts, "set_up_clouds", lambda: {"lambda"})
     monkeypatch.setattr(
-        quote, "rank", lambda *_, **__: Ranked([offer(est_usd=2.0)], set_up=frozenset(["lambda"]))
+        quote,
+        "rank",
+        lambda *_, **__: Ranked([offer(est_usd=2.0, est_usd_high=3.0)], set_up=frozenset(["lambda"])),
     )
     arguments = sweep(root, budget_usd=budget_usd), Folder(root / "sweeps/s"), False, partial
     if error:

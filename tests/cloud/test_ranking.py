@@ -1,5 +1,6 @@
 import io
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -55,7 +56,7 @@ def test_the_study_on_real_catalogs(ranked):
     shutil.copytree(REAL_CATALOGS, prices.path("aws").parents[1])
     sign_up("lambda", "api_key = a-key")
     tflop = [0.0435 * width**2 * 4000 for width in (1, 2, 4, 8, 16, 32, 64) for _ in range(3)]
-    result = ranked(21, resources={"bf16": True}, tflop=tflop, min_seconds=1600)
+    result = ranked(21, resources={"bf16": True}, tflop=tflop, min_seconds=1840, min_seconds_busy=True)
     why = reasons(result)
     assert "not built for Volta" in why["gpu_8x_v100"]
     assert why["g4dn.xlarge"] == why["gpu_1x_rtx6000"] == "no bf16 on Turing"
@@ -155,7 +156,7 @@ def test_unknown_work_gets_no_total_and_goes_by_price_per_throughput(ranked):
     result = ranked(2)
     assert [offer.shape for offer in result.offers] == ["1×A100", "1×A10", "1×H100", "8×A100"]
     assert {(o.basis, o.est_hours, o.est_usd) for o in result.offers} == {("unknown", None, None)}
-    assert "no total" in shown(result)
+    assert "no total" in shown(result) and "sweeper.takes" in shown(result)
 
 
 def test_a_sweep_without_gpus_gets_cpu_machines(ranked):
@@ -175,7 +176,7 @@ def test_a_sweep_without_gpus_gets_cpu_machines(ranked):
 def test_measurements_count_for_their_own_cloud_and_card_and_scale_to_the_rest(tmp_path, folder, where):
     sell("lambda", row("A10", 1), row("A100", 1))
     sell("runpod", row("A10", 1))
-    sweep = sweep_of(tmp_path, 1, tflop=1)
+    sweep = sweep_of(tmp_path, 1, tflop=A10_HOUR)
     Past(folder.path / where, sweep, "lambda", "NVIDIA A10").measure(sweep.runs, 3600)
     found = {
         (o.cloud, o.card): (o.basis, round(o.est_hours - OVERHEAD_H, 2)) for o in rank(sweep, folder).offers
@@ -194,6 +195,26 @@ def test_one_card_measured_on_two_clouds_keeps_both_speeds(tmp_path, folder):
         Past(folder.path, sweep, cloud, "NVIDIA A10").measure(sweep.runs, seconds)
     found = [(o.cloud, o.basis, round(o.est_hours - OVERHEAD_H)) for o in rank(sweep, folder).offers]
     assert found == [("lambda", "measured", 1), ("runpod", "measured", 2)]
+
+
+def test_a_later_session_in_the_other_sharing_mode_replaces_no_measurement(tmp_path, folder):
+    sell("lambda", row("A10", 1))
+    sweep = sweep_of(tmp_path, 1)
+    Past(folder.path, sweep, "lambda", "NVIDIA A10").measure(sweep.runs, 3600)
+    later = Past(folder.path, sweep, "lambda", "NVIDIA A10", t=1.9e9)
+    later.journal.write("measured", run_id=sweep.runs[0].id, card=later.card, seconds=60, sharing_mode="mps")
+    [offer] = rank(sweep, folder).offers
+    assert (offer.basis, offer.est_hours) == ("measured", pytest.approx(1 + OVERHEAD_H))
+
+
+def test_the_table_and_the_json_have_ranges(ranked):
+    sell("runpod", row("A10", 1))
+    result = ranked(1, tflop=10 * A10_HOUR)
+    [offer] = offers_json(result)["offers"]
+    ends = [offer[f"est_hours{end}"] - OVERHEAD_H for end in ("_low", "", "_high")]
+    assert ends == pytest.approx([20 / 3, 10, 20])
+    assert offer["est_usd_high"] == pytest.approx(offer["est_hours_high"] * offer["usd_per_hour"], rel=1e-5)
+    assert re.search(r"6\.[78]-20\.2 +~\$10\.22 +\$6\.8-20\.4 +spec", shown(result))
 
 
 def test_a_time_on_the_cpu_says_nothing_of_a_card(tmp_path, folder):

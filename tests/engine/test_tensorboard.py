@@ -8,6 +8,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from sweeper.metrics.tensorboard import Events
 from sweeper.store import curves
 from sweeper.store.folder import Folder
+from sweeper.store.jsonl import Follower
 from tests.standins.pool import control
 
 SCRIPT = """
@@ -77,3 +78,18 @@ def test_an_open_file_of_another_writer_is_read_up_to_its_torn_end(tmp_path):
     events.close()
     own.close()
     assert curves.curve(folder, "r", ["1"]) == {3: {"loss": 0.5}}
+
+
+def test_rows_that_are_read_together_keep_the_times_at_which_they_were_logged(tmp_path):
+    attempt, started = Folder(tmp_path).attempt("r", "1"), time.time() - 100
+    events = Events(SimpleNamespace(attempt=attempt, metric=None, earlier=[], started=started))
+    writer = RecordWriter((tmp_path / "events.out.tfevents.a").open("wb"))
+    for step, wall_time in enumerate((started + 10, started + 30, started + 1e6)):
+        values = [{"tag": "loss", "simple_value": 1}]
+        writer.write(Event(step=step, wall_time=wall_time, summary={"value": values}).SerializeToString())
+    writer.flush()
+    events.poll([psutil.Process()], to_the_end=True)
+    events.close()
+    writer.close()
+    first, second, future = (line["t"] for line in Follower(attempt.tensorboard).read())
+    assert (round(first), round(second)) == (10, 30) and 100 <= future <= time.time() - started + 1

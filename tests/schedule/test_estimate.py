@@ -4,7 +4,7 @@ import pytest
 
 from sweeper.model import GIB, Measurement
 from sweeper.schedule.capacity import Resources, runs_that_fit
-from sweeper.schedule.estimate import Estimate, Estimator, Shape
+from sweeper.schedule.estimate import SLICING, Estimate, Estimator, KnownOn, Shape
 from sweeper.schedule.forecast import Forecast
 from tests.schedule.worlds import alike, machine, run, simulation
 
@@ -37,19 +37,78 @@ def timed(each, seconds, busy=None, card="card", gib=1):
     return Measurement(each.id, card, gib * GIB, 2 * GIB, 1, seconds, 1, seconds, busy or seconds)
 
 
-def test_the_spec_is_half_of_peak_but_no_less_than_min_seconds():
-    assert Estimator([run(0, tflop=180_000)]).estimate(ONE_CARD) == Estimate(1, "spec")
-    assert Estimator([run(0, tflop=180_000, min_seconds=7200)]).estimate(ONE_CARD).hours == 2
+def test_the_spec_is_the_floor_plus_the_work_at_half_of_peak():
+    assert Estimator([run(0, tflop=180_000)]).estimate(ONE_CARD) == Estimate(1, "spec", 2 / 3, 2)
+    assert Estimator([run(0, tflop=180_000, min_seconds=7200)]).estimate(ONE_CARD).hours == 3
+
+
+@pytest.mark.parametrize(("busy", "hours", "most"), [(True, 8, 10), (False, 1, 1.25), (None, 1, 10)])
+def test_runs_share_a_floor_only_if_it_leaves_the_gpu_idle(busy, hours, most):
+    runs = [run(index, tflop=0, min_seconds=3600, min_seconds_busy=busy) for index in range(8)]
+    estimate = Estimator(runs).estimate(ONE_CARD)
+    assert (estimate.hours, estimate.high_hours) == pytest.approx((hours, most))
 
 
 def test_one_run_of_unknown_length_leaves_no_total():
     assert Estimator([run(0, tflop=1), run(1)]).estimate(ONE_CARD) == Estimate(None, "unknown")
 
 
-@pytest.mark.parametrize(("busy", "hours"), [(3600, 0.5), (360, 1)])
-def test_a_faster_gpu_speeds_up_only_runs_that_kept_theirs_busy(busy, hours):
-    estimator = Estimator([run(0)], [timed(run(0), 3600, busy, "slow")], {"slow": 50})
-    assert estimator.estimate(ONE_CARD) == Estimate(pytest.approx(hours), "scaled")
+@pytest.mark.parametrize(
+    ("declared", "busy", "faster", "slower"),
+    [
+        ({"tflop": 90_000}, 3600, 0.5, 2),  # At half of the peak, the work explains all the time.
+        ({"tflop": 1}, 3600, 1, 1),  # It is as busy, and with next to no arithmetic.
+        ({"min_seconds": 1800}, 3600, 0.75, 2),
+        ({"min_seconds": 1800, "min_seconds_busy": True}, 3600, 0.75, 1.5),
+        ({}, 3600, 0.75, 2),  # With nothing to go by, half of a gain is counted, and all of a loss.
+        ({}, 360, 0.975, 1.1),
+    ],
+)
+def test_only_the_work_is_scaled_to_another_gpu(declared, busy, faster, slower):
+    one = run(0, **declared)
+    estimator = Estimator([one], [timed(one, 3600, busy, "other")], {"other": 50})
+    found = [estimator.estimate(replace(ONE_CARD, tflops=tflops)) for tflops in (100, 25)]
+    assert [estimate.hours for estimate in found] == pytest.approx([faster, slower], abs=1e-3)
+    assert all(one.basis == "scaled" and one.low_hours < one.hours < one.high_hours for one in found)
+
+
+def test_an_estimate_draws_on_one_sharing_mode():
+    runs = [run(index) for index in range(8)]
+    turns = [timed(each, 3600) for each in runs]
+    overlapped = [replace(timed(runs[0], 3600, 900 / SLICING), sharing_mode="mps")]
+
+    def estimate(seen, sharing):
+        found = Estimator(runs, seen, sharing=sharing).estimate(ONE_CARD)
+        return round(found.hours, 6), found.basis
+
+    assert estimate(turns + overlapped, "time") == (8, "measured")
+    assert estimate(turns + overlapped, "mps") == (2, "measured")
+    assert estimate(turns, "mps") == estimate(overlapped, "time") == (8, "scaled")
+
+
+def test_takes_gives_way_to_measurements_but_not_to_a_guess():
+    runs = [run(width, {"width": width}, takes_s=3600 * width) for width in (1, 8)]
+
+    def estimate(*seen):
+        found = Estimator(runs, seen, takes_on=KnownOn(100, gpu=True)).estimate(ONE_CARD)
+        return found.hours, found.basis
+
+    assert estimate() == estimate(timed(runs[0], 1800)) == (9, "takes")
+    assert estimate(timed(runs[0], 1800), timed(runs[1], 5400)) == (2, "measured")
+
+
+def test_a_run_that_was_timed_again_counts_once():
+    forecast = Forecast(100)
+    small, medium, large = (run(tflop, {"size": tflop}, tflop=tflop) for tflop in (1000, 2000, 3000))
+    for each, seconds in ((small, 900), (large, 9000), (small, 100), (large, 300)):
+        forecast.learn(each, timed(each, seconds))
+    assert forecast.time(medium).alone_s == pytest.approx(200)
+
+
+def test_more_epochs_mean_more_floor():
+    short, long = (run(epochs, {"train.max_epochs": epochs}, tflop=epochs) for epochs in (10, 100))
+    estimate = Estimator([long], [timed(short, 360)], {"card": 100}, known=[short]).estimate(ONE_CARD)
+    assert (estimate.hours, estimate.basis) == (pytest.approx(1), "measured")
 
 
 def test_a_gpu_of_unknown_throughput_is_not_scaled_from():
