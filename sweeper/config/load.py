@@ -4,7 +4,19 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
-from sweeper.config import axes, cautions, checks, launching, notify_urls, points, searches, section, sources, tree, unions
+from sweeper.config import (
+    axes,
+    cautions,
+    checks,
+    launching,
+    notify_urls,
+    points,
+    searches,
+    section,
+    sources,
+    tree,
+    unions,
+)
 from sweeper.config.axes import Axis
 from sweeper.config.builder import Recipe, RunBuilder, words
 from sweeper.config.compose import Composer

@@ -1,4 +1,4 @@
-"""Records which of a run's files `clean` deleted, so that no pull brings them back and nothing resumes from the rest."""
+"""Records the files that `clean` deleted, so that no pull brings them back and no run resumes from the rest."""
 
 import os
 from collections.abc import Sequence

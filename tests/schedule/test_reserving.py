@@ -44,6 +44,8 @@ def test_a_peak_that_is_not_only_at_the_start_stays_reserved(usage_at, measureme
 
 @pytest.mark.parametrize(("use", "started", "cores"), [(1.0, 6, 0.3), (0.3, 2, 1.05)])
 def test_a_run_that_waits_on_its_gpu_does_not_get_a_whole_core(use, started, cores):
-    policy, starts = play(lambda age: stepping(age, cores=1.05, mode="mps"), use, cores=2.5, seconds=120, runs=6)
+    policy, starts = play(
+        lambda age: stepping(age, cores=1.05, mode="mps"), use, cores=2.5, seconds=120, runs=6
+    )
     assert len(starts) == started
     assert [seen.cores for seen in policy.measurements()] == pytest.approx([cores] * started)
