@@ -18,7 +18,9 @@ from sweeper.store.folder import SWEEPS, Folder
 from sweeper.store.remaining import RunResult, remaining
 from sweeper.store.results import Results
 
-Mode = Literal["local", "cloud", "rehearsal"]
+Mode = Literal["local", "cloud", "rehearsal", "slurm"]
+# These are the user's own machines. Each has a flag and a section of this name, and either one selects it.
+_OWN_MACHINES: tuple[Mode, ...] = ("slurm",)
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,13 @@ class Request:
     rehearse: bool = False
     top: int | None = None
     from_sweep: str | None = None
+    slurm: bool = False
+
+    @property
+    def places(self) -> list[str]:
+        """Return the names of the flags that were given to say where the sweep runs."""
+        names = ("local", "cloud", "address", *_OWN_MACHINES, "rehearse")
+        return [name for name in names if getattr(self, name) not in (None, False)]
 
     def folder(self, name: str) -> Folder:
         return Folder((self.dir or SWEEPS / name).expanduser().absolute())
@@ -100,13 +109,12 @@ class Plan:
 
 def make_plan(request: Request, to_run: bool = False) -> Plan:
     """Return the plan for a request. With `to_run`, a sweep that cannot run here is replaced by its rehearsal."""
-    chosen = [request.local, request.cloud, request.address is not None, request.rehearse]
-    if sum(chosen) > 1 and chosen != [True, False, False, True]:
-        raise SweeperError("Give only one of --local, --cloud, --address and --rehearse.")
+    if len(request.places) > 1 and request.places != ["local", "rehearse"]:
+        raise SweeperError(f"Give only one of {' and '.join(f'--{name}' for name in request.places)}.")
     try:
         sweep = request.load(request.rehearse)
     except follow_up.OnlyRehearsed:
-        if request.cloud or request.address or hardware.visible_gpus():
+        if set(request.places) - {"local", "rehearse"} or hardware.visible_gpus():
             raise
         return make_plan(replace(request, rehearse=True), to_run)
     if sweep.settings.takes:
@@ -161,11 +169,21 @@ def make_plan(request: Request, to_run: bool = False) -> Plan:
 
 
 def _mode(request: Request, sweep: Sweep) -> Mode:
+    """Return where the sweep runs: where a flag says, or else on the user's own machines, a cloud, or here."""
     if request.rehearse:
         return "rehearsal"
     if request.cloud:
         return "cloud"
-    if request.local or request.address or sweep.settings.cloud is None:
+    if request.places:
+        return next((mode for mode in _OWN_MACHINES if mode in request.places), "local")
+    if own := [mode for mode in _OWN_MACHINES if getattr(sweep.settings, mode) not in (None, [])]:
+        if own[1:]:
+            raise SweeperError(
+                f"{sweep.source} has both sweeper.{own[0]} and sweeper.{own[1]}. "
+                f"Say where to run, with --{own[0]}, --{own[1]} or --local."
+            )
+        return own[0]
+    if sweep.settings.cloud is None:
         return "local"
     from sweeper.providers.accounts import set_up_clouds
 

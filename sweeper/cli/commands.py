@@ -44,6 +44,7 @@ Cloud = Annotated[bool, Option("--cloud", help="Rent the cheapest cluster that q
 Address = Annotated[
     str | None, Option(metavar="HOST:PORT", help="Run on a Ray cluster that this machine is in.")
 ]
+Slurm = Annotated[bool, Option("--slurm", help="Submit jobs to the Slurm cluster of this login node.")]
 Rehearse = Annotated[bool, Option("--rehearse", help="Use the config's small rehearsal.")]
 Entry = Annotated[str | None, Option(metavar="MODULE:FUNCTION", help="What to call with each run's config.")]
 Count = Annotated[int | None, Option(min=1, metavar="N", help="How many runs a search makes.")]
@@ -121,6 +122,7 @@ def plan(
     local: Local = False,
     cloud: Cloud = False,
     address: Address = None,
+    slurm: Slurm = False,
     rehearse: Rehearse = False,
     entry: Entry = None,
     count: Count = None,
@@ -132,7 +134,7 @@ def plan(
     """Show the runs, what is done, and the offers. Spends and writes nothing."""
     from sweeper.cli.plan import plan
 
-    where = {"local": local, "cloud": cloud, "address": address, "rehearse": rehearse}
+    where = {"local": local, "cloud": cloud, "address": address, "slurm": slurm, "rehearse": rehearse}
     best = {"top": top, "from_sweep": from_sweep}
     plan(_request(context, words, dir=dir, entry=entry, count=count, **where, **best), json)
 
@@ -145,6 +147,7 @@ def run(
     local: Local = False,
     cloud: Cloud = False,
     address: Address = None,
+    slurm: Slurm = False,
     rehearse: Rehearse = False,
     entry: Entry = None,
     count: Count = None,
@@ -165,7 +168,7 @@ def run(
     """
     from sweeper.cli.run import Flags, run
 
-    where = {"local": local, "cloud": cloud, "address": address, "rehearse": rehearse}
+    where = {"local": local, "cloud": cloud, "address": address, "slurm": slurm, "rehearse": rehearse}
     best = {"top": top, "from_sweep": from_sweep}
     request = _request(context, words, dir=dir, entry=entry, count=count, **where, **best)
     return run(request, Flags(retry_failed, detach, yes, partial, json))

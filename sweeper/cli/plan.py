@@ -23,6 +23,7 @@ _MOST_ROWS = 40
 _MODES = {
     "local": "`run` would train them here.",
     "cloud": "`run` would rent a cluster, after asking.",
+    "slurm": "`run` would submit them to Slurm.",
     "rehearsal": "There is no CUDA GPU here, so `run` would train the rehearsal instead (see --rehearse).",
 }
 
@@ -34,8 +35,8 @@ def plan(request: Request, as_json: bool) -> None:
         say(out, note, "yellow")
     for note in caveats(Results(made.folder)) if made.sessions else ():
         say(out, note, "yellow")
-    here = request.local or request.address or request.rehearse
-    may_rent = request.cloud or (made.sweep.settings.cloud is not None and not here)
+    has_cloud = made.sweep.settings.cloud is not None and made.mode in ("local", "cloud", "rehearsal")
+    may_rent = request.cloud or (has_cloud and not request.places)
     ranked = rank(made.sweep, made.folder) if may_rent else Ranked()
     runs_here = request.rehearse or (made.mode == "local" and not request.address)
     own = own_estimate(made, runs_here) if runs_here or not ranked.offers else None

@@ -17,6 +17,7 @@ from pydantic import (
 from sweeper.settings.base import Duration, Section
 from sweeper.settings.cloud import Cloud
 from sweeper.settings.search import EarlyStop, Search
+from sweeper.settings.slurm import Slurm
 from sweeper.settings.wandb import Wandb
 
 
@@ -109,6 +110,7 @@ class Settings(Section):
     )  # config/notify_urls.py sets it; it is never stored
     wandb: Wandb = Wandb()
     cloud: Cloud | None = None
+    slurm: Slurm | None = None
 
     @field_validator("name")
     @classmethod

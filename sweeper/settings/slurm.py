@@ -1,0 +1,94 @@
+"""Defines the `sweeper.slurm` section."""
+
+import re
+from typing import Annotated
+
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator
+
+from sweeper.settings.base import Duration, Section
+
+# These options of sbatch have a setting of their own.
+SETTING_OF = {
+    "partition": "partition",
+    "account": "account",
+    "qos": "qos",
+    "constraint": "constraint",
+    "time": "time",
+    "gpus": "gpus",
+    "gpus-per-node": "gpus",
+    "gpus-per-task": "gpus",
+    "cpus-per-task": "cpus",
+    "cpus-per-gpu": "cpus",
+    "mem": "memory_gib",
+    "array": "jobs",
+}
+# With another value for any of these, sweeper could not start, find or requeue its jobs.
+RESERVED = (
+    *("job-name", "output", "error", "open-mode", "chdir", "signal", "requeue", "no-requeue", "clusters"),
+    *(
+        "nodes",
+        "ntasks",
+        "ntasks-per-node",
+        "ntasks-per-gpu",
+        "wrap",
+        "wait",
+        "parsable",
+        "quiet",
+        "test-only",
+    ),
+)
+
+
+def _one_line(text: str) -> str:
+    if not text.strip() or not text.isprintable():
+        raise ValueError(f"{text!r} is empty, or not one line of text. Correct it")
+    return text.strip()
+
+
+def _lines(value: object) -> object:
+    return [] if value is None else [value] if isinstance(value, str) else value
+
+
+Word = Annotated[str, AfterValidator(_one_line)]
+
+
+class Slurm(Section):
+    partition: Word | None = None
+    account: Word | None = None
+    qos: Word | None = None
+    constraint: Word | None = None
+    time: Duration | None = None
+    gpus: str | None = None  # of each job: a count, or TYPE:COUNT
+    cpus: PositiveInt | None = None
+    memory_gib: PositiveFloat | None = None
+    jobs: Annotated[int, Field(ge=1, le=1000)] = 4
+    setup: Annotated[list[str], BeforeValidator(_lines)] = Field(default=[])
+    options: dict[str, bool | Word] = Field(default={})
+
+    @field_validator("time")
+    @classmethod
+    def _is_a_minute_or_more(cls, time: float | None) -> float | None:
+        if time is not None and not 60 <= time <= 365 * 86400:
+            raise ValueError("Slurm's time limits run from a minute to a year. Write one such as 4h")
+        return time
+
+    @field_validator("gpus")
+    @classmethod
+    def _counts_gpus(cls, gpus: str | None) -> str | None:
+        if gpus is not None and not re.fullmatch(r"([\w.-]+:)?[0-9]{1,3}", gpus):
+            raise ValueError(f"{gpus!r} is not a number of GPUs. Write one such as 2, or with a type, a100:2")
+        return gpus
+
+    @field_validator("options")
+    @classmethod
+    def _are_the_users_to_set(cls, options: dict[str, bool | str]) -> dict[str, bool | str]:
+        named = {key.removeprefix("--").replace("_", "-"): value for key, value in options.items()}
+        for name, value in named.items():
+            if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
+                raise ValueError(f"{name!r} is not a long option of sbatch. Write, say, {{exclude: node7}}")
+            setting = "gpus" if name == "gres" and re.search(r"\bgpu\b", str(value)) else SETTING_OF.get(name)
+            if setting:
+                raise ValueError(f"{name} has a setting of its own. Move it to sweeper.slurm.{setting}")
+            if name in RESERVED:
+                raise ValueError(f"sweeper decides {name} itself. Remove it")
+        return named
