@@ -234,5 +234,14 @@ class Guide(Protocol):
     def ended(self, run_id: str) -> None:
         """Learn from a run that the journal now shows as done, pruned or failed for good."""
 
+    def follow(self) -> list[Run]:
+        """Learn from what other workers have done, and return the runs that they have proposed since the last call."""
+
+    def may_propose_more(self) -> bool:
+        """Say whether results that are still to come may lead to more runs."""
+
+    def is_behind(self) -> bool:
+        """Say whether another worker has proposed a run that `follow` has yet to return."""
+
     def enough(self) -> str | None:
         """Return why no more runs should start, once the metric's target is reached."""

@@ -46,9 +46,14 @@ def is_usable(url: str) -> bool:
 
 
 def start(
-    program: str, *arguments: object, env: Mapping[str, str], text: str = "", quiet: bool = False
+    program: str,
+    *arguments: object,
+    env: Mapping[str, str],
+    text: str = "",
+    quiet: bool = False,
+    wait_s: float = 0,
 ) -> None:
-    """Start a program that outlives this process, if `env` has a URL. It never waits, and never raises."""
+    """Start a program that outlives this process, if `env` has a URL. It waits at most `wait_s`, and never raises."""
     if not among(env):
         return
     with suppress(OSError):
@@ -60,15 +65,17 @@ def start(
             env=env,
             start_new_session=True,
         )
-        threading.Thread(target=process.wait, daemon=True).start()
+        waiting = threading.Thread(target=process.wait, daemon=True)
+        waiting.start()
         assert process.stdin
         with process.stdin:
             process.stdin.write(text.encode())
+        waiting.join(wait_s)
 
 
-def send(title: str, body: str, env: Mapping[str, str] = os.environ) -> None:
+def send(title: str, body: str, env: Mapping[str, str] = os.environ, wait_s: float = 0) -> None:
     """Send one message in the background, to the URLs in `env`."""
-    start("notify", env=env, text=json.dumps([title, body]), quiet=True)
+    start("notify", env=env, text=json.dumps([title, body]), quiet=True, wait_s=wait_s)
 
 
 class Sender:

@@ -86,7 +86,7 @@ def _check(config: object, overrides: Sequence[object], cloud: object) -> None:
 
 def raise_unless_usable(results: Results, status: int) -> None:
     """Raise if the sweep is unfinished, has halted or has no finished run. `status` is the command's."""
-    session, name = results.history.session, results.folder.name
+    session, name = results.session, results.folder.name
     failed = [run for run in results.runs if run.state is State.FAILED]
     if status == 1 and failed:
         is_halted = session is not None and session.outcome is Outcome.HALTED and results.state != "finished"

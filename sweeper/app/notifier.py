@@ -18,11 +18,13 @@ from sweeper.report.evidence import weigh
 from sweeper.report.leaderboard import ranked
 from sweeper.report.notices import tally
 from sweeper.report.values import shorten
+from sweeper.store import claims
 from sweeper.store.folder import Folder
 from sweeper.store.journal import History, Session
 from sweeper.store.leases import LAPTOP
 from sweeper.store.placeholders import Redactor
 from sweeper.store.results import Results
+from sweeper.store.storage import Disk
 
 POLL_S = 0.5
 _ENDINGS = {
@@ -37,17 +39,28 @@ def follow(
     folder: Folder, first: str | None, is_alive: Callable[[], bool], send: Callable[[str, str], None]
 ) -> None:
     """Send the messages of the session `first` and of its restarts, or of the newest, until it is over."""
-    history, said = History(folder), set()
+    history = History(folder)
+    said: set[str] = set()
+
+    def is_first(kind: str) -> bool:
+        """Say whether no message of this kind has been sent, by this controller or by another worker."""
+        start = next((one.start for one in own.values() if one.start), None)
+        was_said = kind in said
+        said.add(kind)
+        return not was_said and (not start or claims.once(Disk(folder.path), f"{start}-{kind}", first or ""))
+
     while folder.exists():
         alive = is_alive()  # before the journal, so that no end is missed
         history.refresh()
         own = {name: one for name, one in history.sessions.items() if first in (None, name, one.continues)}
         if not alive or (own and own[max(own)].outcome):
-            send(*_ending(Results(folder), own[max(own)] if own else None))
+            session, results = own[max(own)] if own else None, Results(folder)
+            # Of several workers the last to leave sends the ending, unless it is killed and no job takes its place.
+            if not (session and session.start and (session.outcome or session.job or results.running)):
+                send(*ending(results, session))
             return
         failed = (one for one in history.all_attempts() if one.state is State.FAILED and one.session in own)
-        if "failure" not in said and (attempt := next(failed, None)):
-            said.add("failure")
+        if "failure" not in said and (attempt := next(failed, None)) and is_first("failure"):
             results = Results(folder, all=True)
             label = next((run.label for run in results.runs if run.id == attempt.run_id), attempt.run_id)
             lines = [
@@ -56,15 +69,20 @@ def follow(
             ]
             send(f"{results.name}: a run has failed", _body(Results(folder), lines))
         short = (note for note in history.notes if note.kind == "budget" and note.session in own)
-        if "budget" not in said and (note := next(short, None)):
-            said.add("budget")
+        if "budget" not in said and (note := next(short, None)) and is_first("budget"):
             results = Results(folder)
             send(f"{results.name} will run out of money", _body(results, [note.text]))
         time.sleep(POLL_S)
 
 
-def _ending(results: Results, session: Session | None) -> tuple[str, str]:
+def ending(results: Results, session: Session | None) -> tuple[str, str]:
+    """Return the title and the text of the message that says how a session ended."""
     outcome = session.outcome if session else None
+    if session and session.start and results.remaining().is_over:
+        outcome = Outcome.FINISHED
+    elif session and session.start and results.running:
+        title = f"{results.name}: its worker on {session.host} has halted, and the others go on"
+        return title, _body(results, [shorten(session.message, 600)])
     lines = [shorten(session.message, 600)] if session and session.message else []
     if outcome is None:
         lines.append("Its controller was killed, hung, or went down with its machine.")
@@ -80,7 +98,9 @@ def _ending(results: Results, session: Session | None) -> tuple[str, str]:
             goes = "releases itself once its results are uploaded."
             lines.append(f"{lease.title} {pull if lease.results == LAPTOP else goes}")
     took = f" after {duration(results.history.elapsed(session))}" if session else ""
-    return f"{results.name} {_ENDINGS.get(outcome, 'halted')}{took}", _body(results, lines)
+    is_late = session and session.start and outcome is Outcome.DEADLINE
+    how = "ran out of time" if is_late else _ENDINGS.get(outcome, "halted")
+    return f"{results.name} {how}{took}", _body(results, lines)
 
 
 def _body(results: Results, lines: list[str]) -> str:

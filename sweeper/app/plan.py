@@ -40,11 +40,12 @@ class Request:
     top: int | None = None
     from_sweep: str | None = None
     slurm: bool = False
+    join: bool = False
 
     @property
     def places(self) -> list[str]:
         """Return the names of the flags that were given to say where the sweep runs."""
-        names = ("local", "cloud", "address", *_OWN_MACHINES, "rehearse")
+        names = ("local", "cloud", "address", *_OWN_MACHINES, "join", "rehearse")
         return [name for name in names if getattr(self, name) not in (None, False)]
 
     def folder(self, name: str) -> Folder:
@@ -109,7 +110,7 @@ class Plan:
 
 def make_plan(request: Request, to_run: bool = False) -> Plan:
     """Return the plan for a request. With `to_run`, a sweep that cannot run here is replaced by its rehearsal."""
-    if len(request.places) > 1 and request.places != ["local", "rehearse"]:
+    if len(request.places) > 1 and request.places not in (["local", "rehearse"], ["join", "rehearse"]):
         raise SweeperError(f"Give only one of {' and '.join(f'--{name}' for name in request.places)}.")
     try:
         sweep = request.load(request.rehearse)
@@ -127,6 +128,10 @@ def make_plan(request: Request, to_run: bool = False) -> Plan:
         mode == "local" and not apple and request.address is None and any(run.gpus for run in sweep.runs)
     )
     if needs_gpu and not hardware.visible_gpus():
+        if request.join:
+            raise SweeperError(
+                f"{sweep.source}: its runs need a CUDA GPU, and this machine has none to join with."
+            )
         if sweep.settings.rehearsal is not None:
             mode = "rehearsal"
             sweep = request.load(rehearse=True) if to_run else sweep

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from sweeper.app import steer
+from sweeper.app import steer, workers
 from sweeper.app.plan import Plan
 from sweeper.errors import SweeperError
 from sweeper.formatting import count
@@ -12,6 +12,7 @@ from sweeper.project import code_version, scan, snapshot
 from sweeper.store import grids, leases, sources
 from sweeper.store.remaining import remaining
 from sweeper.store.results import Results
+from sweeper.store.starts import Start
 
 if TYPE_CHECKING:
     from sweeper.app.rented import Listener
@@ -32,14 +33,19 @@ _KEPT = (
 )
 
 
-def regrid(plan: Plan, listener: "Listener") -> None:
-    """Hand the plan's grid to the session that is running, if it differs, and say what becomes of the rest."""
+def regrid(plan: Plan, listener: "Listener", start: Start | None = None) -> None:
+    """Hand the plan's grid to the session that is running, if it differs, and say what becomes of the rest.
+
+    `start` is that of workers which have yet to begin.
+    """
     results, saved, name = Results(plan.folder), grids.load(plan.folder), plan.folder.name
+    if not start and results.running and results.session and results.session.start:
+        start = workers.start_of(results.history, results.session)
     restart = f"To use them now, run this again after: sweeper stop {name}"
     if kept := _differing(plan.sweep, saved, _KEPT):
         budget = ", and so its budget" if "sweeper.cloud" in kept else ""
         listener.warn(f"It keeps the {', '.join(kept)} that it was started with{budget}. {restart}")
-    if held := _held(plan, results):
+    if held := _held(plan, results, start):
         listener.warn(
             f"{count(len(held), 'run')} set aside since it was started will wait for its end, to get today's code. "
             f"To train them now, run this again after: sweeper stop {name}"
@@ -48,7 +54,7 @@ def regrid(plan: Plan, listener: "Listener") -> None:
         if fixed := _differing(plan.sweep, saved, _FIXED):
             listener.warn(f"It keeps the {', '.join(fixed)} that it was started with. {restart}")
         return
-    edited = _edited(plan.sweep, results)
+    edited = _edited(plan.sweep, results, start)
     try:
         _check(plan.sweep, saved, edited, name)
         _hand_over(plan, saved, results, listener)
@@ -61,6 +67,10 @@ def regrid(plan: Plan, listener: "Listener") -> None:
             f"The added runs get the code that this sweep was started with, without your changes to "
             f"{code_version.listed(edited)}. {restart}"
         )
+
+
+def has_other_grid(plan: Plan) -> bool:
+    return _grid(plan.sweep) != _grid(grids.load(plan.folder))
 
 
 def _grid(sweep: Sweep) -> str:
@@ -77,9 +87,12 @@ def _differing(new: Sweep, old: Sweep, keys: tuple[str, ...]) -> list[str]:
     ]
 
 
-def _held(plan: Plan, results: Results) -> list[str]:
+def _held(plan: Plan, results: Results, start: Start | None) -> list[str]:
     history = results.history
-    origin = history.origin(history.session).name if history.session and results.running else ""
+    if start:
+        later = (one for one, redos in history.steering.redos.items() if redos[-1].name not in start.requests)
+        return [run_id for run_id in later if plan.states.get(run_id) is State.WAITING]
+    origin = history.origin(results.session).name if results.session and results.running else ""
     return [
         run_id
         for run_id, state in plan.states.items()
@@ -87,20 +100,18 @@ def _held(plan: Plan, results: Results) -> list[str]:
     ]
 
 
-def _edited(sweep: Sweep, results: Results) -> list[str]:
+def _edited(sweep: Sweep, results: Results, start: Start | None) -> list[str]:
     """Return the files of which the running session gives its runs an older version."""
-    session = results.history.session
-    if not session or not session.code:
+    session = None if start else results.session
+    if not (code := start.code if start else session and session.code):
         return []
-    then, now = code_version.stored(results.folder, session.code), code_version.present(sweep)
+    then, now = code_version.stored(results.folder, code), code_version.present(sweep)
     configs = scan.hashes(sweep.root, then.get("configs", ()))
     changed = code_version.changed_files([then, now])
     changed += [name for name, one in then.get("configs", {}).items() if configs.get(name) != one]
-    if session.lease:
+    if session and session.lease:
         return list(dict.fromkeys(changed))
-    frozen = (
-        snapshot.frozen_names(results.folder.snapshot(session.code)) if snapshot.can_be_served(sweep) else ()
-    )
+    frozen = snapshot.frozen_names(results.folder.snapshot(code)) if snapshot.can_be_served(sweep) else ()
     return [name for name in dict.fromkeys(changed) if name in frozen]
 
 

@@ -1,7 +1,8 @@
-"""Starts a controller on this machine, and stops one."""
+"""Starts a controller or a worker on this machine, and stops a sweep."""
 
 import os
 import signal
+import socket
 import subprocess
 import time
 from pathlib import Path
@@ -9,19 +10,21 @@ from pathlib import Path
 import psutil
 
 from sweeper import notify, programs
-from sweeper.app import changes
+from sweeper.app import changes, workers
 from sweeper.app.plan import Plan
 from sweeper.engine import cluster, disks, hardware
 from sweeper.errors import SweeperError, Unfinished
 from sweeper.model import State
 from sweeper.schedule.policy import never_fits
-from sweeper.store import grids, lock, sources
+from sweeper.store import grids, lock, presence, sources, steering
 from sweeper.store.folder import Folder
-from sweeper.store.journal import History
+from sweeper.store.journal import History, Session
+from sweeper.store.jsonl import write_json
 from sweeper.store.remaining import remaining
 
 _TEMP_BYTES = 4 << 20  # for Ray's logs
 _HANDOVER_S = 15  # a controller that is starting has the lock before its id is in it
+_STOP_PATIENCE_S = 300  # for other machines, after `stop_grace`
 
 
 def start(
@@ -38,30 +41,72 @@ def start(
     folder.create()
     try:
         with lock.held(folder) as held:
+            history = History(folder)
+            if _Others(history).present():
+                raise lock.AlreadyRunning(f"{folder.path} is already running.")
             grids.save(folder, plan.sweep)
-            if remaining(plan.sweep, History(folder), retry_failed).is_over:
+            if remaining(plan.sweep, history, retry_failed).is_over:
                 return None
             _check_temp_dir()
             sources.copy_in(folder, plan.sweep)
-            flags = {"--retry-failed": retry_failed, "--apple": plan.apple, "--follow-parent": not detach}
+            flags = {"--retry-failed": retry_failed, "--apple": plan.apple}
             code = changes.store_code(plan.sweep, folder)
             command = programs.command("controller", folder.path, f"--lock={held}", f"--code={code}")
             command += [flag for flag, on in (flags | {f"--address={address}": address}).items() if on]
-            with open(folder.controller_log, "ab") as log:
-                stdin = subprocess.DEVNULL if detach else subprocess.PIPE
-                return subprocess.Popen(
-                    command,
-                    env=notify.environment(notify.variables(plan.sweep.settings)),
-                    stdin=stdin,
-                    stdout=log,
-                    stderr=log,
-                    pass_fds=[held],
-                    start_new_session=True,
-                )
+            return _spawn(plan, command, folder.controller_log, detach, held)
     except OSError as error:
-        raise Unfinished(
-            f"Cannot write to {folder.path}: {error.strerror}. Mend that, and the same command resumes."
-        ) from None
+        raise _cannot_write(folder, error) from None
+
+
+def join(plan: Plan, retry_failed: bool, detach: bool) -> tuple[subprocess.Popen[bytes], Path] | None:
+    """Start a worker, as `start` does a controller, and return it with its log. The sweep need not be running."""
+    _check_fit(plan)
+    _check_temp_dir()
+    if not (shared := workers.prepare(plan, retry_failed)):
+        return None
+    log = plan.folder.worker_log(f"{socket.gethostname()}-{os.getpid()}")
+    try:
+        return _spawn(
+            plan, [*workers.command(plan.folder, shared), f"--root={plan.sweep.root}"], log, detach
+        ), log
+    except OSError as error:
+        raise _cannot_write(plan.folder, error) from None
+
+
+def _spawn(plan: Plan, command: list[str], log: Path, detach: bool, *held: int) -> subprocess.Popen[bytes]:
+    log.parent.mkdir(exist_ok=True)
+    with open(log, "ab") as file:
+        return subprocess.Popen(
+            command + ["--follow-parent"] * (not detach),
+            env=notify.environment(notify.variables(plan.sweep.settings)),
+            stdin=subprocess.DEVNULL if detach else subprocess.PIPE,
+            stdout=file,
+            stderr=file,
+            pass_fds=held,
+            start_new_session=True,
+        )
+
+
+def _cannot_write(folder: Folder, error: OSError) -> Unfinished:
+    return Unfinished(
+        f"Cannot write to {folder.path}: {error.strerror}. Mend that, and the same command resumes."
+    )
+
+
+class _Others:
+    """Follows the controllers that the folder's lock says nothing of: workers, and those on other machines."""
+
+    def __init__(self, history: History) -> None:
+        self.history, self._presence = history, presence.ReaderPresence(history)
+
+    def present(self) -> list[Session]:
+        self.history.refresh()
+        return self._presence.alive(locked=False)
+
+
+def is_running(folder: Folder) -> bool:
+    """Say whether a controller or a worker is using the folder, on any machine that shares it."""
+    return bool(lock.holder(folder) or (folder.exists() and _Others(History(folder)).present()))
 
 
 def _check_temp_dir() -> None:
@@ -92,12 +137,35 @@ def _check_fit(plan: Plan) -> None:
 
 
 def wait(folder: Folder) -> None:
-    while lock.holder(folder):
+    others = _Others(History(folder))
+    while lock.holder(folder) or others.present():
         time.sleep(0.1)
 
 
 def stop(folder: Folder) -> bool:
-    """Ask the folder's controller to save and end, and wait for it. Return False if there was none."""
+    """Ask the folder's controller and workers to save and end, and wait for them. Return False if there were none."""
+    others = _Others(History(folder))
+    present = others.present()
+    is_here = lock.holder(folder) and all(one.pid_space == presence.pid_space() for one in present)
+    if not folder.is_shared() and (is_here or not present):
+        return _stop_here(folder)
+    try:  # also if none is running, as a job that is still queued must not go on
+        write_json(*steering.draft(folder, "stop_sweep", (), others.history.sessions), durable=True)
+    except OSError as error:
+        raise SweeperError(f"Cannot write to {folder.requests}: {error.strerror}.") from None
+    asked = {one.start or one.name for one in present}
+    give_up = time.monotonic() + grids.load(folder).settings.stop_grace + _STOP_PATIENCE_S
+    while left := [one for one in others.present() if {one.start, one.name, one.continues} & asked]:
+        if time.monotonic() > give_up:
+            raise Unfinished(
+                f"{folder.name} has been asked to stop, and its worker on {left[0].host} has not yet answered. "
+                f"Look: sweeper status {folder.name}"
+            )
+        time.sleep(0.2)
+    return _stop_here(folder) or bool(present)
+
+
+def _stop_here(folder: Folder) -> bool:
     asked, give_up = None, time.monotonic() + _HANDOVER_S
     while pid := lock.holder(folder):
         if pid != asked and _interrupt(pid, folder):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from sweeper.errors import SweeperError
 from sweeper.model import Run, State, Sweep
 from sweeper.search.asha import Asha
-from sweeper.store import curves, grids
+from sweeper.store import curves, grids, schema
 from sweeper.store.finals import Finals
 from sweeper.store.folder import Folder
 from sweeper.store.journal import History
@@ -20,6 +20,7 @@ from sweeper.store.remaining import REPEATS, RunResult, reached, run_result
 
 if TYPE_CHECKING:
     from sweeper.config import SearchSpace
+    from sweeper.engine.claiming import Proposals
     from sweeper.search.proposer import Pick, Proposer
     from sweeper.search.study import Draw
 
@@ -103,7 +104,10 @@ def describe(sweep: Sweep) -> dict[str, Any] | None:
 
 
 class SearchGuide:
-    """Proposes and prunes runs for one session. `record` journals a proposal, and `warn` journals a note."""
+    """Proposes and prunes runs for one session. `record` journals a proposal, and `warn` journals a note.
+
+    With `proposals` the session is one of several workers, and goes by the runs of them all.
+    """
 
     def __init__(
         self,
@@ -111,6 +115,7 @@ class SearchGuide:
         folder: Folder,
         record: Callable[[Run, dict[str, Any]], None],
         warn: Callable[[str], None],
+        proposals: Proposals | None = None,
     ) -> None:
         self._sweep, self._record, self._warn = sweep, record, warn
         self._metric, rule = sweep.settings.metric, sweep.settings.early_stop
@@ -121,7 +126,14 @@ class SearchGuide:
         # Pruning the unlucky seeds of the best configs would flatter their means.
         self._followed_up = set((sweep.top or {}).get("runs", ()))
         self._over: dict[str, RunResult] = {}
-        self._history = History(folder)
+        self._proposals = proposals
+        self._history = proposals.member.history if proposals else History(folder)
+        self._history.refresh()
+        self._changes, self._numbered = len(self._history.changed), 0  # how many of each have been taken in
+        self._learned: dict[str, str] = {}  # the attempt that each run was learned from
+        self._unclaimed: tuple[Run, Pick] | None = None  # it was drawn, and another worker got the number
+        self._news: list[Run] = []
+        self._followed = self._is_behind = False
         self._finals = Finals(folder, self._metric.model_dump() if self._metric else None)
         self._runs = {run.id: run for run in sweep.runs}
         self._drawn: dict[str, Pick] = {}
@@ -148,61 +160,145 @@ class SearchGuide:
             return
         from sweeper.search.proposer import Pick
 
-        space, self._proposer = _open(self._sweep, self._runs)
+        self._space, self._proposer = _open(self._sweep, self._runs)
         self._drawn = {run_id: Pick(draw) for run_id, draw in recipe["drawn"].items()}
         for run, record in earlier:
             if run.id not in self._runs:
                 pick = Pick(record["draw"], record.get("repeat", 0))
                 # A key that is left out of ids, such as a path, may have been corrected since.
-                fresh = space.run(self._proposer.study.values(pick.draw), len(self._drawn), pick.repeat)
+                fresh = self._made(pick)
                 if fresh and fresh.config != run.config and self._history.state(run) is not State.DONE:
                     self._record(run := fresh, record)
                 self._runs[run.id], self._drawn[run.id] = run, pick
         for pick in self._drawn.values():
             self._proposer.started(pick)
 
-    def propose(self) -> tuple[Run, dict[str, Any]] | None:
+    def _made(self, pick: Pick) -> Run | None:
+        assert self._proposer
+        return self._space.run(self._proposer.study.values(pick.draw), len(self._drawn), pick.repeat)
+
+    def _refresh(self) -> None:
+        """Read the journals. A worker's history has its own events already, and others' within seconds."""
+        if not self._proposals:
+            self._history.refresh()
+
+    def follow(self) -> list[Run]:
+        changed = self._history.changed[self._changes :]
+        self._changes += len(changed)
+        for run_id in dict.fromkeys(changed):
+            if run_id in self._history.proposed:
+                self._adopt(*self._history.proposed[run_id])
+            if (run := self._runs.get(run_id)) and self._history.state(run) in _ENDED:
+                self._learn(run)
+        news, self._news = self._news, []
+        return [*news, *self._from_before()]
+
+    def _from_before(self) -> list[Run]:
+        """Return all the search's runs, the first time. The queue may have been filled from an older view."""
+        first, self._followed = not self._followed, True
+        return [self._runs[run_id] for run_id in self._drawn] if first else []
+
+    def _adopt(self, run: Run, record: dict[str, Any]) -> None:
+        """Take in a run that another worker has proposed."""
+        from sweeper.search.proposer import Pick
+
+        if self._proposer and record.get("space") == self._sweep.space and run.id not in self._runs:
+            self._runs[run.id], self._drawn[run.id] = run, Pick(record["draw"], record.get("repeat", 0))
+            self._proposer.started(self._drawn[run.id])
+            self._news.append(run)
+            if self._history.state(run) in _ENDED:
+                self._learn(run)
+
+    def _catch_up(self) -> None:
+        """Take in the proposals that have a number, though their journals may not show them yet."""
+        if self._proposals and self._sweep.space:
+            events = self._proposals.read(self._sweep.space)
+            for event in events[self._numbered :]:
+                self._adopt(schema.run_from(event["run"]), event["search"])
+            self._numbered = len(events)
+
+    def _draw(self, runs_left: int) -> tuple[Run, Pick] | None:
+        """Return the next run. One that lost its number is offered again, unless the winner drew the same."""
+        assert self._proposer
+        unclaimed, self._unclaimed = self._unclaimed, None
+        if unclaimed and unclaimed[0].id not in self._runs:
+            return self._made(unclaimed[1]) or unclaimed[0], unclaimed[1]
+        return self._proposer.next(runs_left)
+
+    def may_propose_more(self) -> bool:
         search = self._sweep.settings.search
-        while search and self._proposer and not self._exhausted and not self._reached:
-            if (runs_left := (search.runs or _MOST_RUNS) - len(self._drawn)) <= 0:
+        has_runs_left = bool(search and len(self._drawn) < (search.runs or _MOST_RUNS))
+        return bool(self._proposer and has_runs_left and not self._exhausted and not self._reached)
+
+    def is_behind(self) -> bool:
+        return self._is_behind or bool(self._news)
+
+    def propose(self) -> tuple[Run, dict[str, Any]] | None:
+        search, self._is_behind = self._sweep.settings.search, False
+        while search and self._proposer and self.may_propose_more():
+            numbered = self._numbered
+            self._catch_up()
+            if (runs_left := (search.runs or _MOST_RUNS) - len(self._drawn)) <= 0 or self._reached:
                 break
+            if self._is_behind and self._numbered == numbered:  # the winner's claim has yet to come into view
+                return None
             if len(self._without_metric) >= _RUNS_WITHOUT_METRIC and not self._measured:
                 raise SweeperError(f"{self._unmeasured()} The search stopped, with nothing to go by.")
-            if (found := self._proposer.next(runs_left)) is None:
+            if (found := self._draw(runs_left)) is None:
                 if self._proposer.is_over:
                     self._exhausted = True
                     self._record_size()
                     self._warn(f"The search has tried all {len(self._proposer.study)} points of its space.")
                 break
-            run, self._drawn[run.id] = found[0], found[1]
+            if self._proposals and not self._proposals.claim(
+                grids.run_record(found[0]), self._proposal(found[1])
+            ):
+                self._unclaimed, self._is_behind = found, True
+                continue
+            run, self._drawn[run.id], self._is_behind = found[0], found[1], False
             self._runs[run.id] = run
             if self._history.state(run) not in _ENDED:
-                return run, self._proposal(run.id)
-            self._record(run, self._proposal(run.id))  # an earlier grid or search in this folder has run it
+                return run, self._proposal(found[1])
+            self._record(run, self._proposal(found[1]))  # an earlier grid or search in this folder has run it
             self._learn(run)
+        self._is_behind = False
         return None
 
-    def _proposal(self, run_id: str) -> dict[str, Any]:
-        pick = self._drawn[run_id]
+    def _proposal(self, pick: Pick) -> dict[str, Any]:
         return {"space": self._sweep.space, "draw": pick.draw} | (
             {"repeat": pick.repeat} if pick.repeat else {}
         )
 
     def _record_size(self) -> None:
         """Journal the last proposal again with the search's size, so that no later session is started in vain."""
-        for run_id in list(self._drawn)[-1:]:
-            self._record(self._runs[run_id], self._proposal(run_id) | {"points": len(self._drawn)})
+        for run_id, pick in list(self._drawn.items())[-1:]:
+            self._record(self._runs[run_id], self._proposal(pick) | {"points": len(self._drawn)})
 
     def keep(self, run_id: str, step: int) -> bool:
         self._size_up(run_id)
         if not self._asha or run_id in self._followed_up or not self._asha.due(run_id, step):
             return True
         self._history.refresh()
+        self._judge_others()
         pick = self._drawn.get(run_id)
         # The best config so far gets all its seeds, however slowly it starts.
         leads = bool(pick and self._proposer and self._proposer.leads(pick))
         # A run that has got as far as a finished one is about to finish too.
         return self._judge(run_id) or step in self._last_steps or leads
+
+    def _judge_others(self) -> None:
+        """Enter the other workers' runs at the rungs that they have reached. Only their own worker prunes them."""
+        if not self._proposals or not self._asha:
+            return
+        self._news = self.follow()
+        for session in self._history.sessions.values():
+            for run_id, live in session.live.get("attempts", {}).items():
+                attempts = self._history.attempts.get(run_id)
+                is_theirs = (
+                    attempts and attempts[-1].session == session.name != self._proposals.member.session
+                )
+                if is_theirs and run_id in self._runs and self._asha.due(run_id, live["step"] or 0):
+                    self._judge(run_id)
 
     def _judge(self, run_id: str) -> bool:
         pick = self._drawn.get(run_id)
@@ -214,7 +310,7 @@ class SearchGuide:
         if not rule or rule.min_steps or rule.rungs or (run_id in self._sized and not finished):
             return
         self._sized.add(run_id)
-        self._history.refresh()
+        self._refresh()
         length = 0
         if finished and (curve := self._curve(run_id)):
             length = curve[-1][0] + 1 if rule.unit == "steps" else len(curve)
@@ -231,8 +327,9 @@ class SearchGuide:
             self._judge(run_id)
 
     def ended(self, run_id: str) -> None:
-        self._history.refresh()
-        self._learn(self._runs[run_id])
+        self._refresh()
+        if run_id in self._runs:
+            self._learn(self._runs[run_id])
 
     def enough(self) -> str | None:
         return self._reached
@@ -243,6 +340,9 @@ class SearchGuide:
         if not self._metric or run.id not in self._history.attempts:
             return
         name, target, last = self._metric.name, self._metric.target, self._history.standing(run)[-1]
+        if self._learned.get(run.id) == last.name or last.state is State.RUNNING:
+            return
+        self._learned[run.id] = last.name
         result = self._finals.of(run_result(self._history, run))
         value = None if last.state is State.FAILED else _number(result.metrics.get(name))
         self._size_up(run.id, finished=last.state is State.DONE)
@@ -294,10 +394,13 @@ def _number(value: Any) -> float | None:
 
 
 def guide(
-    sweep: Sweep, folder: Folder, record: Callable[[Run, dict[str, Any]], None], warn: Callable[[str], None]
+    sweep: Sweep,
+    folder: Folder,
+    record: Callable[[Run, dict[str, Any]], None],
+    warn: Callable[[str], None],
+    proposals: Proposals | None = None,
 ) -> SearchGuide | None:
     settings = sweep.settings
     aims = settings.metric is not None and settings.metric.target is not None
-    return (
-        SearchGuide(sweep, folder, record, warn) if settings.search or settings.early_stop or aims else None
-    )
+    is_guided = settings.search or settings.early_stop or aims
+    return SearchGuide(sweep, folder, record, warn, proposals) if is_guided else None

@@ -13,25 +13,25 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
 from sweeper import clock, notify, processes, tracking
-from sweeper.app import searching
+from sweeper.app import searching, workers
+from sweeper.app.cooperation import Cooperation
 from sweeper.bench.round_scheduler import RoundScheduler
 from sweeper.engine import cleanup, cluster, hardware, restart
 from sweeper.engine.controller import Controller, Hooks
 from sweeper.engine.ledger import Ledger
 from sweeper.engine.messages import Setup
 from sweeper.errors import SweeperError
-from sweeper.model import Outcome, State, Sweep
+from sweeper.model import Machine, Outcome, Sweep
 from sweeper.project import interpreter
 from sweeper.project.code_version import Code
 from sweeper.project.imports import heavy_imports
-from sweeper.store import grids, lock, sources
+from sweeper.store import grids, lock, sources, starts
 from sweeper.store.folder import Folder
 from sweeper.store.jsonl import write_json
 from sweeper.store.placeholders import Redactor
@@ -45,6 +45,7 @@ _WANDB_PATIENCE_S = {
     Outcome.STALLED: 10.0,
     Outcome.DEADLINE: 10.0,
 }
+_terminated = threading.Event()
 
 
 def main() -> int:
@@ -58,10 +59,13 @@ def main() -> int:
     if options.follow_parent:
         processes.when_parent_ends(lambda: os.kill(os.getpid(), signal.SIGKILL))
     try:
-        with lock.held(folder, options.lock) as options.lock:
+        options.start = options.join and starts.load(folder, options.join)
+        with nullcontext() if options.join else lock.held(folder, options.lock) as options.lock:
             sweep = grids.load(folder)
             sweep = replace(sweep, root=(options.root or sweep.root).absolute())
-            _control(sweep, folder, private, options, stop)
+            outcome = _control(sweep, folder, private, options, stop)
+        if options.join:
+            return workers.exit_status(outcome, workers.is_stopped(folder, options.join))
         return Results(folder).exit_status
     except SweeperError as error:
         print(error, file=sys.stderr)
@@ -83,6 +87,12 @@ def _parse() -> argparse.Namespace:
     parser.add_argument(
         "--idle-limit", type=float, default=math.inf, help="stop after this many idle seconds"
     )
+    parser.add_argument("--join", metavar="START", help="be one of the workers of this start")
+    parser.add_argument("--job", help="the scheduler's job that this worker runs in")
+    parser.add_argument("--job-restarts", type=int, default=0, help="how often that job has been requeued")
+    parser.add_argument("--cores", type=float, default=math.inf, help="the most that the job may use")
+    parser.add_argument("--memory-bytes", type=float, default=math.inf, help="the most that the job may use")
+    parser.add_argument("--no-wandb", action="store_true", help="leave W&B to another machine")
     parser.add_argument("--lease")
     parser.add_argument("--cloud")
     parser.add_argument("--usd-per-hour", type=float, help="for each machine")
@@ -95,30 +105,40 @@ def _parse() -> argparse.Namespace:
 
 
 def _stop_on_signals(stop: threading.Event) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda *_: stop.set())
+    def handle(number: int, _: object) -> None:
+        if number == signal.SIGTERM:
+            _terminated.set()
+        stop.set()
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
+        signal.signal(number, handle)
 
 
 def _control(
     sweep: Sweep, folder: Folder, private: Path, options: argparse.Namespace, stop: threading.Event
-) -> None:
+) -> Outcome:
     ledger = Ledger(folder, folder.name, sweep.settings.retries)
     rate = sweep.settings.usd_per_hour if options.usd_per_hour is None else options.usd_per_hour
-    start = {"t": ledger.started, "usd_per_hour": rate, "lease": options.lease, "cloud": options.cloud}
-    if options.restarts and ledger.history.session:
-        start["continues"] = ledger.history.origin(ledger.history.session).name
-    ledger.write("start", **start)
+    about = {"usd_per_hour": rate, "lease": options.lease, "cloud": options.cloud, "code": options.code}
+    if options.join:
+        about |= {"start": options.join, "job": options.job, "job_restarts": options.job_restarts}
+    ledger.open(bool(options.restarts), timeout_s=sweep.settings.heartbeat_timeout, **about)
     if not sweep.bench and not options.restarts:  # one notifier follows all the restarts
         notify.start(
             "notifier", folder.path, f"--session={ledger.session}", f"--pid={os.getpid()}", env=os.environ
         )
     ledger.recover()
-    folder.dashboard.unlink(missing_ok=True)  # a killed controller's
+    _forget_dashboard(folder, options)  # a killed controller's
     if options.retry_failed:
-        ledger.write("retry", runs=[run.id for run in Results(folder).runs if run.state is State.FAILED])
-    with tracking.follow(folder) as follower:
+        failed = workers.failed_attempts(Results(folder))
+        ledger.write("retry", runs=list(failed), attempts=failed)
+    hurry = _terminated if options.join else threading.Event()
+    with Cooperation(ledger, sweep, options.start, not options.no_wandb, hurry) as cooperation:
         try:
-            outcome, message = _run_sweep(sweep, ledger, private, options, stop, follower.messages)
+            idle = cooperation.wait_for_work(stop.is_set)
+            outcome, message = (
+                (idle, "") if idle else _run_sweep(sweep, ledger, private, options, stop, cooperation)
+            )
         except SweeperError as error:
             outcome, message = Outcome.ERROR, str(error)
         except SystemExit:  # SIGTERM, while Ray's own handler was in place
@@ -128,19 +148,34 @@ def _control(
                 Outcome.BUG,
                 f"This is a bug in sweeper. Nothing finished is lost.\n{traceback.format_exc()}",
             )
-        with suppress(OSError):
-            folder.dashboard.unlink(missing_ok=True)
+        if hurry.is_set() and outcome is not Outcome.FINISHED:  # the signal has reached Ray too
+            outcome, message = Outcome.STOPPED, ""
+        _forget_dashboard(folder, options)
         ledger.recover()
         ledger.finish(outcome, message)
-        if outcome is Outcome.FINISHED:
-            sources.drop(folder)
-        if outcome in _WANDB_PATIENCE_S and not sweep.bench:
-            _write_report(folder, ledger)
-        patience = _WANDB_PATIENCE_S.get(outcome, 2.0)
-        if options.deadline:
-            patience = min(patience, max(1.0, options.deadline - time.time()))
-        for text in follower.finish(patience):
-            ledger.note(text)
+        if last := cooperation.wrap_up_as(outcome):
+            _wrap_up(sweep, ledger, last, options.deadline, cooperation)
+    return outcome
+
+
+def _forget_dashboard(folder: Folder, options: argparse.Namespace) -> None:
+    if not options.join:  # only the controller that holds the lock has one
+        with suppress(OSError):
+            folder.dashboard.unlink(missing_ok=True)
+
+
+def _wrap_up(
+    sweep: Sweep, ledger: Ledger, outcome: Outcome, deadline: float | None, cooperation: Cooperation
+) -> None:
+    if outcome is Outcome.FINISHED and cooperation.is_over:
+        sources.drop(ledger.folder)
+    if outcome in _WANDB_PATIENCE_S and not sweep.bench:
+        _write_report(ledger.folder, ledger)
+    patience = _WANDB_PATIENCE_S.get(outcome, 2.0)
+    if deadline:
+        patience = min(patience, max(1.0, deadline - time.time()))
+    for text in cooperation.finish_tracking(patience):
+        ledger.note(text)
 
 
 def _run_sweep(
@@ -149,7 +184,7 @@ def _run_sweep(
     private: Path,
     options: argparse.Namespace,
     stop: threading.Event,
-    messages: Callable[[], list[str]],
+    cooperation: Cooperation,
 ) -> tuple[Outcome, str]:
     folder, env = ledger.folder, dict(os.environ)  # the user's, before Ray's settings are added
     if options.restarts > (0 if sweep.bench else restart.MOST):  # a bench's rounds do not resume
@@ -162,7 +197,7 @@ def _run_sweep(
     gpus = hardware.visible_gpus() if sweep.takes_gpus else []
     own = options.address is None
     with (
-        cluster.local(private, gpus, sweep.settings.dashboard)
+        cluster.local(private, gpus, sweep.settings.dashboard and not options.join)
         if own
         else cluster.joined(options.address) as board
     ):
@@ -175,15 +210,23 @@ def _run_sweep(
                 write_json(folder.dashboard, vars(board))
             where = "" if options.lease else f" at {board.url}"
             ledger.note(f"Ray's dashboard is up{where}. To get in: sweeper dashboard {folder.name}")
-        hooks = Hooks(stop.is_set, lambda run: tracking.run_environment(folder, sweep, run), messages)
-        hooks.new_guide = lambda newest: searching.guide(newest, folder, ledger.proposed, ledger.warn)
-        hooks.guide = hooks.new_guide(sweep)
+        hooks = Hooks(
+            stop.is_set, lambda run: tracking.run_environment(folder, sweep, run), cooperation.messages
+        )
+        hooks.new_guide = lambda newest: searching.guide(
+            newest, folder, ledger.proposed, ledger.warn, ledger.proposals
+        )
+        hooks.guide = None if ledger.claims else hooks.new_guide(sweep)  # a worker's is made as it begins
+        hooks.cooperate = cooperation.check
+        if options.join:
+            hooks.in_a_hurry = _terminated.is_set
+            hooks.limit = lambda machine, held: _within(machine, options.cores, options.memory_bytes, held)
         hooks.idle_limit_s = options.idle_limit
         if own:
             hooks.on_beat = restart.when_ray_dies(env, options.lock, options.restarts, stop.is_set)
         if sweep.bench:
             hooks.scheduler = RoundScheduler(sweep, folder, ledger.write)
-        elif own and folder.benches() and not options.restarts:
+        elif own and folder.benches() and not options.restarts and not ledger.claims:
             _estimate(sweep, ledger, [hardware.APPLE] if options.apple else gpus)
         code = Code(sweep, folder, Redactor(sweep.secrets, env), options.code)
         # A rented machine's copy of the project is frozen already, and its set-up may have added to it.
@@ -197,6 +240,16 @@ def _run_sweep(
         finally:
             for text in pool.close():
                 ledger.warn(text)
+
+
+def _within(machine: Machine, cores: float, memory_bytes: float, held_bytes: int) -> Machine:
+    """Return as much of a machine as a job was given. Its runs hold `held_bytes` of that."""
+    return replace(
+        machine,
+        cores=min(machine.cores, cores),
+        memory_bytes=int(min(machine.memory_bytes, memory_bytes)),
+        available_bytes=int(min(machine.available_bytes, max(0, memory_bytes - held_bytes))),
+    )
 
 
 def machine_setup(

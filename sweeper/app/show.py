@@ -54,7 +54,7 @@ def _attempt(results: Results, attempt: Attempt) -> dict[str, Any]:
     directory, session = results.attempt_dir(attempt), results.history.sessions[attempt.session]
     about = jsonl.read_json(directory.environment) or {}
     live = session.live.get("attempts", {}).get(attempt.run_id, {}) if attempt.ended is None else {}
-    running = attempt.ended is None and results.running and session is results.history.session
+    running = attempt.ended is None and session in results.alive
     return {
         "name": attempt.name,
         "started": attempt.started,

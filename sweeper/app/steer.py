@@ -118,7 +118,7 @@ def deliver(results: Results, path: Path, record: Record, needs: Iterable[str] =
 
 
 def _check_listens(results: Results) -> None:
-    session = results.history.session
+    session = results.session
     if not results.running or not session or session.taken:
         return
     if any(attempt.session == session.name for attempt in results.history.all_attempts()):
@@ -129,12 +129,13 @@ def _check_listens(results: Results) -> None:
 
 
 def wait_until_taken(results: Results, name: str, listener: "Listener", ending: Sequence[str] = ()) -> None:
-    """Wait until the controller, if there is one, has acted on a file, and these runs are no longer running."""
+    """Wait until every controller has acted on a file, and these runs are no longer running."""
     folder = results.folder
     give_up = time.monotonic() + float(results.settings["stop_grace"].removesuffix("s")) + _PATIENCE_S
+    began = set(results.history.sessions)  # workers that keep arriving read the file as they begin
     while (results := Results(folder, since=results)).running:
-        history = results.history
-        assert history.session
+        history, alive = results.history, {one.name for one in results.alive}
+        asked = [one for one in results.alive if not one.start or (one.name in began and one.taken)]
         tries = (
             one
             for run_id in ending
@@ -142,8 +143,8 @@ def wait_until_taken(results: Results, name: str, listener: "Listener", ending: 
             for one in home.get(run_id, ())
         )
         # A later grid may have taken this one's place before the controller looked.
-        taken = name in history.session.taken or (not ending and results.grid_file.stem != name)
-        if taken and not any(one.ended is None and one.session == history.session.name for one in tries):
+        taken = all(name in one.taken for one in asked) or (not ending and results.grid_file.stem != name)
+        if taken and not any(one.ended is None and one.session in alive for one in tries):
             return
         if time.monotonic() > give_up:
             raise Unfinished(

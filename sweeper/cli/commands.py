@@ -154,6 +154,9 @@ def run(
     top: Top = None,
     from_sweep: From = None,
     multirun: Multirun = False,
+    join: Annotated[
+        bool, Option("--join", help="Be one of several workers, on machines that share the sweep's folder.")
+    ] = False,
     retry_failed: Annotated[bool, Option("--retry-failed", help="Try the failed runs again.")] = False,
     detach: Annotated[bool, Option("--detach", help="Return once the sweep is under way.")] = False,
     yes: Yes = False,
@@ -170,7 +173,7 @@ def run(
 
     where = {"local": local, "cloud": cloud, "address": address, "slurm": slurm, "rehearse": rehearse}
     best = {"top": top, "from_sweep": from_sweep}
-    request = _request(context, words, dir=dir, entry=entry, count=count, **where, **best)
+    request = _request(context, words, dir=dir, entry=entry, count=count, join=join, **where, **best)
     return run(request, Flags(retry_failed, detach, yes, partial, json))
 
 

@@ -30,7 +30,8 @@ class Watcher:
         self._out, self._footer = out, footer
         self.results = Results(folder)
         history = self.results.history
-        session = history.session if self.results.running else None
+        session = history.session if self.results.running and not self.results.alive[-1].start else None
+        self._told: set[str] = set()
         self._notes = sum(not session or note.session != session.name for note in history.notes)
         self._ended = {run.id for run in self.results.runs if _over(run)}
         self._said_at, self._said_doing = time.monotonic(), ""
@@ -53,7 +54,10 @@ class Watcher:
     def _look(self, live: Live) -> None:
         results = self.results = Results(self.results.folder, since=self.results)
         for note in results.history.notes[self._notes :]:
-            say(self._out, note.text, STYLES.get(note.level))
+            if note.text not in self._told:
+                say(self._out, note.text, STYLES.get(note.level))
+            if results.history.sessions[note.session].start:  # each worker says much the same
+                self._told.add(note.text)
         self._notes = len(results.history.notes)
         footer = self._footer(results) if self._footer else ""
         if self._out.is_interactive:
@@ -147,7 +151,9 @@ def _share(live: dict[str, Any]) -> float:
 
 def _overall(results: Results) -> str:
     parts = [tally(results)]
-    if results.running and (session := results.history.session):
+    if workers := sum(bool(session.start) for session in results.alive):
+        parts.append(count(workers, "worker"))
+    if results.running and (session := results.session):
         parts.append(duration(results.history.elapsed(session)))
     if (left := results.live.get("seconds_left")) is not None and not all(map(_over, results.runs)):
         low, high = results.live.get("seconds_left_range") or (left, left)

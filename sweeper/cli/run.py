@@ -1,15 +1,18 @@
 """`sweeper run`: start a controller or find one, watch it, and sum up."""
 
 import signal
+import socket
 import subprocess
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from rich.console import Console
 
 from sweeper.app import run as local
+from sweeper.app import workers
 from sweeper.app.plan import Plan, Request, make_plan
-from sweeper.app.regrid import regrid
+from sweeper.app.regrid import has_other_grid, regrid
 from sweeper.app.searching import describe
 from sweeper.cli import terminal
 from sweeper.cli.billing import LeaseLines, refreshed
@@ -22,6 +25,7 @@ from sweeper.formatting import count
 from sweeper.model import Outcome, State
 from sweeper.store import leases, lock
 from sweeper.store.folder import shown
+from sweeper.store.journal import Session
 from sweeper.store.results import Results
 
 
@@ -50,7 +54,9 @@ def run(request: Request, flags: Flags) -> int:
         end = f"of {count(search['runs'], 'run')}" if search["runs"] else "until its target"
         runs = f"a {search['method']} search {end}, with {runs} known so far,"
     say(out, f"{plan.sweep.name}: {runs} in {shown(plan.folder.path)}")
-    if leases.unsettled(plan.folder) or (plan.mode == "cloud" and not lock.holder(plan.folder)):
+    if request.join:
+        status = _join(out, plan, flags)
+    elif leases.unsettled(plan.folder) or (plan.mode == "cloud" and not local.is_running(plan.folder)):
         status = _run_rented(out, plan, request, flags)
     elif plan.mode == "cloud":
         status = _attach(out, plan, request, flags)
@@ -92,7 +98,18 @@ def _run_here(out: Console, plan: Plan, request: Request, flags: Flags) -> int:
         say(out, "Waiting for the last start of this sweep to end.")
         local.wait(plan.folder)
         return _run_here(out, make_plan(request, to_run=True), request, flags)
-    return _follow(out, plan, controller, flags) if controller else nothing_left(out, plan)
+    if not controller:
+        return nothing_left(out, plan)
+    return _follow(out, plan, controller, plan.folder.controller_log, flags, stays=True)
+
+
+def _join(out: Console, plan: Plan, flags: Flags) -> int:
+    if not (worker := local.join(plan, flags.retry_failed, flags.detach)):
+        return nothing_left(out, plan)
+    if has_other_grid(plan):
+        text = "It is running with another grid, which this worker takes up. To change the grid, leave out --join."
+        say(out, text, "yellow")
+    return _follow(out, plan, *worker, flags, stays=False)
 
 
 def nothing_left(out: Console, plan: Plan) -> int:
@@ -105,7 +122,10 @@ def nothing_left(out: Console, plan: Plan) -> int:
     return results.exit_status
 
 
-def _follow(out: Console, plan: Plan, controller: "subprocess.Popen[bytes]", flags: Flags) -> int:
+def _follow(
+    out: Console, plan: Plan, controller: "subprocess.Popen[bytes]", log: Path, flags: Flags, stays: bool
+) -> int:
+    """Watch a controller. With `stays`, go on watching the workers that have joined it once it has left."""
     signals: list[int] = []
 
     def interrupted(number: int) -> None:
@@ -127,8 +147,12 @@ def _follow(out: Console, plan: Plan, controller: "subprocess.Popen[bytes]", fla
                 f"Stopping, within {plan.sweep.settings.stop_grace:g}s. Ctrl-C again ends at once.",
                 "yellow",
             )
-        under_way = bool(results.live.get("attempts")) and _is_new(plan, results)
-        return controller.poll() is not None or (flags.detach and under_way and not signals)
+        own = _own_session(plan, controller, results)
+        if controller.poll() is None:
+            return bool(flags.detach and not signals and own and own.live.get("attempts"))
+        if signals or flags.detach or controller.returncode < 0:
+            return True
+        return not (own and _has_more_to_see(results, own, stays))
 
     try:
         results = watcher.watch(over)
@@ -142,19 +166,44 @@ def _follow(out: Console, plan: Plan, controller: "subprocess.Popen[bytes]", fla
     if controller.returncode is None:
         _say_detached(out, plan)
         return 0
-    session = results.history.session if _is_new(plan, results) else None
+    session = _own_session(plan, controller, results)
     if session and session.outcome == Outcome.ERROR:
         raise SweeperError(session.message)
     if not signals and not (session and session.outcome):
         with suppress(OSError):
-            say(out, "\n".join(plan.folder.controller_log.read_text(errors="replace").splitlines()[-15:]))
+            say(out, "\n".join(log.read_text(errors="replace").splitlines()[-15:]))
         say(out, f"The controller ended unexpectedly, with status {controller.returncode}.", "red")
+    if session and session.start and results.running:
+        return _say_left(out, plan, results, session, interrupted=bool(signals))
     summarize(out, results, this_session=session is not None)
     return 130 if signals and results.state != "finished" else results.exit_status if session else 3
 
 
-def _is_new(plan: Plan, results: Results) -> bool:
-    return bool(results.history.session and results.history.session.name not in plan.sessions)
+def _own_session(plan: Plan, controller: "subprocess.Popen[bytes]", results: Results) -> Session | None:
+    new = (one for name, one in sorted(results.history.sessions.items()) if name not in plan.sessions)
+    own = [one for one in new if (one.pid, one.host) == (controller.pid, socket.gethostname())]
+    return own[-1] if own else None
+
+
+def _has_more_to_see(results: Results, own: Session, stays: bool) -> bool:
+    """Say whether to watch the other workers after ours has left, as is worth while if they are about to end."""
+    if not own.start or not results.present:
+        return False
+    if own.outcome is Outcome.STOPPED:
+        return workers.is_stopped(results.folder, own.start)
+    is_ending = all(run.state not in (State.WAITING, State.RUNNING) for run in results.runs)
+    return is_ending or (stays and own.outcome in (None, Outcome.FINISHED))
+
+
+def _say_left(out: Console, plan: Plan, results: Results, session: Session, interrupted: bool) -> int:
+    """Say why this machine's worker has left a sweep that goes on, and return its exit status."""
+    is_done = session.outcome is Outcome.FINISHED
+    say(out, session.message or ("Nothing is left to claim." if is_done else "This worker has stopped."))
+    name, others = plan.folder.name, count(len(results.alive), "other worker")
+    say(out, f"{name} goes on with {others}. Look: sweeper status {name}   End it: sweeper stop {name}")
+    if interrupted or session.outcome is Outcome.STOPPED:
+        return 130
+    return 0 if is_done else 1 if session.outcome is Outcome.HALTED else 3
 
 
 def _attach(out: Console, plan: Plan, request: Request, flags: Flags) -> int:
@@ -163,11 +212,17 @@ def _attach(out: Console, plan: Plan, request: Request, flags: Flags) -> int:
     if flags.detach and Results(plan.folder).running:
         return 0
     try:
-        results = Watcher(out, plan.folder).watch(lambda _: lock.holder(plan.folder) is None)
+        watcher = Watcher(out, plan.folder)
+        seen = {one.name: one.last_seen for one in watcher.results.alive}
+        results = watcher.watch(lambda now: not now.present and lock.holder(plan.folder) is None)
     except KeyboardInterrupt:
         _say_detached(out, plan)
         return 130
-    session = results.history.session
+    session = results.session
+    was_dead = session and not session.outcome and session.last_seen == seen.get(session.name)
+    if session and was_dead and session.host != socket.gethostname() and plan.mode != "cloud":
+        say(out, f"Its controller on {session.host} has not been heard from. Going on here.")
+        return _run_here(out, make_plan(request, to_run=True), request, flags)
     ours = {run.id for run in results.runs} >= {run.id for run in plan.sweep.runs}
     if (
         session

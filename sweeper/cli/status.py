@@ -48,11 +48,17 @@ def status(
 
 
 def document(results: Results, runs: list[RunResult] | None = None) -> dict[str, Any]:
+    workers = [
+        {"session": one.name, "host": one.host, "job": one.job, "runs": list(one.live.get("attempts", ()))}
+        for one in results.alive
+        if one.start
+    ]
     return {
         "name": results.name,
         "state": results.state,
         "cost_usd": results.cost.usd,
         **({"leases": list(map(record, results.leases))} if results.leases else {}),
+        **({"workers": workers} if workers else {}),
         "runs": [
             {
                 "id": run.id,
@@ -117,11 +123,18 @@ def _show(out: "Console", results: Results, runs: list[RunResult], sorted_by: st
 def _times(results: Results) -> list[str]:
     """Return how long the sweep has run and has left, and which of its runs are silent."""
     history, live = results.history, results.live.get("attempts", {})
-    seconds = sum(session.last_seen - session.started for session in history.sessions.values())
+    starts = {session.start or name: session for name, session in history.sessions.items()}
+    seconds = sum(
+        history.elapsed(one) if one.start else one.last_seen - one.started for one in starts.values()
+    )
     left = results.live.get("seconds_left")
     lines = [
         f"It has run for {duration(seconds)}{'' if left is None else f', with about {duration(left)} left'}."
     ]
+    for worker in (one for one in results.alive if one.start):
+        job = f" ({one_line(worker.job)})" if worker.job else ""
+        doing = worker.live.get("doing") or f"{len(worker.live.get('attempts', ())):,} running"
+        lines.append(f"Worker on {one_line(worker.host or 'another machine')}{job}: {one_line(doing)}")
     for run in results.runs:
         if silent_s := live.get(run.id, {}).get("silent_s"):
             lines.append(f"{one_line(run.label)} has been silent for {duration(silent_s)}.")

@@ -20,7 +20,7 @@ _TOP = 5
 
 
 def summarize(out: Console, results: Results, this_session: bool) -> None:
-    session = results.history.session if this_session else None
+    session = results.session if this_session else None
     took = f" in {duration(results.history.elapsed(session))}" if session else ""
     spent = f", {dollars(results.cost.usd)} in all" if results.cost.usd else ""
     say(out, f"\n{results.name} {results.state}{took}: {tally(results)}{spent}", "bold")
@@ -40,7 +40,8 @@ def summarize(out: Console, results: Results, this_session: bool) -> None:
         say(out, f"On {one.where}: estimated {one.estimate}; actual {one.actual}.")
     for line in advice.of_sweep(results):
         say(out, f"Advice: {line}", "yellow")
-    show_report(out, results, newer_than=session.started if session else 0)
+    began = results.history.span(session)[0] - session.clock_ahead_s if session else 0
+    show_report(out, results, newer_than=began)
     if results.grid["rehearsal"]:
         say(
             out,

@@ -22,7 +22,7 @@ class Agenda:
         self._folder, self._steering = results.folder, results.history.steering
         history = ledger.history
         session = history.sessions.get(ledger.session)
-        self._origin = history.origin(session).name if session else ledger.session
+        self._origin = (session and session.continues) or ledger.session
         self.runs = {result.id: result.run for result in results.runs}  # those in the grid
         self._queued: dict[str, Run] = {}
         self._added: dict[str, list[Run]] = {}  # by run id: all that joined the grid with it
@@ -55,7 +55,38 @@ class Agenda:
         if run_id in self._steering.stopped:
             return "stopped with `sweeper stop`"
         # This session has the code that the user wants to be rid of, so the run is left to the next.
-        return "set aside with `sweeper redo`" if self._steering.sets_aside(run_id, self._origin) else None
+        start, redos = self._ledger.start, self._steering.redos.get(run_id, ())
+        is_later = start and any(redo.name not in start.requests for redo in redos)
+        is_aside = is_later or self._steering.sets_aside(run_id, self._origin)
+        return "set aside with `sweeper redo`" if is_aside else None
+
+    def is_stopped(self) -> bool:
+        """Say whether the whole sweep has been stopped by a request, as one from another machine is."""
+        if start := self._ledger.start:
+            return start.is_stopped(self._steering)
+        return any(self._origin in sessions for sessions in self._steering.sweep_stops.values())
+
+    def claim(self, run: Run) -> bool:
+        """Claim a run that the scheduler is about to start, and drop it if another worker has it."""
+        if not (claimed := self._ledger.claim(run)):
+            self._queued.pop(run.id, None)
+        return claimed
+
+    def follow(
+        self, proposed: list[Run], changed: list[str], running: Collection[str], elsewhere: Collection[str]
+    ) -> None:
+        """Queue the runs that other workers have proposed or given back, and drop those that they have taken."""
+        self.runs |= {run.id: run for run in proposed}
+        history = self._ledger.history
+        for run_id in dict.fromkeys([*changed, *(run.id for run in proposed)]):
+            if run_id in running or not (run := self.runs.get(run_id)):
+                continue
+            is_free = run_id not in elsewhere and history.state(run) is State.WAITING
+            if run_id in self._queued and not is_free:
+                self._scheduler.remove(self._queued.pop(run_id).id)
+            elif run_id not in self._queued and is_free and not self.why_unwanted(run_id):
+                attempts = history.attempts.get(run_id)
+                self.add(run, attempts[-1].progress if attempts else 0.0)
 
     def goes_on(self, run: Run, state: State) -> Run | None:
         """Return the run to queue again after an attempt that left it in `state`, as the grid now has it."""

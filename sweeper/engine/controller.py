@@ -17,6 +17,7 @@ from sweeper.engine.heartbeat import CodeChanges, Heartbeat
 from sweeper.engine.inventory import Inventory
 from sweeper.engine.ledger import HALT_AFTER, Ledger
 from sweeper.engine.messages import Assignment, Ending, Status
+from sweeper.engine.others import Others
 from sweeper.engine.pool import Actor, Pool
 from sweeper.engine.silence import Silence
 from sweeper.engine.stalls import Stalls
@@ -33,6 +34,7 @@ from sweeper.store.results import Results
 
 # These follow `stop_grace`: for an actor that does not answer, and for another machine's last checkpoints.
 _KILL_PATIENCE_S, _COPY_PATIENCE_S = 10, 120
+_HURRIED_GRACE_S, _HURRIED_PATIENCE_S = 3.0, 1.5
 
 
 @dataclass
@@ -47,6 +49,12 @@ class Hooks:
     scheduler: Scheduler | None = None  # in place of the usual one
     on_beat: Callable[[], None] = lambda: None
     idle_limit_s: float = math.inf  # the sweep stops when it has got nowhere for this long
+    # This lets a lone controller become one of several workers. It is told whether a machine has been set up.
+    cooperate: Callable[[bool], None] = lambda ready: None
+    in_a_hurry: Callable[[], bool] = lambda: False  # every process has had SIGTERM, and SIGKILL comes soon
+    limit: Callable[[Machine, int], Machine] | None = (
+        None  # to an allocation, given the memory that runs hold
+    )
 
 
 @dataclass
@@ -66,7 +74,7 @@ class Controller:
         # Stopping starts early enough for the slowest save to be over by the deadline.
         self._stop_at = deadline and deadline - sweep.settings.stop_grace
         results = Results(ledger.folder)
-        self._threads = {one.run_id: one.threads for one in results.history.all_attempts()}
+        self._threads: dict[str, int] = {}
         self._scheduler = hooks.scheduler or _scheduler(sweep, results)
         self._agenda = Agenda(sweep, results, ledger, self._scheduler, code.first)
         fail = partial(self._stop, Outcome.ERROR)
@@ -78,34 +86,45 @@ class Controller:
         self._active: dict[str, _Active] = {}
         self._end: tuple[Outcome, str] | None = None  # the outcome and its message, once stopping
         self._give_up_at = math.inf
+        self._others: Others | None = None
+        self._scheduler.claim = self._claim
 
     def run(self) -> tuple[Outcome, str]:
         """Run the sweep, and return its outcome and a message for the user."""
         while True:
             now = clock.now()
             stop_at = self._stop_at and clock.deadline(self._stop_at)
-            if self._hooks.stop_requested():
+            if self._hooks.stop_requested() or self._agenda.is_stopped():
                 self._stop(Outcome.STOPPED, "")
             elif self._ledger.write_error:
                 self._stop_for_disk(self._ledger.write_error)
             elif stop_at and now >= stop_at:
-                self._stop(Outcome.DEADLINE, "The time that the budget pays for is over.")
-            machines = self._inventory.usable(now)
+                whose = "This worker's time" if self._ledger.claims else "The time that the budget pays for"
+                self._stop(Outcome.DEADLINE, f"{whose} is over.")
+            if self._end and self._hooks.in_a_hurry():
+                self._stop_attempts(
+                    min(self._sweep.settings.stop_grace, _HURRIED_GRACE_S), _HURRIED_PATIENCE_S
+                )
+            machines = self._usable(now)
             if now >= self._heartbeat.due_at or not self._active:
                 self._steer(machines)
+                self._follow_others()
             enough = self._hooks.guide and self._hooks.guide.enough()
             if enough and not self._active:
                 return self._end or (Outcome.FINISHED, enough)
             exhausted = (
                 self._decide(now, machines, stop_at) if machines and not self._end and not enough else False
             )
-            if not self._active and (self._end or (not self._scheduler.waiting and exhausted)):
+            is_done = exhausted and not self._scheduler.waiting and self._may_leave()
+            if not self._active and (self._end or is_done):
                 return self._end or (Outcome.FINISHED, "")
             if why := self._stalls.check(
                 time.monotonic(), bool(self._active), bool(self._inventory.ready_at)
             ):
                 self._stop(Outcome.STALLED, f"{why} {self._why_idle(machines) or ''}".strip())
             if self._end and time.monotonic() > self._give_up_at:
+                if self._others and self._hooks.in_a_hurry():
+                    self._ledger.recover()  # now, since ending a Ray that is half dead may take too long
                 return self._end
             if now >= self._heartbeat.due_at:
                 self._beat(now, machines)
@@ -114,11 +133,41 @@ class Controller:
                 while True:
                     self._handle(self._pool.events.get_nowait())
 
+    def _usable(self, now: float) -> list[Machine]:
+        machines, limit = self._inventory.usable(now), self._hooks.limit
+        if not limit:
+            return machines
+        held = sum(active.status.usage.host_bytes for active in self._active.values())
+        return [limit(machine, held) for machine in machines]
+
+    def _may_leave(self) -> bool:
+        return not self._others or self._others.may_leave(self._hooks.guide)
+
+    def _claim(self, run: Run) -> bool:
+        if not (claimed := self._agenda.claim(run)) and self._others:
+            self._others.doubt()
+        return claimed
+
+    def _follow_others(self) -> None:
+        """Act on what the sweep's other workers have done, if it has any."""
+        self._hooks.cooperate(bool(self._inventory.ready_at))
+        if self._ledger.claims and not self._others:
+            self._others = Others(self._ledger, self._agenda)
+            if self._hooks.new_guide:
+                self._hooks.guide = self._hooks.new_guide(self._agenda.sweep)
+        for run_id in self._others.follow(self._active, self._hooks.guide) if self._others else ():
+            if (active := self._active.get(run_id)) and active.grace_s != 0:
+                text = "was taken over by another worker, which took this one for dead. It is ended here."
+                self._ledger.warn_of_run("taken over", active.assignment.run, text)
+                self._stop_attempt(active, Reason.NODE_LOST, 0)
+
     def _steer(self, machines: list[Machine]) -> None:
         """Act on a changed grid and on the user's requests, if the folder has any that are new."""
         if self._end or self._sweep.bench or not self._agenda.has_news():
             return
         self._agenda.update(self._active, machines)
+        if self._agenda.is_stopped():
+            self._stop(Outcome.STOPPED, "")
         self._heartbeat.check_budget_again()
         if self._hooks.new_guide:
             self._hooks.guide = self._hooks.new_guide(self._agenda.sweep)
@@ -158,7 +207,9 @@ class Controller:
         # A run keeps its thread count, or its sums would round differently after a resume.
         per_gpu = self._sweep.settings.resources.per_gpu
         size = len(self._agenda.runs) if self._agenda.sweep.space is None else 2**20
-        count = self._threads.get(run.id) or start.threads or threads(run, size, per_gpu, machine)
+        counts = (one.threads for one in reversed(self._ledger.history.attempts.get(run.id, [])))
+        kept = next(filter(None, counts), self._threads.get(run.id))
+        count = kept or start.threads or threads(run, size, per_gpu, machine)
         self._threads[run.id] = count
         code = self._code.digest_for(run, node.remote)
         name, earlier = self._ledger.begin(run, machine=node.id, gpus=start.gpus, code=code, threads=count)
@@ -178,9 +229,12 @@ class Controller:
             # Saving into a folder that was deleted would only bring half of it back.
             grace_s = self._sweep.settings.stop_grace if self._ledger.folder.exists() else 0
             remote = any(active.actor.node.remote for active in self._active.values())
-            self._give_up_at = time.monotonic() + grace_s + (_COPY_PATIENCE_S if remote else _KILL_PATIENCE_S)
-            for active in self._active.values():
-                self._stop_attempt(active, Reason.STOPPED, grace_s)
+            self._stop_attempts(grace_s, _COPY_PATIENCE_S if remote else _KILL_PATIENCE_S)
+
+    def _stop_attempts(self, grace_s: float, patience_s: float) -> None:
+        self._give_up_at = min(self._give_up_at, time.monotonic() + grace_s + patience_s)
+        for active in self._active.values():
+            self._stop_attempt(active, Reason.STOPPED, grace_s)
 
     def _stop_for_disk(self, error: str) -> None:
         self._stop(Outcome.DISK_FULL, disks.explain(self._ledger.folder, error))
@@ -244,6 +298,8 @@ class Controller:
         if isinstance(ending, Reason):
             ending = self._ledger.ending_from_log(run.id, active.assignment.name, ending)
         self._silence.end(time.monotonic(), run.id, ending.reason is Reason.DONE)
+        if self._hooks.in_a_hurry() and ending.reason not in (Reason.DONE, Reason.PRUNED):
+            ending = replace(ending, reason=Reason.STOPPED, message="", gpu_fault=False)  # the signal did it
         if active.why and ending.reason not in (Reason.DONE, Reason.DISK_FULL):  # it is not to be tried again
             ending = replace(ending, reason=Reason.PRUNED, message=active.why, gpu_fault=False)
         if ending.gpu_fault:
@@ -308,6 +364,8 @@ class Controller:
         """Return why nothing is running, once a machine has been set up."""
         if self._active or not self._inventory.ready_at:
             return None
+        if self._others and machines and not self._scheduler.waiting:
+            return "Waiting to hear from the other workers"
         return self._scheduler.why_waiting(machines) if machines else "Waiting for a machine"
 
 

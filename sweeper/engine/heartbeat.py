@@ -23,6 +23,9 @@ class Heartbeat:
     def check_budget_again(self) -> None:
         self._warned = False
 
+    def _may_warn(self) -> bool:
+        return not self._warned and not self._ledger.claims  # other workers may do the rest
+
     def write(
         self,
         now: float,
@@ -37,7 +40,7 @@ class Heartbeat:
             for measurement in self._scheduler.measurements():
                 self._ledger.write("measured", **vars(measurement))
         seconds_left = self._scheduler.seconds_left(now, machines) if machines else None
-        if self._stop_at and seconds_left and now + seconds_left > self._stop_at and not self._warned:
+        if self._stop_at and seconds_left and now + seconds_left > self._stop_at and self._may_warn():
             self._warned = True
             text = (
                 f"At the measured speed the sweep needs {seconds_left / 3600:.2f} h more, and the budget covers "
@@ -61,6 +64,8 @@ class Heartbeat:
         ends = None
         if seconds_left is not None:
             ends = [self._scheduler.seconds_left(now, machines, end) for end in ("low", "high")]
+        if self._ledger.claims:  # from these, readers work out the time that all the workers need together
+            state |= {"waiting": self._scheduler.waiting, "running_s": self._scheduler.running_seconds_left()}
         self._ledger.write_live(
             t=now, **state, seconds_left=seconds_left, seconds_left_range=ends, gpus=gpus, attempts=attempts
         )

@@ -1,6 +1,8 @@
 """Journals what happens to attempts, and decides what each ending means for its run."""
 
+import errno
 import re
+import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -8,19 +10,23 @@ from typing import Any
 
 from sweeper import clock
 from sweeper.engine import disks
+from sweeper.engine.claiming import Member, Proposals, RunClaims
 from sweeper.engine.endings import usage_of
 from sweeper.engine.messages import Ending, Status
 from sweeper.model import GIB, NEXT_STATE, Outcome, Reason, Run, State
-from sweeper.store import checkpoints, cleaned, curves, damage
+from sweeper.store import checkpoints, cleaned, curves, damage, presence, schema
 from sweeper.store.folder import Folder
 from sweeper.store.grids import run_record
-from sweeper.store.journal import History, Journal
-from sweeper.store.jsonl import write_json
+from sweeper.store.journal import Attempt, History, Journal
+from sweeper.store.jsonl import Record, write_json
+from sweeper.store.starts import Start
 
 HALT_AFTER = 5  # runs that fail the same way, when they are the first to start
 _MOST_LOSSES = 10  # deaths of a run's actor or machine with no new checkpoint, before the run is blamed
 _MOST_TRACEBACKS = _MOST_NAMED = 3
 _RESERVE_BYTES = 256 << 10
+_STARTING: Record = {"t": 0.0, "doing": "Starting", "stopping": False, "gpus": [], "attempts": {}}
+_STARTING |= {"seconds_left": None, "seconds_left_range": None}
 
 
 class Ledger:
@@ -30,9 +36,16 @@ class Ledger:
         self._journal = Journal(folder)
         self.session = self._journal.session
         self.started = clock.now()
+        ahead_s = self.started - folder.journal(self.session).stat().st_mtime
+        self._clock_ahead_s = round(ahead_s, 1) if abs(ahead_s) > 2 else 0.0  # some disks count in 2 s
         self.write_error = ""  # why the folder could not be written
         self._backlog: list[tuple[str, dict[str, Any]]] = []
-        self._names = {run: [one.name for one in tries] for run, tries in self.history.attempts.items()}
+        self.start: Start | None = None  # these three are set once the sweep is shared with other workers
+        self.claims: RunClaims | None = None
+        self.proposals: Proposals | None = None
+        self._claimed: dict[str, Record] = {}  # `attempt` events that are about to be journaled
+        self._live, self._live_lock, self._unsynced = dict(_STARTING), threading.RLock(), False
+        self._names: dict[str, list[str]] = {}
         self._failures: Counter[str] = Counter()
         self._losses: Counter[str] = Counter()
         self._first: dict[str, str | None] = {}  # the first runs to start, and how each failed
@@ -44,33 +57,94 @@ class Ledger:
         self._crashed_before = {
             one.run_id for one in self.history.all_attempts() if one.reason is Reason.CRASHED
         }
-        for attempt in self.history.all_attempts():
-            if attempt.retried or attempt.state in (State.DONE, State.FAILED):
-                self._failures[attempt.run_id] = 0
-            elif attempt.reason and NEXT_STATE[attempt.reason] is State.FAILED:
-                self._failures[attempt.run_id] += 1
+        for run_id in self.history.attempts:
+            self._recall(run_id)
         with suppress(OSError):
             folder.reserve.write_bytes(bytes(_RESERVE_BYTES))
+
+    def _recall(self, run_id: str) -> None:
+        """Take a run's attempts, and the retries that they have spent, from the history."""
+        attempts = self.history.attempts.get(run_id, [])
+        self._names[run_id], self._failures[run_id] = [one.name for one in attempts], 0
+        for attempt in attempts:
+            if attempt.retried or attempt.state in (State.DONE, State.FAILED):
+                self._failures[run_id] = 0
+            elif attempt.reason and NEXT_STATE[attempt.reason] is State.FAILED:
+                self._failures[run_id] += 1
+
+    def share(self, member: Member, start: Start) -> None:
+        """Claim each run from now on, beginning with those that are running."""
+        self.start, self.proposals = start, Proposals(member)
+        self.claims = RunClaims(member, start.requests, self._end_of)
+        self.history.refresh()
+        for attempt in self._open_attempts():
+            self.claims.keep(attempt)
+        self.record({"event": "sharing", "start": start.name})
+
+    def _open_attempts(self) -> list[Attempt]:
+        every = (one for run_id in self._names for one in self.history.every(run_id))
+        return [one for one in every if one.ended is None and one.session == self.session]
+
+    def claim(self, run: Run) -> bool:
+        """Say whether this worker may begin an attempt at a run. If so, it must."""
+        if not self.claims:
+            return True
+        with self.noting_errors():
+            if not self.write_error and (event := self.claims.take(run, clock.now())):
+                self._claimed[run.id] = event
+                self._recall(run.id)
+        return run.id in self._claimed
+
+    def record(self, event: Record) -> None:
+        """Journal an event and read it back, for the claims to go by. It raises if the disk takes nothing."""
+        self.write(**event)
+        if self._backlog:
+            raise OSError(errno.EIO, self.write_error)
+
+    def open(self, restarted: bool, **about: Any) -> None:
+        """Journal the session's start. `restarted` says that it continues this process's last one."""
+        here = presence.this_process()
+        sessions = sorted(self.history.sessions.items())
+        earlier = [one for _, one in sessions if (one.pid, one.pid_space) == (here["pid"], here["pid_space"])]
+        if restarted and earlier:
+            about["continues"] = earlier[-1].continues or earlier[-1].name
+        self.write("start", t=self.started, clock_ahead_s=self._clock_ahead_s, **here, **about)
 
     def write(self, event: str, **values: Any) -> None:
         self._backlog.append((event, {"t": clock.now(), **values}))
         self._flush()
+        if self.claims:
+            self._unsynced = True
+            self.history.read(self.session)
 
     def _flush(self, durable: bool = False) -> None:
-        with self._noting_errors():
+        with self.noting_errors():
             while self._backlog:
                 self._journal.write(self._backlog[0][0], durable, **self._backlog[0][1])
                 del self._backlog[0]
 
     def write_live(self, **heartbeat: Any) -> None:
-        with self._noting_errors():
+        with self._live_lock, self.noting_errors():
+            self._live = heartbeat
             if self.folder.exists():
                 write_json(self.folder.live(self.session), heartbeat)
             else:
                 self.write_error = "it is gone"
 
+    def keep_alive(self, every_s: float) -> None:
+        """Show other workers what was journaled, and repeat the heartbeat if it is late. Any thread may call it."""
+        try:
+            if self._unsynced:
+                self._unsynced = False
+                self._journal.sync()
+            with self._live_lock:
+                if clock.now() - self._live["t"] >= every_s:
+                    self.write_live(**self._live | {"t": clock.now()})
+        except OSError as error:  # others will take it for dead, so it must stop its runs
+            self.write_error = error.strerror or str(error)
+
     @contextmanager
-    def _noting_errors(self) -> Iterator[None]:
+    def noting_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -104,45 +178,58 @@ class Ledger:
         self.write("proposed", run=run_record(run), search=search)
 
     def finish(self, outcome: Outcome, message: str = "") -> None:
-        for run_id in self._halted:  # or the next start would halt on them again, and never reach the rest
+        # Or the next start would halt on them again, and never reach the rest. But other workers may have them.
+        for run_id in () if self.claims else self._halted:
             failure = {"reason": Reason.CRASHED, "state": State.FAILED, "message": self._first[run_id]}
             self.write("end", run_id=run_id, name=self._names[run_id][-1], **failure)
-        with self._noting_errors():
+        with self.noting_errors():
             self.folder.reserve.unlink(missing_ok=True)
-            self.folder.live(self.session).unlink(missing_ok=True)
+            if not self.claims:  # a worker beats until it has left, since it may have the report to write
+                self.folder.live(self.session).unlink(missing_ok=True)
         self._backlog.append(("finish", {"outcome": outcome, "message": message}))
         self._flush(durable=True)
 
     def recover(self) -> None:
         """End the attempts whose controller was killed. One that had returned is done."""
         self.history.refresh()
-        for attempt in self.history.all_attempts():
-            if attempt.ended is None and not self._backlog:
-                ending = self.ending_from_log(attempt.run_id, attempt.name, Reason.NODE_LOST)
-                at = self.history.sessions[attempt.session].last_seen
-                self._write_end(attempt.run_id, ending, NEXT_STATE[ending.reason], at)
+        if self.claims:
+            for attempt in self._open_attempts():
+                self._write_end(self._end_of(attempt))
+        elif not self.folder.is_shared() or self.history.sessions[self.session].lease:
+            for attempt in self.history.all_attempts():
+                if attempt.ended is None and not self._backlog:
+                    self._write_end(self._end_of(attempt))
+        # Otherwise a worker has only just joined. Whoever claims a run next ends its open attempts.
+
+    def _end_of(self, attempt: Attempt) -> Record:
+        """Return the `end` event of an attempt that nobody is following."""
+        session = self.history.sessions[attempt.session]
+        self.history.read_heartbeat(session)
+        ending = self.ending_from_log(attempt.run_id, attempt.name, Reason.NODE_LOST)
+        return self._end_event(attempt.run_id, ending, NEXT_STATE[ending.reason], session.last_seen)
 
     def ending_from_log(self, run_id: str, name: str, reason: Reason) -> Ending:
         """Work out how an attempt ended from its metrics log, when its actor cannot report."""
         progress = curves.progress(self.folder.attempt(run_id, name))
         if progress.returned:
-            checkpoints.prune([self.folder.attempt(run_id, one) for one in self._names[run_id]])
+            checkpoints.prune([self.folder.attempt(run_id, one) for one in self.names(run_id)])
         status = Status(name, usage_of(progress), progress.step, progress.latest)
         return Ending(Reason.DONE if progress.returned else reason, status, kept_s=progress.saved_at)
 
     def begin(self, run: Run, **placement: Any) -> tuple[str, list[str]]:
         """Journal a new attempt, and return its name and those of the run's earlier attempts."""
         if not (earlier := self.names(run.id)):
-            with self._noting_errors():
+            with self.noting_errors():
                 self.history.steering.put_away(run.id)
-        with self._noting_errors():
+        with self.noting_errors():
             cleaned.start_afresh(self.folder, run.id, earlier)
         name = f"{len(earlier) + 1}-{self.session.partition('-')[2]}"
         self._names[run.id] = [*earlier, name]
         # A run that has failed before says nothing about the runs that have not been tried.
         if len(self._first) < HALT_AFTER and run.id not in self._crashed_before:
             self._first.setdefault(run.id, None)
-        self.write("attempt", run_id=run.id, name=name, extent=run.extent, **placement)
+        claim = schema.only(("claim", "redos"), self._claimed.pop(run.id, {}))
+        self.write("attempt", run_id=run.id, name=name, extent=run.extent, **claim, **placement)
         return name, earlier
 
     def end(self, run: Run, ending: Ending) -> State:
@@ -159,7 +246,8 @@ class Ledger:
             self._failures[run.id] += 1
             if self._failures[run.id] <= self._retries:
                 state = State.WAITING
-        self._write_end(run.id, ending, state, clock.now(), message)
+        if not self._write_end(self._end_event(run.id, ending, state, clock.now(), message)):
+            return State.WAITING
         if state in (State.DONE, State.PRUNED):
             self._code_works, self._halted = True, [other for other in self._halted if other != run.id]
         if ending.reason is Reason.CRASHED and run.id in self._first:
@@ -186,27 +274,36 @@ class Ledger:
             f"{failures[0]}\nMend that, then run again with --retry-failed."
         )
 
-    def _write_end(self, run_id: str, ending: Ending, state: State, at: float, message: str = "") -> None:
+    def _write_end(self, event: Record) -> bool:
+        """Journal an attempt's end, or return False if it does not count because the run is no longer ours."""
+        if not self.claims:
+            self.write(**event)
+            return True
+        with self.noting_errors():
+            return self.claims.release(event)
+        return False
+
+    def _end_event(self, run_id: str, ending: Ending, state: State, at: float, message: str = "") -> Record:
         usage = ending.status.usage
-        self.write(
-            "end",
-            run_id=run_id,
-            name=ending.status.name,
-            ended=at,
-            reason=ending.reason,
-            state=state,
-            message=message,
-            step=ending.status.step,
-            metrics=ending.status.metrics,
-            kept_s=ending.kept_s,
-            progress=(usage.saved_step or 0) / (usage.total_steps or 1),
-            peak_gpu_bytes=usage.peak_gpu_bytes,
-            peak_host_bytes=usage.peak_host_bytes,
-            cpu_seconds=round(usage.cpu_seconds, 3),
-            gpu_use=ending.gpu_use,
-            old_schedule=usage.old_schedule,
-            log=damage.fingerprint(self.folder.attempt(run_id, ending.status.name).metrics),
-        )
+        return {
+            "event": "end",
+            "run_id": run_id,
+            "name": ending.status.name,
+            "ended": at,
+            "reason": ending.reason,
+            "state": state,
+            "message": message,
+            "step": ending.status.step,
+            "metrics": ending.status.metrics,
+            "kept_s": ending.kept_s,
+            "progress": (usage.saved_step or 0) / (usage.total_steps or 1),
+            "peak_gpu_bytes": usage.peak_gpu_bytes,
+            "peak_host_bytes": usage.peak_host_bytes,
+            "cpu_seconds": round(usage.cpu_seconds, 3),
+            "gpu_use": ending.gpu_use,
+            "old_schedule": usage.old_schedule,
+            "log": damage.fingerprint(self.folder.attempt(run_id, ending.status.name).metrics),
+        }
 
     def _tell_failure(self, run: Run, ending: Ending, message: str, state: State) -> None:
         kind = _kind(message)

@@ -17,7 +17,7 @@ _CLEAN_UP_S = 15
 
 
 def when_ray_dies(
-    env: Mapping[str, str], lock: int, so_far: int, stopping: Callable[[], bool]
+    env: Mapping[str, str], lock: int | None, so_far: int, stopping: Callable[[], bool]
 ) -> Callable[[], None]:
     """Return a check to call often, which restarts us if Ray is dead. `env` is as it was before Ray changed it."""
     died = cluster.watch_local()
@@ -26,8 +26,10 @@ def when_ray_dies(
         if died() and not stopping():
             dropped = ("--retry-failed", "--lock=", "--restarts=")
             words = [sys.executable, *(word for word in sys.orig_argv[1:] if not word.startswith(dropped))]
-            os.set_inheritable(lock, True)
-            os.execve(sys.executable, [*words, f"--lock={lock}", f"--restarts={so_far + 1}"], env)
+            if lock is not None:  # a worker that has joined holds none
+                os.set_inheritable(lock, True)
+                words.append(f"--lock={lock}")
+            os.execve(sys.executable, [*words, f"--restarts={so_far + 1}"], env)
 
     return check
 

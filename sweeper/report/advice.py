@@ -183,7 +183,7 @@ def _gpu_use(results: Results, sessions: list[Session]) -> GpuUse | None:
 
 def _tail(results: Results) -> str | None:
     session = results.history.session
-    if not session or session.outcome != Outcome.FINISHED:
+    if not session or session.start or session.outcome != Outcome.FINISHED:  # a worker leaves once it is idle
         return None
     stayed = [span for span in session.spans if not span.left]
     where = {(session.name, span.machine) for span in stayed}

@@ -20,15 +20,15 @@ def comparisons(results: Results) -> list[Comparison]:
     """Return the comparisons, oldest first. Only a session that did all that was left gets a percentage."""
     found, leases = [], {lease.id: lease for lease in results.leases}
     # A start has several sessions if its controller started over. The last stands for them all.
-    start_of = {name: one.continues or name for name, one in results.history.sessions.items()}
+    start_of = {name: results.history.origin(one).name for name, one in results.history.sessions.items()}
     failed_in = {start_of[one.session] for one in results.history.all_attempts() if one.state is State.FAILED}
     for session in {start_of[name]: one for name, one in results.history.sessions.items()}.values():
-        over = session.outcome is not None or not results.running or session is not results.history.session
+        over = not any(start_of[one.name] == start_of[session.name] for one in results.alive)
         if (lease := leases.get(session.lease or "")) and lease.offer.est_hours and lease.start:
             where, basis, now = lease.title, lease.offer.basis, time.time()
             hours, usd, over = lease.offer.est_hours, lease.offer.est_usd or 0.0, bool(lease.released)
             took_s, cost = lease.end(now) - lease.start, lease.usd(now)
-        elif hours := results.history.origin(session).est_hours or 0.0:
+        elif not session.start and (hours := results.history.origin(session).est_hours or 0.0):
             where, basis, took_s = "this machine", "measured", results.history.elapsed(session)
             usd, cost = hours * session.usd_per_hour, took_s / 3600 * session.usd_per_hour
         else:

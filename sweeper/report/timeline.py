@@ -39,15 +39,20 @@ def timeline(results: Results) -> Timeline | None:
     )
     if not attempts:
         return None
-    offsets, elapsed = {}, 0.0
+    shifts: dict[str, float] = {}  # each turns a session's times into the timeline's
+    restarts, elapsed = [], 0.0
     for name, session in sorted(history.sessions.items()):
-        offsets[name] = elapsed
-        elapsed += session.last_seen - session.started
+        if name not in shifts:
+            workers = history.workers(session)  # they ran side by side
+            began = min(one.started - one.clock_ahead_s for one in workers)
+            shifts |= {one.name: elapsed - began - one.clock_ahead_s for one in workers}
+            restarts.append(elapsed)
+            elapsed = max(one.last_seen + shifts[one.name] for one in workers)
     devices = _devices(results)
     spans: dict[tuple[str, str], list[tuple[float, float, Attempt]]] = defaultdict(list)
     for attempt in attempts[-_MAX_ATTEMPTS:]:
         session = history.sessions[attempt.session]
-        shift = offsets[session.name] - session.started
+        shift = shifts[session.name]
         end = max(attempt.started, attempt.ended or session.last_seen)
         for gpu in attempt.gpus or [""]:
             lane = devices.get((session.name, attempt.machine, gpu), (attempt.machine, gpu))
@@ -64,11 +69,11 @@ def timeline(results: Results) -> Timeline | None:
             label = labels.get(attempt.run_id) or attempt.run_id
             bars.append(Bar(label, outcome, reason, start, end, number + 0.07 + (row + 0.5) * height, height))
     notes = ["A bar is one attempt; bars above one another shared the device."]
-    if len(offsets) > 1:
+    if len(restarts) > 1:
         notes.append("A dotted line is a restart; the time before it, when nothing ran, is left out.")
     if len(attempts) > _MAX_ATTEMPTS:
         notes.append(f"The last {_MAX_ATTEMPTS:,} of {len(attempts):,} attempts.")
-    return Timeline(lanes, bars, list(offsets.values())[1:], " ".join(notes))
+    return Timeline(lanes, bars, restarts[1:], " ".join(notes))
 
 
 def _devices(results: Results) -> dict[tuple[str, str, str], tuple[str, str]]:
@@ -100,7 +105,7 @@ def _rows(spans: list[tuple[float, float]]) -> list[int]:
 
 def _outcome(results: Results, attempt: Attempt) -> str:
     if attempt.reason is None:
-        alive = results.running and attempt.session == max(results.history.sessions)
+        alive = any(session.name == attempt.session for session in results.alive)
         return "running" if alive else "interrupted"
     state = NEXT_STATE[attempt.reason]
     return "interrupted" if state is State.WAITING else state.value

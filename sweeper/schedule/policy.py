@@ -1,7 +1,7 @@
 """Decides which run starts where, and when. The caller supplies the time and readings, and acts on it."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from sweeper.formatting import gib
@@ -61,6 +61,8 @@ class Scheduler:
         self._typical = Run("", {}, {})
         self._resumable = False
         self._now = -math.inf
+        # This is asked just before a run starts. One that it refuses, as another worker has it, leaves the queue.
+        self.claim: Callable[[Run], bool] = lambda run: True
 
     @property
     def waiting(self) -> int:
@@ -92,8 +94,11 @@ class Scheduler:
         outlook = self._outlook(hosts, math.inf if deadline is None else deadline - now)
         pauses = self._pause(gpus, useless, outlook) if self._per_gpu == "auto" else []
         starts = []
-        while self._waiting and outlook.budget_s > 0 and (start := self._start_one(now, hosts, outlook)):
-            starts.append(start)
+        while self._waiting and outlook.budget_s > 0 and (chosen := self._choose(now, hosts, outlook)):
+            if self.claim(chosen[0].run):
+                starts.append(self._start(now, *chosen))
+            else:
+                self.remove(chosen[0].run.id)
         return Decision(starts, pauses)
 
     def _read(self, now: float, machines: Sequence[Machine]) -> list[Host]:
@@ -110,7 +115,8 @@ class Scheduler:
         gpus = sum(len(host.gpus) for host in hosts) if self._typical.gpus != 0 else 0
         return Outlook(self._waiting, self._running.values(), gpus, budget_s, end)
 
-    def _start_one(self, now: float, hosts: list[Host], outlook: Outlook) -> Start | None:
+    def _choose(self, now: float, hosts: list[Host], outlook: Outlook) -> tuple[Job, Placement, bool] | None:
+        """Return the next run to start, its place, and whether it jumps the queue."""
         placer = Placer(now, hosts, self._per_gpu, outlook)
         jobs = self._waiting.next_up(outlook.budget_s)
         if jobs:
@@ -124,12 +130,12 @@ class Scheduler:
                 tried.add(kind)
             self._waiting.renew(job)
             if placement := placer.find(job):
-                return self._start(now, job, placement, jumped=placer.blocked is not None)
+                return job, placement, placer.blocked is not None
         # A GPU that is paid for and would stand empty may as well take a run as far as it gets.
         if self._resumable or not self._running:
             for job in reversed(jobs):
                 if not outlook.ends_in_time(job) and (placement := placer.find(job, only_empty=True)):
-                    return self._start(now, job, placement, jumped=True)
+                    return job, placement, True
         return None
 
     def _start(self, now: float, job: Job, placement: Placement, jumped: bool) -> Start:
@@ -283,6 +289,11 @@ class Scheduler:
                     max(int(host.machine.cores / len(host.gpus)) - len(gpu.attempts), 0) for gpu in full
                 )
         return self._outlook(hosts, end=end).seconds_left(at_once or len(hosts))
+
+    def running_seconds_left(self) -> float:
+        """Estimate how long the running runs need, on average."""
+        lefts = [left.alone_s / (one.pace or 1.0) for one in self._running.values() if (left := one.left())]
+        return sum(lefts) / len(lefts) if lefts else 0.0
 
     def why_waiting(self, machines: Sequence[Machine]) -> str | None:
         """Return a sentence that says why nothing is running although runs wait, or None."""

@@ -96,6 +96,7 @@ class Settings(Section):
     takes: Takes | None = None
     checkpoint_every: Duration = 300.0
     stop_grace: Duration = 30.0
+    heartbeat_timeout: Duration = 120.0
     retries: NonNegativeInt = 2
     timeout: Duration | None = None
     usd_per_hour: NonNegativeFloat = 0.0
@@ -140,6 +141,13 @@ class Settings(Section):
         if timeout == 0:
             raise ValueError("0 leaves a run no time. For no limit, write null")
         return timeout
+
+    @field_validator("heartbeat_timeout")
+    @classmethod
+    def _spans_some_beats(cls, seconds: float) -> float:
+        if seconds < 3:
+            raise ValueError("under 3s, a live worker would often be taken for dead. Write one such as 2m")
+        return seconds
 
     @field_validator("entry", "prepare")
     @classmethod

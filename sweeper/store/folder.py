@@ -2,14 +2,17 @@
 
 import os
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from sweeper.errors import SweeperError
 from sweeper.store.jsonl import read_json, write_json
+from sweeper.store.storage import Disk, NoLinks
 
-FORMAT = 1
+FORMAT = 2  # only a folder that workers have shared has it; any other has format 1
 SWEEPS = Path("sweeps")
+GONE = "claims/gone"  # it holds a mark for each worker that is known to be dead
 
 
 @dataclass(frozen=True)
@@ -132,7 +135,9 @@ class Folder:
         if self.exists():
             self.header()
         elif self.path.exists() and (
-            not self.path.is_dir() or any(not item.name.startswith(".") for item in self.path.iterdir())
+            not self.path.is_dir()
+            # Another worker may have made it a sweep meanwhile.
+            or (any(not item.name.startswith(".") for item in self.path.iterdir()) and not self.exists())
         ):
             raise SweeperError(
                 f"{self.path} is not a sweep and is not empty. Name another folder with --dir."
@@ -142,7 +147,11 @@ class Folder:
         self.check_usable()
         if not self.exists():
             try:
-                header = {"format": FORMAT, "salt": os.urandom(4).hex(), "created": time.time()}
+                header = {"format": 1, "salt": os.urandom(4).hex(), "created": time.time()}
+                self.path.mkdir(parents=True, exist_ok=True)
+                with suppress(NoLinks):  # of several workers that begin at once, only one sets the salt
+                    if not Disk(self.path).create(self._header.name, header):
+                        return
                 write_json(self._header, header, durable=True)
                 # Not in sweeps/ itself, where many projects keep W&B sweep files that belong in git.
                 if not (ignore := self.path / ".gitignore").exists():
@@ -151,6 +160,15 @@ class Folder:
                 raise SweeperError(
                     f"Cannot write to {self.path}: {error.strerror}. Name another folder with --dir."
                 ) from None
+
+    def share(self) -> None:
+        """Ask every controller of this folder, now and later, to claim its runs."""
+        if (header := self.header())["format"] != FORMAT:
+            write_json(self._header, header | {"format": FORMAT}, durable=True)
+        (self.path / "claims").mkdir(exist_ok=True)
+
+    def is_shared(self) -> bool:
+        return (self.path / "claims").is_dir()
 
     def header(self) -> dict[str, object]:
         """Return `format`, `created` and `salt`, which sets this folder apart from others with the same runs."""
@@ -177,6 +195,10 @@ class Folder:
     @property
     def controller_log(self) -> Path:
         return self.path / "controller.log"
+
+    def worker_log(self, name: str) -> Path:
+        """This is the `controller_log` of a worker that joined, since NFS cannot append from two machines."""
+        return self.path / "workers" / f"{name}.log"
 
     @property
     def dashboard(self) -> Path:
@@ -206,7 +228,7 @@ class Folder:
         return self.journals / f"{session}.jsonl"
 
     def live(self, session: str) -> Path:
-        return self.journals / f"{session}.live.json"
+        return self.path / heartbeat_name(session)
 
     @property
     def reserve(self) -> Path:
@@ -286,6 +308,22 @@ class Folder:
     @property
     def figure(self) -> Path:
         return self.report / "figure.png"
+
+
+def heartbeat_name(session: str) -> str:
+    return f"journal/{session}.live.json"
+
+
+def claim_name(key: str, number: int) -> str:
+    return f"claims/{key}/{number}"
+
+
+def once_name(key: str) -> str:
+    return f"claims/once/{key}"
+
+
+def start_name(start: str) -> str:
+    return f"starts/{start}.json"
 
 
 def shown(path: Path) -> str:

@@ -5,7 +5,7 @@ from bisect import insort
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sweeper import clock
@@ -18,6 +18,7 @@ from sweeper.store.steering import Steering
 # Before proposals had `points`, this note was the only record that a search had used up its space.
 _USED_UP = re.compile(r"The search has tried all (\d+) points")
 _Measured = tuple[str, str | None, str]  # a run id, a GPU model and a sharing mode
+_Key = tuple[str, str]  # a run id and an attempt's name
 
 
 @dataclass
@@ -31,6 +32,8 @@ class Attempt:
     code: str | None = None  # the digest of the project's code
     extent: float | None = None
     threads: int | None = None
+    claim: int | None = None  # its number, where workers share the sweep
+    redos: int | None = None  # and how many times the run had been set aside before its worker's start
     # The rest is known once it has ended.
     ended: float | None = None
     reason: Reason | None = None
@@ -72,6 +75,15 @@ class Session:
     lease: str | None = None  # set on a rented machine
     cloud: str | None = None
     continues: str | None = None  # after a restart: the session that the user's command began
+    host: str | None = None  # this and the next four are unknown in the sessions of earlier releases
+    pid: int | None = None
+    pid_space: str | None = None
+    timeout_s: float | None = None  # it counts as dead once its heartbeat has stood still for this long
+    clock_ahead_s: float = 0.0  # of the clock of the folder's disk
+    start: str | None = None  # set once it claims its runs: the start that it shares with other workers
+    joined: bool = False  # it claimed them from the first, and takes no lock
+    job: str | None = None  # the scheduler's job that it runs in
+    job_restarts: int = 0
     spans: list[MachineSpan] = field(default_factory=list)
     outcome: Outcome | None = None  # docs/folder.md lists them; None if killed
     message: str = ""
@@ -108,45 +120,97 @@ class History:
         self._followers: dict[str, Follower] = {}
         self.damaged: Counter[str] = Counter()  # lines that could not be read, by session
         self.recovered: list[Attempt] = []  # those that no journal begins, found by their folders
-        self._stray: list[tuple[str, Record]] = []  # events about attempts that no journal begins
+        self.changed: list[str] = []  # a run's id for each thing that has happened to it, as it was read
+        self.begun: set[str] = set()  # the sessions whose own journal has been seen
+        self.unshared: list[str] = []  # those of them that claim no runs
+        self.replaced: set[str] = set()  # those whose process or job has begun another since
+        self._stray: dict[_Key, list[tuple[str, Record]]] = {}  # ends of attempts that no journal begins
+        self._ended_by_other: set[_Key] = set()
+        self._by_start: dict[str, list[str]] = {}  # the names of each start's sessions, in order
+        self._lives: dict[
+            str, Session
+        ] = {}  # the newest session of each job, and of each process by its first
+        self._retried: set[_Key] = set()
+        self._closed: set[str] = set()  # the sessions whose journals will not grow
         on_disk = list(damage.attempts_on_disk(folder))  # first, as an attempt is journaled before it starts
         self.refresh()
         self._recover(on_disk)
 
-    def refresh(self) -> None:
+    def refresh(self, heartbeats: bool = True) -> None:
         if self.steering.refresh():
             for run_id in self.steering.redos:
+                self.changed.append(run_id)
                 for attempt in self.attempts.pop(run_id, []):
-                    self._home(run_id, attempt.name).setdefault(run_id, []).append(attempt)
+                    self._place(attempt)
         for path in numbered(self.folder.journals, ".jsonl"):
-            follower = self._followers.setdefault(path.stem, Follower(path))
-            skipped = follower.damaged
-            for event in follower.read():
-                try:
-                    self._fold(path.stem, event)
-                except (LookupError, TypeError, ValueError, StopIteration):  # it is JSON, but not as written
-                    self.damaged[path.stem] += 1
-            if follower.damaged > skipped:
-                self.damaged[path.stem] += follower.damaged - skipped
-        for session in self.sessions.values():
-            if session.outcome is None:
-                session.live = read_json(self.folder.live(session.name)) or session.live
-                session.last_seen = max(session.last_seen, session.live.get("t", 0))
+            if (name := path.stem) not in self._closed:
+                session = self.sessions.get(name)
+                if session and session.start and session.outcome and not self.folder.live(name).exists():
+                    self._closed.add(name)
+                self.read(name)
+        for session in self.sessions.values() if heartbeats else ():
+            self.read_heartbeat(session)
         for run_id in self.steering.stopped & self.attempts.keys():
             if self.attempts[run_id][-1].state is State.WAITING:
                 self.attempts[run_id][-1].state = State.PRUNED
 
-    def _home(self, run_id: str, name: str) -> dict[str, list[Attempt]]:
-        """Return where an attempt belongs: among those that count, or those that were set aside."""
-        return self.set_aside if self.steering.sets_aside(run_id, name) else self.attempts
+    def read(self, session: str) -> None:
+        """Read what is new in one journal."""
+        if session not in self._followers:
+            self._followers[session] = Follower(self.folder.journal(session))
+        follower = self._followers[session]
+        skipped = follower.damaged
+        for event in follower.read():
+            self._fold_if_whole(session, event)
+        if follower.damaged > skipped:
+            self.damaged[session] += follower.damaged - skipped
+
+    def read_heartbeat(self, session: Session) -> None:
+        if session.outcome is None:
+            session.live = read_json(self.folder.live(session.name)) or session.live
+            session.last_seen = max(session.last_seen, session.live.get("t", 0))
+
+    def _fold_if_whole(self, session: str, event: Record) -> None:
+        try:
+            self.fold(session, event)
+        except (LookupError, TypeError, ValueError, StopIteration):  # it is JSON, but not as written
+            self.damaged[session] += 1
+
+    def _place(self, attempt: Attempt) -> None:
+        """Put an attempt among those that count, or those that were set aside.
+
+        Journals are read in no useful order once several workers write them, so claimed attempts are sorted.
+        """
+        redos = len(self.steering.redos.get(attempt.run_id, ()))
+        # A `redo` also covers a worker that it did not know of, such as a job that was still pending.
+        is_old = attempt.redos is not None and attempt.redos < redos
+        is_aside = is_old or self.steering.sets_aside(attempt.run_id, attempt.name)
+        home = self.set_aside if is_aside else self.attempts
+        placed = [*home.get(attempt.run_id, []), attempt]
+        if any(one.claim for one in placed):
+            placed.sort(
+                key=lambda one: (redos if one.redos is None else one.redos, _number(one), one.claim or 0)
+            )
+        home[attempt.run_id] = placed
+
+    def every(self, run_id: str) -> list[Attempt]:
+        """Return a run's attempts, including those that were set aside."""
+        return [*self.set_aside.get(run_id, ()), *self.attempts.get(run_id, ())]
+
+    def find(self, run_id: str, name: str) -> Attempt | None:
+        return next((one for one in self.every(run_id) if one.name == name), None)
 
     def _recover(self, on_disk: list[tuple[str, str]]) -> None:
         """Add the attempts that the journals have lost. Each is then judged by its own log, as after a kill."""
-        known = {(attempt.run_id, attempt.name) for attempt in self.all_attempts()}
-        if not (lost := [one for one in on_disk if one not in known and not self.steering.sets_aside(*one)]):
+        if not (
+            lost := [one for one in on_disk if not self.find(*one) and not self.steering.sets_aside(*one)]
+        ):
             return
         # A copy of a rented machine's folder gets its journal last, so there it may only be late.
-        arriving = any(not lease.collected for lease in leases.of_sweep(self.folder))
+        # So may another worker's, and if that is lost the claims hold what it said.
+        arriving = self.folder.is_shared() or any(
+            not lease.collected for lease in leases.of_sweep(self.folder)
+        )
         key, sessions = damage.extend_key(self.folder), {name[5:]: one for name, one in self.sessions.items()}
         for run_id, name in lost:
             directory, suffix = self.folder.attempt(run_id, name), name.partition("-")[2]
@@ -160,10 +224,8 @@ class History:
                 self.sessions[session.name] = session
             attempt = Attempt(run_id, name, session.name, "", [], began, extent=damage.extent(directory, key))
             self.recovered.append(attempt)
-            insort(self.attempts.setdefault(run_id, []), attempt, key=lambda one: int(one.name.split("-")[0]))
-        for journal, event in self._stray[:]:
-            with suppress(LookupError, TypeError, ValueError):
-                self._fold(journal, event)
+            insort(self.attempts.setdefault(run_id, []), attempt, key=_number)
+            self._apply_strays(attempt)
 
     @property
     def session(self) -> Session | None:
@@ -171,12 +233,28 @@ class History:
         return self.sessions[max(self.sessions)] if self.sessions else None
 
     def origin(self, session: Session) -> Session:
-        """Return the session that the user's command began. It is an earlier one if the controller restarted."""
-        return self.sessions.get(session.continues or "", session)
+        """Return the session that the user's command began: an earlier one after a restart, or the first worker."""
+        first = self.sessions[self._by_start[session.start][0]] if session.start else session
+        return self.sessions.get(first.continues or "", first)
+
+    def workers(self, session: Session) -> list[Session]:
+        """Return the sessions that share a start with this one, itself included, oldest first."""
+        if not session.start:
+            return [session]
+        return [self.sessions[name] for name in self._by_start[session.start]]
+
+    def span(self, session: Session) -> tuple[float, float]:
+        """Return when the user's command began and was last seen at work, by this session's clock."""
+        sessions = [self.origin(session), *self.workers(session)]
+        shifts = [
+            (one, session.clock_ahead_s - one.clock_ahead_s if session.start else 0.0) for one in sessions
+        ]
+        return min(one.started + by for one, by in shifts), max(one.last_seen + by for one, by in shifts[1:])
 
     def elapsed(self, session: Session) -> float:
-        """Return the seconds since the user's command began, through any restarts."""
-        return max(0.0, session.last_seen - self.origin(session).started)
+        """Return the seconds since the user's command began, through any restarts and for all its workers."""
+        began, last_seen = self.span(session)
+        return max(0.0, last_seen - began)
 
     def seconds(self, attempt: Attempt) -> float:
         """Return how long an attempt has run."""
@@ -212,12 +290,12 @@ class History:
         """Return the state of a run that has work left and is not running."""
         return State.PRUNED if run.id in self.steering.stopped else State.WAITING
 
-    def _fold(self, name: str, record: Record) -> None:
+    def fold(self, name: str, record: Record) -> None:
+        """Take in the next event of a session's journal."""
         kind, t = record.get("event", ""), record.get("t", 0.0)
         event = schema.only(schema.JOURNAL.get(kind, ()), record)
         if kind == "start":
-            where = event["usd_per_hour"], event["lease"], event["cloud"]
-            self.sessions[name] = Session(name, t, t, *where, continues=event.get("continues"))
+            self._begin(Session(name, t, t, joined=bool(event.get("start")), **event))
         session = self.sessions.setdefault(name, Session(name, t, t))
         session.last_seen = max(session.last_seen, t)
         if kind == "machine":
@@ -231,21 +309,18 @@ class History:
                 if span.machine == event["machine"] and span.left is None:
                     setattr(span, kind, t)
         elif kind == "attempt":
-            begun = Attempt(session=name, started=t, **event)
-            home = self._home(begun.run_id, begun.name)
-            # It may have been recovered before it was journaled.
-            others = [one for one in home.get(begun.run_id, []) if one.name != begun.name]
-            home[begun.run_id] = [*others, begun]
+            self._attempt(name, t, event)
         elif kind == "end":
-            home = self._home(event["run_id"], event["name"])
-            ended = [one for one in home.get(event["run_id"], []) if one.name == event["name"]]
-            for attempt in ended:
-                vars(attempt).update(event, reason=Reason(event["reason"]), state=State(event["state"]))
-            self._stray += [] if ended else [(name, record)]
+            self._end(name, event)
         elif kind == "retry":
-            for run_id in event["runs"]:
-                for attempt in self.attempts.get(run_id, [])[-1:]:
-                    attempt.state, attempt.retried = State.WAITING, True
+            last = (
+                (run_id, one.name) for run_id in event["runs"] for one in self.attempts.get(run_id, [])[-1:]
+            )
+            for failed in dict(event.get("attempts") or last).items():
+                self._retried.add(failed)
+                self._retry(*failed)
+        elif kind == "sharing":
+            self._share(session, event["start"])
         elif kind == "steered":
             session.taken = {event["grid"], *event["requests"]}
             session.code = event.get("code")
@@ -254,8 +329,12 @@ class History:
             key = seen.run_id, seen.card, seen.sharing_mode
             self.measurements[key] = session.measurements[key] = seen
         elif kind == "proposed":
+            earlier = self.proposed.get(event["run"]["id"], (None, {}))[1]
+            if "points" in earlier and earlier["space"] == event["search"].get("space"):
+                event["search"].setdefault("points", earlier["points"])  # the amendment was read first
             self.proposed[event["run"]["id"]] = (schema.run_from(event["run"]), event["search"])
             self._last_proposal[name] = event["search"]
+            self.changed.append(event["run"]["id"])
         elif kind == "estimate":
             session.est_hours = event["hours"]
         elif kind == "round":
@@ -267,6 +346,74 @@ class History:
         elif kind == "finish":
             session.outcome, session.message, session.live = Outcome(event["outcome"]), event["message"], {}
 
+    def _begin(self, session: Session) -> None:
+        self.sessions[session.name] = session
+        self.begun.add(session.name)
+        if session.start:
+            self._share(session, session.start)
+        else:
+            self.unshared.append(session.name)
+        for life in filter(None, (session.job, session.continues or session.name)):
+            other = self._lives.get(life, session)
+            old, self._lives[life] = sorted([other, session], key=lambda one: (one.job_restarts, one.name))
+            if old is not self._lives[life]:
+                self.replaced.add(old.name)
+
+    def _share(self, session: Session, start: str) -> None:
+        session.start = start
+        if session.name not in (names := self._by_start.setdefault(start, [])):
+            insort(names, session.name)
+        if session.name in self.unshared:
+            self.unshared.remove(session.name)
+
+    def _attempt(self, journal: str, t: float, event: Record) -> None:
+        """Take in an `attempt` event. A worker also journals those that a dead one had only claimed."""
+        defaults: Record = {"session": journal, "started": t, "machine": "", "gpus": []}
+        begun = Attempt(**defaults | event)
+        self.sessions.setdefault(begun.session, Session(begun.session, begun.started, begun.started))
+        if known := self.find(begun.run_id, begun.name):
+            for home in (self.attempts, self.set_aside):
+                if known in home.get(begun.run_id, ()):
+                    home[begun.run_id] = [one for one in home[begun.run_id] if one is not known]
+            if begun.claim or known.claim:
+                begun = replace(known, **event)
+        self._place(begun)
+        self._apply_strays(begun)
+        self.changed.append(begun.run_id)
+
+    def _apply_strays(self, attempt: Attempt) -> None:
+        for journal, event in self._stray.pop((attempt.run_id, attempt.name), ()):
+            with suppress(LookupError, TypeError, ValueError):
+                self._end(journal, event)
+
+    def _end(self, journal: str, event: Record) -> None:
+        key = event["run_id"], event["name"]
+        if (attempt := self.find(*key)) is None:
+            self._stray.setdefault(key, []).append((journal, event))
+            return
+        if event.get("session", journal) != attempt.session:
+            self._ended_by_other.add(key)
+        elif key in self._ended_by_other:  # it had been taken for dead, so what it says does not count
+            return
+        ending = {
+            "reason": Reason(event["reason"]),
+            "state": State(event["state"]),
+            "session": attempt.session,
+        }
+        vars(attempt).update(event, **ending)
+        self.changed.append(attempt.run_id)
+        if key in self._retried:
+            self._retry(*key)
+
+    def _retry(self, run_id: str, name: str) -> None:
+        if (attempt := self.find(run_id, name)) and attempt.ended is not None:
+            attempt.state, attempt.retried = State.WAITING, True
+            self.changed.append(run_id)
+
+
+def _number(attempt: Attempt) -> int:
+    return int(attempt.name.partition("-")[0])
+
 
 class Journal:
     """Writes the events of one session."""
@@ -277,6 +424,9 @@ class Journal:
 
     def write(self, event: str, durable: bool = False, **values: Any) -> None:
         self._file.append({"event": event, "t": clock.now(), **values}, durable)
+
+    def sync(self) -> None:
+        self._file.sync()
 
     def close(self) -> None:
         self._file.close()

@@ -3,7 +3,6 @@
 import errno
 import json
 import os
-import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -41,6 +40,10 @@ class Appender:
         self._torn = False
         if durable:
             os.fsync(self._fd)
+
+    def sync(self) -> None:
+        """Put what was appended on the disk, where other machines can see it."""
+        os.fsync(self._fd)
 
     @property
     def size(self) -> int:
@@ -97,7 +100,7 @@ def read(path: Path, up_to: int | None = None) -> list[Record]:
 def swap_in(path: Path, data: bytes, durable: bool = False) -> None:
     """Replace a file so that a reader sees the old content or the new, never a mixture."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}-{threading.get_native_id()}.partial")
+    partial = path.with_name(f".{path.name}.{os.urandom(6).hex()}.partial")
     try:
         with open(partial, "wb") as file:
             file.write(data)
@@ -113,10 +116,12 @@ def write_json(path: Path, value: object, durable: bool = False) -> None:
     swap_in(path, json.dumps(value).encode(), durable)
 
 
-def read_json(path: Path) -> Record | None:
-    """Return the file's object, or None if it is missing or damaged."""
+def read_json(path: Path, damaged: Record | None = None) -> Record | None:
+    """Return the file's object, or None if it is missing, or `damaged` if it is that."""
     try:
         value = _parse(path.read_bytes())
-    except FileNotFoundError:
-        return None
-    return value if isinstance(value, dict) else None
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ESTALE):  # on NFS, another machine has just replaced it
+            return None
+        raise
+    return value if isinstance(value, dict) else damaged

@@ -1,5 +1,6 @@
 """Lets one controller at a time use a folder. The kernel drops the lock when its holder dies, however it dies."""
 
+import errno
 import fcntl
 import os
 import time
@@ -46,4 +47,7 @@ def _try(fd: int, kind: int) -> bool:
         fcntl.flock(fd, kind | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
+    except OSError as error:  # Some network disks have no locks. There the heartbeat says who is running.
+        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):
+            raise
     return True

@@ -1,6 +1,6 @@
 """Works out what is left to do in a sweep. Planning, pricing, shipping and the controller all ask here."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -113,8 +113,8 @@ def reached(
     return next((value for value in means if sign * value <= sign * metric["target"]), None)
 
 
-def run_result(history: History, run: Run, running: bool = False, in_grid: bool = True) -> RunResult:
-    """Return a run's state and latest metrics. `running` says that the newest session's controller is alive.
+def run_result(history: History, run: Run, alive: Collection[str] = (), in_grid: bool = True) -> RunResult:
+    """Return a run's state and latest metrics. `alive` names the sessions whose controllers are alive.
 
     An attempt whose controller was killed is judged by its own log: it is done if it had returned.
     """
@@ -123,9 +123,8 @@ def run_result(history: History, run: Run, running: bool = False, in_grid: bool 
     for attempt in reversed(informative(attempts)):
         step, metrics = attempt.step, attempt.metrics
         if attempt.ended is None:
-            session = history.session
-            if running and session and attempt.session == session.name:
-                live = session.live.get("attempts", {}).get(run.id, {})
+            if attempt.session in alive:
+                live = history.sessions[attempt.session].live.get("attempts", {}).get(run.id, {})
                 if live.get("name") == attempt.name:
                     step, metrics = live["step"], live["metrics"]
             else:

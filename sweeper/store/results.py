@@ -6,18 +6,20 @@ from dataclasses import replace
 from functools import cached_property
 
 from sweeper.model import Outcome, Run, State
-from sweeper.store import curves, grids, leases, lock, schema
+from sweeper.store import curves, grids, heartbeats, leases, lock, schema
 from sweeper.store.cost import Cost, cost
 from sweeper.store.differences import with_differences
 from sweeper.store.finals import Finals
 from sweeper.store.folder import AttemptDir, Folder
-from sweeper.store.journal import Attempt, History
+from sweeper.store.journal import Attempt, History, Session
 from sweeper.store.jsonl import Record
+from sweeper.store.presence import ReaderPresence
 from sweeper.store.remaining import Remaining, informative, known_runs, reached, run_result, undrawn
 from sweeper.store.remaining import RunResult as RunResult
 from sweeper.store.schema import StoredSettings
 
 _EXIT_STATUS = {Outcome.HALTED: 1, Outcome.ERROR: 2, Outcome.STOPPED: 130}
+_ORDINARY = (None, Outcome.FINISHED, Outcome.STOPPED, Outcome.DEADLINE)
 
 
 class Results:
@@ -47,10 +49,16 @@ class Results:
         self._working = [lease.id for lease in self.leases if lease.is_working(time.time())]
         # A rented machine's controller holds no lock in our copy of the folder: go by its lease.
         rented = session is not None and any(lease.id == session.lease for lease in self.leases)
-        alive = session.lease in self._working if session and rented else locked
-        # After its last event a controller still holds the lock, while it writes the report.
-        self.running = bool(session and session.outcome is None and alive)
-        self.live: Record = session.live if session and self.running else {}
+        self._presence: ReaderPresence = since._presence if since else ReaderPresence(self.history)
+        # After its last event a controller is still present, while it writes the report.
+        self.present = self._presence.alive(locked and not rented)
+        self.present += [session] if session and rented and session.lease in self._working else []
+        if any(one.start and not one.outcome for one in self.history.sessions.values()):
+            self.history.refresh(heartbeats=False)  # or a worker that has just left would seem to have died
+        self.alive = [one for one in self.present if one.outcome is None]
+        self._alive = {one.name for one in self.alive}
+        self.running = bool(self.alive)
+        self.live: Record = heartbeats.merged(self.history, self.alive)
 
         space = self.grid.get("space")
         self.runs = self._in_grid = [
@@ -80,11 +88,24 @@ class Results:
         return "finished" if self.remaining().is_over else "stopped"
 
     @property
+    def session(self) -> Session | None:
+        """Return the session that speaks for the sweep: the newest, or of several workers the one with most to say."""
+        newest = self.alive[-1] if self.alive else self.history.session
+        if self.alive or not newest or not newest.start:
+            return newest
+        workers = self.history.workers(newest)
+        telling = [one for one in workers if (one.outcome is Outcome.FINISHED) == self.remaining().is_over]
+        return max(
+            telling or workers,
+            key=lambda one: (one.outcome not in _ORDINARY, one.last_seen - one.clock_ahead_s),
+        )
+
+    @property
     def exit_status(self) -> int:
         """Return how the sweep's last session ended, as an exit status."""
         if self.state == "finished":
             return 1 if any(run.state is State.FAILED for run in self.runs) else 0
-        session = self.history.session
+        session = self.session
         return _EXIT_STATUS.get(session.outcome, 3) if session and session.outcome else 3
 
     def remaining(self, retry_failed: bool = False) -> Remaining:
@@ -116,7 +137,7 @@ class Results:
         return self.folder.attempt(attempt.run_id, attempt.name)
 
     def result(self, run: Run, in_grid: bool = True) -> RunResult:
-        return self._finals.of(run_result(self.history, run, self.running, in_grid))
+        return self._finals.of(run_result(self.history, run, self._alive, in_grid))
 
     def _add_departed(self) -> None:
         """Add the points that were started under an earlier grid, and give every run every varied key."""

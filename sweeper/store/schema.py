@@ -1,4 +1,4 @@
-"""Format 1 of a sweep folder: the fields of every record, which docs/folder.md explains.
+"""The format of a sweep folder: the fields of every record, which docs/folder.md explains.
 
 Released folders hold these names, so none may be renamed or removed, whatever becomes of the dataclasses that
 they are read into. An optional field or a new event may be added, because readers ignore those that they do not
@@ -42,25 +42,31 @@ LAW = _names("kind a b q weights")
 # requests/*.json
 REQUEST = _names("kind t runs sessions")
 
+# starts/*.json
+START = _names("name code requests retry")
+
 # journal/*.jsonl, by event. Every event, here and in a lease's journals, also has `event` and `t`.
 JOURNAL = {
-    "start": _names("usd_per_hour lease cloud continues"),
+    "start": _names(
+        "usd_per_hour lease cloud continues host pid pid_space timeout_s clock_ahead_s code start job job_restarts"
+    ),
+    "sharing": _names("start"),
     "machine": _names("machine host cores memory_bytes gpus joined"),
     "gpu": _names("machine gpu"),
     "ready": _names("machine"),
     "left": _names("machine"),
-    "attempt": _names("run_id name machine gpus code extent threads"),
+    "attempt": _names("run_id name machine gpus code extent threads session started claim redos"),
     "end": _names(
         "run_id name ended reason state message step metrics kept_s progress "
-        "peak_gpu_bytes peak_host_bytes cpu_seconds gpu_use old_schedule log"
+        "peak_gpu_bytes peak_host_bytes cpu_seconds gpu_use old_schedule log session"
     ),
-    "retry": _names("runs"),
+    "retry": _names("runs attempts"),
     "steered": _names("grid requests code"),
     "measured": _names(
         "run_id card peak_gpu_bytes peak_host_bytes cores seconds sharing alone_seconds busy_seconds extent "
         "sharing_mode"
     ),
-    "proposed": _names("run search"),
+    "proposed": _names("run search session"),
     "estimate": _names("hours"),
     "round": _names(
         "run_id copies one_card failure host_memory steps sec_per_step seconds evaluated card card_bytes "
@@ -73,7 +79,7 @@ GPU = _names("id card memory_bytes used_bytes use watts")
 PROPOSAL = _names("space draw points repeat")  # the `search` of a `proposed` event
 
 # journal/*.live.json. Its `gpus` have `machine` besides the fields of GPU, and its `attempts` are by run id.
-HEARTBEAT = _names("t doing stopping seconds_left seconds_left_range gpus attempts")
+HEARTBEAT = _names("t doing stopping seconds_left seconds_left_range gpus attempts waiting running_s")
 HEARTBEAT_ATTEMPT = _names("name step metrics finished total peak_gpu_bytes peak_host_bytes silent_s")
 
 # An attempt's metrics.jsonl, tensorboard.jsonl and printed.jsonl, by the field that tells the kind of line.

@@ -1,5 +1,6 @@
 """Copies into a sweep's folder the files that its runs take from another sweep's, so that they travel with it."""
 
+import os
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
@@ -25,17 +26,18 @@ def copy_in(folder: Folder, sweep: Sweep) -> None:
     for name, origin in needed(sweep, folder).items():
         if (copy := folder.sources / name).exists():
             continue
-        partial = copy.with_name(f".{copy.name}.partial")
+        partial = copy.with_name(f".{copy.name}.{os.urandom(3).hex()}.partial")
         try:
             partial.parent.mkdir(parents=True, exist_ok=True)
             if origin.is_dir():
-                shutil.rmtree(partial, ignore_errors=True)
                 shutil.copytree(origin, partial, ignore_dangling_symlinks=True)
             else:
                 shutil.copy2(origin, partial)
             partial.rename(copy)
         except OSError as error:
             shutil.rmtree(partial, ignore_errors=True)
+            if copy.exists():  # another worker was at it too
+                continue
             raise SweeperError(
                 f"Cannot copy {shown(origin)} into {shown(folder.sources)}: {error.strerror or error}. "
                 "Mend that, and run this again."

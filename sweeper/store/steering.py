@@ -1,4 +1,4 @@
-"""Writes and reads the user's requests to stop runs or to set their results aside.
+"""Writes and reads the user's requests to stop the sweep or some runs, or to set their results aside.
 
 A request is a file that is written once. Every reader applies it, so it holds whether or not a controller is running,
 and in every copy of the folder that has the file.
@@ -10,11 +10,13 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from sweeper.errors import SweeperError
 from sweeper.store.folder import Folder, next_name, numbered, shown
 from sweeper.store.jsonl import Record, read_json
+
+Kind = Literal["stop", "redo", "stop_sweep"]
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Steering:
         self.names: set[str] = set()
         self.stopped: set[str] = set()  # run ids
         self.redos: dict[str, list[Redo]] = {}  # by run id, oldest first
+        self.sweep_stops: dict[str, list[str]] = {}  # by name: the sessions that each knew of
         self._records: dict[str, Record] = {}
         self.refresh()
 
@@ -49,6 +52,8 @@ class Steering:
         for name, record in sorted(self._records.items()):  # a copy may get them in any order
             if record["kind"] == "stop":
                 self.stopped.update(record["runs"])
+            elif record["kind"] == "stop_sweep":
+                self.sweep_stops[name] = record["sessions"]
             elif record["kind"] == "redo":
                 redo = Redo(name, frozenset(one.partition("-")[2] for one in record["sessions"]))
                 self.stopped.difference_update(record["runs"])
@@ -59,6 +64,10 @@ class Steering:
     @property
     def paths(self) -> list[Path]:
         return [self._folder.request(name) for name in sorted(self.names)]
+
+    def made_before(self, session: str) -> list[str]:
+        """Return the names of the requests that knew nothing of a session."""
+        return sorted(name for name, one in self._records.items() if session not in one.get("sessions", ()))
 
     def sets_aside(self, run_id: str, name: str) -> bool:
         """Say whether what a run did in the session or the attempt of this name has been set aside."""
@@ -80,9 +89,7 @@ def paths(folder: Folder) -> list[Path]:
     return numbered(folder.requests, ".json")
 
 
-def draft(
-    folder: Folder, kind: Literal["stop", "redo"], run_ids: Iterable[str], sessions: Iterable[str]
-) -> tuple[Path, Record]:
+def draft(folder: Folder, kind: Kind, run_ids: Iterable[str], sessions: Iterable[str]) -> tuple[Path, Record]:
     """Return the path and the content of a new request."""
     record = {"kind": kind, "t": time.time(), "runs": list(run_ids), "sessions": sorted(sessions)}
     return folder.request(next_name(paths(folder))), record
@@ -91,7 +98,7 @@ def draft(
 def _read(path: Path) -> Record:
     """Return a request. A damaged one raises, since without it a result that was set aside would pass for current."""
     record = read_json(path) or {}
-    lists = [record.get("runs"), record.get("sessions")] if record.get("kind") in ("stop", "redo") else []
+    lists = [record.get("runs"), record.get("sessions")] if record.get("kind") in get_args(Kind) else []
     whole = all(isinstance(one, list) and all(isinstance(item, str) for item in one) for one in lists)
     if "kind" not in record or not whole:
         raise SweeperError(

@@ -31,7 +31,8 @@ _IN_RUN = re.compile(r"runs/([^/]+)/([^/]+)/.+", re.DOTALL)
 _SHARED = ("files", "wandb")  # the folders that all of a run's attempts write to
 _PARTIAL = re.compile(r"\..*\.partial", re.DOTALL)
 _LOCAL = re.compile(
-    r"\..*|(set-aside|from)/.*|(.*/)?\.[^/]*\.partial|leases/[^/.]+(\.jsonl|\.launch\.log)", re.DOTALL
+    r"\..*|(set-aside|from|claims|starts)/.*|(.*/)?\.[^/]*\.partial|leases/[^/.]+(\.jsonl|\.launch\.log)",
+    re.DOTALL,
 )
 
 
