@@ -24,7 +24,7 @@ def merged(history: History, sessions: Sequence[Session]) -> Record:
     left = [_together(column, own) if queued else max(column) for column in zip(*ends, strict=True)]
     return {
         "t": max(beat["t"] for beat in beats),
-        "doing": None if attempts else next((beat["doing"] for beat in beats if beat["doing"]), None),
+        "doing": beats[0]["doing"] if all(beat["doing"] for beat in beats) else None,
         "stopping": all(beat["stopping"] for beat in beats),
         "seconds_left": left[0] if left else None,
         "seconds_left_range": left[1:] or None,
