@@ -16,7 +16,7 @@ from sweeper import notify, tracking
 from sweeper.app import workers
 from sweeper.engine.claiming import Duty, Leaving, Member
 from sweeper.engine.ledger import Ledger
-from sweeper.engine.others import pause_s
+from sweeper.engine.others import idle_pause_s
 from sweeper.model import Outcome, State, Sweep
 from sweeper.store import claims, presence, starts
 from sweeper.store.journal import Session
@@ -141,7 +141,7 @@ class Cooperation:
                         return Outcome.FINISHED
                 elif not theirs.lone_controller() and self._may_prepare():
                     return None
-            time.sleep(pause_s(time.monotonic() - looked_at, busy=False))
+            time.sleep(idle_pause_s(time.monotonic() - looked_at))
         return None
 
     def _may_prepare(self) -> bool:
@@ -200,7 +200,7 @@ class Cooperation:
 
     def _wait(self, condition: Callable[[], bool]) -> bool:
         while not condition():
-            if self._hurry.wait(pause_s(0, busy=False)):
+            if self._hurry.wait(idle_pause_s(0)):
                 return False
             self._history.refresh(heartbeats=False)
         return True

@@ -5,6 +5,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from sweeper.app.run import is_running
 from sweeper.errors import SweeperError
 from sweeper.store import lock
 from sweeper.store.folder import Folder
@@ -15,6 +16,10 @@ COOKIE = "ray-authentication-token"
 
 def find(folder: Folder) -> tuple[str, Path | None]:
     """Return the address of a local sweep's dashboard, and the file with its token."""
+    if lock.holder(folder) is None and is_running(folder):
+        raise SweeperError(
+            f"{folder.name} is run by workers that joined it, or on another machine. They have no dashboard here."
+        )
     if lock.holder(folder) is None:
         raise SweeperError(
             f"{folder.name} is not running, and the dashboard lives only as long as a sweep does."

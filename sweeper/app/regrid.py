@@ -27,6 +27,7 @@ _KEPT = (
     "notify",
     "retries",
     "stop_grace",
+    "heartbeat_timeout",
     "checkpoint_every",
     "dashboard",
     "fork",

@@ -213,14 +213,14 @@ def _attach(out: Console, plan: Plan, request: Request, flags: Flags) -> int:
         return 0
     try:
         watcher = Watcher(out, plan.folder)
-        seen = {one.name: one.last_seen for one in watcher.results.alive}
+        seen = {} if lock.holder(plan.folder) else {one.name: one.last_seen for one in watcher.results.alive}
         results = watcher.watch(lambda now: not now.present and lock.holder(plan.folder) is None)
     except KeyboardInterrupt:
         _say_detached(out, plan)
         return 130
     session = results.session
     was_dead = session and not session.outcome and session.last_seen == seen.get(session.name)
-    if session and was_dead and session.host != socket.gethostname() and plan.mode != "cloud":
+    if session and was_dead and plan.mode != "cloud":
         say(out, f"Its controller on {session.host} has not been heard from. Going on here.")
         return _run_here(out, make_plan(request, to_run=True), request, flags)
     ours = {run.id for run in results.runs} >= {run.id for run in plan.sweep.runs}

@@ -147,8 +147,8 @@ class RunClaims:
 
     def _unconfirmed(self, run_id: str) -> list[Record]:
         def is_journaled(event: Record) -> bool:
-            attempt = self._history.find(run_id, event.get("name", ""))
-            return attempt is not None and (event.get("event") == "attempt" or attempt.ended is not None)
+            attempt = self._history.find(run_id, event["name"])
+            return attempt is not None and (event["event"] == "attempt" or attempt.ended is not None)
 
         if claims := self._runs.get(run_id):
             claims.unconfirmed = [event for event in claims.unconfirmed if not is_journaled(event)]
@@ -162,13 +162,19 @@ class RunClaims:
     def _read(self, run_id: str) -> bool:
         claims = self._claims(run_id)
         before = claims.series.count
-        claims.unconfirmed += claims.series.read()
+        claims.unconfirmed += (event for event in claims.series.read() if _is_about(event, run_id))
         return claims.series.count > before
 
     def _claims(self, run_id: str) -> _Claims:
         if run_id not in self._runs:
             self._runs[run_id] = _Claims(Series(self._member.storage, run_id))
         return self._runs[run_id]
+
+
+def _is_about(event: Record, run_id: str) -> bool:
+    """Say whether a claim is whole. One that is not is passed over, and the journals then decide."""
+    is_named = event.get("run_id") == run_id and isinstance(event.get("name"), str)
+    return is_named and event.get("event") in ("attempt", "end")
 
 
 class Proposals:
@@ -183,7 +189,7 @@ class Proposals:
     def read(self, space: str) -> list[Record]:
         """Return the `proposed` events of a search so far, in order."""
         series = self._series.setdefault(space, Series(self.member.storage, f"search-{space}"))
-        new = series.read()
+        new = [event for event in series.read() if event.keys() >= {"event", "run", "search"}]
         self._events[space] += new
         self.unconfirmed += new
         return self._events[space]

@@ -107,7 +107,9 @@ class Controller:
                 )
             machines = self._usable(now)
             if now >= self._heartbeat.due_at or not self._active:
+                self._hooks.cooperate(bool(self._inventory.ready_at))
                 self._steer(machines)
+            if self._ledger.claims:
                 self._follow_others()
             enough = self._hooks.guide and self._hooks.guide.enough()
             if enough and not self._active:
@@ -149,13 +151,13 @@ class Controller:
         return claimed
 
     def _follow_others(self) -> None:
-        """Act on what the sweep's other workers have done, if it has any."""
-        self._hooks.cooperate(bool(self._inventory.ready_at))
-        if self._ledger.claims and not self._others:
+        """Act on what the sweep's other workers have done."""
+        if not self._others:
             self._others = Others(self._ledger, self._agenda)
             if self._hooks.new_guide:
                 self._hooks.guide = self._hooks.new_guide(self._agenda.sweep)
-        for run_id in self._others.follow(self._active, self._hooks.guide) if self._others else ():
+        self._others.follow(self._active, self._hooks.guide)
+        for run_id in self._others.superseded():
             if (active := self._active.get(run_id)) and active.grace_s != 0:
                 text = "was taken over by another worker, which took this one for dead. It is ended here."
                 self._ledger.warn_of_run("taken over", active.assignment.run, text)

@@ -1,5 +1,6 @@
 """Keeps a worker's queue in step with what the other workers of its sweep do."""
 
+import math
 import time
 from collections.abc import Collection
 
@@ -7,14 +8,19 @@ from sweeper.engine.agenda import Agenda
 from sweeper.engine.ledger import Ledger
 from sweeper.model import Guide
 
-_BUSY_S, _IDLE_S, _LONGEST_S = 1.0, 0.2, 10.0  # between two looks
-_BUSY_REST, _IDLE_REST = 200, 5  # A busy worker spends about a 200th of its time on looking.
+_CHECK_EVERY_S = 2.0  # that its own claims still hold
+# A look reads every worker's journal, so the more workers there are, the more seldom a busy one looks.
+_PAUSE_FOR_EACH_S, _LONGEST_PAUSE_S = 0.5, 30.0
+_IDLE_PAUSE_S, _IDLE_REST, _FREED_REST = (
+    0.2,
+    5,
+    50,
+)  # a rest is a multiple of the time that the last look took
 
 
-def pause_s(look_s: float, busy: bool) -> float:
-    """Return how long to wait after a look that took `look_s`."""
-    least, rest = (_BUSY_S, _BUSY_REST) if busy else (_IDLE_S, _IDLE_REST)
-    return min(max(least, rest * look_s), _LONGEST_S)
+def idle_pause_s(look_s: float) -> float:
+    """Return how long a worker with nothing to do waits after a look that took `look_s`."""
+    return min(max(_IDLE_PAUSE_S, _IDLE_REST * look_s), _LONGEST_PAUSE_S)
 
 
 class Others:
@@ -22,30 +28,42 @@ class Others:
         assert ledger.claims and ledger.proposals
         self._ledger, self._claims, self._proposals = ledger, ledger.claims, ledger.proposals
         self._agenda = agenda
-        self._looked_at, self._look_s = -_LONGEST_S, 0.0
+        self._looked_at = self._checked_at = -math.inf
+        self._look_s, self._workers, self._most_running = 0.0, 1, 0
         self._busy_at = time.monotonic()
         self._is_sure = False  # no run that another worker has is in doubt
 
-    def follow(self, running: Collection[str], guide: Guide | None) -> set[str]:
-        """Read the other workers' journals if that is due. Return the running runs that one has taken over."""
-        began = time.monotonic()
+    def superseded(self) -> set[str]:
+        """Return the running runs that another worker has taken over, if it is time to check."""
+        if time.monotonic() >= self._checked_at + _CHECK_EVERY_S:
+            self._checked_at = time.monotonic()
+            with self._ledger.noting_errors():
+                return self._claims.superseded()
+        return set()
+
+    def follow(self, running: Collection[str], guide: Guide | None) -> None:
+        """Read the other workers' journals, if that is due. Call it before each decision."""
+        began, self._is_sure = time.monotonic(), False
+        self._most_running = max(self._most_running, len(running))
         if running:
             self._busy_at = began
-        self._is_sure = False
-        if began < self._looked_at + pause_s(self._look_s, bool(running)):
-            return set()
-        lost: set[str] = set()
+        if began < self._looked_at + self._pause_s(len(running)):
+            return
         with self._ledger.noting_errors():
             self._ledger.history.refresh(heartbeats=False)
-            lost = self._claims.superseded()
             self._proposals.settle()
             changed = self._claims.review()
-            proposed = guide.follow() if guide else []
-            self._agenda.follow(proposed, changed, running, self._claims.elsewhere)
+            self._agenda.follow(guide.follow() if guide else [], changed, running, self._claims.elsewhere)
             self._is_sure = not running and self._claims.are_in_good_hands(self._busy_at)
+        self._workers, self._most_running = 1 + len(set(self._claims.elsewhere.values())), len(running)
         self._looked_at = time.monotonic()
         self._look_s = self._looked_at - began
-        return lost
+
+    def _pause_s(self, running: int) -> float:
+        if not running:
+            return idle_pause_s(self._look_s)
+        usual_s = min(_PAUSE_FOR_EACH_S * self._workers, _LONGEST_PAUSE_S)
+        return min(usual_s, _FREED_REST * self._look_s) if running < self._most_running else usual_s
 
     def doubt(self) -> None:
         """Stay until the next look, because a claim has just been refused."""

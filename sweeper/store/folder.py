@@ -1,6 +1,7 @@
 """Names every path in a sweep folder. No other module knows them."""
 
 import os
+import re
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from sweeper.store.storage import Disk, NoLinks
 
 FORMAT = 2  # only a folder that workers have shared has it; any other has format 1
 SWEEPS = Path("sweeps")
+_NUMBERED = re.compile("[0-9]{4}-.{6}")
 GONE = "claims/gone"  # it holds a mark for each worker that is known to be dead
 
 
@@ -340,4 +342,13 @@ def next_name(existing: list[Path]) -> str:
 
 def numbered(directory: Path, suffix: str) -> list[Path]:
     """Return the files that `next_name` named, oldest first."""
-    return sorted(directory.glob(f"[0-9][0-9][0-9][0-9]-??????{suffix}"))
+    return [directory / f"{name}{suffix}" for name in numbered_names(directory, suffix)]
+
+
+def numbered_names(directory: Path, suffix: str) -> list[str]:
+    """Return the names of those files, without the suffix."""
+    try:
+        names = os.listdir(directory)
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return []
+    return sorted(name[:11] for name in names if name[11:] == suffix and _NUMBERED.match(name))

@@ -11,7 +11,7 @@ from typing import Any
 from sweeper import clock
 from sweeper.model import Gpu, Measurement, Outcome, Reason, Run, State
 from sweeper.store import damage, leases, schema
-from sweeper.store.folder import Folder, next_name, numbered
+from sweeper.store.folder import Folder, next_name, numbered, numbered_names
 from sweeper.store.jsonl import Appender, Follower, Record, read_json
 from sweeper.store.steering import Steering
 
@@ -138,12 +138,9 @@ class History:
 
     def refresh(self, heartbeats: bool = True) -> None:
         if self.steering.refresh():
-            for run_id in self.steering.redos:
-                self.changed.append(run_id)
-                for attempt in self.attempts.pop(run_id, []):
-                    self._place(attempt)
-        for path in numbered(self.folder.journals, ".jsonl"):
-            if (name := path.stem) not in self._closed:
+            self.apply_redos()
+        for name in numbered_names(self.folder.journals, ".jsonl"):
+            if name not in self._closed:
                 session = self.sessions.get(name)
                 if session and session.start and session.outcome and not self.folder.live(name).exists():
                     self._closed.add(name)
@@ -153,6 +150,12 @@ class History:
         for run_id in self.steering.stopped & self.attempts.keys():
             if self.attempts[run_id][-1].state is State.WAITING:
                 self.attempts[run_id][-1].state = State.PRUNED
+
+    def apply_redos(self) -> None:
+        for run_id in self.steering.redos:
+            self.changed.append(run_id)
+            for attempt in self.attempts.pop(run_id, []):
+                self._place(attempt)
 
     def read(self, session: str) -> None:
         """Read what is new in one journal."""

@@ -66,7 +66,7 @@ class Follower:
 
     def batches(self, up_to: int | None = None) -> Iterator[list[Record]]:
         """Yield the new records about a megabyte at a time, so that a long file is never in memory whole."""
-        with suppress(FileNotFoundError), open(self.path, "rb") as file:
+        with suppress(FileNotFoundError), open(self.path, "rb", buffering=0) as file:
             end = os.fstat(file.fileno()).st_size if up_to is None else up_to
             file.seek(self._offset)
             data = b""

@@ -19,7 +19,7 @@ from sweeper.store.storage import Disk, Storage
 
 DEFAULT_TIMEOUT_S = 120.0
 _ASK_AFTER_S, _ASK_EVERY_S = 5.0, 10.0
-_READ_EVERY_S = 0.1
+_READ_EVERY_S, _READS_IN_TIMEOUT = 0.1, 4
 
 
 @dataclass
@@ -59,10 +59,10 @@ class Presence:
         session = self._history.sessions.get(name)
         if session and self._has_exited(session):
             return False
-        watch = self._look(name)
+        timeout_s = (session and session.timeout_s) or DEFAULT_TIMEOUT_S
+        watch = self._look(name, 0 if session and session.outcome else timeout_s / _READS_IN_TIMEOUT)
         if session and session.outcome and watch.heartbeat is None:  # it beats while it writes the report
             return False
-        timeout_s = (session and session.timeout_s) or DEFAULT_TIMEOUT_S
         return watch.read_at - watch.still_since <= timeout_s and not self._is_gone(name, session, watch)
 
     def carries_on(self, name: str, since: float) -> bool:
@@ -70,9 +70,10 @@ class Presence:
         watch = self._look(name)
         return watch.changed_at > since and bool(watch.heartbeat and not watch.heartbeat.get("stopping"))
 
-    def _look(self, name: str) -> _Watch:
+    def _look(self, name: str, trust_s: float = 0) -> _Watch:
+        """Read a heartbeat, unless that was just done, or it was seen to move within `trust_s`."""
         watch, before = self._watches.get(name), self._clock()
-        if watch and before - watch.read_at < _READ_EVERY_S:
+        if watch and (before - watch.read_at < _READ_EVERY_S or before - watch.changed_at < trust_s):
             return watch
         heartbeat = self._storage.read(heartbeat_name(name))
         after = self._clock()  # this process may have been paused during the read
@@ -128,7 +129,7 @@ class ReaderPresence(Presence):
             if (locked and name == with_lock) or (_may_outlive_lock(session) and self.is_alive(name))
         ]
 
-    def _look(self, name: str) -> _Watch:
+    def _look(self, name: str, trust_s: float = 0) -> _Watch:
         if watch := self._watches.get(name):
             watch.read_at = -math.inf  # a reader sets its own pace
         return super()._look(name)
@@ -176,14 +177,13 @@ def pid_space() -> str:
 
 
 def _is_running(pid: int) -> bool:
-    import psutil
-
     try:
         os.kill(pid, 0)
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            return not file.read().rpartition(b")")[2].startswith(b" Z")
     except (ProcessLookupError, OverflowError):
         return False
-    except (OSError, psutil.Error):  # it is another user's
+    except OSError:  # it is another user's, or this is not Linux
         return True
 
 

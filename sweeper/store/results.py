@@ -93,8 +93,8 @@ class Results:
         newest = self.alive[-1] if self.alive else self.history.session
         if self.alive or not newest or not newest.start:
             return newest
-        workers = self.history.workers(newest)
-        telling = [one for one in workers if (one.outcome is Outcome.FINISHED) == self.remaining().is_over]
+        workers, is_over = self.history.workers(newest), self.remaining().is_over
+        telling = [one for one in workers if (one.outcome is Outcome.FINISHED) == is_over]
         return max(
             telling or workers,
             key=lambda one: (one.outcome not in _ORDINARY, one.last_seen - one.clock_ahead_s),

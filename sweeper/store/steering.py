@@ -47,7 +47,11 @@ class Steering:
         """Read the new requests, and return whether there were any."""
         if not (new := [path for path in paths(self._folder) if path.stem not in self.names]):
             return False
-        self._records |= {path.stem: _read(path) for path in new}
+        self.add({path.stem: _read(path) for path in new})
+        return True
+
+    def add(self, records: dict[str, Record]) -> None:
+        self._records |= records
         self.names, self.stopped, self.redos = set(self._records), set(), {}
         for name, record in sorted(self._records.items()):  # a copy may get them in any order
             if record["kind"] == "stop":
@@ -59,7 +63,6 @@ class Steering:
                 self.stopped.difference_update(record["runs"])
                 for run_id in record["runs"]:
                     self.redos.setdefault(run_id, []).append(redo)
-        return True
 
     @property
     def paths(self) -> list[Path]:
