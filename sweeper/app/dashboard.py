@@ -18,7 +18,7 @@ def find(folder: Folder) -> tuple[str, Path | None]:
     """Return the address of a local sweep's dashboard, and the file with its token."""
     if lock.holder(folder) is None and is_running(folder):
         raise SweeperError(
-            f"{folder.name} is run by workers that joined it, or on another machine. They have no dashboard here."
+            f"{folder.name} is run on another machine or by workers, and has no dashboard here."
         )
     if lock.holder(folder) is None:
         raise SweeperError(

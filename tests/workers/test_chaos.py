@@ -51,6 +51,12 @@ def family(session):
     return [root := psutil.Process(session.pid), *root.children(recursive=True)]
 
 
+def is_running(process):
+    with suppress(psutil.Error):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 def at_work(results):
     return [
         one for one in results.alive if any(live["step"] for live in one.live.get("attempts", {}).values())
@@ -67,7 +73,8 @@ def test_chaos(project, seed):
     killed, paused, _ = chance.sample(project.wait_until(lambda r: len(at_work(r)) == 3 and at_work(r)), 3)
     (taken,) = paused.live["attempts"]
     time.sleep(chance.uniform(0, 1))
-    psutil.Process(killed.pid).kill()
+    (dying := family(killed))[0].kill()
+    wait_for(lambda: not any(map(is_running, dying)))
     # Either the whole machine is suspended, or only its controller is and its run goes on.
     frozen = family(paused)[: chance.choice([1, None])]
     signal_all(frozen, signal.SIGSTOP)
