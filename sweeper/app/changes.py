@@ -47,9 +47,10 @@ def notes_on_code(sweep: Sweep, past: Results, states: Mapping[str, State]) -> l
     if code_version.are_mixed(versions) or (changed and State.WAITING in states.values()):
         news = "Mixed code: this sweep's runs span several versions of the project's code"
         news += f", which differ in {changed}" if changed else ""
-        news += ". Runs that start now get the code as it is now" if State.WAITING in states.values() else ""
+        if State.WAITING in states.values() and past.state != "running":
+            news += ". Runs that start now get the code as it is now"
     elif changed:
         news = f"Changed since this sweep's runs were made: {changed}. Their results are those of the old version"
     else:
         return []
-    return [f"{news}. If a change affects results, raise sweeper.identity.version to run them all again."]
+    return [f"{news}. If a change affects results: sweeper redo {past.folder.name} --old-code"]

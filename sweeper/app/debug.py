@@ -16,7 +16,7 @@ from sweeper.engine import attempt_env, hardware
 from sweeper.engine.messages import Assignment, Setup
 from sweeper.errors import SweeperError
 from sweeper.model import Run
-from sweeper.store import curves
+from sweeper.store import curves, sources
 from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.folder import Folder
 from sweeper.store.jsonl import write_json
@@ -41,6 +41,7 @@ def debug(results: Results, result: RunResult, say: Callable[[str], None]) -> De
     threads = next((one.threads for one in result.attempts if one.threads), max(1, int(hardware.cores())))
     with tempfile.TemporaryDirectory(prefix="sweeper-debug-", ignore_cleanup_errors=True) as scratch:
         folder, unforked = Folder(Path(scratch)), sweep.settings.model_copy(update={"fork": False})
+        sources.copy_in(folder, replace(sweep, runs=(run,)))
         setup = machine_setup(replace(sweep, settings=unforked), folder, dict(os.environ), folder.path, False)
         if entry := sweep.settings.prepare:
             configs: Any = [run.config]

@@ -13,15 +13,23 @@ from sweeper.model import FROM, FROM_CHECKPOINT, FROM_DIR, Run, State, Sweep, ma
 from sweeper.report.leaderboard import Config, ranked
 from sweeper.report.notices import about_the_metric, tally
 from sweeper.settings import FromBest
-from sweeper.store import checkpoints, grids, schema, sources
+from sweeper.store import checkpoints, grids, leases, schema, sources
 from sweeper.store.folder import Folder, shown
 from sweeper.store.results import Results, RunResult
 
 _MOST_LISTED = 10
 
+Refresh = Callable[[Path], object] | None
+
 
 class OnlyRehearsed(SweeperError):
     """The sweep has not been run, and its rehearsal has."""
+
+
+def _current(folder: Folder, refresh: Refresh) -> Results:
+    if refresh and leases.unsettled(folder):
+        refresh(folder.path)
+    return Results(folder)
 
 
 def _best(results: Results, wanted: int, flag: str) -> tuple[list[Config], list[str]]:
@@ -46,13 +54,14 @@ def _best(results: Results, wanted: int, flag: str) -> tuple[list[Config], list[
 class Finder:
     """Finds the runs of another sweep that `sweeper.from_best` names."""
 
-    def __init__(self) -> None:
+    def __init__(self, refresh: Refresh) -> None:
+        self._refresh = refresh
         self._results: Results | None = None
         self._runs: dict[str, RunResult] = {}
         self._notes: list[str] = []
 
     def __call__(self, wanted: FromBest) -> Sources:
-        self._results = results = Results.open(wanted.sweep)
+        self._results = results = _current(Folder.find(wanted.sweep), self._refresh)
         best, self._notes = _best(results, wanted.top, "--from")
         done = [run for config in best for run in config.runs if run.state is State.DONE]
         self._runs = {f"{run.id}-{results.history.attempts[run.id][-1].name}": run for run in done}
@@ -108,9 +117,14 @@ class Finder:
     def _absent(self, sweep: Sweep, name: str, place: Path) -> list[str]:
         """Return a note if a run names a file that its source's folder lacks."""
         texts: list[str] = []
+
+        def collect(text: str) -> str:
+            texts.append(text)
+            return text
+
         for run in sweep.runs:
             if name in (run.sources or ()):
-                map_text([run.config, run.argv or []], lambda text: texts.append(text) or text)
+                map_text([run.config, run.argv or []], collect)
         for text in texts:
             _, found, inner = text.partition(f"{FROM}/{name}/")
             if found and not (place / inner.rstrip("'")).exists():
@@ -120,13 +134,16 @@ class Finder:
 
 
 def with_top(
-    wanted: int, folder_of: Callable[[str], Folder], load: Callable[[Callable[[str], Top]], Sweep]
+    wanted: int,
+    folder_of: Callable[[str], Folder],
+    load: Callable[[Callable[[str], Top]], Sweep],
+    refresh: Refresh,
 ) -> Sweep:
     """Return the folder's sweep with its best configs followed up. `load` builds the runs for a choice of them.
 
     The same command keeps its choice, since the results that it adds may change the ranking.
     """
-    chooser = _Chooser(wanted, folder_of)
+    chooser = _Chooser(wanted, lambda name: _current(_started(folder_of(name)), refresh))
     sweep = chooser.joined(load(chooser.choose))
     if chooser.is_again and not chooser.resumes(sweep):
         chooser.may_resume = False
@@ -135,12 +152,12 @@ def with_top(
 
 
 class _Chooser:
-    def __init__(self, wanted: int, folder_of: Callable[[str], Folder]) -> None:
-        self._wanted, self._folder_of = wanted, folder_of
+    def __init__(self, wanted: int, results_of: Callable[[str], Results]) -> None:
+        self._wanted, self._results_of = wanted, results_of
         self.may_resume, self.is_again = True, False
 
     def choose(self, name: str) -> Top:
-        self._results = results = Results(_started(self._folder_of(name)))
+        self._results = results = self._results_of(name)
         record = results.grid.get("top") or {}
         metric = results.settings["metric"]
         if results.state == "running" and (

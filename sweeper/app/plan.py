@@ -37,12 +37,13 @@ class Request:
     rehearse: bool = False
     top: int | None = None
     from_sweep: str | None = None
+    refresh: Callable[[Path], object] | None = None  # brings a rented sweep up to date before it is ranked
 
     def folder(self, name: str) -> Folder:
         return Folder((self.dir or SWEEPS / name).expanduser().absolute())
 
     def load(self, rehearse: bool) -> Sweep:
-        overrides, finder = list(self.overrides), follow_up.Finder()
+        overrides, finder = list(self.overrides), follow_up.Finder(self.refresh)
         if self.from_sweep is not None:
             overrides.append(as_override("sweeper.from_best.sweep", self.from_sweep))
             overrides += [as_override("sweeper.from_best.top", self.top)] if self.top else []
@@ -59,7 +60,7 @@ class Request:
             )
 
         if self.top and self.from_sweep is None:
-            sweep = follow_up.with_top(self.top, self.folder, loaded)
+            sweep = follow_up.with_top(self.top, self.folder, loaded, self.refresh)
         else:
             sweep = with_known_runs(loaded())
         return finder.completed(sweep, self.folder(sweep.name))

@@ -1,6 +1,7 @@
 """Gives a running sweep the grid that `sweeper run` has just been typed with."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sweeper.app import steer
@@ -88,20 +89,45 @@ def _held(plan: Plan, results: Results) -> list[str]:
 
 
 def _edited(sweep: Sweep, results: Results) -> list[str]:
-    """Return the files of which the running session gives its runs an older version."""
+    """Return the files of which the running session gives its runs an older version, or none."""
     session = results.history.session
     if not session or not session.code:
         return []
     then, now = code_version.stored(results.folder, session.code), code_version.present(sweep)
+    frozen = snapshot.read(results.folder.snapshot(session.code))
     configs = scan.hashes(sweep.root, then.get("configs", ()))
-    changed = code_version.changed_files([then, now])
-    changed += [name for name, one in then.get("configs", {}).items() if configs.get(name) != one]
+    changed = code_version.changed_files([then, now]) + [
+        name
+        for name, one in then.get("configs", {}).items()
+        if configs.get(name) != one and not _only_our_section_differs(frozen.get(name), sweep.root / name)
+    ]
     if session.lease:
-        return list(dict.fromkeys(changed))
-    frozen = (
-        snapshot.frozen_names(results.folder.snapshot(session.code)) if snapshot.can_be_served(sweep) else ()
-    )
-    return [name for name in dict.fromkeys(changed) if name in frozen]
+        recorded = {*then.get("inputs", ()), *then.get("configs", ())}
+        others = (name for name in (*sweep.app_configs, *now.get("inputs", ())) if name not in recorded)
+        sent = _upload_time(results, session.lease)
+        changed += [name for name in others if (sweep.root / name).stat().st_ctime > sent]
+    else:
+        served = frozen if snapshot.can_be_served(sweep) else {}
+        changed = [name for name in changed if name in served and name.endswith(snapshot.FROZEN)]
+    return list(dict.fromkeys(changed))
+
+
+def _only_our_section_differs(old: bytes | None, path: Path) -> bool:
+    """Return whether a Hydra app's config has changed only in its `sweeper:` section, which the app does not use."""
+    if old is None or not path.is_file():
+        return False
+    return snapshot.without_our_section(old) == snapshot.without_our_section(path.read_bytes())
+
+
+def _upload_time(results: Results, lease_id: str) -> float:
+    """Return when the project was packed for a lease, which was before any offers that were tried in vain."""
+    packed = None
+    for lease in results.leases:
+        packed = packed or lease.ordered
+        if lease.id == lease_id:
+            return packed
+        packed = None if lease.heard else packed
+    return 0.0
 
 
 def _check(new: Sweep, old: Sweep, edited: list[str], name: str) -> None:

@@ -206,7 +206,7 @@ class SearchGuide:
 
     def _judge(self, run_id: str) -> bool:
         pick = self._drawn.get(run_id)
-        return not self._asha or self._asha.keep(run_id, self._curve(run_id), pick and pick.config)
+        return not self._asha or self._asha.keep(run_id, self._curve(run_id), pick.config if pick else None)
 
     def _size_up(self, run_id: str, finished: bool = False) -> None:
         """Learn how long a run is, if the first rung depends on it. `sweeper.steps` tells that from the start."""

@@ -60,7 +60,7 @@ def update_views(folder: Folder) -> list[str]:
     return said if tracking.is_online(folder) else []
 
 
-def to_redo(results: Results, words: Sequence[str], old_code: bool) -> list[RunResult]:
+def to_redo(results: Results, words: Sequence[str], old_code: bool, listener: "Listener") -> list[RunResult]:
     """Return the runs that the words name and that have something to set aside."""
     if not words and not old_code:
         name = results.folder.name
@@ -76,6 +76,8 @@ def to_redo(results: Results, words: Sequence[str], old_code: bool) -> list[RunR
         used = f" The versions that they used are: {', '.join(sorted(versions))}." if versions else ""
         which = f"that matches {' '.join(words)} " if words else ""
         raise SweeperError(f"No run of {results.name} {which}was made with other code than today's.{used}")
+    if changed := code_version.changed_files([*(versions[digest] for digest in old), now]):
+        listener.say(f"Today's code differs in {code_version.listed(changed)}.")
     return found
 
 

@@ -3,12 +3,13 @@
 from sweeper.app import debug as debugging
 from sweeper.app.selecting import pick
 from sweeper.cli import terminal
+from sweeper.cli.billing import refreshed
 from sweeper.cli.terminal import number, one_line, say
 from sweeper.store.results import Results
 
 
 def debug(sweep: str, words: list[str]) -> int:
-    out, results = terminal.console(stderr=True), Results.open(sweep, all=True)
+    out, results = terminal.console(stderr=True), Results(refreshed(sweep), all=True)
     run = pick(results, words)
     say(out, f"Running {one_line(run.label)} here, from the start and with today's code.", "bold")
     ended = debugging.debug(results, run, lambda text: say(out, text, "yellow"))

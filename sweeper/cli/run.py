@@ -3,7 +3,8 @@
 import signal
 import subprocess
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 
 from rich.console import Console
 
@@ -36,7 +37,7 @@ class Flags:
 
 def run(request: Request, flags: Flags) -> int:
     out = terminal.console(stderr=flags.json)
-    plan = make_plan(request, to_run=True)
+    plan = make_plan(replace(request, refresh=cache(refreshed)), to_run=True)
     if leases.unsettled(plan.folder):
         refreshed(plan.folder.path)
         plan = make_plan(request, to_run=True)

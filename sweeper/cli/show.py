@@ -10,7 +10,7 @@ from sweeper.app.show import describe
 from sweeper.cli import terminal
 from sweeper.cli.billing import clock, refreshed
 from sweeper.cli.terminal import number, one_line, say
-from sweeper.formatting import count, dollars, duration
+from sweeper.formatting import count, dollars, duration, gib, size
 from sweeper.nested import flatten
 from sweeper.store.folder import shown
 from sweeper.store.results import Results
@@ -51,7 +51,7 @@ def show(sweep: str, words: list[str], as_json: bool) -> None:
 def _figures(about: dict[str, Any]) -> list[tuple[str, str]]:
     pace, attempts = about["seconds_per_step"], about["attempts"]
     memory = {"of GPU memory": about["peak_gpu_bytes"], "of RAM": about["peak_host_bytes"]}
-    peaks = ", ".join(f"{_size(size)} {what}" for what, size in memory.items() if size)
+    peaks = ", ".join(f"{gib(peak, 2)} {what}" for what, peak in memory.items() if peak)
     return [
         ("Metrics", "  ".join(f"{one_line(name)}={number(one)}" for name, one in about["metrics"].items())),
         ("Step", number(about["step"])),
@@ -82,16 +82,9 @@ def _show_attempts(out: "Console", attempts: list[dict[str, Any]]) -> None:
 
 
 def _show_files(out: "Console", directory: str, files: dict[str, int]) -> None:
-    say(out, f"\nFiles, {_size(sum(files.values()))} in {shown(Path(directory))}", "bold")
+    say(out, f"\nFiles, {size(sum(files.values()))} in {shown(Path(directory))}", "bold")
     largest = sorted(files, key=lambda name: -files[name])[:_MOST_FILES]
     for name in sorted(largest):
-        say(out, f"  {_size(files[name]):>10}  {one_line(name)}")
+        say(out, f"  {size(files[name]):>10}  {one_line(name)}")
     if len(files) > len(largest):
         say(out, f"  … and {count(len(files) - len(largest), 'smaller file')}")
-
-
-def _size(size_bytes: int) -> str:
-    for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
-        if size_bytes >= 2**power:
-            return f"{size_bytes / 2**power:.1f} {unit}"
-    return f"{size_bytes} B"

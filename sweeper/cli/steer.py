@@ -32,7 +32,7 @@ def redo(sweep: str, words: list[str], old_code: bool) -> None:
     out, folder = terminal.console(), Folder.find(sweep)
     steer.fetch_all(folder, LeaseLines(out))
     results = Results(folder, all=True)
-    if not (runs := steer.to_redo(results, words, old_code)):
+    if not (runs := steer.to_redo(results, words, old_code, LeaseLines(out))):
         say(out, "There is nothing to set aside: none of those runs has been started.")
         return
     say(out, f"Setting aside {count(len(runs), 'run')} of {results.name}:\n{listed(runs)}")

@@ -77,7 +77,9 @@ def load(
     if count is not None and count < 1:
         raise SweeperError(f"--count is {count}. Give it a number above 0.")
 
-    own, inherited, starts = Own(layers, base, shared, grids, typed), [], {}
+    own = Own(layers, base, shared, grids, typed)
+    inherited: list[Axis] = []
+    starts: dict[str, Point] = {}
     early = _early_settings(layers, base, program.world)
     if found := past.sources and early.from_best and past.sources(early.from_best):
         own, inherited, starts = sources.taken(own, found)

@@ -16,6 +16,7 @@ from sweeper.config.tree import Tree
 from sweeper.config.variables import Environment
 from sweeper.errors import SweeperError
 from sweeper.model import Sweep
+from sweeper.project.snapshot import holds_notify_url
 
 KEY = "sweeper.notify"
 _OVERRIDE = re.compile(r"(\+*sweeper\.notify(?:\.\d+)?=)(.+)", re.DOTALL)
@@ -45,6 +46,12 @@ def with_urls(sweep: Sweep, base: Tree) -> Sweep:
     """Return the sweep with the URLs in `base`, which are left out whenever its settings are stored."""
     overrides = (one for one in sweep.overrides if not (_OVERRIDE.match(one) or _SECTION.match(one)))
     sweep = replace(sweep, overrides=tuple(overrides))
+    for name in sweep.app_configs:
+        if holds_notify_url((sweep.root / name).read_bytes()):
+            raise SweeperError(
+                f"{name}: {KEY} is a secret, and your Hydra app reads this file, so copies of it are kept in the "
+                "sweep folder. Put the URL in a variable, and write notify: ${oc.env:NOTIFY_URL}."
+            )
     if base["sweeper"].get("notify") is None:
         return sweep
     where = f"{file_of(base, KEY, sweep.source)}: {KEY}"

@@ -20,6 +20,18 @@ MOST_BYTES = 256 << 20
 _DROPS_OUR_PATH = re.compile(
     r"(?m)^[^#\n]*(\bPYTHONPATH=(?!.*PYTHONPATH)|\bpython[\d.]* +(-\w+ +)*-[a-zB]*[IES])"
 )
+_OUR_SECTION = re.compile(rb"(?m)^sweeper:.*(\n([ \t\r#].*)?$)*\n?")
+_NOTIFY_URL = re.compile(rb"(?m)^[^#\n]*\bnotify:\s*[^#\n]*(\n\s*(#.*\n\s*)*-[^#\n]*)*://")
+
+
+def holds_notify_url(data: bytes) -> bool:
+    """Return whether a config file spells out a URL in `sweeper.notify`. It is a secret even if it is overridden."""
+    return any(_NOTIFY_URL.search(section[0]) for section in _OUR_SECTION.finditer(data))
+
+
+def without_our_section(data: bytes) -> bytes:
+    """Return a config file without its `sweeper:` section, unless that has an anchor which the rest may use."""
+    return _OUR_SECTION.sub(lambda section: section[0] if re.search(rb"\s&\w", section[0]) else b"", data)
 
 
 def can_be_served(sweep: Sweep) -> bool:
@@ -34,12 +46,12 @@ def can_be_served(sweep: Sweep) -> bool:
 
 def contents(sweep: Sweep, sources: list[str], redactor: Redactor) -> dict[str, bytes]:
     """Read the files that belong in a snapshot. One that holds a secret is left out, as is all past `MOST_BYTES`."""
-    found, room = {}, MOST_BYTES
-    for name in dict.fromkeys([*_configs(sweep), *sorted(sources, key=lambda name: name.count("/"))]):
+    found, room, configs = {}, MOST_BYTES, _configs(sweep)
+    for name in dict.fromkeys([*configs, *sorted(sources, key=lambda name: name.count("/"))]):
         with suppress(OSError):
             if (sweep.root / name).stat().st_size <= room:
                 data = (sweep.root / name).read_bytes()
-                if not redactor.finds(data):
+                if not (redactor.finds(data) or (name in configs and holds_notify_url(data))):
                     found[name], room = data, room - len(data)
     return found
 

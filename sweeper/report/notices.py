@@ -33,7 +33,7 @@ def notices(results: Results, ranking: Ranking, environments: Environments) -> l
         found.append(
             f"Mixed code: these results come from {len(environments.runs_by_code)} versions of the code"
             + (f", which differ in {', '.join(changed[:5])}{more}." if changed else ".")
-            + " If the change matters, raise sweeper.identity.version and run the sweep again."
+            + " If the change matters, use `sweeper redo --old-code` and run the sweep again."
         )
     found += caveats(results)
     found += about_the_metric(results, ranking)

@@ -69,7 +69,7 @@ class Study:
 
     def _candidates(self, make: Callable[[Draw], Made | None], informed: bool) -> list[tuple[Made, Draw]]:
         """Return several new points. If the sampler names only points that have run, chance names them."""
-        found = []
+        found: list[tuple[Made, Draw]] = []
         for attempt in range(2 * _CANDIDATES):
             if attempt == _CANDIDATES and found:
                 break

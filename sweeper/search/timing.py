@@ -33,7 +33,8 @@ class Timing:
         if self._weights is None:
             rows = np.array(self._rows) - centre
             self._weights = np.linalg.solve(
-                rows.T @ rows + _SHRINK * np.eye(len(centre)), rows.T @ (self._logs - np.mean(self._logs))
+                rows.T @ rows + _SHRINK * np.eye(len(centre)),
+                rows.T @ (np.array(self._logs) - np.mean(self._logs)),
             )
         return math.exp((self._features(draw) - centre) @ self._weights)
 

@@ -2,7 +2,6 @@
 
 import errno
 import io
-import shutil
 import sys
 from contextlib import chdir
 from dataclasses import replace
@@ -128,8 +127,7 @@ def test_a_rented_machines_runs_wait_for_its_release_and_no_pull_brings_them_bac
     work.save("a", 3)
     work.finish("a")
     Bucket(url, work.folder).push(mirror.changes(History(work.folder), "l", {}, True))
-    home.path.mkdir()
-    shutil.copy(work.folder.path / "sweep.json", home.path)
+    mirror.copy(work.folder, home, mirror.Changes(mirror.stamps(work.folder.path, "sweep.json", "grids"), []))
     Bucket(url, home).pull()
     lease = ordered(home, "l")
     assert clean.plan(home, 0).spared == {"on a machine that is still rented": 1}

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from sweeper.app.debug import debug
 from sweeper.app.plan import Request, make_plan
 from sweeper.cli import terminal
 from sweeper.cli.summary import show_best
@@ -323,3 +324,5 @@ def test_a_second_sweep_reads_the_checkpoint_and_cannot_harm_the_first(project, 
     assert pool.control(project)[0] == "finished"
     assert [(one.label, one.metrics) for one in project.results().runs] == [("lr=2", {"weight": 6})]
     assert {(first.folder.run_dir(one.id) / "note").read_text() for one in first.runs} == {"kept"}
+    sources.drop(project.folder)
+    assert debug(project.results(), project.results().runs[0], print).metrics == {"weight": 6}

@@ -87,6 +87,28 @@ def test_a_mistake_is_named_without_the_url(project, values, written, overrides,
     assert TOKEN not in str(caught.value)
 
 
+@pytest.mark.parametrize(
+    "written",
+    [f" {URL}", f"\n    - ${{oc.env:HOME}}\n    # ours\n    - '{URL}'", f" ${{oc.env:UNSET,'{URL}'}}"],
+)
+def test_a_url_in_a_file_that_the_runs_read_is_not_stored_even_if_it_is_overridden(project, written):
+    project.code("def main(cfg): pass")
+    config = "base: s.yaml\nnotify: https://their.own\nsweeper:\n  entry: job:main\n  notify:{}\n"
+    project.code(config.format(written), "s.yaml")
+    changes.store_code(load(project, "sweeper.notify=null"), project.folder)
+    assert leaks(project.folder) == []
+
+    project.code("import hydra\n@hydra.main(config_path='.', config_name='s')\ndef main(cfg): pass")
+    config = config.replace("entry: job:main", "command: [python, job.py]")
+    project.code(config.format(written), "s.yaml")
+    with pytest.raises(SweeperError, match=r"s\.yaml: sweeper\.notify is a secret, and your Hydra app"):
+        load(project, "sweeper.notify=null")
+    project.code(config.format(" ${oc.env:UNSET,null}  # such as ntfys://topic"), "s.yaml")
+    assert "s.yaml" in snapshot.read(
+        project.folder.snapshot(changes.store_code(load(project), project.folder))
+    )
+
+
 def followed(writer, *steps):
     """Follow a sweep that takes one of these steps before each look. Its controller dies after the last."""
     left, sent = list(steps), []

@@ -156,6 +156,7 @@ def test_help_imports_nothing_heavy():
     assert not imported & {"ray", "torch", "pydantic", "omegaconf", "rich", "sky", "wandb", "numpy"}
 
 
+@pytest.mark.slow
 def test_the_page_on_your_own_code_works_as_written(project):
     blocks = re.findall(r"```(\w+)\n(.*?)```", (CHECKOUT / "docs/your-code.md").read_text(), re.DOTALL)
     code, config, commands = (text for _, text in blocks[:3])

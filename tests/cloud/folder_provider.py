@@ -66,7 +66,8 @@ class Work:
 
     def take_requests(self):
         names = [path.stem for path in steering.paths(self.folder)]
-        self.journal.write("steered", grid=grids.paths(self.folder)[-1].stem, requests=names)
+        code = next((path.stem for path in self.folder.path.glob("code/*.json")), None)
+        self.journal.write("steered", grid=grids.paths(self.folder)[-1].stem, requests=names, code=code)
 
     def start(self, run_id):
         self.journal.write("attempt", run_id=run_id, name=self.name, machine="m", gpus=[])

@@ -61,7 +61,7 @@ def files(folder, pattern="*"):
     return {
         str(path.relative_to(folder.path)): path.read_bytes()
         for path in folder.path.rglob(pattern)
-        if path.is_file()
+        if path.is_file() and path.name != ".gitignore"  # each folder is made with its own
     }
 
 

@@ -161,6 +161,36 @@ def test_a_rented_sweep_is_steered_within_its_budget(cloud, monkeypatch, capsys)
     assert Results.open("s").runs[2].state == "waiting"
 
 
+@pytest.mark.parametrize("flag", ["top", "from_sweep"])
+def test_the_best_of_a_rented_sweep_are_chosen_from_what_the_machine_has_by_now(cloud, monkeypatch, flag):
+    leave_it_open(cloud, monkeypatch)
+    cloud.vanishes = False
+    assert not Results.open("s").history.attempts
+    plans = []
+    monkeypatch.setattr(cli, "_run_rented", lambda out, plan, *_: plans.append(plan))
+    words, value = (["+seed=7"], 1) if flag == "top" else (["sweeper.name=test"], "s")
+    cli.run(Request("s.yaml", words, **{flag: value}), cli.Flags(False, True, True, False, False))
+    assert "The best 1 config of s" in plans[0].notes[0] and "x=1: 0.5" in plans[0].notes[0]
+
+
+def test_a_rented_hydra_app_gets_no_point_whose_yaml_the_machine_lacks(cloud, monkeypatch, capsys):
+    Path("job.py").write_text(
+        "import hydra\n@hydra.main(config_path='.', config_name='s')\ndef main(cfg): pass"
+    )
+    Path("s.yaml").write_text("defaults: [{net: a}, _self_]\n" + Path("s.yaml").read_text())
+    Path("net").mkdir()
+    for name in "abc":
+        Path(f"net/{name}.yaml").write_text(f"name: {name}")
+    leave_it_open(cloud, monkeypatch)
+    cloud.vanishes = False
+    monkeypatch.setattr(follow, "follow", lambda lease, *_: lease)
+    Path("net/c.yaml").write_text("name: edited after the upload")
+    run("net=a,c", detach=True)
+    assert "need a new start: net/c.yaml" in capsys.readouterr().out
+    run("net=a,b", detach=True)
+    assert "runs added" in capsys.readouterr().out
+
+
 def test_a_sweep_that_has_reached_its_target_is_not_rented_again(cloud, monkeypatch):
     monkeypatch.setattr(cli, "nothing_left", lambda *_: 7)
     target = "sweeper.metric={name:loss,target:0.6}"

@@ -121,6 +121,19 @@ def test_a_changed_grid_adds_and_drops_waiting_runs_and_leaves_the_running_one(p
     assert (project.path / "fetched").read_text() == "[1, 2, 3][4, 5][6]"
 
 
+def test_a_live_hydra_app_takes_a_new_grid_only_while_the_rest_of_its_yaml_is_the_same(project):
+    waiter(project, [1], command=["python", "job.py"])
+    app = "import hydra\n    @hydra.main(config_path='.', config_name='s', version_base='1.3')\n    def main"
+    project.code(WAITER.replace("def main", app) + "    main()")
+    with live(project):
+        path = project.path / "s.yaml"
+        path.write_text(path.read_text().replace("    - 1\n", "    - 1\n    - 2\n"))
+        assert changed() == "Changed its grid: 1 run added, 0 waiting runs dropped."
+        path.write_text(path.read_text().replace("epochs: 1", "epochs: 2"))
+        assert "need a new start: s.yaml" in changed()
+    assert [(run.run.config["epochs"], run.state) for run in project.results().runs] == [(1, "done")] * 2
+
+
 def test_a_live_sweep_extends_finished_and_running_runs(project):
     waiter(project, [1, 2], identity={"extend": "epochs"})
     (project.path / "go1").touch()
@@ -129,7 +142,7 @@ def test_a_live_sweep_extends_finished_and_running_runs(project):
     assert [[one.extent for one in run.attempts] for run in project.results().runs] == [[1, 2], [1, 2]]
 
 
-def test_runs_that_are_set_aside_in_a_live_sweep_wait_for_a_start_with_the_new_code(project):
+def test_runs_that_are_set_aside_in_a_live_sweep_wait_for_a_start_with_the_new_code(project, capsys):
     waiter(project, [1, 2, 3], at_once=2)
     (project.path / "go1").touch()
     with live(project, logged=3):
@@ -143,6 +156,7 @@ def test_runs_that_are_set_aside_in_a_live_sweep_wait_for_a_start_with_the_new_c
     project.code(WAITER.replace('"version": 1', '"version": 2.0'))
     control(project)
     steer.redo("s", [], old_code=True)
+    assert "Today's code differs in job.py." in capsys.readouterr().out
     assert states(project) == {1: "done", 2: "done", 3: "waiting"}
     control(project)
     for run in project.results().runs:

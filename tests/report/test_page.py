@@ -115,6 +115,7 @@ def test_tables_sort_and_curves_filter_and_zoom(visit, report):
     expect(tab.locator("#curves .xtick").first).to_have_text("0")
 
 
+@pytest.mark.slow
 def test_a_comparison_has_a_working_page(visit, tmp_path):
     points = grid(width=[1, 2], seed=[0, 1, 2])
     first = sweep(tmp_path / "a", points, lambda width, seed: width + seed / 100)

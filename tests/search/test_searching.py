@@ -326,13 +326,13 @@ def test_a_search_that_weighs_cost_spends_less_where_all_points_are_as_good(tmp_
             "sweeper.tflop=${x}",
             "sweeper.search={method:random,runs:16}",
         )
-        session, total = Session(tmp_path / name, *space, *overrides), 0
+        session, costs = Session(tmp_path / name, *space, *overrides), []
         while run := session.take():
             with monkeypatch.context() as patch:
                 patch.setattr("sweeper.clock.now", itertools.chain([0], itertools.repeat(run.tflop)).__next__)
                 session.train(run, [1])
-            total += run.tflop
-        return total
+            costs.append(run.tflop)
+        return sum(costs[4:])  # the startup runs are drawn before any time is known
 
     plain = spent("a")
     assert spent("b", "sweeper.search.cost=tflop") < plain / 2 > spent("c", "sweeper.search.cost=time")

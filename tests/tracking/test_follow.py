@@ -324,6 +324,7 @@ def test_disabled_starts_nothing(server, tmp_path):
     assert not folder.wandb.exists()
 
 
+@pytest.mark.slow
 def test_a_run_that_was_set_aside_does_not_pass_for_the_one_that_replaces_it(server, tmp_path):
     writer = Writer(tmp_path / "s", [{"x": 1}])
     writer.attempt(writer.runs[0], rows(3))
