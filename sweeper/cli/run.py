@@ -159,7 +159,7 @@ def _is_new(plan: Plan, results: Results) -> bool:
 
 
 def _attach(out: Console, plan: Plan, request: Request, flags: Flags) -> int:
-    say(out, "It is already running; watching it. Ctrl-C leaves it running.")
+    say(out, f"It is already running{'' if flags.detach else '; watching it. Ctrl-C leaves it running'}.")
     regrid(plan, LeaseLines(out))
     if flags.detach and Results(plan.folder).running:
         return 0

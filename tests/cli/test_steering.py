@@ -99,6 +99,11 @@ def test_status_shows_time_and_sorts_and_filters(writer, capsys):
     assert [run["seconds"] for run in json.loads(capsys.readouterr().out)["runs"]] == [65]
 
 
+def test_a_sweep_that_has_just_begun_can_be_sorted_by_its_metric(tmp_path):
+    results = Results(Writer(tmp_path / "s", POINTS, metric={"name": "loss"}).finish(outcome="stopped"))
+    assert numbers(sort(results, results.runs, "-loss")) == [0, 1, 2, 3]
+
+
 def test_show_gives_one_run(writer, capsys):
     writer.finish(at=90)
     show("s", ["loss=3"], as_json=False)

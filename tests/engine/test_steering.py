@@ -121,6 +121,7 @@ def test_a_changed_grid_adds_and_drops_waiting_runs_and_leaves_the_running_one(p
     assert (project.path / "fetched").read_text() == "[1, 2, 3][4, 5][6]"
 
 
+@pytest.mark.slow
 def test_a_live_hydra_app_takes_a_new_grid_only_while_the_rest_of_its_yaml_is_the_same(project):
     waiter(project, [1], command=["python", "job.py"])
     app = "import hydra\n    @hydra.main(config_path='.', config_name='s', version_base='1.3')\n    def main"
