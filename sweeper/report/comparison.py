@@ -13,7 +13,7 @@ from sweeper.report.leaderboard import Config, Ranking, metric_names, ranked
 from sweeper.report.notices import footnote, notices
 from sweeper.report.series import Curves, read_curves
 from sweeper.report.values import distinct, key, shorten, show
-from sweeper.store import curves
+from sweeper.store.columns import Table
 from sweeper.store.cost import Cost
 from sweeper.store.jsonl import Record
 from sweeper.store.results import Results, RunResult
@@ -59,9 +59,9 @@ class Comparison:
                 self._origins[run_id] = results, one
                 self.cost.by_run[run_id] = results.cost.by_run[one.id]
 
-    def curve(self, run: RunResult) -> curves.Curve:
+    def table(self, run: RunResult) -> Table:
         results, own = self._origins[run.id]
-        return results.curve(own)
+        return results.table(own)
 
     def read_curves(self) -> Curves:
         each = enumerate(map(read_curves, self.sweeps), 1)

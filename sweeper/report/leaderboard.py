@@ -11,6 +11,7 @@ from sweeper.metrics import names
 from sweeper.model import State
 from sweeper.report.source import Source
 from sweeper.report.values import Key, key, measure, show_number, show_params
+from sweeper.store.columns import Column
 from sweeper.store.curves import plain_name
 from sweeper.store.results import RunResult
 
@@ -187,7 +188,7 @@ def _is_constant(results: Source, name: str) -> bool:
     runs = [run for run in results.runs if measure(run.metrics.get(name)) is not None]
     values = [run.metrics[name] for run in runs]
     if all(value == values[0] for value in values):
-        values += [row[name] for row in results.curve(runs[0]).values() if name in row][:-1]
+        values += results.table(runs[0]).columns.get(name, Column()).values[:-1]
     return len(values) > 1 and all(value == values[0] for value in values)
 
 

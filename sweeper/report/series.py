@@ -1,5 +1,6 @@
 """Reads curves into arrays, averages them over repeats, and thins them for drawing."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -11,8 +12,9 @@ from numpy.typing import NDArray
 from sweeper.errors import SweeperError
 from sweeper.model import State
 from sweeper.report.values import measure
+from sweeper.store.columns import Table
 from sweeper.store.cost import PICO, Cost, cost
-from sweeper.store.curves import Times, plain_name
+from sweeper.store.curves import plain_name
 from sweeper.store.results import Results, RunResult
 
 Array = NDArray[Any]
@@ -76,23 +78,23 @@ def check_counter(curves: Curves, over: str) -> None:
 
 
 def _read(results: Results, run: RunResult, bill: Cost) -> Curve:
-    times: Times = {}
-    rows = results.curve(run, times)
-    columns = {}
-    for name in dict.fromkeys(name for row in rows.values() for name in row):
-        values = [row.get(name) for row in rows.values()]
-        columns[name] = np.fromiter(values, float if set(map(type, values)) == {float} else object)
-    return Curve(
-        np.array(list(rows), dtype=np.int64), columns, _spent(run, [times[step] for step in rows], bill)
-    )
+    table = results.table(run)
+    steps, columns = np.asarray(table.steps), {}
+    for name, column in table.columns.items():
+        if len(column.steps) == len(steps) and isinstance(column.values, array):
+            columns[name] = np.asarray(column.values)
+        else:
+            columns[name] = np.full(len(steps), None, object)
+            columns[name][np.searchsorted(steps, column.steps)] = np.fromiter(column.values, object)
+    return Curve(steps, columns, _spent(run, table, bill))
 
 
-def _spent(run: RunResult, times: list[tuple[str, float]], bill: Cost) -> dict[str, Array]:
+def _spent(run: RunResult, table: Table, bill: Cost) -> dict[str, Array]:
     """Return the seconds and dollars by each step. An attempt counts up to the last of its steps that was kept."""
     started = {attempt.name: attempt.started for attempt in run.attempts}
-    seconds, dollars = [np.zeros(1)], [np.zeros(1)]
-    for name, part in groupby(times, key=lambda time: time[0]):
-        own = np.array([t for _, t in part], float)
+    seconds, dollars, rest = [np.zeros(1)], [np.zeros(1)], np.asarray(table.seconds.values)
+    for name, part in groupby(table.attempts.values):
+        own, rest = np.split(rest, [len(list(part))])
         seconds.append(seconds[-1][-1] + own)
         pieces = (bill.pieces or {}).get((run.id, name), [])
         dollars.append(dollars[-1][-1] + _billed(np.array(pieces, float), started.get(name, 0), own))

@@ -2,8 +2,8 @@
 
 from typing import Protocol
 
+from sweeper.store.columns import Table
 from sweeper.store.cost import Cost
-from sweeper.store.curves import Curve
 from sweeper.store.jsonl import Record
 from sweeper.store.results import RunResult
 from sweeper.store.schema import StoredSettings
@@ -20,4 +20,4 @@ class Source(Protocol):
     @property
     def cost(self) -> Cost: ...
 
-    def curve(self, run: RunResult) -> Curve: ...
+    def table(self, run: RunResult) -> Table: ...

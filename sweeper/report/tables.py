@@ -5,13 +5,13 @@ import io
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import chain, repeat
 from typing import TYPE_CHECKING, Any
 
 from sweeper.model import State
 from sweeper.report.evidence import interval, weigh
 from sweeper.report.leaderboard import Ranking, metric_names, summarize
-from sweeper.report.series import Curves
+from sweeper.report.series import Array, Curves
 from sweeper.report.source import Source
 
 if TYPE_CHECKING:
@@ -111,11 +111,16 @@ def curves_table(results: Source, curves: Curves) -> Table:
             curve = curves[run.id]
             params = [repeat(run.run.params.get(axis)) for axis in results.axes]
             logged = [
-                curve.columns[name].tolist() if name in curve.columns else repeat(None) for name in metrics
+                _items(curve.columns[name]) if name in curve.columns else repeat(None) for name in metrics
             ]
-            yield from zip(repeat(run.id), curve.steps.tolist(), *params, *logged)
+            yield from zip(repeat(run.id), _items(curve.steps), *params, *logged)
 
     return Table(["run_id", "step", *_column_names(results.axes, metrics)], rows())
+
+
+def _items(column: Array) -> Iterator[Any]:
+    """Yield a column's values as Python's own, a few at a time."""
+    return chain.from_iterable(column[at : at + 4096].tolist() for at in range(0, len(column), 4096))
 
 
 def _column_names(axes: list[str], metrics: list[str], own: Sequence[str] = _OWN_COLUMNS) -> list[str]:

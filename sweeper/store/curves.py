@@ -4,16 +4,16 @@ A run's curve is its parent attempt's rows up to the checkpoint that it resumed 
 docs/folder.md describes the log's lines.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from sweeper.store import jsonl
+from sweeper.store.columns import Curve as Curve
+from sweeper.store.columns import Table
 from sweeper.store.folder import AttemptDir, Folder
 
-Curve = dict[int, dict[str, Any]]  # step -> metrics, in order of step
-Times = dict[int, tuple[str, float]]  # step -> the attempt that logged it, and how many seconds into that
 SUMMARIES = ("min", "max", "mean", "first", "last")
 
 
@@ -101,53 +101,47 @@ def progress(attempt: AttemptDir) -> Progress:
     return found[0].or_else(*found[1:])
 
 
-def curve(
-    folder: Folder,
-    run_id: str,
-    attempts: Sequence[str],
-    metric: str | None = None,
-    times: Times | None = None,
-) -> Curve:
+def table(folder: Folder, run_id: str, attempts: Sequence[str], metric: str | None = None) -> Table:
     """Return a run's metrics with each step once. `attempts` are its attempts' names, oldest first.
 
     They come from the first of its logs that has any. If that lacks the sweep's `metric`, a later one supplies it.
-    `times`, if given, is filled in too.
     """
     wanted = {metric, plain_name(metric)} if metric else set()
     for name in reversed(attempts):
-        merged: Curve = {}
+        found = Table()
         for log in folder.attempt(run_id, name).row_logs:
-            is_first = not merged
-            for attempt, row in _rows(log):
-                values = row["values"]
-                if not is_first:
-                    values = {key: values[key] for key in wanted if key in values}
-                if values:
-                    merged.setdefault(row["step"], {}).update(values)
-                    if times is not None and (is_first or row["step"] not in times):
-                        times[row["step"]] = attempt, row.get("t", 0.0)
-            if merged and (not wanted or any(not wanted.isdisjoint(row) for row in merged.values())):
+            only = wanted if found.columns else None
+            for path, start, end in spans(log):
+                for lines in jsonl.Follower(path, start).batches(end):
+                    found.extend(path.parent.name, lines, only)
+            if found.columns and (not wanted or not wanted.isdisjoint(found.columns)):
                 break
         # An attempt that died before it logged or resumed anything says nothing about the run.
-        if merged:
-            return dict(sorted(merged.items()))
-    return {}
+        if found.columns:
+            return found.in_order()
+    return Table()
 
 
-def _rows(log: Path) -> Iterator[tuple[str, jsonl.Record]]:
-    """Return the rows that lead up to the end of this log, each with the name of its attempt."""
-    parts = []
-    attempt = AttemptDir(log.parent)
-    parent: jsonl.Record | None = {"attempt": attempt.path.name, "offset": None}
-    while parent:
-        name = parent["attempt"]
-        lines = jsonl.read(attempt.sibling(name).path / log.name, up_to=parent["offset"])
-        parent = None
-        rows: list[jsonl.Record] = []
-        for line in lines:
-            if line.get("values"):
-                rows.append(line)
-            elif "resume" in line:
-                parent, rows = line["resume"], []  # what it logged before its loop, the parent logged too
-        parts.append((name, rows))
-    return ((name, row) for name, rows in reversed(parts) for row in rows)
+def curve(folder: Folder, run_id: str, attempts: Sequence[str], metric: str | None = None) -> Curve:
+    """Return the same as `table`, with a dict for each step. That takes ten times the memory."""
+    return table(folder, run_id, attempts, metric).rows()
+
+
+def spans(log: Path, up_to: int | None = None) -> list[tuple[Path, int, int | None]]:
+    """Return the stretches of logs that lead up to the end of this one, oldest first, with their offsets.
+
+    Each starts after its log's `resume` line: what an attempt logged before its loop, its parent logged too.
+    """
+    parts: list[tuple[Path, int, int | None]] = []
+    while resumes := list(jsonl.lines_with("resume", log, 0, up_to)):
+        start, line = resumes[-1]
+        parts.append((log, start, up_to))
+        if not line["resume"]:
+            return parts[::-1]
+        log, up_to = sibling(log, line["resume"]["attempt"]), line["resume"]["offset"]
+    return [(log, 0, up_to), *reversed(parts)]
+
+
+def sibling(log: Path, attempt: str) -> Path:
+    """Return the same log of another attempt at the run."""
+    return AttemptDir(log.parent).sibling(attempt).path / log.name

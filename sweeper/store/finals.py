@@ -1,6 +1,7 @@
 """Works out the values that an ended run counts by, where they are not simply the last that it recorded."""
 
 import math
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from sweeper.model import State
 from sweeper.store import curves, jsonl
+from sweeper.store.columns import Column
 from sweeper.store.folder import Folder
 
 if TYPE_CHECKING:
@@ -37,11 +39,10 @@ class Finals:
     def so_far(self, run_id: str, attempts: Sequence[str]) -> list[tuple[int, float]]:
         """Return, for each step with the metric, the value that the run would count by if it ended there."""
         assert self.name
-        curve = curves.curve(self._folder, run_id, attempts, self.name)
-        source, kind = self._rule(_names(curve), self._declared(run_id, attempts))
-        points = _column(curve, source)
-        values = _running([value for _, value in points], kind, self._window)
-        return [(step, value) for (step, _), value in zip(points, values, strict=True)]
+        columns = curves.table(self._folder, run_id, attempts, self.name).columns
+        source, kind = self._rule(columns, self._declared(run_id, attempts))
+        column = columns.get(source, Column()).numbers()
+        return list(zip(column.steps, _running(column.values, kind, self._window), strict=True))
 
     @property
     def _window(self) -> int:
@@ -74,41 +75,33 @@ class Finals:
         is_plain = not self.name or (self.name in metrics and self._rule(metrics, {})[1] == "last")
         if is_plain and self._window == 1 and not declared and not is_longer:
             return {}
-        curve = curves.curve(self._folder, result.id, attempts, self.name)
+        table = curves.table(self._folder, result.id, attempts, self.name)
         changes: dict[str, Any] = {}
         if is_longer:
             changes["length"] = ran
             # Only if the loop has a step for each unit of the length is it known where the shorter run ends.
             if curves.progress(self._folder.attempt(result.id, attempts[-1])).total_steps == ran:
-                cut = {step: row for step, row in curve.items() if step < (asked or 0)}
-                latest = {name: value for row in cut.values() for name, value in row.items()}
+                cut = table.before(asked or 0)
+                latest = {name: column.values[-1] for name, column in cut.columns.items()}
                 if latest and (not self.name or self._rule(latest, {})[0] in latest):
-                    curve, metrics, changes = cut, latest, {"cut_from": ran, "step": max(cut)}
+                    table, metrics, changes = cut, latest, {"cut_from": ran, "step": cut.steps[-1]}
 
-        def values(name: str) -> list[float]:
-            logged = [value for _, value in _column(curve, name)]
-            return logged or [value for _, value in _column({0: metrics}, name)]
+        def values(name: str) -> Sequence[float]:
+            returned = [metrics[name]] if isinstance(metrics.get(name), int | float) else []
+            return table.columns.get(name, Column()).numbers().values or returned
 
         derived: dict[str, float] = {}
-        for name in sorted(_names(curve)) if declared else ():
+        for name in sorted(table.columns) if declared else ():
             for kind in _kinds(name, declared):
                 if kind in curves.SUMMARIES and (found := values(name)):
-                    derived[f"{name}.{kind}"] = list(_running(found, kind, 1))[-1]
+                    derived[f"{name}.{kind}"] = deque(_running(found, kind, 1), 1)[0]
         if self.name:
-            source, kind = self._rule({*metrics, *_names(curve)}, declared)
+            source, kind = self._rule({*metrics, *table.columns}, declared)
             is_last = kind == "last" and self._window == 1
             if (found := values(source)) and not (is_last and self.name in metrics):
-                derived[self.name] = list(_running(found, kind, self._window))[-1]
+                derived[self.name] = deque(_running(found, kind, self._window), 1)[0]
                 changes["summary"] = _in_words(kind if source == self.name else "last", self._window)
         return changes | {"metrics": metrics | derived}
-
-
-def _names(curve: curves.Curve) -> set[str]:
-    return {name for row in curve.values() for name in row}
-
-
-def _column(curve: curves.Curve, name: str) -> list[tuple[int, float]]:
-    return [(step, row[name]) for step, row in curve.items() if isinstance(row.get(name), int | float)]
 
 
 def _kinds(name: str, declared: Mapping[str, list[str]]) -> list[str]:
@@ -117,7 +110,7 @@ def _kinds(name: str, declared: Mapping[str, list[str]]) -> list[str]:
     )
 
 
-def _running(values: list[float], kind: str, window: int) -> Iterator[float]:
+def _running(values: Sequence[float], kind: str, window: int) -> Iterator[float]:
     """Yield the summary of the values so far, after each of them.
 
     It is taken over the means of `window` values. Until there are that many, it is the mean of those there are.

@@ -53,10 +53,10 @@ class Appender:
 class Follower:
     """Reads what has been appended since the last call. A torn or damaged line is skipped."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, offset: int = 0) -> None:
         self.path = path
         self.damaged = 0  # how many whole lines were skipped
-        self._offset = 0
+        self._offset = offset
 
     def read(self, up_to: int | None = None) -> list[Record]:
         return [record for batch in self.batches(up_to) for record in batch]
@@ -92,6 +92,21 @@ def _parse(line: bytes) -> object:
 
 def read(path: Path, up_to: int | None = None) -> list[Record]:
     return Follower(path).read(up_to)
+
+
+def lines_with(field: str, path: Path, offset: int, up_to: int | None) -> Iterator[tuple[int, Record]]:
+    """Yield the whole lines that have `field`, each with the offset of its end. Only those are parsed."""
+    mark = f'"{field}":'.encode()
+    with suppress(FileNotFoundError), open(path, "rb") as file:
+        file.seek(offset)
+        for text in file:
+            offset += len(text)
+            if mark not in text:
+                continue
+            if (up_to is not None and offset > up_to) or not text.endswith(b"\n"):
+                return
+            if isinstance(line := _parse(text), dict) and field in line:
+                yield offset, line
 
 
 def swap_in(path: Path, data: bytes, durable: bool = False) -> None:

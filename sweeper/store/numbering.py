@@ -1,14 +1,13 @@
 """Gives rows their steps in code that counts its own, and joins them to an earlier attempt's when it resumes."""
 
-import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from sweeper.store.jsonl import Record
+from sweeper.store.curves import sibling, spans
+from sweeper.store.jsonl import Record, lines_with
 
 Counters = dict[str, float]  # `epoch`, `step` or both, in that order
 
@@ -84,7 +83,7 @@ class Numbering:
 
         if line := resume_line(earlier, reached):
             self._step, self._names = 0, set()
-            log = _sibling(earlier[0], line["resume"]["attempt"])
+            log = sibling(earlier[0], line["resume"]["attempt"])
             for _, _, row in _rows(log, line["resume"]["offset"]):
                 self.take(row["step"], row["values"], row.get("at") or counters(row["values"]))
         return line
@@ -121,33 +120,6 @@ def resume_line(earlier: Sequence[Path], reached: Callable[[Record], bool | None
 
 def _rows(log: Path, up_to: int | None) -> Iterator[tuple[str, int, Record]]:
     """Yield the rows of the curve that ends in `log`, each with its attempt and the offset of its end."""
-    parts = []
-    while True:
-        resumes = list(_lines(log, 0, up_to, "resume"))
-        parts.append((log, resumes[-1][0] if resumes else 0, up_to))
-        if not resumes:
-            break
-        parent = resumes[-1][1]["resume"]
-        log, up_to = _sibling(log, parent["attempt"]), parent["offset"]
-    for log, start, up_to in reversed(parts):
-        attempt = log.parent.name
-        yield from ((attempt, end, row) for end, row in _lines(log, start, up_to, "values"))
-
-
-def _lines(log: Path, offset: int, up_to: int | None, field: str) -> Iterator[tuple[int, Record]]:
-    """Yield the whole lines that have `field`, each with the offset of its end."""
-    mark = f'"{field}":'.encode()
-    with suppress(FileNotFoundError), open(log, "rb") as file:
-        file.seek(offset)
-        for text in file:
-            offset += len(text)
-            if (up_to is not None and offset > up_to) or not text.endswith(b"\n"):
-                return
-            if mark in text:
-                with suppress(ValueError):
-                    if isinstance(line := json.loads(text), dict) and field in line:
-                        yield offset, line
-
-
-def _sibling(log: Path, attempt: str) -> Path:
-    return log.parent.parent / attempt / log.name
+    for path, start, end in spans(log, up_to):
+        attempt = path.parent.name
+        yield from ((attempt, offset, row) for offset, row in lines_with("values", path, start, end))

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from sweeper.model import Outcome, Run, State
 from sweeper.store import curves, grids, leases, lock, schema
+from sweeper.store.columns import Table
 from sweeper.store.cost import Cost, cost
 from sweeper.store.differences import with_differences
 from sweeper.store.finals import Finals
@@ -97,12 +98,13 @@ class Results:
         """Return the whole folder's bill, including the runs that have left the grid."""
         return cost(self.history, self.leases)
 
-    def curve(self, run: RunResult, times: curves.Times | None = None) -> curves.Curve:
+    def table(self, run: RunResult) -> Table:
         names = [attempt.name for attempt in informative(run.attempts)]
-        curve = curves.curve(self.folder, run.id, names, self._finals.name, times)
-        return (
-            {step: row for step, row in curve.items() if step <= (run.step or 0)} if run.cut_from else curve
-        )
+        table = curves.table(self.folder, run.id, names, self._finals.name)
+        return table.before((run.step or 0) + 1) if run.cut_from else table
+
+    def curve(self, run: RunResult) -> curves.Curve:
+        return self.table(run).rows()
 
     @property
     def length_key(self) -> str:
