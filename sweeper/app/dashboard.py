@@ -1,9 +1,12 @@
 """Signs a browser in to Ray's dashboard through a link that works once."""
 
 import secrets
+import time
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from urllib.parse import urlsplit
+from urllib.request import ProxyHandler, build_opener
 
 from sweeper.errors import SweeperError
 from sweeper.store import lock
@@ -11,6 +14,7 @@ from sweeper.store.folder import Folder
 from sweeper.store.jsonl import read_json
 
 COOKIE = "ray-authentication-token"
+_START_S = 90
 
 
 def find(folder: Folder) -> tuple[str, Path | None]:
@@ -24,6 +28,16 @@ def find(folder: Folder) -> tuple[str, Path | None]:
             f"{folder.name} has no dashboard: it is still starting, or sweeper.dashboard is false."
         )
     return board["url"], board["token_file"] and Path(board["token_file"])
+
+
+def wait_until_up(url: str) -> None:
+    """Wait for a dashboard to answer. It starts some seconds after the first runs, so as not to delay them."""
+    give_up, direct = time.monotonic() + _START_S, build_opener(ProxyHandler({}))
+    while time.monotonic() < give_up:
+        with suppress(OSError), direct.open(url, timeout=5):
+            return
+        time.sleep(0.2)
+    raise SweeperError(f"The dashboard does not answer at {url}. The sweep does not need it.")
 
 
 class SignIn(HTTPServer):

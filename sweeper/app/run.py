@@ -1,5 +1,6 @@
 """Starts a controller on this machine, and stops one."""
 
+import math
 import os
 import signal
 import subprocess
@@ -13,12 +14,13 @@ from sweeper.app import changes
 from sweeper.app.plan import Plan
 from sweeper.engine import cluster, disks, hardware
 from sweeper.errors import SweeperError, Unfinished
-from sweeper.model import State
+from sweeper.model import Outcome, State
 from sweeper.schedule.policy import never_fits
 from sweeper.store import grids, lock, sources
 from sweeper.store.folder import Folder
 from sweeper.store.journal import History
 from sweeper.store.remaining import remaining
+from sweeper.store.results import Results
 
 _TEMP_BYTES = 4 << 20  # for Ray's logs
 _HANDOVER_S = 15  # a controller that is starting has the lock before its id is in it
@@ -89,6 +91,22 @@ def _check_fit(plan: Plan) -> None:
     for run in {(run.gpus, run.cpus, run.gpu_memory_gib): run for run in waiting}.values():
         if problem := never_fits(run, [machine]):
             raise SweeperError(f"{plan.sweep.source}: {problem}")
+
+
+def report_is_current(results: Results) -> bool:
+    """Return whether the whole report was written after the last change to the sweep."""
+    folder, session = results.folder, results.history.session
+    # A rented machine's files arrive after the times that they record.
+    if not session or session.outcome is not Outcome.FINISHED or results.leases:
+        return False
+    changes = [attempt.ended or math.inf for attempt in results.history.all_attempts()]
+    try:
+        changes += [path.stat().st_mtime for path in (results.grid_file, *folder.requests.glob("*"))]
+        return all(
+            (folder.report / name).stat().st_mtime > max(changes) for name in ("index.html", "curves.csv")
+        )
+    except OSError:
+        return False
 
 
 def wait(folder: Folder) -> None:

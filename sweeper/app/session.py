@@ -14,8 +14,9 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from typing import cast
 
@@ -116,9 +117,12 @@ def _control(
     folder.dashboard.unlink(missing_ok=True)  # a killed controller's
     if options.retry_failed:
         ledger.write("retry", runs=[run.id for run in Results(folder).runs if run.state is State.FAILED])
-    with tracking.follow(folder) as follower:
+    with tracking.follow(folder) as follower, ExitStack() as with_ray:
         try:
-            outcome, message = _run_sweep(sweep, ledger, private, options, stop, follower.messages)
+            with ExitStack() as stack:
+                outcome, message = _run_sweep(sweep, ledger, private, options, stop, follower.messages, stack)
+                if outcome is Outcome.FINISHED:  # no run is left, so the summary need not wait for Ray to end
+                    with_ray.enter_context(stack.pop_all())
         except SweeperError as error:
             outcome, message = Outcome.ERROR, str(error)
         except SystemExit:  # SIGTERM, while Ray's own handler was in place
@@ -134,8 +138,12 @@ def _control(
         ledger.finish(outcome, message)
         if outcome is Outcome.FINISHED:
             sources.drop(folder)
+        report = threading.Thread(target=_write_report, args=[folder, ledger])
         if outcome in _WANDB_PATIENCE_S and not sweep.bench:
-            _write_report(folder, ledger)
+            report.start()
+        with_ray.close()
+        if report.ident:
+            report.join()
         patience = _WANDB_PATIENCE_S.get(outcome, 2.0)
         if options.deadline:
             patience = min(patience, max(1.0, options.deadline - time.time()))
@@ -150,6 +158,7 @@ def _run_sweep(
     options: argparse.Namespace,
     stop: threading.Event,
     messages: Callable[[], list[str]],
+    stack: ExitStack,
 ) -> tuple[Outcome, str]:
     folder, env = ledger.folder, dict(os.environ)  # the user's, before Ray's settings are added
     if options.restarts > (0 if sweep.bench else restart.MOST):  # a bench's rounds do not resume
@@ -161,42 +170,42 @@ def _run_sweep(
         ledger.warn(f"{', '.join(missing)} is not set on this machine; runs get an empty value.")
     gpus = hardware.visible_gpus() if sweep.takes_gpus else []
     own = options.address is None
-    with (
-        cluster.local(private, gpus, sweep.settings.dashboard)
-        if own
-        else cluster.joined(options.address) as board
-    ):
-        _stop_on_signals(stop)  # Ray has replaced the handler
-        # Only now may Ray be imported: it reads its settings as it loads.
-        from sweeper.engine.ray_pool import RayPool
+    board = stack.enter_context(
+        cluster.local(private, gpus, sweep.settings.dashboard) if own else cluster.joined(options.address)
+    )
+    _stop_on_signals(stop)  # Ray has replaced the handler
+    # Only now may Ray be imported: it reads its settings as it loads.
+    from sweeper.engine.ray_pool import RayPool
 
-        if board:
-            with suppress(OSError):
-                write_json(folder.dashboard, vars(board))
-            where = "" if options.lease else f" at {board.url}"
-            ledger.note(f"Ray's dashboard is up{where}. To get in: sweeper dashboard {folder.name}")
-        hooks = Hooks(stop.is_set, lambda run: tracking.run_environment(folder, sweep, run), messages)
-        hooks.new_guide = lambda newest: searching.guide(newest, folder, ledger.proposed, ledger.warn)
-        hooks.guide = hooks.new_guide(sweep)
-        hooks.idle_limit_s = options.idle_limit
-        if own:
-            hooks.on_beat = restart.when_ray_dies(env, options.lock, options.restarts, stop.is_set)
-        if sweep.bench:
-            hooks.scheduler = RoundScheduler(sweep, folder, ledger.write)
-        elif own and folder.benches() and not options.restarts:
-            _estimate(sweep, ledger, [hardware.APPLE] if options.apple else gpus)
-        code = Code(sweep, folder, Redactor(sweep.secrets, env), options.code)
-        # A rented machine's copy of the project is frozen already, and its set-up may have added to it.
-        snapshot = None if options.lease else code.snapshot
-        setup = machine_setup(sweep, folder, env, private, options.apple, snapshot, options.python)
-        # Each machine of a lease has the project already, with whatever the task's `setup` put there.
-        pool = RayPool(sweep, folder, setup, own, send_project=not own and not options.lease)
-        try:
-            deadline = options.deadline and options.deadline - _WRAP_UP_S
-            return Controller(sweep, pool, ledger, code, hooks, deadline).run()
-        finally:
-            for text in pool.close():
-                ledger.warn(text)
+    if board:
+        with suppress(OSError):
+            write_json(folder.dashboard, vars(board))
+        where = "" if options.lease else f" at {board.url}"
+        ledger.note(f"Ray's dashboard is starting{where}. To get in: sweeper dashboard {folder.name}")
+    hooks = Hooks(stop.is_set, lambda run: tracking.run_environment(folder, sweep, run), messages)
+    hooks.new_guide = lambda newest: searching.guide(newest, folder, ledger.proposed, ledger.warn)
+    hooks.guide = hooks.new_guide(sweep)
+    hooks.idle_limit_s = options.idle_limit
+    if own:
+        hooks.on_beat = restart.when_ray_dies(env, options.lock, options.restarts, stop.is_set)
+    if sweep.bench:
+        hooks.scheduler = RoundScheduler(sweep, folder, ledger.write)
+    elif own and folder.benches() and not options.restarts:
+        _estimate(sweep, ledger, [hardware.APPLE] if options.apple else gpus)
+    code = Code(sweep, folder, Redactor(sweep.secrets, env), options.code)
+    # A rented machine's copy of the project is frozen already, and its set-up may have added to it.
+    snapshot = None if options.lease else code.snapshot
+    setup = machine_setup(sweep, folder, env, private, options.apple, snapshot, options.python)
+    # Each machine of a lease has the project already, with whatever the task's `setup` put there.
+    pool = RayPool(sweep, folder, setup, own, send_project=not own and not options.lease)
+    if not sweep.bench:  # a core is idle while the actors start, and the report is then ready sooner
+        threading.Thread(target=import_module, args=["sweeper.report.write"], daemon=True).start()
+    try:
+        deadline = options.deadline and options.deadline - _WRAP_UP_S
+        return Controller(sweep, pool, ledger, code, hooks, deadline).run()
+    finally:
+        for text in pool.close():
+            ledger.warn(text)
 
 
 def machine_setup(

@@ -5,7 +5,7 @@ import time
 import webbrowser
 from urllib.parse import urlsplit
 
-from sweeper.app.dashboard import SignIn, find
+from sweeper.app.dashboard import SignIn, find, wait_until_up
 from sweeper.cli.billing import refreshed
 from sweeper.store import leases
 
@@ -30,6 +30,7 @@ def dashboard(sweep: str) -> None:
 
 
 def open_dashboard(url: str, token: str) -> None:
+    wait_until_up(url)
     with SignIn(url, token) as server:
         print(f"Opening {url} through this link, which signs you in once:\n  {server.link}", flush=True)
         threading.Thread(target=webbrowser.open, args=[server.link], daemon=True).start()

@@ -36,9 +36,10 @@ class Watcher:
         self._said_at, self._said_doing = time.monotonic(), ""
         self._checked, self._faults = set(self._ended), {""}
 
-    def watch(self, until: Callable[[Results], bool]) -> Results:
+    def watch(self, until: Callable[[Results], bool], quietly: bool = False) -> Results:
+        """Watch until the condition holds. `quietly` leaves out the view, and still prints the notes."""
         live = Live(console=self._out, auto_refresh=False, transient=True)
-        with live if self._out.is_interactive else nullcontext():
+        with live if self._out.is_interactive and not quietly else nullcontext():
             while True:
                 began = time.monotonic()
                 over = until(self.results)  # asked first, so that the last look sees everything

@@ -16,7 +16,7 @@ from sweeper.cli import terminal
 from sweeper.cli.billing import LeaseLines, refreshed
 from sweeper.cli.live import Watcher
 from sweeper.cli.status import document
-from sweeper.cli.summary import summarize
+from sweeper.cli.summary import show_next, show_outcome, summarize
 from sweeper.cli.terminal import say
 from sweeper.errors import SweeperError
 from sweeper.formatting import count
@@ -97,12 +97,14 @@ def _run_here(out: Console, plan: Plan, request: Request, flags: Flags) -> int:
 
 
 def nothing_left(out: Console, plan: Plan) -> int:
-    from sweeper.report.write import write_report
-
     say(out, "Nothing is left to run.")
     results = Results(plan.folder)
-    write_report(results)
-    summarize(out, results, this_session=False)
+    show_outcome(out, results, this_session=False)
+    if not local.report_is_current(results):
+        from sweeper.report.write import write_report
+
+        write_report(results)
+    show_next(out, results, this_session=False)
     return results.exit_status
 
 
@@ -131,8 +133,15 @@ def _follow(out: Console, plan: Plan, controller: "subprocess.Popen[bytes]", fla
         under_way = bool(results.live.get("attempts")) and _is_new(plan, results)
         return controller.poll() is not None or (flags.detach and under_way and not signals)
 
+    def finished(results: Results) -> bool:
+        session = results.history.session
+        return _is_new(plan, results) and session is not None and session.outcome is Outcome.FINISHED
+
     try:
-        results = watcher.watch(over)
+        results = watcher.watch(lambda results: over(results) or finished(results))
+        if early := finished(results):
+            show_outcome(out, results, this_session=True)
+            results = watcher.watch(lambda _: controller.poll() is not None, quietly=True)
     except BaseException:  # a closed pipe, say. Left alone, the controller would end with us and save nothing
         if not flags.detach:
             controller.send_signal(signal.SIGINT)
@@ -150,7 +159,7 @@ def _follow(out: Console, plan: Plan, controller: "subprocess.Popen[bytes]", fla
         with suppress(OSError):
             say(out, "\n".join(plan.folder.controller_log.read_text(errors="replace").splitlines()[-15:]))
         say(out, f"The controller ended unexpectedly, with status {controller.returncode}.", "red")
-    summarize(out, results, this_session=session is not None)
+    (show_next if early else summarize)(out, results, this_session=session is not None)
     return 130 if signals and results.state != "finished" else results.exit_status if session else 3
 
 

@@ -20,6 +20,11 @@ _TOP = 5
 
 
 def summarize(out: Console, results: Results, this_session: bool) -> None:
+    show_outcome(out, results, this_session)
+    show_next(out, results, this_session)
+
+
+def show_outcome(out: Console, results: Results, this_session: bool) -> None:
     session = results.history.session if this_session else None
     took = f" in {duration(results.history.elapsed(session))}" if session else ""
     spent = f", {dollars(results.cost.usd)} in all" if results.cost.usd else ""
@@ -40,6 +45,11 @@ def summarize(out: Console, results: Results, this_session: bool) -> None:
         say(out, f"On {one.where}: estimated {one.estimate}; actual {one.actual}.")
     for line in advice.of_sweep(results):
         say(out, f"Advice: {line}", "yellow")
+
+
+def show_next(out: Console, results: Results, this_session: bool) -> None:
+    """Print the end of the summary, which has to wait for the report."""
+    session = results.history.session if this_session else None
     show_report(out, results, newer_than=session.started if session else 0)
     if results.grid["rehearsal"]:
         say(

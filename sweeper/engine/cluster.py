@@ -8,14 +8,13 @@ import socket
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-from unittest.mock import patch
 
 import psutil
 
+from sweeper.engine import quick_start
 from sweeper.errors import SweeperError
 
 _REAL_HOME = "SWEEPER_REAL_HOME"
@@ -85,15 +84,21 @@ def local(private: Path, gpus: Sequence[str], dashboard: bool) -> Iterator[Dashb
             "RAY_health_check_failure_threshold": "1000000",  # a busy or suspended machine is not a dead one
         }
     )
+    port = _port(8265) if dashboard else None
     home, others = os.environ.get("HOME"), psutil.Process().children()
-    os.environ.pop("RAY_AUTH_TOKEN", None)
+    for name in (
+        "RAY_AUTH_TOKEN",
+        "RAY_JOB_CONFIG_JSON_ENV_VAR",
+        "RAY_RUNTIME_ENV_HOOK",
+    ):  # another cluster's
+        os.environ.pop(name, None)
     os.environ.update(env)
     try:
         import ray
 
         for tries_left in (2, 1, 0):
             try:
-                context = _start(private, len(gpus), dashboard)
+                late = _start(private, len(gpus), port)
                 break
             except Exception as error:  # Ray raises the base class when a busy machine misses its 30 s limit
                 _end(
@@ -106,34 +111,31 @@ def local(private: Path, gpus: Sequence[str], dashboard: bool) -> Iterator[Dashb
         os.environ["HOME"] = home or env[_REAL_HOME]
     ours = [child for child in psutil.Process().children() if child not in others]
     try:
-        url = context.dashboard_url
-        yield Dashboard(f"http://{url}", env["RAY_AUTH_TOKEN_PATH"]) if url else None
+        with quick_start.started_later(late, private, ours):
+            yield Dashboard(f"http://127.0.0.1:{port}", env["RAY_AUTH_TOKEN_PATH"]) if dashboard else None
     finally:
         family = _with_descendants(ours)
         ray.shutdown()
         _end(family)
 
 
-def _start(private: Path, gpus: int, dashboard: bool) -> Any:
+def _start(private: Path, gpus: int, port: int | None) -> list[Callable[[], None]]:
+    """Start Ray, and return the calls that start its dashboard on `port`."""
     import ray
-    from ray._private.node import Node
 
-    # These processes serve only the dashboard, and are a third of Ray's start-up. `init` has no flag for them.
-    unused = () if dashboard else ("start_monitor", "start_log_monitor", "start_api_server")
-    with ExitStack() as stack:
-        for name in unused:
-            stack.enter_context(patch.object(Node, name))
-        return ray.init(
+    with quick_start.essentials_only(agents=port is not None) as dashboard_starts:
+        ray.init(
             address="local",  # or it might join someone else's
             num_gpus=gpus,
             num_cpus=os.cpu_count(),
-            include_dashboard=None if dashboard else False,  # None: do without it if it fails
-            dashboard_port=_port(8265),
+            include_dashboard=None if port else False,  # None: do without it if it fails
+            dashboard_port=port,
             object_store_memory=100 << 20,
             log_to_driver=False,
             logging_level=logging.ERROR,
             _temp_dir=str(private),
         )
+    return dashboard_starts if port else []
 
 
 def watch_local() -> Callable[[], bool]:

@@ -124,6 +124,9 @@ def test_ray_stays_on_loopback_behind_a_token_and_names_its_work(project):
         if name != "RAY_USAGE_STATS_REPORT_URL":
             del project.env[name]
     assert "sweeper dashboard s" in project.run("--detach")
+    project.env["BROWSER"] = "true"
+    opener = project.start("dashboard", "s")  # which waits for it
+    link = next(line for line in opener.stdout if line.startswith("  http")).strip()
 
     [agent] = wait_for(lambda: project.processes("ray::DashboardAgent"))
     wait_for(lambda: any(one.status == psutil.CONN_LISTEN for one in agent.net_connections()))
@@ -143,9 +146,7 @@ def test_ray_stays_on_loopback_behind_a_token_and_names_its_work(project):
     )
     with pytest.raises(urllib.error.HTTPError, match="401"):
         browser.open(f"{url}/api/v0/tasks")
-    project.env["BROWSER"] = "true"
-    opener = project.start("dashboard", "s")
-    browser.open(next(line for line in opener.stdout if line.startswith("  http")).strip())
+    browser.open(link)
     assert opener.wait() == 0
     wait_for(lambda: b"width=16" in browser.open(f"{url}/api/v0/tasks").read())
     wait_for(lambda: b"s: CPUs on " in browser.open(f"{url}/api/v0/actors?detail=1").read())
