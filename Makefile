@@ -2,19 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test test-slow test-cloud test-gpu gpu-report lint
+.PHONY: compiled run test test-slow test-cloud test-gpu gpu-report lint
 
 run: $(VENV)/installed
 	$(BIN)/sweeper run conf/ddd.yaml
 
-test: $(VENV)/installed-dev
+test: compiled
 	$(BIN)/pytest -n 2 --dist loadfile
 
-test-slow: $(VENV)/installed-dev
+test-slow: compiled
 	$(BIN)/pytest -m slow -n 2 --dist loadfile
 
 # Needs root and micromamba. ALL=1 runs every scenario.
-test-cloud: $(VENV)/installed-dev
+test-cloud: compiled
 	$(BIN)/pytest tests/cloud/scenarios -m '$(if $(ALL),cloud,cloud and ci)' -n 2 --maxschedchunk 1 -v --durations=0
 
 test-gpu: $(VENV)/installed-dev
@@ -22,6 +22,10 @@ test-gpu: $(VENV)/installed-dev
 
 gpu-report: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks.gpu_report
+
+# Under PYTHONDONTWRITEBYTECODE, each of the tests' many processes would compile the source again.
+compiled: $(VENV)/installed-dev
+	@$(BIN)/python -m compileall -q sweeper train
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -13,6 +13,8 @@ from sweeper.offers.clouds import TERMS
 from sweeper.offers.ranking import Ranked, shortlist
 
 _REASONS_SHOWN = 6
+_FIGURES = ("GiB", "$/h", "Hours", "Total", "Range")
+_TITLES = ("Cloud", "Region", "Machine", *_FIGURES, "Basis", "")
 _ROUGH = ("spec", "guessed")
 _BASES = {
     "spec": "~ is rough: worked out from tflop and min_seconds (spec).",
@@ -54,9 +56,11 @@ def show_offers(console: Console, ranked: Ranked) -> None:
     lines = []
     if shown:
         console.print(Text(f"Offers, best first ({len(shown)} of {len(ranked.offers):,})", style="bold"))
-        table = _table(shown, ranked)
-        if console.measure(table, options=console.options.update_width(1000)).maximum > console.width:
-            del table.columns[1]  # the region, so that no figure or name is broken
+        without: list[str] = []
+        table = _table(shown, ranked, without)
+        for spare in ("Region", "GiB", "$/h"):  # so that no figure or name is broken
+            if console.measure(table, options=console.options.update_width(1000)).maximum > console.width:
+                table = _table(shown, ranked, without := [*without, spare])
         console.print(table)
         lines += [text for basis, text in _BASES.items() if any(offer.basis == basis for offer in shown)]
         if any(offer.est_usd is not None for offer in shown):
@@ -77,15 +81,13 @@ def show_offers(console: Console, ranked: Ranked) -> None:
         console.print(Text(note))
 
 
-def _table(shown: list[Offer], ranked: Ranked) -> Table:
-    table = Table(box=None, pad_edge=False, padding=(0, 1), collapse_padding=True)
-    table.add_column("Cloud", no_wrap=True)
-    table.add_column("Region", overflow="fold")
-    table.add_column("Machine", overflow="fold")
-    for title in ("GiB", "$/h", "Hours", "Total", "Range"):
-        table.add_column(title, justify="right", no_wrap=True)
-    table.add_column("Basis", no_wrap=True)
-    table.add_column("", no_wrap=True)
+def _table(shown: list[Offer], ranked: Ranked, without: list[str]) -> Table:
+    table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0))
+    for title in (title for title in _TITLES if title not in without):
+        folds = title in ("Region", "Machine")
+        table.add_column(
+            title, justify="right" if title in _FIGURES else "left", no_wrap=not folds, overflow="fold"
+        )
     totals = [offer for offer in shown if offer.est_usd is not None]
     cheapest = min(totals, key=lambda offer: offer.est_usd or 0, default=None)
     fastest = min(totals, key=lambda offer: offer.est_hours or 0, default=None)
@@ -105,7 +107,9 @@ def _table(shown: list[Offer], ranked: Ranked) -> Table:
             offer.basis,
             "cheapest" if offer is cheapest else "fastest" if offer is fastest else "",
         )
-        table.add_row(*map(Text, cells))
+        table.add_row(
+            *(Text(cell) for title, cell in zip(_TITLES, cells, strict=True) if title not in without)
+        )
     return table
 
 

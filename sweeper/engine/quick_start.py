@@ -42,10 +42,8 @@ def essentials_only(agents: bool) -> Iterator[list[Callable[[], None]]]:
 
     def without_agents(command: list[str], kind: str, **kwargs: Any) -> Any:
         if kind == "raylet":
-            command = [
-                *(word for word in command if not word.startswith(tuple(_NO_AGENTS))),
-                *map("=".join, _NO_AGENTS.items()),
-            ]
+            command = [word for word in command if not word.startswith(tuple(_NO_AGENTS))]
+            command += map("=".join, _NO_AGENTS.items())
         return real(command, kind, **kwargs)
 
     with ExitStack() as stack:

@@ -99,7 +99,8 @@ class Printed:
                 self._heading = (values, self._heading[1] | line.at if "step" in line.at else line.at)
             return
         if self._opening is not None:
-            is_plain = len(values) == 1 and not (line.at or is_result(names[0]) or names[0] == self._metric)
+            has_result = line.at or self._metric in names or any(map(is_result, names))
+            is_plain = not has_result and (len(values) == 1 or 2 * sum(map(is_setting, names)) > len(names))
             if is_plain and values.keys() not in [one.keys() for one, _ in self._opening[-_LEAST_DUMP:]]:
                 self._opening.append((values, self._heading[1]))
                 del self._opening[:-1000]
@@ -129,9 +130,10 @@ class Printed:
     def _end_opening(self, first: Values | None) -> None:
         """Write the lines that came before the `first` results, unless they look like a config."""
         lines, self._opening = self._opening or [], None
+        is_config = first is not None and (len(lines) >= _LEAST_DUMP or any(len(one) > 1 for one, _ in lines))
         for values, at in lines:
             goes_on = first is not None and values.keys() <= first.keys()
-            if goes_on or ((first is None or len(lines) < _LEAST_DUMP) and not any(map(is_setting, values))):
+            if goes_on or not (is_config or all(map(is_setting, values))):
                 self._write(values, at)
 
     def _write_under_heading(self, values: Values, at: Counters) -> None:

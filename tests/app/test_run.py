@@ -158,3 +158,15 @@ def test_ray_stays_on_loopback_behind_a_token_and_names_its_work(project):
     assert (attached.wait(), following.wait()) == (0, 0)
     assert len(project.results().history.sessions) == 1
     project.assert_nothing_is_left()
+
+
+@pytest.mark.slow
+def test_the_summary_comes_before_the_report_which_is_written_again_only_after_a_change(project):
+    project.code("def main(cfg):\n    return {'loss': cfg.x}")
+    project.config({"x": 0}, grid={"x": [1, 2]})
+    page = project.folder.report / "index.html"
+    lines = project.run().splitlines()
+    assert [line.split()[0] for line in lines if line.startswith(("Best", "Report"))] == ["Best", "Report:"]
+    written = page.stat().st_mtime_ns
+    assert "Report:" in project.run() and page.stat().st_mtime_ns == written
+    assert "Nothing is left" in project.run("x=1") and page.stat().st_mtime_ns > written

@@ -121,7 +121,7 @@ def test_a_dead_ray_is_started_again(project):
             one.session == session and checkpoints.committed([results.attempt_dir(one)]) for one in latest
         )
 
-    for n, victim in enumerate(["ray::DashboardAgent", "gcs/gcs_server"]):  # the raylet goes with its agent
+    for n, victim in enumerate(["raylet/raylet ", "gcs/gcs_server"]):
         project.wait_until(lambda r, n=n: any(saved_in(r, name) for name in list(r.history.sessions)[n:]))
         wait_for(lambda victim=victim: project.processes(victim))[0].kill()
     project.wait_until(lambda results: len(results.history.sessions) == 3)

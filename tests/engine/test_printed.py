@@ -235,3 +235,9 @@ def test_what_a_run_logs_or_returns_wins(tmp_path):
     log.append({"t": 0, "step": 0, "values": {"own": 1}})
     log.close()
     assert curves.progress(attempt).latest == {"loss": 5, "own": 1}
+
+
+def test_a_line_of_settings_before_the_results_is_no_metric(tmp_path):
+    opening = "\tcrop: 0.95\nMade an optimizer: lr: 0.1, momentum: 0.9, dampening: 0, weight_decay: 2e-05\n"
+    assert attempt(tmp_path / "a", f"{opening}epoch 0 loss: 2.0\n") == {0: {"loss": 2.0}}
+    assert attempt(tmp_path / "b", "seed=1 batch=8 objective=3.5\n")[0]["objective"] == 3.5
