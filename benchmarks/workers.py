@@ -8,6 +8,7 @@ nothing. `alone` times whole sweeps of empty runs in a folder that was never sha
 """
 
 import argparse
+import gc
 import heapq
 import random
 import statistics
@@ -139,11 +140,13 @@ def claim(workers: int, runs: int, meter: Meter, shared: bool = True) -> None:
     )
 
 
-def alone(runs: int = 200, repeats: int = 3) -> None:
-    seconds: dict[str, list[float]] = {"never shared": [], "shared": []}
-    for kind in [*seconds] * repeats:
+def alone(other: Path | None, runs: int = 200, repeats: int = 3) -> None:
+    kinds = ["never shared", "shared", *([str(other)] if other else [])]
+    seconds: dict[str, list[float]] = {kind: [] for kind in kinds}
+    for kind in kinds * repeats:
         with tempfile.TemporaryDirectory() as scratch:
             env, began = write_project(Path(scratch), EMPTY, runs), time.perf_counter()
+            env["PYTHONPATH"] = str(other.absolute() if other and kind == str(other) else Path.cwd())
             command = [sys.executable, "-m", "sweeper", "run", "s.yaml", *["--join"] * (kind == "shared")]
             subprocess.run(command, cwd=scratch, env=env, stdout=subprocess.DEVNULL, check=True)
             seconds[kind].append(time.perf_counter() - began)
@@ -157,17 +160,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["simulate", "claim", "alone"])
     parser.add_argument("--schedules", type=int, default=10_000)
-    parser.add_argument("--sizes", default="16x2500,64x2500,64x10000", help="workers x runs")
+    parser.add_argument("--sizes", default="16x1000,64x1000,64x10000", help="workers x runs")
+    parser.add_argument("--other", type=Path, help="a checkout of another version, for `alone` to time too")
     options = parser.parse_args()
     if "simulate" in options.parts:
         simulate(options.schedules)
     if "claim" in options.parts:
+        gc.disable()  # a collection would go through the objects of all the workers, and be charged to one
         claim(1, 1000, meter := Meter(), shared=False)
         for size in options.sizes.split(","):
             workers, runs = map(int, size.split("x"))
             claim(workers, runs, meter)
+            gc.collect()
     if "alone" in options.parts:
-        alone()
+        alone(options.other)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,8 @@ import signal
 import socket
 import subprocess
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 from rich.console import Console
@@ -18,7 +19,7 @@ from sweeper.cli import terminal
 from sweeper.cli.billing import LeaseLines, refreshed
 from sweeper.cli.live import Watcher
 from sweeper.cli.status import document
-from sweeper.cli.summary import summarize
+from sweeper.cli.summary import show_next, show_outcome, summarize
 from sweeper.cli.terminal import say
 from sweeper.errors import SweeperError
 from sweeper.formatting import count
@@ -40,7 +41,7 @@ class Flags:
 
 def run(request: Request, flags: Flags) -> int:
     out = terminal.console(stderr=flags.json)
-    plan = make_plan(request, to_run=True)
+    plan = make_plan(replace(request, refresh=cache(refreshed)), to_run=True)
     if leases.unsettled(plan.folder):
         refreshed(plan.folder.path)
         plan = make_plan(request, to_run=True)
@@ -113,12 +114,14 @@ def _join(out: Console, plan: Plan, flags: Flags) -> int:
 
 
 def nothing_left(out: Console, plan: Plan) -> int:
-    from sweeper.report.write import write_report
-
     say(out, "Nothing is left to run.")
     results = Results(plan.folder)
-    write_report(results)
-    summarize(out, results, this_session=False)
+    show_outcome(out, results, this_session=False)
+    if not local.report_is_current(results):
+        from sweeper.report.write import write_report
+
+        write_report(results)
+    show_next(out, results, this_session=False)
     return results.exit_status
 
 
@@ -154,8 +157,15 @@ def _follow(
             return True
         return not (own and _has_more_to_see(results, own, stays))
 
+    def finished(results: Results) -> bool:
+        own = _own_session(plan, controller, results)
+        return own is not None and own.outcome is Outcome.FINISHED and not own.start
+
     try:
-        results = watcher.watch(over)
+        results = watcher.watch(lambda results: over(results) or finished(results))
+        if early := finished(results):
+            show_outcome(out, results, this_session=True)
+            results = watcher.watch(lambda _: controller.poll() is not None, quietly=True)
     except BaseException:  # a closed pipe, say. Left alone, the controller would end with us and save nothing
         if not flags.detach:
             controller.send_signal(signal.SIGINT)
@@ -175,7 +185,7 @@ def _follow(
         say(out, f"The controller ended unexpectedly, with status {controller.returncode}.", "red")
     if session and session.start and results.running:
         return _say_left(out, plan, results, session, interrupted=bool(signals))
-    summarize(out, results, this_session=session is not None)
+    (show_next if early else summarize)(out, results, this_session=session is not None)
     return 130 if signals and results.state != "finished" else results.exit_status if session else 3
 
 
@@ -207,7 +217,7 @@ def _say_left(out: Console, plan: Plan, results: Results, session: Session, inte
 
 
 def _attach(out: Console, plan: Plan, request: Request, flags: Flags) -> int:
-    say(out, "It is already running; watching it. Ctrl-C leaves it running.")
+    say(out, f"It is already running{'' if flags.detach else '; watching it. Ctrl-C leaves it running'}.")
     regrid(plan, LeaseLines(out))
     if flags.detach and Results(plan.folder).running:
         return 0

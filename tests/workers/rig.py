@@ -55,7 +55,7 @@ class Team:
         with nullcontext() if options.join else lock.held(folder):
             return session._control(grids.load(folder), folder, self._project.path.parent, options, stop)
 
-    def _run_sweep(self, sweep, ledger, private, options, stop, cooperation):
+    def _run_sweep(self, sweep, ledger, private, options, stop, cooperation, stack):
         folder, env = ledger.folder, self._project.env
         code = Code(sweep, folder, Redactor((), env), options.code)
         pool = ThreadPool(sweep, session.machine_setup(sweep, folder, env, private / ledger.session, False))
