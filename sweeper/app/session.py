@@ -247,9 +247,8 @@ def _run_sweep(
     setup = machine_setup(sweep, folder, env, private, options.apple, snapshot, options.python)
     # Each machine of a lease has the project already, with whatever the task's `setup` put there.
     pool = RayPool(sweep, folder, setup, own, send_project=not own and not options.lease)
-    if (
-        not sweep.bench and not options.join
-    ):  # a core is idle while the actors start, and the report is then ready sooner
+    # A core is idle while the actors start, and the report is then ready sooner. Most workers write none.
+    if not sweep.bench and not options.join:
         threading.Thread(target=import_module, args=["sweeper.report.write"], daemon=True).start()
     try:
         deadline = options.deadline and options.deadline - _WRAP_UP_S

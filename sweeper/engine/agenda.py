@@ -25,6 +25,7 @@ class Agenda:
         self._origin = (session and session.continues) or ledger.session
         self.runs = {result.id: result.run for result in results.runs}  # those in the grid
         self._queued: dict[str, Run] = {}
+        self._too_large: set[str] = set()
         self._added: dict[str, list[Run]] = {}  # by run id: all that joined the grid with it
         self._files = [*self._steering.paths, results.grid_file]
         if (tuple(results.planned), results.grid.get("recipe")) != (sweep.runs, sweep.recipe):
@@ -79,7 +80,7 @@ class Agenda:
         self.runs |= {run.id: run for run in proposed}
         history = self._ledger.history
         for run_id in dict.fromkeys([*changed, *(run.id for run in proposed)]):
-            if run_id in running or not (run := self.runs.get(run_id)):
+            if run_id in running or run_id in self._too_large or not (run := self.runs.get(run_id)):
                 continue
             is_free = run_id not in elsewhere and history.state(run) is State.WAITING
             if run_id in self._queued and not is_free:
@@ -127,8 +128,10 @@ class Agenda:
             if result.id in self._queued:
                 continue
             if machines and (problem := never_fits(result.run, machines)):
+                self._too_large.add(result.id)
                 self._ledger.warn_of_run("never fits", result.run, f"is not added. {problem}")
             else:
+                self._too_large.discard(result.id)
                 self.add(result.run, result.attempts[-1].progress if result.attempts else 0.0)
 
     def _journal_files(self) -> None:

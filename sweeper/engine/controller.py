@@ -78,7 +78,7 @@ class Controller:
         self._scheduler = hooks.scheduler or _scheduler(sweep, results)
         self._agenda = Agenda(sweep, results, ledger, self._scheduler, code.first)
         fail = partial(self._stop, Outcome.ERROR)
-        self._inventory = Inventory(pool, ledger, sweep.source, self._agenda.waiting, fail)
+        self._inventory = Inventory(pool, ledger, sweep.source, self._agenda.waiting, fail, self._limited)
         self._stalls = Stalls(sweep.settings, hooks.idle_limit_s, ledger.warn, time.monotonic())
         self._heartbeat = Heartbeat(ledger, self._scheduler, self._stop_at)
         self._code = CodeChanges(code, ledger)
@@ -105,7 +105,7 @@ class Controller:
                 self._stop_attempts(
                     min(self._sweep.settings.stop_grace, _HURRIED_GRACE_S), _HURRIED_PATIENCE_S
                 )
-            machines = self._usable(now)
+            machines = self._inventory.usable(now)
             if now >= self._heartbeat.due_at or not self._active:
                 self._hooks.cooperate(bool(self._inventory.ready_at))
                 self._steer(machines)
@@ -135,12 +135,10 @@ class Controller:
                 while True:
                     self._handle(self._pool.events.get_nowait())
 
-    def _usable(self, now: float) -> list[Machine]:
-        machines, limit = self._inventory.usable(now), self._hooks.limit
-        if not limit:
-            return machines
-        held = sum(active.status.usage.host_bytes for active in self._active.values())
-        return [limit(machine, held) for machine in machines]
+    def _limited(self, machine: Machine) -> Machine:
+        if not self._hooks.limit:
+            return machine
+        return self._hooks.limit(machine, sum(one.status.usage.host_bytes for one in self._active.values()))
 
     def _may_leave(self) -> bool:
         return not self._others or self._others.may_leave(self._hooks.guide)

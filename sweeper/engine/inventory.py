@@ -20,9 +20,19 @@ _MOST_FAULTS = 3  # in a row; a broken GPU comes free at once, and so would fail
 
 class Inventory:
     def __init__(
-        self, pool: Pool, ledger: Ledger, source: str, waiting: Iterable[Run], fail: Callable[[str], None]
+        self,
+        pool: Pool,
+        ledger: Ledger,
+        source: str,
+        waiting: Iterable[Run],
+        fail: Callable[[str], None],
+        limited: Callable[[Machine], Machine] = lambda machine: machine,
     ) -> None:
-        """Follow `pool`, and call `fail` with the reason if the `waiting` runs cannot be done on it."""
+        """Follow `pool`, and call `fail` with the reason if the `waiting` runs cannot be done on it.
+
+        `limited` returns as much of a machine as may be used.
+        """
+        self._limited = limited
         self._pool, self._ledger, self._source, self._fail = pool, ledger, source, fail
         self._demands = {(run.gpus, run.cpus, run.gpu_memory_gib): run for run in waiting}.values()
         self._fit_checked = False
@@ -38,11 +48,13 @@ class Inventory:
             if node.actors
             and (len(node.actors) >= node.gpu_count or now - self.ready_at[node.id] > _GPUS_PATIENCE_S)
         ]
-        machines = [machine for node in up if (machine := node.machine()).gpus or not node.gpu_count]
+        machines = [
+            machine for node in up if (machine := self._limited(node.machine())).gpus or not node.gpu_count
+        ]
         if not self._fit_checked and machines and len(machines) == len(nodes):
             self._fit_checked = True
             for run in self._demands:
-                if problem := never_fits(run, [node.when_all_are_up() for node in nodes]):
+                if problem := never_fits(run, [self._limited(node.when_all_are_up()) for node in nodes]):
                     self._fail(f"{self._source}: {problem}")
         return machines
 

@@ -132,9 +132,11 @@ class History:
         ] = {}  # the newest session of each job, and of each process by its first
         self._retried: set[_Key] = set()
         self._closed: set[str] = set()  # the sessions whose journals will not grow
-        on_disk = list(damage.attempts_on_disk(folder))  # first, as an attempt is journaled before it starts
+        is_shared = folder.is_shared()
+        # This is listed first, as an attempt is journaled before it starts.
+        on_disk = [] if is_shared else list(damage.attempts_on_disk(folder))
         self.refresh()
-        self._recover(on_disk)
+        self._recover(list(damage.attempts_on_disk(folder)) if is_shared and self.damaged else on_disk)
 
     def refresh(self, heartbeats: bool = True) -> None:
         if self.steering.refresh():

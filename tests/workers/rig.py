@@ -1,6 +1,7 @@
 """Runs workers on threads of the test's process: the real session, with the pool that needs no Ray."""
 
 import argparse
+import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import chdir, nullcontext
@@ -47,7 +48,7 @@ class Team:
             ("usd_per_hour", "lease", "cloud", "job", "deadline", "retry_failed", "no_wandb")
         )
         options |= {"start": start, "join": start and start.name, "code": start and start.code}
-        options |= {"restarts": 0, "job_restarts": 0, **flags}
+        options |= {"restarts": 0, "job_restarts": 0, "cores": 1, **flags}
         return self._threads.submit(self._control, argparse.Namespace(**options), stop or self.stop)
 
     def _control(self, options, stop):
@@ -64,6 +65,7 @@ class Team:
             new, folder, ledger.proposed, ledger.warn, ledger.proposals
         )
         hooks.guide, hooks.cooperate = hooks.new_guide(sweep), cooperation.check
+        hooks.limit = lambda machine, held: session._within(machine, options.cores, math.inf, held)
         try:
             return Controller(sweep, pool, ledger, code, hooks, None).run()
         finally:

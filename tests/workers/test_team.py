@@ -47,7 +47,6 @@ class Listener:
 
 @pytest.fixture
 def team(project, monkeypatch):
-    monkeypatch.setattr("sweeper.engine.hardware.cores", lambda: 1)
     project.code(HELD)
     yield (made := Team(project, monkeypatch))
     made.close()
@@ -127,6 +126,12 @@ def test_retries_are_spent_once_for_all_workers(project, team):
         assert team.add(start).result() is Outcome.FINISHED
         assert (project.by("x")[1].state, len(project.by("x")[1].attempts)) == ("failed", attempts)
     assert team.prepare() is None
+
+
+def test_a_job_that_is_too_small_for_the_runs_says_so_and_leaves(project, team):
+    project.config({"x": 0}, resources={"cpus": 2, "gpus": 0})
+    assert team.add(team.prepare(), cores=1).result() is Outcome.ERROR
+    assert "sweeper.resources.cpus" in project.results().session.message
 
 
 @pytest.mark.slow
