@@ -199,10 +199,12 @@ def _has_more_to_see(results: Results, own: Session, stays: bool) -> bool:
     """Say whether to watch the other workers after ours has left, as is worth while if they are about to end."""
     if not own.start or not results.present:
         return False
+    if own in results.alive:  # the last look was before it left
+        return True
     if own.outcome is Outcome.STOPPED:
         return workers.is_stopped(results.folder, own.start)
     is_ending = all(run.state not in (State.WAITING, State.RUNNING) for run in results.runs)
-    return is_ending or (stays and own.outcome in (None, Outcome.FINISHED))
+    return is_ending or (stays and own.outcome is Outcome.FINISHED)
 
 
 def _say_left(out: Console, plan: Plan, results: Results, session: Session, interrupted: bool) -> int:

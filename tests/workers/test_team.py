@@ -94,6 +94,7 @@ def test_a_lone_controller_is_joined_and_steered_from_afar(project, team):
     assert project.results().state == "finished"
 
 
+@pytest.mark.slow
 def test_a_run_moves_to_another_worker_and_a_stop_reaches_them_all(project, team):
     project.config({"x": 0}, grid={"x": [1, 2]}, prepare="job:prepare", **ONE_EACH)
     start, leave = team.prepare(), threading.Event()
