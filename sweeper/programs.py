@@ -13,6 +13,7 @@ from pathlib import Path
 SITE = Path(__file__).parent / "trial" / "site"  # goes on the PYTHONPATH of every process of a run
 MODULES = {
     "controller": "sweeper.app.session",
+    "slurm-job": "sweeper.app.slurm_job",
     "cleanup": "sweeper.engine.cleanup",
     "fork-server": "sweeper.trial.fork_server",
     "attempt": "sweeper.trial.child",

@@ -20,11 +20,11 @@ CHECKOUT = Path(__file__).parent.parent
 SWEEPER = str(Path(sys.executable).with_name("sweeper"))
 
 
-def wait_for(condition, seconds=90, what=""):
+def wait_for(condition, seconds=90, what="", pause=0.05):
     give_up = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < give_up, f"gave up waiting for {what or condition}"
-        time.sleep(0.05)
+        time.sleep(pause)
     return value
 
 

@@ -66,6 +66,7 @@ class Request:
                 command=self.command,
                 count=self.count,
                 past=Past(finder, top),
+                slurm=self.slurm,
             )
 
         if self.top and self.from_sweep is None:

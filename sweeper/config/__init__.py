@@ -46,6 +46,7 @@ def load_sweep(
     command: Sequence[str] | None = None,
     count: int | None = None,
     past: Past | None = None,
+    slurm: bool = False,
 ) -> Sweep:
     """Return the sweep that a command line names. `entry` is --entry, `command` follows `--`, `count` is --count."""
     if config and ("=" in config or config.startswith("~sweeper")) and not os.path.exists(config):
@@ -53,7 +54,7 @@ def load_sweep(
     if config is None and (late := [one for one in overrides if "=" not in one and os.path.isfile(one)]):
         raise SweeperError(f"The config comes before the overrides. Write: sweeper run {late[0]} key=value")
     try:
-        return _load(config, overrides, rehearse, entry, command or None, count, past or Past())
+        return _load(config, overrides, rehearse, entry, command or None, count, past or Past(), slurm)
     except SweeperError as error:
         raise type(error)(_hidden(notify_urls.hidden(str(error), [*overrides, *(command or ())]))) from None
 
@@ -66,6 +67,7 @@ def _load(
     command: Sequence[str] | None,
     count: int | None,
     past: Past,
+    slurm: bool,
 ) -> Sweep:
     if entry and command:
         raise SweeperError("Both --entry and a command after -- say what to run. Keep one.")
@@ -77,7 +79,7 @@ def _load(
 
     def loaded(origin: Origin, more: Sequence[str], command: Sequence[str] | None) -> Sweep:
         return load(
-            origin, [*overrides, *map(variables.by_name, more)], entry, command, rehearse, count, past
+            origin, [*overrides, *map(variables.by_name, more)], entry, command, rehearse, count, past, slurm
         )
 
     def as_typed(*notes: str) -> Sweep:

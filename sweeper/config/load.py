@@ -20,7 +20,7 @@ from sweeper.config import (
 from sweeper.config.axes import Axis
 from sweeper.config.builder import Recipe, RunBuilder, words
 from sweeper.config.compose import Composer
-from sweeper.config.importers import Origin, hydra_app
+from sweeper.config.importers import Origin, hydra_app, submitit
 from sweeper.config.layers import Layers
 from sweeper.config.points import Point, Space
 from sweeper.config.resolve import Resolver, file_of
@@ -53,6 +53,7 @@ def load(
     rehearse: bool,
     count: int | None,
     past: Past,
+    slurm: bool = False,
 ) -> Sweep:
     source, notes, world = origin.source, list(origin.notes), Environment(origin.source, str(origin.root))
     composer = Composer(origin.path, origin.file, origin.place) if origin.path and origin.file else None
@@ -70,9 +71,12 @@ def load(
     grids = _grids(layers, base, world, shared)
 
     program = launching.find_program(layers, base, world)
-    implied, sweepers_cap = hydra_app.as_settings(base, Resolver(base, program.world), source, notes)
+    resolver = Resolver(base, program.world)
+    launcher = submitit.settings(base, resolver, source, notes, slurm)
+    implied, sweepers_cap = hydra_app.as_settings(base, resolver, source, notes)
     if implied and program.settings.command:
         layers, program = launching.for_optuna(layers, program, base, notes)
+    implied |= launcher
     layers, base = replace(layers, implied=implied), base | {"sweeper": tree.merge(implied, base["sweeper"])}
     if count is not None and count < 1:
         raise SweeperError(f"--count is {count}. Give it a number above 0.")

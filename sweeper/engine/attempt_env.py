@@ -21,6 +21,7 @@ from sweeper.store.resuming import resume_args
 from sweeper.store.schema import StoredSettings
 
 _PYTHON = re.compile(r"python(3[\d.]*)?")
+_OF_A_SLURM_JOB = re.compile(r"SLURMD?_(?!(CONF|CONF_SERVER|TMPDIR)$).*")
 _MOST_TITLE = 200
 _JAX_SHARES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")  # how much it is to preallocate
 
@@ -28,6 +29,9 @@ _JAX_SHARES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")  # h
 def base_environment(env: Mapping[str, str], setup: Setup) -> dict[str, str]:
     base = {**env, **setup.secrets, "PYTHONUNBUFFERED": "1", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     base.pop("RANK", None)
+    # A library that saw these would take the job for the run's own. Lightning, for one, would requeue it.
+    if Path((setup.settings["command"] or [""])[0]).name != "srun":
+        base = {name: value for name, value in base.items() if not _OF_A_SLURM_JOB.fullmatch(name)}
     # Otherwise JAX takes 75% of a GPU as it starts, and TensorFlow nearly all, and no second run would fit.
     if base.keys().isdisjoint(_JAX_SHARES):
         base.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

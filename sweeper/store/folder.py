@@ -299,6 +299,11 @@ class Folder:
     def wandb(self) -> Path:
         return self.path / "wandb"
 
+    @property
+    def slurm(self) -> Path:
+        """This folder holds the scripts and logs of Slurm jobs. store/slurm_files.py names what is in it."""
+        return self.path / "slurm"
+
     def benches(self) -> list["Folder"]:
         """Return the small sweeps that `bench` ran for this one."""
         return [Folder(path.parent) for path in sorted(self.path.glob("bench/*/sweep.json"))]

@@ -8,6 +8,7 @@ from typing import Any
 
 from sweeper.config import axes, tree
 from sweeper.config.axes import Axis
+from sweeper.config.importers import submitit
 from sweeper.config.resolve import Resolver, file_of
 from sweeper.config.tree import Tree
 from sweeper.errors import SweeperError
@@ -136,7 +137,7 @@ def as_settings(raw: Tree, resolver: Resolver, source: str, notes: list[str]) ->
     if "job" not in raw["hydra"]:
         return {}, None
     choices = raw["hydra"]["runtime"]["choices"]
-    if choices.get("hydra/launcher", "basic") != "basic":
+    if choices.get("hydra/launcher", "basic") != "basic" and not submitit.is_used(raw):
         notes.append(
             f"Hydra's {choices['hydra/launcher']} launcher is not used: sweeper starts the runs itself."
         )

@@ -1,0 +1,125 @@
+"""Shows the Slurm side of `plan` and `run`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rich.console import Console
+
+from sweeper.app import slurm_queue, slurm_run
+from sweeper.app.plan import Plan
+from sweeper.app.slurm_plan import SlurmPlan, slurm_plan
+from sweeper.cli.billing import LeaseLines
+from sweeper.cli.live import Watcher
+from sweeper.cli.summary import summarize
+from sweeper.cli.terminal import say
+from sweeper.formatting import count, duration, span
+from sweeper.offer import BASES
+from sweeper.report.write import write_report
+from sweeper.store.folder import shown
+from sweeper.store.results import Results
+from sweeper.store.slurm_files import Submitted
+
+
+def show_plan(out: Console, planned: SlurmPlan) -> None:
+    if not planned.jobs:
+        say(out, "Nothing is left to run, so `run` would submit no job.")
+        return
+    say(out, "\n" + "".join(f"  {line}\n" for line in planned.script().splitlines()))
+    estimate, unit = planned.estimate, f"{planned.unit}-hours"
+    if estimate.hours is None:
+        takes = f"sweeper.takes: {{gpu: {'A100' if planned.size.gpus else 'cpu'}, time: 40m}}"
+        say(out, f"For an estimate of the {unit}, say what one run takes, as in {takes}.")
+    else:
+        low, mid, high = (
+            _figure(planned.unit_hours(hours or 0.0))
+            for hours in (estimate.low_hours, estimate.hours, estimate.high_hours)
+        )
+        say(out, f"Estimate: {mid} {unit}; its range is {span(low, high)} ({BASES[estimate.basis]}).")
+    if limit_s := planned.settings.time:
+        most = _figure(planned.unit_hours(planned.jobs * limit_s / 3600))
+        say(
+            out,
+            f"The jobs reserve {most} {unit}, and are requeued after {duration(limit_s)} if work is left.",
+        )
+    say(
+        out,
+        f"`run` would submit this script to Slurm as {count(planned.jobs, 'job')}, each with {planned.each}.",
+    )
+
+
+def _figure(hours: float) -> str:
+    return f"{hours:,.0f}" if hours >= 10 else f"{hours:.2g}"
+
+
+def plan_json(planned: SlurmPlan) -> dict[str, Any]:
+    estimate = planned.estimate
+    hours = {"": estimate.hours, "_low": estimate.low_hours, "_high": estimate.high_hours}
+    return {
+        "jobs": planned.jobs,
+        "gpus": planned.size.gpus,
+        "cpus": planned.size.cpus,
+        "script": planned.script(),
+        **{
+            f"est_gpu_hours{end}": None if one is None else one * planned.size.gpus
+            for end, one in hours.items()
+        },
+        "basis": estimate.basis,
+    }
+
+
+def submit(out: Console, plan: Plan, retry_failed: bool) -> Submitted | None:
+    return slurm_run.submit(slurm_plan(plan, retry_failed), retry_failed, LeaseLines(out))
+
+
+def watch(out: Console, submitted: Submitted, detach: bool) -> int:
+    """Watch until the last job has ended, sum up, and return the exit status."""
+    folder = submitted.folder
+    try:
+        with slurm_run.follow(submitted, LeaseLines(out)) as following:
+            if detach:
+                following.ask(Results(folder))
+                _say_detached(out, submitted)
+                return 0
+            say(out, "Watching. Ctrl-C leaves the jobs in the queue.")
+            Watcher(out, folder, lambda _: _footer(following.jobs)).watch(following.is_over)
+            following.finish()
+    except KeyboardInterrupt:
+        _say_detached(out, submitted)
+        return 130
+    return _sum_up(out, submitted)
+
+
+def _footer(jobs: Sequence[slurm_queue.Job] | None) -> str:
+    return (
+        "Slurm does not answer" if jobs is None else f"Slurm: {slurm_queue.tally(jobs) or 'no job is left'}"
+    )
+
+
+def _sum_up(out: Console, submitted: Submitted) -> int:
+    results = Results(submitted.folder)
+    said = results.session.message if results.session else ""
+    if results.state != "finished":
+        for line in slurm_queue.troubles(submitted, []):
+            if not said or said not in line:
+                say(out, line, "yellow")
+        if results.history.attempts:
+            write_report(results)
+    if not submitted.begun() and results.state != "finished":
+        say(
+            out,
+            f"No job wrote a log. Either they were cancelled, or the compute nodes cannot write to "
+            f"{shown(submitted.path)}: then name a folder on a shared disk with --dir.",
+            "yellow",
+        )
+    began = any(one.start == submitted.start for one in results.history.sessions.values())
+    summarize(out, results, this_session=began)
+    return results.exit_status if began or results.state == "finished" else 3
+
+
+def _say_detached(out: Console, submitted: Submitted) -> None:
+    name = submitted.folder.name
+    say(
+        out, f"The jobs go on without this command. Look: sweeper status {name}   End it: sweeper stop {name}"
+    )
+    if line := slurm_queue.about_wandb(submitted):
+        say(out, line)

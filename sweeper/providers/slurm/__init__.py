@@ -1,0 +1,1 @@
+"""Submits, finds, requeues and cancels jobs through Slurm's own commands."""

@@ -1,0 +1,86 @@
+"""Keeps the scripts, logs and endings of a sweep's Slurm jobs. Which jobs are in the queue, only Slurm knows."""
+
+import hashlib
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from sweeper.store.folder import Folder, next_name, numbered
+from sweeper.store.jsonl import read_json, swap_in, write_json
+
+_LEAVING_S = 20.0
+
+
+def job_name(folder: Folder) -> str:
+    """Return the name of a folder's jobs, by which they are found. A copy of the folder has another."""
+    path = folder.path.resolve()
+    plain = re.sub(r"[^A-Za-z0-9_.-]", "_", path.name)[:40]
+    return f"sweeper-{plain}-{hashlib.sha256(os.fsencode(path)).hexdigest()[:8]}"
+
+
+def margin_s(stop_grace_s: float) -> float:
+    """Return how long before its time limit a job begins to save."""
+    return stop_grace_s + _LEAVING_S
+
+
+@dataclass(frozen=True)
+class Submitted:
+    """Holds the files of the jobs that were submitted for one start of a sweep."""
+
+    folder: Folder
+    start: str
+
+    @classmethod
+    def newest(cls, folder: Folder) -> "Submitted | None":
+        found = numbered(folder.slurm, "")
+        return cls(folder, found[-1].name) if found else None
+
+    @property
+    def path(self) -> Path:
+        return self.folder.slurm / self.start
+
+    def scripts(self) -> list[Path]:
+        return numbered(self.path, ".sh")
+
+    def save_script(self, text: str) -> Path:
+        """Store a script, unless it is the newest already, and return its path."""
+        scripts = self.scripts()
+        if scripts and scripts[-1].read_bytes() == os.fsencode(text):
+            return scripts[-1]
+        swap_in(path := self.path / f"{next_name(scripts)}.sh", os.fsencode(text), durable=True)
+        return path
+
+    def log(self, job_id: str) -> Path:
+        return self.path / f"{job_id}.log"
+
+    def begun(self) -> list[str]:
+        """Return the ids of the jobs that Slurm has started."""
+        return sorted((path.stem for path in self.path.glob("*.log") if path.stem.isdigit()), key=int)
+
+    def trouble(self, job_id: str) -> str | None:
+        """Return why a job left work undone: nothing if all was well, and None if it could not say."""
+        record = read_json(self.path / f"{job_id}.json")
+        return None if record is None or record.get("trouble") is None else str(record["trouble"])
+
+    def set_trouble(self, job_id: str, text: str | None) -> None:
+        with suppress(OSError):  # the job's log says it too
+            write_json(self.path / f"{job_id}.json", {"trouble": text})
+
+    def nodes_reach_wandb(self) -> bool | None:
+        """Say whether the first job to start could reach W&B. It is None until one has tried."""
+        record = read_json(self.path / "wandb.json")
+        return None if record is None else bool(record.get("reachable"))
+
+    def settle_wandb(self, job_id: str, reachable: bool) -> bool:
+        """Record whether W&B can be reached, unless another job has, and return the answer that counts."""
+        draft = self.path / f".wandb-{job_id}"
+        with suppress(OSError):
+            write_json(draft, {"reachable": reachable})
+            try:
+                os.link(draft, self.path / "wandb.json")
+            finally:
+                draft.unlink()
+        settled = self.nodes_reach_wandb()
+        return reachable if settled is None else settled

@@ -1,0 +1,187 @@
+"""What is decided without a cluster: where a sweep runs, its jobs, their script, and what Slurm's words mean."""
+
+import json
+import os
+import shlex
+import subprocess
+
+import pytest
+
+from sweeper.app.plan import Request, make_plan
+from sweeper.app.slurm_plan import slurm_plan
+from sweeper.cli import plan as cli
+from sweeper.errors import SweeperError
+from sweeper.providers.slurm import commands, reasons
+from sweeper.providers.slurm.allocation import Allocation
+from sweeper.providers.slurm.script import JobSize, job_script
+from sweeper.settings.slurm import Slurm
+from tests.config.conftest import Here
+
+LAUNCHER = "defaults: [_self_, {override hydra/launcher: submitit_slurm}]\nx: 0\nhydra:\n  launcher: "
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Here(tmp_path)
+
+
+def planned(*overrides, **flags):
+    return slurm_plan(make_plan(Request("s.yaml", list(overrides), **flags)))
+
+
+def directives(script):
+    return [line.removeprefix("#SBATCH --") for line in script.splitlines() if line.startswith("#SBATCH")]
+
+
+def test_a_section_or_the_flag_chooses_slurm_and_another_flag_overrules_the_section(here):
+    def mode(*overrides, **flags):
+        return make_plan(Request("s.yaml", list(overrides), **flags)).mode
+
+    here.config(section="resources: {gpus: 0}\nslurm: {}\ncloud: {budget_usd: 1}")
+    assert [mode(), mode(local=True), mode(cloud=True), mode(address="a:1")] == [
+        "slurm",
+        "local",
+        "cloud",
+        "local",
+    ]
+    assert [mode("sweeper.slurm=null"), mode("sweeper.slurm=null", slurm=True)] == ["local", "slurm"]
+    with pytest.raises(SweeperError, match="only one of --cloud and --slurm"):
+        mode(cloud=True, slurm=True)
+
+
+@pytest.mark.parametrize(
+    ("section", "jobs", "gpus", "cpus"),
+    [
+        ("slurm: {jobs: 3}", 3, 1, 4),
+        ("slurm: {jobs: 99, gpus: 4}", 3, 4, 16),
+        ("slurm: {jobs: 99}\nresources: {per_gpu: 5}", 2, 1, 4),
+        ("slurm: {jobs: 99, gpus: 'a100:5'}\nresources: {gpus: 2, cpus: 12}", 5, 5, 24),
+        ("slurm: {jobs: 99, cpus: 8}\nresources: {gpus: 0, cpus: 2}", 3, 0, 8),
+        ("slurm: {jobs: 99}\ntakes: {gpu: A100, time: 1s}", 1, 1, 4),
+        ("slurm: {jobs: 99}\nsearch: {method: tpe, runs: 6}\nmetric: {name: loss}", 6, 1, 4),
+    ],
+)
+def test_no_more_jobs_are_planned_than_ten_runs_can_fill(here, section, jobs, gpus, cpus):
+    here.config("x: 0", f"grid: {{x: range(10)}}\n{section}")
+    found = planned()
+    assert (found.jobs, found.size.gpus, found.size.cpus) == (jobs, gpus, cpus)
+
+
+@pytest.mark.parametrize(
+    ("section", "words"),
+    [
+        ("slurm: {time: 4:00:00}", "sweeper.slurm.time: 14400 is not a duration"),
+        ("slurm: {time: 1m}", "lower sweeper.stop_grace"),
+        ("slurm: {gpus: 1}\nresources: {gpus: 2}", "a run needs 2 GPUs"),
+        ("slurm: {gpus: 1}\nresources: {gpus: 0}", "would stand idle"),
+        ("slurm: {cpus: 1}\nresources: {cpus: 2}", "a run needs 2 cores"),
+        ("slurm: {gpus: -1}", "not a number of GPUs"),
+        ('slurm: {partition: "a\\nrm x"}', "sweeper.slurm.partition: .* not one line"),
+        ("slurm: {options: {mem: 4G}}", "Move it to sweeper.slurm.memory_gib"),
+        ("slurm: {options: {gres: 'gpu:1'}}", "Move it to sweeper.slurm.gpus"),
+        ("slurm: {options: {job_name: x}}", "sweeper decides job-name itself"),
+        ("slurm: {options: {-p: x}}", "not a long option"),
+    ],
+)
+def test_mistakes_name_their_setting(here, section, words):
+    here.config(section=section)
+    with pytest.raises(SweeperError, match=f"s.yaml: .*{words}"):
+        planned()
+
+
+def test_plan_shows_the_script_and_the_gpu_hours_and_writes_nothing(here, capsys):
+    slurm = "slurm: {partition: gpu, time: 90m, gpus: 2, jobs: 3, memory_gib: 0.5, options: {gres: 'disk:9'}}"
+    here.config(
+        "x: 0", f"grid: {{x: range(8)}}\ntakes: {{gpu: A100, time: 30m}}\nresources: {{per_gpu: 1}}\n{slurm}"
+    )
+    cli.plan(Request("s.yaml"), as_json=True)
+    found = json.loads(capsys.readouterr().out)["slurm"]
+    assert found["est_gpu_hours"] == pytest.approx(4, rel=0.05)
+    wanted = {"partition=gpu", "time=1:30:00", "gres=gpu:2,disk:9", "cpus-per-task=8", "mem=512M", "nodes=1"}
+    assert wanted <= set(directives(found["script"]))
+    cli.plan(Request("s.yaml"), as_json=False)
+    text = capsys.readouterr().out
+    assert "#SBATCH --partition=gpu" in text and "reserve 9 GPU-hours" in text and "as 3 jobs" in text
+    assert not (here.path / "sweeps").exists()
+
+
+def test_the_users_text_stays_text_and_a_secret_stays_out_of_the_script(here, monkeypatch):
+    monkeypatch.setenv("HUB_TOKEN", "hunter2hunter2")
+    odd = "it's $(x) `y` #z"
+    here.config(section=f'slurm: {{setup: "export T=${{oc.env:HUB_TOKEN}}", options: {{comment: "{odd}"}}}}')
+    (root := here.path / odd).mkdir()
+    command = ["sh", "-c", 'printf "%s\n" "$T" "$PWD" "$0"', odd]
+    script = job_script(planned().settings, JobSize(0, None, 1), "name", root, root, command)
+    assert "hunter2" not in script and shlex.split(directives(script)[-1]) == [f"comment={odd}"]
+    printed = subprocess.check_output(["bash"], input=script, text=True, env=os.environ)
+    assert printed.splitlines() == ["hunter2hunter2", str(root), odd]
+
+
+@pytest.mark.parametrize(
+    ("launcher", "wanted"),
+    [
+        ("{}", {"time": "1h", "gpus": 0}),
+        (
+            "{partition: p, timeout_min: 90, gpus_per_node: 2, cpus_per_gpu: 3, mem_gb: 8, array_parallelism: 5,"
+            " setup: [a], exclude: n7, name: '${hydra.job.name}', max_num_timeout: 3}",
+            {"partition": "p", "time": "90m", "gpus": 2, "cpus": 6, "memory_gib": 8, "jobs": 5}
+            | {"setup": ["a"], "options": {"exclude": "n7"}},
+        ),
+        (
+            "{gres: 'gpu:a100,disk:2', cpus_per_task: 2,"
+            " additional_parameters: {time: 1-02, mem: 2048, account: a, mail-type: END, requeue: true}}",
+            {"time": "26h", "gpus": "a100:1", "cpus": 2, "memory_gib": 2, "account": "a"}
+            | {"options": {"gres": "disk:2", "mail-type": "END"}},
+        ),
+    ],
+)
+def test_the_submitit_launchers_settings_are_taken(here, launcher, wanted):
+    here.config(LAUNCHER + launcher)
+    assert planned(slurm=True).settings == Slurm.model_validate(wanted)
+
+
+def test_the_launcher_alone_does_not_choose_slurm_and_yields_to_the_section(here):
+    here.config(LAUNCHER + "{partition: p, qos: q}")
+    plan = make_plan(Request("s.yaml"))
+    assert plan.mode == "local" and "add --slurm" in plan.notes[0]
+    settings = planned("sweeper.slurm.qos=mine").settings
+    assert (settings.partition, settings.qos) == ("p", "mine")
+    with pytest.raises(SweeperError, match=r"s\.yaml: hydra\.launcher has a value"):
+        planned("hydra.launcher.cpus_per_task=many", slurm=True)
+
+
+@pytest.mark.parametrize(
+    ("words", "setting"),
+    [
+        ("invalid partition specified: gpu\nInvalid partition name specified", "partition"),
+        ("Invalid account or account/partition combination specified", "account"),
+        ("Invalid qos specification", "qos"),
+        ("Invalid generic resource (gres) specification", "gpus"),
+        ("Invalid feature specification", "constraint"),
+        ("Requested node configuration is not available", "gpus, cpus, memory_gib"),
+        ("Requested time limit is invalid (missing or exceeds some limit)", "time"),
+        ("QOSMaxSubmitJobPerUserLimit\nJob violates accounting/QOS policy (size and/or time limits)", "jobs"),
+        (
+            "QOSMinGRES\nJob violates accounting/QOS policy (job submit limit, user's size and/or time limits)",
+            "gpus",
+        ),
+    ],
+)
+def test_a_refusal_names_the_setting(words, setting):
+    assert reasons.after_refusal(words, []).startswith(f"Change sweeper.slurm.{setting}")
+
+
+def test_a_limit_on_one_job_is_told_from_one_that_passes():
+    assert "change sweeper.slurm.time" in reasons.why_pending("QOSMaxWallDurationPerJobLimit", 0)
+    assert not any(map(reasons.never_starts, ["QOSMaxGRESPerUser", "AssocGrpCpuLimit", "Priority", ""]))
+
+
+def test_times_and_allocations_are_read_as_slurm_writes_them():
+    times = ["0:59", "23:59:58", "1-00:00:01", "INVALID", "UNLIMITED"]
+    assert list(map(commands.seconds, times)) == [59, 86398, 86401, 0, float("inf")]
+    job = {"SLURM_JOB_ID": "7", "SLURM_CPUS_ON_NODE": "3"}
+    assert Allocation.of(job | {"SLURM_MEM_PER_NODE": "0"}) == Allocation("7", 0, 3, None, "")
+    assert Allocation.of(job | {"SLURM_MEM_PER_CPU": "2"}).memory_bytes == 6 << 20
+    hidden = {"SLURM_MEM_PER_GPU": "5", "SLURM_JOB_GPUS": "4,5", "CUDA_VISIBLE_DEVICES": "0,1"}
+    assert Allocation.of(job | hidden) == Allocation("7", 0, 3, 10 << 20, "0,1")
