@@ -1,4 +1,4 @@
-"""Is all that a Slurm job runs: `python -m sweeper.programs slurm-job FOLDER START`.
+"""Is all that a Slurm job runs: `python -m sweeper.programs slurm-job FOLDER SUBMITTED`.
 
 It starts one worker within the allocation, has it save before the time limit, and then requeues the job or lets
 it end. So nothing has to stay alive on the login node.
@@ -33,6 +33,7 @@ from sweeper.trial import reaping
 _ASK_EVERY_S = 600.0  # A time limit can be changed, and stands still while the job is suspended.
 _ASK_AGAIN_S = 15.0
 _CLEAN_UP_S = 5.0
+_GAVE_UP = "gave up:"
 
 
 class _Job:
@@ -49,10 +50,7 @@ class _Job:
         _log(f"began on {socket.gethostname()}: {self._allocation}")
         status = self._work()
         trouble, again = self._verdict(status)
-        self._submitted.set_trouble(self._id, trouble)
-        _log(trouble or ("is being requeued" if again else "has ended"))
-        if trouble and status not in (workers.Exit.HALTED, workers.Exit.ERROR, workers.Exit.BROKEN):
-            notify.send(f"{self._folder.path.name}: a Slurm job has ended early", f"Job {self._id} {trouble}")
+        self._record(trouble, tell=not trouble.startswith(_GAVE_UP))  # a worker tells of its own troubles
         if status in (workers.Exit.HALTED, workers.Exit.STOPPED) or Results(self._folder).remaining().is_over:
             self._cancel_pending()
         if again and self._terminated:  # Slurm will not wait long now
@@ -61,6 +59,12 @@ class _Job:
         if again and not self._terminated:
             self._requeue()
         return 1 if trouble else 0
+
+    def _record(self, trouble: str, tell: bool) -> None:
+        self._submitted.set_trouble(self._id, trouble)
+        _log(trouble or "has done its part")
+        if trouble and tell:
+            notify.send(f"{self._folder.path.name}: a Slurm job has ended early", f"Job {self._id} {trouble}")
 
     def _on_sigterm(self, *_: object) -> None:
         self._terminated = True
@@ -104,15 +108,11 @@ class _Job:
                 worker.wait(min(wait_s, left_s))
 
     def _worker_sees_to_wandb(self) -> bool:
-        """Say whether this job may send to W&B. All of a start's jobs agree, so that there is only one sender."""
+        """Say whether this job may send to W&B. All the jobs agree, so that there is only one sender."""
         if not tracking.is_online(self._folder):
             return True
         settled = self._submitted.nodes_reach_wandb()
-        return (
-            self._submitted.settle_wandb(self._id, _answers(account.base_url()))
-            if settled is None
-            else settled
-        )
+        return self._submitted.settle_wandb(_answers(account.base_url())) if settled is None else settled
 
     def _verdict(self, status: int) -> tuple[str, bool]:
         """Return why the job leaves work undone, if it does, and whether it is to be requeued."""
@@ -134,7 +134,10 @@ class _Job:
         if status in (workers.Exit.HALTED, workers.Exit.ERROR, workers.Exit.BROKEN):
             sessions = Results(self._folder).history.sessions.values()
             said = [one.message for one in sessions if one.job == self._label and one.message]
-            return f"gave up: {said[-1]}" if said else f"failed. Log: {self._submitted.log(self._id)}", False
+            return (
+                f"{_GAVE_UP} {said[-1]}" if said else f"failed. Log: {self._submitted.log(self._id)}",
+                False,
+            )
         if workers.made_progress(self._folder, self._label, self._allocation.restarts):
             return "", True
         if self._out_of_time:
@@ -150,11 +153,12 @@ class _Job:
     def _cancel_pending(self) -> None:
         name = os.environ["SLURM_JOB_NAME"]
         with suppress(commands.NoAnswer):  # then they start, find nothing to do, and end
-            ours = [job for job in commands.named(name) if job.script.parent.name == self._submitted.start]
+            ours = [job for job in commands.named(name) if job.script.parent.name == self._submitted.name]
             commands.cancel(name, [job for job in ours if job.is_pending], only_pending=True)
 
     def _requeue(self) -> None:
         """Put the job back into the queue, or a new one where the cluster does not allow that."""
+        _log("is being requeued")
         try:
             commands.requeue(self._id)
         except commands.NoAnswer as error:
@@ -162,11 +166,7 @@ class _Job:
             try:
                 commands.submit(self._submitted.scripts()[-1], os.environ)
             except commands.Refused as refusal:
-                trouble = f"could be neither requeued nor submitted again: {refusal}"
-                self._submitted.set_trouble(self._id, trouble)
-                notify.send(
-                    f"{self._folder.path.name}: a Slurm job has ended early", f"Job {self._id} {trouble}"
-                )
+                self._record(f"could be neither requeued nor submitted again: {refusal}", tell=True)
                 _end_descendants()
 
 
@@ -195,9 +195,9 @@ def _log(text: str) -> None:
 
 
 def main() -> int:
-    folder, start = Folder(Path(sys.argv[1])), sys.argv[2]
+    folder, name = Folder(Path(sys.argv[1])), sys.argv[2]
     try:
-        return _Job(Submitted(folder, start), Allocation.of(os.environ)).run()
+        return _Job(Submitted(folder, name), Allocation.of(os.environ)).run()
     except SweeperError as error:
         print(error, file=sys.stderr)
         return error.exit_status

@@ -29,11 +29,11 @@ class SlurmPlan:
     jobs: int
     estimate: Estimate  # of the hours that one job would need for all the work
 
-    def script(self, start: str = "START") -> str:
-        """Return the script for the jobs of one start, which gets its name when the sweep is submitted."""
+    def script(self, submitted: str = "NUMBER") -> str:
+        """Return the script of the jobs. The folder for their logs gets its name only when they are submitted."""
         folder, sweep = self.plan.folder, self.plan.sweep
-        command = programs.command("slurm-job", folder.path, start)
-        logs = slurm_files.Submitted(folder, start).path
+        command = programs.command("slurm-job", folder.path, submitted)
+        logs = slurm_files.Submitted(folder, submitted).path
         return job_script(self.settings, self.size, slurm_files.job_name(folder), logs, sweep.root, command)
 
     @property
@@ -113,7 +113,7 @@ def _jobs(work: Work, settings: Slurm, size: JobSize, estimate: Estimate, undraw
 
 
 def _filled(sweep: Sweep, size: JobSize, runs: list[Run]) -> int:
-    """Return how many jobs it takes to start all the runs at once. Packing that is yet to be measured counts as none."""
+    """Return how many jobs it takes to start all the runs at once. With `auto`, a GPU counts for one run."""
     per_gpu = sweep.settings.resources.per_gpu
 
     def at_once(run: Run) -> int:

@@ -57,8 +57,8 @@ def queued(folder: Folder) -> list[Job]:
 
 
 def _is_of_a_deleted_folder(folder: Folder, job: Job) -> bool:
-    start = job.script.parent
-    return start.parent.name == folder.slurm.name and not (folder.slurm / start.name).is_dir()
+    own = job.script.parent
+    return own.parent.name == folder.slurm.name and not (folder.slurm / own.name).is_dir()
 
 
 def bury(results: Results, jobs: Sequence[Job]) -> None:
@@ -134,7 +134,7 @@ def about_wandb(submitted: Submitted) -> str | None:
     if submitted.nodes_reach_wandb() is not False:
         return None
     name = submitted.folder.name
-    return f"The compute nodes cannot reach W&B. A `run` that watches sends the curves, and so does: sweeper sync {name}"
+    return f"The compute nodes cannot reach W&B. `run` sends the curves as it watches, as does: sweeper sync {name}"
 
 
 def troubles(submitted: Submitted, jobs: Sequence[Job]) -> list[str]:

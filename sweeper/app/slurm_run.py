@@ -16,6 +16,8 @@ from sweeper.formatting import count
 from sweeper.model import State
 from sweeper.providers.slurm import commands, reasons
 from sweeper.providers.slurm.commands import Job
+from sweeper.store import grids, starts
+from sweeper.store.folder import Folder
 from sweeper.store.results import Results
 from sweeper.store.slurm_files import Submitted
 
@@ -45,12 +47,13 @@ def submit(planned: SlurmPlan, retry_failed: bool, listener: "Listener") -> Subm
         _hand_over(planned, submitted, retry_failed, listener)
         wanted = min(planned.jobs - len(jobs), _lacking(planned, jobs))
     else:
-        joins = folder.exists() and Results(folder).running
+        joins = grids.paths(folder) and Results(folder).running
         if (start := workers.prepare(plan, retry_failed)) is None:
             return None
         if joins:
             regrid(plan, listener)
-        submitted, wanted = Submitted(folder, start.name), max(1, planned.jobs)
+        with _writing(folder):
+            submitted, wanted = Submitted.new(folder, start.name), max(1, planned.jobs)
     if wanted > 0:
         _submit(planned, submitted, wanted, bool(jobs), listener)
     return submitted
@@ -69,9 +72,9 @@ def _lacking(planned: SlurmPlan, jobs: list[Job]) -> int:
 
 def _hand_over(planned: SlurmPlan, submitted: Submitted, retry_failed: bool, listener: "Listener") -> None:
     restart = f"run this again after: sweeper stop {planned.plan.folder.name}"
-    regrid(planned.plan, listener)
+    regrid(planned.plan, listener, starts.read(submitted.folder, submitted.start))
     scripts = submitted.scripts()
-    if scripts and scripts[-1].read_text(errors="surrogateescape") != planned.script(submitted.start):
+    if scripts and scripts[-1].read_text(errors="surrogateescape") != planned.script(submitted.name):
         listener.warn(
             f"Those keep the sweeper.slurm that they were submitted with. To change that, {restart}"
         )
@@ -83,10 +86,8 @@ def _submit(
     planned: SlurmPlan, submitted: Submitted, wanted: int, has_jobs: bool, listener: "Listener"
 ) -> None:
     sweep, ids = planned.plan.sweep, []
-    try:
-        script = submitted.save_script(planned.script(submitted.start))
-    except OSError as error:
-        raise Unfinished(f"Cannot write to {submitted.path}: {error.strerror}.") from None
+    with _writing(submitted.folder):
+        script = submitted.save_script(planned.script(submitted.name))
     try:
         for _ in range(wanted):
             ids.append(commands.submit(script, notify.environment(notify.variables(sweep.settings))))
@@ -98,6 +99,16 @@ def _submit(
         listener.warn(f"Slurm refused a further job, so the sweep goes on with fewer:\n{said}{advice}")
     if ids:
         listener.say(f"Submitted {count(len(ids), 'job')}, each with {planned.each}: {', '.join(ids)}.")
+
+
+@contextmanager
+def _writing(folder: Folder) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Unfinished(
+            f"Cannot write to {folder.slurm}: {error.strerror}. Mend that, and run this again."
+        ) from None
 
 
 class Following:
@@ -133,10 +144,9 @@ class Following:
         try:
             self.jobs = slurm_queue.queued(self._folder)
             slurm_queue.bury(results, self.jobs)
-            if results.state == "finished" and any(job.is_pending for job in self.jobs):
-                # Another command may have saved a larger grid since `results` was read.
-                if Results(self._folder).state == "finished":
-                    slurm_queue.cancel(self._folder, only_pending=True)
+            unneeded = results.state == "finished" and any(job.is_pending for job in self.jobs)
+            if unneeded and Results(self._folder).state == "finished":  # it may have a larger grid by now
+                slurm_queue.cancel(self._folder, only_pending=True)
         except commands.NoAnswer as error:
             self.jobs = None
             self._warn_once(f"{error} The jobs go on, and so does this view.")

@@ -111,7 +111,9 @@ def _sum_up(out: Console, submitted: Submitted) -> int:
             f"{shown(submitted.path)}: then name a folder on a shared disk with --dir.",
             "yellow",
         )
-    began = any(one.start == submitted.start for one in results.history.sessions.values())
+    began = (
+        bool(submitted.begun()) and results.session is not None and results.session.start == submitted.start
+    )
     summarize(out, results, this_session=began)
     return results.exit_status if began or results.state == "finished" else 3
 

@@ -5,10 +5,13 @@ import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
+from sweeper.errors import SweeperError
 from sweeper.store.folder import Folder, next_name, numbered
 from sweeper.store.jsonl import read_json, swap_in, write_json
+from sweeper.store.storage import Disk
 
 _LEAVING_S = 20.0
 
@@ -27,10 +30,16 @@ def margin_s(stop_grace_s: float) -> float:
 
 @dataclass(frozen=True)
 class Submitted:
-    """Holds the files of the jobs that were submitted for one start of a sweep."""
+    """Holds the files of the jobs that one `run` submitted, and of those that were added while they were queued."""
 
     folder: Folder
-    start: str
+    name: str
+
+    @classmethod
+    def new(cls, folder: Folder, start: str) -> "Submitted":
+        made = cls(folder, next_name(numbered(folder.slurm, "")))
+        write_json(made.path / "start.json", {"start": start}, durable=True)
+        return made
 
     @classmethod
     def newest(cls, folder: Folder) -> "Submitted | None":
@@ -39,7 +48,15 @@ class Submitted:
 
     @property
     def path(self) -> Path:
-        return self.folder.slurm / self.start
+        return self.folder.slurm / self.name
+
+    @cached_property
+    def start(self) -> str:
+        """Return the name of the start that the jobs' workers share."""
+        start = (read_json(path := self.path / "start.json") or {}).get("start")
+        if not isinstance(start, str) or not re.fullmatch(r"[\w-]{1,64}", start):
+            raise SweeperError(f"{path} is damaged. Run this again after: sweeper stop {self.folder.name}")
+        return start
 
     def scripts(self) -> list[Path]:
         return numbered(self.path, ".sh")
@@ -73,14 +90,9 @@ class Submitted:
         record = read_json(self.path / "wandb.json")
         return None if record is None else bool(record.get("reachable"))
 
-    def settle_wandb(self, job_id: str, reachable: bool) -> bool:
+    def settle_wandb(self, reachable: bool) -> bool:
         """Record whether W&B can be reached, unless another job has, and return the answer that counts."""
-        draft = self.path / f".wandb-{job_id}"
         with suppress(OSError):
-            write_json(draft, {"reachable": reachable})
-            try:
-                os.link(draft, self.path / "wandb.json")
-            finally:
-                draft.unlink()
+            Disk(self.path).create("wandb.json", {"reachable": reachable})
         settled = self.nodes_reach_wandb()
         return reachable if settled is None else settled

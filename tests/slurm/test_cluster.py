@@ -73,7 +73,7 @@ def assert_every_step_counts_once(project):
         x = run.run.params["x"]
         assert run.state == "done"
         assert results.curve(run) == {step: {"total": x * step * (step + 1) // 2} for step in range(STEPS)}
-        first, *later = (results.attempt_dir(one).metrics for one in run.attempts)
+        _, *later = (results.attempt_dir(one).metrics for one in run.attempts)
         assert all('"resume"' in log.read_text() for log in later if log.exists() and log.stat().st_size)
 
 
