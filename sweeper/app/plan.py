@@ -199,9 +199,11 @@ def _mode(request: Request, sweep: Sweep) -> Mode:
 def _no_gpu(sweep: Sweep) -> str:
     hidden = "CUDA_VISIBLE_DEVICES or the driver hides this machine's" if shutil.which("nvidia-smi") else None
     apple = "use Apple's GPU with --local, " if hardware.has_apple_gpu() else ""
+    slurm = "submit it with --slurm, " if shutil.which("sbatch") else ""
     return (
         f"{sweep.source}: sweeper.resources.gpus asks for a GPU, and {hidden or 'this machine has no'} CUDA GPU. "
-        f"Rent one with --cloud, {apple}run on the CPU with sweeper.resources.gpus=0, or add a sweeper.rehearsal."
+        f"Rent one with --cloud, {slurm}{apple}run on the CPU with sweeper.resources.gpus=0, "
+        "or add a sweeper.rehearsal."
     )
 
 

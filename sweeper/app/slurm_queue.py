@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from sweeper.errors import Unfinished
+from sweeper.errors import SweeperError, Unfinished
 from sweeper.formatting import duration
 from sweeper.providers.slurm import commands, reasons
 from sweeper.providers.slurm.commands import Job as Job
@@ -72,24 +72,44 @@ def bury(results: Results, jobs: Sequence[Job]) -> None:
                 presence.mark_gone(results.folder, session.name)
 
 
-def cancel(folder: Folder, only_pending: bool = False) -> int:
+def check_empty(folder: Folder) -> None:
+    """Raise if the sweep has jobs, which would do the runs that are about to be started elsewhere."""
+    if jobs := queued(folder):
+        raise SweeperError(
+            f"{folder.name} has Slurm jobs: {tally(jobs)}. To watch them, run this with --slurm. "
+            f"To go on elsewhere, first: sweeper stop {folder.name}"
+        )
+
+
+def cancel_pending(folder: Folder) -> bool:
+    """Cancel the jobs that have not started, if Slurm answers, and say whether the sweep had any jobs."""
+    with suppress(NoAnswer):
+        if jobs := queued(folder):
+            commands.cancel(job_name(folder), [job for job in jobs if job.is_pending], only_pending=True)
+        if folder.slurm.is_dir():
+            bury(Results(folder), jobs)
+        return bool(jobs)
+    return False
+
+
+def _cancel(folder: Folder) -> int:
     """Cancel the folder's jobs, and return how many there were. Running ones get only a few seconds to save."""
-    jobs = [job for job in queued(folder) if job.is_pending or not only_pending]
-    commands.cancel(job_name(folder), jobs, only_pending)
+    if jobs := queued(folder):
+        commands.cancel(job_name(folder), jobs)
     return len(jobs)
 
 
 def empty(folder: Folder) -> int:
     """Cancel the folder's jobs, wait until none is in the queue, and return how many there were."""
     give_up, pause_s = time.monotonic() + _EMPTY_WITHIN_S, 0.25
-    at_first = left = cancel(folder)
+    at_first = left = _cancel(folder)
     while left:
         if time.monotonic() > give_up:
             raise Unfinished(
                 f"Slurm has not yet removed all the cancelled jobs. Look: squeue --name={job_name(folder)}"
             )
         time.sleep(pause_s := min(2 * pause_s, 5))
-        left = cancel(folder)  # one may have requeued itself meanwhile
+        left = _cancel(folder)  # one may have requeued itself meanwhile
     return at_first
 
 

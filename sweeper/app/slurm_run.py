@@ -146,7 +146,7 @@ class Following:
             slurm_queue.bury(results, self.jobs)
             unneeded = results.state == "finished" and any(job.is_pending for job in self.jobs)
             if unneeded and Results(self._folder).state == "finished":  # it may have a larger grid by now
-                slurm_queue.cancel(self._folder, only_pending=True)
+                slurm_queue.cancel_pending(self._folder)
         except commands.NoAnswer as error:
             self.jobs = None
             self._warn_once(f"{error} The jobs go on, and so does this view.")

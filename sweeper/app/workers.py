@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from sweeper import programs
 from sweeper.errors import SweeperError, Unfinished
 from sweeper.model import Outcome, State
+from sweeper.providers.slurm import commands as slurm
 from sweeper.store import curves, grids, leases, sources, starts
 from sweeper.store.folder import Folder
 from sweeper.store.journal import Attempt, History, Session
@@ -124,7 +125,7 @@ def is_busy(results: Results) -> bool:
 
 def job_is_over(job: str, restarts: int) -> bool:
     """Say whether a scheduler knows for certain that this life of one of its jobs has ended."""
-    return False
+    return slurm.is_over(job, restarts)
 
 
 def made_progress(folder: Folder, job: str, restarts: int) -> bool:

@@ -7,8 +7,10 @@ from sweeper.app.own_estimate import OwnEstimate, own_estimate
 from sweeper.app.plan import Plan, Request, make_plan
 from sweeper.app.quote import within_budget
 from sweeper.app.searching import describe
+from sweeper.app.slurm_plan import slurm_plan
 from sweeper.cli import terminal
 from sweeper.cli.offers import offers_json, show_offers
+from sweeper.cli.slurm_plan import jobs_json, show_jobs
 from sweeper.cli.terminal import one_line, say
 from sweeper.errors import SweeperError
 from sweeper.formatting import count, duration, span
@@ -23,7 +25,6 @@ _MOST_ROWS = 40
 _MODES = {
     "local": "`run` would train them here.",
     "cloud": "`run` would rent a cluster, after asking.",
-    "slurm": "`run` would submit them to Slurm.",
     "rehearsal": "There is no CUDA GPU here, so `run` would train the rehearsal instead (see --rehearse).",
 }
 
@@ -40,10 +41,12 @@ def plan(request: Request, as_json: bool) -> None:
     ranked = rank(made.sweep, made.folder) if may_rent else Ranked()
     runs_here = request.rehearse or (made.mode == "local" and not request.address)
     own = own_estimate(made, runs_here) if runs_here or not ranked.offers else None
+    jobs = slurm_plan(made) if made.mode == "slurm" else None
     if as_json:
         for note in ranked.notes:
             say(out, note, "yellow")
-        terminal.print_json(_document(made) | offers_json(ranked) | {"estimate": _estimate_json(own)})
+        document = _document(made) | offers_json(ranked) | {"estimate": _estimate_json(own)}
+        terminal.print_json(document | ({"slurm": jobs_json(jobs)} if jobs else {}))
         return
     runs = made.sweep.runs
     listed = runs if len(runs) <= _MOST_ROWS or not out.is_terminal else runs[: _MOST_ROWS // 2]
@@ -69,6 +72,9 @@ def plan(request: Request, as_json: bool) -> None:
                 out,
                 f"A config gets up to {repeats} of the runs, one for each seed, while it is in contention.",
             )
+    if jobs:
+        show_jobs(out, jobs)
+        return
     if may_rent:
         out.print()
         show_offers(out, ranked)

@@ -10,7 +10,7 @@ from pathlib import Path
 from rich.console import Console
 
 from sweeper.app import run as local
-from sweeper.app import workers
+from sweeper.app import slurm_queue, workers
 from sweeper.app.plan import Plan, Request, make_plan
 from sweeper.app.regrid import has_other_grid, regrid
 from sweeper.app.searching import describe
@@ -54,8 +54,12 @@ def run(request: Request, flags: Flags) -> int:
         end = f"of {count(search['runs'], 'run')}" if search["runs"] else "until its target"
         runs = f"a {search['method']} search {end}, with {runs} known so far,"
     say(out, f"{plan.sweep.name}: {runs} in {shown(plan.folder.path)}")
+    if plan.mode != "slurm" and not request.join:
+        slurm_queue.check_empty(plan.folder)
     if request.join:
         status = _join(out, plan, flags)
+    elif plan.mode == "slurm":
+        status = _run_on_slurm(out, plan, flags)
     elif leases.unsettled(plan.folder) or (plan.mode == "cloud" and not local.is_running(plan.folder)):
         status = _run_rented(out, plan, request, flags)
     elif plan.mode == "cloud":
@@ -63,8 +67,16 @@ def run(request: Request, flags: Flags) -> int:
     else:
         status = _run_here(out, plan, request, flags)
     if flags.json:
-        terminal.print_json(document(Results(plan.folder)))
+        queue = slurm_queue.status(plan.folder)
+        terminal.print_json(document(Results(plan.folder), queue=queue))
     return status
+
+
+def _run_on_slurm(out: Console, plan: Plan, flags: Flags) -> int:
+    from sweeper.cli import slurm_run
+
+    submitted = slurm_run.submit(out, plan, flags.retry_failed)
+    return slurm_run.watch(out, submitted, flags.detach) if submitted else nothing_left(out, plan)
 
 
 def _run_rented(out: Console, plan: Plan, request: Request, flags: Flags) -> int:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from sweeper.app import selecting
+from sweeper.app import selecting, slurm_queue
 from sweeper.cli import terminal
 from sweeper.cli.billing import describe, record, refreshed
 from sweeper.cli.terminal import number, one_line, say
@@ -25,13 +25,14 @@ def status(
 ) -> None:
     folders = [Folder.find(sweep)] if sweep else [folder for folder in Folder.here() if grids.paths(folder)]
     if len(folders) == 1:
+        queue = slurm_queue.status(folders[0])
         results = Results(refreshed(folders[0].path), everything)
         runs = selecting.select(results, words)
         runs = selecting.sort(results, runs, sort) if sort else runs
         if as_json:
-            terminal.print_json(document(results, runs))
+            terminal.print_json(document(results, runs, queue))
         else:
-            _show(terminal.console(), results, runs, sort and sort.removeprefix("-"))
+            _show(terminal.console(), results, runs, sort and sort.removeprefix("-"), queue)
     elif as_json or (sort and folders):
         names = ", ".join(folder.name for folder in folders) or "none"
         flag = "--json" if as_json else "--sort KEY"
@@ -39,15 +40,22 @@ def status(
             f"Name one sweep: sweeper status SWEEP {flag}. Under {SWEEPS}/ there are: {names}."
         )
     elif folders:
+        queues = {folder.path: slurm_queue.status(folder) for folder in folders}
         looks = [Results(refreshed(folder.path), everything) for folder in folders]
-        rows = [[one_line(one.folder.name), one.state, tally(one), dollars(one.cost.usd)] for one in looks]
+        rows = [
+            [one_line(one.folder.name), queues[one.folder.path].state(one), tally(one), dollars(one.cost.usd)]
+            for one in looks
+        ]
         styles = [terminal.STYLES.get(one.state) for one in looks]
         terminal.table(terminal.console(), ["sweep", "state", "runs", "cost"], rows, styles, keep=4)
     else:
         print(f"There are no sweeps under {SWEEPS}/. Start one with: sweeper run CONFIG")
 
 
-def document(results: Results, runs: list[RunResult] | None = None) -> dict[str, Any]:
+def document(
+    results: Results, runs: list[RunResult] | None = None, queue: slurm_queue.Status | None = None
+) -> dict[str, Any]:
+    jobs = list(map(slurm_queue.record, queue.jobs)) if queue else []
     workers = [
         {"session": one.name, "host": one.host, "job": one.job, "runs": list(one.live.get("attempts", ()))}
         for one in results.alive
@@ -55,10 +63,11 @@ def document(results: Results, runs: list[RunResult] | None = None) -> dict[str,
     ]
     return {
         "name": results.name,
-        "state": results.state,
+        "state": "running" if jobs and results.state == "stopped" else results.state,
         "cost_usd": results.cost.usd,
         **({"leases": list(map(record, results.leases))} if results.leases else {}),
         **({"workers": workers} if workers else {}),
+        **({"jobs": jobs} if jobs else {}),
         "runs": [
             {
                 "id": run.id,
@@ -88,7 +97,9 @@ def metric_order(results: Results, names: dict[str, Any]) -> list[str]:
     return sorted(names, key=lambda name: name != chosen)
 
 
-def _show(out: "Console", results: Results, runs: list[RunResult], sorted_by: str | None) -> None:
+def _show(
+    out: "Console", results: Results, runs: list[RunResult], sorted_by: str | None, queue: slurm_queue.Status
+) -> None:
     names = metric_order(results, {name: None for run in runs for name in run.metrics})
     names = sorted(names, key=lambda name: name != sorted_by)[:12]
     paid = results.cost.usd > 0
@@ -110,12 +121,12 @@ def _show(out: "Console", results: Results, runs: list[RunResult], sorted_by: st
     spent = f", {dollars(results.cost.usd)}" if paid else ""
     total = f"{count(len(results.runs), 'run')} ({tally(results)})"
     shown = f". Shown: {len(runs):,}" if len(runs) < len(results.runs) else ""
-    say(out, f"\n{results.name} is {results.state}: {total}{spent}{shown}")
-    for line in _times(results):
+    say(out, f"\n{results.name} is {queue.state(results)}: {total}{spent}{shown}")
+    for line in (*_times(results), *queue.lines):
         say(out, line)
     for line in (line for lease in results.leases if not lease.released for line in describe(lease)):
         say(out, line)
-    for line in journal_damage(results):
+    for line in (*queue.warnings, *journal_damage(results)):
         say(out, line, "yellow")
     show_failures(out, results)
 

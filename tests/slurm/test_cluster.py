@@ -17,7 +17,7 @@ from tests.standins.wandb_server import WandbServer
 
 pytestmark = pytest.mark.slurm
 
-STEPS = 1500
+STEPS, MOST_OF_A_NODE = 1500, 9
 # It is slow enough never to finish until the test makes the file `go`, or with `go_on_resume` until it is resumed.
 COUNTER = f"""
     import os, time, sweeper
@@ -57,7 +57,7 @@ def ours(cluster, *filters):
 
 
 def until(condition):
-    return wait_for(condition, 150, pause=0.3)
+    return wait_for(condition, 120, pause=0.3)
 
 
 def saved_runs(project):
@@ -87,6 +87,7 @@ def short(cluster, tmp_path_factory):
         cannot = on(cluster, path / "cannot", sleeps, settings={"notify": inbox.url}, partition="short")
         for project in (saves, cannot):
             project.run("--detach")
+        until(lambda: saved_runs(saves))  # before other tests take the cores from it
         yield saves, cannot, inbox
 
 
@@ -161,7 +162,7 @@ def test_preempted_jobs_come_back_whether_slurm_requeues_or_cancels_them(cluster
 
 
 def test_the_runs_of_a_cancelled_job_and_of_a_dead_node_are_taken_over(cluster, tmp_path):
-    project = on(cluster, tmp_path, COUNTER, 2, cpus=3, settings={"resources": {"gpus": 0, "cpus": 3}})
+    project = on(cluster, tmp_path, COUNTER, 2, memory_gib=MOST_OF_A_NODE)
     watching = project.start("run", "s.yaml")
     until(lambda: project.folder.slurm.exists() and saved_runs(project) == 2)
     on_node = {job["node"]: job["id"] for job in jobs(project)}
@@ -186,8 +187,16 @@ def test_the_runs_of_a_cancelled_job_and_of_a_dead_node_are_taken_over(cluster, 
 
 
 def test_stop_saves_and_empties_the_queue_of_its_own_jobs_and_the_sweep_ends_elsewhere(cluster, tmp_path):
-    settings = {"checkpoint_every": "1h", "resources": {"gpus": 0, "cpus": 3}}
-    project = on(cluster, tmp_path / "s", COUNTER, 2, settings=settings, cpus=3, options={"nodelist": "n1"})
+    settings = {"checkpoint_every": "1h"}
+    project = on(
+        cluster,
+        tmp_path / "s",
+        COUNTER,
+        2,
+        settings=settings,
+        memory_gib=MOST_OF_A_NODE,
+        options={"nodelist": "n1"},
+    )
     other = cluster.occupy("--nodelist=n2")
     watching = project.start("run", "s.yaml")
     until(lambda: project.folder.slurm.exists() and any(run.step for run in project.results().runs))
@@ -209,13 +218,15 @@ def test_stop_saves_and_empties_the_queue_of_its_own_jobs_and_the_sweep_ends_els
     (attempt,) = project.results().history.all_attempts()
     assert attempt.reason is Reason.STOPPED and attempt.kept_s
     (project.path / "go").touch()
-    project.run("--local", "sweeper.resources.cpus=1")
+    project.run("--local")
     assert_every_step_counts_once(project)
 
 
 def test_the_last_job_cancels_the_pending_ones_and_sends_to_wandb_with_nobody_watching(cluster, tmp_path):
-    settings = {"wandb": {"mode": "online"}, "resources": {"gpus": 0, "cpus": 3}}
-    project = on(cluster, tmp_path, QUICK, 2, settings=settings, cpus=3, options={"nodelist": "n1"})
+    settings = {"wandb": {"mode": "online"}}
+    project = on(
+        cluster, tmp_path, QUICK, 2, settings=settings, memory_gib=MOST_OF_A_NODE, options={"nodelist": "n1"}
+    )
     with WandbServer(LOGIN) as server:
         project.env |= server.environment
         first, second = re.search(r"Submitted 2 jobs.*: (\d+), (\d+)", project.run("--detach")).groups()

@@ -148,7 +148,7 @@ def test_the_launcher_alone_does_not_choose_slurm_and_yields_to_the_section(here
     settings = planned("sweeper.slurm.qos=mine").settings
     assert (settings.partition, settings.qos) == ("p", "mine")
     with pytest.raises(SweeperError, match=r"s\.yaml: hydra\.launcher has a value"):
-        planned("hydra.launcher.cpus_per_task=many", slurm=True)
+        planned("hydra.launcher.additional_parameters={mem:lots}", slurm=True)
 
 
 @pytest.mark.parametrize(

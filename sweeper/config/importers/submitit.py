@@ -41,10 +41,11 @@ def settings(raw: Tree, resolver: Resolver, source: str, notes: list[str], asked
 def _section(raw: Tree, resolver: Resolver, source: str, notes: list[str]) -> Tree:
     where = f"{file_of(raw, 'hydra.launcher', source)}: hydra.launcher"
     keys = [key for key in tree.get(raw, "hydra.launcher") or {} if key not in _OURS]
-    given = _DEFAULTS | {key: resolver.value(("hydra", "launcher", key)) for key in keys}
+    given: dict[str, Any] = _DEFAULTS | {key: resolver.value(("hydra", "launcher", key)) for key in keys}
     try:
         given |= {
-            key.replace("-", "_"): one for key, one in (given.pop("additional_parameters", 0) or {}).items()
+            key.replace("-", "_"): one
+            for key, one in (given.pop("additional_parameters", None) or {}).items()
         }
         given = {key: tree.plain(value) for key, value in given.items() if value is not None}
         found = _translated(given, notes)

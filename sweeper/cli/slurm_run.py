@@ -1,70 +1,20 @@
-"""Shows the Slurm side of `plan` and `run`."""
+"""`sweeper run --slurm`: submit, watch, and sum up."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from rich.console import Console
 
 from sweeper.app import slurm_queue, slurm_run
 from sweeper.app.plan import Plan
-from sweeper.app.slurm_plan import SlurmPlan, slurm_plan
+from sweeper.app.slurm_plan import slurm_plan
 from sweeper.cli.billing import LeaseLines
 from sweeper.cli.live import Watcher
 from sweeper.cli.summary import summarize
 from sweeper.cli.terminal import say
-from sweeper.formatting import count, duration, span
-from sweeper.offer import BASES
 from sweeper.report.write import write_report
 from sweeper.store.folder import shown
 from sweeper.store.results import Results
 from sweeper.store.slurm_files import Submitted
-
-
-def show_plan(out: Console, planned: SlurmPlan) -> None:
-    if not planned.jobs:
-        say(out, "Nothing is left to run, so `run` would submit no job.")
-        return
-    say(out, "\n" + "".join(f"  {line}\n" for line in planned.script().splitlines()))
-    estimate, unit = planned.estimate, f"{planned.unit}-hours"
-    if estimate.hours is None:
-        takes = f"sweeper.takes: {{gpu: {'A100' if planned.size.gpus else 'cpu'}, time: 40m}}"
-        say(out, f"For an estimate of the {unit}, say what one run takes, as in {takes}.")
-    else:
-        low, mid, high = (
-            _figure(planned.unit_hours(hours or 0.0))
-            for hours in (estimate.low_hours, estimate.hours, estimate.high_hours)
-        )
-        say(out, f"Estimate: {mid} {unit}; its range is {span(low, high)} ({BASES[estimate.basis]}).")
-    if limit_s := planned.settings.time:
-        most = _figure(planned.unit_hours(planned.jobs * limit_s / 3600))
-        say(
-            out,
-            f"The jobs reserve {most} {unit}, and are requeued after {duration(limit_s)} if work is left.",
-        )
-    say(
-        out,
-        f"`run` would submit this script to Slurm as {count(planned.jobs, 'job')}, each with {planned.each}.",
-    )
-
-
-def _figure(hours: float) -> str:
-    return f"{hours:,.0f}" if hours >= 10 else f"{hours:.2g}"
-
-
-def plan_json(planned: SlurmPlan) -> dict[str, Any]:
-    estimate = planned.estimate
-    hours = {"": estimate.hours, "_low": estimate.low_hours, "_high": estimate.high_hours}
-    return {
-        "jobs": planned.jobs,
-        "gpus": planned.size.gpus,
-        "cpus": planned.size.cpus,
-        "script": planned.script(),
-        **{
-            f"est_gpu_hours{end}": None if one is None else one * planned.size.gpus
-            for end, one in hours.items()
-        },
-        "basis": estimate.basis,
-    }
 
 
 def submit(out: Console, plan: Plan, retry_failed: bool) -> Submitted | None:
