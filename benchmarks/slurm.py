@@ -38,6 +38,17 @@ QUIET = ["sweeper.dashboard=false", "sweeper.wandb.mode=disabled"]
 PEERS = {
     "submitit": ["app.py", "--multirun"],
     "sweeper, as an entry": ["-m", "sweeper", "run", "config.yaml", "--slurm", "--entry=app:main", *QUIET],
+    "sweeper, as a command": [
+        "-m",
+        "sweeper",
+        "run",
+        "--slurm",
+        *QUIET,
+        "--",
+        "python",
+        "app.py",
+        "--multirun",
+    ],
 }
 
 
@@ -64,7 +75,7 @@ def measure(cluster: Cluster, words: list[str], runs: int) -> tuple[int, float, 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--runs", type=int, default=40)
+    parser.add_argument("--runs", type=int, default=30)
     runs = parser.parse_args().runs
     print(f"{runs} tiny PyTorch runs{'jobs':>12}{'allocation':>14}{'to finish':>14}")
     with tempfile.TemporaryDirectory() as name, Cluster(Path(name)) as cluster:

@@ -78,7 +78,7 @@ class Controller:
         self._scheduler = hooks.scheduler or _scheduler(sweep, results)
         self._agenda = Agenda(sweep, results, ledger, self._scheduler, code.first)
         fail = partial(self._stop, Outcome.ERROR)
-        self._inventory = Inventory(pool, ledger, sweep.source, self._agenda.waiting, fail)
+        self._inventory = Inventory(pool, ledger, sweep.source, self._agenda.waiting, fail, hooks.limit)
         self._stalls = Stalls(sweep.settings, hooks.idle_limit_s, ledger.warn, time.monotonic())
         self._heartbeat = Heartbeat(ledger, self._scheduler, self._stop_at)
         self._code = CodeChanges(code, ledger)

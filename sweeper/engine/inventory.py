@@ -20,9 +20,19 @@ _MOST_FAULTS = 3  # in a row; a broken GPU comes free at once, and so would fail
 
 class Inventory:
     def __init__(
-        self, pool: Pool, ledger: Ledger, source: str, waiting: Iterable[Run], fail: Callable[[str], None]
+        self,
+        pool: Pool,
+        ledger: Ledger,
+        source: str,
+        waiting: Iterable[Run],
+        fail: Callable[[str], None],
+        limit: Callable[[Machine, int], Machine] | None = None,
     ) -> None:
-        """Follow `pool`, and call `fail` with the reason if the `waiting` runs cannot be done on it."""
+        """Follow `pool`, and call `fail` with the reason if the `waiting` runs cannot be done on it.
+
+        `limit` returns the part of a machine that a scheduler's job was given.
+        """
+        self._limit = limit
         self._pool, self._ledger, self._source, self._fail = pool, ledger, source, fail
         self._demands = {(run.gpus, run.cpus, run.gpu_memory_gib): run for run in waiting}.values()
         self._fit_checked = False
@@ -73,12 +83,13 @@ class Inventory:
         node, info = actor.node, actor.info
         if node.id not in self._journaled:
             self._journaled[node.id] = set()
+            ours = self._limit(info.machine, 0) if self._limit else info.machine
             self._ledger.write(
                 "machine",
                 machine=node.id,
                 host=info.host,
-                cores=min(info.machine.cores, node.cores),
-                memory_bytes=info.machine.memory_bytes,
+                cores=min(ours.cores, node.cores),
+                memory_bytes=ours.memory_bytes,
                 gpus=[],
                 # The machines that were there from the start have been costing money since then.
                 joined=clock.now() if node.late else self._ledger.started,

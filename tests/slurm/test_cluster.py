@@ -285,8 +285,9 @@ def test_the_manuals_commands(cluster, tmp_path):
     plan, _, _, watch, hydra = (project.sweeper(*shlex.split(line, comments=True)[1:]) for line in lines)
     assert "#SBATCH --time=4:00:00" in plan and "reserve 8 GPU-hours" in plan
     assert "4 done" in watch
-    assert "Submitted 1 job" in hydra and "2 done" in hydra
-    assert [job["TimeLimit"] for job in cluster.completed() if "sweeper-train" in job["Name"]] == ["60"]
+    assert "2 done" in hydra
+    job_id = re.search(r"Submitted 1 job.*: (\d+)", hydra)[1]
+    assert [job["TimeLimit"] for job in cluster.completed() if job["JobId"] == job_id] == ["60"]
 
 
 def test_runs_save_before_a_time_limit_and_the_job_is_requeued_only_while_it_gets_somewhere(cluster, short):
