@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test test-slow test-cloud test-slurm test-gpu gpu-report lint
+.PHONY: run test test-slow test-cloud test-slurm test-hosts test-gpu gpu-report lint
 
 run: $(VENV)/installed
 	$(BIN)/sweeper run conf/ddd.yaml
@@ -20,6 +20,10 @@ test-cloud: $(VENV)/installed-dev
 # Needs root, and Debian's slurmctld, slurmd, slurm-client and munge.
 test-slurm: $(VENV)/installed-dev
 	$(BIN)/pytest tests/slurm -m slurm -v --durations=0
+
+# Needs root, for the namespaces. ALL=1 runs every scenario.
+test-hosts: $(VENV)/installed-dev
+	$(BIN)/pytest tests/hosts -m '$(if $(ALL),hosts,hosts and ci)' -n 2 --maxschedchunk 1 -v --durations=0
 
 test-gpu: $(VENV)/installed-dev
 	$(BIN)/pytest -m gpu -rs

@@ -16,7 +16,7 @@ class Failed(Exception):
         self.stderr, self.timed_out = stderr, timed_out
 
 
-def output(argv: Sequence[str], timeout_s: float, input: str = "", **options: Any) -> str:
+def output(argv: Sequence[str], timeout_s: float | None, input: str = "", **options: Any) -> str:
     """Run a program to its end and return its standard output. `options` are those of `subprocess.run`."""
     try:
         done = subprocess.run(

@@ -24,6 +24,7 @@ MODULES = {
     "notify": "sweeper.notify",
     "bucket-check": "sweeper.sync.bucket",
     "lease-guard": "sweeper.app.lease_guard",
+    "hosts-keeper": "sweeper.providers.ssh.keeper",
     "cloud-credentials": "sweeper.providers.skypilot.credentials",
     "cloud-launch": "sweeper.providers.skypilot.launch",
     "cloud-machines": "sweeper.providers.skypilot.machines",
@@ -35,6 +36,9 @@ MODULES = {
     "node-gpu-speed": "sweeper.node.gpu_speed",
     "node-compiler": "sweeper.node.compiler",
     "node-install": "sweeper.node.install",
+    # These run on an SSH host, as does `node-install`.
+    "host-job": "sweeper.node.host_job",
+    "host-mirror": "sweeper.node.host_mirror",
 }
 
 

@@ -93,7 +93,9 @@ def ending(results: Results, session: Session | None) -> tuple[str, str]:
     if outcome is not Outcome.FINISHED:
         lines.append("Finished runs are kept, and the same command resumes it.")
     for lease in results.leases:
-        if session and lease.id == session.lease:
+        if session and lease.id == session.lease and lease.is_free:
+            lines.append(f"To bring its results home: sweeper pull {results.name}")
+        elif session and lease.id == session.lease:
             pull = f"waits, billing ${lease.usd_per_hour:.2f} an hour, for: sweeper pull {results.name}"
             goes = "releases itself once its results are uploaded."
             lines.append(f"{lease.title} {pull if lease.results == LAPTOP else goes}")

@@ -13,14 +13,15 @@ from sweeper.config import Past, Top, as_override, check_continuity, keep_ids, l
 from sweeper.engine import hardware
 from sweeper.errors import SweeperError
 from sweeper.model import Run, State, Sweep
+from sweeper.settings.hosts import SshHost, chosen_hosts
 from sweeper.store import cleaned, grids, resuming
 from sweeper.store.folder import SWEEPS, Folder
 from sweeper.store.remaining import RunResult, remaining
 from sweeper.store.results import Results
 
-Mode = Literal["local", "cloud", "rehearsal", "slurm"]
+Mode = Literal["local", "cloud", "rehearsal", "slurm", "hosts"]
 # These are the user's own machines. Each has a flag and a section of this name, and either one selects it.
-_OWN_MACHINES: tuple[Mode, ...] = ("slurm",)
+_OWN_MACHINES: tuple[Mode, ...] = ("slurm", "hosts")
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Request:
     top: int | None = None
     from_sweep: str | None = None
     slurm: bool = False
+    hosts: str | None = None
     join: bool = False
 
     @property
@@ -87,6 +89,7 @@ class Plan:
     notes: list[str]
     apple: bool = False
     starting_over: frozenset[str] = frozenset()  # the ids of started runs that have nothing to resume from
+    hosts: tuple[SshHost, ...] = ()
 
     def state(self, run_id: str) -> State:
         return self.states.get(run_id, State.WAITING)
@@ -171,7 +174,8 @@ def make_plan(request: Request, to_run: bool = False) -> Plan:
                 f"{metric.name} has reached {left.reached:g}, and the target is {metric.target:g}, so no run will "
                 "start. To go on, change or remove sweeper.metric.target."
             )
-    return Plan(sweep, folder, mode, states, started, sessions, [*sweep.notes, *notes], apple, starting_over)
+    notes, hosts = [*sweep.notes, *notes], chosen_hosts(request.hosts, sweep.settings.hosts)
+    return Plan(sweep, folder, mode, states, started, sessions, notes, apple, starting_over, hosts)
 
 
 def _mode(request: Request, sweep: Sweep) -> Mode:

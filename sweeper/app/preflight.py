@@ -16,12 +16,13 @@ from sweeper.errors import SweeperError
 from sweeper.lease.payload import names_a_key_file
 from sweeper.model import ROOT, Sweep, map_text
 from sweeper.nested import flatten
-from sweeper.project import interpreter, requirements
+from sweeper.project import interpreter, requirements, snapshot
 from sweeper.project.imports import outside_imports
 from sweeper.project.interpreter import Interpreter
 from sweeper.project.scan import project_files
 from sweeper.providers.skypilot.task import TaskFile
 from sweeper.settings.cloud import Cloud
+from sweeper.store.folder import Folder
 from sweeper.store.leases import LAPTOP, WANDB
 from sweeper.store.placeholders import Redactor
 from sweeper.tracking import account
@@ -67,16 +68,22 @@ class Upload:
     @property
     def credentials(self) -> list[str]:
         """Return the names of the secrets that a machine gets besides its provider's key."""
-        named = [name for name in self.variables if name == "WANDB_API_KEY" or name in self.cloud.results_env]
+        secret = ("WANDB_API_KEY", *self.cloud.results_env, *self.sweep.secrets)
+        named = [name for name in self.variables if name in secret]
         return named + ["sweeper.notify"] * bool(self.sweep.settings.notify)
 
 
-def check(sweep: Sweep, results: str | None = None) -> Upload:
-    """Check the sweep, and return what to send. `results` overrides the config's."""
+def check(sweep: Sweep, results: str | None = None, free: bool = False) -> Upload:
+    """Check the sweep, and return what to send. `results` overrides the config's.
+
+    With `free` it is for SSH hosts, to which `sweeper.cloud` does not apply. They get the config's secrets.
+    """
     cloud = sweep.settings.cloud or Cloud()
+    if free:
+        cloud = Cloud(results=LAPTOP, results_env=[name for name in sweep.secrets if os.environ.get(name)])
     results = results or _results(sweep, cloud)
-    variables = _variables(sweep, cloud, results)
-    task = TaskFile.read(_task_path(sweep, cloud), sweep.root)
+    variables = _variables(sweep, cloud, results, free)
+    task = TaskFile({}, "") if free else TaskFile.read(_task_path(sweep, cloud), sweep.root)
     files = [file for file in project_files(sweep.root) if is_sent(sweep, file)]
     imported = [name.partition(".")[0] for name in (*outside_imports(sweep), *_targets(sweep))]
     modules = ["optuna"] if sweep.settings.search or sweep.settings.early_stop else []
@@ -89,14 +96,14 @@ def check(sweep: Sweep, results: str | None = None) -> Upload:
         modules.append(module_for(results))
         _try_the_bucket(sweep, results, variables)
     python = interpreter.of(sweep)
-    _try_the_entry(sweep, files, python)
+    _try_the_entry(sweep, files, python, free)
     if sweep.settings.python:
         needs = requirements.apart(sweep.root, modules, python, imported, Path("uv.lock") in files)
     else:
         needs = requirements.needs(sweep.root, [*imported, *modules])
     taken = {sweep.sources.get(name, "") for run in sweep.runs for name in run.sources or ()} - {""}
     size = sum(map(_size, [*(sweep.root / file for file in files), *map(Path, [*task.local_mounts, *taken])]))
-    warnings = [*needs.notes, *_left_out(sweep, files, task)]
+    warnings = [*needs.notes, *_left_out(sweep, files, task, free)]
     return Upload(sweep, files, size, needs, task, results, variables, warnings)
 
 
@@ -113,7 +120,7 @@ def _results(sweep: Sweep, cloud: Cloud) -> str:
     )
 
 
-def _variables(sweep: Sweep, cloud: Cloud, results: str) -> dict[str, str]:
+def _variables(sweep: Sweep, cloud: Cloud, results: str, free: bool) -> dict[str, str]:
     if unset := [name for name in cloud.results_env if not os.environ.get(name)]:
         raise SweeperError(
             f"{sweep.source}: sweeper.cloud.results_env names {', '.join(unset)}, which is not set here."
@@ -128,7 +135,7 @@ def _variables(sweep: Sweep, cloud: Cloud, results: str) -> dict[str, str]:
         )
     if key and (results == WANDB or account.wanted_mode(vars(sweep.settings.wandb)) in ("auto", "online")):
         variables |= {"WANDB_API_KEY": key, "WANDB_BASE_URL": account.base_url()}
-    if withheld := [name for name in sweep.secrets if name not in variables]:
+    if not free and (withheld := [name for name in sweep.secrets if name not in variables]):
         raise SweeperError(
             f"{sweep.source}: the config reads {', '.join(withheld)}, and a rented machine gets no secret unless it is "
             "named. Add it to sweeper.cloud.results_env."
@@ -147,6 +154,12 @@ def is_sent(sweep: Sweep, file: Path) -> bool:
     in_bundle = sweep.bundled or sweep.root == bundle_root()
     # A copy of sweeper would hide the one that we send.
     return not in_bundle or file.parts[0] not in ("sweeper", "tests", "docs", "benchmarks")
+
+
+def frozen_files(sweep: Sweep, folder: Folder, code: str) -> dict[str, bytes]:
+    """Return the contents that a machine gets of the files in a stored version of the code."""
+    stored = snapshot.read(folder.snapshot(code)) if sweep.settings.freeze else {}
+    return {name: content for name, content in stored.items() if is_sent(sweep, Path(name))}
 
 
 def _targets(sweep: Sweep) -> Iterator[str]:
@@ -190,7 +203,7 @@ def _try_the_bucket(sweep: Sweep, url: str, variables: dict[str, str]) -> None:
         ) from None
 
 
-def _try_the_entry(sweep: Sweep, files: list[Path], python: Interpreter) -> None:
+def _try_the_entry(sweep: Sweep, files: list[Path], python: Interpreter, free: bool) -> None:
     if not (entries := [name for name in (sweep.settings.entry, sweep.settings.prepare) if name]):
         return
     env = dict(os.environ, PYTHONDONTWRITEBYTECODE="1", SWEEPER_LENT=python.lent())
@@ -205,7 +218,8 @@ def _try_the_entry(sweep: Sweep, files: list[Path], python: Interpreter) -> None
         last = "\n".join(error.stderr.strip().splitlines()[-6:]) or str(error)
         hint = interpreter.suggestion(last, sweep.root) if python.is_ours else ""
         raise SweeperError(
-            f"{last}\n{sweep.source}: {' or '.join(entries)} cannot be imported{hint}. Nothing was rented."
+            f"{last}\n{sweep.source}: {' or '.join(entries)} cannot be imported{hint}. "
+            f"Nothing was {'started' if free else 'rented'}."
         ) from None
     ours = [
         Path(sys.prefix),
@@ -222,7 +236,7 @@ def _try_the_entry(sweep: Sweep, files: list[Path], python: Interpreter) -> None
             )
 
 
-def _left_out(sweep: Sweep, files: list[Path], task: TaskFile) -> Iterator[str]:
+def _left_out(sweep: Sweep, files: list[Path], task: TaskFile, free: bool) -> Iterator[str]:
     texts: dict[str, None] = {}
     for run in sweep.runs:
         map_text([run.config, run.argv or []], lambda text: texts.setdefault(text) or text)
@@ -234,9 +248,10 @@ def _left_out(sweep: Sweep, files: list[Path], task: TaskFile) -> Iterator[str]:
             if not path.exists() or str(path) in task.local_mounts or str(path) in ("/", "/tmp"):
                 continue
             if not path.is_relative_to(sweep.root) or (Path(text).is_absolute()):
-                yield f"The config names {named}, which the machine will not have: only the project goes there."
+                lacks = "each host must have already" if free else "the machine will not have"
+                yield f"The config names {named}, which {lacks}: only the project goes there."
             elif path.relative_to(sweep.root) not in sent:
                 yield (
                     f"The config names {named}, which is left out of the upload. "
-                    "Fetch it in sweeper.prepare, or mount it in the task file."
+                    f"Fetch it in sweeper.prepare{'' if free else ', or mount it in the task file'}."
                 )

@@ -22,6 +22,7 @@ _FIXED = ("entry", "python", "freeze", "prepare", "identity", "metric", "pattern
 # It keeps these too, which bear on no result.
 _KEPT = (
     "cloud",
+    "hosts",
     "usd_per_hour",
     "wandb",
     "notify",

@@ -14,7 +14,6 @@ from sweeper.lease.follow import collect
 from sweeper.lease.provider import Provider
 from sweeper.lease.rent import Order, Say, rent
 from sweeper.offer import Offer
-from sweeper.project import snapshot
 from sweeper.store import grids, leases, lock, sources
 from sweeper.store.folder import Folder
 from sweeper.store.leases import WANDB, Lease
@@ -68,7 +67,6 @@ class Rental:
         upload, cloud, results = self.upload, self.upload.cloud, Results(self.folder)
         try:
             code = self.code or changes.store_code(upload.sweep, self.folder)
-            stored = snapshot.read(self.folder.snapshot(code)) if upload.sweep.settings.freeze else {}
             payload.pack_sweep(
                 archive,
                 upload.sweep.root,
@@ -77,11 +75,7 @@ class Rental:
                 self.retry_failed,
                 upload.needs,
                 upload.task.setup,
-                {
-                    name: content
-                    for name, content in stored.items()
-                    if preflight.is_sent(upload.sweep, Path(name))
-                },
+                preflight.frozen_files(upload.sweep, self.folder, code),
             )
         except OSError as error:
             raise SweeperError(f"Cannot pack the upload: {error}. Nothing was rented.") from None

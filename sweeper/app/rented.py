@@ -1,4 +1,4 @@
-"""Refreshes, pulls and releases the leases of a sweep that is on rented machines."""
+"""Refreshes, pulls and releases the leases of a sweep that is on rented machines or SSH hosts."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -19,6 +19,15 @@ from sweeper.store.leases import Lease
 from sweeper.store.results import Results
 
 provider: Provider = SkyPilot()
+
+
+def provider_of(lease: Lease, gives_up: bool = False) -> Provider:
+    """Return a lease's provider. With `gives_up`, it may take an SSH host that does not answer for dead."""
+    if not lease.is_free:
+        return provider
+    from sweeper.providers.ssh import Hosts
+
+    return Hosts(gives_up)
 
 
 class Listener(Protocol):
@@ -49,24 +58,37 @@ def refresh(folder: Folder, listener: Listener, keep_up: bool = False) -> None:
     """Bring the folder up to date with its leases, for a command that reads it. `keep_up` goes on doing so."""
     for lease in leases.unsettled(folder):
         try:
-            lease, fresh = follow.refresh(lease, provider)
+            lease, fresh = follow.refresh(lease, provider_of(lease))
         except Unfinished as error:
             listener.alarm(str(error))
             continue
         if not fresh:
-            listener.warn(f"{lease.id} cannot be reached, so this may be out of date.")
+            listener.warn(
+                f"{lease.name} cannot be reached, so this may be out of date.{_if_it_is_down(lease)}"
+            )
         if lease.released:
             wind_up(lease, listener)
         elif keep_up:
-            follow.Follower(lease, provider, listener.say).start()
+            follow.Follower(lease, provider_of(lease), listener.say).start()
+
+
+def _if_it_is_down(lease: Lease) -> str:
+    if not lease.is_free:
+        return ""
+    if lease.borrowed[1:]:
+        return " If it is down, the command that started the sweep resumes it on the other hosts."
+    return f" To go on without its newest results: sweeper down {lease.folder.name} --discard"
 
 
 def pull(folder: Folder, listener: Listener) -> bool:
     """Fetch a rented sweep's results, and release a machine that was waiting for that. Return whether all came."""
     unsettled, whole = leases.unsettled(folder), True
     for lease in unsettled:
-        lease, fresh = follow.refresh(lease, provider, pull=True)
-        if not fresh:
+        lease, fresh = follow.refresh(lease, provider_of(lease), pull=True)
+        if not fresh and lease.is_free:
+            listener.warn(f"{lease.name} cannot be reached.{_if_it_is_down(lease)}")
+            whole = False
+        elif not fresh:
             listener.warn(f"{lease.id} cannot be reached; fetching what it has sent to {lease.results}.")
             follow.fetch(lease)
             whole = False
@@ -88,9 +110,9 @@ def send(lease: Lease, needs: Iterable[str], name: str, content: bytes) -> None:
     if not lease.heard:
         raise Unfinished(f"{lease.title} is still being set up. Try again once the sweep runs there.")
     try:
-        provider.remote(lease).send(lease.folder, needs, name, content)
+        provider_of(lease).remote(lease).send(lease.folder, needs, name, content)
     except Unreachable as error:
-        raise Unfinished(f"{lease.id} cannot be reached ({error}), so nothing has changed.") from None
+        raise Unfinished(f"{lease.name} cannot be reached ({error}), so nothing has changed.") from None
 
 
 def unsettled_with_benches(folder: Folder) -> list[Lease]:
@@ -101,18 +123,36 @@ def end(chosen: list[Lease], listener: Listener, discard: bool = False) -> bool:
     """Save, pull and release these leases, and return whether all went. One's trouble does not hold up the rest."""
     ended = []
     for lease in chosen:
-        listener.say(
-            f"{'Releasing' if discard else 'Saving and releasing'} {lease.title}, of {lease.folder.name}."
-        )
+        if lease.is_free:
+            listener.say(
+                f"{'Ending' if discard else 'Saving and ending'} {lease.folder.name} on {lease.title}."
+            )
+        else:
+            listener.say(
+                f"{'Releasing' if discard else 'Saving and releasing'} {lease.title}, of {lease.folder.name}."
+            )
         try:
-            ended.append(follow.end(lease, provider, listener.say, discard))
+            ended.append(follow.end(lease, provider_of(lease, gives_up=True), listener.say, discard))
         except SweeperError as error:
             listener.alarm(str(error))
         except OSError as error:
-            listener.alarm(f"{error}. {lease.id} may still be billing; see --discard.")
+            listener.alarm(
+                f"{error}. {lease.name} may still be {'running' if lease.is_free else 'billing'}; see --discard."
+            )
     for lease in ended:
         wind_up(lease, listener)
     return len(ended) == len(chosen)
+
+
+def end_leftovers(folder: Folder, listener: Listener) -> None:
+    """Try again on the SSH hosts that did not answer when a lease was released."""
+    for lease in leases.of_sweep(folder):
+        if lease.not_ended and leases.is_ours(lease):
+            from sweeper.providers.ssh import end_processes
+
+            end_processes(lease, lease.not_ended)
+            for name in (lease := leases.get(lease.id, folder)).not_ended:
+                listener.warn(f"{name} {lease.troubles[name]}")
 
 
 @contextmanager
@@ -120,7 +160,9 @@ def dashboard(lease: Lease) -> Iterator[tuple[str, str]]:
     """Open a tunnel to a rented machine's dashboard, and yield its address and token. Leaving waits for it to close."""
     from sweeper.engine.cluster import free_port
 
-    remote, port = provider.remote(lease), free_port()
+    if lease.is_free and not lease.launched:
+        raise SweeperError(f"{lease.folder.name} has no dashboard yet: its hosts are being set up.")
+    remote, port = provider_of(lease).remote(lease), free_port()
     try:
         there = Folder(Path(node_paths.SWEEP)).dashboard
         if not lease.launched or not (text := remote.read(str(there))):
@@ -132,4 +174,4 @@ def dashboard(lease: Lease) -> Iterator[tuple[str, str]]:
             yield f"http://127.0.0.1:{port}", remote.read(board["token_file"]).strip()
             tunnel.wait()
     except Unreachable as error:
-        raise Unfinished(f"{lease.id} cannot be reached: {error}") from None
+        raise Unfinished(f"{lease.name} cannot be reached: {error}") from None

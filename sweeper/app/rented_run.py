@@ -12,6 +12,7 @@ from sweeper.app.quote import Quote, budget_usd, quote
 from sweeper.app.regrid import regrid
 from sweeper.app.rental import Rental
 from sweeper.lease.follow import Follower
+from sweeper.lease.rent import Say
 from sweeper.store import grids, leases, lock
 from sweeper.store.journal import History
 from sweeper.store.leases import Lease
@@ -29,15 +30,15 @@ class View(rented.Listener, Protocol):
         """Show the sweep while it is being followed, or until the user detaches."""
 
 
-class _Project:
+class Project:
     """Holds the project as this command found it, so that a replacement machine gets what the first one got."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, plan: Plan, free: bool = False) -> None:
+        self._plan, self._free = plan, free
 
     @cached_property
     def upload(self) -> Upload:
-        return preflight.check(self._plan.sweep)
+        return preflight.check(self._plan.sweep, free=self._free)
 
     @cached_property
     def code(self) -> str:
@@ -46,7 +47,7 @@ class _Project:
 
 def run(plan: Plan, view: View, retry_failed: bool, partial: bool) -> Lease | None:
     """Return the last lease, which is still open if the user has detached. None means that nothing was left."""
-    project = _Project(plan)
+    project = Project(plan)
     if unsettled := leases.unsettled(plan.folder):
         lease, _ = unsettled[-1], project.code
         agreed = _attach(plan, lease, view)
@@ -56,7 +57,7 @@ def run(plan: Plan, view: View, retry_failed: bool, partial: bool) -> Lease | No
         return None
     else:
         lease, agreed = _rent(plan, project, view, retry_failed, partial, ask=True), True
-    while (lease := _watch(lease, view)).released:
+    while (lease := watch(lease, view.say, view.watch)).released:
         rented.wind_up(lease, view)
         # A controller gives the failed runs their new try as it starts, and they get only one.
         retry_failed &= not any(
@@ -90,7 +91,7 @@ def _attach(plan: Plan, lease: Lease, view: View) -> bool:
 
 def _rent(
     plan: Plan,
-    project: _Project,
+    project: Project,
     view: View,
     retry_failed: bool,
     partial: bool,
@@ -116,8 +117,9 @@ def _rent(
     return lease
 
 
-def _watch(lease: Lease, view: View) -> Lease:
-    follower = Follower(lease, rented.provider, view.say)
+def watch(lease: Lease, say: Say, show: Callable[[Lease, Callable[[], bool]], None]) -> Lease:
+    """Follow a lease for as long as `show` takes, and return it as it then stands."""
+    follower = Follower(lease, rented.provider_of(lease, gives_up=True), say)
     follower.start()
-    view.watch(lease, follower.is_alive)
+    show(lease, follower.is_alive)
     return lease if follower.is_alive() else follower.result()

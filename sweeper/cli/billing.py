@@ -21,6 +21,7 @@ class LeaseLines:
 
     def __init__(self, out: "Console") -> None:
         self._out = out
+        self.shown: set[str] = set()  # those of a lease's warnings that need no repeating
 
     def say(self, text: str) -> None:
         say(self._out, text)
@@ -32,16 +33,34 @@ class LeaseLines:
         say(terminal.console(stderr=True), text, "bold red")
 
     def billing(self, lease: Lease) -> None:
-        self.say(billing_line(lease))
+        self.say(f"It is still on {lease.title}." if lease.is_free else billing_line(lease))
 
     def released(self, lease: Lease) -> None:
         for text in filter(None, [*lease.warnings, lease.why]):
-            self.warn(text)
+            if text not in self.shown:
+                self.warn(text)
+        if lease.is_free:
+            self._left_hosts(lease)
+            return
         if lease.vanished:
             kept = "What it had mirrored is kept" if lease.heard else "It sent no results"
             self.warn(f"{lease.title} went away before the sweep was over. {kept}.")
         cost = f"{'' if lease.exact or lease.left else 'at most about '}{dollars(lease.usd(time.time()))}"
         self.say(f"Released {lease.id}, as {lease.offer.cloud} confirms. It cost {cost}.")
+
+    def _left_hosts(self, lease: Lease) -> None:
+        if lease.reason == leases.Ending.GONE and lease.vanished:
+            self.warn(
+                f"{lease.head}, which ran the controller, is lost. What had been copied from it is kept."
+            )
+        if ended := [
+            name for name in lease.borrowed if name not in lease.not_ended and leases.is_ours(lease)
+        ]:
+            self.say(f"No process of this sweep is left on {', '.join(ended)}.")
+        for name in lease.not_ended:
+            self.warn(
+                f"{name} {lease.troubles[name]}\nOnce it answers again: sweeper stop {lease.folder.name}"
+            )
 
 
 def refreshed(sweep: str | os.PathLike[str], keep_up: bool = False) -> Folder:
@@ -71,12 +90,34 @@ def billing_line(lease: Lease) -> str:
 
 def describe(lease: Lease) -> list[str]:
     """Return the lines that `status` shows for an open lease."""
+    if lease.is_free:
+        return _describe_hosts(lease)
     if lease.waiting:
         state = f"It waits because {lease.waiting}. Run: sweeper pull {lease.folder.name}"
     else:
         state = "" if lease.heard else "It is being set up."
     shell = f"Shell: {_ssh(lease)}" if lease.launched else ""
     return list(filter(None, [billing_line(lease), state, *lease.warnings, shell]))
+
+
+def host_states(lease: Lease) -> dict[str, str]:
+    """Return what each of a free lease's hosts does, as far as this computer has heard."""
+    if lease.ended or lease.released or not lease.launched:
+        return {host["name"]: "starting" if lease.is_working(0) else "over" for host in lease.hosts}
+    states = dict.fromkeys(lease.joined, "joined") | {lease.head: "head"}
+    return {host["name"]: states.get(host["name"], "away") for host in lease.hosts}
+
+
+def _describe_hosts(lease: Lease) -> list[str]:
+    if lease.ended:
+        pull = f"To bring the last files home from {lease.head}: sweeper pull {lease.folder.name}"
+        return list(filter(None, [*lease.warnings, lease.why, pull]))
+    words = {"head": "runs the controller.", "joined": "takes runs.", "starting": "is being set up."}
+    lines = [
+        f"{name} {words.get(state) or lease.troubles.get(name) or 'is not connected at present.'}"
+        for name, state in host_states(lease).items()
+    ]
+    return [*lines, *lease.warnings]
 
 
 def record(lease: Lease) -> dict[str, Any]:
@@ -86,13 +127,14 @@ def record(lease: Lease) -> dict[str, Any]:
         "released": bool(lease.released),
         "spent_usd": lease.usd(time.time()),
         "ssh": _ssh(lease) if lease.launched and not lease.released else None,
+        **({"hosts": host_states(lease)} if lease.is_free else {}),
     }
 
 
 def _ssh(lease: Lease) -> str:
     from sweeper.app.rented import ssh_command
 
-    return ssh_command(lease)
+    return f"ssh {lease.head}" if lease.is_free else ssh_command(lease)
 
 
 def warn_of_overdue() -> None:

@@ -45,6 +45,9 @@ Address = Annotated[
     str | None, Option(metavar="HOST:PORT", help="Run on a Ray cluster that this machine is in.")
 ]
 Slurm = Annotated[bool, Option("--slurm", help="Submit jobs to the Slurm cluster of this login node.")]
+Hosts = Annotated[
+    str | None, Option(metavar="A,B", help="Machines that `ssh` knows. lab1:0,1 takes only those GPUs.")
+]
 Rehearse = Annotated[bool, Option("--rehearse", help="Use the config's small rehearsal.")]
 Entry = Annotated[str | None, Option(metavar="MODULE:FUNCTION", help="What to call with each run's config.")]
 Count = Annotated[int | None, Option(min=1, metavar="N", help="How many runs a search makes.")]
@@ -123,6 +126,7 @@ def plan(
     cloud: Cloud = False,
     address: Address = None,
     slurm: Slurm = False,
+    hosts: Hosts = None,
     rehearse: Rehearse = False,
     entry: Entry = None,
     count: Count = None,
@@ -136,7 +140,7 @@ def plan(
 
     where = {"local": local, "cloud": cloud, "address": address, "slurm": slurm, "rehearse": rehearse}
     best = {"top": top, "from_sweep": from_sweep}
-    plan(_request(context, words, dir=dir, entry=entry, count=count, **where, **best), json)
+    plan(_request(context, words, dir=dir, entry=entry, count=count, hosts=hosts, **where, **best), json)
 
 
 @app.command()
@@ -148,6 +152,7 @@ def run(
     cloud: Cloud = False,
     address: Address = None,
     slurm: Slurm = False,
+    hosts: Hosts = None,
     rehearse: Rehearse = False,
     entry: Entry = None,
     count: Count = None,
@@ -173,7 +178,7 @@ def run(
 
     where = {"local": local, "cloud": cloud, "address": address, "slurm": slurm, "rehearse": rehearse}
     best = {"top": top, "from_sweep": from_sweep}
-    request = _request(context, words, dir=dir, entry=entry, count=count, join=join, **where, **best)
+    request = _request(context, words, dir=dir, entry=entry, count=count, hosts=hosts, join=join, **where, **best)
     return run(request, Flags(retry_failed, detach, yes, partial, json))
 
 
@@ -219,12 +224,15 @@ def doctor(
         str | None,
         Option(metavar="NAME", help="Try a first rental on this cloud, for a few cents. It asks first."),
     ] = None,
+    hosts: Annotated[
+        str | None, Option(metavar="A,B", help="Check these SSH hosts, or those of this config file.")
+    ] = None,
     yes: Yes = False,
 ) -> int:
     """Check this machine, the accounts and open leases. Says how to fix what is wrong."""
     from sweeper.cli.doctor import doctor
 
-    return doctor(cloud, overrides or [], yes)
+    return doctor(cloud, overrides or [], yes, hosts)
 
 
 @app.command()

@@ -14,8 +14,15 @@ from sweeper.formatting import count, dollars
 _STYLES = {"ok": None, "note": "yellow", "fault": "red"}
 
 
-def doctor(cloud: str | None, overrides: list[str], yes: bool) -> int:
+def doctor(cloud: str | None, overrides: list[str], yes: bool, hosts: str | None = None) -> int:
     out = terminal.console()
+    if hosts is not None:
+        if cloud is not None or overrides:
+            raise SweeperError("--hosts takes one word, and no --cloud: sweeper doctor --hosts lab1,lab2")
+        from sweeper.app.hosts import examine as examine_hosts
+
+        found = list(examine_hosts(hosts))
+        return _show(out, found, max(len(finding.subject) for finding in found))
     if cloud is None:
         if overrides:
             raise SweeperError(

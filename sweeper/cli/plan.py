@@ -1,6 +1,6 @@
 """`sweeper plan`."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sweeper.app.offers import how_to_estimate, rank
 from sweeper.app.own_estimate import OwnEstimate, own_estimate
@@ -9,6 +9,7 @@ from sweeper.app.quote import within_budget
 from sweeper.app.searching import describe
 from sweeper.app.slurm_plan import slurm_plan
 from sweeper.cli import terminal
+from sweeper.cli.hosts import hosts_json, show_hosts
 from sweeper.cli.offers import offers_json, show_offers
 from sweeper.cli.slurm_plan import jobs_json, show_jobs
 from sweeper.cli.terminal import one_line, say
@@ -21,10 +22,14 @@ from sweeper.store.caveats import caveats
 from sweeper.store.folder import shown
 from sweeper.store.results import Results
 
+if TYPE_CHECKING:
+    from sweeper.app.hosts import Survey
+
 _MOST_ROWS = 40
 _MODES = {
     "local": "`run` would train them here.",
     "cloud": "`run` would rent a cluster, after asking.",
+    "hosts": "`run` would train them on the hosts that can be used.",
     "rehearsal": "There is no CUDA GPU here, so `run` would train the rehearsal instead (see --rehearse).",
 }
 
@@ -42,10 +47,12 @@ def plan(request: Request, as_json: bool) -> None:
     runs_here = request.rehearse or (made.mode == "local" and not request.address)
     own = own_estimate(made, runs_here) if runs_here or not ranked.offers else None
     jobs = slurm_plan(made) if made.mode == "slurm" else None
+    found = _survey(made)
     if as_json:
         for note in ranked.notes:
             say(out, note, "yellow")
         document = _document(made) | offers_json(ranked) | {"estimate": _estimate_json(own)}
+        document |= {"hosts": hosts_json(found)} if found else {}
         terminal.print_json(document | ({"slurm": jobs_json(jobs)} if jobs else {}))
         return
     runs = made.sweep.runs
@@ -83,7 +90,29 @@ def plan(request: Request, as_json: bool) -> None:
         say(out, _estimate_line(own))
     elif own and not ranked.offers and (runs_here or not any(run.tflop for run in runs)):
         say(out, how_to_estimate(made.sweep))
-    say(out, _what_run_would_do(request, made, ranked))
+    show_hosts(out, found)
+    say(out, _why_not_on_hosts(made, found) or _what_run_would_do(request, made, ranked))
+
+
+def _survey(made: Plan) -> list["Survey"]:
+    if made.mode != "hosts":
+        return []
+    from sweeper.app import hosts
+
+    return hosts.survey(made.sweep, made.hosts)
+
+
+def _why_not_on_hosts(made: Plan, found: list["Survey"]) -> str | None:
+    if found:
+        from sweeper.app import hosts
+
+        try:
+            hosts.usable(
+                made.sweep, found, [run for run in made.sweep.runs if made.state(run.id) == "waiting"]
+            )
+        except SweeperError as error:
+            return f"`run` would not start. {error}"
+    return None
 
 
 def _estimate_line(own: OwnEstimate) -> str:

@@ -38,7 +38,7 @@ class Flags:
     json: bool
 
 
-def run(request: Request, flags: Flags) -> int:
+def run(request: Request, flags: Flags, prints_json: bool = True) -> int:
     out = terminal.console(stderr=flags.json)
     plan = make_plan(request, to_run=True)
     if leases.unsettled(plan.folder):
@@ -58,15 +58,17 @@ def run(request: Request, flags: Flags) -> int:
         slurm_queue.check_empty(plan.folder)
     if request.join:
         status = _join(out, plan, flags)
+    elif _is_for_hosts(plan):
+        status = _run_on_hosts(out, plan, request, flags)
     elif plan.mode == "slurm":
         status = _run_on_slurm(out, plan, flags)
     elif leases.unsettled(plan.folder) or (plan.mode == "cloud" and not local.is_running(plan.folder)):
         status = _run_rented(out, plan, request, flags)
-    elif plan.mode == "cloud":
+    elif plan.mode in ("cloud", "hosts"):
         status = _attach(out, plan, request, flags)
     else:
         status = _run_here(out, plan, request, flags)
-    if flags.json:
+    if flags.json and prints_json:
         queue = slurm_queue.status(plan.folder)
         terminal.print_json(document(Results(plan.folder), queue=queue))
     return status
@@ -77,6 +79,33 @@ def _run_on_slurm(out: Console, plan: Plan, flags: Flags) -> int:
 
     submitted = slurm_run.submit(out, plan, flags.retry_failed)
     return slurm_run.watch(out, submitted, flags.detach) if submitted else nothing_left(out, plan)
+
+
+def _is_for_hosts(plan: Plan) -> bool:
+    """Say whether the sweep is on SSH hosts, or is to start there."""
+    if unsettled := leases.unsettled(plan.folder):
+        return unsettled[-1].is_free
+    return plan.mode == "hosts" and not local.is_running(plan.folder)
+
+
+def _run_on_hosts(out: Console, plan: Plan, request: Request, flags: Flags) -> int:
+    from sweeper.app import hosts_run
+    from sweeper.cli import hosts, renting
+
+    was_over = any(lease.ended for lease in leases.unsettled(plan.folder))
+    try:
+        lease = hosts_run.run(plan, hosts.HostsView(out, flags.detach), flags.retry_failed)
+    except KeyboardInterrupt:
+        hosts.say_detached(out, plan.folder)
+        return 130
+    if lease is None:
+        return nothing_left(out, plan)
+    if not lease.released:
+        hosts.say_detached(out, plan.folder)
+        return 0
+    if plan.mode != "hosts" and (was_over or hosts_run.was_cut_off(lease)):  # it was to run somewhere else
+        return run(request, flags, prints_json=False)
+    return renting.sum_up(out, lease)
 
 
 def _run_rented(out: Console, plan: Plan, request: Request, flags: Flags) -> int:
@@ -95,6 +124,8 @@ def _run_rented(out: Console, plan: Plan, request: Request, flags: Flags) -> int
         renting.say_detached(out, plan.folder)
         return 0
     if plan.mode != "cloud" and lease.vanished:  # the user asked for this machine, and not for another lease
+        if plan.mode == "hosts":
+            return _run_on_hosts(out, make_plan(request, to_run=True), request, flags)
         say(out, "Going on here.")
         return _run_here(out, make_plan(request, to_run=True), request, flags)
     return renting.sum_up(out, lease)
@@ -241,7 +272,7 @@ def _attach(out: Console, plan: Plan, request: Request, flags: Flags) -> int:
         and session.outcome is Outcome.FINISHED
         and results.state != "finished"
         and ours
-        and plan.mode != "cloud"
+        and plan.mode not in ("cloud", "hosts")
     ):
         say(out, "Starting the runs that it has left for a new start.")
         return _run_here(out, make_plan(request, to_run=True), request, flags)

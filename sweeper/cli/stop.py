@@ -18,6 +18,7 @@ def stop(sweep: str) -> int:
     had_jobs = slurm_queue.cancel_pending(folder)
     # Stopping a folder also ends a launch, which holds the same lock.
     ended = [one for one in (folder, *folder.benches()) if run.stop(one) or leases.unsettled(one)]
+    rented.end_leftovers(folder, LeaseLines(out))
     if not rented.end(rented.unsettled_with_benches(folder), LeaseLines(out)):
         return Unfinished.exit_status
     if slurm_queue.empty(folder) or had_jobs or folder in ended:
@@ -44,7 +45,7 @@ def pull(sweep: str) -> int:
 
     folder, out = Folder.find(sweep), terminal.console()
     if not leases.of_sweep(folder):
-        say(out, f"{folder.name} never ran on a rented machine: its results are all here.")
+        say(out, f"{folder.name} never ran on a rented machine or an SSH host: its results are all here.")
         return 0
     whole = rented.pull(folder, LeaseLines(out))
     say(out, f"Pulled {folder.name}: {tally(Results(folder))}.")

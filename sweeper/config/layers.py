@@ -17,7 +17,7 @@ from sweeper.project import interpreter
 from sweeper.project.user_code import UserCode
 from sweeper.settings import Settings
 
-_NOT_IN_REHEARSAL = ("cloud", "tflop", "min_seconds", "min_seconds_busy", "takes")
+_NOT_IN_REHEARSAL = ("cloud", "hosts", "tflop", "min_seconds", "min_seconds_busy", "takes")
 
 
 @dataclass(frozen=True)

@@ -141,9 +141,9 @@ def watch_local() -> Callable[[], bool]:
     vital = {}
     for child in psutil.Process().children():
         with suppress(psutil.Error):
-            if child.name() in _VITAL and _is_alive(child):
+            if child.name() in _VITAL and is_alive(child):
                 vital[child.name()] = child
-    return lambda: not all(name in vital and _is_alive(vital[name]) for name in _VITAL)
+    return lambda: not all(name in vital and is_alive(vital[name]) for name in _VITAL)
 
 
 def _with_descendants(parents: list[psutil.Process]) -> list[psutil.Process]:
@@ -154,6 +154,10 @@ def _with_descendants(parents: list[psutil.Process]) -> list[psutil.Process]:
     return family
 
 
+def end_with_descendants(parents: list[psutil.Process]) -> None:
+    _end(_with_descendants(parents))
+
+
 def _end(processes: list[psutil.Process]) -> None:
     """Kill the processes and wait for them. The warm servers, in sessions of their own, get a moment to clean up."""
     for last_call in (False, True):
@@ -162,11 +166,11 @@ def _end(processes: list[psutil.Process]) -> None:
                 if last_call or os.getsid(process.pid) == os.getsid(0):
                     process.kill()
         give_up = time.monotonic() + 1
-        while (processes := [one for one in processes if _is_alive(one)]) and time.monotonic() < give_up:
+        while (processes := [one for one in processes if is_alive(one)]) and time.monotonic() < give_up:
             time.sleep(0.01)
 
 
-def _is_alive(process: psutil.Process) -> bool:
+def is_alive(process: psutil.Process) -> bool:
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:

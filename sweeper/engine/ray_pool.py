@@ -65,7 +65,7 @@ class RayPool:
     def __init__(
         self, sweep: Sweep, folder: Folder, setup: Setup, own_cluster: bool, send_project: bool
     ) -> None:
-        """Start the actors. Without `send_project`, every machine must have the project at the same path."""
+        """Start the actors. Without `send_project`, each machine has the project at our path or its own."""
         self.events: queue.SimpleQueue[pool.Event] = queue.SimpleQueue()
         self.nodes: dict[str, Node] = {}
         self._states: dict[str, _NodeState] = {}
@@ -188,6 +188,8 @@ class RayPool:
         if self._archive is not None:
             _disk(handle).unpack(self._archive, scratch / "project")
             setup = replace(setup, root=f"{scratch}/project")
+        elif own := _disk(handle).places():
+            setup = replace(setup, root=own["root"], python=setup.python and own["python"])
         if setup.snapshot:
             _disk(handle).write(scratch / "snapshot.zip", 0, Path(setup.snapshot).read_bytes())
             setup = replace(setup, snapshot=f"{scratch}/snapshot.zip")

@@ -5,6 +5,7 @@ so a machine that comes back cannot overwrite a result.
 """
 
 import io
+import json
 import os
 import shutil
 import tarfile
@@ -21,6 +22,9 @@ from sweeper.store.folder import Folder
 from sweeper.sync import mirror, stray_files
 from sweeper.sync.mirror import Index, Stamp
 
+PLACES = (
+    "SWEEPER_PLACES"  # a variable: JSON with the `root`, `python` and `scratch` of a machine that has its own
+)
 _CHUNK_BYTES = 8 << 20
 _MOST_CODE_BYTES = 1 << 30
 _SENDING_SOURCES = threading.Lock()
@@ -34,8 +38,12 @@ class Disk:
     def new_scratch(self, name: str) -> Path:
         env = without_ray(os.environ)
         cache = env.get("XDG_CACHE_HOME") or Path(env.get("HOME", "/tmp"), ".cache")
-        self.remove(scratch := Path(cache, "sweeper", "machines", name))
+        self.remove(scratch := Path(self.places().get("scratch") or Path(cache, "sweeper", "machines", name)))
         return scratch
+
+    def places(self) -> dict[str, str]:
+        found: dict[str, str] = json.loads(os.environ.get(PLACES, "{}"))
+        return found
 
     def unpack(self, archive: bytes, into: Path) -> None:
         into.mkdir(parents=True, exist_ok=True)

@@ -43,7 +43,8 @@ def follow(lease: Lease, provider: Provider, say: Say, patience_s: float = math.
             return close(lease, provider, Ending.GONE)
         if lost_at is None or lease.heard != heard:
             lost_at = time.monotonic()
-            say(f"{lease.id} cannot be reached. It goes on by itself; trying again.")
+            goes_on = "Unless it is down, it goes on" if lease.is_free else "It goes on"
+            say(f"{lease.name} cannot be reached. {goes_on} by itself; trying again.")
         if time.monotonic() - lost_at > patience_s:
             raise _cannot_pull(lease)
         time.sleep(RECONNECT_S)
@@ -91,9 +92,11 @@ def end(lease: Lease, provider: Provider, say: Say, discard: bool = False) -> Le
 
 
 def _cannot_pull(lease: Lease) -> Unfinished:
+    then = "To go on" if lease.is_free else "To release it"
     return Unfinished(
-        f"{lease.id} cannot be reached, so its newest results cannot be pulled. It is still billing.\n"
-        f"To release it without them: sweeper down {lease.folder.name} --discard"
+        f"{lease.name} cannot be reached, so its newest results cannot be pulled."
+        f"{'' if lease.is_free else ' It is still billing.'}\n"
+        f"{then} without them: sweeper down {lease.folder.name} --discard"
     )
 
 

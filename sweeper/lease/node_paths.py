@@ -29,6 +29,13 @@ KEYS = f"{BASE}/keys"  # a file for each variable that names one
 RAY_TOKEN = f"{BASE}/ray-token"
 BALLAST = f"{BASE}/ballast"  # deleted when the controller is over, so that a full disk has room to save
 
+# On an SSH host, all of the above are relative to a folder of the sweep's own, and so are these.
+JOB_LOCK = f"{BASE}/job.lock"  # held while its job runs
+JOB_PID = f"{BASE}/job.pid"
+STATE = f"{BASE}/state"  # of its job: a word, and then details
+JOINED = f"{BASE}/joined"  # appears once it has joined the head's Ray
+TEMP = f"{BASE}/tmp"
+
 
 def mark(lease_id: str) -> str:
     """Return a file that only this lease's machines have. A provider reuses a released machine's address."""

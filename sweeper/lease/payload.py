@@ -19,6 +19,7 @@ from sweeper.lease import node_paths
 from sweeper.lease.release import keep_urls
 from sweeper.project.requirements import Needs
 from sweeper.store import jsonl, leases, sources
+from sweeper.store.folder import Folder
 from sweeper.store.leases import Lease
 from sweeper.store.results import Results
 from sweeper.sync import mirror
@@ -64,13 +65,16 @@ def pack_sweep(
     path: Path,
     root: Path,
     project: list[Path],
-    results: Results,
+    results: Results | None,
     retry_failed: bool,
     needs: Needs,
     setup: str,
     frozen: Mapping[str, bytes],
 ) -> None:
-    """Write the sweep's archive. The files in `frozen` are sent with those contents, whatever the project holds now."""
+    """Write the sweep's archive. The files in `frozen` are sent with those contents, whatever the project holds now.
+
+    Without `results` it is for every SSH host: it lacks the sweep folder, and has the token that they share.
+    """
     package, ours = Path(sweeper.__file__).parent, metadata.distribution("sweeper")
     with _archive(path) as tar:
         for name, content in frozen.items():
@@ -79,8 +83,10 @@ def pack_sweep(
         for file in project:
             if file.as_posix() not in frozen and (root / file).exists():
                 tar.add(root / file, f"{node_paths.PROJECT}/{file}")
-        for name in sweep_files(results, retry_failed):
-            tar.add(results.folder.path / name, f"{node_paths.SWEEP}/{name}")
+        if results:
+            _add_folder(tar, results, retry_failed)
+        else:
+            _add(tar, node_paths.RAY_TOKEN, secrets.token_hex(32))
         for file in package.rglob("*"):
             inside = file.relative_to(package)
             if file.is_file() and inside.parts[0] != "bundle" and "__pycache__" not in inside.parts:
@@ -104,8 +110,7 @@ def pack_lease(lease: Lease, variables: Mapping[str, str]) -> Path:
     jsonl.write_json(path.with_name(VARIABLES), {"names": sorted(variables)})
     keep_urls(lease, variables)
     with _archive(path) as tar:
-        for journal in lease.folder.leases.glob("*.jsonl"):
-            tar.add(journal, f"{node_paths.SWEEP}/{journal.relative_to(lease.folder.path)}")
+        _add_leases(tar, lease.folder)
         files = {name: value for name, value in variables.items() if names_a_key_file(name, value)}
         for name, value in files.items():
             _add(tar, f"{node_paths.KEYS}/{name}", Path(value).read_bytes())
@@ -119,6 +124,24 @@ def pack_lease(lease: Lease, variables: Mapping[str, str]) -> Path:
             promised = {key: asdict(offer)[key] for key in ("card", "gpus", "gpu_memory_gib", "host")}
             _add(tar, f"{node_paths.BASE}/promised.json", json.dumps(promised))
     return path
+
+
+def pack_for_head(path: Path, results: Results, retry_failed: bool, variables: Mapping[str, str]) -> None:
+    """Write what only the SSH host that runs the controller gets: the sweep folder and the secrets."""
+    with _archive(path) as tar:
+        _add_folder(tar, results, retry_failed)
+        _add_leases(tar, results.folder)
+        _add(tar, node_paths.SECRETS, json.dumps(variables))
+
+
+def _add_folder(tar: tarfile.TarFile, results: Results, retry_failed: bool) -> None:
+    for name in sweep_files(results, retry_failed):
+        tar.add(results.folder.path / name, f"{node_paths.SWEEP}/{name}")
+
+
+def _add_leases(tar: tarfile.TarFile, folder: Folder) -> None:
+    for journal in folder.leases.glob("*.jsonl"):
+        tar.add(journal, f"{node_paths.SWEEP}/{journal.relative_to(folder.path)}")
 
 
 def names_a_key_file(name: str, value: str) -> bool:

@@ -25,7 +25,12 @@ def release(lease: Lease, provider: Provider, reason: str) -> Lease:
     if (lease := leases.get(lease.id, lease.folder)).released:
         return lease
     if not leases.is_ours(lease):
-        if time.time() < lease.limit:
+        if lease.is_free and reason != Ending.DISCARDED:
+            raise Unfinished(
+                f"{lease.folder.name} was started on {lease.title} from another computer or by another user. Stop it "
+                f"there, or go on without its newest results: sweeper down {lease.folder.name} --discard"
+            )
+        if time.time() < lease.limit and not lease.is_free:
             raise StillBilling(
                 f"{lease.id} was rented from another computer or by another user. Release it there: sweeper down --all"
             )

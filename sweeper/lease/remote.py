@@ -79,16 +79,18 @@ class Remote:
     @contextmanager
     def mirror(self, lease: Lease) -> Iterator[Receiver]:
         """Open the mirror's connection. Raises EOFError when the connection is lost or the machine is not set up."""
+        with self._open([self.hosts[0], self._on_ours(self._start_mirror(lease))]) as process:
+            assert process.stdin and process.stdout
+            yield Receiver(lease.folder, process.stdin, process.stdout)
+
+    def _start_mirror(self, lease: Lease) -> str:
         start, arguments = f"exec {node_paths.PYTHON} -P -m", f"{node_paths.SWEEP} {lease.id}"
         # A machine that the first release rented has that release's code, which has no named programs.
-        script = self._on_ours(
+        return (
             f"if test -e {node_paths.LIBRARY}/sweeper/programs.py; "
             f"then {start} sweeper.programs node-mirror {arguments}; "
             f"else {start} sweeper.cloud.stream {arguments}; fi"
         )
-        with self._open([self.hosts[0], script]) as process:
-            assert process.stdin and process.stdout
-            yield Receiver(lease.folder, process.stdin, process.stdout)
 
     @contextmanager
     def tunnel(self, here: int, there: int) -> Iterator["subprocess.Popen[bytes]"]:

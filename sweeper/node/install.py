@@ -108,6 +108,8 @@ def main(base: Path, wanted: Path) -> int:
     if (base / "promised.json").exists():
         driver_cuda = torch_builds.driver_cuda(json.loads((base / "found.json").read_text())["cuda"])
         capability = gpu_specs.GPU_SPECS[json.loads((base / "promised.json").read_text())["card"]].capability
+    elif (base / "driver.json").exists():  # an SSH host's, from nvidia-smi
+        driver_cuda, capability = json.loads((base / "driver.json").read_text())
     if (wanted / "sync.json").exists():
         return _sync(base, json.loads((wanted / "sync.json").read_text()), driver_cuda, capability)
     chosen, note = choose(wanted, driver_cuda, capability)

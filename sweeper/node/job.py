@@ -20,6 +20,7 @@ import psutil
 from sweeper import notify, programs
 from sweeper.engine.cluster import without_ray
 from sweeper.lease import budget, node_paths
+from sweeper.model import Sweep
 from sweeper.node import ray_cluster
 from sweeper.node.uploader import Uploader
 from sweeper.store import grids, leases, lock
@@ -171,6 +172,18 @@ def _reset_environment(home: Path) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
 
+def controller_command(home: Path, sweep: Sweep, lease_id: str, cloud: str, retry_failed: bool) -> list[str]:
+    """Return the command line of a lease's controller, which is to be started in `node_paths.BASE`."""
+    # Under sweeps/, so that the commands which the controller suggests name it as the user does.
+    named = home / node_paths.BASE / SWEEPS / sweep.name
+    named.parent.mkdir(exist_ok=True)
+    if not named.exists():
+        named.symlink_to(home / node_paths.SWEEP)
+    command = programs.command("controller", SWEEPS / sweep.name, f"--root={home / node_paths.PROJECT}")
+    command += [f"--lease={lease_id}", f"--cloud={cloud}", *["--retry-failed"] * retry_failed]
+    return command + [f"--python={home / node_paths.PROJECT_PYTHON}"] * bool(sweep.settings.python)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("lease")
@@ -204,23 +217,9 @@ def main() -> None:
     if note := (home / node_paths.NOTE).read_text():
         leases.report(lease.folder, lease.id, "warning", text=note)
     sweep = grids.load(lease.folder)
-    # Under sweeps/, so that the commands which the controller suggests name it as the user does.
     os.chdir(home / node_paths.BASE)
-    SWEEPS.mkdir(exist_ok=True)
-    if not (named := SWEEPS / sweep.name).exists():
-        named.symlink_to(lease.folder.path)
-    command = programs.command("controller", named)
-    command += [
-        f"--root={home / node_paths.PROJECT}",
-        f"--lease={lease.id}",
-        f"--cloud={lease.offer.cloud}",
-    ]
-    command += [
-        f"--usd-per-hour={lease.usd_per_hour / len(addresses)}",
-        *["--retry-failed"] * options.retry_failed,
-    ]
-    if sweep.settings.python:
-        command.append(f"--python={home / node_paths.PROJECT_PYTHON}")
+    command = controller_command(home, sweep, lease.id, lease.offer.cloud, options.retry_failed)
+    command.append(f"--usd-per-hour={lease.usd_per_hour / len(addresses)}")
     if len(addresses) > 1:
         move_deadline(home, time.time() + _WATCHDOG_S)
         command.append(f"--address={ray_cluster.lead(addresses[0], home, sweep.settings.dashboard)}")

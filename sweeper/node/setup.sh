@@ -36,23 +36,8 @@ if [ -e promised.json ]; then
 fi
 
 stage install
-export PATH=$base/env/bin:~/.local/bin:$PATH VIRTUAL_ENV=$base/env
-new_env() {
-  uv venv --quiet --no-project --seed --python "$1" $VIRTUAL_ENV ||
-    uv venv --quiet --no-project --seed --python "${1%.*}" $VIRTUAL_ENV  # uv has no build of some patch releases
-}
-install() { early node-install $base "$1" || { [ $? = 3 ] && current=driver; exit 1; }; }
-new_env "$2"
-echo $base/lib >"$(python -c 'import site; print(site.getsitepackages()[0])')/sweeper.pth"
-mkdir -p ~/sky_workdir
-cd ~/sky_workdir
-install $base
-
-if [ -d $base/project ]; then  # the runs have an environment of their own, which the rest of this script uses
-  export PATH=$base/project/env/bin:$PATH VIRTUAL_ENV=$base/project/env UV_PROJECT_ENVIRONMENT=$base/project/env
-  new_env "$(cat $base/project/python)"
-  install $base/project
-fi
+. $base/lib/sweeper/node/environment.sh
+build_environments "$2" ~/sky_workdir
 
 if [ -e $base/user-setup.sh ]; then
   stage setup

@@ -16,6 +16,7 @@ from pydantic import (
 
 from sweeper.settings.base import Duration, Section
 from sweeper.settings.cloud import Cloud
+from sweeper.settings.hosts import SshHosts
 from sweeper.settings.search import EarlyStop, Search
 from sweeper.settings.slurm import Slurm
 from sweeper.settings.wandb import Wandb
@@ -111,6 +112,7 @@ class Settings(Section):
     )  # config/notify_urls.py sets it; it is never stored
     wandb: Wandb = Wandb()
     cloud: Cloud | None = None
+    hosts: SshHosts = Field(default=[])
     slurm: Slurm | None = None
 
     @field_validator("name")

@@ -75,7 +75,7 @@ def cost(history: History, leases: Sequence[Lease] = (), pieces: bool = False) -
         result.lines[SET_ASIDE] = 0
         for attempt in attempts:
             placed[attempt.session, attempt.machine].append((attempt, _NEVER_KEPT))
-    now = time.time()
+    now, leases = time.time(), [lease for lease in leases if not lease.is_free]
     bills = {lease.id: _bill(lease, now) for lease in leases}
     used: dict[str, list[Period]] = defaultdict(list)
     for session in history.sessions.values():

@@ -2,6 +2,8 @@
 
 A lease has two journals in the sweep folder: the laptop's and the machine's. The master copy of the laptop's
 lies under the user's home, where every command finds it, whatever became of the sweep folder.
+
+A sweep on SSH hosts has a lease too, which is free: it has no price and no limit, and its release ends only processes.
 """
 
 import shutil
@@ -17,6 +19,9 @@ from sweeper.store import jsonl, schema
 from sweeper.store.folder import Folder
 
 LAPTOP, WANDB = "laptop", "wandb"  # the places for results that are not buckets
+SSH = "ssh"  # what a free lease has in place of a cloud
+NOT_ENDED = "could not be told to end sweeper's processes"
+HEAD_DIED = "The controller's host was restarted, or sweeper's job there was killed."
 _LEAVING_S = 30.0  # what a machine that releases itself is taken to bill after its last word
 _SILENCE_S = 360.0  # how long after its last upload a machine that vanished may have been there
 
@@ -66,6 +71,27 @@ class Lease:
     waiting: str = ""  # why it waits to be pulled
     left: float | None = None  # its results were safe, and it began to release itself
     warnings: list[str] = field(default_factory=list)
+    # Only a free lease has these.
+    hosts: list[jsonl.Record] = field(default_factory=list)  # as in `sweeper.hosts`
+    borrowed: list[str] = field(default_factory=list)  # the names of those on which anything was started
+    head: str = ""  # the name of the one that runs the controller
+    link: str = ""  # the address and port at which the others reach it
+    troubles: dict[str, str] = field(default_factory=dict)  # what the laptop last found wrong, by host
+    joined: list[str] = field(default_factory=list)  # the other hosts that the head has in its Ray
+
+    @property
+    def is_free(self) -> bool:
+        return self.offer.cloud == SSH
+
+    @property
+    def not_ended(self) -> list[str]:
+        """Return the hosts that did not answer when it was released."""
+        return [name for name, trouble in self.troubles.items() if trouble.startswith(NOT_ENDED)]
+
+    @property
+    def name(self) -> str:
+        """Return what to call the machine that holds its results."""
+        return self.head or self.id
 
     @property
     def usd_per_hour(self) -> float:
@@ -116,6 +142,8 @@ class Lease:
 
     @property
     def title(self) -> str:
+        if self.is_free:
+            return ", ".join(host["name"] for host in self.hosts)
         offer = self.offer
         shape = offer.shape if offer.card else f"{offer.machines} × {offer.instance}".removeprefix("1 × ")
         return f"{shape}{' (spot)' if offer.spot else ''} on {offer.cloud} in {offer.region}"
@@ -183,8 +211,9 @@ def unsettled(folder: Folder) -> list[Lease]:
 
 
 def open_of_user() -> list[Lease]:
+    """Return the leases that may be billing, whatever their folder."""
     found = filter(None, (_read(path.name, None) for path in sorted(user_dir().glob("open/*/"))))
-    return [lease for lease in found if not lease.released]
+    return [lease for lease in found if not (lease.released or lease.is_free)]
 
 
 def spent_usd(folder: Folder, now: float) -> float:
@@ -215,6 +244,7 @@ def _read(lease_id: str, folder: Folder | None) -> Lease | None:
     lease = Lease(
         lease_id, folder or Folder(Path(first["folder"])), first["t"], *(first[key] for key in terms)
     )
+    lease.hosts = first.get("hosts", [])
     for event in events[1:]:
         _fold_laptop(lease, event)
     with suppress(OSError):
@@ -230,7 +260,11 @@ def _fold_laptop(lease: Lease, event: jsonl.Record) -> None:
         case "refused":
             lease.refused = event["why"]
         case "launched":
-            lease.launched = event["t"]
+            lease.launched, lease.head, lease.link = event["t"], event.get("head", ""), event.get("link", "")
+        case "borrowed" if event["name"] not in lease.borrowed:
+            lease.borrowed.append(event["name"])
+        case "host":
+            lease.troubles[event["name"]] = event["trouble"]
         case "ready":
             lease.ready, lease.proof = event["t"], event["note"]
         case "cancelled":
@@ -244,6 +278,8 @@ def _fold_laptop(lease: Lease, event: jsonl.Record) -> None:
 def _fold_machine(lease: Lease, event: jsonl.Record) -> None:
     lease.heard, lease.bytes_out = event["t"], event.get("bytes_out", lease.bytes_out)
     match event["event"]:
+        case "beat":
+            lease.joined = event.get("joined", [])
         case "ended":
             lease.ended, lease.why = True, event["why"]
         case "waiting":

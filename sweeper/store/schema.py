@@ -98,11 +98,14 @@ CODE = _names("commit dirty diff files inputs configs")
 
 # leases/ID.jsonl, which the laptop writes.
 LEASE = {
-    "ordered": _names("folder offer limit boot_by setup_s results checkpoints_every_s"),
+    "ordered": _names("folder offer limit boot_by setup_s results checkpoints_every_s hosts"),
+    "launched": _names("head link"),
+    "borrowed": _names("name"),
+    "host": _names("name trouble"),
     "refused": _names("why"),
     "ready": _names("note"),
     "released": _names("exact reason"),
-    **dict.fromkeys(("rented", "launched", "cancelled", "collected"), _names("")),
+    **dict.fromkeys(("rented", "cancelled", "collected"), _names("")),
 }
 OFFER = _names(
     "cloud region instance card gpus machines gpu_memory_gib cores memory_gib disk_gib spot usd_per_hour "
@@ -116,7 +119,7 @@ HOST = _names(
 
 # leases/ID.machine.jsonl, which the rented machine writes.
 LEASE_MACHINE = {
-    "beat": _names("bytes_out"),
+    "beat": _names("bytes_out joined"),
     "ended": _names("bytes_out why"),
     "waiting": _names("why"),
     "warning": _names("text"),

@@ -5,6 +5,7 @@ The laptop sends a line for each round. The machine answers with JSON lines, som
 
 import json
 import sys
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -54,20 +55,27 @@ class Receiver:
             raise EOFError
         self._ask(mirror.index(folder))
 
-    def pull(self, heavy: bool) -> None:
+    def pull(self, heavy: bool, may_be_older: bool = False) -> None:
+        """Take one round. From a copy that `may_be_older` than ours, nothing newer is replaced, and nothing deleted."""
         self._ask({"heavy": heavy})
         while "file" in (reply := self._hear()):
             if not mirror.is_mirrored(reply["file"]):
                 raise EOFError(f"the machine sent {reply['file']!r}, which is no part of a sweep folder")
+            name, stamp = reply["file"], Stamp(*reply["stamp"])
             try:
-                mirror.write(
-                    self._folder, reply["file"], Stamp(*reply["stamp"]), self._chunks(), reply["offset"]
-                )
+                if may_be_older and self._has_newer(name, stamp):
+                    deque(self._chunks(), maxlen=0)
+                else:
+                    mirror.write(self._folder, name, stamp, self._chunks(), reply["offset"])
             except mirror.Changed:
                 continue
-        for name in reply["gone"]:
+        for name in () if may_be_older else reply["gone"]:
             if mirror.is_mirrored(name) and mirror.state_of(name):
                 (self._folder.path / name).unlink(missing_ok=True)
+
+    def _has_newer(self, name: str, stamp: Stamp) -> bool:
+        ours = mirror.stamps(self._folder.path, name).get(name)
+        return not mirror.is_log(name) and ours is not None and ours.changed_ms > stamp.changed_ms
 
     def _chunks(self) -> Iterator[bytes]:
         while size := self._hear()["size"]:

@@ -60,12 +60,12 @@ class Image:
 
     def _part(self, build, made_from, *arguments):
         name = "-".join([build.__name__[1:], *arguments])
-        mark, digest = CACHE / f"{name}.done", hashlib.sha256(json.dumps(made_from).encode()).hexdigest()
-        with FileLock(CACHE / "lock"):
+        mark, digest = self.path / f"{name}.done", hashlib.sha256(json.dumps(made_from).encode()).hexdigest()
+        with FileLock(self.path / "lock"):
             if not mark.exists() or mark.read_text() != digest:
-                print(f"Preparing the stand-in's {name} in {CACHE}", flush=True)
+                print(f"Preparing the stand-in's {name} in {self.path}", flush=True)
                 mark.unlink(missing_ok=True)  # a build that fails leaves the part damaged
-                build(CACHE, *arguments)
+                build(self.path, *arguments)
                 mark.write_text(digest)
 
 

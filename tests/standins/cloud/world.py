@@ -38,8 +38,8 @@ class Rental:
 
 
 class World:
-    def __init__(self, path: Path):
-        self.path, self.image = path, Image()
+    def __init__(self, path: Path, image=None):
+        self.path, self.image = path, image or Image()
         self.rentals: list[Rental] = []
         self.hosts: dict[str, str] = {}  # the address of each API
         self._numbers = itertools.count(10)

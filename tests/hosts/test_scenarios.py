@@ -1,0 +1,173 @@
+"""Sweeps on hosts with the real sshd, uv and Ray. Only NVIDIA's driver is a stand-in."""
+
+import re
+import shlex
+from contextlib import suppress
+
+import psutil
+import pytest
+import yaml
+
+from sweeper.store import checkpoints
+from sweeper.store.results import Results
+from tests.project import CHECKOUT
+from tests.standins.cloud.machine import Hardware
+from tests.standins.cloud.world import wait_for
+from tests.standins.lab.lab import processes, root_of
+
+pytestmark = [pytest.mark.hosts, pytest.mark.timeout(900)]
+
+TWO_GPUS = Hardware("NVIDIA GeForce RTX 3090", 2, 24576)
+STEPS = 40
+# A run with lr above 0.02 saves at step 20, and goes on only once its host has /tmp/go.
+TRAIN = f"""
+    import os, socket, time, sweeper
+    VERSION = 1
+    def main(cfg):
+        where = dict(host=socket.gethostname(), gpu=os.environ["CUDA_VISIBLE_DEVICES"])
+        print("training with", cfg.lr, "as", os.getuid())
+        open("stray.txt", "w").write("in the project")
+        for step in sweeper.steps({STEPS}, state={{}}):
+            sweeper.log(loss=cfg.lr / (step + 1), **where)
+            if cfg.lr > 0.02 and not os.path.exists("/tmp/go"):
+                time.sleep(0.6 if step == 19 else 0)
+                while step == 20 and not os.path.exists("/tmp/go"):
+                    time.sleep(0.1)
+        return dict(where, version=VERSION)
+"""
+
+
+def project(lab, lrs=(0.01, 0.1, 0.3), values=None, **settings):
+    quiet = {"dashboard": False, "wandb": {"mode": "disabled"}, "resources": {"per_gpu": 1}}
+    quick = {"checkpoint_every": "0.5s", "stop_grace": "1s", "retries": 0}
+    section = {"entry": "train:main", "grid": {"lr": list(lrs)}} | quiet | quick | settings
+    lab.write("train.py", TRAIN)
+    lab.write("sweep.yaml", yaml.safe_dump({"lr": 0.1, **(values or {}), "sweeper": section}))
+
+
+def let_finish(lab):
+    for host in lab.hosts.values():
+        (host.disk / "tmp/go").touch()
+
+
+def saved_on(folder):
+    """Return the host names of the running attempts that have a checkpoint in this copy of the sweep folder."""
+    if not folder or not any(folder.journals.glob("*.jsonl")):
+        return set()
+    results = Results(folder)
+    names = {span.machine: span.host for one in results.history.sessions.values() for span in one.spans}
+    return {
+        names[attempts[-1].machine]
+        for attempts in results.history.attempts.values()
+        if attempts[-1].ended is None and checkpoints.committed(list(map(results.attempt_dir, attempts)))
+    }
+
+
+def assert_exact(lab):
+    """Every run is done, with each step once in its curve."""
+    results = lab.results()
+    assert results.state == "finished" and results.cost.usd == 0
+    for run in (run for run in results.runs if run.state != "pruned"):
+        losses = [row["loss"] for row in results.curve(run).values()]
+        assert losses == [run.run.params["lr"] / (step + 1) for step in range(STEPS)]
+
+
+def assert_no_process(*machines):
+    for machine in machines:
+        assert machine.is_up()
+        assert [one.cmdline() for one in processes(machine)] == []
+
+
+def named(machine, word):
+    for process in processes(machine):
+        with suppress(psutil.Error):
+            if any(part.rpartition("/")[2] == word for part in process.cmdline()[:6]):
+                return process
+    return None
+
+
+@pytest.mark.ci
+def test_the_manual(lab):
+    page = (CHECKOUT / "docs/hosts.md").read_text()
+    lines = "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL)).splitlines()
+    commands = iter([shlex.split(line, comments=True)[1:] for line in lines])
+    lab1, lab2 = lab.add("lab1", TWO_GPUS), lab.add("lab2", TWO_GPUS, has_uv=False, ssh="ProxyJump lab1")
+    (root_of(lab2) / "scratch").mkdir()
+    (root_of(lab2) / "scratch").chmod(0o1777)
+    (root_of(lab1) / "usr/local/standin/claims").write_text(f"1 1 {23 << 30}\n")  # someone else's process
+    lab1.write("thesis.tex", "private")
+    config = yaml.safe_load(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
+    config["sweeper"] |= {"resources": {"per_gpu": 1, "gpu_memory_gib": 4}, "checkpoint_every": "0.5s"}
+    config["sweeper"] |= {"dashboard": False, "stop_grace": "1s", "grid": {"lr": [0.1, 0.3, 0.01, 0.03]}}
+    lab.write("train.py", TRAIN)
+    lab.write("sweep.yaml", yaml.safe_dump(config))
+
+    def do():
+        return lab.sweeper(*next(commands)).text
+
+    assert "it reaches lab1" in do()
+    assert "lab1: 2×RTX 3090 (GPU 0, 1)" in (plan := do()) and "in use already: 23.0 GiB of GPU 1" in plan
+    assert not lab1.file(".sweeper").exists(), "doctor and plan write nothing"
+    assert "this computer may sleep" in do()
+    wait_for(lambda: saved_on(lab.folder_on("lab1")) == {lab1.name, lab2.name}, "both hosts to train")
+    assert "lab1 runs the controller. lab2 takes runs." in do()
+    assert "training with 0.1 as 1500" in do()
+    assert "Pruned 1 run" in do()
+    assert "It is still on lab1, lab2" in do() and lab2.name in saved_on(lab.folder)
+    assert "No process of this sweep is left on" in do()
+    assert_no_process(lab1, lab2, lab.laptop.machine)
+
+    let_finish(lab)
+    again = lab.start(*next(commands))
+    again.until(lambda: "may sleep" in again.text, "the second start")
+    assert "lab1 reuses its environment" in again.text
+    lab.laptop.switch_off()
+    wait_for(lambda: not processes(lab1) and not processes(lab2), "the hosts to finish by themselves")
+    lab.laptop.switch_on()
+    assert "Pulled sweep: 3 done, 1 pruned" in lab.sweeper("pull", "sweep").text
+    assert next(commands, None) is None
+    assert_exact(lab)
+
+    results = lab.results()
+    used = {(row["host"], row["gpu"]) for run in results.runs for row in results.curve(run).values()}
+    assert used == {(lab1.name, "0"), (lab2.name, "1")}
+    assert {path.name for path in lab.folder.path.glob("strays/**/*.*")} == {"stray.txt"}
+    assert any(lab.folder.wandb.rglob("*.wandb")) and lab.folder_on("lab1") is None
+    assert {path.name for path in lab1.file("").iterdir()} == {".bashrc", ".ssh", ".sweeper", "thesis.tex"}
+    assert {path.name for path in lab2.file("").iterdir()} == {".bashrc", ".ssh"}
+    for host in (lab1, lab2):
+        assert {path.name for path in (host.disk / "tmp").iterdir()} == {"booted", "go"}
+        assert not any((root_of(host) / "dev/shm").iterdir())
+
+
+@pytest.mark.ci
+def test_a_host_that_restarts_is_taken_back_and_the_sweep_outlives_its_head(lab):
+    lab1, lab2 = lab.add("lab1"), lab.add("lab2")
+    stranger = lab.add("stranger", known=False)
+    project(lab)
+    run = ["run", "sweep.yaml", "--hosts", "lab1,stranger,lab2"]
+    first = lab.start(*run)
+    first.until(lambda: saved_on(lab.folder) == {lab1.name, lab2.name}, "both hosts to train")
+    assert "stranger cannot be reached: Host key verification failed" in first.text
+    assert not stranger.file(".sweeper").exists()
+    lab2.power_off()
+    lab.switch_on("lab2")
+    first.until(lambda: len(lab.results().history.session.spans) == 3, "lab2 to be taken back")
+
+    lab.laptop.switch_off()
+    (lab1.disk / "tmp/go").touch()
+
+    def done_in_copy():
+        return [run.id for run in Results(lab.folder_on("lab2")).runs if run.state == "done"]
+
+    wait_for(lambda: len(done_in_copy()) >= 2, "a run to finish while the laptop is off")
+    finished = {
+        run.id: len(run.attempts) for run in Results(lab.folder_on("lab2")).runs if run.state == "done"
+    }
+    lab1.power_off()
+    lab.laptop.switch_on()
+    let_finish(lab)
+    assert "lab1, which ran the controller, is lost" in lab.sweeper(*run).text
+    assert_exact(lab)
+    assert {run.id: len(run.attempts) for run in lab.results().runs}.items() >= finished.items()
+    assert_no_process(lab2, lab.laptop.machine)
