@@ -164,13 +164,17 @@ def _overall(results: Results) -> str:
 
 def _gpus(results: Results, running: list[RunResult]) -> list[str]:
     gpus = results.live.get("gpus", [])
-    several = len({gpu["machine"] for gpu in gpus}) > 1
+    machines = {gpu["machine"] for gpu in gpus}
+    spans = results.history.session.spans if results.history.session else []
+    names = {one.machine: one.host.partition(".")[0][-12:] for one in spans if one.machine in machines}
+    if len(set(names.values())) < len(machines):  # the host names do not tell them apart
+        names = {machine: machine[:4] for machine in machines}
     lines = []
     for gpu in gpus[:_MOST_GPUS]:
         latest = (run.attempts[-1] for run in running)
         sharing = sum(attempt.machine == gpu["machine"] and gpu["id"] in attempt.gpus for attempt in latest)
         figures = [
-            f"{gpu['machine'][:4] + ' ' if several else ''}GPU {gpu['id'][:8]}",
+            f"{names[gpu['machine']] + ' ' if len(machines) > 1 else ''}GPU {gpu['id'][:8]}",
             gpu["card"].removeprefix("NVIDIA ").removeprefix("GeForce ")[:18],
             "" if gpu["use"] is None else f"{gpu['use']:4.0%} use",
             f"{gpu['used_bytes'] / GIB:4.1f}/{gpu['memory_bytes'] / GIB:.0f} GiB",

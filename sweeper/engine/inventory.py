@@ -38,6 +38,7 @@ class Inventory:
         self._fit_checked = False
         self._faults: Counter[tuple[str, str]] = Counter()  # by machine and GPU
         self._journaled: dict[str, set[str]] = {}  # each machine's GPUs
+        self._names: dict[str, str] = {}  # each machine's host name and id, for the user
         self.ready_at: dict[str, float] = {}  # by machine
 
     def usable(self, now: float) -> list[Machine]:
@@ -71,7 +72,9 @@ class Inventory:
                 actor.node.actors.remove(actor)
             case pool.Gone(node):
                 self._ledger.write("left", machine=node.id)
-                self._ledger.warn(f"Machine {node.id} is gone. Its runs move elsewhere.")
+                self._ledger.warn(
+                    f"Machine {self._names.get(node.id, node.id)} is gone. Its runs move elsewhere."
+                )
             case pool.Unusable(node, why) if node.alive:
                 node.alive = False
                 if any(other.alive for other in self._pool.nodes.values()):
@@ -82,7 +85,7 @@ class Inventory:
     def _journal(self, actor: Actor) -> None:
         node, info = actor.node, actor.info
         if node.id not in self._journaled:
-            self._journaled[node.id] = set()
+            self._journaled[node.id], self._names[node.id] = set(), f"{node.id} ({info.host})"
             ours = self._limit(info.machine, 0) if self._limit else info.machine
             self._ledger.write(
                 "machine",

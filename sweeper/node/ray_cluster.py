@@ -88,6 +88,7 @@ class SharedHostRay:
         self._vital = {"raylet"} if head else {"raylet", "gcs_server"}
         command += ["--block", f"--temp-dir={private}", f"--object-store-memory={_OBJECT_STORE_BYTES}"]
         command += ["--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0"]
+        command.append("--include-log-monitor=false")  # it only sends the actors' output to the controller
         if head:
             command.append(f"--address={head}")
         else:
@@ -96,8 +97,11 @@ class SharedHostRay:
                 f"--port={self.address.rpartition(':')[2]}",
                 f"--include-dashboard={dashboard}",
             ]
-            command += [f"--{name}-port={cluster.free_port()}" for name in ("dashboard", "ray-client-server")]
-            command.append("--dashboard-host=127.0.0.1")
+            command += ["--dashboard-host=127.0.0.1", f"--dashboard-port={cluster.free_port()}"]
+            command += [
+                f"--ray-client-server-port={cluster.free_port()}",
+                *["--no-monitor"] * (not dashboard),
+            ]
         with open(private / "start.log", "wb") as log:
             self._process = psutil.Popen(
                 command, env=os.environ | env, stdin=subprocess.DEVNULL, stdout=log, stderr=log

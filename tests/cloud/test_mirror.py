@@ -165,6 +165,24 @@ def test_an_older_bucket_does_not_undo_newer_results(work, home, tmp_path):
     assert files(home) == files(work.folder)
 
 
+def test_an_older_copy_on_another_host_does_not_undo_newer_results(work, home, tmp_path):
+    older, model = Folder(tmp_path / "older"), work.folder.run_dir("a") / "model.txt"
+    model.write_text("old")
+    os.utime(model, (1, 1))
+    work.save("a", 1)
+    work.save("b", 1)
+    mirror.copy(work.folder, older, mirror.changes(History(work.folder), LEASE, {}, True))
+    work.save("a", 2)
+    model.write_text("new")
+    mirror.copy(work.folder, home, mirror.changes(History(work.folder), LEASE, {}, True))
+    next(home.run("b").rglob("*.ckpt")).unlink()
+    argv = [sys.executable, "-m", "sweeper.sync.stream", older.path, LEASE]
+    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as host:
+        Receiver(home, host.stdin, host.stdout).pull(heavy=True, may_be_older=True)
+    assert (home.run_dir("a") / "model.txt").read_text() == "new"
+    assert checkpoints(home) == ["1.ckpt", "1.ckpt", "2.ckpt"]
+
+
 def test_a_later_lease_leaves_earlier_runs_files_in_the_copy(work, home):
     work.save("a", 9)
     work.finish("a")

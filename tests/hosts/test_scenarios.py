@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import subprocess
 from contextlib import suppress
 
 import psutil
@@ -171,3 +172,115 @@ def test_a_host_that_restarts_is_taken_back_and_the_sweep_outlives_its_head(lab)
     assert_exact(lab)
     assert {run.id: len(run.attempts) for run in lab.results().runs}.items() >= finished.items()
     assert_no_process(lab2, lab.laptop.machine)
+
+
+def test_a_ray_that_dies_is_started_again_on_either_host_and_a_late_host_is_taken_in(lab):
+    lab1, lab2 = lab.add("lab1"), lab.add("lab2", on=False)
+    project(lab, hosts=["lab1", "lab2"])
+    command = lab.start("run", "sweep.yaml")
+    command.until(lambda: "may sleep" in command.text, "the start")
+    assert "lab2 cannot be reached" in command.text
+    lab.switch_on("lab2")
+    command.until(lambda: saved_on(lab.folder) == {lab1.name, lab2.name}, "both hosts to train")
+    named(lab2, "raylet").terminate()
+    command.until(lambda: len(lab.results().history.session.spans) == 3, "lab2 to be taken back")
+    named(lab1, "gcs_server").kill()
+    command.until(lambda: len(lab.results().history.sessions) == 2, "a new controller")
+    command.until(lambda: len(lab.results().history.session.spans) == 2, "lab2 to join it")
+    let_finish(lab)
+    assert "Ray died on the controller's host" in command.ends().text
+    assert_exact(lab)
+    assert_no_process(lab1, lab2, lab.laptop.machine)
+
+
+def test_one_host_is_steered_and_restarted_and_runs_edited_code_in_its_own_environment(lab):
+    host = lab.add("lab")
+    lab.laptop.machine.env["MY_TOKEN"] = "hunter2222"
+    project(lab, (0.01, 0.1), {"key": "${oc.env:MY_TOKEN}"}, hosts=["lab"], dashboard=True, python=".venv")
+    lab.laptop.machine.run("python -m venv --without-pip project/.venv").check_returncode()
+    lab.write("train.py", TRAIN.replace('as", os.getuid()', 'in", os.sys.prefix, cfg.key'))
+    lab.write("helper.py", "")
+    assert "The runs get MY_TOKEN" in lab.sweeper("run", "sweep.yaml", "--detach").text
+    listening = host.run("ss -Hltn").stdout.splitlines()
+    assert {line.split()[3] for line in listening if "127.0.0.1" not in line} == {"0.0.0.0:22", "[::]:22"}
+    assert host.run("grep -rl hunter2222 ~").stdout == ""
+    board = lab.start("dashboard", "sweep")
+    board.until(lambda: "signs you in once" in board.text, "the tunnel")
+    board.signal("INT")
+    assert "1 run added" in lab.sweeper("run", "sweep.yaml", "lr=0.01,0.1,0.3", "--detach").text
+    lab.sweeper("stop", "sweep", "lr=0.1")
+    wait_for(lambda: "done" in [run["state"] for run in lab.json("status", "sweep")["runs"]], "a run")
+    assert "project/env <secret:MY_TOKEN>" in lab.sweeper("logs", "sweep", "lr=0.01").text
+    lab.sweeper("redo", "sweep", "lr=0.01")
+
+    host.power_off()
+    assert "sweeper down sweep --discard" in lab.sweeper("status", "sweep").text
+    lab.switch_on("lab")
+    let_finish(lab)
+    lab.write("train.py", lab.laptop.machine.file("project/train.py").read_text().replace("N = 1", "N = 2"))
+    lab.laptop.machine.file("project/helper.py").unlink()
+    said = lab.sweeper("run", "sweep.yaml", "lr=0.01,0.1,0.3").text
+    assert "host was restarted" in said and "reuses its environment" in said
+    assert_exact(lab)
+    assert [run.metrics["version"] for run in lab.results().runs if run.state == "done"] == [2, 2]
+    assert not list(host.file(".sweeper").glob("hosts/*/lab/sky_workdir/helper.py"))
+    assert_no_process(host, lab.laptop.machine)
+
+
+def test_a_failed_or_interrupted_set_up_leaves_nothing_and_the_sweep_can_go_on_here(lab):
+    broken = lab.add("broken", env={"UV_CACHE_DIR": "/tmp/empty"})
+    slow = lab.add("slow")
+    stub = root_of(slow) / "usr/local/stubs/uv"
+    stub.write_text("#!/bin/sh\nexec sleep 1000\n")
+    stub.chmod(0o755)
+    project(lab, [0.01])
+    assert (
+        "broken could not be set up" in lab.sweeper("run", "sweep.yaml", "--hosts", "broken", status=2).text
+    )
+    command = lab.start("run", "sweep.yaml", "--hosts", "slow")
+    command.until(lambda: named(slow, "sleep"), "the set-up")
+    command.signal("INT")
+    command.ends(130)
+    wait_for(lambda: not processes(slow), "its ssh session to end", 20)
+    assert_no_process(broken, slow, lab.laptop.machine)
+    lab.sweeper("run", "sweep.yaml")
+    assert_exact(lab)
+
+
+def test_a_head_that_is_cut_off_is_stopped_when_it_returns(lab):
+    lab1, lab2 = lab.add("lab1"), lab.add("lab2")
+    project(lab, hosts=["lab1", "lab2"])
+    lab.sweeper("run", "sweep.yaml", "--detach")
+    wait_for(lambda: saved_on(lab.folder_on("lab2")) == {lab1.name, lab2.name}, "both hosts to train")
+    lab1._ip(f"link set v{lab1.name} down")
+    assert "resumes it on the other hosts" in lab.sweeper("status", "sweep").text
+    assert "lab1 could not be told" in lab.sweeper("stop", "sweep").text
+    assert_no_process(lab2)
+    assert len(list(lab.folder.path.rglob("*.ckpt"))) >= 2, "the copy's checkpoints came home"
+    lab1._ip(f"link set v{lab1.name} up")
+    wait_for(lab1.is_up, "lab1 to answer")
+    assert processes(lab1)
+    lab.sweeper("stop", "sweep")
+    assert_no_process(lab1, lab2, lab.laptop.machine)
+    assert lab.folder_on("lab1"), "what it did meanwhile is not deleted"
+
+
+def test_a_host_that_cannot_reach_the_head_is_reported(lab):
+    lab1, lab2 = lab.add("lab1"), lab.add("lab2")
+    subprocess.run(
+        [
+            "nsenter",
+            f"--net={root_of(lab2).parent}/ns/net",
+            "ip",
+            "route",
+            "add",
+            "unreachable",
+            lab1.address,
+        ],
+        check=True,
+    )
+    assert "it cannot reach lab1 at" in lab.sweeper("doctor", "--hosts", "lab1,lab2", status=2).text
+    project(lab, [0.01])
+    assert "lab2 cannot reach lab1 at" in lab.sweeper("run", "sweep.yaml", "--hosts", "lab1,lab2").text
+    assert_exact(lab)
+    assert_no_process(lab1, lab2, lab.laptop.machine)
