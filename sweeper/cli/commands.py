@@ -178,7 +178,9 @@ def run(
 
     where = {"local": local, "cloud": cloud, "address": address, "slurm": slurm, "rehearse": rehearse}
     best = {"top": top, "from_sweep": from_sweep}
-    request = _request(context, words, dir=dir, entry=entry, count=count, hosts=hosts, join=join, **where, **best)
+    request = _request(
+        context, words, dir=dir, entry=entry, count=count, hosts=hosts, join=join, **where, **best
+    )
     return run(request, Flags(retry_failed, detach, yes, partial, json))
 
 

@@ -4,6 +4,7 @@
  *   split    if it exists, MIG has split every card, and only the slice at place 2, a quarter, is left
  *   claims   a line a claim: CARD PID BYTES; it counts while that process lives
  */
+#include <errno.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -49,7 +50,7 @@ static unsigned read_claims(void *handle, process *out, unsigned room, bytes *su
   bytes size;
   *sum = 0;
   while (file && fscanf(file, "%d %u %llu", &index, &pid, &size) == 3) {
-    if (index != INDEX(handle) || kill(pid, 0)) continue;
+    if (index != INDEX(handle) || (kill(pid, 0) && errno != EPERM)) continue;
     if (out && count < room) out[count] = (process){hidden ? pid + 5000000 : pid, hidden ? 0 : size, -1, -1};
     count++;
     *sum += size;
