@@ -1,15 +1,9 @@
 """Puts a checked sweep on SSH hosts: sets them up side by side, and starts the controller on the first."""
 
-import hashlib
-import math
-import os
-import re
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, as_completed
-from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import TypeVar
 
@@ -21,7 +15,6 @@ from sweeper.lease import payload
 from sweeper.lease.provider import NotLaunched
 from sweeper.lease.remote import Unreachable
 from sweeper.lease.rent import give_up
-from sweeper.offer import Offer
 from sweeper.providers import ssh
 from sweeper.providers.ssh import keeper
 from sweeper.providers.ssh.connection import Refused
@@ -51,17 +44,16 @@ class Launch:
                 )
             grids.save(folder, sweep)
             sources.copy_in(folder, sweep)
-            lease = self._write_down(found, usable[0])
+            lease = ssh.write_down(
+                folder, found, len(usable[0].machine.gpus), sweep.settings.checkpoint_every
+            )
             try:
                 self._pack(lease)
                 setting_up = {one.host.name: _in_background(self._set_up, lease, one) for one in usable}
                 lease = self._start_head(lease, usable, setting_up, retry_failed)
             except BaseException as error:
-                give_up(
-                    lease,
-                    self._provider,
-                    Ending.SETUP_FAILED if isinstance(error, Exception) else Ending.INTERRUPTED,
-                )
+                reason = Ending.SETUP_FAILED if isinstance(error, Exception) else Ending.INTERRUPTED
+                give_up(lease, self._provider, reason)
                 raise
             finally:
                 sources.drop(folder)
@@ -72,37 +64,6 @@ class Launch:
         finally:
             keeper.start(lease, [one for one in ssh.others(lease) if one not in self._hopeless])
         return leases.get(lease.id, folder)
-
-    def _write_down(self, found: Sequence[Survey], first: Survey) -> Lease:
-        machine = first.machine
-        offer = Offer(
-            leases.SSH,
-            "",
-            _folder_name(self._folder),
-            None,
-            len(machine.gpus),
-            len(found),
-            0,
-            0,
-            0,
-            0,
-            False,
-            0,
-        )
-        lease = leases.order(
-            f"sweeper-{os.urandom(4).hex()}",
-            self._folder,
-            offer=asdict(offer),
-            limit=math.inf,
-            boot_by=math.inf,
-            setup_s=math.inf,
-            results=leases.LAPTOP,
-            checkpoints_every_s=self._upload.sweep.settings.checkpoint_every,
-            hosts=[one.host.model_dump() for one in found],
-        )
-        for one in found:
-            ssh.record(lease, one.host.name, one.problem)
-        return lease
 
     def _pack(self, lease: Lease) -> None:
         upload = self._upload
@@ -169,16 +130,6 @@ class Launch:
         trouble = f"{'cannot be reached: ' * isinstance(error, Unreachable)}{error}"
         self._listener.warn(f"{name} {trouble}")
         ssh.record(lease, name, trouble)
-
-
-def _folder_name(folder: Folder) -> str:
-    """Name the sweep's folder on the hosts. Its later leases get the same, and so reuse the environment."""
-    leases.user_dir().mkdir(mode=0o700, exist_ok=True)
-    computer = leases.user_dir() / "computer"  # a laptop's host name changes with its network
-    with suppress(FileExistsError), open(computer, "x") as file:
-        file.write(os.urandom(8).hex())
-    digest = hashlib.sha256(computer.read_bytes() + os.fsencode(folder.path)).hexdigest()[:8]
-    return f"{re.sub(r'[^A-Za-z0-9_]+', '-', folder.path.name).strip('-')[:40] or 'sweep'}-{digest}"
 
 
 def _in_background(work: Callable[..., _T], *arguments: object) -> Future[_T]:

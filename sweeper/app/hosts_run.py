@@ -45,7 +45,8 @@ def run(plan: Plan, view: View, retry_failed: bool) -> Lease | None:
         usable = hosts.usable(plan.sweep, found, [one.run for one in left.to_do])
         view.sending(project.upload)
         lease = Launch(project.upload, plan.folder, project.code, view).start(found, usable, retry_failed)
-        view.set_up(lease)
+        if not lease.cancelled:
+            view.set_up(lease)
         lease, starts = _watch(lease, view), starts + 1
         if not was_cut_off(lease) or starts > _MOST_RESTARTS:
             return lease
@@ -59,7 +60,7 @@ def run(plan: Plan, view: View, retry_failed: bool) -> Lease | None:
 
 def was_cut_off(lease: Lease) -> bool:
     """Return whether a lease is over because its head died or was restarted."""
-    gone = lease.vanished and lease.reason == leases.Ending.GONE
+    gone = lease.lost and bool(lease.why or not lease.ended)
     return bool(lease.released) and (gone or lease.why == leases.HEAD_DIED)
 
 

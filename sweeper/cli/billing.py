@@ -49,7 +49,7 @@ class LeaseLines:
         self.say(f"Released {lease.id}, as {lease.offer.cloud} confirms. It cost {cost}.")
 
     def _left_hosts(self, lease: Lease) -> None:
-        if lease.reason == leases.Ending.GONE and lease.vanished:
+        if lease.lost:
             self.warn(
                 f"{lease.head}, which ran the controller, is lost. What had been copied from it is kept."
             )

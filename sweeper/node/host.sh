@@ -127,6 +127,8 @@ set_up() {  # PYTHON_VERSION GPUS DRIVER_JSON
 start() {  # ARGUMENT...   Start the job unless it runs or has had its turn, and print the first state that it reaches.
   is_leased && [ -e "$base/stage" ] || { echo unset; return; }
   cd "$home" || return
+  local log=$base/job.log
+  [ ! -e sweep.tar ] || log=$base/sweep/leases/$lease.job.log  # the head's is mirrored
   if ! job_runs && ! grep -qs '^over' "$base/state"; then
     rm -f "$base/state"
     [ ! -e sweep.tar ] || { tar -xf sweep.tar --no-same-owner && rm sweep.tar; } || return
@@ -135,11 +137,11 @@ start() {  # ARGUMENT...   Start the job unless it runs or has had its turn, and
       flock -w 5 9 || exit
       umask "$users_umask"
       SWEEPER_HOST=$home SPT_NOENV=1 CUDA_DEVICE_ORDER=PCI_BUS_ID CUDA_VISIBLE_DEVICES=$(cat "$base/gpus") \
-        setsid -f "$base/env/bin/python" -P -m sweeper.programs host-job "$lease" "$@" >>"$base/job.log" 2>&1
+        setsid -f "$base/env/bin/python" -P -m sweeper.programs host-job "$lease" "$@" >>"$log" 2>&1
     ) 9>"$base/job.lock"
   fi
   while job_runs && [ ! -s "$base/state" ]; do sleep 0.1; done
-  cat "$base/state" 2>/dev/null || echo "failed $(tail -n 1 "$base/job.log")"
+  cat "$base/state" 2>/dev/null || echo "failed $(tail -n 1 "$log")"
 }
 
 wait_for_job() { SWEEPER_HOST=$home flock -s "$base/job.lock" true; }

@@ -66,7 +66,8 @@ class Head(Job):
         ballast = self._home / node_paths.BALLAST
         ballast.write_bytes(bytes(_BALLAST_BYTES))
         self._tick()
-        self._set_state(f"leading {self._link.address if self._link else ''}")
+        link = self._link.address if self._link else ""
+        self._set_state(f"leading {link}")
         for tries_left in reversed(range(restart.MOST + 1)):
             why = self._session(retry_failed and not self._sessions())
             if not why or self._is_to_stop() or not tries_left:
@@ -81,7 +82,7 @@ class Head(Job):
             self._report("warning", text=warning)
         self._report("ended", why=why)
         self._report("waiting", why="the sweep is over")
-        self._set_state("over")
+        self._set_state(f"over {link}")
         if self._link and not self._signalled.is_set():
             waiting = threading.Thread(target=self._link.wait_for_copy, args=[_LAST_COPY_S], daemon=True)
             waiting.start()

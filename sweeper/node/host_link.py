@@ -131,6 +131,10 @@ class Client:
 def _messages(peer: socket.socket) -> Connection:
     """Wrap a socket for whole messages. That needs a blocking one, so the kernel keeps the time limit."""
     peer.setblocking(True)
+    peer.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # a host that goes away says nothing
+    for option, value in (("TCP_KEEPIDLE", 5), ("TCP_KEEPINTVL", 5), ("TCP_USER_TIMEOUT", 30_000)):
+        if hasattr(socket, option):
+            peer.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
     peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", _ANSWER_S, 0))
     return Connection(os.dup(peer.fileno()))

@@ -13,7 +13,7 @@ from sweeper.sync import stream
 
 
 def _record_death(folder: Folder, lease_id: str, wait: bool) -> None:
-    with suppress(BlockingIOError), open(node_paths.JOB_LOCK, "a") as job:
+    with suppress(BlockingIOError), open(node_paths.JOB_LOCK, "a+") as job:
         fcntl.flock(job, fcntl.LOCK_SH | (0 if wait else fcntl.LOCK_NB))
         if not (lease := leases.get(lease_id, folder)).waiting:
             Path(node_paths.BALLAST).unlink(missing_ok=True)

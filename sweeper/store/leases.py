@@ -76,6 +76,7 @@ class Lease:
     borrowed: list[str] = field(default_factory=list)  # the names of those on which anything was started
     head: str = ""  # the name of the one that runs the controller
     link: str = ""  # the address and port at which the others reach it
+    lost: bool = False  # its head was found to be dead
     troubles: dict[str, str] = field(default_factory=dict)  # what the laptop last found wrong, by host
     joined: list[str] = field(default_factory=list)  # the other hosts that the head has in its Ray
 
@@ -143,7 +144,8 @@ class Lease:
     @property
     def title(self) -> str:
         if self.is_free:
-            return ", ".join(host["name"] for host in self.hosts)
+            names = [host["name"] for host in self.hosts]
+            return ", ".join([name for name in names if name in self.borrowed] or names)
         offer = self.offer
         shape = offer.shape if offer.card else f"{offer.machines} × {offer.instance}".removeprefix("1 × ")
         return f"{shape}{' (spot)' if offer.spot else ''} on {offer.cloud} in {offer.region}"
@@ -263,6 +265,8 @@ def _fold_laptop(lease: Lease, event: jsonl.Record) -> None:
             lease.launched, lease.head, lease.link = event["t"], event.get("head", ""), event.get("link", "")
         case "borrowed" if event["name"] not in lease.borrowed:
             lease.borrowed.append(event["name"])
+        case "lost":
+            lease.lost = True
         case "host":
             lease.troubles[event["name"]] = event["trouble"]
         case "ready":

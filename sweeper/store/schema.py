@@ -105,7 +105,7 @@ LEASE = {
     "refused": _names("why"),
     "ready": _names("note"),
     "released": _names("exact reason"),
-    **dict.fromkeys(("rented", "cancelled", "collected"), _names("")),
+    **dict.fromkeys(("rented", "lost", "cancelled", "collected"), _names("")),
 }
 OFFER = _names(
     "cloud region instance card gpus machines gpu_memory_gib cores memory_gib disk_gib spot usd_per_hour "

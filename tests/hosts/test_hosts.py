@@ -1,9 +1,7 @@
 """What needs no root: naming hosts, judging them, the link between them, and when a head counts as dead."""
 
-import math
 import os
 import subprocess
-from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -16,7 +14,6 @@ from sweeper.lease.provider import NoAnswer
 from sweeper.lease.release import release
 from sweeper.model import GIB, Run
 from sweeper.node import host_link, install
-from sweeper.offer import Offer
 from sweeper.providers import ssh
 from sweeper.providers.ssh import connection, survey
 from sweeper.settings.hosts import SshHost
@@ -166,11 +163,8 @@ def test_the_head_is_a_host_that_fits_every_run(monkeypatch, tmp_path):
 @pytest.fixture
 def lease(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    offer = asdict(Offer(leases.SSH, "", "s-1", None, 0, 2, 0, 0, 0, 0, False, 0))
-    terms = dict.fromkeys(("limit", "boot_by", "setup_s", "checkpoints_every_s"), math.inf)
-    both = [SshHost(name=name).model_dump() for name in "ab"]
-    lease = leases.order(
-        "sweeper-1", new_sweep(tmp_path / "s"), offer=offer, results="laptop", hosts=both, **terms
+    lease = ssh.write_down(
+        new_sweep(tmp_path / "s"), [survey.Survey(SshHost(name=name)) for name in "ab"], 0, 60
     )
     for name in "ab":
         leases.write(lease, "borrowed", name=name)
@@ -200,6 +194,13 @@ def test_a_head_is_dead_only_on_evidence(lease, monkeypatch, head, other, alive)
             ssh.Hosts(gives_up=True).is_alive(lease)
     else:
         assert ssh.Hosts(gives_up=True).is_alive(lease) is alive
+    assert leases.get(lease.id).lost is (alive is False)
+
+
+def test_a_release_by_another_command_is_no_death_to_recover_from(lease, monkeypatch):
+    monkeypatch.setattr(ssh, "_look", lambda *_: {})
+    leases.write(lease, "cancelled")
+    assert not ssh.Hosts(gives_up=True).is_alive(lease) and not leases.get(lease.id).lost
 
 
 def test_a_free_lease_is_not_among_those_that_bill(lease):

@@ -3,8 +3,13 @@
 One of a lease's hosts, the head, runs the controller and holds the sweep folder. The others join its Ray.
 """
 
+import hashlib
 import json
+import math
+import os
 import platform
+import re
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -13,11 +18,13 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from sweeper.errors import Unfinished
 from sweeper.lease.provider import NoAnswer, NotLaunched
 from sweeper.lease.remote import Remote, Unreachable
-from sweeper.providers.ssh.connection import Connection
+from sweeper.providers.ssh.connection import Connection, Refused
 from sweeper.providers.ssh.survey import Survey
 from sweeper.store import leases, steering
+from sweeper.store.folder import Folder
 from sweeper.store.leases import Lease
 
 _SETUP_S, _START_S = 3600, 400
@@ -34,6 +41,36 @@ def keeper_lock(lease: Lease) -> FileLock:
     return FileLock(leases.private_dir(lease.id) / "keeper.lock")
 
 
+def write_down(folder: Folder, found: Sequence[Survey], gpus: int, checkpoints_every_s: float) -> Lease:
+    """Open a lease on these hosts. Its offer says only where the sweep lies on them, and whether it uses GPUs."""
+    unknown = dict.fromkeys(("gpu_memory_gib", "cores", "memory_gib", "disk_gib"), 0)
+    where = {"cloud": leases.SSH, "region": "", "instance": _folder_name(folder), "machines": len(found)}
+    lease = leases.order(
+        f"sweeper-{os.urandom(4).hex()}",
+        folder,
+        offer={**where, "card": None, "gpus": gpus, **unknown, "spot": False, "usd_per_hour": 0.0},
+        limit=math.inf,
+        boot_by=math.inf,
+        setup_s=_SETUP_S,
+        results=leases.LAPTOP,
+        checkpoints_every_s=checkpoints_every_s,
+        hosts=[one.host.model_dump() for one in found],
+    )
+    for one in found:
+        record(lease, one.host.name, one.problem)
+    return lease
+
+
+def _folder_name(folder: Folder) -> str:
+    """Name the sweep's folder on the hosts. Its later leases get the same, and so reuse the environment."""
+    leases.user_dir().mkdir(mode=0o700, exist_ok=True)
+    computer = leases.user_dir() / "computer"  # a laptop's host name changes with its network
+    with suppress(FileExistsError), open(computer, "x") as file:
+        file.write(os.urandom(8).hex())
+    digest = hashlib.sha256(computer.read_bytes() + os.fsencode(folder.path)).hexdigest()[:8]
+    return f"{re.sub(r'[^A-Za-z0-9_]+', '-', folder.path.name).strip('-')[:40] or 'sweep'}-{digest}"
+
+
 def others(lease: Lease) -> list[str]:
     return [host["name"] for host in lease.hosts if host["name"] != lease.head]
 
@@ -42,7 +79,8 @@ def set_up(lease: Lease, found: Survey) -> str:
     """Send the project, and build or reuse the environment. Return what to tell the user, or raise NotLaunched."""
     host = Connection(lease, found.host.name)
     host.upload(project_archive(lease))
-    leases.write(lease, "borrowed", name=host.name)
+    if leases.write(lease, "borrowed", name=host.name).cancelled:
+        raise NotLaunched("is no longer needed")
     gpus = ",".join(gpu.id for gpu in found.machine.gpus)
     driver = json.dumps(found.driver) if found.driver else ""
     said = host.call("set_up", platform.python_version(), gpus, driver, timeout_s=_SETUP_S)
@@ -141,6 +179,10 @@ class Hosts:
                     receiver.pull(heavy=True, may_be_older=True)
             except EOFError:
                 raise NoAnswer from None
+        if not leases.get(
+            lease.id, lease.folder
+        ).cancelled:  # or it is only another command's release that we see
+            leases.write(lease, "lost")
         return False
 
     def is_deleted(self, lease: Lease) -> bool:
@@ -161,5 +203,10 @@ class Hosts:
 def _look(lease: Lease, name: str) -> dict[str, int] | None:
     try:
         return Connection(lease, name).look()
-    except Unreachable:
+    except Unreachable as error:
+        if isinstance(error, Refused) and name == lease.head:
+            raise Unfinished(
+                f"{name} cannot be reached: {error}\nThe sweep may still be running there. "
+                f"To go on without its newest results: sweeper down {lease.folder.name} --discard"
+            ) from None
         return None

@@ -28,7 +28,7 @@ _PAUSES_S = 2.0, 60.0  # between tries: the first, and the longest
 
 def start(lease: Lease, names: list[str]) -> None:
     """Start a keeper for these hosts, unless the lease has one."""
-    if names:
+    if names and not leases.get(lease.id).cancelled:
         process = subprocess.Popen(
             programs.command("hosts-keeper", lease.id, *names),
             stdin=subprocess.DEVNULL,
@@ -75,9 +75,12 @@ def _set_up(lease: Lease, host: SshHost) -> None:
 def _watch_head(lease: Lease) -> None:
     """Return once the head's job is over, since a host that never answers would keep this process for ever."""
     while True:
-        with suppress(Unreachable):
+        try:
             Connection(lease, lease.head).call("wait_for_job", timeout_s=None)
             return
+        except Unreachable as error:
+            if isinstance(error, Refused):
+                return
         time.sleep(_PAUSES_S[1])
 
 
