@@ -13,14 +13,15 @@ from sweeper.config import Past, Top, as_override, check_continuity, keep_ids, l
 from sweeper.engine import hardware
 from sweeper.errors import SweeperError
 from sweeper.model import Run, State, Sweep
+from sweeper.settings.hosts import SshHost, chosen_hosts
 from sweeper.store import cleaned, grids, resuming
 from sweeper.store.folder import SWEEPS, Folder
 from sweeper.store.remaining import RunResult, remaining
 from sweeper.store.results import Results
 
-Mode = Literal["local", "cloud", "rehearsal", "slurm"]
+Mode = Literal["local", "cloud", "rehearsal", "slurm", "hosts"]
 # These are the user's own machines. Each has a flag and a section of this name, and either one selects it.
-_OWN_MACHINES: tuple[Mode, ...] = ("slurm",)
+_OWN_MACHINES: tuple[Mode, ...] = ("slurm", "hosts")
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Request:
     from_sweep: str | None = None
     refresh: Callable[[Path], object] | None = None  # brings a rented sweep up to date before it is ranked
     slurm: bool = False
+    hosts: str | None = None
     join: bool = False
 
     @property
@@ -67,6 +69,7 @@ class Request:
                 command=self.command,
                 count=self.count,
                 past=Past(finder, top),
+                slurm=self.slurm,
             )
 
         if self.top and self.from_sweep is None:
@@ -87,6 +90,7 @@ class Plan:
     notes: list[str]
     apple: bool = False
     starting_over: frozenset[str] = frozenset()  # the ids of started runs that have nothing to resume from
+    hosts: tuple[SshHost, ...] = ()
 
     def state(self, run_id: str) -> State:
         return self.states.get(run_id, State.WAITING)
@@ -171,7 +175,8 @@ def make_plan(request: Request, to_run: bool = False) -> Plan:
                 f"{metric.name} has reached {left.reached:g}, and the target is {metric.target:g}, so no run will "
                 "start. To go on, change or remove sweeper.metric.target."
             )
-    return Plan(sweep, folder, mode, states, started, sessions, [*sweep.notes, *notes], apple, starting_over)
+    notes, hosts = [*sweep.notes, *notes], chosen_hosts(request.hosts, sweep.settings.hosts)
+    return Plan(sweep, folder, mode, states, started, sessions, notes, apple, starting_over, hosts)
 
 
 def _mode(request: Request, sweep: Sweep) -> Mode:
@@ -199,9 +204,11 @@ def _mode(request: Request, sweep: Sweep) -> Mode:
 def _no_gpu(sweep: Sweep) -> str:
     hidden = "CUDA_VISIBLE_DEVICES or the driver hides this machine's" if shutil.which("nvidia-smi") else None
     apple = "use Apple's GPU with --local, " if hardware.has_apple_gpu() else ""
+    slurm = "submit it with --slurm, " if shutil.which("sbatch") else ""
     return (
         f"{sweep.source}: sweeper.resources.gpus asks for a GPU, and {hidden or 'this machine has no'} CUDA GPU. "
-        f"Rent one with --cloud, {apple}run on the CPU with sweeper.resources.gpus=0, or add a sweeper.rehearsal."
+        f"Rent one with --cloud, {slurm}{apple}run on the CPU with sweeper.resources.gpus=0, "
+        "or add a sweeper.rehearsal."
     )
 
 
