@@ -43,7 +43,7 @@ _COUNTER = re.compile(
 # This says what data the rest of the line is from, as in "Test set: ..." or "[val] ...".
 _LABEL = re.compile(
     rf"""(?<![\w./\\@'"-]) ({_SPLIT}) (?:[ ]\((\w{{1,9}})\))?
-    (?= [ ]{{0,9}} (?: [:|\[\]] | -[ ] | (?i:set|epoch|step|iter|results?|metrics)\b ) )""",
+    (?= [ ]{{0,9}} (?: [:|\[\]] | -[ ] | (?i:set|final|epoch|step|iter|results?|metrics)\b ) )""",
     re.VERBOSE | re.ASCII,
 )
 _MAY_HAVE_ANY = re.compile(r"[:=|│]|\.\d|\de[-+]?\d|nan|inf|epoch|step|iter")  # a quick first look
@@ -59,10 +59,12 @@ _NOT_METRICS = re.compile(
     | \b(?i:total|trainable|all)[ ](?i:params|parameters|FLOPs|mult-adds)[^:]{0,20}:[ ]*[\d.,]+
     | \bModules[ ]in[ ]\w+[ ]mode:.* | \btrainable%.* | \benvironment[ ]variable[ ]\w+=\S*
     | \b(?:Num|Number[ ]of|Total|Instantaneous|Gradient[ ]Accumulation)[ ][\w ().,&]{1,80}[ ]=[ ][\d,]+$
+    | \{.*'input_ids':[ ]\[.*              # a sample of the data
     | ^Overriding:.* | \bparameter[ ]tensors:.*
     """,
     re.VERBOSE,
 )
+_FRACTION = re.compile(r"\b(\w{1,80}): \d+/\d+ (?:\(|= )([\d.]+)%\)?")  # Accuracy: 49/50 (98%)
 _TABLE_ROW = re.compile(r"\s*[|│]\s*([A-Za-z_][\w./@-]*)\s*[|│]\s*(\S+)\s*[|│]\s*")  # │ test/acc │ 0.97 │
 
 
@@ -91,6 +93,7 @@ def parse(text: str, metric: str | None) -> Line:
     if row := _TABLE_ROW.fullmatch(text):
         text = f"{row[1]}={row[2]}"
     text = _NOT_METRICS.sub("", text)
+    text = _FRACTION.sub(lambda found: f"{found[1]}: {found[2]}" if is_result(found[1]) else found[0], text)
     at = {
         counter_kind(match["name"] or "epoch") or "": number(match["count"])
         for match in _COUNTER.finditer(text.lower().partition("best")[0])  # "best: 0.9 (epoch 3)" is not now

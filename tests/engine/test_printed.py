@@ -241,3 +241,14 @@ def test_a_line_of_settings_before_the_results_is_no_metric(tmp_path):
     opening = "\tcrop: 0.95\nMade an optimizer: lr: 0.1, momentum: 0.9, dampening: 0, weight_decay: 2e-05\n"
     assert attempt(tmp_path / "a", f"{opening}epoch 0 loss: 2.0\n") == {0: {"loss": 2.0}}
     assert attempt(tmp_path / "b", "seed=1 batch=8 objective=3.5\n")[0]["objective"] == 3.5
+
+
+def test_a_count_of_right_answers_is_read_as_its_percentage(tmp_path):
+    text = (
+        "val set: loss: 0.5, Accuracy: 49/50 (98%)\ntrain final score: 1/4 = 25.00% right\ndone: 1/2 (50%)\n"
+    )
+    assert read(tmp_path, text) == [{"val_loss": 0.5, "val_Accuracy": 98, "train_score": 25.0}]
+
+
+def test_a_printed_sample_of_the_data_is_no_metric(tmp_path):
+    assert read(tmp_path, "Example: {'text': 'a', 'label': '1', 'input_ids': [101, 102]}.\n" * 3) == []
