@@ -1,6 +1,6 @@
 """Simulate `per_gpu: auto` beside a pool, the best fixed `per_gpu` and the lower bound.
 
-python -m benchmarks.packing [--seed N] [--variants]
+python -m benchmarks.packing [--seed N] [--variants] [--large]
 
 The simulator drives the real scheduler. docs/packing.md has the model's assumptions and the results.
 """
@@ -28,6 +28,7 @@ class Mix:
     name: str
     profiles: list[RunProfile]
     gpus: int
+    fixed: tuple[int, ...] = FIXED  # the numbers of runs to a GPU that are tried
     physics: Physics = Physics()  # noqa: RUF009
 
     @property
@@ -83,10 +84,10 @@ def one_giant() -> list[RunProfile]:
     return [*small, profile({"width": 256, "seed": 0}, 9000, 0.98, 6)]
 
 
-def mixes() -> list[Mix]:
+def mixes(large: bool = False) -> list[Mix]:
     return [
-        Mix("21-run study", study([1, 2, 4, 8, 16, 32, 64]), 2),
-        Mix("192-run study", study(range(1, 65)), 8),
+        Mix("21-run study", study([1, 2, 4, 8, 16, 32, 64]), 2, (1, 2)),
+        *([Mix("192-run study", study(range(1, 65)), 8, (1, 2))] if large else []),
         Mix("memory-bound", memory_bound(), 2),
         Mix("launch-bound", launch_bound(), 2),
         Mix("one giant", one_giant(), 2),
@@ -155,17 +156,17 @@ def hours(mix: Mix, policy: Policy, seed: int) -> float:
 def best(mix: Mix, policy: Callable[[int], Policy], seed: int) -> tuple[float, int]:
     """Return the hours at the best number of runs to a GPU, and that number."""
     found = math.inf, 0
-    for count in sorted(FIXED, key=lambda count: abs(count - 8)):
+    for count in sorted(mix.fixed, key=lambda count: abs(count - 8)):
         # So few at a time may be sure to lose, even if every run went at full speed.
         if sum(profile.alone_s for profile in mix.profiles) / (count * mix.gpus) / 3600 < found[0]:
             found = min(found, (hours(mix, policy(count), seed), count))
     return found
 
 
-def compare(seed: int) -> None:
+def compare(seed: int, large: bool) -> None:
     print("| Mix | GPUs | Best pool | Best fixed | `auto` | Lower bound | `auto` against best fixed |")
     print("|---" * 7 + "|")
-    for mix in (varied(mix, seed) for mix in mixes()):
+    for mix in (varied(mix, seed) for mix in mixes(large)):
         pool, pool_count = best(mix, partial(Pool, mix.gpus), seed)
         fixed, fixed_count = best(mix, Scheduler, seed)
         auto = hours(mix, Scheduler("auto"), seed)
@@ -177,7 +178,7 @@ def compare(seed: int) -> None:
 
 
 def compare_variants(seed: int) -> None:
-    small = [varied(mix, seed) for mix in mixes() if len(mix.profiles) < 100]
+    small = [varied(mix, seed) for mix in mixes()]
     print("| Change |", " | ".join(mix.name for mix in small), "|")
     print("|---" * (len(small) + 1) + "|")
     for name, change in VARIANTS.items():
@@ -191,8 +192,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--variants", action="store_true", help="change the assumptions, one at a time")
+    parser.add_argument(
+        "--large", action="store_true", help="add the 192-run study, which is slow to simulate"
+    )
     arguments = parser.parse_args()
-    (compare_variants if arguments.variants else compare)(arguments.seed)
+    if arguments.variants:
+        compare_variants(arguments.seed)
+    else:
+        compare(arguments.seed, arguments.large)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from sweeper.model import Run, Sweep
+from sweeper.model import RUN_DIR, Run, Sweep
 from sweeper.store import checkpoints, cleaned
 from sweeper.store.folder import Folder
 
@@ -15,7 +15,20 @@ def resume_args(run: Run, default: Sequence[str], resume_if: str | None, run_dir
     """
     words = list(run.resume_args or default)
     found = run_dir.glob(resume_if) if resume_if else (path for path in run_dir.rglob("*") if path.is_file())
-    return words if words and any(found) else []
+    if not words or not resume_if:
+        return words if words and any(found) else []
+    newest = max(found, key=lambda path: (path.lstat().st_mtime, path), default=None)
+    return [_matched(word, resume_if, newest.relative_to(run_dir)) for word in words] if newest else []
+
+
+def _matched(word: str, glob: str, match: Path) -> str:
+    """Put the match in place of the glob, or of its first folders, where a word ends in them."""
+    head, mark, tail = word.partition(f"{RUN_DIR}/")
+    parts = Path(tail).parts
+    if not mark or parts != Path(glob).parts[: len(parts)] or not {"*", "?", "["} & set(tail):
+        return word
+    below = len(Path(glob).parts) - len(parts)
+    return f"{head}{mark}{match.parents[below - 1] if below else match}"
 
 
 def starts_over(sweep: Sweep, folder: Folder, run: Run, attempts: Sequence[str]) -> bool:

@@ -1,12 +1,15 @@
 """What a later attempt is given, and what the user is told about it."""
 
+import os
 from contextlib import chdir
 
 import pytest
 
 from sweeper.app.plan import Request, make_plan
 from sweeper.errors import SweeperError
+from sweeper.model import RUN_DIR, Run
 from sweeper.store.caveats import caveats
+from sweeper.store.resuming import resume_args
 from tests.standins.pool import control
 
 OWN_CHECKPOINTS = """
@@ -90,3 +93,16 @@ def test_a_run_that_is_extended_with_its_old_scheduler_is_warned_of_and_stays_ma
     assert "Run seed=0 is extended, but `decay` was built for 4 steps, not 12." in said
     (caveat,) = caveats(project.results())
     assert "seed=0" in caveat and "seed=1" not in caveat + said
+
+
+def test_a_glob_in_the_arguments_becomes_the_newest_whole_checkpoint(tmp_path):
+    for age, name in enumerate(["at-9/state.json", "at-10/state.json", "at-11/weights"]):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).touch()
+        os.utime(tmp_path / name, (age, age))
+    words = [f"{RUN_DIR}/at-*", f"--from={RUN_DIR}/at-*/state.json", f"{RUN_DIR}/other-*", "at-*"]
+    assert resume_args(Run("r", {}, {}), words, "at-*/state.json", tmp_path) == [
+        f"{RUN_DIR}/at-10",
+        f"--from={RUN_DIR}/at-10/state.json",
+        *words[2:],
+    ]
