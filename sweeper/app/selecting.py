@@ -61,7 +61,8 @@ def sort(results: Results, runs: list[RunResult], key: str) -> list[RunResult]:
     """Return the runs in rising order of `key`, or falling for `-key`. Those with no value, or NaN, come last."""
     name = key.removeprefix("-")
     values = {run.id: _value(results, run, name) for run in results.runs}
-    is_to_come = name == (results.settings["metric"] or {}).get("name") and results.state != "finished"
+    metric = results.settings["metric"]
+    is_to_come = metric and metric["name"] == name and results.state != "finished"
     if not is_to_come and all(value is _ABSENT for value in values.values()):
         raise SweeperError(f"No run of {results.name} has {name} to sort by.\n{_overview(results)}")
 

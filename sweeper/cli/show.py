@@ -51,7 +51,7 @@ def show(sweep: str, words: list[str], as_json: bool) -> None:
 def _figures(about: dict[str, Any]) -> list[tuple[str, str]]:
     pace, attempts = about["seconds_per_step"], about["attempts"]
     memory = {"of GPU memory": about["peak_gpu_bytes"], "of RAM": about["peak_host_bytes"]}
-    peaks = ", ".join(f"{gib(peak, 2)} {what}" for what, peak in memory.items() if peak)
+    peaks = ", ".join(f"{_memory(peak)} {what}" for what, peak in memory.items() if peak)
     return [
         ("Metrics", "  ".join(f"{one_line(name)}={number(one)}" for name, one in about["metrics"].items())),
         ("Step", number(about["step"])),
@@ -88,3 +88,7 @@ def _show_files(out: "Console", directory: str, files: dict[str, int]) -> None:
         say(out, f"  {size(files[name]):>10}  {one_line(name)}")
     if len(files) > len(largest):
         say(out, f"  … and {count(len(files) - len(largest), 'smaller file')}")
+
+
+def _memory(size_bytes: int) -> str:
+    return gib(size_bytes) if size_bytes >= 2**30 else f"{size_bytes / 2**20:.0f} MiB"

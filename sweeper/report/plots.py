@@ -38,13 +38,18 @@ def numbers(values: Iterable[float], digits: int = 5) -> list[float | None]:
 
 
 def chart_plots(chart: Chart) -> list[Plot]:
-    y_axis = _axis(chart.y)
+    x_range, y_axis = {}, _axis(chart.y)
     if len(chart.panels) > 1:
-        y_axis["range"] = _shared_range(chart)
+        lines = [line for panel in chart.panels for line in panel.lines]
+        y = np.concatenate([line.y for line in lines])
+        spread = np.nan_to_num(np.concatenate([line.spread for line in lines]))
+        y_axis["range"] = _range(np.concatenate([y, y - spread, y + spread]), chart.y)
+        if len({panel.x.label for panel in chart.panels}) == 1:  # a search has a panel for each axis
+            x_range = {"range": _range(np.concatenate([line.x for line in lines]), chart.panels[0].x)}
     return [
         {
             "data": [trace for line in panel.lines for trace in _traces(chart, panel, line)],
-            "layout": {"xaxis": _axis(panel.x, len(chart.panels)), "yaxis": y_axis},
+            "layout": {"xaxis": x_range | _axis(panel.x, len(chart.panels)), "yaxis": y_axis},
         }
         for panel in chart.panels
     ]
@@ -60,13 +65,10 @@ def _axis(scale: Scale, panels: int = 1) -> Plot:
     return axis
 
 
-def _shared_range(chart: Chart) -> list[float] | None:
-    lines = [line for panel in chart.panels for line in panel.lines]
-    y = np.concatenate([line.y for line in lines])
-    spread = np.nan_to_num(np.concatenate([line.spread for line in lines]))
-    reach = np.concatenate([y, y - spread, y + spread])
-    reach = np.log10(reach[reach > 0]) if chart.y.log else reach[np.isfinite(reach)]
-    margin = 0.05 * np.ptp(reach)
+def _range(reach: Array, scale: Scale) -> list[float] | None:
+    """Return the ends of an axis that shows all these values, as plotly.js counts them."""
+    reach = np.log10(reach[reach > 0]) if scale.log else reach[np.isfinite(reach)]
+    margin = 0.05 * np.ptp(reach) if reach.size else 0
     return [reach.min() - margin, reach.max() + margin] if margin else None
 
 

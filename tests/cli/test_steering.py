@@ -111,7 +111,7 @@ def test_show_gives_one_run(writer, capsys):
     for text in (
         "1m 05s in 2 attempts",
         "100 steps a second",
-        "1.50 GiB of GPU",
+        "1.5 GiB of GPU",
         "optim.lr: 0.001",
         "train:main",
     ):

@@ -15,6 +15,7 @@ from sweeper.app.plan import Request
 from sweeper.cli import run as cli
 from sweeper.cli import steer
 from sweeper.cli.doctor import doctor
+from sweeper.cli.show import show
 from sweeper.errors import SweeperError
 from sweeper.lease import follow, node_paths, payload, release, rent
 from sweeper.model import State
@@ -155,22 +156,33 @@ def test_a_rented_sweep_is_steered_within_its_budget(cloud, monkeypatch, capsys)
         assert results.settings["cloud"]["budget_usd"] == 5
     assert len(cloud.rented) == 1 and list(Path("sweeps/s").glob("set-aside/*/*/files/model.txt"))
 
+    machine.work.start(third := Results.open("s").runs[2].id)
+    show("s", ["running"], as_json=False)
+    assert f"x=3 [{third}] is running" in capsys.readouterr().out
+
     cloud.reachable = False
     with pytest.raises(SweeperError, match="nothing has changed"):
         steer.stop_runs("s", ["x=3"])
-    assert Results.open("s").runs[2].state == "waiting"
+    assert Results.open("s").runs[2].state == "running"
 
 
-@pytest.mark.parametrize("flag", ["top", "from_sweep"])
-def test_the_best_of_a_rented_sweep_are_chosen_from_what_the_machine_has_by_now(cloud, monkeypatch, flag):
+@pytest.mark.parametrize(
+    ("words", "flag", "labels"),
+    [
+        (["+seed=7"], {"top": 1}, ["x=1 seed=None", "x=2 seed=None", "x=1 seed=7"]),
+        (["sweeper.name=test"], {"from_sweep": "s"}, ["x=1"]),
+    ],
+)
+def test_the_best_of_a_rented_sweep_are_chosen_from_what_the_machine_has_by_now(
+    cloud, monkeypatch, words, flag, labels
+):
     leave_it_open(cloud, monkeypatch)
     cloud.vanishes = False
+    monkeypatch.setattr(follow, "follow", lambda lease, *_: lease)
     assert not Results.open("s").history.attempts
-    plans = []
-    monkeypatch.setattr(cli, "_run_rented", lambda out, plan, *_: plans.append(plan))
-    words, value = (["+seed=7"], 1) if flag == "top" else (["sweeper.name=test"], "s")
-    cli.run(Request("s.yaml", words, **{flag: value}), cli.Flags(False, True, True, False, False))
-    assert "The best 1 config of s" in plans[0].notes[0] and "x=1: 0.5" in plans[0].notes[0]
+    assert cli.run(Request("s.yaml", words, **flag), cli.Flags(False, True, True, False, False)) == 0
+    *_, machine = cloud.billing.values()
+    assert [one.label for one in grids.load(machine.folder).runs] == labels
 
 
 def test_a_rented_hydra_app_gets_no_point_whose_yaml_the_machine_lacks(cloud, monkeypatch, capsys):
