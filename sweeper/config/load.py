@@ -56,7 +56,7 @@ def load(
 ) -> Sweep:
     source, notes, world = origin.source, list(origin.notes), Environment(origin.source, str(origin.root))
     composer = Composer(origin.path, origin.file, origin.place) if origin.path and origin.file else None
-    bare, where = Layers(origin, composer, entry, command, rehearse), f"{source}: the command line"
+    bare, where = Layers(origin, composer, entry, command, rehearse), _typed_in(source)
     layers, typed, base = _overridden(bare, overrides)
     best, added, new = past.top and past.top(_name(layers, base, typed, world)), [], []
     if best:
@@ -144,8 +144,12 @@ def load(
     return sweep
 
 
+def _typed_in(source: str) -> str:
+    return source if source == inline.SOURCE else f"{source}: the command line"
+
+
 def _overridden(bare: Layers, overrides: Sequence[str]) -> tuple[Layers, list[Axis], Tree]:
-    given = axes.bounded(axes.parse(text, f"{bare.source}: the command line") for text in overrides)
+    given = axes.bounded(axes.parse(text, _typed_in(bare.source)) for text in overrides)
     layers, typed, base = bare.overridden(given)
     return layers.overridden([*_rehearsal(layers, base), *given]) if bare.rehearse else (layers, typed, base)
 

@@ -68,7 +68,8 @@ class Table:
     def extend(self, attempt: str, lines: Iterable[Record], only: Collection[str] | None = None) -> None:
         """Add the rows among a log's lines. Call `in_order` after the last."""
         found: defaultdict[str, tuple[list[int], list[Any]]] = defaultdict(lambda: ([], []))
-        steps, seconds = [], []
+        steps: list[int] = []
+        seconds: list[float] = []
         for line in lines:
             values = line.get("values")
             if values and only is not None:
