@@ -20,7 +20,7 @@ from sweeper.config import (
 from sweeper.config.axes import Axis
 from sweeper.config.builder import Recipe, RunBuilder, words
 from sweeper.config.compose import Composer
-from sweeper.config.importers import Origin, hydra_app
+from sweeper.config.importers import Origin, hydra_app, inline
 from sweeper.config.layers import Layers
 from sweeper.config.points import Point, Space
 from sweeper.config.resolve import Resolver, file_of
