@@ -13,8 +13,9 @@ import sys
 import threading
 import time
 import traceback
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from typing import cast
 
@@ -133,12 +134,20 @@ def _control(
         failed = workers.failed_attempts(Results(folder))
         ledger.write("retry", runs=list(failed), attempts=failed)
     hurry = _terminated if options.join else threading.Event()
-    with Cooperation(ledger, sweep, options.start, not options.no_wandb, hurry) as cooperation:
+    with (
+        Cooperation(ledger, sweep, options.start, not options.no_wandb, hurry) as cooperation,
+        ExitStack() as with_ray,
+    ):
         try:
-            idle = cooperation.wait_for_work(stop.is_set)
-            outcome, message = (
-                (idle, "") if idle else _run_sweep(sweep, ledger, private, options, stop, cooperation)
-            )
+            with ExitStack() as stack:
+                idle = cooperation.wait_for_work(stop.is_set)
+                outcome, message = (
+                    (idle, "")
+                    if idle
+                    else _run_sweep(sweep, ledger, private, options, stop, cooperation, stack)
+                )
+                if outcome is Outcome.FINISHED:  # no run is left, so the summary need not wait for Ray to end
+                    with_ray.enter_context(stack.pop_all())
         except SweeperError as error:
             outcome, message = Outcome.ERROR, str(error)
         except SystemExit:  # SIGTERM, while Ray's own handler was in place
@@ -154,7 +163,7 @@ def _control(
         ledger.recover()
         ledger.finish(outcome, message)
         if last := cooperation.wrap_up_as(outcome):
-            _wrap_up(sweep, ledger, last, options.deadline, cooperation)
+            _wrap_up(sweep, ledger, last, options.deadline, cooperation, with_ray)
     return outcome
 
 
@@ -165,12 +174,20 @@ def _forget_dashboard(folder: Folder, options: argparse.Namespace) -> None:
 
 
 def _wrap_up(
-    sweep: Sweep, ledger: Ledger, outcome: Outcome, deadline: float | None, cooperation: Cooperation
+    sweep: Sweep,
+    ledger: Ledger,
+    outcome: Outcome,
+    deadline: float | None,
+    cooperation: Cooperation,
+    with_ray: ExitStack,
 ) -> None:
     if outcome is Outcome.FINISHED and cooperation.is_over:
         sources.drop(ledger.folder)
     if outcome in _WANDB_PATIENCE_S and not sweep.bench:
-        _write_report(ledger.folder, ledger)
+        report = threading.Thread(target=_write_report, args=[ledger.folder, ledger])
+        report.start()
+        with_ray.close()
+        report.join()
     patience = _WANDB_PATIENCE_S.get(outcome, 2.0)
     if deadline:
         patience = min(patience, max(1.0, deadline - time.time()))
@@ -185,6 +202,7 @@ def _run_sweep(
     options: argparse.Namespace,
     stop: threading.Event,
     cooperation: Cooperation,
+    stack: ExitStack,
 ) -> tuple[Outcome, str]:
     folder, env = ledger.folder, dict(os.environ)  # the user's, before Ray's settings are added
     if options.restarts > (0 if sweep.bench else restart.MOST):  # a bench's rounds do not resume
@@ -196,50 +214,49 @@ def _run_sweep(
         ledger.warn(f"{', '.join(missing)} is not set on this machine; runs get an empty value.")
     gpus = hardware.visible_gpus() if sweep.takes_gpus else []
     own = options.address is None
-    with (
-        cluster.local(private, gpus, sweep.settings.dashboard and not options.join)
-        if own
-        else cluster.joined(options.address) as board
-    ):
-        _stop_on_signals(stop)  # Ray has replaced the handler
-        # Only now may Ray be imported: it reads its settings as it loads.
-        from sweeper.engine.ray_pool import RayPool
+    dashboard = sweep.settings.dashboard and not options.join
+    board = stack.enter_context(
+        cluster.local(private, gpus, dashboard) if own else cluster.joined(options.address)
+    )
+    _stop_on_signals(stop)  # Ray has replaced the handler
+    # Only now may Ray be imported: it reads its settings as it loads.
+    from sweeper.engine.ray_pool import RayPool
 
-        if board:
-            with suppress(OSError):
-                write_json(folder.dashboard, vars(board))
-            where = "" if options.lease else f" at {board.url}"
-            ledger.note(f"Ray's dashboard is up{where}. To get in: sweeper dashboard {folder.name}")
-        hooks = Hooks(
-            stop.is_set, lambda run: tracking.run_environment(folder, sweep, run), cooperation.messages
-        )
-        hooks.new_guide = lambda newest: searching.guide(
-            newest, folder, ledger.proposed, ledger.warn, ledger.proposals
-        )
-        hooks.guide = None if ledger.claims else hooks.new_guide(sweep)  # a worker's is made as it begins
-        hooks.cooperate = cooperation.check
-        if options.join:
-            hooks.in_a_hurry = _terminated.is_set
-            hooks.limit = lambda machine, held: _within(machine, options.cores, options.memory_bytes, held)
-        hooks.idle_limit_s = options.idle_limit
-        if own:
-            hooks.on_beat = restart.when_ray_dies(env, options.lock, options.restarts, stop.is_set)
-        if sweep.bench:
-            hooks.scheduler = RoundScheduler(sweep, folder, ledger.write)
-        elif own and folder.benches() and not options.restarts and not ledger.claims:
-            _estimate(sweep, ledger, [hardware.APPLE] if options.apple else gpus)
-        code = Code(sweep, folder, Redactor(sweep.secrets, env), options.code)
-        # A rented machine's copy of the project is frozen already, and its set-up may have added to it.
-        snapshot = None if options.lease else code.snapshot
-        setup = machine_setup(sweep, folder, env, private, options.apple, snapshot, options.python)
-        # Each machine of a lease has the project already, with whatever the task's `setup` put there.
-        pool = RayPool(sweep, folder, setup, own, send_project=not own and not options.lease)
-        try:
-            deadline = options.deadline and options.deadline - _WRAP_UP_S
-            return Controller(sweep, pool, ledger, code, hooks, deadline).run()
-        finally:
-            for text in pool.close():
-                ledger.warn(text)
+    if board:
+        with suppress(OSError):
+            write_json(folder.dashboard, vars(board))
+        where = "" if options.lease else f" at {board.url}"
+        ledger.note(f"Ray's dashboard is starting{where}. To get in: sweeper dashboard {folder.name}")
+    hooks = Hooks(stop.is_set, lambda run: tracking.run_environment(folder, sweep, run), cooperation.messages)
+    hooks.new_guide = lambda newest: searching.guide(
+        newest, folder, ledger.proposed, ledger.warn, ledger.proposals
+    )
+    hooks.guide = None if ledger.claims else hooks.new_guide(sweep)  # a worker's is made as it begins
+    hooks.cooperate = cooperation.check
+    if options.join:
+        hooks.in_a_hurry = _terminated.is_set
+        hooks.limit = lambda machine, held: _within(machine, options.cores, options.memory_bytes, held)
+    hooks.idle_limit_s = options.idle_limit
+    if own:
+        hooks.on_beat = restart.when_ray_dies(env, options.lock, options.restarts, stop.is_set)
+    if sweep.bench:
+        hooks.scheduler = RoundScheduler(sweep, folder, ledger.write)
+    elif own and folder.benches() and not options.restarts and not ledger.claims:
+        _estimate(sweep, ledger, [hardware.APPLE] if options.apple else gpus)
+    code = Code(sweep, folder, Redactor(sweep.secrets, env), options.code)
+    # A rented machine's copy of the project is frozen already, and its set-up may have added to it.
+    snapshot = None if options.lease else code.snapshot
+    setup = machine_setup(sweep, folder, env, private, options.apple, snapshot, options.python)
+    # Each machine of a lease has the project already, with whatever the task's `setup` put there.
+    pool = RayPool(sweep, folder, setup, own, send_project=not own and not options.lease)
+    if not sweep.bench and not options.join:  # a core is idle while the actors start
+        threading.Thread(target=import_module, args=["sweeper.report.write"], daemon=True).start()
+    try:
+        deadline = options.deadline and options.deadline - _WRAP_UP_S
+        return Controller(sweep, pool, ledger, code, hooks, deadline).run()
+    finally:
+        for text in pool.close():
+            ledger.warn(text)
 
 
 def _within(machine: Machine, cores: float, memory_bytes: float, held_bytes: int) -> Machine:

@@ -20,7 +20,7 @@ from sweeper.config import (
 from sweeper.config.axes import Axis
 from sweeper.config.builder import Recipe, RunBuilder, words
 from sweeper.config.compose import Composer
-from sweeper.config.importers import Origin, hydra_app, submitit
+from sweeper.config.importers import Origin, hydra_app, inline, submitit
 from sweeper.config.layers import Layers
 from sweeper.config.points import Point, Space
 from sweeper.config.resolve import Resolver, file_of
@@ -57,7 +57,7 @@ def load(
 ) -> Sweep:
     source, notes, world = origin.source, list(origin.notes), Environment(origin.source, str(origin.root))
     composer = Composer(origin.path, origin.file, origin.place) if origin.path and origin.file else None
-    bare, where = Layers(origin, composer, entry, command, rehearse), f"{source}: the command line"
+    bare, where = Layers(origin, composer, entry, command, rehearse), _typed_in(source)
     layers, typed, base = _overridden(bare, overrides)
     best, added, new = past.top and past.top(_name(layers, base, typed, world)), [], []
     if best:
@@ -81,7 +81,9 @@ def load(
     if count is not None and count < 1:
         raise SweeperError(f"--count is {count}. Give it a number above 0.")
 
-    own, inherited, starts = Own(layers, base, shared, grids, typed), [], {}
+    own = Own(layers, base, shared, grids, typed)
+    inherited: list[Axis] = []
+    starts: dict[str, Point] = {}
     early = _early_settings(layers, base, program.world)
     if found := past.sources and early.from_best and past.sources(early.from_best):
         own, inherited, starts = sources.taken(own, found)
@@ -146,8 +148,12 @@ def load(
     return sweep
 
 
+def _typed_in(source: str) -> str:
+    return source if source == inline.SOURCE else f"{source}: the command line"
+
+
 def _overridden(bare: Layers, overrides: Sequence[str]) -> tuple[Layers, list[Axis], Tree]:
-    given = axes.bounded(axes.parse(text, f"{bare.source}: the command line") for text in overrides)
+    given = axes.bounded(axes.parse(text, _typed_in(bare.source)) for text in overrides)
     layers, typed, base = bare.overridden(given)
     return layers.overridden([*_rehearsal(layers, base), *given]) if bare.rehearse else (layers, typed, base)
 
