@@ -18,11 +18,11 @@ test-cloud: compiled
 	$(BIN)/pytest tests/cloud/scenarios -m '$(if $(ALL),cloud,cloud and ci)' -n 2 --maxschedchunk 1 -v --durations=0
 
 # Needs root, and Debian's slurmctld, slurmd, slurm-client and munge.
-test-slurm: $(VENV)/installed-dev
+test-slurm: compiled
 	$(BIN)/pytest tests/slurm -m slurm -v --durations=0
 
 # Needs root, for the namespaces. ALL=1 runs every scenario.
-test-hosts: $(VENV)/installed-dev
+test-hosts: compiled
 	$(BIN)/pytest tests/hosts -m '$(if $(ALL),hosts,hosts and ci)' -n 2 --maxschedchunk 1 -v --durations=0
 
 test-gpu: $(VENV)/installed-dev

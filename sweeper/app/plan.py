@@ -40,10 +40,10 @@ class Request:
     rehearse: bool = False
     top: int | None = None
     from_sweep: str | None = None
-    refresh: Callable[[Path], object] | None = None  # brings a rented sweep up to date before it is ranked
     slurm: bool = False
     hosts: str | None = None
     join: bool = False
+    refresh: Callable[[Path], object] | None = None  # brings a rented sweep up to date before it is ranked
 
     @property
     def places(self) -> list[str]:

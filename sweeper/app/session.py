@@ -13,7 +13,6 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 from importlib import import_module
@@ -135,14 +134,18 @@ def _control(
         failed = workers.failed_attempts(Results(folder))
         ledger.write("retry", runs=list(failed), attempts=failed)
     hurry = _terminated if options.join else threading.Event()
-    cooperation = Cooperation(ledger, sweep, options.start, not options.no_wandb, hurry)
-    with cooperation, ExitStack() as with_ray:
+    with (
+        Cooperation(ledger, sweep, options.start, not options.no_wandb, hurry) as cooperation,
+        ExitStack() as with_ray,
+    ):
         try:
             with ExitStack() as stack:
-                if idle := cooperation.wait_for_work(stop.is_set):
-                    outcome, message = idle, ""
-                else:
-                    outcome, message = _run_sweep(sweep, ledger, private, options, stop, cooperation, stack)
+                idle = cooperation.wait_for_work(stop.is_set)
+                outcome, message = (
+                    (idle, "")
+                    if idle
+                    else _run_sweep(sweep, ledger, private, options, stop, cooperation, stack)
+                )
                 if outcome is Outcome.FINISHED:  # no run is left, so the summary need not wait for Ray to end
                     with_ray.enter_context(stack.pop_all())
         except SweeperError as error:
@@ -160,7 +163,7 @@ def _control(
         ledger.recover()
         ledger.finish(outcome, message)
         if last := cooperation.wrap_up_as(outcome):
-            _wrap_up(sweep, ledger, last, options.deadline, cooperation, with_ray.close)
+            _wrap_up(sweep, ledger, last, options.deadline, cooperation, with_ray)
     return outcome
 
 
@@ -176,15 +179,14 @@ def _wrap_up(
     outcome: Outcome,
     deadline: float | None,
     cooperation: Cooperation,
-    end_ray: Callable[[], None],
+    with_ray: ExitStack,
 ) -> None:
     if outcome is Outcome.FINISHED and cooperation.is_over:
         sources.drop(ledger.folder)
-    report = threading.Thread(target=_write_report, args=[ledger.folder, ledger])
     if outcome in _WANDB_PATIENCE_S and not sweep.bench:
+        report = threading.Thread(target=_write_report, args=[ledger.folder, ledger])
         report.start()
-    end_ray()
-    if report.ident:
+        with_ray.close()
         report.join()
     patience = _WANDB_PATIENCE_S.get(outcome, 2.0)
     if deadline:
@@ -247,8 +249,7 @@ def _run_sweep(
     setup = machine_setup(sweep, folder, env, private, options.apple, snapshot, options.python)
     # Each machine of a lease has the project already, with whatever the task's `setup` put there.
     pool = RayPool(sweep, folder, setup, own, send_project=not own and not options.lease)
-    # A core is idle while the actors start, and the report is then ready sooner. Most workers write none.
-    if not sweep.bench and not options.join:
+    if not sweep.bench and not options.join:  # a core is idle while the actors start
         threading.Thread(target=import_module, args=["sweeper.report.write"], daemon=True).start()
     try:
         deadline = options.deadline and options.deadline - _WRAP_UP_S

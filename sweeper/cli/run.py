@@ -202,13 +202,14 @@ def _follow(
 
     def finished(results: Results) -> bool:
         own = _own_session(plan, controller, results)
-        return own is not None and own.outcome is Outcome.FINISHED and not own.start
+        is_alone = own is not None and own.outcome is Outcome.FINISHED and not own.start
+        return is_alone and results.state == "finished"
 
     try:
         results = watcher.watch(lambda results: over(results) or finished(results))
         if early := finished(results):
             show_outcome(out, results, this_session=True)
-            results = watcher.watch(lambda _: controller.poll() is not None, quietly=True)
+            results = watcher.watch(over, quietly=True)
     except BaseException:  # a closed pipe, say. Left alone, the controller would end with us and save nothing
         if not flags.detach:
             controller.send_signal(signal.SIGINT)

@@ -30,7 +30,7 @@ class Inventory:
     ) -> None:
         """Follow `pool`, and call `fail` with the reason if the `waiting` runs cannot be done on it.
 
-        `limited` returns as much of a machine as may be used.
+        `limited` returns the part of a machine that a scheduler's job was given.
         """
         self._limited = limited
         self._pool, self._ledger, self._source, self._fail = pool, ledger, source, fail
@@ -38,6 +38,7 @@ class Inventory:
         self._fit_checked = False
         self._faults: Counter[tuple[str, str]] = Counter()  # by machine and GPU
         self._journaled: dict[str, set[str]] = {}  # each machine's GPUs
+        self._names: dict[str, str] = {}  # each machine's host name and id, for the user
         self.ready_at: dict[str, float] = {}  # by machine
 
     def usable(self, now: float) -> list[Machine]:
@@ -73,7 +74,9 @@ class Inventory:
                 actor.node.actors.remove(actor)
             case pool.Gone(node):
                 self._ledger.write("left", machine=node.id)
-                self._ledger.warn(f"Machine {node.id} is gone. Its runs move elsewhere.")
+                self._ledger.warn(
+                    f"Machine {self._names.get(node.id, node.id)} is gone. Its runs move elsewhere."
+                )
             case pool.Unusable(node, why) if node.alive:
                 node.alive = False
                 if any(other.alive for other in self._pool.nodes.values()):
@@ -84,13 +87,14 @@ class Inventory:
     def _journal(self, actor: Actor) -> None:
         node, info = actor.node, actor.info
         if node.id not in self._journaled:
-            self._journaled[node.id] = set()
+            self._journaled[node.id], self._names[node.id] = set(), f"{node.id} ({info.host})"
+            ours = self._limited(info.machine)
             self._ledger.write(
                 "machine",
                 machine=node.id,
                 host=info.host,
-                cores=min(info.machine.cores, node.cores),
-                memory_bytes=info.machine.memory_bytes,
+                cores=min(ours.cores, node.cores),
+                memory_bytes=ours.memory_bytes,
                 gpus=[],
                 # The machines that were there from the start have been costing money since then.
                 joined=clock.now() if node.late else self._ledger.started,

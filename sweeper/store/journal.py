@@ -127,9 +127,7 @@ class History:
         self._stray: dict[_Key, list[tuple[str, Record]]] = {}  # ends of attempts that no journal begins
         self._ended_by_other: set[_Key] = set()
         self._by_start: dict[str, list[str]] = {}  # the names of each start's sessions, in order
-        self._lives: dict[
-            str, Session
-        ] = {}  # the newest session of each job, and of each process by its first
+        self._lives: dict[str, Session] = {}  # the newest session of each job and of each process
         self._retried: set[_Key] = set()
         self._closed: set[str] = set()  # the sessions whose journals will not grow
         is_shared = folder.is_shared()
