@@ -52,9 +52,8 @@ class Hooks:
     # This lets a lone controller become one of several workers. It is told whether a machine has been set up.
     cooperate: Callable[[bool], None] = lambda ready: None
     in_a_hurry: Callable[[], bool] = lambda: False  # every process has had SIGTERM, and SIGKILL comes soon
-    limit: Callable[[Machine, int], Machine] | None = (
-        None  # to an allocation, given the memory that runs hold
-    )
+    # This returns the part of a machine that a job was given, and is told how much memory the runs hold.
+    limit: Callable[[Machine, int], Machine] | None = None
 
 
 @dataclass

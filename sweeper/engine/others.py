@@ -11,11 +11,8 @@ from sweeper.model import Guide
 _CHECK_EVERY_S = 2.0  # that its own claims still hold
 # A look reads every worker's journal, so the more workers there are, the more seldom a busy one looks.
 _PAUSE_FOR_EACH_S, _LONGEST_PAUSE_S = 0.5, 30.0
-_IDLE_PAUSE_S, _IDLE_REST, _FREED_REST = (
-    0.2,
-    5,
-    50,
-)  # a rest is a multiple of the time that the last look took
+_IDLE_PAUSE_S = 0.2
+_IDLE_REST, _FREED_REST = 5, 50  # multiples of the time that the last look took
 
 
 def idle_pause_s(look_s: float) -> float:
