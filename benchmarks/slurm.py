@@ -4,7 +4,7 @@
     python -m benchmarks.slurm        # as root, with Debian's slurmctld, slurmd, slurm-client and munge
 
 Both get the same app and the same launcher settings: at most two jobs at once, each with one core. The
-cluster is the tests' own, and idle. Allocation time is the sum of the jobs' times in Slurm's own records, which
+cluster is the tests' own. Allocation time is the sum of the jobs' times in Slurm's own records, which
 count whole seconds. Time to finish is that of the command.
 """
 
@@ -37,8 +37,8 @@ hydra:
 QUIET = ["sweeper.dashboard=false", "sweeper.wandb.mode=disabled"]
 PEERS = {
     "submitit": ["app.py", "--multirun"],
-    "sweeper, as an entry": ["-m", "sweeper", "run", "config.yaml", "--slurm", "--entry=app:main", *QUIET],
-    "sweeper, as a command": [
+    "sweeper-entry": ["-m", "sweeper", "run", "config.yaml", "--slurm", "--entry=app:main", *QUIET],
+    "sweeper-command": [
         "-m",
         "sweeper",
         "run",
@@ -76,11 +76,13 @@ def measure(cluster: Cluster, words: list[str], runs: int) -> tuple[int, float, 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--runs", type=int, default=30)
-    runs = parser.parse_args().runs
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
+    options = parser.parse_args()
+    runs = options.runs
     print(f"{runs} tiny PyTorch runs{'jobs':>12}{'allocation':>14}{'to finish':>14}")
     with tempfile.TemporaryDirectory() as name, Cluster(Path(name)) as cluster:
-        for peer, words in PEERS.items():
-            jobs, held_s, seconds = measure(cluster, words, runs)
+        for peer in options.peers:
+            jobs, held_s, seconds = measure(cluster, PEERS[peer], runs)
             print(f"  {peer:24}{jobs:6}{held_s:12.0f} s{seconds:12.1f} s", flush=True)
 
 

@@ -19,12 +19,14 @@ from pathlib import Path
 import psutil
 
 from sweeper import notify, tracking
-from sweeper.app import workers
+from sweeper.app import slurm_queue, workers
 from sweeper.errors import SweeperError
+from sweeper.formatting import count
 from sweeper.providers.slurm import commands
 from sweeper.providers.slurm.allocation import Allocation
 from sweeper.store import grids, starts
 from sweeper.store.folder import Folder
+from sweeper.store.journal import History
 from sweeper.store.results import Results
 from sweeper.store.slurm_files import Submitted, margin_s
 from sweeper.tracking import account
@@ -47,11 +49,12 @@ class _Job:
         signal.signal(signal.SIGTERM, self._on_sigterm)
         reaping.adopt_orphans()
         self._submitted.set_trouble(self._id, None)
-        _log(f"began on {socket.gethostname()}: {self._allocation}")
+        _log(f"began on {socket.gethostname()}, after {count(self._allocation.restarts, 'requeue')}")
         status = self._work()
         trouble, again = self._verdict(status)
         self._record(trouble, tell=not trouble.startswith(_GAVE_UP))  # a worker tells of its own troubles
-        if status in (workers.Exit.HALTED, workers.Exit.STOPPED) or Results(self._folder).remaining().is_over:
+        is_ended = status in (workers.Exit.HALTED, workers.Exit.STOPPED)
+        if is_ended or not slurm_queue.has_work(self._submitted, Results(self._folder)):
             self._cancel_pending()
         if again and self._terminated:  # Slurm will not wait long now
             self._requeue()
@@ -129,15 +132,10 @@ class _Job:
             if job and job.preempted:
                 return "", True
             if not job or job.seconds_left > 0:
-                return "was cancelled.", False
+                return "was cancelled." if job else "was ended by Slurm, which did not say why.", False
             self._out_of_time = True
         if status in (workers.Exit.HALTED, workers.Exit.ERROR, workers.Exit.BROKEN):
-            sessions = Results(self._folder).history.sessions.values()
-            said = [one.message for one in sessions if one.job == self._label and one.message]
-            return (
-                f"{_GAVE_UP} {said[-1]}" if said else f"failed. Log: {self._submitted.log(self._id)}",
-                False,
-            )
+            return self._failure(), False
         if workers.made_progress(self._folder, self._label, self._allocation.restarts):
             return "", True
         if self._out_of_time:
@@ -149,6 +147,12 @@ class _Job:
             " If it ran out of memory, raise sweeper.slurm.memory_gib." if status == -signal.SIGKILL else ""
         )
         return f"lost its worker, with status {status}, before any work was saved.{hint}", False
+
+    def _failure(self) -> str:
+        life = self._label, self._allocation.restarts
+        sessions = History(self._folder).sessions.values()
+        said = [one.message for one in sessions if (one.job, one.job_restarts) == life and one.message]
+        return f"{_GAVE_UP} {said[-1]}" if said else f"failed. Log: {self._submitted.log(self._id)}"
 
     def _cancel_pending(self) -> None:
         name = os.environ["SLURM_JOB_NAME"]

@@ -9,10 +9,11 @@ from typing import Any
 
 from sweeper.errors import SweeperError, Unfinished
 from sweeper.formatting import duration
+from sweeper.model import State
 from sweeper.providers.slurm import commands, reasons
 from sweeper.providers.slurm.commands import Job as Job
 from sweeper.providers.slurm.commands import NoAnswer as NoAnswer
-from sweeper.store import presence
+from sweeper.store import presence, starts
 from sweeper.store.folder import Folder, shown
 from sweeper.store.results import Results
 from sweeper.store.slurm_files import Submitted, job_name
@@ -29,10 +30,11 @@ class Status:
     jobs: Sequence[Job] = ()
     lines: Sequence[str] = ()
     warnings: Sequence[str] = ()
+    awaited: bool = False  # there are jobs, and work for them
 
     def state(self, results: Results) -> str:
         """Return the sweep's state, which is `queued` while it only waits for Slurm."""
-        return "queued" if self.jobs and results.state == "stopped" else results.state
+        return "queued" if self.awaited and not results.running else results.state
 
 
 def status(folder: Folder) -> Status:
@@ -46,7 +48,23 @@ def status(folder: Folder) -> Status:
     bury(results, jobs)
     goes_on_elsewhere = results.session is not None and not results.session.job and not jobs
     warnings = [] if results.state == "finished" or goes_on_elsewhere else troubles(submitted, jobs)
-    return Status(jobs, [*describe(jobs), *filter(None, [about_wandb(submitted)])], warnings)
+    return Status(
+        jobs,
+        [*describe(jobs), *filter(None, [about_wandb(submitted)])],
+        warnings,
+        bool(jobs) and has_work(submitted, results),
+    )
+
+
+def has_work(submitted: Submitted, results: Results) -> bool:
+    """Say whether anything is left for the jobs. The runs that they are to retry stay failed until one starts."""
+    if not results.remaining().is_over:
+        return True
+    start = starts.read(submitted.folder, submitted.start)
+    retry = start.retry if start else {}
+    return any(
+        run.state is State.FAILED and retry.get(run.id) == run.attempts[-1].name for run in results.runs
+    )
 
 
 def queued(folder: Folder) -> list[Job]:
@@ -139,10 +157,6 @@ def describe(jobs: Sequence[Job]) -> list[str]:
         when = f" Slurm expects a start at {starts.replace('T', ' ')}." if starts else ""
         lines.append(f"{who} pending{f' for {reason}' if reason else ''}{f': {why}' if why else ''}.{when}")
     return lines
-
-
-def stuck(jobs: Sequence[Job]) -> list[Job]:
-    return [job for job in jobs if job.is_pending and reasons.never_starts(job.reason)]
 
 
 def record(job: Job) -> dict[str, Any]:

@@ -115,12 +115,8 @@ class Following:
     """Keeps track of the queue for a command that watches, and sends to W&B if the jobs cannot."""
 
     def __init__(self, submitted: Submitted, listener: "Listener", stack: ExitStack) -> None:
-        self._submitted, self._folder, self._listener, self._stack = (
-            submitted,
-            submitted.folder,
-            listener,
-            stack,
-        )
+        self._submitted, self._folder = submitted, submitted.folder
+        self._listener, self._stack = listener, stack
         self.jobs: list[Job] | None = None  # None while Slurm does not answer
         self._seen: object = None
         self._asked_at, self._pause_s = 0.0, 0.0
@@ -144,24 +140,24 @@ class Following:
         try:
             self.jobs = slurm_queue.queued(self._folder)
             slurm_queue.bury(results, self.jobs)
+            # `results` may be from before another command gave the sweep a larger grid.
             unneeded = results.state == "finished" and any(job.is_pending for job in self.jobs)
-            if unneeded and Results(self._folder).state == "finished":  # it may have a larger grid by now
+            if unneeded and not slurm_queue.has_work(self._submitted, Results(self._folder)):
                 slurm_queue.cancel_pending(self._folder)
         except commands.NoAnswer as error:
             self.jobs = None
-            self._warn_once(f"{error} The jobs go on, and so does this view.")
+            if str(error) not in self._said:
+                self._said.add(str(error))
+                self._listener.warn(str(error))
         self._asked_at = time.monotonic()
         if self.jobs is None:
             return
         if before is None or slurm_queue.tally(before) != slurm_queue.tally(self.jobs):
             self._pause_s = _SOONEST_S
-        for line in slurm_queue.describe(slurm_queue.stuck(self.jobs)):
-            self._warn_once(line)
-
-    def _warn_once(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
-            self._listener.warn(text)
+        for reason in {job.reason for job in self.jobs if job.is_pending and job.reason} - self._said:
+            self._said.add(reason)
+            tell = self._listener.warn if reasons.never_starts(reason) else self._listener.say
+            tell(" ".join(slurm_queue.describe([job for job in self.jobs if job.reason == reason])))
 
     def _send_to_wandb(self) -> None:
         if (

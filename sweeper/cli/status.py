@@ -63,7 +63,7 @@ def document(
     ]
     return {
         "name": results.name,
-        "state": "running" if jobs and results.state == "stopped" else results.state,
+        "state": "running" if queue and queue.awaited else results.state,
         "cost_usd": results.cost.usd,
         **({"leases": list(map(record, results.leases))} if results.leases else {}),
         **({"workers": workers} if workers else {}),

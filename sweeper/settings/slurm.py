@@ -3,7 +3,15 @@
 import re
 from typing import Annotated
 
-from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    StrictBool,
+    field_validator,
+)
 
 from sweeper.settings.base import Duration, Section
 
@@ -63,7 +71,7 @@ class Slurm(Section):
     memory_gib: PositiveFloat | None = None
     jobs: Annotated[int, Field(ge=1, le=1000)] = 4
     setup: Annotated[list[str], BeforeValidator(_lines)] = Field(default=[])
-    options: dict[str, bool | Word] = Field(default={})
+    options: dict[str, StrictBool | Word] = Field(default={})
 
     @field_validator("time")
     @classmethod

@@ -8,7 +8,10 @@ import signal
 
 import pytest
 
+from sweeper.app.plan import Request, make_plan
 from sweeper.model import Reason
+from sweeper.store import grids
+from tests.folders import Writer
 from tests.project import CHECKOUT, Project, wait_for
 from tests.standins import nvml
 from tests.standins.inbox import Inbox
@@ -140,20 +143,21 @@ def test_jobs_that_start_late_run_the_frozen_code_packed_within_their_allocation
     ] == []
 
 
-def test_preempted_jobs_come_back_whether_slurm_requeues_or_cancels_them(cluster, tmp_path):
+def test_preempted_jobs_come_back_whether_slurm_requeues_them_cancels_them_or_forbids_a_requeue(
+    cluster, tmp_path
+):
     common = {"values": {"go_on_resume": True}, "options": {"nodelist": "n1"}}
+    partitions = {"requeues": "gpu", "cancels": "scavenge", "forbids": "scavenge"}
     projects = [
-        on(cluster, tmp_path / name, COUNTER, partition=name, **common) for name in ("gpu", "scavenge")
+        on(cluster, tmp_path / name, COUNTER, partition=one, **common) for name, one in partitions.items()
     ]
-    for project in projects:
-        project.run("--detach")
+    ids = [re.search(r"Submitted 1 job.*: (\d+)", project.run("--detach"))[1] for project in projects]
+    cluster.run("scontrol", "update", f"jobid={ids[2]}", "requeue=0")
     until(lambda: all(map(saved_runs, projects)))
     owner = cluster.occupy("--partition=owner", "--nodelist=n1", "--exclusive")
     until(lambda: ours(cluster)[owner] == "RUNNING")
-    for project in projects:
-        status = project.json("status", "s")
-        assert status["state"] == "running"
-        assert [(job["state"], job["restarts"]) for job in status["jobs"]] == [("pending", 1)]
+    found = [(job["id"] in ids, job["state"], job["restarts"]) for one in projects for job in jobs(one)]
+    assert found == [(True, "pending", 1), (True, "pending", 1), (False, "pending", 0)]
     cluster.run("scancel", owner)
     until(lambda: not ours(cluster))
     for project in projects:
@@ -203,6 +207,8 @@ def test_stop_saves_and_empties_the_queue_of_its_own_jobs_and_the_sweep_ends_els
     watching.send_signal(signal.SIGINT)
     assert "The jobs go on" in watching.communicate()[0] and watching.returncode == 130
     assert "is pending for Resources: it waits for" in project.sweeper("status", "s")
+    again = project.run("x=1,2,3", "--detach")
+    assert "1 run added" in again and "Submitted 1 job" in again
     assert "sweeper stop s" in project.run("--local", status=2)
 
     copy = Project(tmp_path / "copy", **cluster.env)
@@ -211,7 +217,7 @@ def test_stop_saves_and_empties_the_queue_of_its_own_jobs_and_the_sweep_ends_els
         shutil.copytree(project.folder.path / name, copy.folder.path / name)
     shutil.copy(project.folder.path / "sweep.json", copy.folder.path)
     copy.sweeper("stop", "s")
-    assert len(ours(cluster)) == 3
+    assert len(ours(cluster)) == 4
 
     assert "Stopped s" in project.sweeper("stop", "s")
     assert ours(cluster) == {other: "RUNNING"}
@@ -267,6 +273,20 @@ def test_slurms_refusals_and_a_failed_setup_are_explained(cluster, tmp_path):
 
     output = project.run("sweeper.slurm.setup='modul load cuda'", status=3)
     assert "ended unexpectedly" in output and "modul: command not found" in output
+
+
+def test_jobs_that_are_to_retry_failed_runs_stay_in_the_queue(cluster, tmp_path):
+    project = on(cluster, tmp_path, QUICK, options={"hold": True})
+    sweep = make_plan(
+        Request(str(tmp_path / "s.yaml"), [f"sweeper.root='{tmp_path}'"], dir=project.folder.path)
+    ).sweep
+    writer = Writer(project.folder.path, [])
+    grids.save(project.folder, sweep)
+    writer.attempt(sweep.runs[0], [], reason=Reason.CRASHED)
+    writer.finish()
+    assert "Nothing is left" in project.run(status=1)
+    assert project.json("run", "s.yaml", "--retry-failed", "--detach")["state"] == "running"
+    assert list(ours(cluster).values()) == ["PENDING"]
 
 
 def test_the_manuals_commands(cluster, tmp_path):

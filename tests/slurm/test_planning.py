@@ -106,6 +106,11 @@ def test_plan_shows_the_script_and_the_gpu_hours_and_writes_nothing(here, capsys
     assert not (here.path / "sweeps").exists()
 
 
+def test_an_option_keeps_its_number_and_a_switch_has_no_value(here):
+    here.config(section="slurm: {options: {threads_per_core: 1, nice: 0, exclusive: true, hold: false}}")
+    assert directives(planned().script())[-3:] == ["threads-per-core=1", "nice=0", "exclusive"]
+
+
 def test_the_users_text_stays_text_and_a_secret_stays_out_of_the_script(here, monkeypatch):
     monkeypatch.setenv("HUB_TOKEN", "hunter2hunter2")
     odd = "it's $(x) `y` #z"
