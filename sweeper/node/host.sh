@@ -152,7 +152,7 @@ look() {  # [ADDRESS:PORT]   Print what is known here of the lease, and whether 
   ! job_runs || echo runs=1
   [ ! -e "$base/joined" ] || echo joined=1
   echo "copied=$(cat "$base/sweep/leases/$lease.machine.jsonl" 2>/dev/null | wc -c)"
-  echo "requests=$(ls "$base/sweep/requests" 2>/dev/null | wc -l)"
+  echo "requests=0$(ls "$base/sweep/requests" 2>/dev/null | tail -n 1 | cut -d- -f1)"  # the newest one's number
   if [ -n "$1" ] && connect "$1" >/dev/null; then echo head=1; fi
 }
 

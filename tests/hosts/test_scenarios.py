@@ -13,7 +13,8 @@ from sweeper.store import checkpoints
 from sweeper.store.results import Results
 from tests.project import CHECKOUT
 from tests.standins.cloud.machine import Hardware
-from tests.standins.cloud.world import wait_for
+from tests.standins.cloud.world import GATEWAY, wait_for
+from tests.standins.inbox import Inbox
 from tests.standins.lab.lab import processes, root_of
 
 pytestmark = [pytest.mark.hosts, pytest.mark.timeout(900)]
@@ -284,3 +285,19 @@ def test_a_host_that_cannot_reach_the_head_is_reported(lab):
     assert "lab2 cannot reach lab1 at" in lab.sweeper("run", "sweep.yaml", "--hosts", "lab1,lab2").text
     assert_exact(lab)
     assert_no_process(lab1, lab2, lab.laptop.machine)
+
+
+def test_the_head_sends_its_message_and_a_discard_ends_everything(lab):
+    lab1, lab2 = lab.add("lab1", TWO_GPUS), lab.add("lab2", TWO_GPUS)
+    with lab.world.inside(Inbox, GATEWAY) as inbox:
+        lab.laptop.machine.env["NOTIFY_URL"] = inbox.url
+        project(lab, (0.1, 0.2, 0.3), hosts=["lab1:0", "lab2"], notify="${oc.env:NOTIFY_URL}")
+        watching = lab.start("run", "sweep.yaml")
+        watching.until(lambda: saved_on(lab.folder) == {lab1.name, lab2.name}, "both hosts to train")
+        assert lab.json("status", "sweep")["leases"][0]["hosts"] == {"lab1": "head", "lab2": "joined"}
+        assert "has no open lease" in lab.sweeper("down", "--all").text
+        lab.sweeper("down", "sweep", "--discard")
+        watching.ends(3)
+        assert_no_process(lab1, lab2, lab.laptop.machine)
+        assert [title.partition(" after")[0] for title, _ in inbox.messages] == ["sweep was stopped"]
+    assert len(lab.results().leases) == 1, "the command that watched did not start it again"

@@ -168,7 +168,8 @@ class Hosts:
         if head is None and not any("joined" in look for look in rest.values()):
             raise NoAnswer
         # A copy that lacks a `redo` would bring back what that set aside.
-        requests = len(steering.paths(lease.folder))
+        redos = steering.Steering(lease.folder).redos.values()
+        requests = max((int(each[-1].name.partition("-")[0]) for each in redos), default=0)
         if copies := [
             (look["copied"], name)
             for name, look in rest.items()
