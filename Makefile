@@ -23,7 +23,7 @@ test-slurm: compiled
 
 # Needs root, for the namespaces. ALL=1 runs every scenario.
 test-hosts: compiled
-	$(BIN)/pytest tests/hosts -m '$(if $(ALL),hosts,hosts and ci)' -n 2 --maxschedchunk 1 -v --durations=0
+	$(BIN)/pytest tests/hosts -m '$(if $(ALL),hosts,hosts and ci)' -v --durations=0
 
 test-gpu: $(VENV)/installed-dev
 	$(BIN)/pytest -m gpu -rs
