@@ -56,7 +56,7 @@ class LeaseLines:
         if ended := [
             name for name in lease.borrowed if name not in lease.not_ended and leases.is_ours(lease)
         ]:
-            self.say(f"No process of this sweep is left on {', '.join(ended)}.")
+            self.say(f"No process of this sweep is left on {', '.join(sorted(ended))}.")
         for name in lease.not_ended:
             self.warn(
                 f"{name} {lease.troubles[name]}\nOnce it answers again: sweeper stop {lease.folder.name}"

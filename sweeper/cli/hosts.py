@@ -31,7 +31,7 @@ class HostsView(LeaseLines):
         for text in upload.warnings:
             self.warn(text)
         size = f"{count(len(upload.files), 'file')}, {decimal(upload.upload_bytes)}"
-        secrets = f" The runs get {', '.join(upload.credentials)}." if upload.credentials else ""
+        secrets = f" The hosts get {', '.join(upload.credentials)}." if upload.credentials else ""
         self.say(
             f"Sending the project ({size}) and setting up. The first time, that can take minutes.{secrets}"
         )

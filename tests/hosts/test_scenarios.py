@@ -200,7 +200,7 @@ def test_one_host_is_steered_and_restarted_and_runs_edited_code_in_its_own_envir
     lab.laptop.machine.run("python -m venv --without-pip project/.venv").check_returncode()
     lab.write("train.py", TRAIN.replace('as", os.getuid()', 'in", os.sys.prefix, cfg.key'))
     lab.write("helper.py", "")
-    assert "The runs get MY_TOKEN" in lab.sweeper("run", "sweep.yaml", "--detach").text
+    assert "The hosts get MY_TOKEN" in lab.sweeper("run", "sweep.yaml", "--detach").text
     listening = host.run("ss -Hltn").stdout.splitlines()
     assert {line.split()[3] for line in listening if "127.0.0.1" not in line} == {"0.0.0.0:22", "[::]:22"}
     assert host.run("grep -rl hunter2222 ~").stdout == ""
