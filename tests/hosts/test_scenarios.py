@@ -279,8 +279,8 @@ def test_a_host_that_cannot_reach_the_head_is_reported(lab):
         ],
         check=True,
     )
-    assert "it cannot reach lab1 at" in lab.sweeper("doctor", "--hosts", "lab1,lab2", status=2).text
     project(lab, [0.01])
+    assert "it cannot reach lab1 at" in lab.sweeper("doctor", "--hosts", "lab1,lab2", status=2).text
     assert "lab2 cannot reach lab1 at" in lab.sweeper("run", "sweep.yaml", "--hosts", "lab1,lab2").text
     assert_exact(lab)
     assert_no_process(lab1, lab2, lab.laptop.machine)
