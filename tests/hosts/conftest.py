@@ -1,5 +1,7 @@
 import shutil
+import subprocess
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -13,9 +15,18 @@ def lab(request):
     from tests.standins.lab.lab import Lab
 
     path = Path(tempfile.mkdtemp(prefix="standin-"))
-    print(f"Disks and logs: {path}")
-    lab = Lab(path)
-    yield lab
-    lab.world.close()
-    if not request.node.failed:
-        shutil.rmtree(path)
+    # Each host's environment is tens of thousands of links, which a disk can take a minute to delete.
+    subprocess.run(["mount", "-t", "tmpfs", "none", path], check=True)
+    try:
+        lab = Lab(path)
+        yield lab
+        lab.world.close()
+        if request.node.failed:
+            print(f"Disks and logs: {path}-kept")
+            with suppress(shutil.Error):  # sockets cannot be copied
+                shutil.copytree(
+                    path, f"{path}-kept", symlinks=True, ignore=shutil.ignore_patterns("env", "uv")
+                )
+    finally:
+        subprocess.run(["umount", "--lazy", path], check=True)
+        path.rmdir()
