@@ -4,6 +4,7 @@ It starts one worker within the allocation, has it save before the time limit, a
 it end. So nothing has to stay alive on the login node.
 """
 
+import math
 import os
 import signal
 import socket
@@ -34,7 +35,7 @@ from sweeper.trial import reaping
 
 _ASK_EVERY_S = 600.0  # A time limit can be changed, and stands still while the job is suspended.
 _ASK_AGAIN_S = 15.0
-_CLEAN_UP_S = 5.0
+_CLEAN_UP_S, _AFTER_SIGTERM_S = 5.0, 12.0
 _GAVE_UP = "gave up:"
 
 
@@ -42,7 +43,7 @@ class _Job:
     def __init__(self, submitted: Submitted, allocation: Allocation) -> None:
         self._submitted, self._folder, self._allocation = submitted, submitted.folder, allocation
         self._id, self._label = allocation.job_id, commands.label(allocation.job_id)
-        self._worker: subprocess.Popen[bytes] | None = None
+        self._ended_by_slurm: str | None = None
         self._terminated = self._out_of_time = False
 
     def run(self) -> int:
@@ -52,15 +53,18 @@ class _Job:
         _log(f"began on {socket.gethostname()}, after {count(self._allocation.restarts, 'requeue')}")
         status = self._work()
         trouble, again = self._verdict(status)
+        if again and not self._terminated:
+            _end_descendants()  # Slurm ends a job as it requeues it
+            if self._terminated:  # it may have been cancelled meanwhile
+                again = self._after_sigterm() is None
+        if again:
+            self._submitted.set_trouble(self._id, "")
+            trouble = self._requeue()
         self._record(trouble, tell=not trouble.startswith(_GAVE_UP))  # a worker tells of its own troubles
         is_ended = status in (workers.Exit.HALTED, workers.Exit.STOPPED)
         if is_ended or not slurm_queue.has_work(self._submitted, Results(self._folder)):
             self._cancel_pending()
-        if again and self._terminated:  # Slurm will not wait long now
-            self._requeue()
         _end_descendants()
-        if again and not self._terminated:
-            self._requeue()
         return 1 if trouble else 0
 
     def _record(self, trouble: str, tell: bool) -> None:
@@ -71,8 +75,6 @@ class _Job:
 
     def _on_sigterm(self, *_: object) -> None:
         self._terminated = True
-        if self._worker:
-            self._worker.terminate()
 
     def _work(self) -> int:
         """Run the worker until it leaves or the time is nearly up, and return its exit status."""
@@ -85,18 +87,47 @@ class _Job:
         ]
         command += [f"--memory-bytes={allocation.memory_bytes}"] if allocation.memory_bytes else []
         command += [] if self._worker_sees_to_wandb() else ["--no-wandb"]
-        if self._terminated:
-            return workers.Exit.WORK_LEFT
         env = os.environ | {"CUDA_VISIBLE_DEVICES": allocation.gpus}
-        self._worker = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, start_new_session=True)
-        self._wait_for_limit(self._worker)
-        return self._worker.wait()
+        worker = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, start_new_session=True)
+        self._wait_for_limit(worker)
+        self._wait(worker, math.inf)
+        if self._terminated:
+            worker.terminate()
+            self._ended_by_slurm = self._after_sigterm()
+            # The signal has reached Ray too, and a worker whose runs have saved may still wait long for that.
+            with suppress(subprocess.TimeoutExpired):
+                worker.wait(_AFTER_SIGTERM_S)
+            worker.kill()
+        return worker.wait()
+
+    def _wait(self, worker: "subprocess.Popen[bytes]", seconds: float) -> None:
+        """Return after this long, or when the worker has left or Slurm is ending the job."""
+        give_up = time.monotonic() + seconds
+        while worker.poll() is None and not self._terminated and time.monotonic() < give_up:
+            time.sleep(0.1)
+
+    def _after_sigterm(self) -> str | None:
+        """Return why Slurm is ending the job: nothing if it is to come back, and None for its time limit.
+
+        A preempted job is requeued at once, since SIGKILL may follow at any moment.
+        """
+        job = None
+        with suppress(commands.NoAnswer):
+            job = commands.find(self._id, _ASK_AGAIN_S)
+        if job is None:
+            return "was ended by Slurm, which did not say why."
+        if job.restarts > self._allocation.restarts:  # Slurm has requeued it
+            return ""
+        if job.preempted:
+            return self._requeue()
+        self._out_of_time = job.seconds_left <= 0
+        return None if self._out_of_time else "was cancelled."
 
     def _wait_for_limit(self, worker: "subprocess.Popen[bytes]") -> None:
         """Return when the worker has left, or has been asked to save. Only lengths of time are compared."""
         margin = margin_s(float(grids.newest(self._folder)["settings"]["stop_grace"].removesuffix("s")))
-        stop_at, first = float("inf"), True
-        while worker.poll() is None:
+        stop_at, first = math.inf, True
+        while worker.poll() is None and not self._terminated:
             wait_s = _ASK_AGAIN_S
             with suppress(commands.NoAnswer):
                 if job := commands.find(self._id, _ASK_AGAIN_S):
@@ -107,8 +138,7 @@ class _Job:
                 _log("is near its time limit; its runs are saving")
                 worker.send_signal(signal.SIGUSR1)
                 return
-            with suppress(subprocess.TimeoutExpired):
-                worker.wait(min(wait_s, left_s))
+            self._wait(worker, min(wait_s, left_s))
 
     def _worker_sees_to_wandb(self) -> bool:
         """Say whether this job may send to W&B. All the jobs agree, so that there is only one sender."""
@@ -123,17 +153,8 @@ class _Job:
             return "", False
         if workers.is_stopped(self._folder, self._submitted.start):
             return "", False
-        if self._terminated:
-            job = None
-            with suppress(commands.NoAnswer):
-                job = commands.find(self._id, _ASK_AGAIN_S)
-            if job and job.restarts > self._allocation.restarts:  # Slurm has requeued it
-                return "", False
-            if job and job.preempted:
-                return "", True
-            if not job or job.seconds_left > 0:
-                return "was cancelled." if job else "was ended by Slurm, which did not say why.", False
-            self._out_of_time = True
+        if self._ended_by_slurm is not None:
+            return self._ended_by_slurm, False
         if status in (workers.Exit.HALTED, workers.Exit.ERROR, workers.Exit.BROKEN):
             return self._failure(), False
         if workers.made_progress(self._folder, self._label, self._allocation.restarts):
@@ -160,8 +181,8 @@ class _Job:
             ours = [job for job in commands.named(name) if job.script.parent.name == self._submitted.name]
             commands.cancel(name, [job for job in ours if job.is_pending], only_pending=True)
 
-    def _requeue(self) -> None:
-        """Put the job back into the queue, or a new one where the cluster does not allow that."""
+    def _requeue(self) -> str:
+        """Requeue the job, or submit a new one where the cluster does not allow that. Return any trouble."""
         _log("is being requeued")
         try:
             commands.requeue(self._id)
@@ -170,8 +191,8 @@ class _Job:
             try:
                 commands.submit(self._submitted.scripts()[-1], os.environ)
             except commands.Refused as refusal:
-                self._record(f"could be neither requeued nor submitted again: {refusal}", tell=True)
-                _end_descendants()
+                return f"could be neither requeued nor submitted again: {refusal}"
+        return ""
 
 
 def _answers(url: str) -> bool:

@@ -48,6 +48,9 @@ def test_a_section_or_the_flag_chooses_slurm_and_another_flag_overrules_the_sect
     assert [mode("sweeper.slurm=null"), mode("sweeper.slurm=null", slurm=True)] == ["local", "slurm"]
     with pytest.raises(SweeperError, match="only one of --cloud and --slurm"):
         mode(cloud=True, slurm=True)
+    with pytest.raises(SweeperError, match=r"has both sweeper\.slurm and sweeper\.hosts"):
+        mode("sweeper.hosts=[lab1]")
+    assert mode("sweeper.hosts=[lab1]", slurm=True) == "slurm"
 
 
 @pytest.mark.parametrize(

@@ -112,14 +112,17 @@ def find(job_id: str, patience_s: float = _PATIENCE_S) -> Job | None:
 
 def cancel(name: str, jobs: Sequence[Job], only_pending: bool = False) -> None:
     """Cancel those of the jobs that have this name and are this user's. One that has just ended is no error."""
-    if not jobs:
+
+    def ids(among: Sequence[Job]) -> set[str]:  # scancel fails on a job that is ending already
+        return {job.id for job in among if (job.is_pending if only_pending else job.state != "COMPLETING")}
+
+    if not ids(jobs):
         return
     filters = [f"--name={name}", f"--user={os.getuid()}", *(["--state=PENDING"] if only_pending else [])]
     try:
-        _ask(["scancel", "--quiet", *filters, *(job.id for job in jobs)])
+        _ask(["scancel", *filters, *sorted(ids(jobs))])
     except NoAnswer:
-        left = {job.id for job in named(name) if job.is_pending or not only_pending}
-        if left & {job.id for job in jobs}:
+        if ids(jobs) & ids(named(name)):
             raise
 
 
