@@ -60,7 +60,7 @@ _NOT_METRICS = re.compile(
     | \bModules[ ]in[ ]\w+[ ]mode:.* | \btrainable%.* | \benvironment[ ]variable[ ]\w+=\S*
     | \b(?:Num|Number[ ]of|Total|Instantaneous|Gradient[ ]Accumulation)[ ][\w ().,&]{1,80}[ ]=[ ][\d,]+$
     | \{.*'input_ids':[ ]\[.*              # a sample of the data
-    | ^Overriding:.* | \bparameter[ ]tensors:.*
+    | ^Generating[ ]\w+[ ]split:.* | ^Overriding:.* | \bparameter[ ]tensors:.*
     """,
     re.VERBOSE,
 )

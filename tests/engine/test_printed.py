@@ -251,4 +251,5 @@ def test_a_count_of_right_answers_is_read_as_its_percentage(tmp_path):
 
 
 def test_a_printed_sample_of_the_data_is_no_metric(tmp_path):
+    assert read(tmp_path / "a", "Generating train split: 480 examples [00:00, 9.5 examples/s]\n") == []
     assert read(tmp_path, "Example: {'text': 'a', 'label': '1', 'input_ids': [101, 102]}.\n" * 3) == []
