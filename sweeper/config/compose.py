@@ -80,7 +80,7 @@ class Composer:
 
     def files_under(self, root: Path) -> tuple[str, ...]:
         """Return the files read so far that lie in `root`, relative to it."""
-        paths = (path.parent.resolve() / path.name for path in self._files)
+        paths = (path.parent.resolve() / path.name for path in self._files if path.is_file())
         return tuple(sorted(path.relative_to(root).as_posix() for path in paths if path.is_relative_to(root)))
 
     def search_path(self) -> Any:

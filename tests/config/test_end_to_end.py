@@ -44,7 +44,9 @@ def test_the_config_page(project):
 
 
 def test_every_setting_is_in_the_manual():
-    text = "".join((DOCS / f"{page}.md").read_text() for page in ("config", "scripts", "search"))
+    text = "".join(
+        (DOCS / f"{page}.md").read_text() for page in ("config", "scripts", "search", "slurm", "hosts")
+    )
     ours = [key for key in known_keys() if not key.startswith(("sweeper.cloud.", "sweeper.wandb."))]
     assert [key for key in ours if not re.search(rf"[`.]{key.rpartition('.')[2]}[`.]", text)] == []
 
