@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 
 import pytest
@@ -6,6 +7,9 @@ from hypothesis import settings
 
 settings.register_profile("sweeper", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("sweeper")
+
+# A shell's background job ignores Ctrl-C, and the processes that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Set for the whole session, so that subprocesses and module-wide fixtures get them too.
 os.environ.update(

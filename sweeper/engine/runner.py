@@ -88,7 +88,10 @@ class Runner:
 
     def _uses_the_servers_python(self) -> bool:
         """Say whether runs use the warm server's environment. The torch of another cannot be checked."""
-        server = Path(self._setup.python or sys.executable)
+        server, command = Path(self._setup.python or sys.executable), self._setup.settings["command"]
+        if command and not self._setup.python:  # a shell script, say, may activate another
+            program = shutil.which(interpreter.program_words(command)[0], path=self._env["PATH"])
+            return program is not None and Path(program).parent == server.parent
         return self._python is not None and Path(self._python.executable).parent == server.parent
 
     def prepare(self, configs: list[dict[str, Any]]) -> Ending:

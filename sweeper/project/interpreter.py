@@ -161,9 +161,14 @@ def suggestion(error: str, root: Path) -> str:
     return f" (the project has its own environment: set sweeper.python={python.relative_to(root)})"
 
 
+def program_words(command: Sequence[str]) -> Sequence[str]:
+    """Return a command without `env` and the variables that it sets."""
+    return [word for word in command if Path(word).name != "env" and not re.match(r"\w+=", word)] or command
+
+
 def of_command(command: Sequence[str], root: Path, env: Mapping[str, str]) -> str | None:
     """Return the Python that a command most likely trains with, or None if a tool such as conda chooses it."""
-    words = [word for word in command if Path(word).name != "env" and not re.match(r"\w+=", word)] or command
+    words = program_words(command)
     if words[1:2] == ["run"]:
         python = root / ".venv" / "bin" / "python"
         return str(python) if Path(words[0]).name == "uv" and python.is_file() else None

@@ -37,7 +37,6 @@ def saved_steps(folder):
     return found
 
 
-@pytest.mark.ci
 def test_a_plain_sweep(scene):
     scene.use_bucket()
     scene.config["held"] = [3]
@@ -231,7 +230,6 @@ def test_the_laptop_is_killed_mid_sweep(scene, tmp_path):
     scene.assert_whole()
 
 
-@pytest.mark.ci
 def test_a_vanished_machine(scene):
     """The project has a locked environment of its own, on Python 3.10, and its code is edited during the sweep."""
     scene.files["project/train.py"] = f"import sys, six\nassert sys.version_info < (3, 11)\n{TRAIN}"
