@@ -8,6 +8,7 @@ socket the child reads its request (a JSON line: env, cwd, argv), and the server
 later with [status, CPU seconds, peak bytes].
 """
 
+import atexit
 import gc
 import importlib
 import json
@@ -17,6 +18,7 @@ import signal
 import socket
 import sys
 import time
+import weakref
 from contextlib import suppress
 
 from sweeper.trial import forked, reaping
@@ -36,6 +38,14 @@ def _fork_under_reaper(control: socket.socket) -> None:
         os._exit(0)
 
 
+def _drop_torchs_exit_work() -> None:
+    """Spare each fork a tenth of a second at its exit, in which torch would tidy up after our imports."""
+    for finalizer in list(getattr(weakref.finalize, "_registry", ())):
+        finalizer.atexit = False
+    if log_compile_times := getattr(sys.modules.get("torch._dynamo.utils"), "dump_compile_times", None):
+        atexit.unregister(log_compile_times)
+
+
 def main() -> None:
     control = socket.socket(fileno=int(sys.argv[1]))
     signal.pthread_sigmask(signal.SIG_SETMASK, [])  # Ray's workers block SIGINT
@@ -43,6 +53,7 @@ def main() -> None:
     for name in ("sweeper.trial.child", *sys.argv[2:]):
         with suppress(Exception):  # the attempt will meet the same error, and show it
             importlib.import_module(name)
+    _drop_torchs_exit_work()
     gc.freeze()  # or each child's first collection would copy every page
     woken, wake = socket.socketpair()
     wake.setblocking(False)
