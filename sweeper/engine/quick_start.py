@@ -1,4 +1,4 @@
-"""Keeps the processes that runs do not need out of a local Ray's start-up, of which they are two thirds.
+"""Keeps the processes that runs do not need out of a local Ray's start-up.
 
 `ray.init` has no flags for this, so it rests on the version of Ray that pyproject.toml pins.
 """

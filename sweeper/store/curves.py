@@ -122,11 +122,6 @@ def table(folder: Folder, run_id: str, attempts: Sequence[str], metric: str | No
     return Table()
 
 
-def curve(folder: Folder, run_id: str, attempts: Sequence[str], metric: str | None = None) -> Curve:
-    """Return the same as `table`, with a dict for each step. That takes ten times the memory."""
-    return table(folder, run_id, attempts, metric).rows()
-
-
 def spans(log: Path, up_to: int | None = None) -> list[tuple[Path, int, int | None]]:
     """Return the stretches of logs that lead up to the end of this one, oldest first, with their offsets.
 

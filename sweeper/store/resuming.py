@@ -14,10 +14,11 @@ def resume_args(run: Run, default: Sequence[str], resume_if: str | None, run_dir
     `default` is for a run that a search proposed before the sweep had `resume_args`.
     """
     words = list(run.resume_args or default)
-    found = run_dir.glob(resume_if) if resume_if else (path for path in run_dir.rglob("*") if path.is_file())
-    if not words or not resume_if:
-        return words if words and any(found) else []
-    newest = max(found, key=lambda path: (path.lstat().st_mtime, path), default=None)
+    if not words:
+        return []
+    if not resume_if:
+        return words if any(path.is_file() for path in run_dir.rglob("*")) else []
+    newest = max(run_dir.glob(resume_if), key=lambda path: (path.lstat().st_mtime, path), default=None)
     return [_matched(word, resume_if, newest.relative_to(run_dir)) for word in words] if newest else []
 
 

@@ -19,7 +19,7 @@ def attempt(tmp_path, text, patterns=None, size=7, metric=None):
     for start in range(0, len(data), size):
         printed.feed(data[start : start + size])
     printed.close()
-    return curves.curve(folder, "r", [*earlier, directory.path.name])
+    return curves.table(folder, "r", [*earlier, directory.path.name]).rows()
 
 
 def read(*args, **options):

@@ -77,7 +77,7 @@ def test_an_open_file_of_another_writer_is_read_up_to_its_torn_end(tmp_path):
     events.poll([psutil.Process()], to_the_end=True)
     events.close()
     own.close()
-    assert curves.curve(folder, "r", ["1"]) == {3: {"loss": 0.5}}
+    assert curves.table(folder, "r", ["1"]).rows() == {3: {"loss": 0.5}}
 
 
 def test_rows_that_are_read_together_keep_the_times_at_which_they_were_logged(tmp_path):

@@ -98,7 +98,7 @@ def test_a_run_that_was_extended_and_killed_equals_an_unbroken_one_bit_for_bit(t
     assert process.wait() == 0
 
     assert curves.progress(killed).first_step == 3 < curves.progress(resumed).first_step
-    assert curves.curve(folder, "run", ["0", "1", "2"]) == dict(enumerate(train(long)))
+    assert curves.table(folder, "run", ["0", "1", "2"]).rows() == dict(enumerate(train(long)))
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ class OneRun:
         return curves.progress(self.dir)
 
     def curve(self, name=None):
-        curve = curves.curve(self.folder, "r", self.names)
+        curve = curves.table(self.folder, "r", self.names).rows()
         return curve if name is None else [row[name] for row in curve.values()]
 
     def saved(self):

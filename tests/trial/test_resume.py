@@ -52,7 +52,7 @@ class Run:
         return result
 
     def curve(self):
-        return curves.curve(self._folder, "r", self._names)
+        return curves.table(self._folder, "r", self._names).rows()
 
 
 @pytest.fixture

@@ -421,7 +421,8 @@ class World:
             if run_id == result.id:
                 (directory := self.folder.attempt(run_id, name)).path.mkdir(parents=True)
                 directory.metrics.write_bytes(log_bytes(training.seen(self.now)))
-        curve = curves.curve(self.folder, result.id, [one.name for one in informative(result.attempts)])
+        names = [one.name for one in informative(result.attempts)]
+        curve = curves.table(self.folder, result.id, names).rows()
         assert list(curve) == list(range(STEPS)), "a step is missing"
         state = 0
         for row in curve.values():
