@@ -146,6 +146,7 @@ def _runtime(path, cloud):
     shutil.copy(path / "tools/bin/uv", home / ".local/bin")
     commands = constants.UV_INSTALLATION_COMMANDS + constants.RAY_SKYPILOT_INSTALLATION_COMMANDS
     commands = commands.replace("{sky_wheel_hash}", wheel.parent.name).replace("{cloud}", cloud)
+    commands = commands.replace("{ray_version}", constants.SKY_REMOTE_RAY_VERSION)
     env = {"PATH": f"/usr/bin:{python.parent}", "UV_CACHE_DIR": str(path / "index-cache")}
     _run("bash", "-c", commands, cwd=home, HOME=str(home), UV_VENV_RELOCATABLE="1", **env)
     for name in ("python_path", "ray_path"):  # they name this folder, and a machine writes them again
