@@ -36,7 +36,13 @@ def main() -> None:
 def _hint(error: Exception, words: list[str]) -> str:
     """Return a hint for an option that was meant for the user's own script."""
     name = getattr(error, "option_name", None)
-    if not name or getattr(error, "possibilities", None) or words[0] not in ("plan", "run", "bench"):
+    if not name or words[0] not in ("plan", "run", "bench"):
+        return ""
+    from difflib import get_close_matches
+
+    # Typer counts the dashes, so to it --lr is a misspelling of --dir.
+    ours = [option.lstrip("-") for option in getattr(error, "possibilities", None) or ()]
+    if get_close_matches(name.lstrip("-"), ours, cutoff=0.7):
         return ""
     return f"\nAn override has no dashes: {name.lstrip('-')}=VALUE. A command and its options go after --."
 

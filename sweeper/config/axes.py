@@ -131,15 +131,21 @@ def from_file(key: str, value: Any, where: str) -> Axis:
     if isinstance(value, str) and spelling(value) is None:
         axis = parse_value(name, value, f"{where}.{name}")
     elif isinstance(value, dict):
-        raise SweeperError(
-            f"{where}.{name} is a dict, and an axis is a list. "
-            f"Write a dotted key, such as {name}.{next(iter(value), 'key')}: [1, 2]."
-        )
+        raise SweeperError(f"{where}.{name} is a dict, and an axis is a list. {_instead(name, plain(value))}")
     else:
         axis = Axis(name, [] if value is None else value if isinstance(value, list) else [value], where)
         if not axis.values:
             raise SweeperError(f"{where}.{name} is empty. Give it a list of values, or remove it.")
     return replace(axis, key=name, prefix=prefix, where=where, swept=True, in_file=True)
+
+
+def _instead(name: str, value: dict[str, Any]) -> str:
+    """Return what to write in place of a dict, which holds nested keys or is in the style of a W&B sweep."""
+    if list(value) == ["values"] and isinstance(value["values"], list):
+        return f"Write {name}: {json.dumps(value['values'], ensure_ascii=False)}."
+    if all(type(value.get(end)) in (int, float) for end in ("min", "max")):
+        return f"To sample it, write {name}: interval({value['min']}, {value['max']}) and set sweeper.search."
+    return f"Write a dotted key, such as {name}.{next(iter(value), 'key')}: [1, 2]."
 
 
 def bounded(axes: Iterable[Axis]) -> list[Axis]:

@@ -19,6 +19,7 @@ from sweeper.project.user_code import UserCode
 from sweeper.store.folder import shown
 
 _DEVICE_IN_CODE = re.compile(r"""["']cuda:(\d+)["']|cuda\.set_device\((\d+)\)|\.cuda\((\d+)\)""")
+_SPACED_NUMBERS = re.compile(r"[-+]?\.?\d[\d.eE+-]*( +[-+]?\.?\d[\d.eE+-]*)+")
 _SETS_DEVICES = re.compile(r"""environ\[["']CUDA_VISIBLE_DEVICES["']\]\s*=\s*["']\d""")
 
 
@@ -39,6 +40,12 @@ def notes(sweep: Sweep, builder: RunBuilder, code: UserCode, base: Tree) -> Iter
     if command and not sweep.settings.python:
         yield from _other_python(command[0])
     yield from _unswept(sweep.source, sweep.settings.include, base)
+    yield from _not_numbers(sweep, base)
+    if (repeat := sweep.settings.repeat or "").isdigit() and repeat not in sweep.axes:
+        yield (
+            f"sweeper.repeat is {repeat}, which repeats nothing: it names the axis that reports average over. "
+            f"To repeat each config, add an axis such as seed: range({repeat}) to sweeper.grid."
+        )
     if sweep.takes_gpus:
         yield from _devices(sweep, code)
 
@@ -64,6 +71,22 @@ def _unswept(source: str, include: Sequence[dict[str, Any]], base: Tree) -> Iter
                 f"{source}: sweeper.include gives {key} the one value {tree.plain(value)}, and does not sweep it. "
                 "For a run with each value, make sweeper.grid a list of grids."
             )
+
+
+def _not_numbers(sweep: Sweep, base: Tree) -> Iterator[str]:
+    """Point out a key that is a number in the file, and has become a list or text by a likely slip."""
+    for key, first in (flatten(sweep.runs[0].config) if sweep.runs else {}).items():
+        if type(tree.plain(tree.get(base, key))) not in (int, float):
+            continue
+        values = [run.params.get(key, first) for run in sweep.runs] if key in sweep.axes else [first]
+        if isinstance(first, list) and first[1:] and all(value == first for value in values):
+            typed = ",".join(map(axes.as_hydra, first))
+            yield f"{key} is one list, {first}, in every run. For a run with each value, write {key}={typed}."
+        for text in dict.fromkeys(value for value in values if isinstance(value, str)):
+            if not text:
+                yield f"{key} is empty, where the config has a number. Give it a value."
+            elif _SPACED_NUMBERS.fullmatch(text):
+                yield f"{key} is the text {text!r}. For a run with each value, put commas between them."
 
 
 def _looks_swept(key: str, value: Any, default: Any) -> bool:

@@ -28,7 +28,7 @@ class Program:
 def find_program(layers: Layers, base: Tree, world: Environment) -> Program:
     """Return the entry or command that the config and the command line name."""
     own, source = base["sweeper"], layers.source
-    layers.validated({key: None for key in own if key not in Settings.model_fields}, base)
+    layers.validated({key: own[key] for key in own if key not in Settings.model_fields}, base)
     part = {
         key: Resolver(base, world).value(("sweeper", key))
         for key in ("root", "python", "entry", "args")

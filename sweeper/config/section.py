@@ -1,5 +1,6 @@
 """Applies overrides to the `sweeper:` section, validates it, and explains its mistakes."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, get_args
 
@@ -10,6 +11,15 @@ from sweeper.config.axes import Axis, as_hydra, split_prefix
 from sweeper.config.tree import ABSENT, Tree
 from sweeper.errors import SweeperError
 from sweeper.settings import Settings
+
+# What a value should be, by the first word of pydantic's name for the problem.
+_KINDS = {
+    "dict": "a dict",
+    "list": "a list",
+    "int": "a whole number",
+    "float": "a number",
+    "bool": "true or false",
+}
 
 
 def is_ours(axis: Axis) -> bool:
@@ -67,7 +77,10 @@ def validated(section: Tree, file_of: Callable[[str], str]) -> Settings:
         for problem in error.errors():
             found.setdefault(_key(problem["loc"]), []).append(problem)
         unknown = {key: one for key, one in found.items() if one[0]["type"] == "extra_forbidden"}
-        lines = [f"{file_of(key)}: {key}{_sentence(key, one)}" for key, one in (unknown or found).items()]
+        lines = [
+            f"{file_of(key)}: {key}{_sentence(key, one)}{_hint(key, one[0])}"
+            for key, one in (unknown or found).items()
+        ]
         raise SweeperError("\n".join(lines[:10])) from None
 
 
@@ -114,5 +127,26 @@ def _sentence(key: str, problems: list[Any]) -> str:
     if first["type"] == "model_type":
         inner = [one.rpartition(".")[2] for one in known_keys() if one.rpartition(".")[0] == key]
         return f" is {first['input']!r:.60}, and should hold keys: {', '.join(inner)}."
-    wanted = (one["msg"].rpartition("should ")[2].partition(", unable")[0] for one in problems)
-    return f" is {first['input']!r:.60}, and should {' or '.join(dict.fromkeys(wanted))}."
+    wanted = " or ".join(dict.fromkeys(map(_wanted, problems))).replace(" or be ", " or ")
+    return f" is {first['input']!r:.60}, and should {wanted}."
+
+
+def _wanted(problem: Any) -> str:
+    if problem["type"] == "string_type":
+        return "be text"
+    kind = _KINDS.get(problem["type"].partition("_")[0])
+    return f"be {kind}" if kind else str(problem["msg"].rpartition("should ")[2].partition(", unable")[0])
+
+
+def _hint(key: str, problem: Any) -> str:
+    """Return a further sentence if the value shows what was meant, or else nothing."""
+    value = problem["input"]
+    text = value if isinstance(value, str) else ""
+    if problem["type"] == "extra_forbidden":
+        is_axis = key.count(".") == 1 and (isinstance(value, list) or text.endswith(")"))
+        return " If it is an axis, indent it under sweeper.grid." if is_axis else ""
+    if problem["type"] in ("dict_type", "model_type") and re.match(r"[\w.]+:[^\s/]", text):
+        return " In YAML, a colon needs a space after it."
+    if key == "sweeper.resources.gpus" and problem["type"] == "int_from_float":
+        return " Runs share a GPU by themselves. To say how many, set sweeper.resources.per_gpu."
+    return ""

@@ -71,7 +71,9 @@ class Config:
 
     def _rounded(self, value: float, digits: int = 4) -> str:
         if self.spread and 1e-5 < self.spread < 100 and abs(self.mean or 0) < 1e6:
-            return f"{value:.{1 - math.floor(math.log10(self.spread))}f}"
+            # The exponent is taken after rounding, since 0.0996 is shown as 0.10.
+            exponent = int(f"{self.spread:.1e}".partition("e")[2])
+            return f"{value:.{max(0, 1 - exponent)}f}"
         return show_number(value, digits)
 
 

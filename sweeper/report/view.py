@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sweeper.errors import SweeperError
+from sweeper.metrics.names import is_result
 from sweeper.report.leaderboard import Config, Ranking, configs, final_value, metric_names, ranked
 from sweeper.report.series import DOLLARS, STEP, TIME
 from sweeper.report.source import Source
@@ -33,7 +34,9 @@ def choose(
         y = _find("--y", y, [*metrics, *stated], "a metric of this sweep")
     if x in ("time", "dollars") and not any(f".{one}".endswith(f".{x}") for one in (*results.axes, *metrics)):
         x, over = STEP, over or x
-    over = _find("--over", over or STEP, [STEP, TIME, DOLLARS, *metrics], "a counter of this sweep")
+    own = [one if (short := one.rpartition(".")[2]) in metrics else short for one in (TIME, DOLLARS)]
+    counters = [STEP, *own, *(metric for metric in metrics if not is_result(metric))]
+    over = _find("--over", over or STEP, [STEP, TIME, DOLLARS, *metrics], "a counter of this sweep", counters)
     if over == DOLLARS and not results.cost.bill:
         raise SweeperError(
             "There are no dollars to draw over, as the sweep cost nothing. Use --over time, or set "
@@ -71,8 +74,11 @@ def _sets(results: Source, axis: str, metric: str) -> bool:
     )
 
 
-def _find(flag: str, name: str, known: list[str], kind: str) -> str:
-    """Return the full name that the user meant. A key's last part will do, as labels show only that."""
+def _find(flag: str, name: str, known: list[str], kind: str, offered: list[str] | None = None) -> str:
+    """Return the full name that the user meant. A key's last part will do, as labels show only that.
+
+    An error lists the `offered` names, or else all that are known.
+    """
     known = list(dict.fromkeys(known))
     tails = [full for full in known if full.endswith(f".{name}")]
     if name in known or len(tails) == 1:
@@ -80,6 +86,7 @@ def _find(flag: str, name: str, known: list[str], kind: str) -> str:
     spellings = {full.rsplit(".", 1)[-1]: full for full in known} | {full: full for full in known}
     close = tails or [spellings[match] for match in difflib.get_close_matches(name, spellings, 1)]
     guess = f" Did you mean {' or '.join(close)}?" if close else ""
-    listed = ", ".join(known[:30]) + (", …" if len(known) > 30 else "")
+    offered = list(dict.fromkeys(offered or known))
+    listed = ", ".join(offered[:30]) + (", …" if len(offered) > 30 else "")
     choices = f"The choices are: {listed}." if known else f"There is none so far: leave {flag} out."
     raise SweeperError(f"{flag} {name} is not {kind}.{guess} {choices}")

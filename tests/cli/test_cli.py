@@ -100,6 +100,7 @@ def test_the_tail_of_a_log_with_one_long_line_is_shown(project):
         (["plan"], "Name a config file"),
         (["plan", "s.yaml", "--locl"], "--local"),
         (["plan", "s.yaml", "--epochs=3"], "An override has no dashes: epochs=VALUE"),
+        (["plan", "s.yaml", "--lr=3"], "An override has no dashes: lr=VALUE"),
         (["plan", "s.yaml", "--local", "--cloud"], "only one of"),
         (["run", "s.yaml", "sweeper.resources.gpus=1"], "s.yaml: sweeper.resources.gpus asks for a GPU"),
         (["run", "s.yaml", "--dir", "."], "is not a sweep and is not empty"),

@@ -12,6 +12,12 @@ TOP = "defaults: [{model: mlp}, _self_]\nlr: 1\nepochs: 3\n"
         ("", "grid: {width: [1]}", ["Did you mean model.width?"]),
         ("", "grid: {model: [mpl]}", ["model/mpl.yaml", "Did you mean mlp?"]),
         ("", "grid: {model: {width: [1]}}", ["sweeper.grid.model is a dict", "model.width: [1, 2]"]),
+        ("", "grid: {lr: {values: [3, 4]}}", ["sweeper.grid.lr is a dict", "Write lr: [3, 4]."]),
+        ("", "grid: {lr: {min: 0.1, max: 2}}", ["lr: interval(0.1, 2)", "sweeper.search"]),
+        ("", "grid: lr:[1,2]", ["should be a dict or a list. In YAML, a colon needs a space after it."]),
+        ("", "grid:\nlr: [1, 2]", ["sweeper.lr is not a setting", "indent it under sweeper.grid"]),
+        ("", "resources: {gpus: 0.5}", ["0.5, and should be a whole number.", "sweeper.resources.per_gpu"]),
+        ("", "cloud: {budget_usd: $5}", ["'$5', and should be a number."]),
         ("", "grid: {lr: []}", ["sweeper.grid.lr is empty"]),
         ("", "grid: {lr: }", ["sweeper.grid.lr is empty"]),
         ("", "grid: {lr: 'range(3,0)'}", ["sweeper.grid.lr", "is empty"]),
@@ -117,6 +123,25 @@ def test_on_the_command_line(groups, override, says):
     groups.config(TOP)
     message = groups.refusal(override)
     assert "the command line" in message and says in message, message
+
+
+@pytest.mark.parametrize(
+    ("section", "overrides", "says"),
+    [
+        ("grid: {lr: [0.1 0.2]}", [], "lr is the text '0.1 0.2'"),
+        ("grid: {lr: [1, 2 3]}", [], "lr is the text '2 3'"),
+        ("grid: {lr: [1, 2]}", ["lr=[0.1,0.2]"], "write lr=0.1,0.2"),
+        ("", ["epochs=[1,2]"], "write epochs=1,2"),
+        ("", ["lr="], "lr is empty"),
+        ("repeat: 3", [], "seed: range(3)"),
+        ("grid: {lr: [auto, 1, [1, 2]]}", [], None),
+        ("grid: {lr: [[1, 2], [3, 4]]}", [], None),
+    ],
+)
+def test_a_likely_slip_gets_a_note(groups, section, overrides, says):
+    groups.config(TOP, section)
+    notes = groups.load(*overrides).notes
+    assert [says in note for note in notes] == ([True] if says else []), notes
 
 
 def test_a_mistake_in_a_group_names_that_file(groups):

@@ -51,7 +51,7 @@ def test_resume_args_are_given_once_there_is_a_file_to_resume_from(project):
     ("settings", "message"),
     [
         ({"resume_if": "x"}, "s.yaml: sweeper.resume_if does nothing alone"),
-        ({"resume_args": "--resume"}, "sweeper.resume_args is '--resume', and should be a valid list"),
+        ({"resume_args": "--resume"}, "sweeper.resume_args is '--resume', and should be a list"),
         ({"resume_args": ["${oc.env:MY_API_KEY}"]}, "would put a secret on a command line"),
         *(
             ({"resume_args": ["-r"], "resume_if": bad}, "not a glob within")

@@ -24,6 +24,13 @@ def ranking(configs):
     return Ranking("loss", "minimize", False, "seed", tuple(sorted(configs, key=lambda one: one.mean)))
 
 
+@pytest.mark.parametrize(
+    ("values", "shown"), [([0.9004, 1, 1.0996], "1.00 ± 0.10"), ([400.4, 500, 599.6], "500 ± 100")]
+)
+def test_a_spread_that_rounds_up_to_a_power_of_ten_gains_no_digit(values, shown):
+    assert config(values).summary == shown
+
+
 def test_intervals_and_tests_agree_with_scipy():
     chance, seen = np.random.default_rng(0), set()
     for _ in range(40):

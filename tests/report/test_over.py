@@ -65,7 +65,12 @@ def test_repeats_are_averaged_at_equal_counts(counted):
 
 @pytest.mark.parametrize(
     ("over", "message"),
-    [("loss", "no counter: it falls"), ("tokns", "Did you mean tokens"), ("dollars", "cost nothing")],
+    [
+        ("loss", "no counter: it falls"),
+        ("tokns", "Did you mean tokens"),
+        ("dollars", "cost nothing"),
+        ("x", "choices are: step, time, dollars, tokens."),
+    ],
 )
 def test_what_cannot_be_drawn_over_is_refused(counted, over, message):
     with pytest.raises(SweeperError, match=message):
