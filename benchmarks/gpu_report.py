@@ -111,9 +111,8 @@ def packing(setting: Setting) -> Iterator[str]:
     yield "The whole sweep, with `per_gpu: auto`, against that bench's estimate. Both include start-up.\n"
     yield "| Sharing | Estimate | Actual | Actual against estimate | Attempts |\n" + "|---" * 5 + "|"
     for mode in modes:
-        copy = shutil.copytree(
-            project, setting.scratch / mode
-        )  # with the bench's measurements, and no results
+        # The copy has the bench's measurements, and no results.
+        copy = shutil.copytree(project, setting.scratch / mode)
         output, trouble = setting.run(
             "sweeper", "run", "s.yaml", "--local", f"sweeper.resources.sharing={mode}", cwd=copy
         )

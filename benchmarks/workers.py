@@ -76,9 +76,8 @@ class Worker:
 
     def __init__(self, sweep: Sweep, results: Results, start: starts.Start | None, meter: Meter) -> None:
         self.ledger = ledger = Ledger(results.folder, "s", 0)
-        ledger.write(
-            "start", pid=1, pid_space=ledger.session, start=start and start.name
-        )  # on its own machine
+        # Each worker is on a machine of its own.
+        ledger.write("start", pid=1, pid_space=ledger.session, start=start and start.name)
         if start:
             disk = Disk(results.folder.path)
             presence = Presence(disk, ledger.history, clock=meter.monotonic)

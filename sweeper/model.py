@@ -99,9 +99,8 @@ class Sweep:
         str, ...
     ] = ()  # the project's files that a Hydra app, run as a command, composes itself
     top: dict[str, Any] | None = None  # what `--top` chose, and what it applied to that
-    sources: dict[str, str] = field(
-        default_factory=dict
-    )  # where each file or folder under FROM is copied from
+    # This says where each file or folder under FROM is copied from.
+    sources: dict[str, str] = field(default_factory=dict)
 
     @property
     def takes_gpus(self) -> bool:

@@ -178,9 +178,8 @@ class _Chooser:
             best, self._notes = _best(standing, self._wanted, "--top")
             self._chosen = [one.run for config in best for one in config.runs]
         self._seeds = record.get("seeds")
-        if recipe := results.grid.get(
-            "recipe"
-        ):  # without `repeats`, a search draws a seed like any other value
+        # Without `repeats`, a search draws a seed like any other value.
+        if recipe := results.grid.get("recipe"):
             self._seeds = len(recipe.get("repeats", ())) or (
                 0 if results.settings["repeat"] in recipe["laws"] else None
             )

@@ -115,10 +115,8 @@ def command_line(
             argv += resume_args(
                 assignment.run, settings["resume_args"], settings["resume_if"], Path(context.run_dir)
             )
-        if python and argv[0] in (
-            "python",
-            "python3",
-        ):  # /usr/bin/python3.12 is not the `python` of its folder
+        # A name such as /usr/bin/python3.12 is not the `python` of its folder.
+        if python and argv[0] in ("python", "python3"):
             argv[0] = python
         if Path(argv[0]).name == "env":
             argv = [

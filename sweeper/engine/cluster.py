@@ -86,11 +86,8 @@ def local(private: Path, gpus: Sequence[str], dashboard: bool) -> Iterator[Dashb
     )
     port = _port(8265) if dashboard else None
     home, others = os.environ.get("HOME"), psutil.Process().children()
-    for name in (
-        "RAY_AUTH_TOKEN",
-        "RAY_JOB_CONFIG_JSON_ENV_VAR",
-        "RAY_RUNTIME_ENV_HOOK",
-    ):  # another cluster's
+    # These would belong to another cluster.
+    for name in ("RAY_AUTH_TOKEN", "RAY_JOB_CONFIG_JSON_ENV_VAR", "RAY_RUNTIME_ENV_HOOK"):
         os.environ.pop(name, None)
     os.environ.update(env)
     try:

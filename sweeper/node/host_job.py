@@ -149,10 +149,8 @@ class Head(Job):
         here = [span for one in sessions for span in one.spans if span.host == os.uname().nodename]
         if not (readies := [span.ready for span in here if span.ready]):
             return None
-        root, since_ms = (
-            self._home / node_paths.PROJECT,
-            min(readies) * 1000 - 20,
-        )  # files' clock lags by a tick
+        # The files' clock lags by a tick.
+        root, since_ms = self._home / node_paths.PROJECT, min(readies) * 1000 - 20
         before = {name: one for name, one in mirror.stamps(root).items() if one.changed_ms < since_ms}
         name = f"{here[0].host}-{here[0].machine}"
         return transfer.collect_strays(transfer.Disk(), root, before, self._folder, name)

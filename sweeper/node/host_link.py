@@ -22,13 +22,8 @@ from sweeper.store.folder import Folder
 from sweeper.sync import stream
 
 ROUND_S = 1.0
-BROKEN = (
-    OSError,
-    EOFError,
-    ValueError,
-    AuthenticationError,
-    AssertionError,
-)  # a stranger's bytes fail an assert
+# A stranger's bytes fail an assert.
+BROKEN = (OSError, EOFError, ValueError, AuthenticationError, AssertionError)
 _ANSWER_S = 10
 _PRESENT_S = 20.0
 _COPY_SILENCE_S = 120

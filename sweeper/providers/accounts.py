@@ -57,9 +57,8 @@ def api_key(cloud: str) -> str:
         text = decode(path.read_bytes()) if path else ""
         if cloud == "runpod":
             table = tomllib.loads(text)
-            key = table.get("default", {}).get("api_key") or table.get(
-                "apikey"
-            )  # runpodctl writes the second
+            # The second key is the one that runpodctl writes.
+            key = table.get("default", {}).get("api_key") or table.get("apikey")
         elif cloud == "lambda":
             key = dict(re.findall(r"(\w+) *= *(\S+)", text)).get("api_key")
         else:

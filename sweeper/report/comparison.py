@@ -148,10 +148,8 @@ def _facts(results: Results, used: Environments) -> Iterator[tuple[str, str, Any
         yield from (("config", name, value) for name, value in _values(run).items())
     settings: Record = results.grid["settings"]
     for name, value in flatten({name: settings.get(name) for name in _SETTINGS}).items():
-        if value not in (None, [], {}) and (name, value) != (
-            "metric.window",
-            1,
-        ):  # older folders have no window
+        # Older folders have no window.
+        if value not in (None, [], {}) and (name, value) != ("metric.window", 1):
             yield "setting", f"sweeper.{name}", value
     for digest in used.runs_by_code:
         version = code_version.stored(results.folder, digest)

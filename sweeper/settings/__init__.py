@@ -107,9 +107,8 @@ class Settings(Section):
     rehearsal: list[str] | None = None
     search: Search | None = None
     early_stop: EarlyStop | None = None
-    notify: list[SecretStr] = Field(
-        default=[], exclude=True
-    )  # config/notify_urls.py sets it; it is never stored
+    # This is set by config/notify_urls.py, and is never stored.
+    notify: list[SecretStr] = Field(default=[], exclude=True)
     wandb: Wandb = Wandb()
     cloud: Cloud | None = None
     hosts: SshHosts = Field(default=[])

@@ -7,9 +7,8 @@ from contextlib import suppress
 from sweeper.store.folder import AttemptDir, Folder
 from sweeper.store.jsonl import read_json, write_json
 
-Stamps = dict[
-    str, tuple[int, int]
-]  # a file's size and its time of change in ms, by its path within the folder
+# These are each file's size and time of change in ms, by its path within the folder.
+Stamps = dict[str, tuple[int, int]]
 
 
 def record(last: AttemptDir, files: Stamps) -> None:

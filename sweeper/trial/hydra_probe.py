@@ -27,9 +27,8 @@ def install(marker: str) -> None:
 
 
 def _folders(place: str) -> "list[str]":
-    if place.startswith(
-        ("structured://", "pkg://hydra_plugins.hydra_")
-    ):  # the latter are Hydra's own plugins
+    # The latter are Hydra's own plugins.
+    if place.startswith(("structured://", "pkg://hydra_plugins.hydra_")):
         return []
     if not place.startswith("pkg://"):
         return [os.path.abspath(place.replace("file://", "", 1))]

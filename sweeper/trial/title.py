@@ -25,9 +25,8 @@ def set_command_line() -> None:
     import ctypes
 
     with suppress(OSError, ValueError), open("/proc/self/stat", "rb") as file:
-        start, end = map(
-            int, file.read().rpartition(b")")[2].split()[45:47]
-        )  # arg_start and arg_end in proc(5)
+        # These are arg_start and arg_end in proc(5).
+        start, end = map(int, file.read().rpartition(b")")[2].split()[45:47])
         if 0 < start < end:
             title = os.fsencode(os.environ[VARIABLE])[: end - start - 1]
             ctypes.memmove(start, title.ljust(end - start, b"\0"), end - start)

@@ -184,9 +184,8 @@ def _place(lease: Lease) -> dict[str, Any]:
     """Return where SkyPilot's processes run. In the project they would read its .sky.yaml and import its files."""
     env = environment()
     sent = (jsonl.read_json(leases.private_dir(lease.id) / VARIABLES) or {}).get("names", [])
-    if (
-        "AWS_ENDPOINT_URL" in sent
-    ):  # these are for a bucket that is not at AWS, and EC2 must not be asked with them
+    # These keys are for a bucket that is not at AWS, and EC2 must not be asked with them.
+    if "AWS_ENDPOINT_URL" in sent:
         env = {name: value for name, value in env.items() if not (name in sent and name.startswith("AWS_"))}
     return {"env": env, "cwd": server_dir()}
 

@@ -30,9 +30,8 @@ class Cluster:
         if not (record := jsonl.read_json(path)):
             raise NoAnswer(f"{path} is missing or damaged")
         cluster = schema.known(cls, record)
-        cluster.ids = cluster.ids or list(
-            filter(None, [cluster.head])
-        )  # the first release kept only the head's
+        # The first release kept only the head's id.
+        cluster.ids = cluster.ids or list(filter(None, [cluster.head]))
         return cluster
 
     def save(self, lease_id: str) -> None:

@@ -80,9 +80,8 @@ class _Launch(threading.Thread):
         (self._private / skypilot.SSH_CONFIG).write_text(re.sub(r"(IdentityFile) (.*)", r'\1 "\2"', text))
 
     def _fail(self, why: str, cloud: bool = False) -> None:
-        if (
-            self._private.exists() and not (self._private / skypilot.FAILURE).exists()
-        ):  # the plugin knows best
+        # If the plugin has given a reason, that one is kept.
+        if self._private.exists() and not (self._private / skypilot.FAILURE).exists():
             jsonl.write_json(self._private / skypilot.FAILURE, {"why": why, "cloud": cloud})
 
     def cancel(self) -> None:
