@@ -72,6 +72,32 @@ class Offer:
         return one if self.machines == 1 else f"{self.machines} × {one}"
 
     @property
+    def clouds(self) -> frozenset[str]:
+        return frozenset(self.cloud.split("+"))
+
+    @property
     def kind(self) -> tuple[object, ...]:
         """Return what offers of one type of machine have in common, whatever their region."""
         return self.cloud, self.instance, self.card, self.gpus, self.gpu_memory_gib, self.spot
+
+
+@dataclass(frozen=True)
+class Fleet(Offer):
+    """Is several machines, each with a lease of its own, that share a sweep.
+
+    Its `gpus`, `cores`, `memory_gib` and `disk_gib` are the least that any has. Its `cloud` joins theirs with `+`.
+    """
+
+    leases: tuple[Offer, ...] = ()  # each with the estimate of its own part
+
+    @property
+    def shape(self) -> str:
+        return f"fleet of {len(self.leases)}"
+
+    @property
+    def parts(self) -> list[list[Offer]]:
+        """Return the leases in groups of like machines, the largest first."""
+        groups: dict[object, list[Offer]] = {}
+        for one in self.leases:
+            groups.setdefault((one.cloud, one.shape, one.spot), []).append(one)
+        return sorted(groups.values(), key=len, reverse=True)

@@ -1,11 +1,9 @@
 """Runs a bench's small sweep: here, or on several rented machines at once, none of which outlasts the call."""
 
-import queue
 import signal
 import threading
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from sweeper.app import lease_guard
 from sweeper.app import run as local
@@ -15,12 +13,11 @@ from sweeper.app.rental import Rental
 from sweeper.bench.candidates import MachineBench
 from sweeper.errors import SweeperError, Unfinished
 from sweeper.lease import follow
+from sweeper.lease.driver import Driver, Slot
 from sweeper.lease.provider import Provider
 from sweeper.lease.release import StillBilling
-from sweeper.lease.remote import Remote
 from sweeper.model import State
 from sweeper.store import grids, leases
-from sweeper.store.leases import Lease
 
 _TICK_S = 0.25
 PATIENCE_S = 300.0  # for a machine that cannot be reached
@@ -51,114 +48,62 @@ def rented(
     bench: Bench, upload: Upload, provider: Provider, stop: threading.Event, watch: Watch
 ) -> list[MachineBench]:
     assert bench.choice
-    gate, workers = _Gate(provider), []
+    driver, benches = Driver(provider, PATIENCE_S), {}
     for candidate in bench.choice.candidates:
         offer = candidate.offers[0]
         folder = new_folder(bench.plan, f"{offer.cloud}-{offer.card or 'cpu'}")
         grids.save(folder, bench.small)
-        workers.append(_Worker(MachineBench(folder, candidate), upload, gate))
-    with lease_guard.guarding([worker.benched.folder for worker in workers]):
-        _attend(workers, gate, stop, watch)
-        for benched in (worker.benched for worker in workers):
+        rental = Rental(upload, folder, candidate.offers, candidate.budget_usd, partial=True)
+        benches[driver.add(rental.start, offer.cloud)] = MachineBench(folder, candidate)
+    with lease_guard.guarding([benched.folder for benched in benches.values()]):
+        _attend(driver, benches, provider, stop, watch)
+        for slot, benched in benches.items():
             left = ", ".join(lease.title for lease in lease_guard.billing([benched.folder]))
-            benched.alarm = left and (
-                benched.alarm or f"{left} may still be billing. Run: sweeper down --all"
-            )
-    for worker in workers:
-        watch(worker.benched, worker.take_messages())
-    return [worker.benched for worker in workers]
+            alarm = slot.alarm or (str(slot.error) if isinstance(slot.error, StillBilling) else "")
+            benched.alarm = left and (alarm or f"{left} may still be billing. Run: sweeper down --all")
+    for slot, benched in benches.items():
+        if slot.error and not isinstance(slot.error, SweeperError | OSError):
+            raise slot.error
+        watch(benched, slot.take_messages())
+    return list(benches.values())
 
 
-def _attend(workers: list["_Worker"], gate: "_Gate", stop: threading.Event, watch: Watch) -> None:
-    waiting, begun = list(workers), list[_Worker]()
+def _attend(
+    driver: Driver, benches: dict[Slot, MachineBench], provider: Provider, stop: threading.Event, watch: Watch
+) -> None:
+    ending: dict[Slot, threading.Thread] = {}
+
+    def end(slot: Slot) -> None:
+        benched = benches[slot]
+        driver.close([slot], lambda lease: follow.end(lease, provider, slot.say, discard=True))
+        if slot.ident:
+            slot.join()
+        if slot.lease and isinstance(slot.error, Unfinished) and not isinstance(slot.error, StillBilling):
+            # Its own words would say that it is still billing.
+            benched.trouble = f"It could not be reached for {PATIENCE_S / 60:g} minutes."
+        elif slot.error and not isinstance(slot.error, StillBilling):
+            benched.trouble = str(slot.error)
+        if leases.of_sweep(benched.folder) and not leases.unsettled(benched.folder):
+            slot.say("Released.")
+
+    def begin_to_end(slots: list[Slot]) -> None:
+        for slot in slots:
+            if slot not in ending:
+                ending[slot] = threading.Thread(target=end, args=[slot])
+                ending[slot].start()
+
     try:
-        while (waiting or any(worker.is_alive() for worker in begun)) and not stop.wait(_TICK_S):
-            # One after another up to the renting: first launches start a server and register an SSH key.
-            if waiting and all(worker.has_asked() for worker in begun):
-                begun.append(waiting.pop(0))
-                begun[-1].start()
-            for worker in begun:
-                watch(worker.benched, worker.take_messages())
+        while driver.step() and not stop.wait(_TICK_S):
+            begin_to_end([slot for slot in benches if slot.is_over])
+            for slot, benched in benches.items():
+                if slot.ident:
+                    watch(benched, slot.take_messages())
     finally:
-        gate.closed = True
-        for worker in workers:
-            worker.benched.stopped = worker.is_alive() or worker not in begun
-        releasing = [threading.Thread(target=worker.release) for worker in begun]
-        for thread in releasing:
-            thread.start()
+        for slot, benched in benches.items():
+            benched.stopped = not slot.is_over
+        begin_to_end(list(benches))
         try:
-            watch(workers[0].benched, [])
+            watch(next(iter(benches.values())), [])
         finally:
-            for thread in (*releasing, *begun):
+            for thread in ending.values():
                 thread.join()
-
-
-class _Gate:
-    """A provider that launches nothing once the bench is over.
-
-    A lease is written down before its launch, so each one is either refused here or found by the last release.
-    """
-
-    def __init__(self, provider: Provider) -> None:
-        self._provider = provider
-        self.closed = False
-
-    def launch(self, lease: Lease, task: dict[str, Any]) -> None:
-        if self.closed:
-            raise Unfinished("interrupted")
-        self._provider.launch(lease, task)
-
-    def is_alive(self, lease: Lease) -> bool:
-        return self._provider.is_alive(lease)
-
-    def is_deleted(self, lease: Lease) -> bool:
-        return self._provider.is_deleted(lease)
-
-    def terminate(self, lease: Lease) -> bool:
-        return self._provider.terminate(lease)
-
-    def remote(self, lease: Lease) -> Remote:
-        return self._provider.remote(lease)
-
-
-class _Worker(threading.Thread):
-    """Rents and follows one machine. It prints nothing, so that a stuck terminal cannot hold up a release."""
-
-    def __init__(self, benched: MachineBench, upload: Upload, provider: _Gate) -> None:
-        super().__init__()
-        self.benched, self._upload, self._provider = benched, upload, provider
-        self._messages: queue.SimpleQueue[str] = queue.SimpleQueue()
-
-    def run(self) -> None:
-        folder, candidate, say = self.benched.folder, self.benched.candidate, self._messages.put
-        assert candidate
-        try:
-            rental = Rental(self._upload, folder, candidate.offers, candidate.budget_usd, partial=True)
-            lease = rental.start(self._provider, say)
-            try:
-                follow.follow(lease, self._provider, say, PATIENCE_S)
-            except StillBilling:
-                raise
-            except Unfinished:  # its own words would say that it is still billing
-                self.benched.trouble = f"It could not be reached for {PATIENCE_S / 60:g} minutes."
-        except StillBilling as error:
-            self.benched.alarm = str(error)
-        except (SweeperError, OSError) as error:
-            self.benched.trouble = str(error)
-        finally:
-            self.release()
-            if leases.of_sweep(folder) and not leases.unsettled(folder):
-                say("Released.")
-
-    def release(self) -> None:
-        for lease in leases.unsettled(self.benched.folder):
-            try:
-                follow.end(lease, self._provider, self._messages.put, discard=True)
-            except (SweeperError, OSError) as error:
-                self.benched.alarm = str(error)
-
-    def has_asked(self) -> bool:
-        return not self.is_alive() or any(lease.rented for lease in leases.of_sweep(self.benched.folder))
-
-    def take_messages(self) -> list[str]:
-        return [self._messages.get() for _ in range(self._messages.qsize())]

@@ -31,11 +31,21 @@ _TROUBLES = (Outcome.HALTED, Outcome.ERROR, Outcome.BUG, Outcome.STALLED, Outcom
 
 
 class Cooperation:
-    """`start` is that of a worker that joins. `hurry` is set once there is no time to wait for anything."""
+    """`start` is that of a worker that joins. `hurry` is set once there is no time to wait for anything.
+
+    A fleet's worker brings its own view of the others in `in_fleet`. Its machine's job writes its heartbeat.
+    """
 
     def __init__(
-        self, ledger: Ledger, sweep: Sweep, start: Start | None, sends_to_wandb: bool, hurry: threading.Event
+        self,
+        ledger: Ledger,
+        sweep: Sweep,
+        start: Start | None,
+        sends_to_wandb: bool,
+        hurry: threading.Event,
+        in_fleet: Member | None = None,
     ) -> None:
+        self._in_fleet = in_fleet
         self._ledger, self._folder, self._history, self._sweep = ledger, ledger.folder, ledger.history, sweep
         self._start, self._sends_to_wandb, self._hurry = start, sends_to_wandb, hurry
         self._member: Member | None = None
@@ -61,7 +71,8 @@ class Cooperation:
                 self._reporting.release()
                 self._preparing.release()
             self._left.set()
-            self._beating.join()
+            if not self._in_fleet:
+                self._beating.join()
             with suppress(OSError):
                 self._folder.live(self._ledger.session).unlink()
 
@@ -69,14 +80,14 @@ class Cooperation:
         return bool(self._session and not self._session.lease and self._folder.is_shared())
 
     def _share(self) -> None:
-        ledger, storage = self._ledger, Disk(self._folder.path)
+        ledger = self._ledger
         self._history.refresh()
         session = self._history.sessions.get(ledger.session) or Session(ledger.session, 0, 0)
         self._start = start = self._start or starts.of_lone(self._history, session)
-        watch = presence.Presence(storage, self._history, self._gone_check())
-        self._member = member = Member(ledger.session, storage, self._history, watch, ledger.record)
+        self._member = member = self._in_fleet or self._on_shared_disk()
         self._reporting, self._preparing = Duty(member, "reporting"), Duty(member, f"prepare-{start.name}")
-        self._beating.start()
+        if not self._in_fleet:
+            self._beating.start()
         with ledger.noting_errors():
             if self._following:  # it has begun both, and those who join wait for it to share
                 self._reporting.take()
@@ -87,6 +98,11 @@ class Cooperation:
             attempts = ((run_id, self._history.find(run_id, name)) for run_id, name in start.retry.items())
             if failed := {run_id: one.name for run_id, one in attempts if one and not one.retried}:
                 ledger.write("retry", runs=list(failed), attempts=failed)
+
+    def _on_shared_disk(self) -> Member:
+        storage = Disk(self._folder.path)
+        watch = presence.Presence(storage, self._history, self._gone_check())
+        return Member(self._ledger.session, storage, self._history, watch, self._ledger.record)
 
     def _gone_check(self) -> Callable[[Session], bool]:
         """Return a check for workers whose job is over, or whose heartbeat was old before this one began."""
@@ -126,6 +142,8 @@ class Cooperation:
     def wait_for_work(self, stopping: Callable[[], bool]) -> Outcome | None:
         """Return None once there may be a run to claim, or else how this worker ends without starting Ray."""
         ledger, began = self._ledger, time.monotonic()
+        if self._in_fleet:  # it may be of use although every run is taken
+            return Outcome.FINISHED if remaining(self._sweep, self._history).is_over else None
         while self._member and ledger.claims and not ledger.write_error:
             looked_at = time.monotonic()
             self._history.refresh(heartbeats=False)

@@ -6,7 +6,7 @@ It is a reader like any other, so the controller never waits for it, and it can 
 import argparse
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import psutil
@@ -18,13 +18,13 @@ from sweeper.report.evidence import weigh
 from sweeper.report.leaderboard import ranked
 from sweeper.report.notices import tally
 from sweeper.report.values import shorten
-from sweeper.store import claims
+from sweeper.store import claims, leases
 from sweeper.store.folder import Folder
 from sweeper.store.journal import History, Session
 from sweeper.store.leases import LAPTOP
 from sweeper.store.placeholders import Redactor
 from sweeper.store.results import Results
-from sweeper.store.storage import Disk
+from sweeper.store.storage import Disk, Storage
 
 POLL_S = 0.5
 _ENDINGS = {
@@ -47,7 +47,12 @@ def follow(
         start = next((one.start for one in own.values() if one.start), None)
         was_said = kind in said
         said.add(kind)
-        return not was_said and (not start or claims.once(Disk(folder.path), f"{start}-{kind}", first or ""))
+        if was_said or not start:
+            return not was_said
+        try:
+            return claims.once(_storage(folder, own.values()), f"{start}-{kind}", first or "")
+        except OSError:  # better twice than never
+            return True
 
     while folder.exists():
         alive = is_alive()  # before the journal, so that no end is missed
@@ -75,6 +80,14 @@ def follow(
         time.sleep(POLL_S)
 
 
+def _storage(folder: Folder, sessions: Iterable[Session]) -> Storage:
+    if lease_id := next((one.lease for one in sessions if one.lease), None):
+        from sweeper.sync.fleet import Meeting
+
+        return Meeting.of(leases.get(lease_id, folder)).storage()
+    return Disk(folder.path)
+
+
 def ending(results: Results, session: Session | None) -> tuple[str, str]:
     """Return the title and the text of the message that says how a session ended."""
     outcome = session.outcome if session else None
@@ -100,7 +113,7 @@ def ending(results: Results, session: Session | None) -> tuple[str, str]:
             goes = "releases itself once its results are uploaded."
             lines.append(f"{lease.title} {pull if lease.results == LAPTOP else goes}")
     took = f" after {duration(results.history.elapsed(session))}" if session else ""
-    is_late = session and session.start and outcome is Outcome.DEADLINE
+    is_late = session and session.start and not session.lease and outcome is Outcome.DEADLINE
     how = "ran out of time" if is_late else _ENDINGS.get(outcome, "halted")
     return f"{results.name} {how}{took}", _body(results, lines)
 

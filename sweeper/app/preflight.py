@@ -180,8 +180,8 @@ def _size(path: Path) -> int:
         return 0
 
 
-def _try_the_bucket(sweep: Sweep, url: str, variables: dict[str, str]) -> None:
-    """Write to the bucket with only the machine's variables. A key in ~/.aws would not be there."""
+def _check_bucket(url: str, variables: dict[str, str], *flags: str) -> str | None:
+    """Try the bucket with only the machine's variables, and return what failed. A key in ~/.aws would not be there."""
     env = {name: os.environ[name] for name in _NO_CREDENTIALS if name in os.environ}
     env |= {"PYTHONUSERBASE": site.getuserbase(), "AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}
     env |= {
@@ -190,17 +190,31 @@ def _try_the_bucket(sweep: Sweep, url: str, variables: dict[str, str]) -> None:
     }
     try:
         with tempfile.TemporaryDirectory() as home:
-            processes.output(
-                programs.command("bucket-check", url), _CHECK_S, cwd=home, env=env | {"HOME": home}
-            )
+            command = programs.command("bucket-check", url, *flags)
+            processes.output(command, _CHECK_S, cwd=home, env=env | {"HOME": home})
     except processes.Failed as error:
+        return Redactor((), variables).text(str(error))
+    return None
+
+
+def why_no_fleet(upload: Upload) -> str | None:
+    """Race several writers for one name in the bucket, and return what to tell the user unless just one won."""
+    if why := _check_bucket(upload.results, upload.variables, "--race"):
+        return (
+            f"A fleet needs a bucket with conditional writes, and in {upload.results} they do not work: "
+            f"{why.removeprefix('OSError: ').rstrip('.')}. So only single leases are offered."
+        )
+    return None
+
+
+def _try_the_bucket(sweep: Sweep, url: str, variables: dict[str, str]) -> None:
+    if why := _check_bucket(url, variables):
         named = ", ".join((sweep.settings.cloud or Cloud()).results_env) or "none"
-        why = Redactor((), variables).text(str(error))
         raise SweeperError(
             f"{sweep.source}: sweeper.cloud.results: cannot write to {url}: {why}\n"
             f"The machine has only the variables named in sweeper.cloud.results_env (now: {named}). For S3 those are "
             "AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and, away from AWS, AWS_ENDPOINT_URL. The bucket must exist."
-        ) from None
+        )
 
 
 def _try_the_entry(sweep: Sweep, files: list[Path], python: Interpreter, free: bool) -> None:

@@ -1,7 +1,7 @@
 """Works out what the user is asked to agree to: the offers that fit what is left of the budget."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sweeper.app.offers import rank
 from sweeper.errors import SweeperError, Unfinished
@@ -22,6 +22,7 @@ class Quote:
     budget_usd: float
     spent_usd: float
     notes: list[str]
+    spares: list[Offer] = field(default_factory=list)  # to take the place of a fleet's machines
 
     @property
     def left_usd(self) -> float:
@@ -44,10 +45,12 @@ def need_an_account() -> None:
         raise SweeperError(f"No cloud account is set up here. For example:\n{ways}")
 
 
-def quote(sweep: Sweep, folder: Folder, retry_failed: bool, partial: bool) -> Quote:
+def quote(sweep: Sweep, folder: Folder, retry_failed: bool, partial: bool, fleets: bool = False) -> Quote:
     budget_usd(sweep)
     need_an_account()
-    return within_budget(sweep, folder, rank(sweep, folder, retry_failed, to_rent=True), partial)
+    return within_budget(
+        sweep, folder, rank(sweep, folder, retry_failed, to_rent=True, fleets=fleets), partial
+    )
 
 
 def within_budget(sweep: Sweep, folder: Folder, ranked: Ranked, partial: bool) -> Quote:
@@ -63,7 +66,7 @@ def within_budget(sweep: Sweep, folder: Folder, ranked: Ranked, partial: bool) -
         )
     left = max(0.0, cap - spent)
     if offers := [offer for offer in ranked.rentable if affordable(offer, left, partial)]:
-        return Quote(offers, cap, spent, ranked.notes)
+        return Quote(offers, cap, spent, ranked.notes, ranked.spares)
     money = f"${left:.2f} is left of the budget of ${cap:.2f}" if spent else f"the budget is ${cap:.2f}"
     error = Unfinished if spent else SweeperError
     if possible := [offer for offer in ranked.rentable if affordable(offer, left, partial=True)]:

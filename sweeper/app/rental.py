@@ -38,17 +38,20 @@ class Rental:
 
     def start(self, provider: Provider, say: Say) -> Lease:
         """Save the sweep, rent a machine and wait until it is set up. On any exception, no lease is open."""
-        folder = self.folder
-        folder.create()
-        with lock.held(folder), tempfile.TemporaryDirectory(prefix="sweeper-") as scratch:
-            if leases.unsettled(folder):
-                raise Unfinished(
-                    f"Another command has just rented a machine for {folder.name}. Run this again to watch it."
-                )
-            grids.save(folder, self.upload.sweep)
-            sources.copy_in(folder, self.upload.sweep)
+        self.folder.create()
+        with lock.held(self.folder), tempfile.TemporaryDirectory(prefix="sweeper-") as scratch:
+            self.save()
             self._try_wandb()
-            return rent(self.offers, self._order(Path(scratch, "sweep.tar")), provider, say)
+            return rent(self.offers, self.order(Path(scratch, "sweep.tar")), provider, say)
+
+    def save(self) -> None:
+        """Save the sweep in its folder, whose lock the caller holds."""
+        if leases.unsettled(self.folder):
+            raise Unfinished(
+                f"Another command has just rented a machine for {self.folder.name}. Run this again to watch it."
+            )
+        grids.save(self.folder, self.upload.sweep)
+        sources.copy_in(self.folder, self.upload.sweep)
 
     def _try_wandb(self) -> None:
         """Write an artifact. This comes after the other checks, because an artifact is named after its folder."""
@@ -63,7 +66,8 @@ class Rental:
                         f"{error}\nResults could not be kept in W&B, so nothing was rented."
                     ) from None
 
-    def _order(self, archive: Path) -> Order:
+    def order(self, archive: Path) -> Order:
+        """Pack the sweep into `archive`, and return what any machine is rented with."""
         upload, cloud, results = self.upload, self.upload.cloud, Results(self.folder)
         try:
             code = self.code or changes.store_code(upload.sweep, self.folder)

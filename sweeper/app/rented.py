@@ -1,20 +1,25 @@
 """Refreshes, pulls and releases the leases of a sweep that is on rented machines or SSH hosts."""
 
 import json
+import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
 from urllib.parse import urlsplit
 
+from sweeper.app import workers
 from sweeper.errors import SweeperError, Unfinished
 from sweeper.lease import follow, node_paths
+from sweeper.lease.driver import side_by_side
 from sweeper.lease.provider import Provider
 from sweeper.lease.remote import Unreachable
 from sweeper.providers.skypilot import SkyPilot
 from sweeper.providers.skypilot import ssh_command as ssh_command
-from sweeper.store import grids, leases
+from sweeper.store import grids, leases, steering
 from sweeper.store.folder import Folder
+from sweeper.store.journal import History
+from sweeper.store.jsonl import write_json
 from sweeper.store.leases import Lease
 from sweeper.store.results import Results
 
@@ -48,28 +53,46 @@ class Listener(Protocol):
 def wind_up(lease: Lease, listener: Listener) -> None:
     """Announce a released lease, and write the report again now that the bill is known."""
     listener.released(lease)
-    if lease.heard and grids.paths(lease.folder):
-        from sweeper.report.write import write_report
+    if lease.heard:
+        write_report(lease.folder)
 
-        write_report(Results(lease.folder))
+
+def write_report(folder: Folder) -> None:
+    if grids.paths(folder):
+        from sweeper.report import write
+
+        write.write_report(Results(folder))
+
+
+def _wind_up_all(released: list[Lease], listener: Listener) -> None:
+    """Do as `wind_up` does for each, with one report for each folder."""
+    last = {lease.folder: lease for lease in released if lease.heard}
+    for lease in released:
+        if lease not in last.values():
+            listener.released(lease)
+    for lease in last.values():
+        wind_up(lease, listener)
 
 
 def refresh(folder: Folder, listener: Listener, keep_up: bool = False) -> None:
     """Bring the folder up to date with its leases, for a command that reads it. `keep_up` goes on doing so."""
-    for lease in leases.unsettled(folder):
+
+    def look(lease: Lease) -> tuple[Lease, bool] | None:
         try:
-            lease, fresh = follow.refresh(lease, provider_of(lease))
+            return follow.refresh(lease, provider_of(lease))
         except Unfinished as error:
             listener.alarm(str(error))
-            continue
+            return None
+
+    found = list(filter(None, side_by_side(look, leases.unsettled(folder))))
+    for lease, fresh in found:
         if not fresh:
             listener.warn(
                 f"{lease.name} cannot be reached, so this may be out of date.{_if_it_is_down(lease)}"
             )
-        if lease.released:
-            wind_up(lease, listener)
-        elif keep_up:
+        if keep_up and not lease.released:
             follow.Follower(lease, provider_of(lease), listener.say).start()
+    _wind_up_all([lease for lease, _ in found if lease.released], listener)
 
 
 def _if_it_is_down(lease: Lease) -> str:
@@ -83,8 +106,8 @@ def _if_it_is_down(lease: Lease) -> str:
 def pull(folder: Folder, listener: Listener) -> bool:
     """Fetch a rented sweep's results, and release a machine that was waiting for that. Return whether all came."""
     unsettled, whole = leases.unsettled(folder), True
-    for lease in unsettled:
-        lease, fresh = follow.refresh(lease, provider_of(lease), pull=True)
+    found = side_by_side(lambda lease: follow.refresh(lease, provider_of(lease), pull=True), unsettled)
+    for lease, fresh in found:
         if not fresh and lease.is_free:
             listener.warn(f"{lease.name} cannot be reached.{_if_it_is_down(lease)}")
             whole = False
@@ -92,12 +115,11 @@ def pull(folder: Folder, listener: Listener) -> bool:
             listener.warn(f"{lease.id} cannot be reached; fetching what it has sent to {lease.results}.")
             follow.fetch(lease)
             whole = False
-        if lease.released:
-            wind_up(lease, listener)
-        else:
+        if not lease.released:
             listener.billing(lease)
+    _wind_up_all([lease for lease, _ in found if lease.released], listener)
     if not unsettled:
-        follow.fetch(leases.of_sweep(folder)[-1])
+        follow.fetch(max(leases.of_sweep(folder), key=lambda one: (bool(one.start), one.ordered)))
     return whole
 
 
@@ -115,14 +137,42 @@ def send(lease: Lease, needs: Iterable[str], name: str, content: bytes) -> None:
         raise Unfinished(f"{lease.name} cannot be reached ({error}), so nothing has changed.") from None
 
 
+def publish(lease: Lease, needs: Iterable[str] = ()) -> None:
+    """Send the folder's requests and grids to a fleet's machines through the bucket, after the files `needs`."""
+    from sweeper.sync.bucket_storage import why
+    from sweeper.sync.fleet import Meeting
+
+    try:
+        Meeting.of(lease).publish(needs)
+    except Exception as error:  # each kind of bucket raises errors of its own
+        raise Unfinished(
+            f"{lease.results} cannot be reached ({why(error)}), so nothing has changed."
+        ) from None
+
+
+def _stop_fleets(chosen: list[Lease]) -> None:
+    """Stop these leases' fleets as a whole, so that no machine takes up another's runs and none is replaced."""
+    for lease in {lease.fleet: lease for lease in chosen if lease.fleet and lease.folder.exists()}.values():
+        with suppress(OSError, SweeperError):  # each machine is told over SSH too
+            if lease.fleet and not workers.is_stopped(lease.folder, lease.fleet.start):
+                write_json(*steering.draft(lease.folder, "stop_sweep", (), History(lease.folder).sessions))
+            threading.Thread(target=_publish_quietly, args=[lease], daemon=True).start()
+
+
+def _publish_quietly(lease: Lease) -> None:
+    with suppress(Unfinished):
+        publish(lease)
+
+
 def unsettled_with_benches(folder: Folder) -> list[Lease]:
     return [lease for one in (folder, *folder.benches()) for lease in leases.unsettled(one)]
 
 
 def end(chosen: list[Lease], listener: Listener, discard: bool = False) -> bool:
     """Save, pull and release these leases, and return whether all went. One's trouble does not hold up the rest."""
-    ended = []
-    for lease in chosen:
+    _stop_fleets(chosen)
+
+    def end_one(lease: Lease) -> Lease | None:
         if lease.is_free:
             listener.say(
                 f"{'Ending' if discard else 'Saving and ending'} {lease.folder.name} on {lease.title}."
@@ -132,15 +182,17 @@ def end(chosen: list[Lease], listener: Listener, discard: bool = False) -> bool:
                 f"{'Releasing' if discard else 'Saving and releasing'} {lease.title}, of {lease.folder.name}."
             )
         try:
-            ended.append(follow.end(lease, provider_of(lease, gives_up=True), listener.say, discard))
+            return follow.end(lease, provider_of(lease, gives_up=True), listener.say, discard)
         except SweeperError as error:
             listener.alarm(str(error))
         except OSError as error:
             listener.alarm(
                 f"{error}. {lease.name} may still be {'running' if lease.is_free else 'billing'}; see --discard."
             )
-    for lease in ended:
-        wind_up(lease, listener)
+        return None
+
+    ended = list(filter(None, side_by_side(end_one, chosen)))
+    _wind_up_all(ended, listener)
     return len(ended) == len(chosen)
 
 
@@ -160,6 +212,10 @@ def dashboard(lease: Lease) -> Iterator[tuple[str, str]]:
     """Open a tunnel to a rented machine's dashboard, and yield its address and token. Leaving waits for it to close."""
     from sweeper.engine.cluster import free_port
 
+    if lease.fleet:
+        raise SweeperError(
+            f"A fleet has no dashboard. To see its machines: sweeper status {lease.folder.name}"
+        )
     if lease.is_free and not lease.launched:
         raise SweeperError(f"{lease.folder.name} has no dashboard yet: its hosts are being set up.")
     remote, port = provider_of(lease).remote(lease), free_port()

@@ -17,7 +17,7 @@ from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from sweeper import clock, notify, processes, tracking
 from sweeper.app import searching, workers
@@ -32,12 +32,15 @@ from sweeper.model import Machine, Outcome, Sweep
 from sweeper.project import interpreter
 from sweeper.project.code_version import Code
 from sweeper.project.imports import heavy_imports
-from sweeper.store import grids, lock, sources, starts
+from sweeper.store import grids, leases, lock, sources, starts
 from sweeper.store.folder import Folder
 from sweeper.store.jsonl import write_json
 from sweeper.store.placeholders import Redactor
 from sweeper.store.results import Results
 from sweeper.store.schema import StoredSettings
+
+if TYPE_CHECKING:
+    from sweeper.app.fleet_member import FleetMember
 
 _WRAP_UP_S = 20  # kept back from a deadline, for the report and W&B
 _WANDB_PATIENCE_S = {
@@ -134,8 +137,10 @@ def _control(
         failed = workers.failed_attempts(Results(folder))
         ledger.write("retry", runs=list(failed), attempts=failed)
     hurry = _terminated if options.join else threading.Event()
+    options.fleet = fleet = _fleet_member(ledger, options, stop)
+    member = fleet.member if fleet else None
     with (
-        Cooperation(ledger, sweep, options.start, not options.no_wandb, hurry) as cooperation,
+        Cooperation(ledger, sweep, options.start, not options.no_wandb, hurry, member) as cooperation,
         ExitStack() as with_ray,
     ):
         try:
@@ -159,12 +164,22 @@ def _control(
             )
         if hurry.is_set() and outcome is not Outcome.FINISHED:  # the signal has reached Ray too
             outcome, message = Outcome.STOPPED, ""
+        if fleet:
+            outcome, message = fleet.explain(outcome, message)
         _forget_dashboard(folder, options)
         ledger.recover()
         ledger.finish(outcome, message)
         if last := cooperation.wrap_up_as(outcome):
             _wrap_up(sweep, ledger, last, options.deadline, cooperation, with_ray)
     return outcome
+
+
+def _fleet_member(ledger: Ledger, options: argparse.Namespace, stop: threading.Event) -> "FleetMember | None":
+    if not (options.join and options.lease):
+        return None
+    from sweeper.app.fleet_member import FleetMember
+
+    return FleetMember(leases.get(options.lease, ledger.folder), ledger, stop.is_set)
 
 
 def _forget_dashboard(folder: Folder, options: argparse.Namespace) -> None:
@@ -232,7 +247,7 @@ def _run_sweep(
         newest, folder, ledger.proposed, ledger.warn, ledger.proposals
     )
     hooks.guide = None if ledger.claims else hooks.new_guide(sweep)  # a worker's is made as it begins
-    hooks.cooperate = cooperation.check
+    hooks.cooperate, hooks.fleet = cooperation.check, options.fleet
     if options.join:
         hooks.in_a_hurry = _terminated.is_set
         hooks.limit = lambda machine, held: _within(machine, options.cores, options.memory_bytes, held)

@@ -109,7 +109,8 @@ def deliver(results: Results, path: Path, record: Record, needs: Iterable[str] =
     """Add a file to the sweep folder. A rented machine gets it first, after the files that it `needs`."""
     folder = results.folder
     _check_listens(results)
-    for lease in leases.unsettled(folder):
+    unsettled = leases.unsettled(folder)
+    for lease in (lease for lease in unsettled if not lease.fleet):
         from sweeper.app import rented
 
         rented.send(lease, needs, path.relative_to(folder.path).as_posix(), json.dumps(record).encode())
@@ -117,6 +118,14 @@ def deliver(results: Results, path: Path, record: Record, needs: Iterable[str] =
         write_json(path, record, durable=True)
     except OSError as error:
         raise SweeperError(f"Cannot write to {path.parent}: {error.strerror}.") from None
+    if unsettled and unsettled[-1].fleet:
+        from sweeper.app import rented
+
+        try:
+            rented.publish(unsettled[-1], needs)
+        except Unfinished:
+            path.unlink()
+            raise
 
 
 def _check_listens(results: Results) -> None:

@@ -3,17 +3,20 @@
 import os
 import sys
 import time
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from sweeper.cli import terminal
 from sweeper.cli.terminal import safe, say
-from sweeper.formatting import dollars
+from sweeper.formatting import count, dollars
 from sweeper.store import leases
 from sweeper.store.folder import Folder
 from sweeper.store.leases import Lease
 
 if TYPE_CHECKING:
     from rich.console import Console
+
+    from sweeper.store.results import Results
 
 
 class LeaseLines:
@@ -46,7 +49,8 @@ class LeaseLines:
             kept = "What it had mirrored is kept" if lease.heard else "It sent no results"
             self.warn(f"{lease.title} went away before the sweep was over. {kept}.")
         cost = f"{'' if lease.exact or lease.left else 'at most about '}{dollars(lease.usd(time.time()))}"
-        self.say(f"Released {lease.id}, as {lease.offer.cloud} confirms. It cost {cost}.")
+        name = f"{lease.id} ({lease.title})" if lease.fleet else lease.id
+        self.say(f"Released {name}, as {lease.offer.cloud} confirms. It cost {cost}.")
 
     def _left_hosts(self, lease: Lease) -> None:
         if lease.lost:
@@ -82,13 +86,56 @@ def clock(t: float) -> str:
 
 
 def billing_line(lease: Lease) -> str:
+    latest = "" if lease.fleet else f" It goes down by {clock(lease.limit)} at the latest."
+    spent = dollars(lease.usd(time.time()))
+    return f"{lease.title} is billing at ${lease.usd_per_hour:.2f} an hour, {spent} so far.{latest}"
+
+
+def fleet_billing_line(billing: Sequence[Lease]) -> str:
+    """Return a line on the open leases of a fleet."""
+    fleet = billing[0].fleet
+    assert fleet
+    price, now = sum(lease.usd_per_hour for lease in billing), time.time()
+    spent = sum(lease.usd(now) for lease in leases.of_fleet(billing[0].folder, fleet))
     return (
-        f"{lease.title} is billing at ${lease.usd_per_hour:.2f} an hour, {dollars(lease.usd(time.time()))} so far. "
-        f"It goes down by {clock(lease.limit)} at the latest."
+        f"The fleet has {count(len(billing), 'machine')} billing, at ${price:.2f} an hour. "
+        f"It has spent {dollars(spent)}, and stops before {dollars(fleet.usd)}."
     )
 
 
-def describe(lease: Lease) -> list[str]:
+def fleet_line(lease: Lease, results: "Results") -> str:
+    """Return a line on one machine of a fleet."""
+    session = next((one for one in results.present if one.lease == lease.id), None)
+    if lease.released:
+        state = "lost" if lease.vanished else "released" if lease.heard else f"released, as {lease.reason}"
+    elif lease.waiting:
+        state = f"waits because {lease.waiting}"
+    elif lease.halting or lease.ended or lease.cancelled or (session and session.outcome):
+        state = lease.halting.lower().rstrip(".") or "leaving"
+    elif lease not in results.working:
+        state = "not heard from"
+    elif session and session.live:
+        state = (session.live["doing"] or f"{len(session.live['attempts']):,} running").lower()
+    else:
+        state = "being set up"
+    return f"{lease.title}, ${lease.usd_per_hour:.2f} an hour, {dollars(lease.usd(time.time()))}: {state}"
+
+
+def describe_all(results: "Results") -> list[str]:
+    """Return the lines that `status` shows for a sweep's open leases, and for the rest of a fleet that has any."""
+    billing = [lease for lease in results.leases if not lease.released]
+    if not billing or not billing[0].fleet:
+        return [line for lease in billing for line in _describe(lease)]
+    lines = [fleet_billing_line(billing)]
+    for lease in (
+        one for one in results.leases if one.fleet == billing[0].fleet and (one.start or not one.released)
+    ):
+        more = [] if lease.released else [*lease.warnings, *[f"Shell: {_ssh(lease)}"] * bool(lease.launched)]
+        lines += [f"  {fleet_line(lease, results)}", *(f"    {line}" for line in more)]
+    return lines + [f"Run: sweeper pull {results.folder.name}"] * any(lease.waiting for lease in billing)
+
+
+def _describe(lease: Lease) -> list[str]:
     """Return the lines that `status` shows for an open lease."""
     if lease.is_free:
         return _describe_hosts(lease)
@@ -127,6 +174,7 @@ def record(lease: Lease) -> dict[str, Any]:
         "released": bool(lease.released),
         "spent_usd": lease.usd(time.time()),
         "ssh": _ssh(lease) if lease.launched and not lease.released else None,
+        **({"fleet": lease.fleet.start, "spot": lease.offer.spot} if lease.fleet else {}),
         **({"hosts": host_states(lease)} if lease.is_free else {}),
     }
 

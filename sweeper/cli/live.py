@@ -24,7 +24,7 @@ _MOST_GPUS = 8
 
 
 class Watcher:
-    """Shows what happens from now on. `footer` adds a line of the caller's to the view."""
+    """Shows what happens from now on. `footer` adds lines of the caller's to the view."""
 
     def __init__(self, out: Console, folder: Folder, footer: Callable[[Results], str] | None = None) -> None:
         self._out, self._footer = out, footer
@@ -93,15 +93,14 @@ class Watcher:
                 line = f"[{len(self._ended)}/{results.expected}] {run.state}: {run.label}  {_metrics(results, run)}"
                 print(one_line(line).rstrip(), file=self._out.file, flush=True)
         doing = results.live.get("doing") or ""
-        activity = doing.partition(") for ")[
-            0
-        ]  # without the time and the output of a `prepare`, which keep changing
+        # This leaves out the time and the output of a `prepare`, which keep changing.
+        activity = doing.partition(") for ")[0]
         if doing and activity != self._said_doing:
             say(self._out, doing)
         self._said_doing = activity
         if results.running and time.monotonic() - self._said_at > _PLAIN_EVERY_S:
             self._said_at = time.monotonic()
-            say(self._out, " · ".join(filter(None, [_overall(results), footer])))
+            say(self._out, " · ".join(filter(None, [_overall(results), footer.partition("\n")[0]])))
 
 
 def _over(run: RunResult) -> bool:
@@ -127,7 +126,7 @@ def view(results: Results, width: int, height: int, footer: str = "") -> Rendera
     # A silent run goes first, so that it is never among those left out.
     running.sort(key=lambda run: "silent_s" not in live.get(run.id, {}))
     if footer:
-        lines.append(_line(footer))
+        lines += map(_line, footer.splitlines()[: max(2, height // 2)])
     room = max(1, min(20, height - len(lines) - 4))
     if running:
         lines.append(_runs(results, running[:room], width))
@@ -152,7 +151,7 @@ def _share(live: dict[str, Any]) -> float:
 
 def _overall(results: Results) -> str:
     parts = [tally(results)]
-    if workers := sum(bool(session.start) for session in results.alive):
+    if workers := sum(bool(session.start and not session.lease) for session in results.alive):
         parts.append(count(workers, "worker"))
     if results.running and (session := results.session):
         parts.append(duration(results.history.elapsed(session)))
@@ -166,7 +165,7 @@ def _overall(results: Results) -> str:
 def _gpus(results: Results, running: list[RunResult]) -> list[str]:
     gpus = results.live.get("gpus", [])
     machines = {gpu["machine"] for gpu in gpus}
-    spans = results.history.session.spans if results.history.session else []
+    spans = [one for session in results.alive for one in session.spans]
     names = {one.machine: one.host.partition(".")[0][-12:] for one in spans if one.machine in machines}
     if len(set(names.values())) < len(machines):  # the host names do not tell them apart
         names = {machine: machine[:4] for machine in machines}

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from sweeper.offer import Offer
+from sweeper.offer import Fleet, Offer
 from sweeper.offers.clouds import TERMS
 from sweeper.offers.ranking import Ranked, shortlist
 
@@ -45,8 +45,9 @@ def _record(offer: Offer, ranked: Ranked) -> dict[str, Any]:
         "usd_per_hour": round(offer.usd_per_hour, 6),
         **{name: (figure := getattr(offer, name)) and round(figure, 6) for name in _ESTIMATES},
         "basis": offer.basis,
-        "set_up": offer.cloud in ranked.set_up,
-        "price_age_s": round(ranked.price_age_s[offer.cloud]),
+        "set_up": offer.clouds <= ranked.set_up,
+        "price_age_s": round(max(ranked.price_age_s[cloud] for cloud in offer.clouds)),
+        **({"leases": [_record(one, ranked) for one in offer.leases]} if isinstance(offer, Fleet) else {}),
     }
 
 
@@ -94,11 +95,9 @@ def _table(shown: list[Offer], ranked: Ranked, without: list[str]) -> Table:
     for offer in shown:
         rough = "~" if offer.basis in _ROUGH else ""
         cells = (
-            TERMS[offer.cloud].title + ("*" if offer.cloud in ranked.set_up else ""),
-            offer.region.split(",")[1].strip()
-            if offer.cloud == "vast" and "," in offer.region
-            else offer.region,
-            offer.shape + (" spot" if offer.spot else ""),
+            _cloud(offer, ranked),
+            _region([offer]),
+            offer.shape + (" spot" if offer.spot and not isinstance(offer, Fleet) else ""),
             f"{offer.gpu_memory_gib or offer.memory_gib:.0f}",
             f"{offer.usd_per_hour:.2f}",
             _range("", offer.est_hours_low, offer.est_hours_high),
@@ -107,10 +106,42 @@ def _table(shown: list[Offer], ranked: Ranked, without: list[str]) -> Table:
             offer.basis,
             "cheapest" if offer is cheapest else "fastest" if offer is fastest else "",
         )
-        table.add_row(
-            *(Text(cell) for title, cell in zip(_TITLES, cells, strict=True) if title not in without)
-        )
+        parts = [_part(part, ranked) for part in offer.parts] if isinstance(offer, Fleet) else []
+        for row in (cells, *parts):
+            kept = (Text(cell) for title, cell in zip(_TITLES, row, strict=True) if title not in without)
+            table.add_row(*kept, style=None if row is cells else "dim")
     return table
+
+
+def _part(part: list[Offer], ranked: Ranked) -> tuple[str, ...]:
+    """Return the row, under a fleet's own, of those of its machines that are alike."""
+    first = part[0]
+    return (
+        f" {_cloud(first, ranked)}",
+        _region(part),
+        f" {_part_name(part)}",
+        f"{first.gpu_memory_gib or first.memory_gib:.0f}",
+        f"{sum(one.usd_per_hour for one in part):.2f}",
+        *[""] * 5,
+    )
+
+
+def _part_name(part: list[Offer]) -> str:
+    """Return `3 × 1×A10 spot` for machines of a fleet that are alike."""
+    return f"{len(part)} × {part[0].shape}{' spot' * part[0].spot}".removeprefix("1 × ")
+
+
+def _cloud(offer: Offer, ranked: Ranked) -> str:
+    name = TERMS[offer.cloud].title if offer.cloud in TERMS else "Mixed"
+    return name + ("*" if offer.clouds <= ranked.set_up else "")
+
+
+def _region(offers: list[Offer]) -> str:
+    names = {
+        one.region.split(",")[1].strip() if one.cloud == "vast" and "," in one.region else one.region
+        for one in offers
+    }
+    return names.pop() if len(names) == 1 else "several"
 
 
 def _range(unit: str, low: float | None, high: float | None) -> str:

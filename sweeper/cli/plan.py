@@ -16,7 +16,7 @@ from sweeper.cli.terminal import one_line, say
 from sweeper.errors import SweeperError
 from sweeper.formatting import count, duration, span
 from sweeper.model import label
-from sweeper.offer import BASES
+from sweeper.offer import BASES, Fleet
 from sweeper.offers.ranking import Ranked
 from sweeper.store.caveats import caveats
 from sweeper.store.folder import shown
@@ -43,7 +43,7 @@ def plan(request: Request, as_json: bool) -> None:
         say(out, note, "yellow")
     has_cloud = made.sweep.settings.cloud is not None and made.mode in ("local", "cloud", "rehearsal")
     may_rent = request.cloud or (has_cloud and not request.places)
-    ranked = rank(made.sweep, made.folder) if may_rent else Ranked()
+    ranked = rank(made.sweep, made.folder, fleets=True) if may_rent else Ranked()
     runs_here = request.rehearse or (made.mode == "local" and not request.address)
     own = own_estimate(made, runs_here) if runs_here or not ranked.offers else None
     jobs = slurm_plan(made) if made.mode == "slurm" else None
@@ -140,7 +140,8 @@ def _what_run_would_do(request: Request, made: Plan, ranked: Ranked) -> str:
         if not ranked.rentable:
             return "`run` would find nothing to rent."
         try:
-            within_budget(made.sweep, made.folder, ranked, partial=False)
+            if isinstance(within_budget(made.sweep, made.folder, ranked, partial=False).offers[0], Fleet):
+                return "`run` would try the bucket, and rent a fleet, after asking."
         except SweeperError as error:
             return f"`run` would not rent. {error}"
     return _MODES["local" if request.rehearse else made.mode]

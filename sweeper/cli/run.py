@@ -119,6 +119,10 @@ def _run_rented(out: Console, plan: Plan, request: Request, flags: Flags) -> int
     except KeyboardInterrupt:
         renting.say_detached(out, plan.folder)
         return 130
+    except SweeperError:
+        if any(one.fleet and not one.released for one in leases.unsettled(plan.folder)):  # the others go on
+            renting.say_detached(out, plan.folder)
+        raise
     if lease is None:
         return nothing_left(out, plan)
     if not lease.released:

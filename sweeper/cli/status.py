@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from sweeper.app import selecting, slurm_queue
 from sweeper.cli import terminal
-from sweeper.cli.billing import describe, record, refreshed
+from sweeper.cli.billing import describe_all, record, refreshed
 from sweeper.cli.terminal import number, one_line, say
 from sweeper.errors import SweeperError
 from sweeper.formatting import count, dollars, duration
@@ -124,7 +124,7 @@ def _show(
     say(out, f"\n{results.name} is {queue.state(results)}: {total}{spent}{shown}")
     for line in (*_times(results), *queue.lines):
         say(out, line)
-    for line in (line for lease in results.leases if not lease.released for line in describe(lease)):
+    for line in describe_all(results):
         say(out, line)
     for line in (*queue.warnings, *journal_damage(results)):
         say(out, line, "yellow")
@@ -142,7 +142,7 @@ def _times(results: Results) -> list[str]:
     lines = [
         f"It has run for {duration(seconds)}{'' if left is None else f', with about {duration(left)} left'}."
     ]
-    for worker in (one for one in results.alive if one.start):
+    for worker in (one for one in results.alive if one.start and not one.lease):
         job = f" ({one_line(worker.job)})" if worker.job else ""
         doing = worker.live.get("doing") or f"{len(worker.live.get('attempts', ())):,} running"
         lines.append(f"Worker on {one_line(worker.host or 'another machine')}{job}: {one_line(doing)}")

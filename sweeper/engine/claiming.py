@@ -19,13 +19,18 @@ from sweeper.store.storage import Storage
 
 @dataclass(frozen=True)
 class Member:
-    """Holds one worker's view of the sweep. `write` journals an event and folds it into `history`."""
+    """Holds one worker's view of the sweep. `write` journals an event and folds it into `history`.
+
+    `fetch` is set where each worker has a disk of its own, and downloads what a run resumes from. There, a worker's
+    journal reaches the others after the files that it names, but its claims reach them at once.
+    """
 
     session: str
     storage: Storage
     history: History
     presence: Presence
     write: Callable[[Record], None]
+    fetch: Callable[[str], None] | None = None
 
     def awaits(self, other: str) -> bool:
         """Say whether this is another worker, which can be left to finish what it began."""
@@ -64,7 +69,10 @@ class RunClaims:
             return None
         number = len(self._history.attempts.get(run.id, ())) + 1
         name = f"{number}-{self._member.session.partition('-')[2]}"
-        return self._begin({"started": t, "run_id": run.id, "name": name, "extent": run.extent})
+        event = self._begin({"started": t, "run_id": run.id, "name": name, "extent": run.extent})
+        if event and number > 1 and self._member.fetch:
+            self._member.fetch(run.id)
+        return event
 
     def keep(self, attempt: Attempt) -> None:
         """Claim an attempt that this worker began while it was alone."""
@@ -138,7 +146,9 @@ class RunClaims:
             if not workers or (alive := next(filter(self._member.awaits, workers), None)):
                 return alive if workers else None
             if missing:
-                self._member.write(missing.pop(0))
+                # A worker that died between claiming a result and uploading it has taken the result with it.
+                if not (_is_own_end(event := missing.pop(0)) and self._member.fetch):
+                    self._member.write(event)
             elif not self._read(run_id):
                 end = self._end_of(begun[0]) | {"session": self._member.session}
                 if not self._claims(run_id).series.append(end):
@@ -169,6 +179,11 @@ class RunClaims:
         if run_id not in self._runs:
             self._runs[run_id] = _Claims(Series(self._member.storage, run_id))
         return self._runs[run_id]
+
+
+def _is_own_end(event: Record) -> bool:
+    """Say whether this is the end of an attempt as the worker that ran it gave it."""
+    return bool(event["event"] == "end" and event["name"].endswith(event["session"].partition("-")[2]))
 
 
 def _is_about(event: Record, run_id: str) -> bool:
@@ -245,6 +260,23 @@ class Duty:
         if added := self._series.append(record):
             self._last = record
         return added
+
+
+class Roster:
+    """Puts the machines' decisions to leave a fleet in order, so that no two each leave a run to the other."""
+
+    def __init__(self, storage: Storage, session: str, lease_id: str) -> None:
+        self._series, self._record = Series(storage, "roster"), {"session": session, "lease": lease_id}
+        self._gone: set[str] = set()
+
+    def gone(self) -> set[str]:
+        """Return the ids of the other leases that have chosen to leave."""
+        self._gone.update(str(record.get("lease")) for record in self._series.read())
+        return self._gone - {self._record["lease"]}
+
+    def leave(self) -> bool:
+        """Say that this machine leaves. Return False if another has done so since the last call of `gone`."""
+        return self._series.append(self._record)
 
 
 class Leaving:

@@ -3,10 +3,11 @@
 import math
 import queue
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Protocol
 
 from sweeper import clock
 from sweeper.engine import disks
@@ -37,6 +38,20 @@ _KILL_PATIENCE_S, _COPY_PATIENCE_S = 10, 120
 _HURRIED_GRACE_S, _HURRIED_PATIENCE_S = 3.0, 1.5
 
 
+class FleetMember(Protocol):
+    """Makes the choices that a machine has only as one of a fleet."""
+
+    doing: str | None  # why it stays although it has no run
+    money_until: float | None  # when the fleet's money would be spent at today's rate
+
+    def review(self, running: Collection[str]) -> list[str]:
+        """Take in how the fleet stands, and return the runs to hand over to a faster machine. Call it often."""
+
+    def wants(self, run: Run) -> bool: ...
+
+    def may_leave(self, waiting: Collection[Run]) -> bool: ...
+
+
 @dataclass
 class Hooks:
     """Holds what the rest of the product adds to a sweep."""
@@ -54,6 +69,7 @@ class Hooks:
     in_a_hurry: Callable[[], bool] = lambda: False  # every process has had SIGTERM, and SIGKILL comes soon
     # This returns the part of a machine that a job was given, and is told how much memory the runs hold.
     limit: Callable[[Machine, int], Machine] | None = None
+    fleet: FleetMember | None = None
 
 
 @dataclass
@@ -87,6 +103,8 @@ class Controller:
         self._give_up_at = math.inf
         self._others: Others | None = None
         self._scheduler.claim = self._claim
+        if hooks.fleet:
+            self._scheduler.wanted = hooks.fleet.wants
 
     def run(self) -> tuple[Outcome, str]:
         """Run the sweep, and return its outcome and a message for the user."""
@@ -116,12 +134,10 @@ class Controller:
             exhausted = (
                 self._decide(now, machines, stop_at) if machines and not self._end and not enough else False
             )
-            is_done = exhausted and not self._scheduler.waiting and self._may_leave()
-            if not self._active and (self._end or is_done):
+            if not self._active and (self._end or self._is_done(exhausted)):
                 return self._end or (Outcome.FINISHED, "")
-            if why := self._stalls.check(
-                time.monotonic(), bool(self._active), bool(self._inventory.ready_at)
-            ):
+            is_busy = bool(self._active or (self._hooks.fleet and self._hooks.fleet.doing))
+            if why := self._stalls.check(time.monotonic(), is_busy, bool(self._inventory.ready_at)):
                 self._stop(Outcome.STALLED, f"{why} {self._why_idle(machines) or ''}".strip())
             if self._end and time.monotonic() > self._give_up_at:
                 if self._others and self._hooks.in_a_hurry():
@@ -139,8 +155,13 @@ class Controller:
             return machine
         return self._hooks.limit(machine, sum(one.status.usage.host_bytes for one in self._active.values()))
 
-    def _may_leave(self) -> bool:
-        return not self._others or self._others.may_leave(self._hooks.guide)
+    def _is_done(self, exhausted: bool) -> bool:
+        """Say whether a controller that has no run going can end."""
+        if not (exhausted and not self._scheduler.waiting) and not self._scheduler.leaves_the_rest():
+            return False
+        if self._others and not self._others.may_leave(self._hooks.guide):
+            return False
+        return not self._hooks.fleet or self._hooks.fleet.may_leave(self._agenda.waiting)
 
     def _claim(self, run: Run) -> bool:
         if not (claimed := self._agenda.claim(run)) and self._others:
@@ -159,6 +180,8 @@ class Controller:
                 text = "was taken over by another worker, which took this one for dead. It is ended here."
                 self._ledger.warn_of_run("taken over", active.assignment.run, text)
                 self._stop_attempt(active, Reason.NODE_LOST, 0)
+        for run_id in self._hooks.fleet.review(self._active) if self._hooks.fleet and not self._end else ():
+            self._stop_attempt(self._active[run_id], Reason.PAUSED, math.inf)
 
     def _steer(self, machines: list[Machine]) -> None:
         """Act on a changed grid and on the user's requests, if the folder has any that are new."""
@@ -182,6 +205,7 @@ class Controller:
 
     def _decide(self, now: float, machines: list[Machine], stop_at: float | None) -> bool:
         """Start what should start. Return True if there is no search, or it has nothing more to propose."""
+        stop_at = self._hooks.fleet.money_until if self._hooks.fleet else stop_at
         while True:
             decision = self._scheduler.decide(now, machines, stop_at)
             for start in decision.starts:
@@ -363,6 +387,8 @@ class Controller:
         """Return why nothing is running, once a machine has been set up."""
         if self._active or not self._inventory.ready_at:
             return None
+        if self._hooks.fleet and self._hooks.fleet.doing:
+            return self._hooks.fleet.doing
         if self._others and machines and not self._scheduler.waiting:
             return "Waiting to hear from the other workers"
         return self._scheduler.why_waiting(machines) if machines else "Waiting for a machine"

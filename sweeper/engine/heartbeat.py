@@ -57,6 +57,7 @@ class Heartbeat:
                 "total": status.usage.total_steps,
                 "peak_gpu_bytes": status.usage.peak_gpu_bytes,
                 "peak_host_bytes": status.usage.peak_host_bytes,
+                "resumable": status.usage.resumable,
                 **({"silent_s": round(silent[run_id])} if run_id in silent else {}),
             }
             for run_id, status in running.items()

@@ -6,6 +6,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 from sweeper import clock
@@ -195,17 +196,25 @@ class Ledger:
         if self.claims:
             for attempt in self._open_attempts():
                 self._write_end(self._end_of(attempt))
-        elif not self.folder.is_shared() or self.history.sessions[self.session].lease:
+        elif not self.folder.is_shared() or self._is_lone_on_lease():
             for attempt in self.history.all_attempts():
                 if attempt.ended is None and not self._backlog:
                     self._write_end(self._end_of(attempt))
         # Otherwise a worker has only just joined. Whoever claims a run next ends its open attempts.
+
+    def _is_lone_on_lease(self) -> bool:
+        session = self.history.sessions[self.session]
+        return bool(session.lease and not session.start)
 
     def _end_of(self, attempt: Attempt) -> Record:
         """Return the `end` event of an attempt that nobody is following."""
         session = self.history.sessions[attempt.session]
         self.history.read_heartbeat(session)
         ending = self.ending_from_log(attempt.run_id, attempt.name, Reason.NODE_LOST)
+        own = self.history.sessions.get(self.session)
+        if own and own.start and session.start == own.start and session.lease != own.lease:
+            # Its log may have left that machine without its files.
+            ending = replace(ending, reason=Reason.NODE_LOST)
         return self._end_event(attempt.run_id, ending, NEXT_STATE[ending.reason], session.last_seen)
 
     def ending_from_log(self, run_id: str, name: str, reason: Reason) -> Ending:

@@ -23,6 +23,7 @@ from sweeper.sync import destination
 ROUND_S = 2.0
 RECONNECT_S = 10.0
 PATIENCE_S = 90.0  # for a machine that is there and cannot be reached, when the user is waiting to end it
+_FETCHING = threading.Lock()
 
 
 def follow(lease: Lease, provider: Provider, say: Say, patience_s: float = math.inf) -> Lease:
@@ -114,7 +115,8 @@ def fetch(lease: Lease) -> None:
     if lease.start and lease.folder.exists():
         try:
             if place := destination.of(lease):
-                place.pull()
+                with _FETCHING:  # each lease of a fleet fetches what all of them have uploaded
+                    place.pull()
         except Exception as error:  # each kind of bucket raises errors of its own
             why = Redactor((), os.environ).text(str(error) or type(error).__name__)
             raise Unfinished(

@@ -15,6 +15,7 @@ PROJECT_ENV = f"{BASE}/project"  # with `sweeper.python`: what the runs' environ
 PROJECT_PYTHON = f"{PROJECT_ENV}/env/bin/python"
 LIBRARY = f"{BASE}/lib"  # the sweeper that rented it
 DEADLINE = f"{BASE}/deadline"  # the machine releases itself at this file's modification time
+CUTOFF = f"{BASE}/cutoff"  # and at this one's, which moves only as a fleet's machine draws more money
 RELEASE_NOW = f"{BASE}/release-now"  # appears when the laptop wants to see the machine release itself
 PROVIDER = f"{BASE}/provider"  # the calls and the key with which it does so
 OWN_KEY = f"{BASE}/own-key"  # a container's key, which is good for that container alone

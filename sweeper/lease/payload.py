@@ -19,7 +19,7 @@ from sweeper.lease import node_paths
 from sweeper.lease.release import keep_urls
 from sweeper.project.requirements import Needs
 from sweeper.store import jsonl, leases, sources
-from sweeper.store.folder import Folder
+from sweeper.store.folder import Folder, start_name
 from sweeper.store.leases import Lease
 from sweeper.store.results import Results
 from sweeper.sync import mirror
@@ -111,6 +111,10 @@ def pack_lease(lease: Lease, variables: Mapping[str, str]) -> Path:
     keep_urls(lease, variables)
     with _archive(path) as tar:
         _add_leases(tar, lease.folder)
+        if lease.fleet:
+            start = start_name(lease.fleet.start)
+            tar.add(lease.folder.path / start, f"{node_paths.SWEEP}/{start}")
+            _add(tar, f"{node_paths.SWEEP}/claims/.keep", "")  # its folder is shared from the first
         files = {name: value for name, value in variables.items() if names_a_key_file(name, value)}
         for name, value in files.items():
             _add(tar, f"{node_paths.KEYS}/{name}", Path(value).read_bytes())

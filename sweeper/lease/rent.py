@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from sweeper.errors import SweeperError, Unfinished
 from sweeper.lease import bad_hosts, budget, node_paths
@@ -35,6 +35,15 @@ _STAGES = {
 Say = Callable[[str], None]
 
 
+class Purse(Protocol):
+    """Gives each lease of a fleet its money, where a lone lease has all that is left of the budget."""
+
+    def write_down(self, offer: Offer, order: "Order") -> Lease | None:
+        """Return a new lease, or None if the fleet has no room or no money for this offer."""
+
+    def settle(self, lease: Lease) -> None: ...
+
+
 @dataclass(frozen=True)
 class Order:
     folder: Folder
@@ -46,6 +55,7 @@ class Order:
     checkpoints_every_s: float
     task: Callable[[Lease], dict[str, Any]]  # what SkyPilot is to launch
     collect: Callable[[Lease], Lease]  # fetches what a released lease left at its destination
+    purse: Purse | None = None
 
 
 def affordable(offer: Offer, left_usd: float, partial: bool) -> bool:
@@ -61,7 +71,12 @@ def rent(offers: Sequence[Offer], order: Order, provider: Provider, say: Say) ->
         if (offer := _next(waiting, tried, left_usd, order.partial)) is None:
             break
         waiting.remove(offer)
-        lease = _write_down(offer, left_usd, order)
+        if order.purse is None:
+            lease = write_down(new_id(), offer, left_usd, order)
+        elif written := order.purse.write_down(offer, order):
+            lease = written
+        else:
+            continue
         try:
             try:
                 say(f"Renting {lease.title}, at ${offer.usd_per_hour:.2f} an hour.")
@@ -76,6 +91,8 @@ def rent(offers: Sequence[Offer], order: Order, provider: Provider, say: Say) ->
                 if tried[-1].heard:
                     return tried[-1]
                 blame(lease, error)
+                if order.purse:
+                    order.purse.settle(tried[-1])
                 say(f"Gave up on {lease.title}: {str(error).rstrip('.')}.")
                 waiting = [other for other in waiting if not _rules_out(error, offer, other)]
         except StillBilling:
@@ -92,6 +109,8 @@ def rent(offers: Sequence[Offer], order: Order, provider: Provider, say: Say) ->
                 )
             raise
     logs = f" The logs are in {shown(order.folder.leases)}." if tried else ""
+    if order.purse:
+        raise Unfinished(f"No machine could be had in place of {offers[0].shape} on {offers[0].cloud}.{logs}")
     raise Unfinished(
         f"No machine could be had within the budget, after trying {len(tried)} of {len(offers)} offers. "
         f"Nothing is billing.{logs}\n"
@@ -135,18 +154,24 @@ def give_up(lease: Lease, provider: Provider, reason: str) -> Lease:
     return leases.write(release(lease, provider, reason), "collected")
 
 
-def _write_down(offer: Offer, left_usd: float, order: Order) -> Lease:
+def new_id() -> str:
+    return f"sweeper-{os.urandom(4).hex()}"
+
+
+def write_down(lease_id: str, offer: Offer, left_usd: float, order: Order, **fleet: Any) -> Lease:
+    """Order a lease that may spend `left_usd`. That of a fleet also has the terms `fleet` and `paid_until`."""
     now = time.time()
     limit = now + budget.seconds(left_usd - offer.usd_to_start, offer.usd_per_hour)
     return leases.order(
-        f"sweeper-{os.urandom(4).hex()}",
+        lease_id,
         order.folder,
         offer=asdict(offer),
         limit=limit,
-        boot_by=min(now + order.boot_s, budget.cutoff(limit, offer.usd_per_hour)),
+        boot_by=min(now + order.boot_s, budget.cutoff(fleet.get("paid_until", limit), offer.usd_per_hour)),
         setup_s=order.setup_s,
         results=order.results,
         checkpoints_every_s=order.checkpoints_every_s,
+        **fleet,
     )
 
 

@@ -1,6 +1,7 @@
 """A rented machine's job. It needs no laptop.
 
 It runs the controller and ends it on time, uploads the results, and then lets the watchdog release the machine.
+In a fleet it also stops the controller while the bucket is out of reach, and starts another when that is over.
 If the job dies or hangs, nobody moves the watchdog's deadline any more, and the machine is released all the same.
 """
 
@@ -20,7 +21,7 @@ import psutil
 from sweeper import notify, programs
 from sweeper.engine.cluster import without_ray
 from sweeper.lease import budget, node_paths
-from sweeper.model import Sweep
+from sweeper.model import Outcome, Sweep
 from sweeper.node import ray_cluster
 from sweeper.node.uploader import Uploader
 from sweeper.store import grids, leases, lock
@@ -36,6 +37,9 @@ LINGER_S = 25.0  # a machine is taken to bill for a little longer than this afte
 OVERDUE_S = 180.0  # one that is still here this long after its job has failed to release itself
 _BALLAST_BYTES = 64 << 20
 _EXIT_S = 30.0  # after `stop_grace`, for the report and W&B
+_SPENT = "The budget is spent."
+_CUT_OFF = "It could not reach the bucket, so it stopped its runs."
+_OUTCOMES = {_SPENT: Outcome.DEADLINE, _CUT_OFF: Outcome.STALLED}
 
 
 class Supervisor:
@@ -44,20 +48,31 @@ class Supervisor:
         self._uploader = Uploader(lease, home)
         self._stop_s = grids.load(lease.folder).settings.stop_grace + _EXIT_S
         self._sent_before, self._beat_at = _bytes_sent() - lease.bytes_out, 0.0
+        self._exchange = None
+        if lease.fleet:
+            from sweeper.node.exchange import Exchange
+
+            self._exchange = Exchange(lease, home, self._uploader, self._ahead_s)
+            # The last worker to leave waits for the others' journals.
+            self._stop_s += self._exchange.timeout_s / 2
 
     def run(self, command: list[str] | str) -> None:
         """Run the controller and save its results. Given why an earlier job is gone, only save what it left."""
         self._tick()
         self._uploader.start()
+        if self._exchange:
+            self._exchange.start()
         with suppress(OSError):
             (self._home / node_paths.BALLAST).write_bytes(bytes(_BALLAST_BYTES))
-        why = self._end_leftover(command) if isinstance(command, str) else self._supervise(command)
+        why = self._end_leftover(command) if isinstance(command, str) else self._work(command)
         (self._home / node_paths.BALLAST).unlink(missing_ok=True)
         self._report("ended", why=why)
         self._uploader.finish()
         while self._uploader.is_alive():
             self._tick()
         if self._uploader.saved:
+            if self._exchange:
+                self._exchange.leave()
             move_deadline(self._home, 0)
             return
         while time.time() < self._cutoff():  # the laptop pulls, and releases the machine
@@ -78,12 +93,34 @@ class Supervisor:
             self._report("beat")
             self._uploader.push(heavy=True)
 
+    def _work(self, command: list[str]) -> str:
+        """Run a controller, and in a fleet another after each time that the bucket was away. Return why it ended."""
+        if not (exchange := self._exchange):
+            return self._supervise(command)
+        was_cut_off = False
+        while True:
+            while exchange.is_cut_off or not exchange.has_pulled:
+                if (self._home / node_paths.STOP).exists() or self._ahead_s() < 0:
+                    return _CUT_OFF if exchange.is_cut_off else ""
+                self._tick()
+            if was_cut_off:
+                self._report("rejoined")
+            why = self._supervise(command)
+            if not (was_cut_off := why == _CUT_OFF):
+                return why
+            name = grids.newest(self._folder)["name"]
+            notify.send(
+                f"{name}: a machine cannot reach the bucket",
+                f"{self._lease.title} has stopped its runs: {exchange.trouble}\nIt goes on if the bucket is back "
+                f"within about {max(1, self._ahead_s() / 60):.0f} minutes, and otherwise releases itself.",
+            )
+
     def _supervise(self, command: list[str]) -> str:
         """Run the controller to its end, and return why it had to be ended, if it had to."""
-        deadline = budget.deadline(self._cutoff())
+        deadline, exchange = budget.deadline(self._cutoff()), self._exchange
         with open(self._folder.lease_log(self._lease.id, "controller"), "ab") as log:
             controller = subprocess.Popen(
-                [*command, f"--deadline={deadline}", f"--idle-limit={IDLE_S}"],
+                [*command, *[f"--deadline={deadline}"] * (not exchange), f"--idle-limit={IDLE_S}"],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -93,16 +130,21 @@ class Supervisor:
         while controller.poll() is None:
             self._tick()
             now, with_traffic = time.time(), budget.deadline(self._cutoff(), self._uploader.unsent_bytes)
-            # Traffic brings the deadline forward, which the controller cannot know.
-            short = with_traffic < deadline - 1 and now > with_traffic - self._stop_s
-            if kill_at is None and (short or (self._home / node_paths.STOP).exists()):
-                controller.terminate()
-                kill_at, why = now + self._stop_s, "The budget is spent." if short else ""
+            deadline = budget.deadline(self._cutoff()) if exchange else deadline
+            # Traffic brings the deadline forward, and instalments move it, which the controller cannot know.
+            short = (exchange or with_traffic < deadline - 1) and now > with_traffic - self._stop_s
+            halt = _CUT_OFF if exchange and exchange.is_cut_off else _SPENT if short else ""
+            if kill_at is None and (halt or (self._home / node_paths.STOP).exists()):
+                kill_at, why = now + self._stop_s, halt
+                if halt and exchange:
+                    self._report("halting", why=halt, outcome=_OUTCOMES[halt])
+                # A worker takes SIGTERM to mean that it has only seconds left.
+                controller.send_signal(signal.SIGINT if exchange else signal.SIGTERM)
             hung = now - max(began, self._last_heartbeat()) > SILENCE_S
             if hung or now > min(kill_at or deadline, deadline):
                 _kill(controller.pid)
                 controller.wait()
-                return "The controller hung, and was ended."
+                return why if why == _CUT_OFF else "The controller hung, and was ended."
         died = controller.returncode < 0 and kill_at is None
         return f"The controller died, of signal {-controller.returncode}." if died else why
 
@@ -131,11 +173,16 @@ class Supervisor:
 
     def _cutoff(self) -> float:
         gb = (self._bytes_out() + self._uploader.unsent_bytes) / 1e9
-        return budget.cutoff(
-            self._lease.limit, self._lease.usd_per_hour, gb * self._lease.offer.usd_per_gb_out
-        )
+        limit = self._exchange.watchdog.limit if self._exchange else self._lease.limit
+        return budget.cutoff(limit, self._lease.usd_per_hour, gb * self._lease.offer.usd_per_gb_out)
+
+    def _ahead_s(self) -> float:
+        """Return how long the runs can go on before they must be stopped."""
+        return budget.deadline(self._cutoff(), self._uploader.unsent_bytes) - self._stop_s - time.time()
 
     def _last_heartbeat(self) -> float:
+        if self._exchange:  # the other machines' heartbeats arrive in the same folder
+            return session.last_seen if (session := self._exchange.session()) else 0.0
         with suppress(OSError):
             return self._folder.journals.stat().st_mtime  # each heartbeat is swapped in
         return 0.0
@@ -220,6 +267,8 @@ def main() -> None:
     os.chdir(home / node_paths.BASE)
     command = controller_command(home, sweep, lease.id, lease.offer.cloud, options.retry_failed)
     command.append(f"--usd-per-hour={lease.usd_per_hour / len(addresses)}")
+    if lease.fleet:
+        command.append(f"--join={lease.fleet.start}")
     if len(addresses) > 1:
         move_deadline(home, time.time() + _WATCHDOG_S)
         command.append(f"--address={ray_cluster.lead(addresses[0], home, sweep.settings.dashboard)}")

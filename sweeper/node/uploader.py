@@ -1,5 +1,6 @@
 """Uploads a rented machine's results while it runs, and once more at the end."""
 
+import math
 import os
 import threading
 import time
@@ -17,7 +18,7 @@ from sweeper.sync import destination, mirror
 
 RETRY_S = 20.0
 _TRIES_BEFORE_TELLING = 3
-_LOOK_S = 5.0
+_LOOK_S, _FLEET_LOOK_S = 5.0, 1.0
 
 
 class Uploader(threading.Thread):
@@ -27,9 +28,11 @@ class Uploader(threading.Thread):
         super().__init__(daemon=True)
         self.saved = False
         self.unsent_bytes = 0  # what a stop would add: a checkpoint of each unfinished run
+        self.failing_since = math.inf  # on the monotonic clock
         self._lease, self._home = lease, home
+        self._pushed_at = 0.0
         self._history = History(lease.folder)
-        self._destination = destination.of(lease)
+        self._destination = destination.of(lease, self._history)
         self._finishing = threading.Event()
 
     def finish(self) -> None:
@@ -38,9 +41,12 @@ class Uploader(threading.Thread):
 
     def run(self) -> None:
         every_s = self._lease.checkpoints_every_s
-        light_at, heavy_at, failing = 0.0, time.time() + every_s, False
-        while not self._finishing.wait(min(_LOOK_S, every_s)):
+        light_at, heavy_at, failing, news = 0.0, time.time() + every_s, False, self._news()
+        while not self._finishing.wait(min(_FLEET_LOOK_S if self._lease.fleet else _LOOK_S, every_s)):
             self._measure()
+            # The other machines may be waiting to hear that a run has ended.
+            if self._lease.fleet and news != (news := self._news()):
+                light_at = min(light_at, self._pushed_at + _LOOK_S)
             if heavy := time.time() >= heavy_at:
                 self._collect_strays()
                 heavy_at = time.time() + every_s
@@ -48,11 +54,18 @@ class Uploader(threading.Thread):
                 trouble = self.push(heavy)
                 if trouble and not failing:
                     self._report("warning", text=f"Results are not reaching {self._lease.results}: {trouble}")
-                light_at, failing = time.time() + self._destination.every_s, bool(trouble)
+                self._pushed_at, failing = time.time(), bool(trouble)
+                light_at = self._pushed_at + self._destination.every_s
         self._measure()
         if warning := self._collect_strays():
             self._report("warning", text=warning)
         self._save()
+
+    def _news(self) -> tuple[int, int]:
+        """Count the attempts and the sessions that have ended here."""
+        own = {name: one for name, one in self._history.sessions.items() if one.lease == self._lease.id}
+        ended = sum(one.session in own and one.ended is not None for one in self._history.all_attempts())
+        return ended, sum(bool(one.outcome) for one in own.values())
 
     def _save(self) -> None:
         if not self._destination:
@@ -77,18 +90,24 @@ class Uploader(threading.Thread):
         """Upload what has changed, and return what went wrong, if anything did."""
         if not self._destination:
             return None
+        began = time.monotonic()
         try:
             changes = mirror.changes(self._history, self._lease.id, self._destination.have(), heavy)
-            self._destination.push(changes)
+            self._destination.push(changes if heavy else self._destination.thinned(changes))
         except Exception as error:
+            self.failing_since = min(self.failing_since, began)
             return Redactor((), os.environ).text(str(error) or type(error).__name__)[:300]
+        self.failing_since = math.inf
         return None
 
     def _measure(self) -> None:
         self._history.refresh()
         unsent = 0
         for run_id, attempts in self._history.attempts.items():
-            if attempts[-1].state in (State.RUNNING, State.WAITING):
+            is_elsewhere = (
+                self._lease.fleet and self._history.sessions[attempts[-1].session].lease != self._lease.id
+            )
+            if attempts[-1].state in (State.RUNNING, State.WAITING) and not is_elsewhere:
                 saved = self._lease.folder.attempt(run_id, attempts[-1].name).checkpoints
                 with suppress(OSError):
                     unsent += max((path.stat().st_size for path in saved.iterdir()), default=0)

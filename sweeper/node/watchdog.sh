@@ -1,7 +1,8 @@
 #!/bin/bash
 # The timer that releases this machine. It starts before anything is installed, and needs nothing of sweeper's.
 # It fires at the modification time of the file `deadline`, which can be moved on a full disk too. Whoever is doing
-# useful work keeps moving that time. It also fires at the cutoff, and when the file `release-now` appears.
+# useful work keeps moving that time. It also fires at the time of the file `cutoff`, when the money is nearly spent,
+# and when the file `release-now` appears.
 #   watchdog.sh start DEADLINE CUTOFF LEASE
 #   watchdog.sh resume    after a restart, which SkyPilot's autodown does not survive
 cd ~/.sweeper/node || exit 1
@@ -10,6 +11,7 @@ detach() { setsid nohup "$@" >>watchdog.log 2>&1 </dev/null & }
 
 if [ "$1" = start ]; then
   [ -e deadline ] || touch -d "@$2" deadline
+  [ -e cutoff ] || touch -d "@$3" cutoff
   if [ ! -e watchdog.terms ]; then
     echo "$3 $4" >watchdog.terms
     { crontab -l; echo "@reboot bash $PWD/watchdog.sh resume"; } 2>/dev/null | crontab - 2>/dev/null
@@ -32,8 +34,8 @@ if [ "$1" = resume ]; then
   exit 0
 fi
 
-cutoff=$2
-while now=$(date +%s); [ "$now" -lt "$cutoff" ] && [ "$now" -lt "$(stat -c %Y deadline || echo "$cutoff")" ]; do
+is_before() { [ "$(date +%s)" -lt "$(stat -c %Y "$1" || echo "$2")" ]; }
+while is_before cutoff "$2" && is_before deadline "$2"; do
   [ -e release-now ] && break
   sleep 1
 done

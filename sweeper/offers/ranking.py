@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from sweeper.offer import Offer
+from sweeper.offer import Fleet, Offer
 from sweeper.offers.clouds import TERMS
 from sweeper.offers.needs import Needs
 from sweeper.offers.work import Work
@@ -42,11 +42,13 @@ class Ranked:
     set_up: frozenset[str] = frozenset()
     price_age_s: dict[str, float] = field(default_factory=dict)  # by cloud; 0 for live prices
     unusable: frozenset[str] = frozenset()  # clouds that are set up, and cannot be rented from now
+    # These single machines, cheapest for the work first, can take the places of those of a fleet.
+    spares: list[Offer] = field(default_factory=list)
 
     @property
     def rentable(self) -> list[Offer]:
         """Return the offers that `run` may try, in order."""
-        return [offer for offer in self.offers if offer.cloud in self.set_up - self.unusable]
+        return [offer for offer in self.offers if offer.clouds <= self.set_up - self.unusable]
 
 
 @dataclass
@@ -56,13 +58,16 @@ class Pricer:
     project_gb: float = 0.0
     _estimates: dict[Shape, Estimate] = field(default_factory=dict)
 
-    def priced(self, offer: Offer) -> Offer:
-        if offer.host:
-            offer = replace(offer, usd_to_start=(INSTALL_GB + self.project_gb) * offer.host.usd_per_gb_in)
+    def estimate(self, offer: Offer) -> Estimate:
         shape = self.work.shape(offer)
         if shape not in self._estimates:
             self._estimates[shape] = self.work.estimate(offer)
-        estimate = self._estimates[shape]
+        return self._estimates[shape]
+
+    def priced(self, offer: Offer) -> Offer:
+        if offer.host:
+            offer = replace(offer, usd_to_start=(INSTALL_GB + self.project_gb) * offer.host.usd_per_gb_in)
+        estimate = self.estimate(offer)
         if estimate.hours is None:
             return offer
         (low_h, low_usd), (hours, usd), (high_h, high_usd) = (
@@ -83,14 +88,14 @@ class Pricer:
     def _total(self, offer: Offer, runs_h: float) -> tuple[float, float]:
         """Return the hours and the dollars of the whole lease, if its runs take this long on the usual host."""
         busy_h = runs_h / (offer.host.speed if offer.host else 1.0)
-        setup_h = self._setup_s(offer) / 3600
+        setup_h = self.setup_s(offer) / 3600
         interruptions = INTERRUPTIONS_PER_HOUR * offer.machines * busy_h if offer.spot else 0.0
         busy_h += interruptions * self._rework_h(offer, busy_h)
         hours = busy_h + (1 + interruptions) * setup_h + ENDING_S / 3600
         usd = hours * offer.usd_per_hour + self._gb_out(offer, busy_h) * offer.usd_per_gb_out
         return hours, usd + (1 + interruptions) * offer.usd_to_start
 
-    def _setup_s(self, offer: Offer) -> float:
+    def setup_s(self, offer: Offer) -> float:
         seconds = self.work.setup_s.get(offer.cloud, SETUP_S)
         if offer.host:
             megabits = (INSTALL_GB + self.project_gb) * 8000
@@ -150,9 +155,12 @@ def rank(listed: Iterable[Offer], needs: Needs, pricer: Pricer) -> tuple[list[Of
     for offer in (*offers, *clusters):
         by_cloud[offer.cloud].append(offer)
     # A cluster is worth listing only if nothing on its cloud is both cheaper and faster.
-    offers += [offer for group in by_cloud.values() for offer in _front(group) if offer.machines > 1]
-    offers.sort(key=lambda offer: _order(offer, needs, pricer.work))
-    return offers, list(rejected.values())
+    offers += [offer for group in by_cloud.values() for offer in front(group) if offer.machines > 1]
+    return in_order(offers, needs, pricer.work), list(rejected.values())
+
+
+def in_order(offers: Iterable[Offer], needs: Needs, work: Work) -> list[Offer]:
+    return sorted(offers, key=lambda offer: _order(offer, needs, work))
 
 
 def _one_of_each_size(by_price: list[Offer]) -> list[Offer]:
@@ -196,7 +204,7 @@ def is_late(offer: Offer, finish_within_s: float | None) -> bool:
     return bool(finish_within_s and offer.est_hours and offer.est_hours * 3600 > finish_within_s)
 
 
-def _front(offers: Iterable[Offer]) -> list[Offer]:
+def front(offers: Iterable[Offer]) -> list[Offer]:
     """Return the offers that no other beats on both cost and time, from the cheapest to the fastest."""
     known = [(o.est_usd, o.est_hours, o) for o in offers if o.est_usd is not None and o.est_hours is not None]
     front, best = [], (math.inf, math.inf)
@@ -208,15 +216,16 @@ def _front(offers: Iterable[Offer]) -> list[Offer]:
 
 
 def shortlist(offers: list[Offer], rows: int = 6) -> list[Offer]:
-    """Return the best, the cheapest, the fastest and a few in between, in the order of `offers`."""
+    """Return the best, the best single lease, the cheapest, the fastest and a few between, in their order."""
     steps: list[Offer] = []
-    for offer in _front(offers):
+    for offer in front(offers):
         if not steps or (offer.est_hours or 0) < (steps[-1].est_hours or 0) * _WORTH_A_ROW:
             steps.append(offer)
     if len(steps) >= rows:
         steps = [steps[round(row * (len(steps) - 1) / (rows - 2))] for row in range(rows - 1)]
     chosen: dict[tuple[object, ...], Offer] = {}
-    for offer in (*offers[:1], *steps, *offers):
+    lone = [offer for offer in offers if not isinstance(offer, Fleet)]
+    for offer in (*offers[:1], *lone[:1], *steps, *offers):
         if len(chosen) < rows:
             chosen.setdefault((offer.cloud, offer.shape, offer.spot), offer)
     shown = set(map(id, chosen.values()))

@@ -10,6 +10,7 @@ from sweeper.model import GIB, Machine, Measurement, Run, State, Sweep
 from sweeper.offer import Offer
 from sweeper.offers import gpu_specs
 from sweeper.schedule.estimate import Estimate, Estimator, KnownOn, Shape
+from sweeper.schedule.fleet import Load
 from sweeper.schedule.forecast import CORE_TFLOPS
 from sweeper.store import leases
 from sweeper.store.folder import Folder
@@ -39,6 +40,9 @@ class Work:
             return Estimate(None, "unknown")
         return self.estimator.estimate(self.shape(offer))
 
+    def loads(self, offer: Offer) -> list[tuple[Load, int]]:
+        return self.estimator.loads(self.shape(offer))
+
     def estimate_here(self, machine: Machine) -> Estimate:
         """Estimate the hours on the user's own machine, without set-up."""
         if not self.runs:
@@ -47,7 +51,7 @@ class Work:
         name, size = (gpus[0].card, gpus[0].memory_bytes) if gpus else (None, 0)
         gpu = gpu_specs.find(name, size / GIB) if name else None
         known = gpu is not None or not self.sweep.takes_gpus
-        tflops = _tflops(gpu.name if gpu else None, self.sweep.settings.resources.bf16) if known else 0.0
+        tflops = peak_tflops(gpu.name if gpu else None, self.sweep.settings.resources.bf16) if known else 0.0
         label = _label(None, gpu.name if gpu else name)
         return self.estimator.estimate(
             Shape(label, tflops, size, len(gpus), 1, machine.cores, machine.memory_bytes)
@@ -59,7 +63,7 @@ class Work:
     def shape(self, offer: Offer) -> Shape:
         return Shape(
             card=_label(offer.cloud, offer.card),
-            tflops=_tflops(offer.card, self.sweep.settings.resources.bf16),
+            tflops=peak_tflops(offer.card, self.sweep.settings.resources.bf16),
             gpu_memory_bytes=round(usable_gib(offer) * GIB),
             gpus=offer.gpus,
             machines=offer.machines,
@@ -78,7 +82,8 @@ def _label(cloud: str | None, gpu: str | None) -> str:
     return f"{cloud or 'own'}/{gpu or 'cpu'}"
 
 
-def _tflops(gpu: str | None, bf16: bool) -> float:
+def peak_tflops(gpu: str | None, bf16: bool) -> float:
+    """Return the peak of a GPU in `gpu_specs`, or for None that of one core."""
     return gpu_specs.GPU_SPECS[gpu].training_tflops(bf16) if gpu else CORE_TFLOPS
 
 
@@ -95,7 +100,7 @@ def takes_gpu(sweep: Sweep) -> gpu_specs.GpuSpec | None:
 
 def _takes_on(sweep: Sweep) -> KnownOn | None:
     gpu = takes_gpu(sweep)
-    tflops = _tflops(gpu.name if gpu else None, sweep.settings.resources.bf16)
+    tflops = peak_tflops(gpu.name if gpu else None, sweep.settings.resources.bf16)
     return KnownOn(tflops, gpu is not None) if sweep.settings.takes else None
 
 
@@ -153,7 +158,7 @@ def _measurements(
             gpu = _gpu_name(session, seen)
             label = _label(session.cloud, gpu)
             if (gpu in gpu_specs.GPU_SPECS) if sweep.takes_gpus else (gpu is None):
-                throughput[label] = _tflops(gpu, sweep.settings.resources.bf16)
+                throughput[label] = peak_tflops(gpu, sweep.settings.resources.bf16)
             key = seen.run_id, label, seen.sharing_mode
             seen, earlier = replace(seen, card=label), latest.get(key)
             if host:

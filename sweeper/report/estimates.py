@@ -24,7 +24,16 @@ def comparisons(results: Results) -> list[Comparison]:
     failed_in = {start_of[one.session] for one in results.history.all_attempts() if one.state is State.FAILED}
     for session in {start_of[name]: one for name, one in results.history.sessions.items()}.values():
         over = not any(start_of[one.name] == start_of[session.name] for one in results.alive)
-        if (lease := leases.get(session.lease or "")) and lease.offer.est_hours and lease.start:
+        lease = leases.get(session.lease or "")
+        if lease and lease.fleet:
+            fleet = [one for one in results.leases if one.fleet == lease.fleet and one.start]
+            where, basis, now = f"a fleet of {len(fleet)}", lease.fleet.basis, time.time()
+            hours, usd = lease.fleet.est_hours or 0.0, lease.fleet.est_usd or 0.0
+            over, cost = all(one.released for one in fleet), sum(one.usd(now) for one in fleet)
+            took_s = max(one.end(now) for one in fleet) - lease.fleet.began
+            if session.start == (results.session and results.session.start):
+                session = results.session or session
+        elif lease and lease.offer.est_hours and lease.start:
             where, basis, now = lease.title, lease.offer.basis, time.time()
             hours, usd, over = lease.offer.est_hours, lease.offer.est_usd or 0.0, bool(lease.released)
             took_s, cost = lease.end(now) - lease.start, lease.usd(now)

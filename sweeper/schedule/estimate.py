@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 from sweeper.model import Measurement, Run, SharingMode
 from sweeper.schedule.capacity import MOST, PerGpu, Resources, runs_that_fit
 from sweeper.schedule.curve import Range
+from sweeper.schedule.fleet import Load
 from sweeper.schedule.forecast import ENDS, End, Floors, Forecast, Size, Time, spec_time
 from sweeper.schedule.measurements import in_mode
 
@@ -136,8 +137,7 @@ class Estimator:
         if not source or not kinds or any((kind.gpus or 0) > shape.gpus for kind in kinds.counts):
             return Estimate(None, "unknown")
         own = source.basis == "measured" and source.card == shape.card
-        alike = own or (source.basis == "takes" and not shape.gpus)
-        slower = 1.0 if alike else (source.tflops or 0.0) / shape.tflops
+        slower = _slower(source, shape)
         other_mode = shape.gpus > 0 and source.mode != self._sharing
         doubt = 1.0 if source.basis == "spec" else _MEASURED_DOUBT if own else _OTHER_HOST_DOUBT
         hours = []
@@ -153,6 +153,22 @@ class Estimator:
         if basis == "measured":
             basis = "guessed" if kinds.guessed else "measured" if own and not other_mode else "scaled"
         return Estimate(hours[1], basis, min(hours), max(hours))
+
+    def loads(self, shape: Shape) -> list[tuple[Load, int]]:
+        """Return each kind of run's load on this shape and how many there are of it, longest first."""
+        source = self._source(shape)
+        if not source or not (kinds := self._kinds_from(source)):
+            return []
+        slower, spec = _slower(source, shape), source.basis == "spec"
+        jobs = [
+            _job(kind, count, _scaled(kind, "mid", slower, spec), shape, self._per_gpu)
+            for kind, count in kinds.counts.items()
+        ]
+        switches = _have_company(jobs)
+        return [
+            (Load(job.alone_s, job.takes_s * job.gpus + job.switching_s * switches, job.in_waves), job.runs)
+            for job in sorted(jobs, key=lambda job: -job.alone_s)
+        ]
 
     def _source(self, shape: Shape) -> _Source | None:
         """Return the best source that is no guess: this GPU's times, another's, then `takes`. `tflop` comes last."""
@@ -202,6 +218,14 @@ class Estimator:
         for run in self._runs:
             time = forecast.time(run)
             yield (time, forecast.floors(run, time)) if time else None
+
+
+def _slower(source: _Source, shape: Shape) -> float:
+    """Return how many times lower a shape's peak is than that of the GPU which the times are from."""
+    own = source.basis == "measured" and source.card == shape.card
+    return (
+        1.0 if own or (source.basis == "takes" and not shape.gpus) else (source.tflops or 0.0) / shape.tflops
+    )
 
 
 def _as_measured(run: Run, seconds: float) -> Measurement:
@@ -276,6 +300,10 @@ def _job(kind: _Kind, count: int, time: Time, shape: Shape, per_gpu: PerGpu) -> 
     return _Job(alone, max(alone / fit, shared), fit > 1 and alone / fit > shared, 1, count, switching)
 
 
+def _have_company(jobs: list[_Job]) -> bool:
+    return any(job.takes_s < _LIGHT * job.alone_s for job in jobs)
+
+
 def _pack(jobs: list[_Job], shape: Shape) -> float:
     """Return the seconds that the jobs take if the longest go first, each to the GPU with the least work."""
     # GPUs that cannot make up a whole multi-GPU run stay idle.
@@ -301,6 +329,6 @@ def _pack(jobs: list[_Job], shape: Shape) -> float:
                 rounds = math.ceil((end - since) / job.alone_s - _WAVE_SLACK) if job.in_waves else 0
                 ends[gpu] = max(ends[gpu], end, job.alone_s, since + rounds * job.alone_s)
                 heapq.heappush(heap, (end, gpu))
-    if any(job.takes_s < _LIGHT * job.alone_s for job in jobs):
+    if _have_company(jobs):
         total += sum(job.switching_s * job.runs for job in jobs)
     return max(total / usable + tail, *ends)

@@ -63,6 +63,8 @@ class Scheduler:
         self._now = -math.inf
         # This is asked just before a run starts. One that it refuses, as another worker has it, leaves the queue.
         self.claim: Callable[[Run], bool] = lambda run: True
+        # A run that this refuses is left to another machine for now, and stays in the queue.
+        self.wanted: Callable[[Run], bool] = lambda run: True
 
     @property
     def waiting(self) -> int:
@@ -115,10 +117,17 @@ class Scheduler:
         gpus = sum(len(host.gpus) for host in hosts) if self._typical.gpus != 0 else 0
         return Outlook(self._waiting, self._running.values(), gpus, budget_s, end)
 
+    def _next_up(self, budget_s: float = math.inf) -> list[Job]:
+        return [job for job in self._waiting.next_up(budget_s) if self.wanted(job.run)]
+
+    def leaves_the_rest(self) -> bool:
+        """Say whether runs are waiting, and all that could start next are left to other machines."""
+        return bool(self._waiting) and not self._next_up()
+
     def _choose(self, now: float, hosts: list[Host], outlook: Outlook) -> tuple[Job, Placement, bool] | None:
         """Return the next run to start, its place, and whether it jumps the queue."""
         placer = Placer(now, hosts, self._per_gpu, outlook)
-        jobs = self._waiting.next_up(outlook.budget_s)
+        jobs = self._next_up(outlook.budget_s)
         if jobs:
             self._waiting.renew(jobs[0])
         tried = set()

@@ -4,7 +4,15 @@ import difflib
 import re
 from typing import Annotated
 
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
 
 from sweeper.settings.base import Duration, Section
 
@@ -108,6 +116,8 @@ class Cloud(Section):
     max_usd_per_hour: PositiveFloat | None = None  # for the whole cluster
     finish_within: Annotated[Duration, Field(gt=0)] | None = None
     spot: bool = False
+    max_leases: Annotated[int, Field(ge=1, le=64)] = 1  # at once; above 1, a fleet may be rented
+    min_on_demand: NonNegativeInt = 1  # of a fleet's machines
 
     # Figures that only Vast publishes.
     min_reliability: Annotated[float, Field(ge=0, le=1)] = 0.95

@@ -16,12 +16,20 @@ class Series:
         self.count = 0
 
     def read(self) -> list[Record]:
-        """Return the records that have come into view since the last call. A damaged one is left out."""
-        found = []
-        while (record := self._storage.read(claim_name(self._key, self.count + 1))) is not None:
-            self.count += 1
-            found += [record] if isinstance(record.get("session"), str) else []
-        return found
+        """Return the records that have come into view since the last call. A damaged one is left out.
+
+        A call that fails halfway counts none as read.
+        """
+        found: list[Record] = []
+        while (record := self._storage.read(claim_name(self._key, self.count + len(found) + 1))) is not None:
+            found.append(record)
+        self.count += len(found)
+        return [record for record in found if isinstance(record.get("session"), str)]
+
+    def skip_to_last(self) -> None:
+        """Leave only the newest record in view to be read, where each holds all that the earlier ones did."""
+        listed = self._storage.list(claim_name(self._key, 0).rpartition("/")[0])
+        self.count = max([self.count, *(int(name) - 1 for name in listed if name.isdigit())])
 
     def append(self, record: Record) -> bool:
         """Add the next record, which names its `session`. Return False if another worker has added one first."""

@@ -264,6 +264,10 @@ class Folder:
         """This is the journal that the rented machine writes."""
         return self.leases / f"{lease_id}.machine.jsonl"
 
+    def funds(self, fleet: str) -> Path:
+        """This file says what each of a fleet's leases held when this machine last read the bucket."""
+        return self.leases / f"{fleet}.funds.json"
+
     def lease_log(self, lease_id: str, stage: str) -> Path:
         return self.leases / f"{lease_id}.{stage}.log"
 

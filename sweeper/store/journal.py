@@ -356,7 +356,8 @@ class History:
             self._share(session, session.start)
         else:
             self.unshared.append(session.name)
-        for life in filter(None, (session.job, session.continues or session.name)):
+        machine = session.lease if session.start else None  # of a fleet, which has one controller at a time
+        for life in filter(None, (session.job, machine, session.continues or session.name)):
             other = self._lives.get(life, session)
             old, self._lives[life] = sorted([other, session], key=lambda one: (one.job_restarts, one.name))
             if old is not self._lives[life]:

@@ -3,11 +3,14 @@
 A lease has two journals in the sweep folder: the laptop's and the machine's. The master copy of the laptop's
 lies under the user's home, where every command finds it, whatever became of the sweep folder.
 
+The leases of a fleet are open side by side, and draw their money from its funds in instalments.
+
 A sweep on SSH hosts has a lease too, which is free: it has no price and no limit, and its release ends only processes.
 """
 
 import shutil
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -40,6 +43,20 @@ class Ending(StrEnum):
     KILLED = "sweeper was killed during the launch"
     ABANDONED = "its bench was killed"
     FOREIGN = "it was rented from elsewhere"
+    NOT_NEEDED = "the sweep was over before it was ready"
+
+
+@dataclass(frozen=True)
+class FleetTerms:
+    """Holds what all the leases of a fleet have in common."""
+
+    start: str  # the name of the start that their workers share, which also names the fleet
+    usd: float  # the cap on all of them together
+    usd_per_hour: float  # of the fleet as it was planned
+    began: float
+    est_hours: float | None = None
+    est_usd: float | None = None
+    basis: str = "unknown"
 
 
 @dataclass
@@ -71,6 +88,12 @@ class Lease:
     waiting: str = ""  # why it waits to be pulled
     left: float | None = None  # its results were safe, and it began to release itself
     warnings: list[str] = field(default_factory=list)
+    # Only a fleet's leases have these. Their `limit` is when one alone would have spent the whole fleet's money.
+    fleet: FleetTerms | None = None
+    paid_until: float = 0.0  # when the money that it holds would be spent, as far as is known here
+    lapsed: bool = False  # that time had come when the funds were last read, so it has released itself
+    halting: str = ""  # why its job has asked the controller to stop
+    halting_as: str = ""  # and the outcome to record for that
     # Only a free lease has these.
     hosts: list[jsonl.Record] = field(default_factory=list)  # as in `sweeper.hosts`
     borrowed: list[str] = field(default_factory=list)  # the names of those on which anything was started
@@ -110,10 +133,12 @@ class Lease:
         if self.released and self.exact:
             return self.released
         last_word = self.heard or 0.0  # one that cannot release itself goes on saying so, past its limit too
-        latest = min(self.released or now, max(self.limit, last_word + _LEAVING_S))
+        limit = self.paid_until if self.lapsed else self.limit
+        latest = min(self.released or now, max(limit, last_word + _LEAVING_S))
         if self.left:
             return min(latest, last_word + _LEAVING_S)
-        if not self.collected or (self.launched and self.results == LAPTOP):
+        # A fleet's machine may have been there, and cut off from the bucket, for as long as its money lasted.
+        if not self.collected or self.fleet or (self.launched and self.results == LAPTOP):
             return latest
         if self.heard:
             return min(latest, self.heard + _SILENCE_S)
@@ -129,7 +154,14 @@ class Lease:
         return hours * self.usd_per_hour + self.traffic_usd
 
     def is_working(self, now: float) -> bool:
-        return not (self.released or self.cancelled or self.ended) and now < self.limit
+        return not (self.released or self.cancelled or self.ended or self.lapsed) and now < self.limit
+
+    def usd_until(self, t: float) -> float:
+        """Return the most that it can have billed by this time, without its outgoing traffic."""
+        return self.offer.usd_to_start + (t - self.ordered) / 3600 * self.usd_per_hour
+
+    def lasts_until(self, usd: float) -> float:
+        return self.ordered + (usd - self.offer.usd_to_start) / self.usd_per_hour * 3600
 
     @property
     def vanished(self) -> bool:
@@ -218,6 +250,24 @@ def open_of_user() -> list[Lease]:
     return [lease for lease in found if not (lease.released or lease.is_free)]
 
 
+def of_fleet(folder: Folder, fleet: FleetTerms) -> list[Lease]:
+    return [lease for lease in of_sweep(folder) if lease.fleet == fleet]
+
+
+def working(rented: Sequence[Lease], now: float, silence_s: float) -> list[Lease]:
+    """Return the leases whose machines are at work or being set up.
+
+    One that has fallen `silence_s` behind the rest of its fleet is taken for lost. That goes by the newest news
+    and not by the time, since a copy that is merely old says nothing against any machine.
+    """
+    newest = max((lease.heard or 0.0 for lease in rented), default=0.0)
+
+    def is_silent(lease: Lease) -> bool:
+        return bool(lease.fleet) and newest > (lease.heard or lease.boot_by + lease.setup_s) + silence_s
+
+    return [lease for lease in rented if lease.is_working(now) and not is_silent(lease)]
+
+
 def spent_usd(folder: Folder, now: float) -> float:
     return sum(lease.usd(now) for lease in of_sweep(folder))
 
@@ -246,12 +296,17 @@ def _read(lease_id: str, folder: Folder | None) -> Lease | None:
     lease = Lease(
         lease_id, folder or Folder(Path(first["folder"])), first["t"], *(first[key] for key in terms)
     )
-    lease.hosts = first.get("hosts", [])
+    lease.hosts, lease.paid_until = first.get("hosts", []), first.get("paid_until", lease.limit)
+    lease.fleet = schema.known(FleetTerms, first["fleet"], schema.FLEET) if first.get("fleet") else None
     for event in events[1:]:
         _fold_laptop(lease, event)
     with suppress(OSError):
         for event in jsonl.read(lease.folder.lease_report(lease_id)):
             _fold_machine(lease, event)
+        funds = jsonl.read_json(lease.folder.funds(lease.fleet.start)) if lease.fleet else None
+        if funds and lease_id in funds["held"]:
+            lease.paid_until = lease.lasts_until(funds["held"][lease_id])
+            lease.lapsed = funds["t"] > lease.paid_until
     return lease
 
 
@@ -290,5 +345,9 @@ def _fold_machine(lease: Lease, event: jsonl.Record) -> None:
             lease.waiting = event["why"]
         case "left":
             lease.left, lease.waiting = event["t"], ""
+        case "halting":
+            lease.halting, lease.halting_as = event["why"], event["outcome"]
+        case "rejoined":
+            lease.halting = lease.halting_as = lease.waiting = ""
         case "warning":
             lease.warnings.append(event["text"])

@@ -106,10 +106,24 @@ class Presence:
     def _has_exited(self, session: Session) -> bool:
         """Say whether a session is over for certain. One that names no process is of an earlier release."""
         if session.pid is None or session.lease:
-            return session.start is None and session.name in self._history.begun
+            return (session.start is None or bool(session.lease)) and session.name in self._history.begun
         if session.name in self._history.replaced:
             return True
         return session.pid_space == pid_space() and not _is_running(session.pid)
+
+
+class FleetPresence(Presence):
+    """Goes by the heartbeats that a fleet's machines write to the bucket, which go on until their last upload."""
+
+    def __init__(
+        self, storage: Storage, history: History, start: str, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        super().__init__(storage, history, clock=clock)
+        self._start = start
+
+    def _has_exited(self, session: Session) -> bool:
+        is_earlier = session.name in self._history.begun and session.start != self._start
+        return is_earlier or session.name in self._history.replaced
 
 
 class ReaderPresence(Presence):

@@ -14,7 +14,7 @@ from sweeper.store.finals import Finals
 from sweeper.store.folder import AttemptDir, Folder
 from sweeper.store.journal import Attempt, History, Session
 from sweeper.store.jsonl import Record
-from sweeper.store.presence import ReaderPresence
+from sweeper.store.presence import DEFAULT_TIMEOUT_S, ReaderPresence
 from sweeper.store.remaining import Remaining, informative, known_runs, reached, run_result, undrawn
 from sweeper.store.remaining import RunResult as RunResult
 from sweeper.store.schema import StoredSettings
@@ -47,13 +47,18 @@ class Results:
 
         session = self.history.session
         self.leases = leases.of_sweep(folder)
-        self._working = [lease.id for lease in self.leases if lease.is_working(time.time())]
+        timeout_s = (session and session.timeout_s) or DEFAULT_TIMEOUT_S
+        self.working = leases.working(self.leases, time.time(), timeout_s)
+        self._working = [lease.id for lease in self.working]
         # A rented machine's controller holds no lock in our copy of the folder: go by its lease.
         rented = session is not None and any(lease.id == session.lease for lease in self.leases)
         self._presence: ReaderPresence = since._presence if since else ReaderPresence(self.history)
         # After its last event a controller is still present, while it writes the report.
         self.present = self._presence.alive(locked and not rented)
-        self.present += [session] if session and rented and session.lease in self._working else []
+        newest = {one.lease: one for _, one in sorted(self.history.sessions.items())}
+        self.present += [
+            one for one in newest.values() if one.lease in self._working and (one.start or one is session)
+        ]
         if any(one.start and not one.outcome for one in self.history.sessions.values()):
             self.history.refresh(heartbeats=False)  # or a worker that has just left would seem to have died
         self.alive = [one for one in self.present if one.outcome is None]
@@ -84,6 +89,8 @@ class Results:
     def state(self) -> str:
         session = self.history.session
         booting = self._working and not (session and session.lease in self._working)
+        if booting and self.working[0].fleet:  # the others may have done it all without this one
+            booting = not self.remaining().is_over
         if self.running or booting:
             return "running"
         return "finished" if self.remaining().is_over else "stopped"

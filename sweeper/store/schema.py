@@ -80,7 +80,9 @@ PROPOSAL = _names("space draw points repeat")  # the `search` of a `proposed` ev
 
 # journal/*.live.json. Its `gpus` have `machine` besides the fields of GPU, and its `attempts` are by run id.
 HEARTBEAT = _names("t doing stopping seconds_left seconds_left_range gpus attempts waiting running_s")
-HEARTBEAT_ATTEMPT = _names("name step metrics finished total peak_gpu_bytes peak_host_bytes silent_s")
+HEARTBEAT_ATTEMPT = _names(
+    "name step metrics finished total peak_gpu_bytes peak_host_bytes silent_s resumable"
+)
 
 # An attempt's metrics.jsonl, tensorboard.jsonl and printed.jsonl, by the field that tells the kind of line.
 # Every line has `t`.
@@ -98,7 +100,9 @@ CODE = _names("commit dirty diff files inputs configs")
 
 # leases/ID.jsonl, which the laptop writes.
 LEASE = {
-    "ordered": _names("folder offer limit boot_by setup_s results checkpoints_every_s hosts"),
+    "ordered": _names(
+        "folder offer limit boot_by setup_s results checkpoints_every_s hosts fleet paid_until"
+    ),
     "launched": _names("head link"),
     "borrowed": _names("name"),
     "host": _names("name trouble"),
@@ -107,6 +111,7 @@ LEASE = {
     "released": _names("exact reason"),
     **dict.fromkeys(("rented", "lost", "cancelled", "collected"), _names("")),
 }
+FLEET = _names("start usd usd_per_hour began est_hours est_usd basis")
 OFFER = _names(
     "cloud region instance card gpus machines gpu_memory_gib cores memory_gib disk_gib spot usd_per_hour "
     "usd_per_gb_out usd_to_start est_hours est_usd basis zone accelerator arm host in_stock gpu_id "
@@ -124,7 +129,12 @@ LEASE_MACHINE = {
     "waiting": _names("why"),
     "warning": _names("text"),
     "left": _names(""),
+    "halting": _names("why outcome"),
+    "rejoined": _names(""),
 }
+
+# leases/FLEET.funds.json
+FUNDS = _names("t held")
 
 
 class StoredMetric(TypedDict):

@@ -1,6 +1,6 @@
 """Keeps a copy of a sweep folder in a bucket, with an index that is written last.
 
-Run as a program, it tries a write to the URL that it is given.
+Run as a program, it tries a write to the URL that it is given, or with `--race` its conditional writes.
 """
 
 import json
@@ -9,14 +9,15 @@ import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import fsspec
 
 from sweeper.errors import SweeperError
 from sweeper.store import grids
 from sweeper.store.folder import Folder
-from sweeper.sync import mirror
-from sweeper.sync.mirror import Changes, Index, Stamp
+from sweeper.sync import bucket_storage, mirror
+from sweeper.sync.mirror import Changes, Destination, Index, Stamp
 
 _INDEX = ".index.json"
 _BATCH = 32
@@ -45,23 +46,34 @@ def module_for(url: str) -> str:
         raise SweeperError(f"sweeper.cloud.results: {protocol}:// needs another package: {fix}") from None
 
 
-class Bucket:
+def place(url: str, folder: Folder) -> tuple[Any, str]:
+    """Return a bucket's file system, and the sweep's path in it."""
+    fs, base = fsspec.core.url_to_fs(url, use_listings_cache=False)
+    return fs, f"{base.rstrip('/')}/{grids.newest(folder)['name']}-{folder.header().get('salt')}"
+
+
+class Bucket(Destination):
     every_s = 60.0
 
     def __init__(self, url: str, folder: Folder) -> None:
         self._folder = folder
-        self._fs, base = fsspec.core.url_to_fs(url, use_listings_cache=False)
-        self._base = f"{base.rstrip('/')}/{grids.newest(folder)['name']}-{folder.header().get('salt')}"
+        self._fs, self._base = place(url, folder)
         self._have: Index | None = None
 
     def have(self) -> Index:
         if self._have is None:
             try:
-                listed = json.loads(self._fs.cat_file(f"{self._base}/{_INDEX}"))
+                self._have = self._read_index()
             except FileNotFoundError:
-                listed = {}
-            self._have = {name: Stamp(*stamp) for name, stamp in listed.items()}
+                self._have = {}
         return self._have
+
+    def _read_index(self) -> Index:
+        listed = json.loads(self._fs.cat_file(f"{self._base}/{_INDEX}"))
+        return {name: Stamp(*stamp) for name, stamp in listed.items()}
+
+    def _write_index(self, have: Index) -> None:
+        self._fs.pipe_file(f"{self._base}/{_INDEX}", json.dumps(have).encode())
 
     def push(self, changes: Changes) -> None:
         changes = mirror.for_upload(self._folder, changes, self.have())
@@ -82,7 +94,7 @@ class Bucket:
                     )
             have |= staged.files
         have = {name: stamp for name, stamp in have.items() if name not in gone}
-        self._fs.pipe_file(f"{self._base}/{_INDEX}", json.dumps(have).encode())
+        self._write_index(have)
         self._have = have
         for name in gone:
             with suppress(FileNotFoundError):
@@ -115,6 +127,6 @@ def _try_a_write(url: str) -> None:
 
 if __name__ == "__main__":
     try:
-        _try_a_write(sys.argv[1])
+        (bucket_storage.race if "--race" in sys.argv else _try_a_write)(sys.argv[1])
     except Exception as error:
         sys.exit(f"{type(error).__name__}: {error}")

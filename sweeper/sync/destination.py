@@ -3,32 +3,26 @@
 import json
 import tempfile
 from pathlib import Path
-from typing import Protocol
 
 from sweeper.store import leases
 from sweeper.store.folder import Folder
+from sweeper.store.journal import History
 from sweeper.store.jsonl import write_json
 from sweeper.store.leases import Lease
 from sweeper.sync import mirror
-from sweeper.sync.mirror import Changes, Index, Stamp
+from sweeper.sync.mirror import Changes, Destination, Index, Stamp
 from sweeper.tracking import artifacts
 
 _INDEX = ".index.json"
 _TRANSFER_S = 1800.0
 
 
-class Destination(Protocol):
-    every_s: float
+def of(lease: Lease, history: History | None = None) -> Destination | None:
+    """Return a lease's destination, or None if its results wait for the laptop. A machine gives its `history`."""
+    if lease.fleet:
+        from sweeper.sync.fleet import MachineCopy
 
-    def have(self) -> Index: ...
-
-    def push(self, changes: Changes) -> None: ...
-
-    def pull(self) -> None: ...
-
-
-def of(lease: Lease) -> Destination | None:
-    """Return a lease's destination, or None if its results wait for the laptop."""
+        return MachineCopy(lease, history or History(lease.folder))
     if lease.results == leases.LAPTOP:
         return None
     if lease.results == leases.WANDB:
@@ -38,7 +32,7 @@ def of(lease: Lease) -> Destination | None:
     return Bucket(lease.results, lease.folder)
 
 
-class Artifact:
+class Artifact(Destination):
     """Keeps a whole copy as one version of an artifact. W&B uploads only the files that it lacks."""
 
     every_s = 300.0

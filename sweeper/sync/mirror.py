@@ -6,13 +6,13 @@ mention has arrived before them, and nothing is deleted until what supersedes it
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from stat import S_ISREG
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from sweeper.model import State
 from sweeper.store import checkpoints, cleaned
@@ -31,7 +31,7 @@ _IN_RUN = re.compile(r"runs/([^/]+)/([^/]+)/.+", re.DOTALL)
 _SHARED = ("files", "wandb")  # the folders that all of a run's attempts write to
 _PARTIAL = re.compile(r"\..*\.partial", re.DOTALL)
 _LOCAL = re.compile(
-    r"\..*|(set-aside|from|claims|starts)/.*|(.*/)?\.[^/]*\.partial|leases/[^/.]+(\.jsonl|\.launch\.log)",
+    r"\..*|(set-aside|from|claims|starts)/.*|(.*/)?\.[^/]*\.partial|leases/[^/.]+\.(jsonl|launch\.log|funds\.json)",
     re.DOTALL,
 )
 
@@ -54,6 +54,22 @@ class Changes:
     gone: list[str]  # to delete afterwards
 
 
+class Destination(Protocol):
+    """Keeps a copy of a rented machine's folder, away from that machine."""
+
+    every_s: float
+
+    def have(self) -> Index: ...
+
+    def thinned(self, changes: Changes) -> Changes:
+        """Return the part of a light round's changes that is worth sending now."""
+        return changes
+
+    def push(self, changes: Changes) -> None: ...
+
+    def pull(self) -> None: ...
+
+
 def is_log(name: str) -> bool:
     """Say whether a file only grows, so that of two copies the longer is the newer."""
     return bool(_LOG.fullmatch(name))
@@ -65,7 +81,11 @@ def is_journal(name: str) -> bool:
 
 def is_mirrored(name: str) -> bool:
     """Say whether a file belongs in a copy. This also refuses a name that leads out of the folder."""
-    return not _LOCAL.fullmatch(name) and not {"", ".", ".."} & set(name.split("/")) and "\0" not in name
+    return not _LOCAL.fullmatch(name) and is_inside(name)
+
+
+def is_inside(name: str) -> bool:
+    return not {"", ".", ".."} & set(name.split("/")) and "\0" not in name
 
 
 def checkpoint_of(name: str) -> str | None:
@@ -76,6 +96,15 @@ def checkpoint_of(name: str) -> str | None:
 def state_of(name: str) -> str | None:
     """Return the run's id if it resumes from this file, which is a checkpoint or a file of its own."""
     return checkpoint_of(name) or (match[1] if (match := _OWN_FILE.fullmatch(name)) else None)
+
+
+def run_of(name: str) -> str | None:
+    return match[1] if (match := _IN_RUN.fullmatch(name)) else None
+
+
+def moves_with_run(name: str) -> bool:
+    """Say whether a file is written or deleted by whichever attempt has its run, and not by one attempt alone."""
+    return bool(checkpoint_of(name) or ((match := _IN_RUN.fullmatch(name)) and match[2] in _SHARED))
 
 
 def stamps(base: Path, *parts: str) -> Index:
@@ -122,19 +151,30 @@ def newest_checkpoint(history: History, run_id: str) -> list[str]:
 
 
 def changes(history: History, lease_id: str, have: Index, heavy: bool) -> Changes:
-    """Return what a copy that holds `have` lacks. An unfinished run's checkpoint is included only if `heavy`."""
+    """Return what a copy that holds `have` lacks. An unfinished run's checkpoint is included only if `heavy`.
+
+    A fleet's machine also has copies of the others' files, and leaves those out. It does include the checkpoint of a
+    run that it has put back in the queue, since another machine may take that run as soon as the journal arrives.
+    """
     folder = history.folder
+    in_fleet = folder.is_shared()
     journals = index(folder, folder.leases) | index(folder, folder.journals)
     history.refresh()
     here = {name for name, session in history.sessions.items() if session.lease == lease_id}
     last = {run_id: tries[-1] for run_id, tries in history.attempts.items() if tries[-1].session in here}
     over = {run_id for run_id, attempt in last.items() if attempt.state not in (State.RUNNING, State.WAITING)}
     # These are chosen before the logs are measured, so that each one's commit line goes with it.
-    newest = {run_id: newest_checkpoint(history, run_id) for run_id in last.keys() - over} if heavy else {}
+    newest = {
+        run_id: newest_checkpoint(history, run_id)
+        for run_id in last.keys() - over
+        if heavy or (in_fleet and last[run_id].state is State.WAITING)
+    }
     present = index(folder) | {name: stamp for name, stamp in journals.items() if is_journal(name)}
+    if in_fleet:
+        present = {name: stamp for name, stamp in present.items() if _is_own(name, lease_id, here, last)}
 
     def is_due(name: str, stamp: Stamp) -> bool:
-        if _is_set_aside(name, history.steering, lambda run_id: run_id not in history.attempts):
+        if is_set_aside(name, history.steering, lambda run_id: run_id not in history.attempts):
             return False
         if name.startswith("requests/"):  # it goes only once this round has applied it
             return Path(name).stem in history.steering.names
@@ -144,7 +184,7 @@ def changes(history: History, lease_id: str, have: Index, heavy: bool) -> Change
             return True
         if run_id := checkpoint_of(name):
             return name in newest.get(run_id, ())
-        return heavy or stamp.size <= HEAVY_BYTES
+        return heavy or stamp.size <= HEAVY_BYTES or state_of(name) in newest
 
     def is_gone(name: str) -> bool:
         if (run_id := checkpoint_of(name)) and run_id not in over:
@@ -158,7 +198,16 @@ def changes(history: History, lease_id: str, have: Index, heavy: bool) -> Change
     return Changes(journals_last(due), [name for name in have if is_gone(name)])
 
 
-def _is_set_aside(name: str, steering: Steering, has_old_files: Callable[[str], bool]) -> bool:
+def _is_own(name: str, lease_id: str, sessions: set[str], runs: Collection[str]) -> bool:
+    """Say whether a file is a lease's to send, given its sessions and the runs whose last attempt was there."""
+    if match := _IN_RUN.fullmatch(name):
+        ran_it = any(match[2].endswith(session.partition("-")[2]) for session in sessions)
+        return match[1] in runs if moves_with_run(name) else ran_it
+    own = (f"leases/{lease_id}.", f"strays/{lease_id}/", *(f"journal/{session}." for session in sessions))
+    return name.startswith((*own, "code/", "packages/"))
+
+
+def is_set_aside(name: str, steering: Steering, has_old_files: Callable[[str], bool]) -> bool:
     """Say whether a file is one that `redo` set aside. An attempt's name tells; for a run's own, the caller does."""
     if not steering.redos or not (match := _IN_RUN.fullmatch(name)) or match[1] not in steering.redos:
         return False
@@ -292,7 +341,7 @@ def missing(folder: Folder, copy: Index) -> Changes:
     have, steering = index(folder), Steering(folder)
     have = {name: Stamp(*stamp) for name, stamp in cleaned.deleted(folder).items()} | have
     redone = _redone_since(folder, steering, copy)
-    copy = {name: one for name, one in copy.items() if not _is_set_aside(name, steering, redone.__contains__)}
+    copy = {name: one for name, one in copy.items() if not is_set_aside(name, steering, redone.__contains__)}
     current = all(
         stamp.size <= copy.get(name, Stamp(0, 0)).size
         for name, stamp in have.items()

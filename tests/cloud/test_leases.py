@@ -234,7 +234,7 @@ def test_a_look_leaves_a_waiting_machine_and_a_pull_releases_it(provider, folder
     lease = rent.rent([EAST], order(folder), provider, quiet)
     assert Results(folder).state == "running"
     lease, fresh = follow.refresh(lease, provider)
-    assert fresh and provider.billing and "sweeper pull" in " ".join(cli.describe(lease))
+    assert fresh and provider.billing and "sweeper pull" in " ".join(cli.describe_all(Results(folder)))
     follow.refresh(lease, provider, pull=True)
     assert not provider.billing and Results(folder).state == "finished"
 

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from sweeper.lease import budget, node_paths
-from sweeper.node import bootcheck, strays, uploader
+from sweeper.node import bootcheck, exchange, strays, uploader
 from sweeper.node import job as node_job
 from sweeper.store import leases
 from sweeper.store.folder import Folder
@@ -170,6 +170,24 @@ def test_the_watchdog_fires_at_its_deadline_at_the_cutoff_or_when_told(home, fir
                     home / node_paths.RELEASE_NOW
                 ).touch()
             assert wait_for(lambda: (home / "fired").exists() and (home / "fired").read_text()) == "end\n"
+        finally:
+            os.killpg(watchdog.pid, 9)
+
+
+def test_the_watchdog_goes_by_the_cutoff_that_the_last_instalment_set(home):
+    base, later = home / node_paths.BASE, int(time.time()) + 3600
+    shutil.copy(node_paths.SCRIPTS / "watchdog.sh", base)
+    (base / "release.sh").write_text(f"touch {home}/fired\n")
+    node_job.move_deadline(home, later)
+    (home / node_paths.CUTOFF).touch()
+    timer = exchange.Watchdog(home)
+    timer.limit = later
+    with subprocess.Popen(["bash", base / "watchdog.sh", "wait", "1"], start_new_session=True) as watchdog:
+        try:
+            wait_for(lambda: any(one.name() == "sleep" for one in psutil.Process(watchdog.pid).children()))
+            assert not (home / "fired").exists()
+            timer.limit = time.time() + budget.RELEASE_S
+            wait_for((home / "fired").exists)
         finally:
             os.killpg(watchdog.pid, 9)
 

@@ -86,7 +86,7 @@ def template(cloud: str, first_command: str) -> str:
 def _template(task: Any, to_provision: Any, *, _extra_launch_context: dict[str, Any], **_: Any) -> Any:
     lease = leases.get(_extra_launch_context["lease"])
     cloud, private = lease.offer.cloud, leases.private_dir(lease.id)
-    keys, cutoff = key_files(cloud), budget.cutoff(lease.limit, lease.usd_per_hour)
+    keys, cutoff = key_files(cloud), budget.cutoff(lease.paid_until, lease.usd_per_hour)
     secret = " ".join(["~/.sky", "~/.sweeper", *(key.replace(" ", "\\ ") for key in keys)])
     watchdog = f"bash ~/{node_paths.BASE}/watchdog.sh start {lease.boot_by + _BOOT_GRACE_S:.0f} {cutoff:.0f} {lease.id}"
     path = private / "cluster.yml.j2"
@@ -117,9 +117,8 @@ def _recorded(cloud: str, run_instances: Callable[..., Any]) -> Callable[..., An
         with skypilot.locked(leases.private_dir(cluster_name) / skypilot.RENTING):
             if (lease := leases.get(cluster_name)).cancelled:
                 raise RuntimeError(f"{cluster_name} was cancelled.")
-            if (
-                not lease.rented or cloud not in direct.APIS
-            ):  # elsewhere SkyPilot tries one zone after another
+            # Elsewhere SkyPilot tries one zone after another.
+            if not lease.rented or cloud not in direct.APIS:
                 Cluster(cluster_name_on_cloud, config.provider_config, os.environ.get("AWS_PROFILE")).save(
                     lease.id
                 )

@@ -1,6 +1,7 @@
 """A real S3 server, SeaweedFS, on the stand-in's network."""
 
 import json
+import signal
 import sys
 
 from tests.standins.cloud.world import GATEWAY, wait_for
@@ -48,6 +49,10 @@ class Bucket:
     def download(self, into):
         """Everything in it, by a client of its own."""
         assert self._client(f"fs.get('results/sweeps/', {f'{into}/'!r}, recursive=True)") == 0
+
+    def freeze(self, is_frozen=True):
+        """Have it answer nothing, or go on."""
+        self._server.send_signal(signal.SIGSTOP if is_frozen else signal.SIGCONT)
 
     def switch_off(self):
         self._server.kill()

@@ -67,6 +67,14 @@ class Scene:
             self.world.serve(host, api.answer)
         return api
 
+    def add_cloud(self, cloud):
+        """Open an account on another cloud, and return its API."""
+        self.world.image.home(cloud)
+        api = self._serve(cloud)
+        self.files |= api.files()
+        self.cloud["clouds"].append(cloud)
+        return api
+
     @cached_property
     def bucket(self):
         bucket = Bucket(self.world)

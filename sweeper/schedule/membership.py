@@ -1,0 +1,75 @@
+"""Decides, for one machine of a fleet, which runs it takes or hands over, and when it goes. It has no clock."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+
+from sweeper.schedule.fleet import MOVE_S, Outlook, Peer
+
+_PATIENCE_S = 2 * MOVE_S  # for a hand-over that was foreseen
+
+
+class Membership:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._me: Peer | None = None
+        # This counts on the machines that are being set up only if that leaves this one a run.
+        self.outlook: Outlook | None = None
+        # For each run that was handed over, this has the machine that it is for, and until when.
+        self._given: dict[str, tuple[str, float]] = {}
+        self._idle_since, self._are_known = math.inf, False
+        self.doing: str | None = None
+
+    def review(
+        self,
+        now: float,
+        peers: Sequence[Peer],
+        waiting: Mapping[str, float],
+        are_known: bool,
+        gone: Collection[str],
+    ) -> list[str]:
+        """Take in how the fleet stands, and return the runs to hand over.
+
+        `are_known` is said of the runs' times. The peers that are `gone` have chosen to leave, which is known before
+        their journals say how their last runs ended.
+        """
+        is_unsettled = any(peer.running for peer in peers if peer.id in gone)
+        peers = [peer for peer in peers if peer.id not in gone]
+        self._me = me = next((peer for peer in peers if peer.id == self._name), None)
+        self._are_known, self.doing = are_known, None
+        if me is None or me.ready_in_s:
+            self.outlook = None
+            return []
+        ready = [peer for peer in peers if not peer.ready_in_s]
+        self._given = {
+            run_id: (name, until)
+            for run_id, (name, until) in self._given.items()
+            if now < until and any(peer.id == name for peer in ready)
+        }
+        self.outlook = at_work = Outlook(ready, waiting)
+        if len(ready) < len(peers):
+            whole = Outlook(peers, waiting)
+            if me.running or not all(whole.leaves_to_another(me, run_id) for run_id in waiting):
+                self.outlook = whole
+        self._idle_since = math.inf if me.running else min(self._idle_since, now)
+        move = at_work.hand_over() if are_known else None
+        if move and move[0] is me and not self._given:
+            self._given[move[1]] = move[2].id, now + _PATIENCE_S
+            return [move[1]]
+        if move and move[2] is me and now < self._idle_since + _PATIENCE_S:
+            self.doing = "Waiting for a run from a slower machine"
+        elif not me.running and at_work.needs_a_guard(me):
+            self.doing = "Standing by, in case a spot machine is lost"
+        elif is_unsettled:
+            self.doing = "Waiting to hear from the other machines"
+        return []
+
+    def wants(self, run_id: str) -> bool:
+        if run_id in self._given:
+            return False
+        return not (
+            self._are_known and self._me and self.outlook and self.outlook.leaves_to_another(self._me, run_id)
+        )
+
+    def may_leave(self, waiting: Collection[str]) -> bool:
+        """Say whether nothing keeps this machine, which has no run, as of the last review."""
+        return not self.doing and not any(map(self.wants, waiting))

@@ -1,0 +1,592 @@
+"""Plays a fleet on a simulated clock, through lost machines, pauses, outages and a laptop that comes and goes.
+
+The product's own code does the funds and instalments, the times that follow from them, the claims, the heartbeats'
+timing, and every choice of what to take, hand over, guard or add. The bucket, the provider's bill, the watchdog, the
+copying of files, the training, and the loops of the job, the controller and the laptop are simulated. A fault can
+strike before or after any call to the bucket.
+"""
+
+import heapq
+import json
+import math
+import random
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import count
+from pathlib import Path
+from types import SimpleNamespace
+
+from greenlet import GreenletExit, getcurrent, greenlet
+
+from sweeper.app.fleet_view import FleetView
+from sweeper.engine.claiming import Member, Roster, RunClaims
+from sweeper.lease import budget, instalments
+from sweeper.model import Run, State
+from sweeper.offer import Offer
+from sweeper.offers.fleets import fits
+from sweeper.offers.work import peak_tflops
+from sweeper.schedule.fleet import Outlook, best_change
+from sweeper.schedule.forecast import spec_time
+from sweeper.schedule.membership import Membership
+from sweeper.settings.cloud import Cloud
+from sweeper.store import leases
+from sweeper.store.folder import GONE, Folder, heartbeat_name
+from sweeper.store.funds import Funds
+from sweeper.store.leases import FleetTerms, Lease
+from sweeper.store.presence import FleetPresence
+from sweeper.store.remaining import Remaining, RunResult
+from tests.cloud.folder_provider import offer
+from tests.workers.simulator import SimulatedHistory
+
+TIMEOUT_S, ROUND_S, STOP_S = 120.0, 15.0, 120.0
+SETTING_UP_S, SETUP_S, SILENT_S = 2700.0, 420.0, 300.0
+SAVE_EVERY_S, MIRROR_EVERY_S, TRANSFER_S = 300.0, 1800.0, 15.0
+PROVIDER_S = 30.0  # from a machine's request to its end
+NOWHERE = Folder(Path("/nonexistent"))
+
+
+class Actor:
+    """Is a process, which has its own connection to the bucket."""
+
+    def __init__(self, world, host, job, patience_s=0.0):
+        self.world, self.host, self.patience_s, self.is_killed = world, host, patience_s, False
+        self.thread = greenlet(job, world.loop)
+        world.wake(self, 0)
+
+    def sleep(self, seconds):
+        while seconds >= 0:
+            self.world.wake(self, seconds)
+            self.world.loop.switch()
+            if self.is_killed or self.host.is_off:
+                raise GreenletExit
+            seconds = self.host.paused_until - self.world.now or -1
+
+    def call(self, act):
+        """Do something in the bucket. The answer may be lost after it was done."""
+        began = self.world.now
+        while True:
+            self.world.maybe_strike(self)
+            if self.host.reaches_bucket():
+                result = act()
+                self.world.maybe_strike(self)
+                if self.host.reaches_bucket():
+                    return result
+            if self.world.now - began >= self.patience_s or self.host.halting:
+                raise OSError("the bucket is away")
+            self.sleep(ROUND_S)
+
+    def create(self, name, record):
+        content = (json.dumps(record),)
+        return self.call(lambda: self.world.objects.setdefault(name, content) is content)
+
+    def read(self, name):
+        return self.call(lambda: json.loads(self.world.objects.get(name, ["null"])[0]))
+
+    def replace(self, name, record):
+        self.call(lambda: self.world.objects.update({name: (json.dumps(record),)}))
+
+    def list(self, folder):
+        return self.call(
+            lambda: [one.rpartition("/")[2] for one in self.world.objects if one.startswith(folder)]
+        )
+
+
+class Reader:
+    """Is a copy of the sweep folder: the laptop's, or a machine's."""
+
+    is_off, paused_until, cut_off_until, halting = False, 0.0, 0.0, ""
+
+    def __init__(self, world):
+        self.world, self.history, self.offsets, self.leases = world, SimulatedHistory(NOWHERE), Counter(), {}
+
+    def reaches_bucket(self):
+        return self.world.now >= max(self.cut_off_until, self.world.away_until)
+
+    def pull(self):
+        for name, copy in self.world.copies.items():
+            if copy.machine is not self:
+                for session, event in copy.machine.journal[self.offsets[name] : copy.events]:
+                    self.history.fold(session, json.loads(event))
+                if copy.live:
+                    self.history.sessions[copy.live[0]].live = copy.live[1]
+                self.offsets[name], self.leases[name] = copy.events, copy.lease
+        for name, known in self.world.published.items():
+            heard = self.leases.get(name, known)
+            self.leases[name] = replace(heard, released=known.released) if known.released else heard
+
+    def view(self):
+        """Return the fleet as `Results` would give it to the product."""
+        history, now = self.history, self.world.now
+        working = leases.working(list(self.leases.values()), now, TIMEOUT_S)
+        newest = {one.lease: one for _, one in sorted(history.sessions.items())}
+        present = [newest[lease.id] for lease in working if lease.id in newest]
+        runs = [RunResult(run, history.state(run), history.standing(run)) for run in self.world.runs]
+        results = SimpleNamespace(history=history, leases=self.leases.values(), runs=runs, working=working)
+        results.present, results.settings = present, {"resources": {"bf16": True}}
+        results.remaining = lambda: Remaining(runs, 0, None)
+        return FleetView(results, self.world.terms, now)
+
+
+@dataclass
+class Training:
+    name: str
+    began: float
+    first: float  # the share of the run that it resumed with
+    whole_s: float
+    is_timed: bool = False
+
+    def share(self, now):
+        return min(1.0, self.first + max(0.0, now - self.began) / self.whole_s)
+
+    def saved(self, now):
+        return self.share(now - (now - self.began) % SAVE_EVERY_S)
+
+
+class Machine(Reader):
+    def __init__(self, world, lease, slowness):
+        super().__init__(world)
+        self.lease, self.slowness, self.began, self.ended = lease, slowness, world.now, None
+        self._limit, self.deadline = lease.paid_until, world.now + SETTING_UP_S
+        self.journal, self.live, self.running, self.saved, self.finished = [], None, {}, {}, set()
+        self.session = self.controller = self.ready_at = None
+        self.is_asked_to_stop, self.busy_s, self.is_over = False, 0.0, True
+        self.beat_at, self.failing_since = math.inf, math.inf
+        self.job = Actor(world, self, self.run_job)
+
+    @property
+    def limit(self):
+        return self._limit
+
+    @limit.setter
+    def limit(self, t):
+        self._limit = t
+        self.world.check_cap()
+
+    @property
+    def fires_at(self):
+        return min(self.deadline, budget.cutoff(self.limit, self.lease.usd_per_hour))
+
+    @property
+    def is_off(self):
+        if self.ended is None and self.world.now >= self.fires_at + PROVIDER_S:
+            self.power_off(self.fires_at + PROVIDER_S)
+            self.world.counts["released by the watchdog"] += bool(self.lease.left) is False
+        return self.ended is not None
+
+    def power_off(self, t):
+        self.ended = t
+        self.busy_s += sum(max(0.0, t - one.began) for one in self.running.values())
+        self.running = {}
+
+    def usd(self, until):
+        minutes = math.ceil((until - self.began) / 60 - 1e-9)
+        return self.lease.offer.usd_to_start + minutes / 60 * self.lease.usd_per_hour
+
+    def ahead_s(self):
+        return budget.deadline(budget.cutoff(self.limit, self.lease.usd_per_hour)) - STOP_S - self.world.now
+
+    def is_cut_off(self):
+        return self.world.now - min(self.beat_at, self.failing_since) > TIMEOUT_S
+
+    def run_job(self):
+        job, world = self.job, self.world
+        job.sleep(world.setup_s())
+        self.ready_at = self.beat_at = self.mirrored_at = world.now
+        self.allowance = world.allowance(self.lease, Funds(job, world.terms.usd), self)
+        while not (self.round() and self.ahead_s() > 0) or self.is_cut_off():
+            if self.ahead_s() < 0:
+                return self.leave()
+        while True:
+            self.halting, self.is_over = "", False
+            self.controller, kill_at = Actor(world, self, self.control, 2 * TIMEOUT_S), math.inf
+            while not self.is_over and world.now < kill_at:
+                self.round()
+                halt = "cut off" if self.is_cut_off() else "spent" if self.ahead_s() < 0 else ""
+                if not self.halting and (halt or self.is_asked_to_stop):
+                    self.halting, kill_at = halt or "asked", world.now + STOP_S
+                    world.counts[f"stopped: {self.halting}"] += 1
+            self.controller.is_killed = True
+            self.busy_s += sum(max(0.0, world.now - one.began) for one in self.running.values())
+            self.running = {}
+            while self.halting == "cut off" and self.is_cut_off() and self.ahead_s() > 0:
+                self.round()
+            if self.halting != "cut off" or self.is_cut_off():
+                return self.leave()
+            world.counts["rejoined"] += 1
+
+    def round(self, heavy=False):
+        """Beat, draw money, upload and download, and return whether the copying worked."""
+        job, world, began = self.job, self.world, self.world.now
+        self.deadline = began + SILENT_S
+        self.leases[self.lease.id] = self.lease = replace(self.lease, heard=began)
+        if began - self.failing_since <= TIMEOUT_S:
+            with suppress(OSError):
+                beat = {"t": began, "stopping": bool(self.halting) or self.is_over}
+                job.replace(heartbeat_name(self.session or self.lease.id), beat)
+                self.beat_at = began
+                self.allowance.renew(self.ahead_s())
+        try:
+            job.call(lambda: self.upload(heavy or began >= self.mirrored_at + MIRROR_EVERY_S))
+            job.call(self.pull)
+            self.failing_since = math.inf
+        except OSError:
+            self.failing_since = min(self.failing_since, began)
+        job.sleep(TRANSFER_S if heavy else world.round_s if self.running else ROUND_S / 3)
+        return self.failing_since == math.inf
+
+    def upload(self, heavy):
+        world = self.world
+        if heavy:
+            self.mirrored_at = world.now
+            self.saved |= {run_id: one.saved(world.now) for run_id, one in self.running.items()}
+        world.copies[self.lease.id] = SimpleNamespace(
+            machine=self,
+            events=len(self.journal),
+            live=self.live,
+            lease=self.lease,
+            saved=dict(self.saved),
+            finished=set(self.finished),
+        )
+
+    def leave(self):
+        self.lease = replace(self.lease, ended=True)
+        while not self.round(heavy=True):
+            pass
+        self.lease = replace(self.lease, left=self.world.now)
+        with suppress(OSError):
+            self.job.call(lambda: self.upload(True))
+            self.job.replace(f"{GONE}/{self.session}", {"t": self.world.now})
+            self.allowance.give_back(self.ahead_s())
+        self.deadline = self.world.now
+
+    def write(self, event):
+        self.journal.append((self.session, json.dumps({"t": self.world.now} | event)))
+        self.history.fold(self.session, json.loads(self.journal[-1][1]))
+
+    def control(self):
+        world, me = self.world, self.controller
+        self.session = f"{len(self.history.sessions) + 1:04d}-{next(world.numbers):06x}"
+        self.write({"event": "start", "lease": self.lease.id, "start": "fleet", "timeout_s": TIMEOUT_S})
+        where = {
+            "machine": self.lease.id,
+            "host": "",
+            "cores": 1,
+            "memory_bytes": 0,
+            "gpus": [],
+            "joined": world.now,
+        }
+        self.write({"event": "machine", **where})
+        self.write({"event": "ready", "machine": self.lease.id})
+        presence = FleetPresence(me, self.history, "fleet", lambda: world.now)
+        member = Member(self.session, me, self.history, presence, self.write, world.fetch(self.fetch))
+        self.claims, self.roster = RunClaims(member, [], self.end_of), Roster(me, self.session, self.lease.id)
+        self.membership, self.reviewed_at = Membership(self.lease.id), -math.inf
+        with suppress(OSError):
+            self.work()
+            for run_id in list(self.running):
+                self.end(run_id, "stopped")
+        self.write({"event": "finish", "outcome": "stopped" if self.halting else "finished", "message": ""})
+        self.is_over = True
+
+    def work(self):
+        world, busy_at = self.world, self.world.now
+        while not self.halting:
+            for run_id in self.claims.superseded():
+                world.counts["takeovers of a live machine"] += 1
+                self.end(run_id, "node_lost")
+            for run_id, training in list(self.running.items()):
+                if training.share(world.now) == 1:
+                    self.end(run_id, "done")
+                elif not training.is_timed and world.now > training.began + 60:
+                    training.is_timed, times = (
+                        True,
+                        {"seconds": training.whole_s, "card": self.lease.offer.card},
+                    )
+                    self.write({"event": "measured", "run_id": run_id, **times})
+            self.claims.review()
+            has_room = len(self.running) < world.lanes(self.lease.offer)
+            waiting = self.fill() if has_room or world.now > self.reviewed_at + world.review_s else []
+            attempts = {
+                run_id: {"total": 1e6, "finished": 1e6 * one.share(world.now), "resumable": True}
+                for run_id, one in self.running.items()
+            }
+            self.live = self.session, {"attempts": attempts}
+            self.history.sessions[self.session].live = self.live[1]
+            if self.running:
+                busy_at = world.now
+            elif (
+                self.claims.are_in_good_hands(busy_at)
+                and self.membership.may_leave(waiting)
+                and self.roster.leave()
+            ):
+                return
+            ends = [
+                one.began + (1 - one.first) * one.whole_s - world.now + 0.01 for one in self.running.values()
+            ]
+            self.controller.sleep(max(0.01, min([world.round_s if self.running else ROUND_S / 3, *ends])))
+
+    def fill(self):
+        """Start the longest runs that this machine wants, and return the ids of those that it left waiting."""
+        world, self.reviewed_at = self.world, self.world.now
+        gone, view = self.roster.gone(), self.view()
+        for run_id in self.membership.review(world.now, view.peers, view.waiting, True, gone):
+            if run_id in self.running:
+                world.counts["hand-overs"] += 1
+                self.end(run_id, "paused")
+        world.counts["rounds of standing by"] += "Standing" in (self.membership.doing or "")
+        free = (run for run in world.runs if self.history.state(run) is State.WAITING)
+        waiting = [run for run in free if run.id not in self.claims.elsewhere and run.id not in self.running]
+        for run in sorted(
+            waiting, key=lambda run: -world.seconds(run, self.lease.offer) * view.waiting.get(run.id, 1)
+        ):
+            has_room = len(self.running) < world.lanes(self.lease.offer)
+            if has_room and self.membership.wants(run.id) and (event := self.claims.take(run, world.now)):
+                self.write(event | {"machine": self.lease.id, "gpus": []})
+                whole_s = world.seconds(run, self.lease.offer) * self.slowness
+                self.running[run.id] = Training(
+                    event["name"], world.now, self.saved.get(run.id, 0.0), whole_s
+                )
+        return [run.id for run in waiting]
+
+    def fetch(self, run_id):
+        copies = self.controller.call(lambda: list(self.world.copies.values()))
+        self.saved[run_id] = max(one.saved.get(run_id, 0.0) for one in [*copies, self])
+        self.world.counts["resumed elsewhere"] += self.saved[run_id] > 0
+        self.controller.sleep(TRANSFER_S)
+
+    def end(self, run_id, reason):
+        training, now = self.running.pop(run_id), self.world.now
+        self.busy_s += now - training.began
+        if reason == "done":
+            self.finished.add((run_id, training.name))
+        elif reason != "node_lost":
+            self.saved[run_id] = min(training.share(now), 0.999)
+        self.claims.release(self.ending(run_id, training.name, reason))
+        self.world.maybe_strike(self.controller, 30)  # when the claim is ahead of the files
+
+    def end_of(self, attempt):
+        is_done = (attempt.run_id, attempt.name) in self.finished
+        return self.ending(attempt.run_id, attempt.name, "done" if is_done else "node_lost")
+
+    def ending(self, run_id, name, reason):
+        state = {"reason": reason, "state": "done" if reason == "done" else "waiting"}
+        saved = {"progress": self.saved.get(run_id, 0.0), "ended": self.world.now}
+        return {"event": "end", "run_id": run_id, "name": name, **state, **saved}
+
+
+class Laptop(Reader):
+    def __init__(self, world):
+        super().__init__(world)
+        self.command = Actor(world, self, self.attend, 20.0)
+        self.funds, self.settled = Funds(self.command, world.terms.usd), set()
+
+    @property
+    def is_off(self):
+        return self.world.now > self.world.laptop_until
+
+    def rent(self, wanted):
+        world, name = self.world, f"lease-{next(self.world.numbers)}"
+        if seconds := instalments.first(self.funds, world.terms, name, wanted, SETTING_UP_S):
+            times = world.now + budget.seconds(world.terms.usd, wanted.usd_per_hour), world.now + 900, 1800.0
+            lease = Lease(
+                name, NOWHERE, world.now, wanted, *times, "bucket", MIRROR_EVERY_S, rented=world.now
+            )
+            lease.fleet, lease.paid_until, lease.launched = world.terms, world.now + seconds, world.now
+            world.machines.append(Machine(world, lease, world.slowness(wanted)))
+            world.check_cap()
+            self.command.call(lambda: world.published.update({name: lease}))
+
+    def attend(self):
+        world = self.world
+        for wanted in world.planned:
+            with suppress(OSError):
+                self.rent(wanted)
+        while True:
+            self.command.sleep(120)
+            with suppress(OSError):
+                self.command.call(self.pull)
+                for machine in [one for one in world.machines if one.is_off and one not in self.settled]:
+                    name = machine.lease.id
+                    lease = replace(self.leases.get(name, machine.lease), released=world.now)
+                    self.command.call(lambda lease=lease: world.published.update({lease.id: lease}))
+                    instalments.settle(self.funds, lease)
+                    self.settled.add(machine)
+                if len(self.settled) == len(world.machines):
+                    return
+                self.reinforce()
+
+    def reinforce(self):
+        world, view = self.world, self.view()
+        if not view.peers or any(peer.ready_in_s for peer in view.peers) or len(world.machines) > 40:
+            return
+        used = {one.lease.offer.instance for one in world.machines}
+        offers = {name: lease.offer for name, lease in view.leases.items()}
+        for spot in (False, True):
+            fresh = [one for one in world.spares if one.spot == spot and one.instance not in used]
+            offers |= {f"spare {one.instance} {spot}": one for one in fresh[:8]}
+        candidates = [view.candidate(name, one) for name, one in offers.items() if name not in view.leases]
+        change = best_change(
+            Outlook(view.peers, view.waiting),
+            candidates,
+            lambda peers: fits([offers[peer.id] for peer in peers], world.limits),
+            view.left_usd,
+            (world.limits.finish_within or math.inf) - world.now,
+        )
+        if change:
+            world.counts["replaced as slow" if change.retire else "added"] += 1
+            for old in (one for one in world.machines if change.retire and one.lease.id == change.retire.id):
+                old.is_asked_to_stop = True
+                while not old.is_off:
+                    self.command.sleep(ROUND_S)
+            self.rent(offers[change.add.id])
+
+
+@dataclass
+class World:
+    """Is one fleet's life. A host's `slowness` is hidden from the product, and `losses` are spot machines' an hour."""
+
+    seed: int
+    runs: list
+    planned: list
+    cap_usd: float
+    limits: Cloud
+    spares: list = field(default_factory=list)
+    slowness: Callable[[Offer], float] = lambda offer: 1.0
+    losses: float = 0.0
+    laptop_until: float = 60.0
+    faults: list = field(default_factory=list)
+    fault_rate: float = 0.0
+    round_s: float = 2 * ROUND_S
+    review_s: float = 300.0
+    allowance: type = instalments.Allowance
+    fetch: object = lambda fetch: fetch
+
+    def __post_init__(self):
+        self.chance, self.counts, self.numbers = random.Random(self.seed), Counter(), count(1)
+        self.now, self.loop, self._queue, self.away_until = 1.0, getcurrent(), [], 0.0
+        self.objects, self.copies, self.published, self.machines = {}, {}, {}, []
+        self.terms = FleetTerms("fleet", self.cap_usd, sum(one.usd_per_hour for one in self.planned), 0.0)
+        self._seconds = {}
+
+    def lanes(self, offer):
+        return offer.gpus * offer.machines
+
+    def seconds(self, run: Run, offer: Offer) -> float:
+        """Return how long a run takes on a machine that is as fast as it claims."""
+        if (key := (run.id, offer.card)) not in self._seconds:
+            self._seconds[key] = spec_time(run, peak_tflops(offer.card, True))[0].alone_s
+        return self._seconds[key] / (offer.host.speed if offer.host else 1.0)
+
+    def setup_s(self):
+        return SETUP_S * self.chance.uniform(0.7, 1.3)
+
+    def wake(self, actor, after_s):
+        heapq.heappush(self._queue, (self.now + after_s, next(self.numbers), actor))
+
+    def maybe_strike(self, actor, weight=1):
+        if not self.faults or self.chance.random() >= self.fault_rate * weight:
+            return
+        fault, host, seconds = self.faults.pop(), actor.host, self.chance.choice([20, 150, 400, 3000])
+        self.counts[fault] += 1
+        if fault == "outage":
+            self.away_until = self.now + seconds
+        elif fault == "cut off":
+            host.cut_off_until = self.now + seconds
+        elif fault == "pause":
+            host.paused_until = self.now + seconds
+        elif isinstance(host, Laptop):
+            self.laptop_until = 0
+        else:
+            host.power_off(self.now)
+        actor.sleep(0)
+
+    def check_cap(self):
+        """Fail unless the bill would be within the cap if nothing but the watchdogs acted from now on."""
+        most = sum(one.usd(one.ended or one.limit - budget.RELEASE_S + PROVIDER_S) for one in self.machines)
+        assert most <= self.cap_usd + 1e-9, "the cap can be passed"
+
+    def play(self) -> "World":
+        Laptop(self)
+        looked_at = self.now
+        while self._queue:
+            self.now, _, actor = heapq.heappop(self._queue)
+            assert self.now < 1e6, "a machine is left billing"
+            if self.losses and self.now > looked_at + 60:
+                for machine in (one for one in self.machines if one.lease.offer.spot and not one.is_off):
+                    if self.chance.random() < self.losses * (self.now - looked_at) / 3600:
+                        self.counts["lost"] += 1
+                        machine.power_off(self.now)
+                looked_at = self.now
+            actor.thread.switch()
+        self.now += SETTING_UP_S + PROVIDER_S
+        assert all(one.is_off for one in self.machines), "a machine is left billing"
+        assert self.usd <= self.cap_usd, "the cap was passed"
+        (reader := Reader(self)).pull()
+        done = [one for one in reader.history.all_attempts() if one.state is State.DONE]
+        uploaded = {one for copy in self.copies.values() for one in copy.finished}
+        assert all((one.run_id, one.name) in uploaded for one in done), (
+            "a run counts as done without its files"
+        )
+        self.is_finished = all(reader.history.state(run) is State.DONE for run in self.runs)
+        return self
+
+    @property
+    def usd(self):
+        return sum(one.usd(one.ended) for one in self.machines)
+
+    @property
+    def hours(self):
+        return max(one.ended for one in self.machines) / 3600
+
+    @property
+    def idle_usd(self):
+        """Return what was paid for GPUs that had no run, from the end of each machine's set-up."""
+        total = 0.0
+        for one in (one for one in self.machines if one.ready_at):
+            idle_s = one.ended - one.ready_at - one.busy_s / self.lanes(one.lease.offer)
+            total += max(0.0, idle_s) / 3600 * one.lease.usd_per_hour
+        return total
+
+
+def schedule(seed: int, **changes) -> World:
+    """Play a small fleet through this seed's faults, and return what happened."""
+    chance = random.Random(seed)
+    sizes = [chance.choice([2e4, 6e4, 2e5]) for _ in range(chance.randint(2, 8))]
+    runs = [Run(f"run-{number}", {}, {}, tflop=size, min_seconds=120.0) for number, size in enumerate(sizes)]
+
+    def machine(number):
+        card, price = chance.choice([("A10", 0.4), ("RTX4090", 0.5), ("H100", 2.0)])
+        shape = {
+            "card": card,
+            "gpus": (gpus := chance.choice([1, 1, 2])),
+            "usd_to_start": chance.choice([0, 0.02]),
+        }
+        return offer(instance=str(number), usd_per_hour=price * gpus, spot=number % 2 == 1, **shape)
+
+    offers = [machine(number) for number in range(10)]
+    planned, is_short = offers[: chance.randint(2, 5)], chance.random() < 0.4
+    hours = chance.uniform(0.1, 0.8) if is_short else 30
+    faults = chance.choices(
+        ["lose", "lose", "pause", "cut off", "cut off", "outage"], k=chance.choice([0, 1, 2, 5])
+    )
+    world = World(
+        seed,
+        runs,
+        planned,
+        hours * sum(one.usd_per_hour for one in planned),
+        Cloud(max_leases=5, finish_within=chance.choice([None, "30m"])),
+        offers[len(planned) :],
+        lambda offer: 4.0 if offer.instance == str(seed % 6) else 1.0,
+        laptop_until=chance.choice([60, 60, 900, math.inf]),
+        faults=list(faults),
+        fault_rate=chance.choice([0.002, 0.01]),
+        review_s=60.0,
+        **changes,
+    ).play()
+    assert world.is_finished or faults or is_short, "nothing went wrong, and the sweep is not finished"
+    world.counts.update(
+        {"finished": world.is_finished, "with faults": bool(faults), "with too little money": is_short}
+    )
+    return world

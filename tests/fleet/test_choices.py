@@ -1,0 +1,107 @@
+"""Which machine of a fleet takes a run, which stays, and which is added."""
+
+from dataclasses import replace
+
+import pytest
+
+from sweeper.model import Measurement, Run
+from sweeper.schedule.fleet import Load, Outlook, Peer, best_change
+from sweeper.schedule.membership import Membership
+from sweeper.schedule.paces import Paces
+
+HOURS = {"long": 4.0, "medium": 1.0, "short": 0.25} | {f"run {n}": 1.0 for n in range(20)}
+MANY = {f"run {n}": 1.0 for n in range(20)}
+
+
+def peer(name, slowness=1.0, usd=1.0, spot=False, **running):
+    def load(run_id):
+        return Load(*[HOURS[run_id] * 3600 * slowness] * 2)
+
+    return Peer(name, usd, spot, 1, load, running, frozenset(running))
+
+
+def reviewed(name, peers, waiting=(), are_known=True, gone=()):
+    membership = Membership(name)
+    membership.given = membership.review(0.0, peers, dict.fromkeys(waiting, 1.0), are_known, gone)
+    return membership
+
+
+def test_a_slow_machine_leaves_the_long_run_to_a_fast_one_and_takes_the_rest():
+    peers, waiting = [peer("fast", short=0.5), peer("slow", 3.0)], ["long", "medium"]
+    slow = reviewed("slow", peers, waiting)
+    assert not slow.wants("long") and slow.wants("medium")
+    assert slow.may_leave(["long"]) and not slow.may_leave(waiting)
+    assert reviewed("slow", peers, waiting, are_known=False).wants("long")
+    assert reviewed("slow", peers[1:], waiting).wants("long")
+
+
+def test_no_machine_leaves_for_one_that_may_never_be_ready():
+    peers = [replace(peer("fast"), ready_in_s=60.0), peer("slow", 3.0)]
+    assert reviewed("slow", peers, ["long"]).wants("long")
+
+
+@pytest.mark.parametrize(
+    ("left", "has_checkpoints", "moves"), [(0.8, True, True), (0.005, True, False), (0.8, False, False)]
+)
+def test_a_slow_machine_hands_its_run_to_an_idle_fast_one_if_that_saves_time(left, has_checkpoints, moves):
+    slow = peer("slow", 2.0, long=left)
+    peers = [peer("fast"), slow if has_checkpoints else replace(slow, movable=frozenset())]
+    giver = reviewed("slow", peers)
+    assert (giver.given == ["long"]) is moves and giver.wants("long") is not moves
+    assert reviewed("fast", peers).may_leave([]) is not moves
+
+
+@pytest.mark.parametrize(
+    ("other", "stays"),
+    [
+        (peer("other", spot=True, long=0.2), True),
+        (peer("other", spot=True, usd=0.1, long=0.9), False),  # waiting would cost more than the run
+        (peer("other", long=0.2), False),
+    ],
+)
+def test_an_idle_machine_stands_by_only_while_that_protects_more_than_it_costs(other, stays):
+    assert reviewed("me", [peer("me"), other]).may_leave([]) is not stays
+
+
+def test_a_machine_stays_until_it_knows_what_became_of_the_runs_of_one_that_has_left():
+    assert not reviewed("me", [peer("me"), peer("other", long=0.5)], gone=["other"]).may_leave([])
+    assert reviewed("me", [peer("me"), peer("other")], gone=["other"]).may_leave([])
+
+
+def change(peers, candidates, most=2, left_usd=1e3, waiting=MANY, **deadline):
+    found = best_change(
+        Outlook(peers, waiting), candidates, lambda all_: len(all_) <= most, left_usd, **deadline
+    )
+    return found and (found.add.id, found.retire and found.retire.id)
+
+
+def test_a_slow_machine_is_replaced_only_if_that_clearly_pays():
+    assert change([peer("a", medium=1.0), peer("b", 3.0)], [peer("new")]) == ("new", "b")
+    assert change([peer("a", medium=1.0), peer("b", 1.1)], [peer("new")]) is None
+
+
+def test_the_last_machine_is_not_stopped_before_its_successor_is_there():
+    last = [peer("slow", 3.0, long=1.0)]
+    assert change(last, [peer("fast")], waiting={}) == ("fast", None)
+    assert change(last, [peer("fast")], waiting={}, most=1) is None
+    assert change(last, [peer("as slow", 3.0, usd=0.5)], waiting={}) is None
+
+
+def test_a_fleet_that_would_be_late_adds_a_machine_on_demand_if_the_money_lasts():
+    fleet, for_sale = [peer("a", spot=True)], [peer("spot", usd=0.5, spot=True), peer("on demand", usd=2.0)]
+    assert change(fleet, for_sale)[0] == "spot"
+    assert change(fleet, for_sale, within_s=12 * 3600) == ("on demand", None)
+    assert change(fleet, for_sale, left_usd=25.0, within_s=12 * 3600) is None
+
+
+@pytest.mark.parametrize(("takes_s", "slowness"), [(100.0, 3.0), (None, 1.0)])
+def test_a_machine_is_blamed_for_a_long_run_only_if_the_config_says_that_runs_are_alike(takes_s, slowness):
+    runs = {name: Run(name, {}, {}, takes_s=takes_s) for name in "abc"}
+    sizes = {"card": None, "cores": 1, "peak_gpu_bytes": 0, "peak_host_bytes": 0}
+    seen = {
+        "one": [Measurement("a", seconds=100.0, **sizes)],
+        "two": [Measurement("b", seconds=300.0, **sizes)],
+    }
+    paces = Paces(runs, {"one": 1.0, "two": 1.0}, seen, on_gpus=False)
+    assert paces.on("two", 1.0)("c").alone_s / paces.on("one", 1.0)("c").alone_s == pytest.approx(slowness)
+    assert paces.on("two", 1.0)("b").alone_s == pytest.approx(300)

@@ -1,0 +1,95 @@
+"""The cap on a fleet: the bucket's conditional writes, the funds, and whole fleets under simulated faults."""
+
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
+
+import fsspec
+import pytest
+
+from sweeper.lease import instalments
+from sweeper.store.funds import Funds
+from sweeper.sync import bucket_storage
+from sweeper.sync.bucket_storage import BucketStorage, race
+from tests.fleet import simulator
+
+SEEDS = range(60)
+
+
+@pytest.fixture
+def storage(url):
+    return lambda **patience: BucketStorage(*fsspec.core.url_to_fs(url), **patience)
+
+
+def test_a_race_passes_only_a_bucket_that_lets_one_writer_win_and_leaves_nothing(url, tmp_path):
+    race(url)
+    (tmp_path / "ignores-conditions").touch()
+    with pytest.raises(OSError, match="8 of 8 writers"):
+        race(url)
+    assert not [path for path in (tmp_path / "bucket").rglob("*") if path.is_file()]
+
+
+def test_a_write_whose_reply_was_lost_is_told_from_a_rivals_of_the_same_record(storage, tmp_path):
+    (tmp_path / "loses-replies").touch()
+    assert [storage().create("claims/a/1", {"session": "s"}) for _ in range(2)] == [True, False]
+    assert storage().read("claims/a/1") == {"session": "s"}
+
+
+def test_a_call_outlasts_a_short_outage_and_a_long_one_is_no_answer(storage, tmp_path, monkeypatch):
+    (away := tmp_path / "away").touch()
+    for call in (lambda one: one.read("a"), lambda one: one.list("a"), lambda one: one.create("a", {})):
+        with pytest.raises(OSError, match="Could not connect"):
+            call(storage())
+    monkeypatch.setattr(bucket_storage.time, "sleep", lambda _: away.unlink())
+    assert storage(patience_s=60).create("a", {})
+
+
+def test_leases_that_draw_at_once_get_the_cap_between_them(storage):
+    with ThreadPoolExecutor(8) as pool:
+        granted = list(pool.map(lambda name: Funds(storage(), 5.0).hold(name, 1.5), "abcdefgh"))
+    assert sorted(granted) == [0, 0, 0, 0, 0.5, 1.5, 1.5, 1.5]
+    assert sum(Funds(storage(), 5.0).held().values()) == 5
+
+
+def test_a_closed_lease_frees_the_rest_and_can_draw_no_more(storage):
+    machine, laptop = Funds(storage(), 5.0), Funds(storage(), 5.0)
+    assert machine.hold("a", 4.0) == 4.0
+    laptop.close("a", 1.0)
+    assert machine.hold("a", 4.5) == 1.0 and laptop.hold("b", 9.0) == 4.0
+
+
+def test_an_outage_in_the_middle_of_reading_the_funds_hides_no_grant(storage, monkeypatch):
+    funds = Funds(ours := storage(), 5.0)
+    funds.hold("a", 1.0)
+    Funds(storage(), 5.0).hold("b", 3.0)
+    with monkeypatch.context() as patch, pytest.raises(OSError):
+        patch.setattr(ours, "read", Mock(side_effect=[ours.read("claims/funds/2"), OSError()]))
+        funds.held()
+    assert funds.hold("a", 5.0) == 2.0
+
+
+def test_under_faults_the_cap_holds_and_nothing_is_left_billing():
+    counts = sum((simulator.schedule(seed).counts for seed in SEEDS), Counter())
+    seen = ["lose", "pause", "outage", "rejoined", "resumed elsewhere", "stopped: spent", "stopped: cut off"]
+    assert all(counts[name] for name in [*seen, "hand-overs", "rounds of standing by", "replaced as slow"]), (
+        counts
+    )
+
+
+class SpendsWhatItAskedFor(instalments.Allowance):
+    def _hold_until(self, limit):
+        self._funds.hold(self._lease.id, self._lease.usd_until(limit))
+        self._timer.limit = limit
+
+
+@pytest.mark.parametrize(
+    ("mistake", "found"),
+    [
+        ({"allowance": SpendsWhatItAskedFor}, "the cap can be passed"),
+        ({"fetch": lambda fetch: None}, "counts as done without its files"),
+    ],
+)
+def test_the_schedules_find_a_mistake(mistake, found):
+    with pytest.raises(AssertionError, match=found):
+        for seed in range(1000):
+            simulator.schedule(seed, **mistake)

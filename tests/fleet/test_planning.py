@@ -1,0 +1,84 @@
+"""How `plan` puts fleets together and shows them."""
+
+import pytest
+
+from sweeper.app.offers import rank
+from sweeper.cli.offers import offers_json
+from sweeper.offer import Fleet
+from sweeper.offers import ranking
+from sweeper.store.folder import Folder
+from tests.cloud.markets import row, sell, sign_up, sweep_of
+from tests.cloud.test_ranking import A10_HOUR, OVERHEAD_H, shown
+
+HOURS = [4, 1, 1, 1]
+
+
+@pytest.fixture
+def ranked(url, tmp_path):
+    sell("paperspace", row("A10", 1.0), row("A10", 5.0, count=4))
+
+    def ranked(hours=HOURS, **cloud):
+        cloud = {"results": url, "max_leases": 4, "finish_within": "4.5h"} | cloud
+        tflop = [one * A10_HOUR for one in hours]
+        sweep = sweep_of(tmp_path, len(hours), {"per_gpu": 1}, cloud=cloud, tflop=tflop)
+        return rank(sweep, Folder(tmp_path / "sweep"), fleets=True)
+
+    return ranked
+
+
+def test_each_machine_is_paid_for_from_its_set_up_until_its_own_last_run(ranked):
+    offers = ranked().offers
+    fleet, single = offers[0], next(one for one in offers if not isinstance(one, Fleet))
+    assert [one.est_hours - OVERHEAD_H for one in fleet.leases] == pytest.approx([4, 3])
+    assert fleet.est_usd == pytest.approx(7 + 2 * OVERHEAD_H)
+    assert fleet.est_hours == pytest.approx(single.est_hours)
+    assert single.est_usd == pytest.approx(2 * (4 + OVERHEAD_H))
+    assert fleet.est_usd_low < fleet.est_usd < fleet.est_usd_high
+
+
+def test_without_a_deadline_one_machine_is_cheaper_than_a_fleet_of_its_kind(ranked):
+    assert ranked(finish_within=None).offers[0].shape == "1×A10"
+
+
+@pytest.mark.parametrize("limit", [{"max_leases": 3}, {"max_gpus": 3}, {"max_usd_per_hour": 3.5}])
+def test_the_limits_are_on_the_whole_fleet(ranked, limit):
+    offers = ranked(
+        [1] * 12, **{"max_leases": 8, "finish_within": "1m", "max_gpus": 8, "max_usd_per_hour": 4.5} | limit
+    ).offers
+    assert max(len(one.leases) for one in offers if isinstance(one, Fleet)) == 3
+
+
+@pytest.mark.parametrize("on_demand", [0, 1, 2])
+def test_a_spot_fleet_keeps_machines_on_demand_unless_told_otherwise(ranked, on_demand):
+    sell("aws", row("A10", 0.9, spot=0.3))
+    told = {} if on_demand == 1 else {"min_on_demand": on_demand}
+    offers = ranked([1] * 12, spot=True, **told).offers
+    fleet = next(one for one in offers if isinstance(one, Fleet))
+    assert sum(not one.spot for one in fleet.leases) == on_demand and any(one.spot for one in fleet.leases)
+
+
+def test_a_fleet_mixes_gpus_and_clouds_and_shows_what_it_is_made_of(ranked):
+    sell("fluidstack", row("H100", 12.0))
+    result = ranked([8, 1, 1], finish_within="3h")
+    [first, *_] = offers_json(result)["offers"]
+    assert (first["instance"], first["cloud"]) == ("fleet", "fluidstack+paperspace")
+    assert [one["card"][:4] for one in first["leases"]] == ["H100", "A10", "A10"]
+    assert first["est_usd"] == pytest.approx(sum(one["est_usd"] for one in first["leases"]), abs=1e-5)
+    assert all(words in shown(result) for words in ("Mixed", "fleet of 3", " 2 × 1×A10", " 1×H100"))
+
+    sign_up("paperspace")
+    assert {one.cloud for one in ranked([8, 1, 1], finish_within="3h").rentable} == {"paperspace"}
+
+
+def test_without_a_bucket_single_leases_are_offered(ranked):
+    result = ranked(results="wandb")
+    assert not any(isinstance(one, Fleet) for one in result.offers)
+    assert "A fleet needs a bucket in sweeper.cloud.results" in " ".join(result.notes)
+
+
+def test_by_default_a_line_says_when_a_fleet_would_be_clearly_better(ranked, monkeypatch):
+    monkeypatch.setattr(ranking, "_MACHINES", ())  # as on a marketplace
+    result = ranked(max_leases=1)
+    assert not any(isinstance(one, Fleet) for one in result.offers)
+    assert "With sweeper.cloud.max_leases=2, a fleet of 2 would take about 4.13 h for $7.27." in result.notes
+    assert "fleet" not in " ".join(ranked([1], max_leases=1).notes)
