@@ -21,7 +21,7 @@ from scipy.sparse import eye, kron
 from sweeper.model import Run, Sweep
 from sweeper.offer import Host, Offer
 from sweeper.offers import ranking
-from sweeper.offers.fleets import Planner
+from sweeper.offers.fleets import Planner, beside_fleets
 from sweeper.offers.needs import Needs
 from sweeper.offers.torch_builds import node_build
 from sweeper.offers.work import work_left
@@ -30,13 +30,13 @@ from sweeper.store.folder import Folder
 from tests.fleet import simulator
 from tests.fleet.simulator import World
 
-MARKETS, SCHEDULES = 8, 1000
+MARKETS, SCHEDULES = {21: 12, 192: 4}, 1000
 MEDIAN_USD = {"A5000": 0.20, "RTX4090": 0.37, "RTX5090": 0.57}  # for a GPU and an hour
 OFFERS = {1: 60, 2: 30, 4: 16, 8: 8}  # of each GPU, by the GPUs in a machine
 SPREAD = 0.19  # of log prices, which puts the five cheapest of 60 about 30% below the median
 BID = 0.6 * 1.2  # the least bid, and sweeper's margin on it
 SLOW_SHARE, SLOWNESS = 0.05, 2.0
-STUDIES = {21: ([1, 2, 4, 8, 16, 32, 64], 3.0, 8), 192: (range(1, 65), 12.0, 24)}  # widths, hours, leases
+STUDIES = {21: ([1, 2, 4, 8, 16, 32, 64], 3.0, 24), 192: (range(1, 65), 12.0, 24)}  # widths, hours, leases
 
 
 def market(seed: int) -> tuple[list[Offer], set[str]]:
@@ -74,11 +74,12 @@ def rent(seed: int, size: int, spot: bool, as_fleet: bool, attached: bool) -> Wo
     needs, pricer = Needs.of(work, node_build(), 64), ranking.pricer(work, live=False)
     singles, _ = ranking.rank([one for one in offers if spot or not one.spot], needs, pricer)
     planner = Planner(singles, needs.limits, pricer)
-    best = ranking.in_order([*singles, *planner.fleets()], needs, work)[0]
+    rivals = [*beside_fleets(singles, needs.limits), *planner.fleets()] if as_fleet else singles
+    best = ranking.in_order(rivals, needs, work)[0]
     world = World(seed, runs, list(getattr(best, "leases", [best])), 1e4, needs.limits, planner.spares)
     world.slowness = lambda offer: SLOWNESS if offer.instance in slow else 1.0
     world.losses, world.laptop_until = ranking.INTERRUPTIONS_PER_HOUR, math.inf if attached else 60.0
-    world.round_s = 60.0
+    world.round_s, world.look_s = 60.0, hours * 3600 / 60
     return world
 
 
@@ -117,11 +118,10 @@ def lower_bound(seed: int, size: int, spot: bool) -> float:
 
 def compare(size: int) -> None:
     rows: dict[str, list[tuple[float, float, float]]] = defaultdict(list)
-    for seed in range(MARKETS):
+    for seed in range(MARKETS[size]):
         for name, terms in {
             "Best single lease": (False, False, False),
             "Fleet": (False, True, False),
-            "Fleet, laptop on": (False, True, True),
             "Spot fleet": (True, True, False),
             "Spot fleet, laptop on": (True, True, True),
         }.items():
@@ -135,7 +135,7 @@ def compare(size: int) -> None:
             rows[name].append((lower_bound(seed, size, spot), STUDIES[size][1], math.nan))
     single = [usd for usd, _, _ in rows["Best single lease"]]
     print(
-        f"\n{size} runs within {STUDIES[size][1]:g} h, on at most {STUDIES[size][2]} leases, in {MARKETS} markets"
+        f"\n{size} runs within {STUDIES[size][1]:g} h, on at most {STUDIES[size][2]} leases, in {MARKETS[size]} markets"
     )
     print("| | Dollars | Hours | In time | Against the single lease | Above the bound | Idle |")
     for name, figures in rows.items():

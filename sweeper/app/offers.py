@@ -8,7 +8,7 @@ from sweeper.model import GIB, Sweep
 from sweeper.offer import Fleet, Offer
 from sweeper.offers import ranking
 from sweeper.offers.clouds import TERMS
-from sweeper.offers.fleets import Planner
+from sweeper.offers.fleets import Planner, beside_fleets
 from sweeper.offers.needs import Needs
 from sweeper.offers.ranking import Ranked
 from sweeper.offers.torch_builds import node_build
@@ -68,7 +68,8 @@ def _with_fleets(ranked: Ranked, needs: Needs, pricer: ranking.Pricer) -> Ranked
         gain = f" With one, {_figures(best)}." if isinstance(best, Fleet) else ""
         note = f"A fleet needs a bucket in sweeper.cloud.results, so only single leases are offered.{gain}"
         return replace(ranked, notes=[note])
-    offers = ranking.in_order([*ranked.offers, *found], needs, pricer.work)
+    rivals = beside_fleets(ranked.offers, limits) if found else ranked.offers
+    offers = ranking.in_order([*rivals, *found], needs, pricer.work)
     return replace(ranked, offers=offers, spares=planner.spares)
 
 

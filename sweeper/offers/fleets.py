@@ -1,7 +1,7 @@
 """Puts fleets together from single machines, and prices each by the whole sweep's cost.
 
 A machine is paid for from its renting until its own last run is over. The search starts from the machines that do
-the most work for a dollar, and adds, drops or swaps one at a time.
+the most work for a dollar, and from those that fill the time allowed best. It then adds, drops or swaps one at a time.
 """
 
 import math
@@ -39,6 +39,26 @@ class _Machine:
         billed_s = max(ends_s, self.queue.begins_s) + ENDING_S
         return self.offer.usd_per_hour * billed_s / 3600 + self.offer.usd_to_start + share * self.traffic_usd
 
+    def usd_for_each(self) -> list[float]:
+        """Return what the GPU time of each placed run costs here, and then that of all the rest."""
+        usd_per_s = self.offer.usd_per_hour / 3600 / len(self.queue.free_s)
+        return [usd_per_s * load.takes_s for load in (*self.queue.placed, self.queue.rest)]
+
+    def filled(self, runs: Sequence[int], rest: float, until_s: float) -> tuple[list[int], float, float]:
+        """Return which of these placed runs, and how much of this share of the rest, it can do in time, and its end."""
+        queue, free_s, taken, ends_s = self.queue, list(self.queue.free_s), [], 0.0
+        for run in runs:
+            load = queue.placed[run]
+            if (end_s := max(free_s[0] + load.takes_s, queue.begins_s + load.alone_s)) <= until_s:
+                free_s[0] += load.takes_s
+                free_s.sort()
+                taken.append(run)
+                ends_s = max(ends_s, end_s)
+        if not (rest and queue.rest.takes_s):
+            return taken, 0.0, ends_s
+        share = min(rest, max(0.0, until_s * len(free_s) - sum(free_s)) / queue.rest.takes_s)
+        return taken, share, max(ends_s, (sum(free_s) + share * queue.rest.takes_s) / len(free_s))
+
 
 def fits(offers: Sequence[Offer], limits: Cloud) -> bool:
     """Say whether these machines may be rented at once. Two offers of one host may be the same GPUs."""
@@ -49,6 +69,11 @@ def fits(offers: Sequence[Offer], limits: Cloud) -> bool:
         and sum(one.gpus for one in offers) <= (limits.max_gpus or math.inf)
         and round(sum(one.usd_per_hour for one in offers), 6) <= (limits.max_usd_per_hour or math.inf)
     )
+
+
+def beside_fleets(singles: Sequence[Offer], limits: Cloud) -> list[Offer]:
+    """Return the single leases that compete with fleets. A lone spot machine has nobody to go on for it."""
+    return [one for one in singles if not (one.spot and limits.min_on_demand)]
 
 
 class Planner:
@@ -62,7 +87,7 @@ class Planner:
         )
         machines = sorted(map(self._machine, singles), key=lambda one: one.usd_for_work)
         self.spares = [one.offer for one in machines]
-        self._candidates = _candidates(machines, limits.max_leases)
+        self._candidates = _candidates(machines, limits)
         self._ends: dict[_Choice, list[float]] = {}
         self._steps = 0
 
@@ -100,6 +125,8 @@ class Planner:
         targets += [self._outcome(found[-1])[0] * 0.95]
         for target_s in targets:
             found.append(self._improved(found, target_s))
+        if within_s and (packed := self._packed(within_s - ENDING_S)):
+            found.append(self._improved([packed], within_s, _LATE_PRICES[-1:]))
         fleets = [
             self._fleet(choice) for choice in dict.fromkeys(map(self._without_idle, found)) if len(choice) > 1
         ]
@@ -114,6 +141,27 @@ class Planner:
                 break
             chosen.append(at)
         return tuple(sorted(chosen)) if len(chosen) > 1 else ()
+
+    def _packed(self, until_s: float) -> _Choice:
+        """Add the machine that is the best value when filled from the longest run that is left, until none is."""
+        machines = self._candidates
+        worth = [min(column) for column in zip(*(one.usd_for_each() for one in machines), strict=True)]
+        chosen, runs, rest = list[int](), list(range(len(worth) - 1)), 1.0 if worth[-1] else 0.0
+        while runs or rest > 1e-6:
+            options = []
+            for at in (at for at in range(len(machines)) if self._fit([*chosen, at])):
+                taken, share, ends_s = machines[at].filled(runs, rest, until_s)
+                if taken[:1] == runs[:1] and (value := sum(worth[run] for run in taken) + share * worth[-1]):
+                    options.append((machines[at].usd(ends_s) / value, at, taken, share))
+            if not options:
+                return ()
+            _, at, taken, share = min(options)
+            chosen.append(at)
+            runs, rest = [run for run in runs if run not in taken], rest - share
+        for at in (at for at, one in enumerate(machines) if not one.offer.spot):
+            if not self._is_allowed(tuple(chosen)) and self._fit([*chosen, at]):
+                chosen.append(at)
+        return tuple(sorted(chosen)) if self._is_allowed(tuple(chosen)) else ()
 
     def _fit(self, choice: Sequence[int]) -> bool:
         return fits([self._candidates[at].offer for at in choice], self._limits)
@@ -135,11 +183,13 @@ class Planner:
         ends = self._ends[choice]
         return max(ends) + ENDING_S, sum(one.usd(end) for one, end in zip(machines, ends, strict=True))
 
-    def _improved(self, seeds: list[_Choice], within_s: float) -> _Choice:
+    def _improved(
+        self, seeds: list[_Choice], within_s: float, late_prices: Sequence[float] = _LATE_PRICES
+    ) -> _Choice:
         """Return the cheapest fleet to be found that ends in time, or else the fastest."""
         scale, best = self._outcome(seeds[0])[1] / within_s, seeds[-1]
         self._steps = 0
-        for price in _LATE_PRICES:
+        for price in late_prices:
 
             def cost(choice: _Choice, usd_per_s: float = price * scale) -> float:
                 seconds, usd = self._outcome(choice)
@@ -222,7 +272,7 @@ def _part(machine: _Machine, ends_s: float) -> Offer:
     )
 
 
-def _candidates(machines: list[_Machine], max_leases: int) -> list[_Machine]:
+def _candidates(machines: list[_Machine], limits: Cloud) -> list[_Machine]:
     """Return the machines worth trying, cheapest for the work first. A catalog's row can be rented more than once."""
     kinds: dict[object, _Machine] = {}
     for one in machines:
@@ -230,7 +280,10 @@ def _candidates(machines: list[_Machine], max_leases: int) -> list[_Machine]:
     chosen: set[int] = set()
     for spot in (False, True):
         alike = [one for one in kinds.values() if one.offer.spot == spot]
-        chosen.update(map(id, alike[: max_leases + _OF_EACH_SIZE]))
+        chosen.update(map(id, alike[: limits.max_leases + _OF_EACH_SIZE]))
+        until_s = (limits.finish_within or math.inf) - ENDING_S
+        in_time = (one for one in alike if one.queue.begins_s + one.queue.placed[0].alone_s <= until_s)
+        chosen.update(map(id, islice(in_time, limits.max_leases)))
         for gpus in (2, 4, 8):
             chosen.update(map(id, islice((one for one in alike if one.offer.gpus >= gpus), _OF_EACH_SIZE)))
         longest_s = math.inf

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from functools import cache
+from functools import cache, lru_cache
 from statistics import median
 
 from sweeper.model import Measurement, Run
@@ -74,9 +74,17 @@ class Paces:
         return load
 
     def _expected(self, run: Run, tflops: float) -> Load:
-        if not run.takes_s and (spec := spec_time(run, tflops)) and spec[0].alone_s:
-            return Load(spec[0].alone_s, spec[0].busy_s)
+        if not run.takes_s and (load := _by_spec(run.tflop, run.min_seconds, run.min_seconds_busy, tflops)):
+            return load
         seconds = (run.takes_s or _UNKNOWN_S) * (
             (_SOME_GPU_TFLOPS / tflops) ** _POWER if self._on_gpus else 1.0
         )
         return Load(seconds, seconds)
+
+
+@lru_cache(maxsize=1 << 15)  # every review asks this for each run on each machine
+def _by_spec(
+    tflop: float | None, min_seconds: float | None, is_busy: bool | None, tflops: float
+) -> Load | None:
+    spec = spec_time(Run("", {}, {}, tflop=tflop, min_seconds=min_seconds, min_seconds_busy=is_busy), tflops)
+    return Load(spec[0].alone_s, spec[0].busy_s) if spec and spec[0].alone_s else None

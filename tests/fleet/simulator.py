@@ -307,7 +307,11 @@ class Machine(Reader):
                     self.write({"event": "measured", "run_id": run_id, **times})
             self.claims.review()
             has_room = len(self.running) < world.lanes(self.lease.offer)
-            waiting = self.fill() if has_room or world.now > self.reviewed_at + world.review_s else []
+            # A full machine's review can lead only to a hand-over, and there is none while runs are waiting.
+            is_due = world.now > self.reviewed_at + world.review_s and len(self.history.attempts) == len(
+                world.runs
+            )
+            waiting = self.fill() if has_room or is_due else []
             attempts = {
                 run_id: {"total": 1e6, "finished": 1e6 * one.share(world.now), "resumable": True}
                 for run_id, one in self.running.items()
@@ -404,7 +408,7 @@ class Laptop(Reader):
             with suppress(OSError):
                 self.rent(wanted)
         while True:
-            self.command.sleep(120)
+            self.command.sleep(world.look_s)
             with suppress(OSError):
                 self.command.call(self.pull)
                 for machine in [one for one in world.machines if one.is_off and one not in self.settled]:
@@ -459,7 +463,8 @@ class World:
     faults: list = field(default_factory=list)
     fault_rate: float = 0.0
     round_s: float = 2 * ROUND_S
-    review_s: float = 300.0
+    review_s: float = 120.0
+    look_s: float = 120.0  # between the laptop's looks
     allowance: type = instalments.Allowance
     fetch: object = lambda fetch: fetch
 

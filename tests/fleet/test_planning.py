@@ -2,6 +2,7 @@
 
 import pytest
 
+from benchmarks import fleet as benchmark
 from sweeper.app.offers import rank
 from sweeper.cli.offers import offers_json
 from sweeper.offer import Fleet
@@ -55,6 +56,7 @@ def test_a_spot_fleet_keeps_machines_on_demand_unless_told_otherwise(ranked, on_
     offers = ranked([1] * 12, spot=True, **told).offers
     fleet = next(one for one in offers if isinstance(one, Fleet))
     assert sum(not one.spot for one in fleet.leases) == on_demand and any(one.spot for one in fleet.leases)
+    assert any(one.spot and not isinstance(one, Fleet) for one in offers) is (on_demand == 0)
 
 
 def test_a_fleet_mixes_gpus_and_clouds_and_shows_what_it_is_made_of(ranked):
@@ -82,3 +84,9 @@ def test_by_default_a_line_says_when_a_fleet_would_be_clearly_better(ranked, mon
     assert not any(isinstance(one, Fleet) for one in result.offers)
     assert "With sweeper.cloud.max_leases=2, a fleet of 2 would take about 4.13 h for $7.27." in result.notes
     assert "fleet" not in " ".join(ranked([1], max_leases=1).notes)
+
+
+def test_the_search_does_not_stop_at_a_large_machine_that_no_single_swap_improves():
+    planned = benchmark.rent(seed=1, size=21, spot=True, as_fleet=True, attached=False).planned
+    assert max(one.est_hours for one in planned) <= 3
+    assert sum(one.est_usd for one in planned) < 3.3  # with eight GPUs on one host it is $5.14

@@ -75,6 +75,9 @@ def test_three_machines_on_two_clouds_go_one_by_one_with_the_laptop_off(scene):
         wait_for(lambda rental=rental: rental.ended, "a machine with nothing left to release itself")
         assert rental.ended_by == rental.machine.address and len(scene.world.billing) == 3 - number
     too_much_usd = come_home(scene)
+    too_much_usd -= sum(
+        lease.traffic_usd for lease in leases.of_sweep(scene.folder)
+    )  # the stand-in bills none
     assert too_much_usd < 1.45 * 60 / 3600  # a minute of the fleet
 
 
@@ -82,12 +85,19 @@ def test_three_machines_on_two_clouds_go_one_by_one_with_the_laptop_off(scene):
 def test_the_others_resume_a_lost_spot_machines_run_with_the_laptop_off(scene):
     prepare(scene, ask(1, 0.30), ask(2, 0.31))
     scene.cloud["spot"] = True
-    scene.cloud["finish_within"] = "70m"
+    scene.cloud["finish_within"] = "100m"
     start(scene, 2)
     [spot] = [lease for lease in leases.of_sweep(scene.folder) if lease.offer.spot]
     scene.laptop.switch_off()
     [lost] = [one for one in scene.world.rentals if one.machine.file(node_paths.mark(spot.id)).exists()]
     [guard] = [one for one in scene.world.rentals if one is not lost]
+
+    def knows_of_the_work_at_risk():
+        sessions = History(there(guard)).sessions.values()
+        live = [one.live.get("attempts", {}) for one in sessions if one.lease == spot.id]
+        return any(one["finished"] == 5 for attempts in live for one in attempts.values())
+
+    wait_for(knows_of_the_work_at_risk, "the machine on demand to hear that half a run is done on the other")
     let_go(guard)
 
     def is_standing_by():
@@ -122,7 +132,7 @@ def test_machines_stop_their_runs_while_the_bucket_is_away_and_go_on_when_it_is_
 
 @on_vast
 def test_a_laptop_that_is_killed_during_the_launches_leaves_no_machine_idle(scene):
-    prepare(scene, ask(1, 0.30), ask(2, 0.31), ask(3, 0.32))
+    prepare(scene, ask(1, 0.30), ask(2, 0.31), ask(3, 0.32), runs=3)
     scene.api.stuck[3] = "loading"
     run = scene.run()
     run.until(
