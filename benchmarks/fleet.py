@@ -36,7 +36,7 @@ OFFERS = {1: 60, 2: 30, 4: 16, 8: 8}  # of each GPU, by the GPUs in a machine
 SPREAD = 0.19  # of log prices, which puts the five cheapest of 60 about 30% below the median
 BID = 0.6 * 1.2  # the least bid, and sweeper's margin on it
 SLOW_SHARE, SLOWNESS = 0.05, 2.0
-STUDIES = {21: ([1, 2, 4, 8, 16, 32, 64], 3.0, 24), 192: (range(1, 65), 12.0, 24)}  # widths, hours, leases
+STUDIES = {21: ([1, 2, 4, 8, 16, 32, 64], 3.0, 24), 192: (range(1, 65), 36.0, 24)}  # widths, hours, leases
 
 
 def market(seed: int) -> tuple[list[Offer], set[str]]:

@@ -146,6 +146,10 @@ def _notes(offers: list[Offer], needs: Needs, work: Work, set_up: frozenset[str]
         notes.append(
             "The runs keep no checkpoints, so each interruption of a spot machine starts them again."
         )
+    if isinstance(rented, Fleet) and rented.spot:
+        notes.append(
+            "The fleet's time holds if lost spot machines are replaced, which needs this computer on."
+        )
     for cloud in sorted(best.clouds - set_up):
         notes.append(f"To rent from {TERMS[cloud].title}: {accounts.how_to_set_up(cloud)}")
     for cloud in needs.limits.clouds or TERMS:

@@ -16,7 +16,11 @@ from sweeper.schedule.fleet import PLACED, Load, Queue, share_out
 from sweeper.settings.cloud import Cloud
 
 _OF_EACH_SIZE = 6
-_MOST_STEPS = 4_000_000  # of placing a run on a machine, which keeps the search to a few seconds
+_EARLY, _WORTH_IT = (
+    0.85,
+    1.03,
+)  # some of many hosts will be slow, so it pays to plan for less time than there is
+_MOST_STEPS = 1_500_000  # of placing a run on a machine, which keeps each search to a few seconds
 # These are prices of being late by the whole time allowed, in multiples of the sweep's cost.
 _LATE_PRICES = (0.3, 1.0, 4.0, 1e6)
 
@@ -125,12 +129,13 @@ class Planner:
         targets += [self._outcome(found[-1])[0] * 0.95]
         for target_s in targets:
             found.append(self._improved(found, target_s))
-        if within_s and (packed := self._packed(within_s - ENDING_S)):
-            found.append(self._improved([packed], within_s, _LATE_PRICES[-1:]))
+        for target_s in (within_s, within_s * _EARLY) if within_s else ():
+            if packed := self._packed(target_s - ENDING_S):
+                found.append(self._improved([packed], target_s, _LATE_PRICES[-1:]))
         fleets = [
             self._fleet(choice) for choice in dict.fromkeys(map(self._without_idle, found)) if len(choice) > 1
         ]
-        return [one for one in front(fleets) if isinstance(one, Fleet)]
+        return [one for one in front(_with_time_to_spare(fleets, within_s)) if isinstance(one, Fleet)]
 
     def _cheapest_for_work(self, size: int) -> _Choice:
         chosen: list[int] = []
@@ -206,7 +211,7 @@ class Planner:
         kept = [choice, *dict.fromkeys(choice[:at] + choice[at + 1 :] for at in range(len(choice)))]
         for some in kept:
             for more in ((), *((at,) for at in range(len(self._candidates)))):
-                if self._steps < _MOST_STEPS / 2 and self._is_allowed(other := tuple(sorted((*some, *more)))):
+                if self._steps < _MOST_STEPS and self._is_allowed(other := tuple(sorted((*some, *more)))):
                     yield other
 
     def _without_idle(self, choice: _Choice) -> _Choice:
@@ -250,6 +255,19 @@ class Planner:
             est_usd_high=sum(column("est_usd_high")),
             leases=tuple(parts),
         )
+
+
+def _with_time_to_spare(fleets: list[Fleet], within_s: float | None) -> list[Fleet]:
+    """Drop the fleets that only just meet the deadline, if one that ends early costs little more."""
+    early_h = (within_s or 0.0) * _EARLY / 3600
+    usd = min((one.est_usd or 0.0 for one in fleets if (one.est_hours or 0.0) <= early_h), default=math.inf)
+    return [
+        one
+        for one in fleets
+        if not (
+            early_h < (one.est_hours or 0.0) <= early_h / _EARLY and usd <= (one.est_usd or 0.0) * _WORTH_IT
+        )
+    ]
 
 
 def _part(machine: _Machine, ends_s: float) -> Offer:

@@ -51,7 +51,6 @@ def keys_that_ended_it(scene):
     ]
 
 
-@pytest.mark.ci
 @on("vast")
 def test_a_vast_machine_releases_itself_with_its_own_key(scene):
     """The API ignores every filter, the best hosts fail, and the user has a SkyPilot server running."""

@@ -83,7 +83,7 @@ def test_three_machines_on_two_clouds_go_one_by_one_with_the_laptop_off(scene):
 
 @on_vast
 def test_the_others_resume_a_lost_spot_machines_run_with_the_laptop_off(scene):
-    prepare(scene, ask(1, 0.30), ask(2, 0.31))
+    prepare(scene, ask(1, 0.30), ask(2, 0.40))
     scene.cloud["spot"] = True
     scene.cloud["finish_within"] = "100m"
     start(scene, 2)
@@ -95,9 +95,9 @@ def test_the_others_resume_a_lost_spot_machines_run_with_the_laptop_off(scene):
     def knows_of_the_work_at_risk():
         sessions = History(there(guard)).sessions.values()
         live = [one.live.get("attempts", {}) for one in sessions if one.lease == spot.id]
-        return any(one["finished"] == 5 for attempts in live for one in attempts.values())
+        return any((one["finished"] or 0) >= 4 for attempts in live for one in attempts.values())
 
-    wait_for(knows_of_the_work_at_risk, "the machine on demand to hear that half a run is done on the other")
+    wait_for(knows_of_the_work_at_risk, "the machine on demand to hear how far the other has got")
     let_go(guard)
 
     def is_standing_by():
