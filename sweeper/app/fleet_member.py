@@ -60,13 +60,14 @@ class FleetMember:
         gone, began = self._roster.gone(), time.monotonic()
         results = self._results = Results(self._lease.folder, since=self._results)
         view = FleetView(results, self._terms, time.time())
+        peers = [peer for peer in view.peers if peer.id not in gone]
         # While a search is still drawing, nobody knows what is left.
         are_known = view.paces.are_known and results.remaining().undrawn == 0
-        given = self._membership.review(began, view.peers, view.waiting, are_known, gone)
+        given = self._membership.review(began, peers, view.waiting, are_known, view.is_unsettled(gone))
         self.doing = self._membership.doing
         for run in (run for run in results.runs if run.id in given):
             self._ledger.note(f"Run {run.label} moves from {self._lease.title} to a faster machine.")
-        if usd_per_hour := sum(peer.usd_per_hour for peer in view.peers if peer.id not in gone):
+        if usd_per_hour := sum(peer.usd_per_hour for peer in peers):
             self.money_until = time.time() + max(view.left_usd / usd_per_hour * 3600, 1.0)
         outlook = self._membership.outlook
         if outlook and view.paces.are_measured and outlook.usd > view.left_usd and not self._warned:

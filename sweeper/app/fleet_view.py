@@ -1,5 +1,6 @@
 """Reads how a fleet stands from a copy of its sweep folder, for its machines and the laptop to decide by."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from statistics import median
 
@@ -37,14 +38,20 @@ class FleetView:
         working = [one for one in results.working if one.id in self.leases and one.id not in leaving]
         self._running: dict[str | None, list[Attempt]] = {lease.id: [] for lease in working}
         self.waiting: dict[str, float] = {}  # the share of each run that is left
+        self._has_orphans = False
         for run in results.remaining().to_do:
             last = run.attempts[-1] if run.attempts else None
             where = last and self._history.sessions[last.session].lease
             if last and run.state is State.RUNNING and where in self._running:
                 self._running[where].append(last)
             else:
+                self._has_orphans |= bool(last and last.ended is None and where in self.leases)
                 self.waiting[run.id] = 1 - (last.progress if last and last.progress < 1 else 0.0)
         self.peers = [self._peer(lease) for lease in working]
+
+    def is_unsettled(self, gone: Collection[str]) -> bool:
+        """Say whether a machine that is silent, or has chosen to leave, has a run whose end is in no journal yet."""
+        return self._has_orphans or any(peer.running for peer in self.peers if peer.id in gone)
 
     def _tflops(self, offer: Offer) -> float:
         speed = offer.host.speed if offer.host else 1.0

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from sweeper.schedule.fleet import MOVE_S, Outlook, Peer
 
-_PATIENCE_S = 2 * MOVE_S  # for a hand-over that was foreseen
+_PATIENCE_S = 2 * MOVE_S  # for a run that is expected to come free
 
 
 class Membership:
@@ -16,7 +16,8 @@ class Membership:
         self.outlook: Outlook | None = None
         # For each run that was handed over, this has the machine that it is for, and until when.
         self._given: dict[str, tuple[str, float]] = {}
-        self._idle_since, self._are_known = math.inf, False
+        self._idle_since = self._unsettled_since = math.inf
+        self._are_known = False
         self.doing: str | None = None
 
     def review(
@@ -25,15 +26,13 @@ class Membership:
         peers: Sequence[Peer],
         waiting: Mapping[str, float],
         are_known: bool,
-        gone: Collection[str],
+        is_unsettled: bool,
     ) -> list[str]:
         """Take in how the fleet stands, and return the runs to hand over.
 
-        `are_known` is said of the runs' times. The peers that are `gone` have chosen to leave, which is known before
-        their journals say how their last runs ended.
+        `are_known` is said of the runs' times. `is_unsettled` says that a run may be about to return to the queue.
         """
-        is_unsettled = any(peer.running for peer in peers if peer.id in gone)
-        peers = [peer for peer in peers if peer.id not in gone]
+        self._unsettled_since = min(self._unsettled_since, now) if is_unsettled else math.inf
         self._me = me = next((peer for peer in peers if peer.id == self._name), None)
         self._are_known, self.doing = are_known, None
         if me is None or me.ready_in_s:
@@ -59,7 +58,7 @@ class Membership:
             self.doing = "Waiting for a run from a slower machine"
         elif not me.running and at_work.needs_a_guard(me):
             self.doing = "Standing by, in case a spot machine is lost"
-        elif is_unsettled:
+        elif is_unsettled and now < self._unsettled_since + _PATIENCE_S:
             self.doing = "Waiting to hear from the other machines"
         return []
 

@@ -33,9 +33,10 @@ import sweeper
 
 def main(cfg):
     state, home = {"total": 0}, pathlib.Path.home()
+    go = pathlib.Path(os.environ["RIG"], f"go-{cfg.x}")
     for step in sweeper.steps(cfg.steps, state=state):
         time.sleep(cfg.step_s * (float((home / "slowness").read_text()) if (home / "slowness").exists() else 1))
-        while cfg.x in cfg.held and step == cfg.steps // 2 and not (home.parent / f"go-{cfg.x}").exists():
+        while cfg.x in cfg.held and step == cfg.steps // 2 and not go.exists():
             time.sleep(0.1)
         state["total"] += cfg.x * step
         sweeper.log(total=state["total"])
@@ -69,6 +70,8 @@ class Machines:
         home = self.path / lease.id
         (base := home / node_paths.BASE).mkdir(parents=True)
         (home / "bill.json").write_text(json.dumps({"from": time.time(), "usd_per_hour": lease.usd_per_hour}))
+        if (self.path / "first-is-slow").exists() and len(list(self.path.glob("sweeper-*"))) == 1:
+            (home / "slowness").write_text("60")
         for archive in task["file_mounts"].values():
             with tarfile.open(archive) as tar:
                 tar.extractall(home, filter="data")
@@ -127,7 +130,7 @@ class Rig:
         self.settings["resources"] = {"gpus": 0, "cpus": 2}
         self.config = {"x": 0, "steps": 10, "step_s": 0.1, "held": [], "sweeper": self.settings}
         paths = os.pathsep.join(map(str, [CHECKOUT, CHECKOUT / "tests/standins/buckets"]))
-        self.env = {"HOME": str(path / "laptop"), "PYTHONPATH": paths, "COLUMNS": "200"}
+        self.env = {"HOME": str(path / "laptop"), "PYTHONPATH": paths, "COLUMNS": "200", "RIG": str(path)}
         self._started = []
 
     def sell(self, *rows):
@@ -186,7 +189,7 @@ class Rig:
 
     def let_go(self, *xs):
         for x in xs:
-            (self.machines / f"go-{x}").touch()
+            (self.path / f"go-{x}").touch()
 
     def assert_whole(self, xs=None):
         results = self.results()

@@ -335,7 +335,8 @@ class Machine(Reader):
         """Start the longest runs that this machine wants, and return the ids of those that it left waiting."""
         world, self.reviewed_at = self.world, self.world.now
         gone, view = self.roster.gone(), self.view()
-        for run_id in self.membership.review(world.now, view.peers, view.waiting, True, gone):
+        peers = [peer for peer in view.peers if peer.id not in gone]
+        for run_id in self.membership.review(world.now, peers, view.waiting, True, view.is_unsettled(gone)):
             if run_id in self.running:
                 world.counts["hand-overs"] += 1
                 self.end(run_id, "paused")

@@ -20,9 +20,9 @@ def peer(name, slowness=1.0, usd=1.0, spot=False, **running):
     return Peer(name, usd, spot, 1, load, running, frozenset(running))
 
 
-def reviewed(name, peers, waiting=(), are_known=True, gone=()):
+def reviewed(name, peers, waiting=(), are_known=True, is_unsettled=False):
     membership = Membership(name)
-    membership.given = membership.review(0.0, peers, dict.fromkeys(waiting, 1.0), are_known, gone)
+    membership.given = membership.review(0.0, peers, dict.fromkeys(waiting, 1.0), are_known, is_unsettled)
     return membership
 
 
@@ -63,9 +63,11 @@ def test_an_idle_machine_stands_by_only_while_that_protects_more_than_it_costs(o
     assert reviewed("me", [peer("me"), other]).may_leave([]) is not stays
 
 
-def test_a_machine_stays_until_it_knows_what_became_of_the_runs_of_one_that_has_left():
-    assert not reviewed("me", [peer("me"), peer("other", long=0.5)], gone=["other"]).may_leave([])
-    assert reviewed("me", [peer("me"), peer("other")], gone=["other"]).may_leave([])
+def test_a_machine_stays_for_a_while_if_a_run_may_return_to_the_queue():
+    membership = reviewed("me", [peer("me")], is_unsettled=True)
+    assert not membership.may_leave([])
+    membership.review(3600.0, [peer("me")], {}, True, True)
+    assert membership.may_leave([])
 
 
 def change(peers, candidates, most=2, left_usd=1e3, waiting=MANY, **deadline):

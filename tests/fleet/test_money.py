@@ -2,15 +2,19 @@
 
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from unittest.mock import Mock
 
 import fsspec
 import pytest
 
 from sweeper.lease import instalments
+from sweeper.model import Run
+from sweeper.settings.cloud import Cloud
 from sweeper.store.funds import Funds
 from sweeper.sync import bucket_storage
 from sweeper.sync.bucket_storage import BucketStorage, race
+from tests.cloud.folder_provider import offer
 from tests.fleet import simulator
 
 SEEDS = range(60)
@@ -74,6 +78,27 @@ def test_under_faults_the_cap_holds_and_nothing_is_left_billing():
     assert all(counts[name] for name in [*seen, "hand-overs", "rounds of standing by", "replaced as slow"]), (
         counts
     )
+
+
+@pytest.mark.parametrize("upload_lag_s", [0, 60])  # by which its last upload is older than its last heartbeat
+def test_a_machine_that_stands_by_finishes_the_run_of_a_lost_one(upload_lag_s):
+    runs = [
+        Run(name, {}, {}, tflop=size, min_seconds=60.0) for name, size in (("long", 2e5), ("short", 1.5e5))
+    ]
+    planned = [offer(instance="guard"), offer(instance="spot", spot=True)]
+    world = simulator.World(0, runs, planned, 50.0, Cloud(max_leases=2))
+    world.setup_s = iter([500.0, 400.0]).__next__
+
+    def lose_it():
+        while not world.machines[0].finished:
+            provider.sleep(1)
+        provider.sleep(100)
+        world.machines[1].power_off(world.now)
+        copy = world.copies[world.machines[1].lease.id]
+        copy.lease = replace(copy.lease, heard=copy.lease.heard - upload_lag_s)
+
+    provider = simulator.Actor(world, simulator.Reader(world), lambda: (provider.sleep(1), lose_it()))
+    assert world.play().is_finished and world.counts["resumed elsewhere"] == 1
 
 
 class SpendsWhatItAskedFor(instalments.Allowance):
