@@ -4,12 +4,15 @@ import json
 
 import pytest
 
+from sweeper.report.timeline import timeline
 from tests.cloud.markets import row
 from tests.fleet.rig import Rig, power_off
 from tests.project import wait_for
 from tests.standins import wandb_server
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
+
+SIZES = [("small", 1.0, 16), ("medium", 1.1, 32), ("large", 1.2, 64)]
 
 
 @pytest.fixture
@@ -89,11 +92,18 @@ def test_an_attached_laptop_replaces_a_sold_out_machine_and_a_lost_one(rig):
     wait_for(lambda: len(rig.homes) == 3)
     rig.let_go(1, 2)
     said = rig.ends(watching)
+    assert len(timeline(rig.results()).lanes) >= 2  # although the machines have one host name
     assert "Gave up on small" in said and "Adding a machine to the fleet, to meet finish_within" in said
     rig.assert_whole()
 
 
-SIZES = [("small", 1.0, 16), ("medium", 1.1, 32), ("large", 1.2, 64)]
+def test_a_slow_machines_run_moves_to_a_fast_one(rig):
+    (rig.machines / "first-is-slow").touch()
+    rig.settings["grid"]["x"] = [1, 2, 3]
+    rig.config |= {"steps": 500, "step_s": 0.02}
+    assert "to a faster machine" in rig.sweeper("run", "demo.yaml", "--yes")
+    rig.assert_whole()
+    assert ["paused", "done"] in [[one.reason for one in run.attempts] for run in rig.results().runs]
 
 
 def test_without_conditional_writes_a_single_lease_is_offered(rig):

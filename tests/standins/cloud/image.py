@@ -191,3 +191,10 @@ def _node_packages(path, *modules):
     )
     shutil.rmtree(scratch)
     _run("chown", "-hR", f"{UID}:{UID}", path / "uv")
+
+
+if __name__ == "__main__":  # builds, ahead of time, what `make test-cloud` needs
+    image = Image()
+    image.home("lambda")
+    image.home("vast")
+    image.add_torch()
