@@ -105,6 +105,7 @@ def test_the_others_resume_a_lost_spot_machines_run_with_the_laptop_off(scene):
         return any("Standing by" in (one.live.get("doing") or "") for one in sessions)
 
     wait_for(is_standing_by, "the machine on demand to have done all the rest, and to stay")
+    wait_for(lambda: scene.bucket.has(f"**/{spot.id}/**/*.ckpt"), "the spot machine to mirror a checkpoint")
     scene.api.machines.lose(lost)
     come_home(scene)
     [moved] = [run for run in scene.results().runs if len(run.attempts) == 2]

@@ -50,6 +50,9 @@ class Bucket:
         """Everything in it, by a client of its own."""
         assert self._client(f"fs.get('results/sweeps/', {f'{into}/'!r}, recursive=True)") == 0
 
+    def has(self, pattern):
+        return self._client(f"assert fs.glob({f'results/sweeps/{pattern}'!r})") == 0
+
     def freeze(self, is_frozen=True):
         """Have it answer nothing, or go on."""
         self._server.send_signal(signal.SIGSTOP if is_frozen else signal.SIGCONT)
