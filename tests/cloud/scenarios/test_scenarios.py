@@ -385,6 +385,8 @@ def test_a_lease_of_the_first_release_is_watched_pulled_and_released(scene):
     if archive.returncode:
         pytest.skip("the first release is not in this checkout's history")
     scene.config["held"] = [3]
+    # The first release goes by the installed sweeper's list of dependencies, which is today's.
+    scene.world.image.add("apprise", "tensorboard")
     (first := scene.laptop.machine.file("first")).mkdir()
     subprocess.run(["tar", "-x", "-C", first], input=archive.stdout, check=True)
     scene.laptop.use_release("first")

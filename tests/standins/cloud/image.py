@@ -42,7 +42,7 @@ class Image:
         self._part(_tools, [_DEBIAN])
         self._part(_laptop_packages, [metadata.version("fsspec"), sys.version])
         self._part(_sky_wheel, _sky_version())
-        self._part(_node_packages, [_needs(_OPTIONAL).lines, sys.version], *_OPTIONAL)
+        self.add(*_OPTIONAL)
         self.weed = CACHE / "tools/bin/weed"
         self.laptop_packages = CACHE / "laptop-packages"  # for its import path
 
@@ -56,7 +56,11 @@ class Image:
         return CACHE / "moto/bin/python"
 
     def add_torch(self):
-        self._part(_node_packages, [_needs(_STUDY).lines, sys.version], *_STUDY)
+        self.add(*_STUDY)
+
+    def add(self, *modules):
+        """Let the machines install the packages behind these modules too."""
+        self._part(_node_packages, [_needs(modules).lines, sys.version], *modules)
 
     def _part(self, build, made_from, *arguments):
         name = "-".join([build.__name__[1:], *arguments])
