@@ -15,7 +15,7 @@ test-slow: compiled
 
 # Needs root and micromamba. ALL=1 runs every scenario.
 test-cloud: compiled
-	$(BIN)/pytest tests/cloud/scenarios -m '$(if $(ALL),cloud,cloud and ci)' -n 2 --maxschedchunk 1 -v --durations=0
+	$(BIN)/pytest tests/cloud/scenarios tests/fleet -m '$(if $(ALL),cloud,cloud and ci)' -n 2 --maxschedchunk 1 -v --durations=0
 
 # Needs root, and Debian's slurmctld, slurmd, slurm-client and munge.
 test-slurm: compiled

@@ -1,4 +1,7 @@
-"""Whole fleets, with the real jobs and controllers on machines that are folders."""
+"""Whole fleets, with the real jobs and controllers on machines that are folders.
+
+The two longest run with the cloud scenarios, under ALL=1.
+"""
 
 import json
 
@@ -10,7 +13,7 @@ from tests.fleet.rig import Rig, power_off
 from tests.project import wait_for
 from tests.standins import wandb_server
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
+pytestmark = pytest.mark.timeout(400)
 
 SIZES = [("small", 1.0, 16), ("medium", 1.1, 32), ("large", 1.2, 64)]
 
@@ -23,6 +26,7 @@ def rig(tmp_path):
     rig.close()
 
 
+@pytest.mark.slow
 def test_a_lost_machines_run_moves_and_is_one_run_in_wandb_and_the_fleet_is_steered(rig):
     rig.config["held"], rig.settings["wandb"] = [1, 2], {"project": "p"}
     with wandb_server.WandbServer() as server:
@@ -47,6 +51,7 @@ def test_a_lost_machines_run_moves_and_is_one_run_in_wandb_and_the_fleet_is_stee
     assert status["cost_usd"] == pytest.approx(sum(lease["spent_usd"] for lease in status["leases"]))
 
 
+@pytest.mark.slow
 def test_stop_saves_and_releases_every_machine_and_the_sweep_goes_on_here(rig):
     rig.config["held"] = [1, 2]
     (rig.path / "loses-replies").touch()
@@ -62,6 +67,7 @@ def test_stop_saves_and_releases_every_machine_and_the_sweep_goes_on_here(rig):
     rig.assert_whole()
 
 
+@pytest.mark.cloud
 def test_a_machine_that_is_cut_off_stops_its_runs_and_overwrites_nothing_when_it_is_back(rig):
     rig.config["held"] = [1, 2]
     rig.sweeper("run", "demo.yaml", "--yes", "--detach")
@@ -79,6 +85,7 @@ def test_a_machine_that_is_cut_off_stops_its_runs_and_overwrites_nothing_when_it
     assert rig.there(other).remaining().is_over
 
 
+@pytest.mark.slow
 def test_an_attached_laptop_replaces_a_sold_out_machine_and_a_lost_one(rig):
     rig.sell(*(row("", price, name=name, cores=2, memory=gib) for name, price, gib in SIZES))
     (rig.machines / "sold-out-small").touch()
@@ -97,6 +104,7 @@ def test_an_attached_laptop_replaces_a_sold_out_machine_and_a_lost_one(rig):
     rig.assert_whole()
 
 
+@pytest.mark.cloud
 def test_a_slow_machines_run_moves_to_a_fast_one(rig):
     (rig.machines / "first-is-slow").touch()
     rig.settings["grid"]["x"] = [1, 2, 3]
@@ -106,6 +114,7 @@ def test_a_slow_machines_run_moves_to_a_fast_one(rig):
     assert ["paused", "done"] in [[one.reason for one in run.attempts] for run in rig.results().runs]
 
 
+@pytest.mark.slow
 def test_without_conditional_writes_a_single_lease_is_offered(rig):
     (rig.path / "ignores-conditions").touch()
     said = rig.sweeper("run", "demo.yaml", status=2)
