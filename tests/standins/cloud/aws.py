@@ -64,6 +64,7 @@ class Aws:
         ]
         tags = ("custom-gpu-ubuntu", "custom-gpu-ubuntu-cuda13", "custom-cpu-ubuntu")
         profile = "[{}]\naws_access_key_id = {}\naws_secret_access_key = " + f"{SECRET}\n"
+        tags += tuple(f"{tag}-ray256" for tag in tags)  # SkyPilot asks for the latter from 0.14.3
         return catalogs.files("aws", rows) | {
             ".aws/credentials": profile.format("default", "AKIAREVOKED") + profile.format("lab", _USER_KEY),
             ".sky/catalogs/v8/aws/images.csv": "Tag,Region,OS,OSVersion,ImageId,CreationDate\n"
