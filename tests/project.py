@@ -28,6 +28,16 @@ def wait_for(condition, seconds=90, what="", pause=0.05):
     return value
 
 
+def assert_sums(results, xs, steps):
+    """Each of these runs of a job that adds up x times the step is done, with every step once and the right sums."""
+    for x in xs:
+        [run] = [run for run in results.runs if run.run.params["x"] == x]
+        totals = [x * step * (step + 1) // 2 for step in range(steps)]
+        assert run.state == "done"
+        assert results.curve(run) == {step: {"total": total} for step, total in enumerate(totals)}
+        assert (results.folder.run_dir(run.id) / "answer.txt").read_text() == str(totals[-1])
+
+
 class Project:
     def __init__(self, path, **env):
         self.path = path

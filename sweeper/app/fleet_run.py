@@ -32,9 +32,9 @@ from sweeper.settings.cloud import Cloud
 from sweeper.store import leases, lock, sources, starts
 from sweeper.store.folder import Folder
 from sweeper.store.leases import Ending, FleetTerms, Lease
+from sweeper.store.placeholders import error_text
 from sweeper.store.results import Results
 from sweeper.store.starts import Start
-from sweeper.sync.bucket_storage import why
 from sweeper.sync.fleet import Meeting
 
 TICK_S = 0.25
@@ -227,7 +227,7 @@ class Keeper:
             except (
                 Exception
             ) as error:  # each kind of bucket raises errors of its own. The next change tries again
-                self._warn_once(f"{self._meeting.url} cannot be reached from here: {why(error)}")
+                self._warn_once(f"{self._meeting.url} cannot be reached from here: {error_text(error)}")
 
     def _warn_once(self, text: str) -> None:
         if text not in self._told:

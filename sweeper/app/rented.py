@@ -21,6 +21,7 @@ from sweeper.store.folder import Folder
 from sweeper.store.journal import History
 from sweeper.store.jsonl import write_json
 from sweeper.store.leases import Lease
+from sweeper.store.placeholders import error_text
 from sweeper.store.results import Results
 
 provider: Provider = SkyPilot()
@@ -139,14 +140,13 @@ def send(lease: Lease, needs: Iterable[str], name: str, content: bytes) -> None:
 
 def publish(lease: Lease, needs: Iterable[str] = ()) -> None:
     """Send the folder's requests and grids to a fleet's machines through the bucket, after the files `needs`."""
-    from sweeper.sync.bucket_storage import why
     from sweeper.sync.fleet import Meeting
 
     try:
         Meeting.of(lease).publish(needs)
     except Exception as error:  # each kind of bucket raises errors of its own
         raise Unfinished(
-            f"{lease.results} cannot be reached ({why(error)}), so nothing has changed."
+            f"{lease.results} cannot be reached ({error_text(error)}), so nothing has changed."
         ) from None
 
 

@@ -103,7 +103,8 @@ def _was_only_lost(plan: Plan, fleet: FleetTerms) -> bool:
 
 def _last_of(plan: Plan, fleet: FleetTerms | None) -> Lease:
     """Return the lease that stands for a fleet: one that is open, or else one that was lost, or the last to work."""
-    ours = [lease for lease in leases.of_sweep(plan.folder) if lease.fleet == fleet]
+    assert fleet
+    ours = leases.of_fleet(plan.folder, fleet)
     if not ours:
         raise Unfinished("No machine was rented.")
     if all(lease.released for lease in ours) and not all(lease.collected for lease in ours):

@@ -4,7 +4,6 @@ The machine needs none of this, unless its results wait for the laptop.
 """
 
 import math
-import os
 import threading
 import time
 from contextlib import suppress
@@ -17,7 +16,7 @@ from sweeper.lease.remote import Unreachable
 from sweeper.lease.rent import Say, blame, give_up, wait_until_ready
 from sweeper.store import leases, lock
 from sweeper.store.leases import Ending, Lease
-from sweeper.store.placeholders import Redactor
+from sweeper.store.placeholders import error_text
 from sweeper.sync import destination
 
 ROUND_S = 2.0
@@ -118,7 +117,7 @@ def fetch(lease: Lease) -> None:
                 with _FETCHING:  # each lease of a fleet fetches what all of them have uploaded
                     place.pull()
         except Exception as error:  # each kind of bucket raises errors of its own
-            why = Redactor((), os.environ).text(str(error) or type(error).__name__)
+            why = error_text(error, most=None)
             raise Unfinished(
                 f"The results of {lease.id} could not be fetched from {lease.results}: {why}\n"
                 f"Try again: sweeper pull {lease.folder.name}\n"

@@ -14,8 +14,8 @@ from sweeper.node.uploader import Uploader
 from sweeper.store.folder import GONE, heartbeat_name
 from sweeper.store.journal import History, Session
 from sweeper.store.leases import Lease
+from sweeper.store.placeholders import error_text
 from sweeper.sync import fleet, mirror
-from sweeper.sync.bucket_storage import why
 
 _BEATS_IN_TIMEOUT, _PULLS_IN_TIMEOUT = 12, 8
 _LEAVE_S = 10.0
@@ -111,7 +111,10 @@ class Exchange:
                 self._meeting.pull(history, self._lease.id, _is_for_all)
                 self._meeting.note_funds(funds)
             except Exception as error:  # each kind of bucket raises errors of its own
-                self._pull_failing_since, self.trouble = min(self._pull_failing_since, began), why(error)
+                self._pull_failing_since, self.trouble = (
+                    min(self._pull_failing_since, began),
+                    error_text(error),
+                )
             else:
                 self._pull_failing_since, self.has_pulled = math.inf, True
             # A machine that has no run is billing while it waits to hear from the others.

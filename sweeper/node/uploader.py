@@ -1,7 +1,6 @@
 """Uploads a rented machine's results while it runs, and once more at the end."""
 
 import math
-import os
 import threading
 import time
 from contextlib import suppress
@@ -13,7 +12,7 @@ from sweeper.node import strays
 from sweeper.store import grids, leases
 from sweeper.store.journal import History
 from sweeper.store.leases import Lease
-from sweeper.store.placeholders import Redactor
+from sweeper.store.placeholders import error_text
 from sweeper.sync import destination, mirror
 
 RETRY_S = 20.0
@@ -96,7 +95,7 @@ class Uploader(threading.Thread):
             self._destination.push(changes if heavy else self._destination.thinned(changes))
         except Exception as error:
             self.failing_since = min(self.failing_since, began)
-            return Redactor((), os.environ).text(str(error) or type(error).__name__)[:300]
+            return error_text(error)
         self.failing_since = math.inf
         return None
 

@@ -16,10 +16,8 @@ from sweeper.schedule.fleet import PLACED, Load, Queue, share_out
 from sweeper.settings.cloud import Cloud
 
 _OF_EACH_SIZE = 6
-_EARLY, _WORTH_IT = (
-    0.85,
-    1.03,
-)  # some of many hosts will be slow, so it pays to plan for less time than there is
+# Some of many hosts will be slow, so it pays to plan for less time than there is.
+_EARLY, _WORTH_IT = 0.85, 1.03
 _MOST_STEPS = 1_500_000  # of placing a run on a machine, which keeps each search to a few seconds
 # These are prices of being late by the whole time allowed, in multiples of the sweep's cost.
 _LATE_PRICES = (0.3, 1.0, 4.0, 1e6)
@@ -179,13 +177,17 @@ class Planner:
             and self._fit(choice)
         )
 
+    def _ends_of(self, choice: _Choice) -> list[float]:
+        """Return when each machine's work ends."""
+        if choice not in self._ends:
+            queues = [self._candidates[at].queue for at in choice]
+            self._ends[choice] = share_out(queues).ends_s
+            self._steps += len(choice) * (len(queues[0].placed) + 4)
+        return self._ends[choice]
+
     def _outcome(self, choice: _Choice) -> tuple[float, float]:
         """Return a fleet's seconds and dollars."""
-        machines = [self._candidates[at] for at in choice]
-        if choice not in self._ends:
-            self._ends[choice] = share_out([one.queue for one in machines]).ends_s
-            self._steps += len(choice) * (len(machines[0].queue.placed) + 4)
-        ends = self._ends[choice]
+        machines, ends = [self._candidates[at] for at in choice], self._ends_of(choice)
         return max(ends) + ENDING_S, sum(one.usd(end) for one, end in zip(machines, ends, strict=True))
 
     def _improved(
@@ -216,13 +218,12 @@ class Planner:
 
     def _without_idle(self, choice: _Choice) -> _Choice:
         """Drop the machines that would get no run, unless one is there to guard the spot machines."""
-        self._outcome(choice)
-        used = tuple(at for at, end in zip(choice, self._ends[choice], strict=True) if end)
+        used = tuple(at for at, end in zip(choice, self._ends_of(choice), strict=True) if end)
         return used if len(used) < 2 or self._is_allowed(used) else choice
 
     def _fleet(self, choice: _Choice) -> Fleet:
-        self._outcome(choice)
-        parts = [_part(self._candidates[at], end) for at, end in zip(choice, self._ends[choice], strict=True)]
+        ends = self._ends_of(choice)
+        parts = [_part(self._candidates[at], end) for at, end in zip(choice, ends, strict=True)]
         parts.sort(key=lambda one: (one.spot, -(one.est_hours or 0.0)))  # the order in which they are rented
 
         def column(name: str) -> list[float]:

@@ -79,16 +79,13 @@ def timeline(results: Results) -> Timeline | None:
 def _devices(results: Results) -> dict[tuple[str, str, str], tuple[str, str]]:
     """Return lane names by session, machine and GPU. A host keeps its lanes from one session to the next."""
     found = {}
-    twins: dict[tuple[str, str], list[str]] = defaultdict(
-        list
-    )  # machines that worked together under one name
+    # These are the machines that worked together under one host name.
+    twins: dict[tuple[str, str], list[str]] = defaultdict(list)
     for session in results.history.sessions.values():
         fleet = session.lease and session.start
         for span in session.spans:
-            machines, machine = (
-                twins[fleet or session.name, span.host],
-                (fleet and session.lease) or span.machine,
-            )
+            machines = twins[fleet or session.name, span.host]
+            machine = (fleet and session.lease) or span.machine
             machines += [machine] * (machine not in machines)
             twin = machines.index(machine)
             host = f"{span.host} ({twin + 1})" if twin else span.host

@@ -23,9 +23,6 @@ class Funds:
         self._table = [self._table, *self._series.read()][-1]
         return dict(self._table["held"])
 
-    def free_usd(self) -> float:
-        return max(0.0, self._cap_usd - sum(self.held().values()))
-
     def hold(self, lease_id: str, usd: float) -> float:
         """Have a lease hold this much in all, or as much of it as is free. Return what it holds now."""
         while True:

@@ -1,6 +1,7 @@
 """Fills in placeholders as an attempt starts, and turns secrets back into placeholders in what it writes."""
 
 import json
+import os
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -66,3 +67,8 @@ class Redactor:
 
 def _overlap(data: bytes, secret: bytes) -> int:
     return next((n for n in range(min(len(secret) - 1, len(data)), 0, -1) if data.endswith(secret[:n])), 0)
+
+
+def error_text(error: Exception, most: int | None = 300) -> str:
+    """Return the start of a bucket's or a server's error, without the secrets of this process."""
+    return Redactor((), os.environ).text(str(error) or type(error).__name__)[:most]

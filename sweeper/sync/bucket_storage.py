@@ -14,16 +14,11 @@ from typing import Any, TypeVar
 import fsspec
 
 from sweeper.store.jsonl import Record
-from sweeper.store.placeholders import Redactor
+from sweeper.store.placeholders import error_text
 
 RETRY_S = 1.0
 _RACERS, _RACES = 8, 5
 _T = TypeVar("_T")
-
-
-def why(error: Exception) -> str:
-    """Return a bucket's error as text that is safe to show."""
-    return Redactor((), os.environ).text(str(error) or type(error).__name__)[:300]
 
 
 class BucketStorage:
@@ -100,7 +95,7 @@ class BucketStorage:
             except Exception as error:
                 self._failing_since = min(self._failing_since, began)
                 if time.monotonic() - self._failing_since >= self._patience_s or self._gives_up():
-                    self.trouble = why(error)
+                    self.trouble = error_text(error)
                     raise OSError(errno.EIO, self.trouble) from None
                 time.sleep(RETRY_S)
             else:

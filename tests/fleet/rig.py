@@ -24,7 +24,7 @@ from sweeper.store import leases
 from sweeper.store.folder import Folder
 from sweeper.store.results import Results
 from tests.cloud.markets import as_csv, put, row
-from tests.project import wait_for
+from tests.project import assert_sums, wait_for
 
 CHECKOUT = Path(__file__).parents[2]
 TRAIN = """
@@ -192,13 +192,7 @@ class Rig:
             (self.path / f"go-{x}").touch()
 
     def assert_whole(self, xs=None):
-        results = self.results()
-        for x in xs or self.settings["grid"]["x"]:
-            [run] = [run for run in results.runs if run.run.params["x"] == x]
-            totals = [x * step * (step + 1) // 2 for step in range(self.config["steps"])]
-            assert run.state == "done"
-            assert results.curve(run) == {step: {"total": total} for step, total in enumerate(totals)}
-            assert (results.folder.run_dir(run.id) / "answer.txt").read_text() == str(totals[-1])
+        assert_sums(self.results(), xs or self.settings["grid"]["x"], self.config["steps"])
         assert not self.billing and not list(self.path.glob("laptop/.sweeper/open/*"))
 
     def close(self):

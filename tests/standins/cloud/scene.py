@@ -10,6 +10,7 @@ import yaml
 
 from sweeper.store.folder import Folder
 from sweeper.store.results import Results
+from tests.project import assert_sums
 from tests.standins.cloud import lambda_api, runpod_api, vast_api
 from tests.standins.cloud.aws import Aws
 from tests.standins.cloud.bucket import Bucket
@@ -126,14 +127,7 @@ class Scene:
         return status["cost_usd"] - exact_usd
 
     def assert_whole(self, xs=None, folder=None):
-        """Each of these runs is done, with every step once and the right sums."""
-        results = Results(folder or self.folder)
-        for x in xs or self.settings["grid"]["x"]:
-            [run] = [run for run in results.runs if run.run.params["x"] == x]
-            totals = [x * step * (step + 1) // 2 for step in range(self.config["steps"])]
-            assert run.state == "done"
-            assert results.curve(run) == {step: {"total": total} for step, total in enumerate(totals)}
-            assert (results.folder.run_dir(run.id) / "answer.txt").read_text() == str(totals[-1])
+        assert_sums(Results(folder or self.folder), xs or self.settings["grid"]["x"], self.config["steps"])
 
 
 def main():
