@@ -2,15 +2,18 @@
 
 import re
 from functools import lru_cache
+from typing import Literal
 
 
 def _set(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-LOWER = _set("loss error err perplexity ppl mse rmse mae nll wer cer fid bpc bpb")
+LOWER = _set("loss error err perplexity ppl mse rmse mae nll wer cer fid bpc bpb logloss mape brier")
 REWARDS = _set("reward rew return")
 HIGHER = REWARDS | _set("accuracy acc score f1 auc auroc bleu rouge iou miou recall top1 top5 psnr ssim dice")
+# These may turn a result's direction round, as in `neg_mean_squared_error` or `acc_gap`.
+_TURNED = _set("neg negative minus inv inverse std var gap diff delta drop gain reduction improvement regret")
 # How well a result on this part of the data speaks for a model.
 SPLITS = {"train": -1, "training": -1, "test": 1, "testing": 1} | dict.fromkeys(
     ("val", "valid", "validation", "dev", "eval", "evaluation"), 2
@@ -40,6 +43,17 @@ def words(name: str) -> frozenset[str]:
 def is_result(name: str) -> bool:
     """Return whether the name is that of a loss, an error or a score."""
     return bool(words(name) & (LOWER | HIGHER)) and not words(name) & (_KNOBS | _COSTS)
+
+
+def goal(name: str) -> Literal["minimize", "maximize"] | None:
+    """Return the direction that a conventional name implies, or None if it implies none or both."""
+    found = words(name)
+    if not is_result(name) or found & _TURNED:
+        return None
+    if found & LOWER:
+        is_mixed = found & (HIGHER - {"top1", "top5"}) and not found & {"loss"}  # `dice_loss` is a loss
+        return None if is_mixed else "minimize"
+    return "maximize"
 
 
 def is_setting(name: str) -> bool:
