@@ -16,7 +16,7 @@ from sweeper.providers.slurm.commands import NoAnswer as NoAnswer
 from sweeper.store import presence, starts
 from sweeper.store.folder import Folder, shown
 from sweeper.store.results import Results
-from sweeper.store.slurm_files import Submitted, job_name
+from sweeper.store.slurm_files import Submitted, job_name, job_names
 
 _EMPTY_WITHIN_S = 180.0
 _LOG_LINES = 8
@@ -69,14 +69,23 @@ def has_work(submitted: Submitted, results: Results) -> bool:
 
 def queued(folder: Folder) -> list[Job]:
     """Return the folder's jobs, or raise NoAnswer. There are none on a machine without Slurm."""
+    return [job for jobs in _by_name(folder).values() for job in jobs]
+
+
+def _by_name(folder: Folder) -> dict[str, list[Job]]:
     if not folder.slurm.is_dir() or not commands.is_installed():
-        return []
-    return [job for job in commands.named(job_name(folder)) if not _is_of_a_deleted_folder(folder, job)]
+        return {}
+    return {
+        name: [job for job in commands.named(name) if _is_of(folder, name, job)] for name in job_names(folder)
+    }
 
 
-def _is_of_a_deleted_folder(folder: Folder, job: Job) -> bool:
-    own = job.script.parent
-    return own.parent.name == folder.slurm.name and not (folder.slurm / own.name).is_dir()
+def _is_of(folder: Folder, name: str, job: Job) -> bool:
+    """Say whether a job is this folder's, and not that of a deleted one in its place or of one that it copies."""
+    submitted = job.script.parent
+    if submitted.parent.name != folder.slurm.name:
+        return name == job_name(folder)
+    return (folder.slurm / submitted.name).is_dir() and (name == job_name(folder) or not submitted.exists())
 
 
 def bury(results: Results, jobs: Sequence[Job]) -> None:
@@ -102,8 +111,10 @@ def check_empty(folder: Folder) -> None:
 def cancel_pending(folder: Folder) -> bool:
     """Cancel the jobs that have not started, if Slurm answers, and say whether the sweep had any jobs."""
     with suppress(NoAnswer):
-        if jobs := queued(folder):
-            commands.cancel(job_name(folder), [job for job in jobs if job.is_pending], only_pending=True)
+        jobs = []
+        for name, named in _by_name(folder).items():
+            commands.cancel(name, named, only_pending=True)
+            jobs += named
         if folder.slurm.is_dir():
             bury(Results(folder), jobs)
         return bool(jobs)
@@ -112,9 +123,9 @@ def cancel_pending(folder: Folder) -> bool:
 
 def _cancel(folder: Folder) -> int:
     """Cancel the folder's jobs, and return how many there were. Running ones get only a few seconds to save."""
-    if jobs := queued(folder):
-        commands.cancel(job_name(folder), jobs)
-    return len(jobs)
+    for name, jobs in (found := _by_name(folder)).items():
+        commands.cancel(name, jobs)
+    return sum(map(len, found.values()))
 
 
 def empty(folder: Folder) -> int:
@@ -124,7 +135,7 @@ def empty(folder: Folder) -> int:
     while left:
         if time.monotonic() > give_up:
             raise Unfinished(
-                f"Slurm has not yet removed all the cancelled jobs. Look: squeue --name={job_name(folder)}"
+                f"Slurm has not yet removed all the cancelled jobs. Look: squeue --name={','.join(job_names(folder))}"
             )
         time.sleep(pause_s := min(2 * pause_s, 5))
         left = _cancel(folder)  # one may have requeued itself meanwhile

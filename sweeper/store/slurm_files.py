@@ -23,6 +23,13 @@ def job_name(folder: Folder) -> str:
     return f"sweeper-{plain}-{hashlib.sha256(os.fsencode(path)).hexdigest()[:8]}"
 
 
+def job_names(folder: Folder) -> list[str]:
+    """Return every name that a folder's jobs may have. It had others before it was moved."""
+    scripts = (path.read_text(errors="replace") for path in folder.slurm.glob("*/*.sh"))
+    earlier = (name for text in scripts for name in re.findall(r"(?m)^#SBATCH --job-name=([\w.-]+)$", text))
+    return list(dict.fromkeys([job_name(folder), *earlier]))
+
+
 def margin_s(stop_grace_s: float) -> float:
     """Return how long before its time limit a job begins to save."""
     return stop_grace_s + _LEAVING_S
