@@ -1,5 +1,7 @@
 """Formats counts, dollars, durations and sizes for people to read. Standard library only."""
 
+from collections.abc import Sequence
+
 
 def count(n: int, noun: str) -> str:
     """Return "1 run" or "1,200 runs"."""
@@ -40,3 +42,8 @@ def span(low: str, high: str) -> str:
 def gib(size_bytes: float, decimals: int = 1) -> str:
     """Return an amount of memory as "22.5 GiB"."""
     return f"{size_bytes / 2**30:.{decimals}f} GiB"
+
+
+def listed(names: Sequence[str], most: int = 5, between: str = ", ") -> str:
+    """Return "a, b and 3 more", with at most `most` names."""
+    return between.join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

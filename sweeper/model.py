@@ -101,6 +101,10 @@ class Sweep:
     top: dict[str, Any] | None = None  # what `--top` chose, and what it applied to that
     # This says where each file or folder under FROM is copied from.
     sources: dict[str, str] = field(default_factory=dict)
+    goal_from: Literal["stated", "name", "wandb", "default"] = "stated"
+    revived: dict[str, str] = field(
+        default_factory=dict
+    )  # pruned runs that come back, with their last attempts
 
     @property
     def takes_gpus(self) -> bool:
@@ -232,6 +236,9 @@ class Guide(Protocol):
 
     def ended(self, run_id: str) -> None:
         """Learn from a run that the journal now shows as done, pruned or failed for good."""
+
+    def returning(self) -> dict[str, str]:
+        """Return the pruned runs that are to go on after all, each with the name of its last attempt."""
 
     def follow(self) -> list[Run]:
         """Learn from what other workers have done, and return the runs that they have proposed since the last call."""

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 
 from sweeper import notify
 from sweeper.errors import SweeperError, Unfinished
+from sweeper.formatting import count, listed
 from sweeper.model import State, Sweep
-from sweeper.project import code_version
+from sweeper.project import code_version, used
 from sweeper.project.ownership import other_project
+from sweeper.report.source import code_differences
 from sweeper.store.folder import Folder, shown
 from sweeper.store.placeholders import Redactor
 from sweeper.store.results import Results
@@ -14,8 +16,8 @@ from sweeper.store.results import Results
 
 def check_project(sweep: Sweep, past: Results) -> None:
     """Raise if the folder holds another project's runs, which may have the same ids as this one's."""
-    used = [one.code for one in past.history.all_attempts() if one.code]
-    code = code_version.stored(past.folder, used[-1]) if used else None
+    starts = [one.code for one in past.history.all_attempts() if one.code]
+    code = code_version.stored(past.folder, starts[-1]) if starts else None
     if code is not None and (other := other_project(sweep, past.folder, past.grid, code)):
         raise SweeperError(
             f"{shown(past.folder.path)} holds the runs of another project, {other}, and this one is {sweep.root}.\n"
@@ -39,18 +41,13 @@ def store_code(sweep: Sweep, folder: Folder) -> str:
 
 def notes_on_code(sweep: Sweep, past: Results, states: Mapping[str, State]) -> list[str]:
     """Return a note that names the files in which the code of the sweep's runs differs, if any does."""
-    used = {one.code for one in past.history.all_attempts() if one.run_id in states and one.code}
-    if not used:
+    runs = [run for run in past.runs if run.id in states and run.attempts]
+    old = used.outdated(sweep.root, past.folder, {run.id: run.attempts for run in runs})
+    if not old:
         return []
-    versions = [code_version.stored(past.folder, digest) for digest in used]
-    changed = code_version.listed(code_version.changed_files([*versions, code_version.present(sweep)]))
-    if code_version.are_mixed(versions) or (changed and State.WAITING in states.values()):
-        news = "Mixed code: this sweep's runs span several versions of the project's code"
-        news += f", which differ in {changed}" if changed else ""
-        if State.WAITING in states.values() and past.state != "running":
-            news += ". Runs that start now get the code as it is now"
-    elif changed:
-        news = f"Changed since this sweep's runs were made: {changed}. Their results are those of the old version"
+    files = listed(sorted(set[str]().union(*old.values())))
+    if code_differences(past).files or State.WAITING in states.values():
+        news = f"Mixed code: today's and that of {count(len(old), 'run')} so far differ in {files}"
     else:
-        return []
+        news = f"Changed since this sweep's runs were made: {files}. {count(len(old), 'run')} had the old version"
     return [f"{news}. If a change affects results: sweeper redo {past.folder.name} --old-code"]

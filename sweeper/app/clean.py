@@ -1,10 +1,11 @@
 """Works out what takes a sweep's disk space and what of it may go, and deletes that."""
 
+import copy
 import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from stat import S_ISREG
 
@@ -65,13 +66,10 @@ def plan(folder: Folder, keep: int) -> Cleaning:
     results = Results(folder, all=True)
     ranking = ranked(results)
     # A last command with a small grid must not cost the earlier winners their files, nor they it.
-    rankings = (
-        [ranked(Results(folder)), ranking] if any(not run.in_grid for run in results.runs) else [ranking]
-    )
-    leaders = [
-        one for each in rankings for one in [c for c in each.configs if c.count and not _is_open(c)][:keep]
-    ]
-    best = list({one.runs[0].id: one for one in leaders}.values())
+    views = [Results(folder), results] if any(not run.in_grid for run in results.runs) else [results]
+    rankings = [ranked(one) for view in views for one in (view, *_at_each_length(view))]
+    leaders = [] if ranking.guessed else [config for one in rankings for config in _leaders(one, keep)]
+    best = list({(one.runs[0].id, one.runs[0].run.extent): one for one in leaders}.values())
     kept = {run.id for config in best for run in config.runs}
     billing = {lease.id for lease in leases.unsettled(folder)}
     spared: Counter[str] = Counter()
@@ -84,6 +82,8 @@ def plan(folder: Folder, keep: int) -> Cleaning:
                 continue
             if not {run.state, attempts[-1].state} <= {State.DONE, State.PRUNED}:
                 spared["unfinished or failed"] += 1
+            elif keep and ranking.guessed:
+                spared["that only a guess could rank"] += 1
             elif keep and is_open:
                 spared["of configs that are not finished"] += 1
             elif keep and run.state is State.DONE and final_value(run, ranking.metric) is None:
@@ -93,6 +93,46 @@ def plan(folder: Folder, keep: int) -> Cleaning:
             elif found := _deletable(folder, run.id):
                 files[results.attempt_dir(attempts[-1])] = found
     return Cleaning(folder, keep, ranking, best, spared, files)
+
+
+def _at_each_length(results: Results) -> Iterator[Results]:
+    """Yield the sweep as it stood at each length that its runs have finished at, if there were several."""
+    history, key = results.history, results.length_key
+    lengths = {one.extent for one in history.all_attempts() if one.state is State.DONE and one.extent}
+    for length in sorted(lengths) if lengths - {run.run.extent for run in results.runs[:1]} else ():
+        view = copy.copy(results)
+        view.axes = list(dict.fromkeys([*results.axes, key]))
+        view.runs = [
+            results.result(
+                replace(run.run, extent=length, params=run.run.params | {key: length}), run.in_grid
+            )
+            for run in results.runs
+            if any(attempt.extent == length for attempt in history.attempts.get(run.id, ()))
+        ]
+        yield view
+
+
+def _leaders(ranking: Ranking, keep: int) -> list[Config]:
+    """Return the best `keep` configs, the best with the newest code, and any that could take their place.
+
+    That is one with as good a mean, which may be a tie, or have a failed seed that is yet to be tried again.
+    """
+    valued = [config for config in ranking.configs if config.count and not _is_open(config)]
+    newest = [
+        config for config in valued if not any(ranking.basis.code.is_older(run.id) for run in config.runs)
+    ]
+    if not keep or not valued:
+        return []
+    sign = -1 if ranking.goal == "maximize" else 1
+    bar = sign * (valued[:keep][-1].mean or 0)
+    rivals = [
+        config
+        for config in valued[keep:]
+        if not config.not_finite
+        and sign * (config.mean or 0) <= bar
+        and (not config.lacks_seeds or any(run.state is State.FAILED for run in config.runs))
+    ]
+    return [*valued[:keep], *newest[:keep], *rivals]
 
 
 def carry_out(agreed: Cleaning) -> int:

@@ -13,7 +13,7 @@ from sweeper.model import FROM, FROM_CHECKPOINT, FROM_DIR, Run, State, Sweep, ma
 from sweeper.report.leaderboard import Config, ranked
 from sweeper.report.notices import about_the_metric, tally
 from sweeper.settings import FromBest
-from sweeper.store import checkpoints, grids, leases, schema, sources
+from sweeper.store import checkpoints, grids, leases, run_files, schema, sources
 from sweeper.store.folder import Folder, shown
 from sweeper.store.results import Results, RunResult
 
@@ -41,7 +41,7 @@ def _best(results: Results, wanted: int, flag: str) -> tuple[list[Config], list[
         raise SweeperError(f"{flag} finds no config of {name} to rank. It has {tally(results)}. {why}")
     goal = "lowest" if ranking.goal == "minimize" else "highest"
     guess = ", a guess: set sweeper.metric" if ranking.guessed else ""
-    lines = [f"  {config.label}: {config.summary}" for config in best[:_MOST_LISTED]]
+    lines = [f"  {config.label}: {config.summary}  {config.note}".rstrip() for config in best[:_MOST_LISTED]]
     lines += [f"  and {len(best) - _MOST_LISTED:,} more"] if len(best) > _MOST_LISTED else []
     few = ", which is all that it has ranked" if len(best) < wanted else ""
     heading = f"The best {count(len(best), 'config')} of {name}{few} ({goal} {ranking.title}{guess}):"
@@ -89,20 +89,25 @@ class Finder:
                 places[f"{name}/{FROM_CHECKPOINT}"] = str(saved[0] if saved else attempts[-1].checkpoint(0))
         sweep = replace(sweep, sources=places)
         absent: list[str] = []
+        doubts: list[str] = []
         for name, place in sources.needed(sweep, folder).items():
             self._check(sweep, results, name, place)
             absent = absent or self._absent(sweep, name, place)
-        return replace(sweep, notes=(*self._notes, *absent, *sweep.notes))
+            run = self._runs[name.partition("/")[0]]
+            if name.endswith(FROM_DIR) and (doubt := run_files.doubt(run)):
+                doubts.append(f"Run {run.label} of {results.name} {doubt}")
+        return replace(sweep, notes=(*self._notes, *absent, *doubts[:_MOST_LISTED], *sweep.notes))
 
     def _check(self, sweep: Sweep, results: Results, name: str, place: Path) -> None:
         source, _, kind = name.partition("/")
         run, where = self._runs[source], f"{sweep.source}: run {self._runs[source].label} of {results.name}"
-        if run.cut_from or results.history.attempts[run.id][-1] is not run.attempts[-1]:
-            key = results.length_key
+        is_cleaned = results.attempt_dir(run.attempts[-1]).cleaned.exists()
+        if kind == FROM_CHECKPOINT and is_cleaned and not place.exists():
             raise SweeperError(
-                f"{where} was trained beyond the {key} that it is ranked at, so its files are not those of that "
-                f"result. Run {results.name} with the larger {key} first, as with --top."
+                f"{where} lost its checkpoint to `sweeper clean`. `sweeper redo` trains it again."
             )
+        if why := run_files.mismatch(results, run):
+            raise SweeperError(f"{where} {why}")
         if kind == FROM_CHECKPOINT and not place.exists():
             raise SweeperError(
                 f"{where} has no checkpoint of sweeper.steps, or it is damaged. For a file that the run saved "
@@ -235,15 +240,22 @@ def _started(folder: Folder) -> Folder:
 def _standing(results: Results) -> list[RunResult]:
     """Return the runs that stay in the sweep: all while it runs, and otherwise those that have ended.
 
-    One whose extension is unfinished stays at the length at which it last finished.
+    One whose extension is unfinished stays at the length at which it last finished. One that was never
+    finished stays if its config would otherwise be judged by only some of its seeds.
     """
+    partial = {
+        run.id
+        for config in ranked(results).configs
+        if config.count and config.lacks_seeds
+        for run in config.runs
+    }
     found, is_live = [], results.state == "running"
     for one in results.runs:
         if is_live or one.state is State.DONE:
             found.append(one)
         elif shorter := _as_finished(results, one):
             found.append(results.result(shorter))
-        elif one.state in (State.PRUNED, State.FAILED):
+        elif one.state in (State.PRUNED, State.FAILED) or one.id in partial:
             found.append(one)
     return found
 

@@ -8,14 +8,17 @@ from pathlib import Path
 from typing import Literal
 
 from sweeper.app import changes, follow_up
+from sweeper.app.pruning import with_returning_runs
 from sweeper.app.searching import with_known_runs, with_released_rungs
 from sweeper.config import Past, Top, as_override, check_continuity, keep_ids, load_sweep
+from sweeper.config.goal import check_goal
 from sweeper.engine import hardware
 from sweeper.errors import SweeperError
 from sweeper.model import Run, State, Sweep
 from sweeper.settings.hosts import SshHost, chosen_hosts
 from sweeper.store import cleaned, grids, resuming
 from sweeper.store.folder import SWEEPS, Folder
+from sweeper.store.journal import History
 from sweeper.store.remaining import RunResult, remaining
 from sweeper.store.results import Results
 
@@ -146,6 +149,7 @@ def make_plan(request: Request, to_run: bool = False) -> Plan:
             notes.append(_no_gpu(sweep))
     folder = request.folder(sweep.name)
     folder.check_usable()
+    check_goal(sweep, folder)
     states, started, sessions = {run.id: State.WAITING for run in sweep.runs}, set(), set()
     starting_over: frozenset[str] = frozenset()
     if folder.exists() and grids.paths(folder):
@@ -158,6 +162,8 @@ def make_plan(request: Request, to_run: bool = False) -> Plan:
         changes.check_project(sweep, past)
         sweep = with_released_rungs(keep_ids(sweep, past.history.attempts), folder)
         check_continuity(sweep, [one.run for one in past.runs if one.state is State.DONE], past.settings)
+        if past.grid.get("revived") or any(one.state is State.PRUNED for one in past.runs):
+            sweep = with_returning_runs(sweep, History(folder))  # by the journals alone
         left = remaining(sweep, past.history)
         states = {result.id: past.result(result.run).state for result in left.known}
         started, sessions = set(past.history.attempts), set(past.history.sessions)

@@ -53,21 +53,19 @@ def regrid(plan: Plan, listener: "Listener", start: Start | None = None) -> None
             f"{count(len(held), 'run')} set aside since it was started will wait for its end, to get today's code. "
             f"To train them now, run this again after: sweeper stop {name}"
         )
-    if _grid(plan.sweep) == _grid(saved):
-        if fixed := _differing(plan.sweep, saved, _FIXED):
-            listener.warn(f"It keeps the {', '.join(fixed)} that it was started with. {restart}")
-        return
     edited = _edited(plan.sweep, results, start)
-    try:
-        _check(plan.sweep, saved, edited, name)
-        _hand_over(plan, saved, results, listener)
-    except SweeperError as error:
-        listener.warn(f"It runs the grid that it was started with. {error}")
-        return
-    before = {(run.id, run.extent) for run in saved.runs}
-    if edited and any((run.id, run.extent) not in before for run in plan.sweep.runs):
+    if _grid(plan.sweep) != _grid(saved):
+        try:
+            _check(plan.sweep, saved, edited, name)
+            _hand_over(plan, saved, results, listener)
+        except SweeperError as error:
+            listener.warn(f"It runs the grid that it was started with. {error}")
+            return
+    elif fixed := _differing(plan.sweep, saved, _FIXED):
+        listener.warn(f"It keeps the {', '.join(fixed)} that it was started with. {restart}")
+    if edited and State.WAITING in plan.states.values():
         listener.warn(
-            f"The added runs get the code that this sweep was started with, without your changes to "
+            f"Its code is frozen as it was when this sweep was started, without your changes to "
             f"{code_version.listed(edited)}. {restart}"
         )
 
@@ -122,8 +120,7 @@ def _edited(sweep: Sweep, results: Results, start: Start | None) -> list[str]:
         sent = _upload_time(results, session.lease)
         changed += [name for name in others if (sweep.root / name).stat().st_ctime > sent]
     else:
-        served = frozen if snapshot.can_be_served(sweep) else {}
-        changed = [name for name in changed if name in served and name.endswith(snapshot.FROZEN)]
+        changed = [name for name in changed if name in frozen and snapshot.is_served(name, sweep.app_configs)]
     return list(dict.fromkeys(changed))
 
 

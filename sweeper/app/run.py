@@ -123,8 +123,12 @@ def _check_temp_dir() -> None:
         )
 
 
-def check_folder(folder: Folder) -> None:
-    """Raise if the folder was deleted or made read-only under its controller, which can then record nothing."""
+def check_folder(folder: Folder, salt: object) -> None:
+    """Raise if the folder with this salt was deleted or made read-only under its controller."""
+    if folder.exists() and folder.header().get("salt") != salt:
+        raise Unfinished(
+            f"{folder.path} was deleted while the sweep ran, and a new sweep has taken its place."
+        )
     if problem := disks.lost_folder(folder):
         raise Unfinished(problem)
 

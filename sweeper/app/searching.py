@@ -9,10 +9,10 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from sweeper.app.pruning import Pruner
 from sweeper.errors import SweeperError
 from sweeper.model import Run, State, Sweep
-from sweeper.search.asha import Asha
-from sweeper.store import curves, grids, schema
+from sweeper.store import grids, schema
 from sweeper.store.finals import Finals
 from sweeper.store.folder import Folder
 from sweeper.store.journal import History
@@ -118,17 +118,14 @@ class SearchGuide:
         proposals: Proposals | None = None,
     ) -> None:
         self._sweep, self._record, self._warn = sweep, record, warn
-        self._metric, rule = sweep.settings.metric, sweep.settings.early_stop
-        self._rule = rule if self._metric else None
-        self._asha: Asha | None = None  # it may have to wait for a run's length
-        self._length = 0  # of the longest run, in the rule's unit
-        self._sized: set[str] = set()  # the runs whose length has been looked for
+        self._metric = sweep.settings.metric
         # Pruning the unlucky seeds of the best configs would flatter their means.
         self._followed_up = set((sweep.top or {}).get("runs", ()))
         self._over: dict[str, RunResult] = {}
         self._proposals = proposals
         self._history = proposals.member.history if proposals else History(folder)
         self._history.refresh()
+        self._history.revive(sweep.revived)
         self._changes, self._numbered = len(self._history.changed), 0  # how many of each have been taken in
         self._learned: dict[str, str] = {}  # the attempt that each run was learned from
         self._unclaimed: tuple[Run, Pick] | None = None  # it was drawn, and another worker got the number
@@ -145,14 +142,17 @@ class SearchGuide:
         self._reached: str | None = None
         if sweep.recipe:
             self._replay(sweep.recipe)
-        if self._rule and (self._rule.min_steps or self._rule.rungs):
-            self._set_rungs()
+        self._pruner: Pruner | None = None
+        if self._metric and sweep.settings.early_stop:
+            self._pruner = Pruner(sweep, self._history, self._finals, self._runs, self._drawn_config)
         for run in self._runs.values():
             if self._history.state(run) in _ENDED:
                 self._learn(run)
-            elif run.id in self._history.attempts:
-                self._size_up(run.id)
-                self._judge(run.id)
+            elif self._pruner and run.id in self._history.attempts:
+                self._pruner.learn(run.id, finished=False)
+
+    def _drawn_config(self, run_id: str) -> str | None:
+        return pick.config if (pick := self._drawn.get(run_id)) else None
 
     def _replay(self, recipe: dict[str, Any]) -> None:
         earlier = [one for one in self._history.proposed.values() if one[1]["space"] == self._sweep.space]
@@ -275,8 +275,7 @@ class SearchGuide:
             self._record(self._runs[run_id], self._proposal(pick) | {"points": len(self._drawn)})
 
     def keep(self, run_id: str, step: int) -> bool:
-        self._size_up(run_id)
-        if not self._asha or run_id in self._followed_up or not self._asha.due(run_id, step):
+        if not self._pruner or run_id in self._followed_up or not self._pruner.is_due(run_id, step):
             return True
         self._history.refresh()
         self._judge_others()
@@ -284,11 +283,11 @@ class SearchGuide:
         # The best config so far gets all its seeds, however slowly it starts.
         leads = bool(pick and self._proposer and self._proposer.leads(pick))
         # A run that has got as far as a finished one is about to finish too.
-        return self._judge(run_id) or step in self._last_steps or leads
+        return self._pruner.keep(run_id) or step in self._last_steps or leads
 
     def _judge_others(self) -> None:
         """Enter the other workers' runs at the rungs that they have reached. Only their own worker prunes them."""
-        if not self._proposals or not self._asha:
+        if not self._proposals or not self._pruner:
             return
         self._news = self.follow()
         for session in self._history.sessions.values():
@@ -297,34 +296,12 @@ class SearchGuide:
                 is_theirs = (
                     attempts and attempts[-1].session == session.name != self._proposals.member.session
                 )
-                if is_theirs and run_id in self._runs and self._asha.due(run_id, live["step"] or 0):
-                    self._judge(run_id)
+                if is_theirs and run_id in self._runs and self._pruner.is_due(run_id, live["step"] or 0):
+                    self._pruner.keep(run_id)
 
-    def _judge(self, run_id: str) -> bool:
-        pick = self._drawn.get(run_id)
-        return not self._asha or self._asha.keep(run_id, self._curve(run_id), pick.config if pick else None)
-
-    def _size_up(self, run_id: str, finished: bool = False) -> None:
-        """Learn how long a run is, if the first rung depends on it. `sweeper.steps` tells that from the start."""
-        rule = self._rule
-        if not rule or rule.min_steps or rule.rungs or (run_id in self._sized and not finished):
-            return
-        self._sized.add(run_id)
-        self._refresh()
-        length = 0
-        if finished and (curve := self._curve(run_id)):
-            length = curve[-1][0] + 1 if rule.unit == "steps" else len(curve)
-        elif rule.unit == "steps" and (attempts := self._history.attempts.get(run_id)):
-            length = curves.progress(self._history.folder.attempt(run_id, attempts[-1].name)).total_steps or 0
-        if length > self._length:
-            self._length = length
-            self._set_rungs()
-
-    def _set_rungs(self) -> None:
-        assert self._rule and self._metric
-        self._asha = Asha(self._rule, self._metric.goal, self._length)
-        for run_id in self._over:
-            self._judge(run_id)
+    def returning(self) -> dict[str, str]:
+        is_grid = not self._sweep.top and not self._sweep.recipe
+        return self._pruner.returning() if self._pruner and is_grid else {}
 
     def ended(self, run_id: str) -> None:
         self._refresh()
@@ -345,8 +322,8 @@ class SearchGuide:
         self._learned[run.id] = last.name
         result = self._finals.of(run_result(self._history, run))
         value = None if last.state is State.FAILED else _number(result.metrics.get(name))
-        self._size_up(run.id, finished=last.state is State.DONE)
-        self._judge(run.id)
+        if self._pruner:
+            self._pruner.learn(run.id, finished=last.state is State.DONE)
         self._over[run.id] = result
         if self._proposer and run.id in self._drawn:
             pruned_at = (last.step or 0) if last.state is State.PRUNED else None
@@ -372,11 +349,6 @@ class SearchGuide:
         measured = (one for one in self._history.measurements.values() if one.run_id == result.id)
         alone = next((one.alone_seconds for one in measured if one.alone_seconds), None)
         return alone or sum((one.ended or one.started) - one.started for one in result.attempts)
-
-    def _curve(self, run_id: str) -> list[tuple[int, float]]:
-        return self._finals.so_far(
-            run_id, [attempt.name for attempt in self._history.attempts.get(run_id, [])]
-        )
 
     def _unmeasured(self) -> str:
         assert self._metric

@@ -29,10 +29,9 @@ from sweeper.engine.ledger import Ledger
 from sweeper.engine.messages import Setup
 from sweeper.errors import SweeperError
 from sweeper.model import Machine, Outcome, Sweep
-from sweeper.project import interpreter
-from sweeper.project.code_version import Code
+from sweeper.project import code_version, interpreter
 from sweeper.project.imports import heavy_imports
-from sweeper.store import grids, leases, lock, sources, starts
+from sweeper.store import fence, grids, leases, lock, sources, starts
 from sweeper.store.folder import Folder
 from sweeper.store.jsonl import write_json
 from sweeper.store.placeholders import Redactor
@@ -66,6 +65,7 @@ def main() -> int:
         options.start = options.join and starts.load(folder, options.join)
         with nullcontext() if options.join else lock.held(folder, options.lock) as options.lock:
             sweep = grids.load(folder)
+            fence.guard_sweep(str(folder.path))
             sweep = replace(sweep, root=(options.root or sweep.root).absolute())
             outcome = _control(sweep, folder, private, options, stop)
         if options.join:
@@ -121,7 +121,7 @@ def _stop_on_signals(stop: threading.Event) -> None:
 def _control(
     sweep: Sweep, folder: Folder, private: Path, options: argparse.Namespace, stop: threading.Event
 ) -> Outcome:
-    ledger = Ledger(folder, folder.name, sweep.settings.retries)
+    ledger = Ledger(folder, folder.name, sweep.settings.retries, sweep)
     rate = sweep.settings.usd_per_hour if options.usd_per_hour is None else options.usd_per_hour
     about = {"usd_per_hour": rate, "lease": options.lease, "cloud": options.cloud, "code": options.code}
     if options.join:
@@ -258,10 +258,10 @@ def _run_sweep(
         hooks.scheduler = RoundScheduler(sweep, folder, ledger.write)
     elif own and folder.benches() and not options.restarts and not ledger.claims:
         _estimate(sweep, ledger, [hardware.APPLE] if options.apple else gpus)
-    code = Code(sweep, folder, Redactor(sweep.secrets, env), options.code)
+    code = options.code or code_version.take(sweep, folder, Redactor(sweep.secrets, env))
     # A rented machine's copy of the project is frozen already, and its set-up may have added to it.
-    snapshot = None if options.lease else code.snapshot
-    setup = machine_setup(sweep, folder, env, private, options.apple, snapshot, options.python)
+    frozen = code if sweep.settings.freeze and not options.lease else ""
+    setup = machine_setup(sweep, folder, env, private, options.apple, frozen, options.python)
     # Each machine of a lease has the project already, with whatever the task's `setup` put there.
     pool = RayPool(sweep, folder, setup, own, send_project=not own and not options.lease)
     if not sweep.bench and not options.join:  # a core is idle while the actors start
@@ -290,9 +290,10 @@ def machine_setup(
     env: dict[str, str],
     private: Path,
     apple: bool,
-    snapshot: Path | None = None,
+    frozen: str = "",
     python: str | None = None,
 ) -> Setup:
+    """Return what all attempts start with. `frozen` is the digest of the code to serve to them, if any."""
     python = python or sweep.settings.python
     chosen = interpreter.chosen(python, sweep.root, sweep.source)
     return Setup(
@@ -305,7 +306,9 @@ def machine_setup(
         read_only=sweep.bundled,
         apple=apple,
         signals=str(private / "signals"),
-        snapshot=str(snapshot) if snapshot else None,
+        snapshot=str(folder.snapshot(frozen)) if folder.snapshot(frozen).exists() else None,
+        code=frozen,
+        app_configs=sweep.app_configs,
         python=python and chosen.executable,
     )
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from sweeper.model import CONFIG_FILE
-from sweeper.store import curves, jsonl
+from sweeper.store import curves, jsonl, run_files
 from sweeper.store.folder import AttemptDir
 from sweeper.store.journal import Attempt
 from sweeper.store.placeholders import fill_arguments
@@ -35,6 +35,7 @@ def describe(results: Results, run: RunResult) -> dict[str, Any]:
         "attempts": attempts,
         "dir": str(folder.run(run.id)),
         "files": _files(str(folder.run(run.id))),
+        "files_note": run_files.mismatch(results, run) or run_files.doubt(run),
         "set_aside": [str(path) for path in earlier if path.exists()],
     }
 
@@ -68,6 +69,7 @@ def _attempt(results: Results, attempt: Attempt) -> dict[str, Any]:
         "gpus": attempt.gpus,
         "threads": attempt.threads,
         "code": attempt.code,
+        "used": attempt.used,
         "peak_gpu_bytes": live.get("peak_gpu_bytes", attempt.peak_gpu_bytes),
         "peak_host_bytes": live.get("peak_host_bytes", attempt.peak_host_bytes),
     }

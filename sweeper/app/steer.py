@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Literal
 
 from sweeper.app.selecting import select
 from sweeper.errors import SweeperError, Unfinished
+from sweeper.formatting import listed
 from sweeper.model import State, Sweep
-from sweeper.project import code_version
+from sweeper.project import used
 from sweeper.store import grids, leases, steering
 from sweeper.store.folder import Folder
 from sweeper.store.jsonl import Record, write_json
@@ -68,17 +69,14 @@ def to_redo(results: Results, words: Sequence[str], old_code: bool, listener: "L
     chosen = [run for run in select(results, words) if run.attempts or run.state is State.PRUNED]
     if not old_code:
         return chosen
-    now = code_version.present(located(results.folder))
-    digests = {attempt.code for run in chosen for attempt in run.attempts}
-    versions = {digest: code_version.stored(results.folder, digest) for digest in digests if digest}
-    old = {digest for digest, version in versions.items() if code_version.are_mixed([version, now])}
-    if not (found := [run for run in chosen if any(attempt.code in old for attempt in run.attempts)]):
-        used = f" The versions that they used are: {', '.join(sorted(versions))}." if versions else ""
+    old = used.outdated(
+        located(results.folder).root, results.folder, {run.id: run.attempts for run in chosen}
+    )
+    if not old:
         which = f"that matches {' '.join(words)} " if words else ""
-        raise SweeperError(f"No run of {results.name} {which}was made with other code than today's.{used}")
-    if changed := code_version.changed_files([*(versions[digest] for digest in old), now]):
-        listener.say(f"Today's code differs in {code_version.listed(changed)}.")
-    return found
+        raise SweeperError(f"No run of {results.name} {which}was made with other code than today's.")
+    listener.say(f"Today's code differs in {listed(sorted(set[str]().union(*old.values())))}.")
+    return [run for run in chosen if run.id in old]
 
 
 def located(folder: Folder) -> Sweep:

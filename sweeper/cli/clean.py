@@ -23,7 +23,7 @@ def clean(sweep: str, keep: int, yes: bool) -> None:
         goal = f"{'lowest' if ranking.goal == 'minimize' else 'highest'} {ranking.title}"
         say(
             out,
-            one_line(f"Kept whole, for the {goal}{' (a guess; sweeper.metric sets it)' * ranking.guessed}:"),
+            one_line(f"Kept whole, for the {goal}:"),
         )
         for config in plan.best[:_MOST_NAMED]:
             say(out, one_line(f"  {config.label}  {config.summary}"))
@@ -31,6 +31,12 @@ def clean(sweep: str, keep: int, yes: bool) -> None:
             say(out, f"  and {more:,} more")
     for why, runs in plan.spared.items():
         say(out, f"Left alone: {count(runs, 'run')} {why}.")
+    if keep and ranking.guessed:
+        named = f"sweeper.metric.name={ranking.metric or 'NAME'} sweeper.metric.goal={ranking.goal}"
+        say(
+            out,
+            one_line(f"To say what is best, add this to its `sweeper run`: {named}"),
+        )
     if not plan.files:
         say(out, "There is nothing to delete.")
         return

@@ -177,6 +177,7 @@ def _follow(
 ) -> int:
     """Watch a controller. With `stays`, go on watching the workers that have joined it once it has left."""
     signals: list[int] = []
+    salt = plan.folder.header().get("salt")
 
     def interrupted(number: int) -> None:
         signals.append(number)
@@ -218,9 +219,9 @@ def _follow(
         if not flags.detach:
             controller.send_signal(signal.SIGINT)
             controller.wait()
-        local.check_folder(plan.folder)
+        local.check_folder(plan.folder, salt)
         raise
-    local.check_folder(plan.folder)
+    local.check_folder(plan.folder, salt)
     if controller.returncode is None:
         _say_detached(out, plan)
         return 0

@@ -44,6 +44,8 @@ def show(sweep: str, words: list[str], as_json: bool) -> None:
         _show_attempts(out, about["attempts"])
     if about["files"]:
         _show_files(out, about["dir"], about["files"])
+    if about["files_note"]:
+        say(out, one_line(f"It {about['files_note']}"), "yellow")
     for path in about["set_aside"]:
         say(out, f"Set aside earlier: {shown(Path(path))}")
 
@@ -74,7 +76,7 @@ def _show_attempts(out: "Console", attempts: list[dict[str, Any]]) -> None:
             f"from {clock(one['started'])} for {duration(one['seconds'])}",
             "" if one["step"] is None else f"to step {one['step']}",
             f"on {' '.join(filter(None, [one['host'], gpus]))}" if one["host"] or gpus else "",
-            f"code {one['code'][:6]}" if one["code"] else "",
+            f"code {(one['used'] or one['code'])[:6]}" if one["code"] else "",
         ]
         say(out, f"  {one_line(', '.join(filter(None, parts)))}")
         if one["message"]:

@@ -74,7 +74,7 @@ def _show_top(out: Console, ranking: Ranking) -> None:
     top = [config for config in ranking.configs[:_TOP] if config.count]
     goal = f"{'lowest' if ranking.goal == 'minimize' else 'highest'}{', a guess' if ranking.guessed else ''}"
     over = f", mean ± sd over {ranking.repeat}" if any(config.count > 1 for config in top) else ""
-    header = [f"Best ({goal})", one_line(f"{ranking.title}{over}")]
+    header = [f"{'No winner' if top[0].is_tied else 'Best'} ({goal})", one_line(f"{ranking.title}{over}")]
     rows = [[one_line(config.label), config.summary] for config in top]
     # After --top or `search.repeats`, the means stand on different amounts of work.
     if len({(len(config.runs), config.steps) for config in ranking.configs if config.count}) > 1:
@@ -82,7 +82,13 @@ def _show_top(out: Console, ranking: Ranking) -> None:
         for row, config in zip(rows, top, strict=True):
             row += [f"{config.count:,}", f"{config.steps:,}" if config.steps else "–"]
     rows = [[*row, config.note] for row, config in zip(rows, top, strict=True)]
-    terminal.table(out, [*header, ""], rows, ["green", *[None] * (len(rows) - 1)], keep=len(header) + 1)
+    terminal.table(
+        out,
+        [*header, ""],
+        rows,
+        [None if top[0].is_tied else "green", *[None] * (len(rows) - 1)],
+        keep=len(header) + 1,
+    )
 
 
 def show_report(out: Console, results: Results, newer_than: float = 0) -> None:

@@ -8,6 +8,7 @@ from sweeper.config import (
     axes,
     cautions,
     checks,
+    goal,
     launching,
     notify_urls,
     points,
@@ -132,6 +133,7 @@ def load(
         rehearsal=rehearse,
         bundled=origin.bundled,
     )
+    sweep = goal.with_goal(sweep, is_wandb=origin.passing == "wandb")
     if searching:
         sweep = searches.prepared(sweep, builder, space)
     checks.options_bring_no_axes(source, base, recipe.composed, [*typed, *new])

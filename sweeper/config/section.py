@@ -10,6 +10,7 @@ from sweeper.config import tree
 from sweeper.config.axes import Axis, as_hydra, split_prefix
 from sweeper.config.tree import ABSENT, Tree
 from sweeper.errors import SweeperError
+from sweeper.metrics import names
 from sweeper.settings import Settings
 
 # What a value should be, by the first word of pydantic's name for the problem.
@@ -53,6 +54,8 @@ def edited(raw: Tree, edits: Sequence[Axis], source: str) -> Tree:
                 f"{edit.where}: {edit.key} is a setting of the whole sweep, and cannot be an axis. "
                 f"Give it one value, or a list: {edit.key}={as_hydra(edit.values[:5])}."
             )
+        if path == ("sweeper", "metric", "name") and _leaves_its_goal(raw, str(value), edits):
+            raw = tree.put(raw, ("sweeper", "metric", "goal"), ABSENT)
         if edit.prefix != "~":
             raw = tree.put(raw, path, tree.merge(tree.at(raw, path), value))
         elif tree.at(raw, path) is not ABSENT:
@@ -61,6 +64,16 @@ def edited(raw: Tree, edits: Sequence[Axis], source: str) -> Tree:
             hint = tree.suggest(edit.key, tree.keys({"sweeper": raw["sweeper"]}), "Remove that override.")
             raise SweeperError(f"{edit.where}: cannot delete {edit.key}, which is not set. {hint}")
     return raw if isinstance(raw.get("sweeper"), dict) else raw | {"sweeper": {}}
+
+
+def _leaves_its_goal(raw: Tree, name: str, edits: Sequence[Axis]) -> bool:
+    """Say whether the file's goal was for another metric than this one, whose name implies its own."""
+    metric = raw["sweeper"].get("metric")
+    if not isinstance(metric, dict) or "goal" not in metric or metric.get("name") in (None, name):
+        return False
+    return bool(names.goal(name)) and not any(
+        edit.key in ("sweeper.metric", "sweeper.metric.goal") for edit in edits
+    )
 
 
 def validated(section: Tree, file_of: Callable[[str], str]) -> Settings:

@@ -1,14 +1,18 @@
 """Defines the Ray actor that owns one GPU, or one machine without GPUs."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 import ray
 
 from sweeper import processes
 from sweeper.engine import hardware
+from sweeper.engine.messages import ActorInfo, Setup
 from sweeper.engine.runner import Runner
 from sweeper.engine.transfer import Disk
+from sweeper.store import fence
+from sweeper.store.folder import Folder
 
 
 class Worker(Runner):
@@ -18,6 +22,11 @@ class Worker(Runner):
         self._title = f"{sweep}: {f'GPU {gpus[0]}' if gpus else 'CPUs'} on {self._host}"
         # An actor that has lost its Ray would otherwise wait for its attempts to finish, for nobody.
         processes.when_orphaned(lambda: os._exit(1))
+
+    def join(self, setup: Setup) -> ActorInfo:
+        if Folder(Path(setup.folder)).exists():  # a machine with a disk of its own has only a scratch folder
+            fence.guard_sweep(setup.folder)
+        return super().join(setup)
 
     def __repr__(self) -> str:
         return self._title  # Ray's dashboard shows this

@@ -1,6 +1,6 @@
 """Keeps the scheduler's queue in step with the folder, in which the user may change the grid, or stop and redo runs."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from sweeper.engine.ledger import Ledger
@@ -134,7 +134,20 @@ class Agenda:
                 self._too_large.discard(result.id)
                 self.add(result.run, result.attempts[-1].progress if result.attempts else 0.0)
 
+    def revive(self, attempts: Mapping[str, str]) -> None:
+        """Queue pruned runs again. `attempts` has the last of each."""
+        if attempts:
+            self._ledger.write("retry", runs=list(attempts), attempts=dict(attempts))
+        for run_id in attempts.keys() & self.runs.keys() - self._queued.keys():
+            if not self.why_unwanted(run_id):
+                self._ledger.note(
+                    f"Run {self.runs[run_id].label} comes back, as its config now passes the rung."
+                )
+                self.add(self.runs[run_id])
+
     def _journal_files(self) -> None:
+        if revived := self.sweep.revived:  # the workers' claims, and later grids, go by the journals
+            self._ledger.write("retry", runs=list(revived), attempts=revived)
         self._ledger.write(
             "steered", grid=self._files[-1].stem, requests=sorted(self._steering.names), code=self._code
         )

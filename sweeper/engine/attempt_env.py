@@ -1,6 +1,5 @@
 """Builds the environment and command line that an attempt starts with."""
 
-import os
 import re
 import sys
 import time
@@ -15,7 +14,7 @@ from sweeper.engine.warm import THREAD_VARIABLES
 from sweeper.model import CONFIG_FILE
 from sweeper.project import interpreter
 from sweeper.store.attempt_context import AttemptContext
-from sweeper.store.folder import AttemptDir
+from sweeper.store.folder import AttemptDir, Folder
 from sweeper.store.placeholders import fill, fill_arguments
 from sweeper.store.resuming import resume_args
 from sweeper.store.schema import StoredSettings
@@ -38,14 +37,17 @@ def base_environment(env: Mapping[str, str], setup: Setup) -> dict[str, str]:
     base.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     if setup.read_only:
         base["PYTHONDONTWRITEBYTECODE"] = "1"
+    base["SWEEPER_FOLDER"] = setup.folder
     if setup.snapshot:
-        places = (setup.snapshot, os.path.realpath(setup.root), f"{setup.signals}/written")
-        base |= zip(
-            ("SWEEPER_SNAPSHOT", "SWEEPER_SNAPSHOT_OF", "SWEEPER_SNAPSHOT_WRITES"), places, strict=True
-        )
+        base["SWEEPER_FROZEN"] = str(frozen_copy(setup))
+        base["SWEEPER_THAWED"] = str(Folder(Path(setup.folder)).thawed(setup.code))
     if setup.python:
         base["SWEEPER_LENT"] = interpreter.at(setup.python).lent()
     return programs.activated(base, setup.python)
+
+
+def frozen_copy(setup: Setup) -> Path:
+    return Path(setup.signals, "frozen")
 
 
 def device(gpus: list[str]) -> str:

@@ -14,7 +14,7 @@ from sweeper.engine import disks
 from sweeper.engine import pool as events
 from sweeper.engine.agenda import Agenda
 from sweeper.engine.clashes import Clashes
-from sweeper.engine.heartbeat import CodeChanges, Heartbeat
+from sweeper.engine.heartbeat import Heartbeat
 from sweeper.engine.inventory import Inventory
 from sweeper.engine.ledger import HALT_AFTER, Ledger
 from sweeper.engine.messages import Assignment, Ending, Status
@@ -25,7 +25,6 @@ from sweeper.engine.stalls import Stalls
 from sweeper.errors import SweeperError
 from sweeper.formatting import duration, gib
 from sweeper.model import Guide, Machine, Outcome, Reason, Run, State, Sweep
-from sweeper.project.code_version import Code
 from sweeper.schedule.measurements import in_mode
 from sweeper.schedule.policy import Scheduler, Start, threads
 from sweeper.store import resuming
@@ -83,7 +82,7 @@ class _Active:
 
 class Controller:
     def __init__(
-        self, sweep: Sweep, pool: Pool, ledger: Ledger, code: Code, hooks: Hooks, deadline: float | None
+        self, sweep: Sweep, pool: Pool, ledger: Ledger, code: str, hooks: Hooks, deadline: float | None
     ) -> None:
         self._sweep, self._pool, self._ledger, self._hooks = sweep, pool, ledger, hooks
         # Stopping starts early enough for the slowest save to be over by the deadline.
@@ -91,12 +90,12 @@ class Controller:
         results = Results(ledger.folder)
         self._threads: dict[str, int] = {}
         self._scheduler = hooks.scheduler or _scheduler(sweep, results)
-        self._agenda = Agenda(sweep, results, ledger, self._scheduler, code.first)
+        self._agenda = Agenda(sweep, results, ledger, self._scheduler, code)
         fail = partial(self._stop, Outcome.ERROR)
         self._inventory = Inventory(pool, ledger, sweep.source, self._agenda.waiting, fail, self._limited)
         self._stalls = Stalls(sweep.settings, hooks.idle_limit_s, ledger.warn, time.monotonic())
         self._heartbeat = Heartbeat(ledger, self._scheduler, self._stop_at)
-        self._code = CodeChanges(code, ledger)
+        self._code = code  # the digest of the project as it was when the sweep was started
         self._clashes, self._silence = Clashes(sweep), Silence()
         self._active: dict[str, _Active] = {}
         self._end: tuple[Outcome, str] | None = None  # the outcome and its message, once stopping
@@ -234,11 +233,19 @@ class Controller:
         kept = next(filter(None, counts), self._threads.get(run.id))
         count = kept or start.threads or threads(run, size, per_gpu, machine)
         self._threads[run.id] = count
-        code = self._code.digest_for(run, node.remote)
-        name, earlier = self._ledger.begin(run, machine=node.id, gpus=start.gpus, code=code, threads=count)
+        placement = {"machine": node.id, "gpus": start.gpus, "code": self._code, "threads": count}
+        name, earlier = self._ledger.begin(run, node.remote, **placement)
         env = self._hooks.environment(run)
         assignment = Assignment(
-            run, name, earlier, list(start.gpus), count, env, code, mps=start.mps, sweep=self._sweep.name
+            run,
+            name,
+            earlier,
+            list(start.gpus),
+            count,
+            env,
+            self._code,
+            mps=start.mps,
+            sweep=self._sweep.name,
         )
         if self._sweep.settings.prepare:
             assignment = replace(assignment, unprepared=self._agenda.added_with(run.id))
@@ -360,6 +367,7 @@ class Controller:
                 self._ledger.warn_of_run("starts over", run, text)
         elif self._hooks.guide and run.id in self._agenda.runs:
             self._hooks.guide.ended(run.id)
+            self._agenda.revive(self._hooks.guide.returning())
         if ending.reason is Reason.DISK_FULL:
             self._stop_for_disk(ending.message)
         if not self._end and (len(self._agenda.runs) > HALT_AFTER or self._sweep.space):

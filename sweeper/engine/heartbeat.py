@@ -1,17 +1,15 @@
-"""Tells the folder's readers how a running sweep stands: its live state, its measurements and its code."""
+"""Tells the folder's readers how a running sweep stands: its live state and its measurements."""
 
 from collections.abc import Mapping
 
 from sweeper import clock
 from sweeper.engine.ledger import Ledger
 from sweeper.engine.messages import Status
-from sweeper.model import Machine, Run
-from sweeper.project.code_version import Code, listed
+from sweeper.model import Machine
 from sweeper.schedule.policy import Scheduler
 
 _BEAT_S = 0.5
 _MEASUREMENTS_EVERY_S = 30
-_MOST_NAMED = 10
 
 
 class Heartbeat:
@@ -70,34 +68,3 @@ class Heartbeat:
         self._ledger.write_live(
             t=now, **state, seconds_left=seconds_left, seconds_left_range=ends, gpus=gpus, attempts=attempts
         )
-
-
-class CodeChanges:
-    """Says when the project's code changes during a sweep, and names the runs that get a file that is not frozen."""
-
-    def __init__(self, code: Code, ledger: Ledger) -> None:
-        self._code, self._ledger = code, ledger
-        self._first = self._last = code.first
-        self._named = 0
-        self._edited: set[str] = set()
-
-    def digest_for(self, run: Run, remote: bool) -> str:
-        """Return the digest of the code that the run gets now. A remote machine keeps the code it began with."""
-        if remote:
-            return self._first
-        digest = self._code.digest()
-        if edited := sorted(self._code.edited - self._edited):
-            self._edited.update(edited)
-            self._ledger.note(
-                f"Edited since this sweep was started: {listed(edited)}. Its runs keep the old version, and the "
-                "next `sweeper run` takes the new one."
-            )
-        if digest != self._last:
-            self._last, self._named = digest, 0
-            where = f", in {listed(self._code.changed)}" if self._code.changed else ""
-            self._ledger.warn(f"The code has changed{where}. Runs that have started keep the old code.")
-        if digest != self._first and self._named < _MOST_NAMED:
-            self._named += 1
-            rest = " So does every later one; the report lists them." if self._named == _MOST_NAMED else ""
-            self._ledger.warn(f"Run {run.label} gets the new code ({digest[:6]}).{rest}")
-        return digest

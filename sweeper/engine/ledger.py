@@ -14,8 +14,9 @@ from sweeper.engine import disks
 from sweeper.engine.claiming import Member, Proposals, RunClaims
 from sweeper.engine.endings import usage_of
 from sweeper.engine.messages import Ending, Status
-from sweeper.model import GIB, NEXT_STATE, Outcome, Reason, Run, State
-from sweeper.store import checkpoints, cleaned, curves, damage, presence, schema
+from sweeper.engine.provenance import Provenance
+from sweeper.model import GIB, NEXT_STATE, Outcome, Reason, Run, State, Sweep
+from sweeper.store import checkpoints, curves, damage, presence, schema
 from sweeper.store.folder import Folder
 from sweeper.store.grids import run_record
 from sweeper.store.journal import Attempt, History, Journal
@@ -31,7 +32,12 @@ _STARTING |= {"seconds_left": None, "seconds_left_range": None}
 
 
 class Ledger:
-    def __init__(self, folder: Folder, sweep: str, retries: int) -> None:
+    def __init__(self, folder: Folder, sweep: str, retries: int, of: Sweep | None = None) -> None:
+        """`sweep` is its name. With the sweep itself, as `of`, the ledger also observes what attempts use."""
+        self._provenance = of and Provenance(of, folder, self.warn_of_run)
+        self._placed: dict[
+            str, tuple[str | None, bool]
+        ] = {}  # each running attempt's code, and if it is remote
         self.folder, self._sweep, self._retries = folder, sweep, retries
         self.history = History(folder)  # as it was at the start, until `recover` reads on
         self._journal = Journal(folder)
@@ -215,7 +221,13 @@ class Ledger:
         if own and own.start and session.start == own.start and session.lease != own.lease:
             # Its log may have left that machine without its files.
             ending = replace(ending, reason=Reason.NODE_LOST)
-        return self._end_event(attempt.run_id, ending, NEXT_STATE[ending.reason], session.last_seen)
+        event = self._end_event(attempt.run_id, ending, NEXT_STATE[ending.reason], session.last_seen)
+        return event | self._observed(attempt.run_id, attempt.name, attempt.code, bool(session.lease))
+
+    def _observed(self, run_id: str, name: str, code: str | None, is_remote: bool) -> Record:
+        with self.noting_errors():
+            return self._provenance.observe(run_id, name, code, is_remote) if self._provenance else {}
+        return {}
 
     def ending_from_log(self, run_id: str, name: str, reason: Reason) -> Ending:
         """Work out how an attempt ended from its metrics log, when its actor cannot report."""
@@ -225,13 +237,18 @@ class Ledger:
         status = Status(name, usage_of(progress), progress.step, progress.latest)
         return Ending(Reason.DONE if progress.returned else reason, status, kept_s=progress.saved_at)
 
-    def begin(self, run: Run, **placement: Any) -> tuple[str, list[str]]:
+    def begin(self, run: Run, is_remote: bool = False, **placement: Any) -> tuple[str, list[str]]:
         """Journal a new attempt, and return its name and those of the run's earlier attempts."""
         if not (earlier := self.names(run.id)):
             with self.noting_errors():
                 self.history.steering.put_away(run.id)
-        with self.noting_errors():
-            cleaned.start_afresh(self.folder, run.id, earlier)
+        self._placed[run.id] = placement.get("code"), is_remote
+        if self._provenance:
+            last = self.history.find(run.id, earlier[-1]) if self.claims and earlier else None
+            with self.noting_errors():
+                self._provenance.begin(
+                    run, earlier, takes_over=bool(last and last.reason is Reason.NODE_LOST)
+                )
         name = f"{len(earlier) + 1}-{self.session.partition('-')[2]}"
         self._names[run.id] = [*earlier, name]
         # A run that has failed before says nothing about the runs that have not been tried.
@@ -253,10 +270,17 @@ class Ledger:
             message = _out_of_memory(ending)  # it would happen again, so there is no retry
         elif state is State.FAILED:
             self._failures[run.id] += 1
-            if self._failures[run.id] <= self._retries:
+            if self._failed_to_resume(run, ending) or self._failures[run.id] <= self._retries:
                 state = State.WAITING
-        if not self._write_end(self._end_event(run.id, ending, state, clock.now(), message)):
+        event = self._end_event(run.id, ending, state, clock.now(), message)
+        event |= self._observed(run.id, ending.status.name, *self._placed.pop(run.id, (None, False)))
+        if self._provenance and self._has(run.id, ending.status.name):
+            with self.noting_errors():
+                self._provenance.set_aside_old_files(run, self.names(run.id), event)
+        if not self._write_end(event):
             return State.WAITING
+        if self._provenance:
+            self._provenance.tell_of_code(run, event)
         if state in (State.DONE, State.PRUNED):
             self._code_works, self._halted = True, [other for other in self._halted if other != run.id]
         if ending.reason is Reason.CRASHED and run.id in self._first:
@@ -265,6 +289,16 @@ class Ledger:
         if state is State.FAILED or NEXT_STATE[ending.reason] is State.FAILED:
             self._tell_failure(run, ending, message, state)
         return state
+
+    def _has(self, run_id: str, name: str) -> bool:
+        """Say whether an attempt still has its run, and so whether the run's files are ours to move."""
+        return not self.folder.attempt(run_id, name).superseded.exists()
+
+    def _failed_to_resume(self, run: Run, ending: Ending) -> bool:
+        with self.noting_errors():
+            if self._provenance and self._has(run.id, ending.status.name):
+                return self._provenance.failed_to_resume(run, self.names(run.id), ending)
+        return False
 
     def halt(self, furthest: int) -> str | None:
         """If the first runs all failed the same way, fail them for good and say why.

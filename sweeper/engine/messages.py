@@ -22,6 +22,8 @@ class Setup:
     apple: bool
     signals: str  # a folder for stop requests, apart from the sweep's in case that one's disk is full
     snapshot: str | None = None  # of the code, if runs are to read from it
+    code: str = ""  # its digest
+    app_configs: tuple[str, ...] = ()  # as in `Sweep`
     python: str | None = None  # the interpreter that `sweeper.python` names
 
 

@@ -29,7 +29,7 @@ from sweeper.engine.support import TorchBuild, unsupported
 from sweeper.engine.warm import Server
 from sweeper.metrics.printed import Printed
 from sweeper.model import Reason, Run, Sweep
-from sweeper.project import interpreter
+from sweeper.project import interpreter, snapshot
 from sweeper.store import checkpoints
 from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.folder import AttemptDir, Folder
@@ -58,6 +58,8 @@ class Runner:
             return ActorInfo(self._host, self._version, hardware.read_machine(self._host, []), {}, problem)
         self._signals = Path(setup.signals)
         self._signals.mkdir(parents=True, exist_ok=True)
+        if setup.snapshot:
+            snapshot.unpack(Path(setup.snapshot), attempt_env.frozen_copy(setup), setup.app_configs)
         forks = setup.settings["fork"] and setup.settings["entry"] and not setup.apple
         self._server = Server(setup.preload if forks else [], self._env, setup.python or sys.executable)
         self._mps = Mps(self._gpu, self._server, self._env, self._signals, self._host)

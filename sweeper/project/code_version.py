@@ -1,23 +1,22 @@
-"""Records which code an attempt got: a digest of the source and input files, with the commit and changes."""
+"""Stores the project as it is when a sweep starts: its files' hashes, a snapshot, the commit and the changes."""
 
 import difflib
 import hashlib
 import json
-import time
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from sweeper import processes
+from sweeper.formatting import listed as listed
 from sweeper.model import Sweep
 from sweeper.project import scan, snapshot
 from sweeper.project.inputs import named_files
 from sweeper.store.folder import Folder
 from sweeper.store.jsonl import Record, read_json, write_json
 from sweeper.store.placeholders import Redactor
+from sweeper.text import decode
 
 _MOST_DIFF_CHARACTERS = 1_000_000
-_MOST_NAMED = 5
 
 
 def present(sweep: Sweep) -> Record:
@@ -42,18 +41,6 @@ def changed_files(versions: Iterable[Record]) -> list[str]:
     return [*sorted(edited), *sorted(code - edited)]
 
 
-def are_mixed(versions: Sequence[Record]) -> bool:
-    """Return whether versions with different digests differ. One whose record is lost is taken to."""
-    return len(versions) > 1 and (
-        any("files" not in one for one in versions) or bool(changed_files(versions))
-    )
-
-
-def listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + more
-
-
 def _hashed(root: Path, sources: Iterable[str], inputs: Iterable[str], known: Mapping[str, str]) -> Record:
     """Return the hashes of the files that exist. Those in `known` are not read."""
 
@@ -74,81 +61,43 @@ def take(sweep: Sweep, folder: Folder, redactor: Redactor) -> str:
     version = _hashed(sweep.root, sources, named_files(sweep), known)
     if configs := {name: known[name] for name in sweep.app_configs if name in known}:
         version["configs"] = configs  # no change in these is one of code: they are in the runs' ids
-    digest = _store(sweep.root, folder, version, redactor)
-    wanted = {name for name in files if name.endswith(snapshot.FROZEN)}
-    if files and snapshot.frozen_names(folder.snapshot(digest)) != wanted:
+    digest = _digest(version if len(version) > 1 else version["files"])
+    if not folder.code(digest).exists():
+        write_json(folder.code(digest), _history(sweep.root, version["files"], redactor) | version)
+    if files and snapshot.read(folder.snapshot(digest)) != files:
         snapshot.write(folder.snapshot(digest), files)
     return digest
 
 
-def _store(root: Path, folder: Folder, version: Record, redactor: Redactor) -> str:
-    text = json.dumps(version if len(version) > 1 else version["files"])
-    digest = hashlib.sha256(text.encode()).hexdigest()[:12]
-    if not folder.code(digest).exists():
-        write_json(folder.code(digest), _history(root, version["files"], redactor) | version)
+def store(folder: Folder, version: Record) -> str:
+    """Store the version that an attempt was seen to use, and return its digest."""
+    if not folder.code(digest := _digest(version)).exists():
+        write_json(folder.code(digest), version)
     return digest
 
 
-class Code:
-    """Follows the project's code while a sweep runs, and stores each version that its runs get."""
-
-    def __init__(self, sweep: Sweep, folder: Folder, redactor: Redactor, taken: str | None = None) -> None:
-        """Begin with the version that `take` returned, or else with the code as it is now."""
-        self._root, self._folder, self._redactor = sweep.root, folder, redactor
-        self.first = self._digest = taken or take(sweep, folder, redactor)
-        record = stored(folder, self.first)
-        self._version: Record = {key: record[key] for key in ("files", "inputs", "configs") if key in record}
-        names = snapshot.frozen_names(folder.snapshot(self.first)) if snapshot.can_be_served(sweep) else set()
-        hashes = {name: one for part in self._version.values() for name, one in part.items()}
-        self._frozen = {name: hashes[name] for name in names & hashes.keys()}
-        self.snapshot = folder.snapshot(self.first) if self._frozen else None
-        self._inputs = named_files(sweep)
-        self._sources = list(record.get("files", ()))
-        self._stamps: dict[str, tuple[int, int]] = {}
-        self._next_scan = 0.0
-        self.changed: list[str] = []  # the files in which the newest version differs from the one before
-        self.edited: set[str] = set()  # the frozen files that have been seen to differ from the snapshot
-
-    def digest(self) -> str:
-        """Return the digest of the code that a run gets now.
-
-        The files that are not frozen are checked each time, and the rest only within a twentieth of the time.
-        """
-        began = time.monotonic()
-        if began >= self._next_scan:
-            self._scan()
-            self._next_scan = began + 20 * (time.monotonic() - began)
-        live = (name for name in (*self._sources, *self._inputs) if name not in self._frozen)
-        if (stamps := scan.stamps(self._root, live)) != self._stamps:
-            version = self._version | _hashed(self._root, self._sources, self._inputs, self._frozen)
-            self.changed = changed_files([self._version, version])
-            self._stamps, self._version = stamps, version
-            if self.changed:
-                with suppress(OSError):  # a full disk is for the journal to report
-                    self._digest = _store(self._root, self._folder, version, self._redactor)
-        return self._digest
-
-    def _scan(self) -> None:
-        if self._frozen:
-            now = scan.hashes(self._root, self._frozen)
-            self.edited |= {name for name, one in self._frozen.items() if now.get(name) != one}
-        else:
-            self._sources = scan.source_files(self._root)
+def _digest(version: Record) -> str:
+    return hashlib.sha256(json.dumps(version).encode()).hexdigest()[:12]
 
 
 def _history(root: Path, files: dict[str, str], redactor: Redactor) -> dict[str, object]:
     commit = _git(root, "rev-parse", "HEAD").strip() or None
-    diff = ""
+    diff, is_dirty = "", False
     if commit:
-        # Source files only: other tracked files may hold data or keys.
-        patterns = sorted({f"*{Path(name).suffix}" for name in files} | {"*.py"})
-        diff = _git(root, "diff", "--no-ext-diff", "--no-color", "--relative", "HEAD", "--", *patterns)
-        for name in _git(root, "ls-files", "-z", "--others", "--exclude-standard").split("\0"):
-            if name in files and len(diff) < _MOST_DIFF_CHARACTERS:
-                lines = (root / name).read_text(errors="replace").splitlines(keepends=True)
-                diff += "".join(difflib.unified_diff([], lines, "/dev/null", f"b/{name}"))
+        edited = _git(root, "diff", "-z", "--name-only", "--no-renames", "--relative", "HEAD").split("\0")
+        new = _git(root, "ls-files", "-z", "--others", "--exclude-standard").split("\0")
+        suffixes = (".py", *{Path(name).suffix for name in files} - {""})
+        is_dirty = any(name.endswith(suffixes) for name in edited)
+        # Only source that may leave the project, and not what a file held before a key was taken out of it.
+        for name in (one for one in (*edited, *new) if one in files and len(diff) < _MOST_DIFF_CHARACTERS):
+            then = _git(root, "show", f"HEAD:./{name}") if name in edited else ""
+            now = decode((root / name).read_bytes())
+            old = f"a/{name}" if then else "/dev/null"
+            diff += "".join(
+                difflib.unified_diff(then.splitlines(True), now.splitlines(True), old, f"b/{name}")
+            )
     diff = redactor.text(diff)[:_MOST_DIFF_CHARACTERS]
-    return {"commit": commit, "dirty": bool(diff), "diff": diff}
+    return {"commit": commit, "dirty": is_dirty or bool(diff), "diff": diff}
 
 
 def _git(root: Path, *args: str) -> str:

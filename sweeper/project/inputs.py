@@ -28,6 +28,7 @@ def named_files(sweep: Sweep) -> list[str]:
         for before, word in zip(("", *argv), argv, strict=False):
             key, equals, value = word.partition("=")
             texts.add((key, value) if equals else (before if before.startswith("-") else "", word))
+    texts |= {("", "Makefile")} if "make" in (sweep.settings.command or ()) else set()
     ignored = sweep.settings.identity.ignore
     not_inputs = {
         text

@@ -2,7 +2,9 @@
 
 import io
 import re
+import tempfile
 import zipfile
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
@@ -12,14 +14,9 @@ from sweeper.project.inputs import named_files
 from sweeper.project.user_code import UserCode
 from sweeper.store.jsonl import swap_in
 from sweeper.store.placeholders import Redactor
-from sweeper.text import decode
 
-# What a run reads from the snapshot. Other source, such as a shell script, is kept only for the record.
-FROZEN = (".py", ".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".conf", ".gin")
+_CONFIGS = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".conf", ".gin")
 MOST_BYTES = 256 << 20
-_DROPS_OUR_PATH = re.compile(
-    r"(?m)^[^#\n]*(\bPYTHONPATH=(?!.*PYTHONPATH)|\bpython[\d.]* +(-\w+ +)*-[a-zB]*[IES])"
-)
 _OUR_SECTION = re.compile(rb"(?m)^sweeper:.*(\n([ \t\r#].*)?$)*\n?")
 _NOTIFY_URL = re.compile(rb"(?m)^[^#\n]*\bnotify:\s*[^#\n]*(\n\s*(#.*\n\s*)*-[^#\n]*)*://")
 
@@ -34,14 +31,9 @@ def without_our_section(data: bytes) -> bytes:
     return _OUR_SECTION.sub(lambda section: section[0] if re.search(rb"\s&\w", section[0]) else b"", data)
 
 
-def can_be_served(sweep: Sweep) -> bool:
-    """Say whether runs can read from a snapshot, which needs Python to see the PYTHONPATH that sweeper sets."""
-    texts = [" ".join(word for word in sweep.settings.command or () if not word.startswith("PYTHONPATH="))]
-    for name in named_files(sweep) if sweep.settings.command else ():
-        with suppress(OSError):
-            if name.endswith(".sh"):
-                texts.append(decode((sweep.root / name).read_bytes()))
-    return sweep.settings.freeze and not any(map(_DROPS_OUR_PATH.search, texts))
+def is_served(name: str, app_configs: Collection[str]) -> bool:
+    """Say whether runs get a file from the snapshot. The rest is kept for the record, and for other machines."""
+    return name.endswith(".py") or name in app_configs
 
 
 def contents(sweep: Sweep, sources: list[str], redactor: Redactor) -> dict[str, bytes]:
@@ -61,7 +53,7 @@ def _configs(sweep: Sweep) -> list[str]:
     settings = sweep.settings
     if not (settings.entry or UserCode(sweep.root, None, settings.command).main):
         return []
-    named = {name for name in (*named_files(sweep), *sweep.app_configs) if name.endswith(FROZEN[1:])}
+    named = {name for name in (*named_files(sweep), *sweep.app_configs) if name.endswith(_CONFIGS)}
     allowed = scan.project_files(sweep.root, {Path(name).suffix for name in named}) if named else ()
     return sorted(named & {path.as_posix() for path in allowed})
 
@@ -76,13 +68,15 @@ def write(path: Path, files: dict[str, bytes]) -> None:
     swap_in(path, buffer.getvalue(), durable=True)
 
 
-def frozen_names(path: Path) -> set[str]:
-    """Return the files that runs read from a snapshot. It is empty if the snapshot is missing or damaged."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return {name for name in archive.namelist() if name.endswith(FROZEN)}
-    except (OSError, zipfile.BadZipFile):
-        return set()
+def unpack(path: Path, into: Path, app_configs: Collection[str]) -> None:
+    """Make a machine's copy of the files that are served. Several of its actors may do so at once."""
+    if into.exists():
+        return
+    partial = Path(tempfile.mkdtemp(dir=into.parent))
+    with suppress(FileNotFoundError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        archive.extractall(partial, [name for name in archive.namelist() if is_served(name, app_configs)])
+    with suppress(OSError):
+        partial.rename(into)
 
 
 def read(path: Path) -> dict[str, bytes]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from sweeper.formatting import count
 from sweeper.model import State
+from sweeper.report.comparable import is_extended
 from sweeper.report.leaderboard import Config, summarize
 from sweeper.report.scales import Scale, scale, shades, spans_decades
 from sweeper.report.series import DOLLARS, TIME, Array, Curves, drawable, mean_curve, over_label, thin
@@ -232,8 +233,8 @@ def _chart(
         notes.append(f"Each value of {', '.join(rest)} is drawn apart, in the same colour.")
     if colours.axes and not colours.legend:
         notes.append(f"Colours stand for {', '.join(colours.axes)}.")
-    if extended := sum(config.extended for config in view.configs):
-        notes.append(f"Includes {count(extended, 'run')} extended under an old schedule.")
+    if extended := sum(map(is_extended, (run for config in view.configs for run in config.done))):
+        notes.append(f"Includes {count(extended, 'run')} extended from a shorter length.")
     if any(config.older for config in view.configs):
         notes.append("Older runs of the same config are drawn apart, in the same colour.")
     y = Scale(

@@ -6,9 +6,8 @@ from typing import Any, cast
 
 from sweeper.errors import SweeperError
 from sweeper.nested import flatten
-from sweeper.project import code_version
 from sweeper.report.environment import Environments, read_environments
-from sweeper.report.evidence import Standing, standing
+from sweeper.report.evidence import Standing, obstacles, standing
 from sweeper.report.leaderboard import Config, Ranking, metric_names, ranked
 from sweeper.report.notices import footnote, notices
 from sweeper.report.series import Curves, read_curves
@@ -17,7 +16,8 @@ from sweeper.store.columns import Table
 from sweeper.store.cost import Cost
 from sweeper.store.jsonl import Record
 from sweeper.store.results import Results, RunResult
-from sweeper.store.schema import StoredSettings
+from sweeper.store.schema import StoredMetric, StoredSettings
+from sweeper.store.versions import Version
 
 _SETTINGS = ("entry", "command", "prepare", "metric", "repeat", "identity", "search", "early_stop")
 _MOST_VALUES = 8
@@ -36,6 +36,12 @@ class Comparison:
     def __init__(self, sweeps: Sequence[Results]) -> None:
         if len({one.folder.path.resolve() for one in sweeps}) < len(sweeps):
             raise SweeperError("The same sweep is named twice. Name each of those to compare once.")
+        stated, goal_from = _agreed_metric(sweeps)
+        self._as_stated = sweeps
+        sweeps = [
+            one if one.settings.get("metric") == stated else Results(one.folder, one.all, metric=stated)
+            for one in sweeps
+        ]
         self.sweeps, self.names = sweeps, [one.folder.name for one in sweeps]
         self.environments = [read_environments(one) for one in sweeps]
         swept = list(dict.fromkeys(axis for one in sweeps for axis in one.axes))
@@ -43,11 +49,10 @@ class Comparison:
         while self.axis in swept:
             self.axis += "_"
         self.axes = [self.axis, *swept]
-        stated = next(filter(None, (one.settings.get("metric") for one in sweeps)), None)
         repeats = {one.settings.get("repeat") for one in sweeps}
         agreed = {"metric": stated, "repeat": repeats.pop() if len(repeats) == 1 else None}
         self.settings = cast(StoredSettings, {**sweeps[0].settings, **agreed})
-        self.grid: Record = {"space": any(one.grid.get("space") for one in sweeps)}
+        self.grid: Record = {"space": any(one.grid.get("space") for one in sweeps)} | goal_from
         self.cost = Cost([period for one in sweeps for period in one.cost.periods])
         self.runs: list[RunResult] = []
         self._origins: dict[str, tuple[Results, RunResult]] = {}
@@ -62,6 +67,10 @@ class Comparison:
     def table(self, run: RunResult) -> Table:
         results, own = self._origins[run.id]
         return results.table(own)
+
+    def versions(self, run: RunResult) -> list[tuple[float, Version]]:
+        results, own = self._origins[run.id]
+        return results.versions(own)
 
     def read_curves(self) -> Curves:
         each = enumerate(map(read_curves, self.sweeps), 1)
@@ -81,12 +90,23 @@ class Comparison:
         leaders, said = self.leaders(ranking), []
         for leader in leaders[1:]:
             first, other = leaders[0].params[self.axis], leader.params[self.axis]
-            rivals = (config for config in valued if config.params[self.axis] == other)
-            found = {standing(leaders[0], rival, len(valued) - 1) for rival in rivals}
+            rivals = [config for config in valued if config.params[self.axis] == other]
+            found = {standing(ranking, leaders[0], rival, len(valued) - 1) for rival in rivals}
             if found == {Standing.WORSE}:
                 said.append(f"At 95% confidence, the best of {first} is better than all of {other}.")
             elif Standing.CLOSE in found:
                 said.append(f"At 95% confidence, {first} cannot be told from {other}.")
+            elif Standing.TIED in found:
+                said.append(f"The best of {first} and of {other} have identical results.")
+            elif Standing.UNLIKE in found:
+                reasons = dict.fromkeys(
+                    one for rival in rivals for one in obstacles(ranking, leaders[0], rival)
+                )
+                said.append(
+                    f"No verdict on {first} against {other}: their results differ in {' or '.join(reasons)}."
+                )
+            elif Standing.NO_GOAL in found:
+                said.append(f"A verdict on {first} against {other} needs sweeper.metric.goal.")
             else:
                 few = "Too few runs" if Standing.UNKNOWN in found else "No spread between repeats"
                 said.append(f"{few} to say whether {first} is really better than {other}.")
@@ -95,10 +115,12 @@ class Comparison:
     def notices(self, ranking: Ranking) -> list[str]:
         """Return what makes the comparison unfair, and then each sweep's own notices."""
         found = []
-        own = [ranked(one, ranking.metric) for one in self.sweeps]
+        own = [ranked(one, ranking.metric) for one in self._as_stated]
         if len({one.title for one in own}) > 1:
             titles = (f"{one.title} in {name}" for one, name in zip(own, self.names, strict=True))
-            found.append(f"The sweeps count the metric differently: {', '.join(titles)}.")
+            found.append(
+                f"The sweeps count the metric differently: {', '.join(titles)}. Here it is {ranking.title}."
+            )
         if len({one.goal for one in own if not one.guessed}) > 1:
             found.append(
                 f"The sweeps have opposite goals. They are ranked to {ranking.goal} {ranking.metric}."
@@ -139,6 +161,20 @@ class Comparison:
         return sorted(found, key=lambda one: order.index(one.kind))
 
 
+def _agreed_metric(sweeps: Sequence[Results]) -> tuple[StoredMetric | None, Record]:
+    """Return the one rule that all the sweeps are counted by, and where its goal is from.
+
+    It is for the first metric that any of them names, and is the first rule that says which value counts.
+    """
+    stated = [(metric, one.grid) for one in sweeps if (metric := one.grid["settings"].get("metric"))]
+    if not stated:
+        return None, {}
+    rules = (one for one, _ in stated if one["name"] == stated[0][0]["name"])
+    rule = next((one for one in rules if one.get("summary") or one.get("window", 1) > 1), stated[0][0])
+    first, grid = stated[0]
+    return rule | {"goal": first["goal"]}, {key: grid[key] for key in grid.keys() & {"goal_from"}}
+
+
 def _values(run: RunResult) -> dict[str, Any]:
     return flatten(run.run.config) | run.run.params
 
@@ -151,12 +187,13 @@ def _facts(results: Results, used: Environments) -> Iterator[tuple[str, str, Any
         # Older folders have no window.
         if value not in (None, [], {}) and (name, value) != ("metric.window", 1):
             yield "setting", f"sweeper.{name}", value
-    for digest in used.runs_by_code:
-        version = code_version.stored(results.folder, digest)
+    for version in used.code.values():
         if version.get("commit"):
             yield "code", "commit", version["commit"][:12] + " with changes" * bool(version.get("dirty"))
         for name, checksum in (version.get("files", {}) | version.get("inputs", {})).items():
             yield "code", name, checksum
+    for seen in {one for run in results.runs for _, one in results.versions(run)}:
+        yield from (("code", *pair) for pair in sorted(seen.files) if pair[0] in used.differences.inputs)
     for packages in used.packages.values():
         yield from (("package", name, version) for name, version in packages.items())
     for attempt in used.attempts:

@@ -1,29 +1,26 @@
 """Reads what each attempt ran on: code, packages, GPU and driver. Any of it may be missing from the folder."""
 
 import json
-from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
-from sweeper.model import State
-from sweeper.project import code_version
+from sweeper.report.source import code_differences
 from sweeper.store.jsonl import Record, read_json
 from sweeper.store.results import Results
+from sweeper.store.versions import Differences
 
 
 @dataclass(frozen=True)
 class Environments:
-    attempts: list[Record]  # `code` and `packages` are keys of the next two
+    attempts: list[Record]  # `code` and `used` are keys of the next, and `packages` of the one after
     code: dict[str, Record]
     packages: dict[str, Record]
-    runs_by_code: Counter[str]  # how many runs have results that each version of the code had a part in
+    differences: Differences  # between the runs' code
 
     @property
     def mixed(self) -> bool:
-        return code_version.are_mixed([self.code[digest] for digest in self.runs_by_code])
-
-    def changed_files(self) -> list[str]:
-        """Return the files that differ between the versions of the code."""
-        return code_version.changed_files(self.code[digest] for digest in self.runs_by_code)
+        return bool(self.differences.files)
 
     def json(self) -> bytes:
         whole = {"attempts": self.attempts, "code": self.code, "packages": self.packages}
@@ -32,24 +29,22 @@ class Environments:
 
 def read_environments(results: Results) -> Environments:
     attempts: list[Record] = []
-    runs_by_code: Counter[str] = Counter()
-    for run in results.runs:
-        used = {}
-        for attempt in run.attempts:
-            record = {"run_id": run.id, "attempt": attempt.name, "code": attempt.code}
-            record |= read_json(results.attempt_dir(attempt).environment) or {}
-            attempts.append(record)
-            # Code that crashed before it saved anything, and was then fixed, shaped no result.
-            kept = attempt.kept_s or attempt.state in (State.DONE, State.PRUNED, State.RUNNING)
-            if record["code"] and kept:
-                used[record["code"]] = 1
-        runs_by_code.update(used)
-    code, packages = (
-        {
-            digest: read_json(path(digest)) or {}
-            for digest in dict.fromkeys(a.get(kind) for a in attempts)
-            if digest
+    for attempt in (one for run in results.runs for one in run.attempts):
+        record = {
+            "run_id": attempt.run_id,
+            "attempt": attempt.name,
+            "code": attempt.code,
+            "used": attempt.used,
         }
-        for kind, path in (("code", results.folder.code), ("packages", results.folder.packages))
+        attempts.append(record | (read_json(results.attempt_dir(attempt).environment) or {}))
+
+    def records(path: Callable[[str], Path], *keys: str) -> dict[str, Record]:
+        digests = dict.fromkeys(attempt.get(key) for key in keys for attempt in attempts)
+        return {digest: read_json(path(digest)) or {} for digest in digests if digest}
+
+    code = records(results.folder.code, "code", "used")
+    for version in code.values():
+        version.pop("diff", None)  # the report is passed around, so it holds no source text
+    return Environments(
+        attempts, code, records(results.folder.packages, "packages"), code_differences(results)
     )
-    return Environments(attempts, code, packages, runs_by_code)

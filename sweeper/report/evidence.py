@@ -22,6 +22,9 @@ class Standing(StrEnum):
     WORSE = "worse"
     UNKNOWN = "too few runs"  # of this config or of the best
     NO_NOISE = "no spread"  # the repeats of both are identical, so they say nothing about chance
+    TIED = "tied"  # it shares the first place, with the very same values
+    UNLIKE = "not comparable"  # one of the two lacks seeds, or they differ in summary, length or code
+    NO_GOAL = "goal not stated"
     UNRANKED = ""  # it has no value, or a NaN
 
 
@@ -50,12 +53,22 @@ def weigh(ranking: Ranking) -> Evidence:
     if not valued:
         return Evidence(unranked, "")
     best, *others = valued
-    standings = [standing(best, other, len(others)) for other in others]
+    standings = [standing(ranking, best, other, len(others)) for other in others]
     verdict = _verdict(ranking, best, others, standings) if others else ""
-    return Evidence([Standing.BEST, *standings, *unranked], verdict)
+    return Evidence([Standing.TIED if best.is_tied else Standing.BEST, *standings, *unranked], verdict)
 
 
-def standing(best: Config, other: Config, comparisons: int) -> Standing:
+def obstacles(ranking: Ranking, best: Config, other: Config) -> list[str]:
+    """Return in what two configs' results differ that leaves no fair comparison."""
+    lacks_seeds = best.lacks_seeds or other.lacks_seeds
+    return ["seeds"] * lacks_seeds + ranking.basis.differences(other.done, best.done)
+
+
+def standing(ranking: Ranking, best: Config, other: Config, comparisons: int) -> Standing:
+    if best.is_tied and other.is_tied:
+        return Standing.TIED
+    if obstacles(ranking, best, other):
+        return Standing.UNLIKE
     if best.count < 2 or other.count < 2:
         return Standing.UNKNOWN
     assert best.mean is not None and other.mean is not None
@@ -64,6 +77,8 @@ def standing(best: Config, other: Config, comparisons: int) -> Standing:
         return Standing.NO_NOISE
     if error == math.inf:
         return Standing.CLOSE
+    if ranking.assumes_goal:
+        return Standing.NO_GOAL
     freedom = 1 / sum((_error(one) / error) ** 4 / (one.count - 1) for one in (best, other))
     is_worse = abs(best.mean - other.mean) > _quantile(freedom, _RISK / comparisons) * error
     return Standing.WORSE if is_worse else Standing.CLOSE
@@ -81,18 +96,27 @@ def _quantile(freedom: float, risk: float) -> float:
 
 def _verdict(ranking: Ranking, best: Config, others: list[Config], standings: list[Standing]) -> str:
     repeats = "seeds" if ranking.repeat in (None, "seed") else f"values of {ranking.repeat}"
+    said = []
+    if tied := standings.count(Standing.TIED):
+        said.append(f"There is no winner: the first {count(tied + 1, 'config')} have identical results.")
+    if unlike := [other for other, one in zip(others, standings, strict=True) if one is Standing.UNLIKE]:
+        reasons = dict.fromkeys(reason for other in unlike for reason in obstacles(ranking, best, other))
+        said.append(
+            f"No verdict on {count(len(unlike), 'config')}, whose results and the best's differ in "
+            f"{' or '.join(reasons)}."
+        )
     if best.count < 2:
-        return f"Too few runs to say whether the best is really better: it has one. That takes several {repeats}."
+        few = f"Too few runs to say whether the best is really better: it has one. That takes several {repeats}."
+        return " ".join(said + [few] * (not tied and Standing.UNKNOWN in standings))
     close = [other.label for other, one in zip(others, standings, strict=True) if one is Standing.CLOSE]
     worse, unknown, same = map(standings.count, (Standing.WORSE, Standing.UNKNOWN, Standing.NO_NOISE))
-    said = []
     if close:
         named = "; ".join(shorten(label, 80) for label in close[:_MOST_NAMED])
         more = f" and {len(close) - _MOST_NAMED:,} more" if close[_MOST_NAMED:] else ""
         said.append(
             f"At 95% confidence, {count(len(close), 'config')} cannot be told from the best: {named}{more}."
         )
-    if worse:
+    if worse and not tied:
         every = "every other config" if worse == len(others) else count(worse, "config")
         said.append(f"The best is better than {every}{'' if close else ', at 95% confidence'}.")
     if unknown:
@@ -102,6 +126,8 @@ def _verdict(ranking: Ranking, best: Config, others: list[Config], standings: li
             f"Chance cannot be judged for {count(same, 'config')}: all {repeats} gave the same value, as for "
             f"the best. Does the code use {ranking.repeat}?"
         )
-    if any(config.extended for config in (best, *others)):
+    if Standing.NO_GOAL in standings:
+        said.append("A verdict needs sweeper.metric.goal.")
+    if any("old schedule" in mark for config in (best, *others) for mark in config.marks):
         said.append("Runs that were extended under an old schedule make this comparison unfair.")
     return " ".join(said)

@@ -3,15 +3,19 @@
 import math
 import statistics
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from sweeper import axis_names
 from sweeper.metrics import names
 from sweeper.model import State
 from sweeper.report.choice import guess
 from sweeper.report.choice import metric_names as metric_names
-from sweeper.report.source import Source
+from sweeper.report.comparable import Basis
+from sweeper.report.source import Source, code_differences
 from sweeper.report.values import Key, key, measure, show_number, show_params
+from sweeper.store.jsonl import Record
 from sweeper.store.results import RunResult
 
 
@@ -25,22 +29,22 @@ class Config:
     not_finite: int  # how many final values are NaN or infinite
     caveat: str  # what the mean leaves out, such as "1 NaN, 1 failed"; empty if nothing
     older: int = 0  # with `all`, sets apart departed runs whose params equal those of later ones
+    lacks_seeds: bool = False  # other configs have a value for a seed that it lost, or has yet to run
+    marks: tuple[str, ...] = ()  # such as "2 extended"
+    is_tied: bool = False  # it shares the first place with a config whose values are the same
 
     @property
     def label(self) -> str:
         return (show_params(self.params) or "the only config") + (" (older)" if self.older else "")
 
     @property
-    def extended(self) -> int:
-        """Return how many finished runs went on with a scheduler that was built for their old length."""
-        done = (run for run in self.runs if run.state is State.DONE)
-        return sum(any(attempt.old_schedule for attempt in run.attempts) for run in done)
+    def done(self) -> list[RunResult]:
+        return [run for run in self.runs if run.state is State.DONE]
 
     @property
     def note(self) -> str:
-        """Return what to know before trusting the mean, such as `1 failed, 1 extended under an old schedule`."""
-        extended = f"{self.extended} extended under an old schedule" if self.extended else ""
-        return ", ".join(filter(None, [self.caveat, extended]))
+        """Return what to know before trusting the mean, such as `1 failed, 2 extended`."""
+        return ", ".join(filter(None, [self.caveat, *self.marks, "tied" * self.is_tied]))
 
     @property
     def steps(self) -> int | None:
@@ -79,9 +83,15 @@ class Ranking:
     metric: str | None  # None if none is stated and there is no good guess
     goal: str  # minimize or maximize
     guessed: bool  # the metric or its goal does not come from `sweeper.metric`
-    repeat: str | None  # the axis that is averaged over, if the sweep has it
-    configs: tuple[Config, ...]  # best first; then those with a NaN; then those with no final value
+    repeats: tuple[str, ...]  # the axes that are averaged over
+    configs: tuple[Config, ...]  # best first; then those that lack seeds, have a NaN, or have no final value
     summary: str = ""  # which of a run's values counts, such as "lowest", unless it is the last
+    assumes_goal: bool = False  # nobody has stated it, and the metric's name does not bear it out
+    basis: Basis = field(default_factory=Basis)
+
+    @property
+    def repeat(self) -> str | None:
+        return " and ".join(self.repeats) or None
 
     @property
     def title(self) -> str:
@@ -97,27 +107,104 @@ def ranked(results: Source, metric: str | None = None) -> Ranking:
     """Rank by `metric`, else by `sweeper.metric`, else by a guess."""
     stated = results.settings.get("metric")
     metric = metric or (stated["name"] if stated else guess(results))
-    guessed = not stated or metric != stated["name"]
-    goal = stated["goal"] if stated and not guessed else names.goal(metric or "") or "minimize"
-    repeat = results.settings.get("repeat")
-    repeat = repeat if repeat in results.axes else None
+    is_stated = stated is not None and metric == stated["name"]
+    goal, assumes_goal = _goal(metric or "", stated["goal"] if stated and is_stated else None, results.grid)
+    repeats = axis_names.repeats(results.settings.get("repeat"), results.axes)
     sign = -1 if goal == "maximize" else 1
     order = sorted(
-        configs(results, metric, repeat),
-        key=lambda c: (c.mean is None, not c.count, c.not_finite > 0, sign * (c.mean or 0) if c.count else 0),
+        _with_gaps(configs(results, metric, repeats), metric, repeats),
+        key=lambda c: (
+            c.mean is None,
+            not c.count,
+            c.not_finite > 0,
+            c.lacks_seeds,
+            c.count and sign * (c.mean or 0),
+        ),
     )
-    summary = "" if guessed else next((run.summary for run in results.runs if run.summary), "")
-    return Ranking(metric, goal, guessed, repeat, tuple(order), summary)
+    basis = Basis(order[0].done if order and order[0].count else (), code_differences(results))
+    tied = _tied(order, metric, basis)
+    order = [replace(one, marks=_marks(one, basis), is_tied=at in tied) for at, one in enumerate(order)]
+    summary = (
+        next((run.summary for run in basis.best or results.runs if run.summary), "") if is_stated else ""
+    )
+    return Ranking(
+        metric, goal, not is_stated or assumes_goal, repeats, tuple(order), summary, assumes_goal, basis
+    )
 
 
-def configs(results: Source, metric: str | None, repeat: str | None) -> list[Config]:
+def _goal(metric: str, stored: str | None, grid: Record) -> tuple[str, bool]:
+    """Return a metric's goal, and whether that is only assumed. `stored` is the one in the sweep's settings."""
+    implied = names.goal(metric)
+    if stored is None:
+        return implied or "minimize", not implied
+    if "goal_from" not in grid and stored == "minimize":  # earlier releases stored their default as if stated
+        return implied or stored, implied != stored
+    return stored, grid.get("goal_from") in ("wandb", "default")
+
+
+def _with_gaps(found: list[Config], metric: str | None, repeats: Sequence[str]) -> list[Config]:
+    """Mark the configs whose mean may be flattered by the seeds that are not in it.
+
+    A seed that ended with no value counts if any config has it. One that is still to come counts if all those
+    have it that wait for none, so that asking for more seeds costs no config its place.
+    """
+
+    def seed(run: RunResult) -> tuple[Key, ...]:
+        return tuple(key(run.run.params.get(axis)) for axis in repeats)
+
+    def is_to_come(run: RunResult) -> bool:
+        return run.state in (State.WAITING, State.RUNNING)
+
+    def seeds(config: Config) -> set[tuple[Key, ...]]:
+        return {seed(run) for run in config.runs if final_value(run, metric) is not None}
+
+    if not repeats:
+        return found
+    anywhere = {one for config in found for one in seeds(config)}
+    whole = [seeds(config) for config in found if config.count == len(config.runs)]
+    everywhere = set.intersection(*whole) if whole else set()
+    return [
+        replace(config, lacks_seeds=True)
+        if any(
+            final_value(run, metric) is None and seed(run) in (everywhere if is_to_come(run) else anywhere)
+            for run in config.runs
+        )
+        else config
+        for config in found
+    ]
+
+
+def _tied(order: list[Config], metric: str | None, basis: Basis) -> set[int]:
+    """Return the places of the configs that have exactly the best one's values, if there are several."""
+
+    def values(config: Config) -> list[float | None]:
+        return [final_value(run, metric) for run in config.done]
+
+    if not basis.best:
+        return set()
+    best = order[0]
+    places = {
+        at
+        for at, config in enumerate(order)
+        if (config.mean, config.lacks_seeds) == (best.mean, best.lacks_seeds)
+        and values(config) == values(best)
+    }
+    return places if len(places) > 1 else set()
+
+
+def _marks(config: Config, basis: Basis) -> tuple[str, ...]:
+    counts = Counter(mark for run in config.runs for mark in basis.marks(run))
+    return tuple(f"{runs} {mark}" for mark, runs in counts.items())
+
+
+def configs(results: Source, metric: str | None, repeats: Sequence[str]) -> list[Config]:
     """Return the sweep's configs, in the order of the grid."""
-    axes = [axis for axis in results.axes if axis != repeat]
+    axes = [axis for axis in results.axes if axis not in repeats]
     groups: dict[tuple[tuple[Key, ...], int], list[RunResult]] = {}
     seen: Counter[object] = Counter()
     for run in results.runs:
         point = tuple(key(run.run.params.get(axis)) for axis in axes)
-        place = (point, key(run.run.params.get(repeat or "")))
+        place = (point, tuple(key(run.run.params.get(axis)) for axis in repeats))
         groups.setdefault((point, seen[place]), []).append(run)
         seen[place] += 1
     return [

@@ -16,12 +16,16 @@ from sweeper.report.leaderboard import Config, Ranking, final_value, metric_name
 from sweeper.report.source import Source
 from sweeper.report.values import is_number, shorten, show, show_number, show_params
 from sweeper.store.cost import PICO, TITLES, Cost
-from sweeper.store.results import Results, RunResult
+from sweeper.store.results import Results
 
 _MAX_ROWS = 1000
 _MAX_METRICS = 6
 _MAX_FAILURES = 50
 _LAST_LINES = 20
+# A traceback or a warning quotes the line that it is about, and the report holds no source text.
+_QUOTED_SOURCE = re.compile(
+    r'(?m)^(.*File ".*", line \d+.*\n|.*:\d+: \w*Warning: .*\n)(?:(?:\[rank\d+\]: )?(?! *File ")  .*\n)+'
+)
 _TERMINAL_CODES = re.compile(
     r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(\x07|\x1b\\)|[\x00-\x08\x0b\x0c\x0e-\x1f]"
 )
@@ -42,7 +46,7 @@ class Listing:
 
 def config_listing(results: Source, ranking: Ranking) -> Listing:
     metrics = _metrics(results, ranking)
-    axes = [axis for axis in results.axes if axis != ranking.repeat]
+    axes = [axis for axis in results.axes if axis not in ranking.repeats]
     standings = weigh(ranking).standings
     repeated = any(config.count > 1 for config in ranking.configs)
     lengths = len({config.steps for config in ranking.configs if config.steps}) > 1
@@ -71,7 +75,7 @@ def run_listing(results: Source, ranking: Ranking) -> Listing:
     rows = [
         [
             Cell(run.id),
-            Cell(_state(run)),
+            Cell(", ".join([run.state, *ranking.basis.marks(run), *["left the grid"] * (not run.in_grid)])),
             *(_param(run.run.params.get(axis)) for axis in results.axes),
             *(_number(final_value(run, name)) for name in metrics),
             Cell("–") if run.step is None else Cell(f"{run.step:,}", run.step),
@@ -84,15 +88,6 @@ def run_listing(results: Source, ranking: Ranking) -> Listing:
     spent = ["GPU-seconds"] * bool(gpu_seconds) + ["cost"] * bool(results.cost.bill)
     return Listing(
         ["run", "state", *results.axes, *metrics, "last step", "attempts", *spent], rows, len(runs)
-    )
-
-
-def _state(run: RunResult) -> str:
-    extended = any(attempt.old_schedule for attempt in run.attempts)
-    return (
-        run.state.value
-        + ", extended under an old schedule" * extended
-        + ", left the grid" * (not run.in_grid)
     )
 
 
@@ -172,6 +167,7 @@ def _last_lines(path: Path) -> str:
             text = _TERMINAL_CODES.sub("", file.read().decode(errors="replace"))
     except OSError:
         return ""
+    text = _QUOTED_SOURCE.sub(r"\1", text)
     # A progress bar redraws its line after each carriage return; a terminal shows the last.
     return "\n".join(
         line.rstrip("\r").rpartition("\r")[2] for line in text.rstrip().split("\n")[-_LAST_LINES:]

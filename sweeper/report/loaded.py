@@ -2,13 +2,17 @@
 
 import math
 import os
+import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from sweeper.errors import SweeperError
+from sweeper.model import label
 from sweeper.report.leaderboard import final_value, metric_names, ranked
 from sweeper.report.series import read_curves
 from sweeper.report.tables import configs_table, curves_table, runs_table
+from sweeper.store import run_files
 from sweeper.store.literals import unpack
 from sweeper.store.placeholders import fill
 from sweeper.store.results import Results
@@ -23,7 +27,20 @@ class FinishedRun:
     params: dict[str, Any]  # the varied keys, dotted
     config: dict[str, Any] = field(repr=False)  # whole and nested; a secret stays a placeholder
     metrics: dict[str, Any]
-    dir: Path  # its `sweeper.run_dir()`
+    note: str  # as in `runs()`
+    _dir: Path = field(repr=False)
+    _mismatch: str | None = field(repr=False)
+    _doubt: str | None = field(repr=False)
+
+    @property
+    def dir(self) -> Path:
+        """Return its `sweeper.run_dir()`. It raises a SweeperError if the files there are not this result's."""
+        name = label(self.params) or self.id
+        if self._mismatch:
+            raise SweeperError(f"Run {name} {self._mismatch}\nWhat it has now is in {self._dir}.")
+        if self._doubt:
+            warnings.warn(f"Run {name} {self._doubt}", stacklevel=2)
+        return self._dir
 
 
 class Loaded:
@@ -34,7 +51,7 @@ class Loaded:
 
     def runs(self) -> "pd.DataFrame":
         """Return a row per run: `run_id`, `state`, the varied keys, final metrics (once done) and `cost_usd`."""
-        return runs_table(self._results).frame()
+        return runs_table(self._results, ranked(self._results)).frame()
 
     def curves(self) -> "pd.DataFrame":
         """Return a row per step of every run, done or not: `run_id`, `step`, the varied keys and the metrics."""
@@ -67,7 +84,9 @@ class Loaded:
         for _, run in finite[:k]:
             own = results.folder.run_dir(run.id)
             params, config = unpack(fill([run.run.params, run.run.config], str(own), root, (), {}))
-            found.append(FinishedRun(run.id, params, config, dict(run.metrics), own))
+            files = own, run_files.mismatch(results, run), run_files.doubt(run)
+            note = ", ".join(ranking.basis.marks(run))
+            found.append(FinishedRun(run.id, params, config, dict(run.metrics), note, *files))
         return found
 
     def __repr__(self) -> str:

@@ -2,12 +2,14 @@
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 
-from sweeper.formatting import count
+from sweeper.formatting import count, listed
+from sweeper.metrics import names
 from sweeper.model import State
 from sweeper.report.environment import Environments
 from sweeper.report.leaderboard import Ranking, final_value, metric_names
-from sweeper.report.values import shorten, show
+from sweeper.report.values import key, shorten, show
 from sweeper.store.caveats import caveats
 from sweeper.store.results import Results, RunResult
 
@@ -28,12 +30,10 @@ def notices(results: Results, ranking: Ranking, environments: Environments) -> l
     elif results.state == "stopped":
         found.append(f"The sweep stopped before its end ({tally(results)}). Run it again to resume.")
     if environments.mixed:
-        changed = environments.changed_files()
-        more = f" and {len(changed) - 5} more" if len(changed) > 5 else ""
         found.append(
-            f"Mixed code: these results come from {len(environments.runs_by_code)} versions of the code"
-            + (f", which differ in {', '.join(changed[:5])}{more}." if changed else ".")
-            + " If the change matters, use `sweeper redo --old-code` and run the sweep again."
+            f"Mixed code: these results come from versions of the code that differ in "
+            f"{listed(environments.differences.files)}. If the change matters, use `sweeper redo --old-code` "
+            "and run the sweep again."
         )
     found += caveats(results)
     found += about_the_metric(results, ranking)
@@ -60,18 +60,43 @@ def about_the_metric(results: Results, ranking: Ranking) -> list[str]:
             for what, labels in faults.items()
             if what
         ]
-    key = results.length_key
+    if ranking.assumes_goal and ranking.best:
+        found.append(
+            f"Assumed: a {'lower' if ranking.goal == 'minimize' else 'higher'} {ranking.metric} is better. To say, "
+            f"run this with sweeper.metric.name={ranking.metric} and sweeper.metric.goal=minimize or maximize."
+        )
+    found += [
+        f"Every value of {axis} gives the very same results. Does {axis} reach the program?"
+        for axis in _idle_axes(results, ranking, done)
+    ]
+    length = results.length_key
     if longer := [run.label for run in done if run.length]:
         found.append(
-            f"{count(len(longer), 'run')} with results only from a larger {key} than was asked for: "
+            f"{count(len(longer), 'run')} with results only from a larger {length} than was asked for: "
             f"{_listed(longer, 5)}."
         )
     if cut := [run for run in done if run.cut_from]:
         labels = [f"{run.label} (of {show(run.cut_from)})" for run in cut]
         found.append(
-            f"Read at {key}={show(cut[0].run.extent)}, part-way through a longer run: {_listed(labels, 5)}."
+            f"Read at {length}={show(cut[0].run.extent)}, part-way through a longer run: {_listed(labels, 5)}."
         )
     return found
+
+
+def _idle_axes(results: Results, ranking: Ranking, done: list[RunResult]) -> Iterator[str]:
+    """Yield the axes along which no run's results differ. Without a ranked metric, any loss or score counts."""
+    watched = [ranking.metric] if ranking.metric else list(filter(names.is_result, metric_names(results)))
+    values = {run.id: tuple(final_value(run, name) for name in watched) for run in done}
+    valued = [run for run in done if any(one is not None and math.isfinite(one) for one in values[run.id])]
+    for axis in (one for one in results.axes if one not in (*ranking.repeats, results.length_key)):
+        lines = defaultdict(list)
+        for run in valued:
+            rest = tuple(key(run.run.params.get(other)) for other in results.axes if other != axis)
+            lines[rest].append(values[run.id])
+        if (compared := [one for one in lines.values() if one[1:]]) and all(
+            len(set(one)) == 1 for one in compared
+        ):
+            yield axis
 
 
 def fault(run: RunResult, metric: str) -> str:
@@ -90,6 +115,6 @@ def footnote(results: Results, environments: Environments) -> str:
     notes = {
         "Rehearsal.": results.grid.get("rehearsal"),
         f"Unfinished sweep: {tally(results)}.": results.state != "finished",
-        f"From {len(environments.runs_by_code)} versions of the code.": environments.mixed,
+        "From several versions of the code.": environments.mixed,
     }
     return " ".join(text for text, holds in notes.items() if holds)

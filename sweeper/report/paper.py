@@ -13,7 +13,7 @@ from sweeper.report.values import shorten, show
 
 _MOST_METRICS = 4
 _ROWS_ON_A_PAGE = 40
-_MARKS = {Standing.CLOSE: "†"}
+_MARKS = {Standing.CLOSE: "†", Standing.UNLIKE: "‡"}
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|~$&]|(?<![^\W_])_|_(?![^\W_])")
 _LATEX = {
     **{letter: f"\\{letter}" for letter in "&%$#_{}"},
@@ -31,6 +31,7 @@ _LATEX = {
     "±": r"$\pm$",
     "×": r"$\times$",
     "†": r"$^\dagger$",
+    "‡": r"$^\ddagger$",
     "–": "--",
     "…": r"\ldots{}",
     "ß": r"\ss{}",
@@ -88,7 +89,7 @@ class PaperTable:
 def paper_table(results: Source, ranking: Ranking, footnote: str) -> PaperTable:
     """Return a row for each config, best first, with the ranked metric and a few other losses or scores."""
     configs, standings = ranking.configs, weigh(ranking).standings
-    axes = [axis for axis in results.axes if axis != ranking.repeat]
+    axes = [axis for axis in results.axes if axis not in ranking.repeats]
     others = [name for name in metric_names(results) if names.is_result(name) and name != ranking.metric]
     columns = [(axis, [show(config.params[axis]) for config in configs]) for axis in axes]
     columns.append(("runs", [str(config.count) for config in configs]))
@@ -108,6 +109,10 @@ def paper_table(results: Source, ranking: Ranking, footnote: str) -> PaperTable:
         columns.append(("note", remarks))
     notes = [f"Mean ± standard deviation over {ranking.repeat}."] * any(one.count > 1 for one in configs)
     notes += ["† Not distinguishable from the best, at 95% confidence."] * (Standing.CLOSE in standings)
+    notes += ["‡ Not comparable with the best."] * (Standing.UNLIKE in standings)
+    notes += [f"Assumed: the goal is to {ranking.goal}."] * (
+        ranking.assumes_goal and ranking.best is not None
+    )
     if {Standing.UNKNOWN, Standing.NO_NOISE} & set(standings):
         notes.append("Without a spread, a config is not tested against the best.")
     rows = [list(row) for row in zip(*(cells for _, cells in columns), strict=True)]

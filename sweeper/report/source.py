@@ -7,6 +7,7 @@ from sweeper.store.cost import Cost
 from sweeper.store.jsonl import Record
 from sweeper.store.results import RunResult
 from sweeper.store.schema import StoredSettings
+from sweeper.store.versions import Differences, Version, differences
 
 
 class Source(Protocol):
@@ -20,4 +21,10 @@ class Source(Protocol):
     @property
     def cost(self) -> Cost: ...
 
+    def versions(self, run: RunResult) -> list[tuple[float, Version]]: ...
+
     def table(self, run: RunResult) -> Table: ...
+
+
+def code_differences(results: Source) -> Differences:
+    return differences({run.id: results.versions(run) for run in results.runs})

@@ -54,7 +54,7 @@ def _cell(value: Any) -> str:
 
 def configs_table(results: Source, ranking: Ranking) -> Table:
     """Return a row per config, best first. The ranked metric comes first, and the interval is of its mean."""
-    axes = [axis for axis in results.axes if axis != ranking.repeat]
+    axes = [axis for axis in results.axes if axis not in ranking.repeats]
     metrics = sorted(metric_names(results), key=lambda name: name != ranking.metric)
     rows = []
     for rank, (config, standing) in enumerate(zip(ranking.configs, weigh(ranking).standings, strict=True), 1):
@@ -88,7 +88,9 @@ def configs_table(results: Source, ranking: Ranking) -> Table:
     return Table(["rank", *own[: len(axes)], "runs", "steps", *figures, *_CONFIG_COLUMNS[3:]], rows)
 
 
-def runs_table(results: Source) -> Table:
+def runs_table(results: Source, ranking: Ranking) -> Table:
+    """Return a row per run. It has a `note` only if some run cannot be compared with the best, or was extended."""
+    notes = {run.id: note for run in results.runs if (note := ", ".join(ranking.basis.marks(run)))}
     metrics = list(dict.fromkeys(name for run in results.runs for name in run.metrics))
     rows = (
         [
@@ -97,10 +99,14 @@ def runs_table(results: Source) -> Table:
             *map(run.run.params.get, results.axes),
             *(run.metrics.get(name) if run.state is State.DONE else None for name in metrics),
             results.cost.run_usd(run.id),
+            *([notes.get(run.id, "")] if notes else []),
         ]
         for run in results.runs
     )
-    return Table(["run_id", "state", *_column_names(results.axes, metrics), "cost_usd"], rows)
+    last = ["cost_usd", *["note"] * bool(notes)]
+    return Table(
+        ["run_id", "state", *_column_names(results.axes, metrics, [*_OWN_COLUMNS, *last[1:]]), *last], rows
+    )
 
 
 def curves_table(results: Source, curves: Curves) -> Table:

@@ -50,9 +50,9 @@ def choose(
         raise SweeperError(f"{x} is both --x and --group-by. Give it to only one of them.")
 
     ranking = ranked(results, y)
-    repeat = None if ranking.repeat in (x, *groups) else ranking.repeat
-    points = configs(results, ranking.metric, repeat)
-    values = {a: distinct(c.params[a] for c in points) for a in results.axes if a != repeat}
+    repeats = [axis for axis in ranking.repeats if axis not in (x, *groups)]
+    repeat, points = " and ".join(repeats) or None, configs(results, ranking.metric, repeats)
+    values = {a: distinct(c.params[a] for c in points) for a in results.axes if a not in repeats}
     axes = [axis for axis in values if len(values[axis]) > 1 or axis in (x, *groups)]
     free = sorted((a for a in axes if a not in groups), key=lambda a: not all(map(is_number, values[a])))
     if x in metrics and x not in axes:

@@ -85,7 +85,7 @@ class _Files:
         self.put("configs.csv", tables.configs_table(results, view.ranking).csv())
         self.put("configs.md", paper.markdown())
         self.put("configs.tex", paper.latex())
-        self.put("runs.csv", tables.runs_table(results).csv())
+        self.put("runs.csv", tables.runs_table(results, view.ranking).csv())
         over_steps = None if figure and figure.over_steps else chart.over_steps(view, curves)
         for name, picture in (("figure", figure), ("heatmap", heat), ("curves", over_steps)):
             drawn = drawing.draw(picture, note) if picture else {}

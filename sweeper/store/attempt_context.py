@@ -41,6 +41,7 @@ class AttemptContext:
         return {
             "SWEEPER_BRIEF": json.dumps(vars(self)),
             "SWEEPER_ATTEMPT_DIR": self.attempt_dir,
+            "SWEEPER_ROOT": self.root,
             "SWEEPER_RUN_DIR": self.run_dir,
             "SWEEPER_DEVICE": self.device,
         }

@@ -20,6 +20,12 @@ def deleted(folder: Folder) -> Stamps:
     return {name: stamp for attempt in folder.cleaned_attempts() for name, stamp in _read(attempt).items()}
 
 
+def own_files(last: AttemptDir) -> list[str]:
+    """Return what was deleted from a run's `run_dir` after this attempt, by the files' paths within that."""
+    parts = (name.split("/", 3) for name in _read(last))
+    return sorted(one[3] for one in parts if one[2] == "files")
+
+
 def was_cleaned(folder: Folder, run_id: str, attempts: Sequence[str]) -> bool:
     """Say whether a run's state was deleted after the last of these attempts."""
     return bool(attempts) and folder.attempt(run_id, attempts[-1]).cleaned.exists()

@@ -91,8 +91,28 @@ class AttemptDir:
         return self.path / "cleaned.json"
 
     @property
+    def used(self) -> Path:
+        """This log names the files that the run's Python used. trial/used.py knows its name too."""
+        return self.path / "used.log"
+
+    @property
+    def superseded(self) -> Path:
+        """This file says that another attempt has taken the run over. store/fence.py knows its name too."""
+        return self.path / "superseded"
+
+    @property
+    def resume_failed(self) -> Path:
+        """This file says that the attempt crashed on the checkpoint that it was to resume from."""
+        return self.path / "resume-failed.json"
+
+    @property
+    def unusable(self) -> Path:
+        """This folder holds the files that were moved aside for that reason."""
+        return self.path / "unusable"
+
+    @property
     def left_files(self) -> Path:
-        """This folder holds what `clean` left in the run's `run_dir`, once the run has started over."""
+        """This folder holds what earlier attempts or `clean` left in `run_dir`, once the run has started over."""
         return self.path / "left-files"
 
     def checkpoint(self, step: int) -> Path:
@@ -278,6 +298,10 @@ class Folder:
     def snapshot(self, digest: str) -> Path:
         """This archive holds the source and config files behind a code digest."""
         return self.path / "code" / f"{digest}.zip"
+
+    def thawed(self, digest: str) -> Path:
+        """This folder names the files of a snapshot that the sweep's own programs have written."""
+        return self.path / "code" / f"{digest}.thawed"
 
     def packages(self, digest: str) -> Path:
         """This file holds a list of installed packages, which many attempts share."""

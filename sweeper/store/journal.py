@@ -3,7 +3,7 @@
 import re
 from bisect import insort
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -38,7 +38,7 @@ class Attempt:
     ended: float | None = None
     reason: Reason | None = None
     state: State = State.RUNNING  # of the run, after this attempt
-    retried: bool = False  # it had failed for good, and the user asked for another try
+    retried: bool = False  # it had failed or been pruned for good, and got another try
     message: str = ""
     step: int | None = None
     metrics: dict[str, Any] = field(default_factory=dict)  # the latest value of each
@@ -50,6 +50,9 @@ class Attempt:
     gpu_use: float | None = None  # mean use of its GPUs, 0 to 1, by all that shared them
     old_schedule: str = ""  # as in `Usage`
     log: list[int] | None = None  # the size and CRC-32 of its metrics log
+    used: str | None = None  # the digest of the files that it was seen to use; earlier releases did not look
+    resumed: bool | None = None  # it went on from an earlier attempt's work
+    old_files: list[str] = field(default_factory=list)  # in `run_dir`: from attempts that it may not build on
 
 
 @dataclass
@@ -319,9 +322,7 @@ class History:
             last = (
                 (run_id, one.name) for run_id in event["runs"] for one in self.attempts.get(run_id, [])[-1:]
             )
-            for failed in dict(event.get("attempts") or last).items():
-                self._retried.add(failed)
-                self._retry(*failed)
+            self.revive(dict(event.get("attempts") or last))
         elif kind == "sharing":
             self._share(session, event["start"])
         elif kind == "steered":
@@ -408,6 +409,13 @@ class History:
         self.changed.append(attempt.run_id)
         if key in self._retried:
             self._retry(*key)
+
+    def revive(self, attempts: Mapping[str, str]) -> None:
+        """Let runs wait again after these attempts, given by run id, had ended them for good."""
+        for key in attempts.items():
+            if key not in self._retried:
+                self._retried.add(key)
+                self._retry(*key)
 
     def _retry(self, run_id: str, name: str) -> None:
         if (attempt := self.find(run_id, name)) and attempt.ended is not None:

@@ -63,6 +63,7 @@ def remaining(sweep: Sweep, history: History, retry_failed: bool = False) -> Rem
     The target is the one that `sweep` has now, and only its own finished runs can reach it. So changing or
     removing the target reopens a sweep, while adding grid points or retrying failed runs does not.
     """
+    history.revive(sweep.revived)
     known = [run_result(history, run) for run in known_runs(sweep.runs, sweep.space, history)]
     metric = sweep.settings.metric.model_dump() if sweep.settings.metric else None
     return Remaining(

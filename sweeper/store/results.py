@@ -17,7 +17,8 @@ from sweeper.store.jsonl import Record
 from sweeper.store.presence import DEFAULT_TIMEOUT_S, ReaderPresence
 from sweeper.store.remaining import Remaining, informative, known_runs, reached, run_result, undrawn
 from sweeper.store.remaining import RunResult as RunResult
-from sweeper.store.schema import StoredSettings
+from sweeper.store.schema import StoredMetric, StoredSettings
+from sweeper.store.versions import Version, Versions
 
 _EXIT_STATUS = {Outcome.HALTED: 1, Outcome.ERROR: 2, Outcome.STOPPED: 130}
 _ORDINARY = (None, Outcome.FINISHED, Outcome.STOPPED, Outcome.DEADLINE)
@@ -26,8 +27,15 @@ _ORDINARY = (None, Outcome.FINISHED, Outcome.STOPPED, Outcome.DEADLINE)
 class Results:
     """Holds a snapshot of a folder. Pass the previous one as `since` to read only what has changed."""
 
-    def __init__(self, folder: Folder, all: bool = False, since: "Results | None" = None) -> None:
-        self.folder = folder
+    def __init__(
+        self,
+        folder: Folder,
+        all: bool = False,
+        since: "Results | None" = None,
+        metric: StoredMetric | None = None,
+    ) -> None:
+        """`metric` takes the place of the sweep's own."""
+        self.folder, self.all = folder, all
         locked = lock.holder(folder) is not None  # before the journals, so that no end is missed
         self.history: History = since.history if since else History(folder)
         self.history.refresh()
@@ -39,11 +47,14 @@ class Results:
             since.planned if since and same else [schema.run_from(run) for run in self.grid["runs"]]
         )
         self.name: str = self.grid["name"]
-        self.settings: StoredSettings = self.grid["settings"]
+        self.settings: StoredSettings = self.grid["settings"] | ({"metric": metric} if metric else {})
+        self.history.revive(self.grid.get("revived", {}))
         self.axes: list[str] = list(self.grid["axes"])
         self._finals: Finals = (
             since._finals if since and same else Finals(folder, self.settings.get("metric"))
         )
+
+        self._versions: Versions = since._versions if since else Versions(folder)
 
         session = self.history.session
         self.leases = leases.of_sweep(folder)
@@ -125,6 +136,10 @@ class Results:
     def cost(self) -> Cost:
         """Return the whole folder's bill, including the runs that have left the grid."""
         return cost(self.history, self.leases)
+
+    def versions(self, run: RunResult) -> list[tuple[float, Version]]:
+        """Return the versions of the code that went into a run that has ended, each with when it began."""
+        return self._versions.of(run.attempts) if run.state in (State.DONE, State.PRUNED) else []
 
     def table(self, run: RunResult) -> Table:
         names = [attempt.name for attempt in informative(run.attempts)]

@@ -18,8 +18,13 @@ def resume_args(run: Run, default: Sequence[str], resume_if: str | None, run_dir
         return []
     if not resume_if:
         return words if any(path.is_file() for path in run_dir.rglob("*")) else []
-    newest = max(run_dir.glob(resume_if), key=lambda path: (path.lstat().st_mtime, path), default=None)
+    newest = newest_match(resume_if, run_dir)
     return [_matched(word, resume_if, newest.relative_to(run_dir)) for word in words] if newest else []
+
+
+def newest_match(resume_if: str | None, run_dir: Path) -> Path | None:
+    matches = run_dir.glob(resume_if) if resume_if else ()
+    return max(matches, key=lambda path: (path.lstat().st_mtime, path), default=None)
 
 
 def _matched(word: str, glob: str, match: Path) -> str:

@@ -25,7 +25,7 @@ HEADER = _names("format salt created")
 # grids/*.json. Its `settings` are the config's own `sweeper:` keys.
 GRID = _names(
     "name source root settings axes runs overrides space recipe secrets rehearsal bundled notes bench "
-    "app_configs top sources"
+    "app_configs top sources goal_from revived"
 )
 GRID_PLACE = _names("root_from_folder")  # also in a grid: the way from the folder to the project
 RUN = _names(
@@ -58,7 +58,7 @@ JOURNAL = {
     "attempt": _names("run_id name machine gpus code extent threads session started claim redos"),
     "end": _names(
         "run_id name ended reason state message step metrics kept_s progress "
-        "peak_gpu_bytes peak_host_bytes cpu_seconds gpu_use old_schedule log session"
+        "peak_gpu_bytes peak_host_bytes cpu_seconds gpu_use old_schedule log session used resumed old_files"
     ),
     "retry": _names("runs attempts"),
     "steered": _names("grid requests code"),
@@ -91,12 +91,15 @@ METRICS = {
     "loop": _names("first resumable"),
     "checkpoint": _names("offset crc32 latest last base"),
     "resume": _names("from_step latest"),
-    **dict.fromkeys(("finished", "returned", "stopped", "raised", "gpu", "old_schedule"), _names("")),
+    **dict.fromkeys(
+        ("finished", "returned", "stopped", "raised", "gpu", "old_schedule", "unusable"), _names("")
+    ),
 }
 ENVIRONMENT = _names("host platform python sweeper card driver gpus threads code packages")
 COMMAND = _names("argv cwd")
 CLEANED = _names("files")  # an attempt's cleaned.json
-CODE = _names("commit dirty diff files inputs configs")
+CODE = _names("commit dirty diff files inputs configs used own wrote")
+RESUME_FAILED = _names("file")
 
 # leases/ID.jsonl, which the laptop writes.
 LEASE = {

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from sweeper import axis_names
 from sweeper.model import State, label
 from sweeper.store import jsonl
 from sweeper.store.curves import Curve
@@ -58,7 +59,8 @@ def config(results: Results, run: RunResult, own: Extras) -> dict[str, Any]:
     whole = _merged(own.config, run.run.config)
     if len(json.dumps(whole)) > _CONFIG_BYTES:
         whole = {key: _fitted(value, _CONFIG_BYTES // len(whole)) for key, value in whole.items()}
-    setting = {key: value for key, value in run.run.params.items() if key != results.settings["repeat"]}
+    repeats = axis_names.repeats(results.settings["repeat"], run.run.params)
+    setting = {key: value for key, value in run.run.params.items() if key not in repeats}
     return whole | {"sweeper": {"run_id": run.id, "setting": shortened(label(setting) or results.name)}}
 
 

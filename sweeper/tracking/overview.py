@@ -8,6 +8,7 @@ from urllib.parse import quote
 
 import wandb
 
+from sweeper import axis_names
 from sweeper.store.results import Results
 from sweeper.tracking import content, open_run, server
 from sweeper.tracking.account import Place, log_error, run_name, shortened
@@ -110,7 +111,8 @@ def _save_workspace(results: Results, place: Place, internal_name: str) -> None:
     ]
     goal = results.settings["metric"]
     metrics = list(dict.fromkeys([goal["name"], *logged] if goal else logged))[:_PANELS]
-    axes = [axis for axis in results.axes if axis != results.settings["repeat"]]
+    repeats = axis_names.repeats(results.settings["repeat"], results.axes)
+    axes = [axis for axis in results.axes if axis not in repeats]
     finals = [panels.SummaryMetric(name) for name in metrics[:1]]
     columns = [panels.ParallelCoordinatesPlotColumn(item) for item in (*map(panels.Config, axes), *finals)]
     compare = [

@@ -142,10 +142,11 @@ class _Saver:
             try:
                 self._restore(checkpoint, base)
             except Exception as error:
-                error.add_note(
-                    f"This happened while resuming from {checkpoint.path}. If the code no longer fits it, "
-                    "delete the run's checkpoints or raise sweeper.identity.version."
+                # The state may be half restored, so it takes a new attempt to fall back on another checkpoint.
+                self._recorder.write(
+                    unusable=os.path.relpath(checkpoint.path, checkpoint.attempt.path.parent)
                 )
+                print(f"sweeper: cannot resume from {checkpoint.path}: {error!r}", file=sys.stderr)
                 raise
             self.base, self._recorder.latest = base, dict(checkpoint.latest)
             parent = {"attempt": checkpoint.attempt.path.name, "offset": checkpoint.offset}

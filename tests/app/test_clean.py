@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import pytest
 
+import sweeper
 from sweeper.app import clean
 from sweeper.app.plan import Request, make_plan
 from sweeper.cli.clean import clean as command
@@ -16,6 +17,7 @@ from sweeper.model import Reason
 from sweeper.store import cleaned, grids, leases
 from sweeper.store.folder import Folder
 from sweeper.store.journal import History
+from sweeper.store.jsonl import write_json
 from sweeper.sync import mirror
 from sweeper.sync.bucket import Bucket
 from tests.cloud.folder_provider import Work, new_sweep, ordered
@@ -72,7 +74,7 @@ def test_only_the_heavy_files_of_runs_that_are_over_and_beaten_go(tmp_path, caps
 
 @pytest.fixture
 def two(tmp_path):
-    writer = Writer(tmp_path / "s", grid(a=[1, 2]))
+    writer = Writer(tmp_path / "s", grid(a=[1, 2]), metric={"name": "loss"})
     for run in writer.runs:
         attempt(writer, run, run.params["a"])
     yield writer
@@ -96,7 +98,7 @@ def test_a_run_that_goes_on_while_the_question_is_open_keeps_its_files(two):
 
 
 def test_a_later_small_grid_does_not_cost_the_earlier_best_its_files(two):
-    later = Writer(two.folder.path, [{"a": 9}] * 2 + [{"a": 3}])
+    later = Writer(two.folder.path, [{"a": 9}] * 2 + [{"a": 3}], metric={"name": "loss"})
     grids.save(later.folder, replace(later.sweep, runs=(later.runs[2],)))
     grids.paths(later.folder)[1].unlink()
     attempt(later, later.runs[2], 3)
@@ -142,6 +144,7 @@ def test_a_kept_run_is_extended_and_a_cleaned_one_starts_over(project):
     script = 'cd "$SWEEPER_RUN_DIR"; echo "$3" >> calls.txt; touch last.pt; echo "loss: ${1#*=}"'
     project.code(script, "t.sh")
     settings = {"command": ["sh", "t.sh"], "resume_args": ["--resume"], "identity": {"extend": "epochs"}}
+    settings["metric"] = {"name": "loss"}
     project.config({"a": 1, "epochs": 2}, grid={"a": [1, 2]}, **settings)
     control(project)
     clean.carry_out(clean.plan(project.folder, 1))
@@ -154,3 +157,44 @@ def test_a_kept_run_is_extended_and_a_cleaned_one_starts_over(project):
     kept, fresh = (project.folder.run_dir(project.by("a")[a].id) for a in (1, 2))
     assert [(one / "calls.txt").read_text() for one in (kept, fresh)] == ["\n--resume\n", "\n"]
     assert len(list(fresh.parent.glob("1-*/left-files/calls.txt"))) == 1
+
+
+@pytest.mark.parametrize("stored", [{"metric": None}, {"goal_from": "default"}, {"goal_from": "wandb"}, {}])
+def test_nothing_goes_on_a_guess(tmp_path, stored, capsys):
+    writer = Writer(tmp_path / "s", grid(a=[1, 2]), metric={"name": "val_acc"})
+    for run in writer.runs:
+        attempt(writer, run, 1, metrics={"val_acc": run.params["a"]})
+    record = grids.newest(writer.finish())
+    del record["goal_from"]  # as an earlier release wrote it, with its default of minimize
+    record["settings"] |= dict.fromkeys(stored.keys() & {"metric"})
+    write_json(grids.paths(writer.folder)[-1], record | stored)
+    command(str(writer.folder.path), 1, yes=True)
+    assert (
+        emptied(writer) == []
+        and "sweeper.metric.name=val_acc sweeper.metric.goal=" in capsys.readouterr().out
+    )
+
+
+def test_the_best_at_every_length_keeps_its_files_and_none_passes_for_another_lengths(tmp_path):
+    writer = Writer(tmp_path / "s", grid(a=range(4)), metric={"name": "loss"}, identity={"extend": "epochs"})
+    runs = [replace(run, extent=4) for run in writer.runs]
+    grids.save(writer.folder, replace(writer.sweep, runs=tuple(runs)))
+    for run, loss in zip(runs, (1, 2, 3, 9), strict=True):
+        attempt(writer, run, loss, extent=4)
+    for run, loss in zip(runs, (0.9, 0.8, 0.1), strict=False):
+        attempt(writer, run, loss, extent=8)
+    clean.carry_out(clean.plan(writer.finish(), 1))
+    assert emptied(writer) == [1, 3]
+    first, *_, last = sweeper.load(writer.folder.path).best(4)
+    with pytest.raises(SweeperError, match=r"Run a=0 was trained beyond the epochs .* from epochs=8"):
+        first.dir.exists()
+    with pytest.raises(SweeperError, match=r"Run a=3 lost samples\.npy, small\.pt to `sweeper clean`"):
+        last.dir.exists()
+
+
+def test_a_tie_and_a_config_whose_failed_seed_may_yet_win_keep_their_files(tmp_path):
+    writer = Writer(tmp_path / "s", grid(a=range(4), seed=[0, 1]), metric={"name": "loss"})
+    for run, loss in zip(writer.runs, (1, 1, 1, 1, 0, 0, 5, 5), strict=True):
+        attempt(writer, run, loss, reason=Reason.CRASHED if run is writer.runs[5] else Reason.DONE)
+    clean.carry_out(clean.plan(writer.finish(), 1))
+    assert emptied(writer) == [6, 7]

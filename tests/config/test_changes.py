@@ -10,7 +10,7 @@ from sweeper.app.plan import Request, make_plan
 from sweeper.config import SearchSpace
 from sweeper.engine.ledger import Ledger
 from sweeper.errors import SweeperError
-from sweeper.project import code_version, scan
+from sweeper.project import code_version
 from sweeper.project.inputs import named_files
 from sweeper.report.environment import read_environments
 from sweeper.store import grids
@@ -28,7 +28,7 @@ def finish(made):
     grids.save(made.folder, made.sweep)
     ledger = Ledger(made.folder, "s", 0)
     ledger.write("start", usd_per_hour=0.0, lease=None, cloud=None)
-    code = code_version.Code(made.sweep, made.folder, Redactor((), {})).digest()
+    code = code_version.take(made.sweep, made.folder, Redactor((), {}))
     for run in (run for run in made.sweep.runs if made.state(run.id) == "waiting"):
         name, _ = ledger.begin(run, machine="m", gpus=[], code=code, threads=1)
         ledger.write("end", run_id=run.id, name=name, ended=ledger.started, reason="done", state="done")
@@ -46,7 +46,7 @@ def test_an_edited_input_is_named_with_and_without_runs_left_and_in_the_report(h
     grown = plan(command=f"{command},3")
     assert "Mixed code" in grown.notes[0] and "differ in base.json." in grown.notes[0]
     environments = read_environments(Results(finish(grown)))
-    assert environments.mixed and environments.changed_files() == ["base.json"]
+    assert environments.mixed and environments.differences.files == ["base.json"]
 
 
 def test_a_grid_that_names_more_inputs_is_not_mixed(here):
@@ -76,23 +76,6 @@ def test_which_files_are_inputs(here, tmp_path_factory):
     assert named_files(here.load()) == [str(outside), "a.json", "args.txt", "b.txt", "job.py"]
     here.config("x: 0\nsplit: b.txt", "grid: {x: [a.json, c]}\nsearch: {method: random, runs: 2}")
     assert named_files(here.load()) == ["a.json", "b.txt"]
-
-
-def test_an_edit_is_seen_at_once_however_long_the_project_takes_to_list(here, monkeypatch):
-    here.write("base.json", "1")
-    here.config("base: base.json", "freeze: false")
-    made, clock = plan("s.yaml"), iter([0, 60, 61, 62])
-    made.folder.create()
-    code = code_version.Code(made.sweep, made.folder, Redactor((), {}))
-    monkeypatch.setattr(code_version, "_git", lambda *_: "")
-    monkeypatch.setattr(code_version.time, "monotonic", lambda: next(clock, 63))
-    seen = {code.digest()}
-    monkeypatch.delattr(scan, "source_files")  # it took a minute, and is not due again
-    for name in ("base.json", "job.py"):
-        here.write(name, "edited = 1")
-        seen.add(code.digest())
-        assert code.changed == [name]
-    assert len(seen) == 3
 
 
 def test_identity_files_are_part_of_each_runs_id(here):

@@ -66,7 +66,7 @@ def test_a_change_of_code_names_the_runs_that_got_it(project):
         {"x": 0}, grid={"x": [1, 2]}, tflop="${div:1,${x}}", resources={"per_gpu": 1}, freeze=False
     )
     said = control(project)[1]
-    assert "Run x=2 gets the new code" in said and "Run x=1 gets" not in said
+    assert "Run x=2 is recorded with another version of job.py" in said and "Run x=1" not in said
     assert [run.metrics["result"] for run in project.results().runs] == [1, 2]
 
 

@@ -74,7 +74,7 @@ def test_a_sweep_whose_folder_is_deleted_stops_and_says_so(project):
 
     assert "was deleted or moved while the sweep ran" in control(project, on_beat=delete)[1]
     with pytest.raises(Unfinished, match="was deleted"):
-        local.check_folder(project.folder)
+        local.check_folder(project.folder, salt=None)
 
 
 def test_a_folder_that_cannot_be_written_stops_the_sweep_and_fails_no_run(project, monkeypatch):

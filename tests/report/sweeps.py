@@ -62,9 +62,10 @@ def troubled(path):
         rows = [{"loss": final + 1 / (1 + step) - 0.1, IMAGE + "!": float(step)} for step in range(10)]
         ending = {"reason": Reason.CRASHED, "message": IMAGE} if number == 5 else {}
         output = "".join(f"line {n}\n" for n in range(99)) + f"10%\r99%\n\x1b[31m{SCRIPT}\x1b[0m\n"
-        start = 1 + 400 * number
-        attempt = writer.attempt(run, rows, start, start + 1300, [str(number % 2)], output=output, **ending)
-        code = "new" if number > 7 else "old"
+        start, code = 1 + 400 * number, "new" if number > 7 else "old"
+        attempt = writer.attempt(
+            run, rows, start, start + 1300, [str(number % 2)], output=output, code=code, **ending
+        )
         write_json(attempt.environment, {"host": IMAGE, "driver": "580.1", "code": code, "packages": "p"})
     write_json(writer.folder.code("old"), {"commit": "c" * 40, "files": {"a.py": "1", "b.py": "1"}})
     edited = {"commit": "c" * 40, "dirty": True, "diff": SCRIPT, "files": {"a.py": "1", "b.py": "2"}}

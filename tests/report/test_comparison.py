@@ -60,8 +60,9 @@ def test_runs_with_the_same_ids_stay_apart_and_no_winner_is_made_up(made, shift,
 
 def test_a_metric_that_is_counted_differently_is_pointed_out(made):
     both = Comparison([made("a", 0, metric={"name": "loss", "summary": "best"}), made("b", 0)])
+    assert {run.summary for run in both.runs} == {"lowest"}
     assert both.notices(ranked(both)) == [
-        "The sweeps count the metric differently: loss (lowest) in a, loss in b."
+        "The sweeps count the metric differently: loss (lowest) in a, loss in b. Here it is loss (lowest)."
     ]
 
 

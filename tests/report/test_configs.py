@@ -48,7 +48,7 @@ def test_the_summary_has_a_row_for_each_config_and_is_the_csv(results):
         *("ci_low", "ci_high", "versus_best", "cost_usd", "note"),
     ]
     assert list(summary.iloc[0])[:8] == pytest.approx([1, 0.1, 3, 3, 0.31, 0.01, 0.28516, 0.33484], abs=1e-5)
-    assert list(summary.versus_best) == ["best", "not distinguishable", "worse", ""]
+    assert list(summary.versus_best) == ["best", "not distinguishable", "not comparable", ""]
     assert (list(summary.note), summary.cost_usd[0]) == (["", "", "1 failed", "3 NaN"], 3)
     read = pd.read_csv(io.BytesIO(configs_table(results, ranked(results)).csv()))
     pd.testing.assert_frame_equal(read.fillna({"note": "", "versus_best": ""}), summary)
@@ -69,13 +69,13 @@ def test_the_papers_table_marks_the_best_and_those_like_it(results):
         "| --- | --: | --: | --: | --- |",
         r"| 0.1 | 3 | **0.310 ± 0.010** | \[0.285, 0.335\] |  |",
         r"| 0.2 | 3 | 0.330 ± 0.030† | \[0.255, 0.405\] |  |",
-        r"| 0.3 | 2 | 0.9050 ± 0.0071 | \[0.8415, 0.9685\] | 1 failed |",
+        r"| 0.3 | 2 | 0.9050 ± 0.0071‡ | \[0.8415, 0.9685\] | 1 failed |",
     ]
     assert r"0.1 & 3 & \textbf{0.310 $\pm$ 0.010} & {[}0.285, 0.335] &  \\" in paper(results).latex().decode()
 
 
 def test_text_stays_text_in_markdown(tmp_path):
-    table = paper(sweep(tmp_path, grid(a_b=TEXTS), lambda a_b: 1.0)).markdown().decode()
+    table = paper(sweep(tmp_path, grid(a_b=TEXTS), lambda a_b: 1.0 + TEXTS.index(a_b))).markdown().decode()
     tokens = MarkdownIt("js-default", {"html": True}).parse(table)
     cells = [
         [(one.type, one.content) for one in token.children] for token in tokens if token.type == "inline"

@@ -21,7 +21,7 @@ def config(values, **params):
 
 
 def ranking(configs):
-    return Ranking("loss", "minimize", False, "seed", tuple(sorted(configs, key=lambda one: one.mean)))
+    return Ranking("loss", "minimize", False, ("seed",), tuple(sorted(configs, key=lambda one: one.mean)))
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ def test_the_page_tells_what_happened_and_text_stays_text(visit, report):
     assert nan.startswith("loss is NaN in 1 run: width=1 ") and nan.endswith(f"{SCRIPT} seed=0.")
     assert "rehearsal" in rehearsal
     assert "10 done, 1 failed, 1 waiting" in stopped
-    assert "2 versions of the code, which differ in b.py." in mixed
+    assert "versions of the code that differ in b.py." in mixed
     assert " ".join(tab.inner_text("#best .params").split()) == f"width 16 {IMAGE} {SCRIPT}"
     assert tab.inner_text("#best .value") == "0.088 ± 0.035"
     assert tab.inner_text("#failures pre").split("\n")[-3:] == ["line 98", "99%", SCRIPT]
@@ -72,7 +72,7 @@ def test_the_page_tells_what_happened_and_text_stays_text(visit, report):
 
     assert tab.locator("#parallel .trace").count() == 5
     assert LINK in tab.locator("#parallel .annotation").all_text_contents()
-    assert "cannot be told from the best" in tab.inner_text("#verdict")
+    assert "and the best's differ in code or seeds" in tab.inner_text("#verdict")
 
     tab.select_option("#over", label="seconds of running")
     expect(tab.locator("#curves .xtitle")).to_have_text("seconds of running")

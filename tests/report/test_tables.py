@@ -5,6 +5,7 @@ import pandas as pd
 
 import sweeper
 from sweeper.model import Reason
+from sweeper.report.leaderboard import ranked
 from sweeper.report.series import read_curves
 from sweeper.report.tables import curves_table, runs_table
 from tests.folders import Writer
@@ -58,16 +59,16 @@ def test_a_name_that_is_taken_gets_a_prefix(tmp_path):
 def test_the_csv_files_hold_what_load_returns(tmp_path):
     results = sweep(tmp_path, grid(a=[1, 2, 3], b=['x,\n"é']), lambda a, b: [1 / 3, NAN, None][a - 1])
     loaded = sweeper.load(tmp_path)
-    tables = runs_table(results), curves_table(results, read_curves(results))
+    tables = runs_table(results, ranked(results)), curves_table(results, read_curves(results))
     for table, frame in zip(tables, (loaded.runs(), loaded.curves()), strict=True):
         pd.testing.assert_frame_equal(pd.read_csv(io.BytesIO(table.csv()), dtype={"run_id": str}), frame)
-    assert [row[-2] for row in rows(runs_table(results))] == ["loss", repr(1 / 3), "nan", ""]
+    assert [row[-2] for row in rows(runs_table(results, ranked(results)))] == ["loss", repr(1 / 3), "nan", ""]
 
 
 def test_text_is_no_formula_in_a_spreadsheet(tmp_path):
     values = ["=1+1", "+x", "-x", "@x", "\t=x", " =x", "a=b", -1]
     results = sweep(tmp_path, grid(**{"=key": values}), lambda **_: {"@m": "=2"}, steps=1)
-    for table in (runs_table(results), curves_table(results, read_curves(results))):
+    for table in (runs_table(results, ranked(results)), curves_table(results, read_curves(results))):
         header, *body = rows(table)
         assert header[2:4] == ["'=key", "'@m"]
         assert [row[2] for row in body] == [f"'{value}" for value in values[:6]] + ["a=b", "-1"]

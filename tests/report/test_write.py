@@ -14,7 +14,6 @@ from sweeper.report.timeline import timeline
 from sweeper.report.write import write_report
 from sweeper.store import lock
 from sweeper.store.cost import LINES, PICO, Cost, Period
-from sweeper.store.jsonl import write_json
 from sweeper.store.results import Results
 from tests.folders import T0, Writer
 from tests.report.sweeps import NAN, grid, search, sweep, troubled
@@ -128,7 +127,6 @@ def test_mid_sweep_the_page_says_so_and_crowns_no_running_run(tmp_path):
 @pytest.mark.parametrize(("kept_s", "mixed"), [(0, False), (0.5, True)])
 def test_code_that_crashed_counts_as_mixed_only_if_it_saved_something(tmp_path, kept_s, mixed):
     writer = Writer(tmp_path, [{}])
-    crashed = writer.attempt(writer.runs[0], [], reason=Reason.CRASHED, kept_s=kept_s)
-    write_json(crashed.environment, {"code": "broken"})
-    write_json(writer.attempt(writer.runs[0], [], 2, 3).environment, {"code": "fixed"})
+    writer.attempt(writer.runs[0], [], reason=Reason.CRASHED, kept_s=kept_s, code="broken")
+    writer.attempt(writer.runs[0], [], 2, 3, code="fixed")
     assert ("Mixed code" in write_report(Results(writer.finish())).page.read_text()) == mixed

@@ -4,10 +4,10 @@ Its actors are the product's own `Runner`, on threads of this process. Attempts 
 """
 
 import queue
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import chdir
-from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -19,7 +19,7 @@ from sweeper.engine.controller import Controller, Hooks
 from sweeper.engine.ledger import Ledger
 from sweeper.engine.runner import Runner, prepare_failure
 from sweeper.model import GIB, Gpu, Reason
-from sweeper.project.code_version import Code
+from sweeper.project import code_version
 from sweeper.store import grids, lock, sources
 from sweeper.store.journal import History
 from sweeper.store.placeholders import Redactor
@@ -130,9 +130,10 @@ def planned(project):
 def control(project, gpus=0, stop_when=lambda: False, deadline=None, **hooks):
     """Run the project's sweep under the real controller, and return its outcome and all that it told the user."""
     sweep, setup = planned(project)
-    ledger = Ledger(project.folder, "s", sweep.settings.retries)
-    code = Code(sweep, project.folder, Redactor((), project.env))
-    setup = replace(setup, snapshot=code.snapshot and str(code.snapshot))
+    ledger = Ledger(project.folder, "s", sweep.settings.retries, sweep)
+    code = code_version.take(sweep, project.folder, Redactor((), project.env))
+    private = Path(tempfile.mkdtemp(dir=project.path.parent))
+    setup = machine_setup(sweep, project.folder, project.env, private, False, code * sweep.settings.freeze)
     threads = ThreadPool(sweep, setup, [ClaimedGpu(n, project.env["STANDIN_NVML"]) for n in range(gpus)])
     with lock.held(project.folder):
         ledger.write(

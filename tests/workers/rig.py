@@ -9,7 +9,7 @@ from contextlib import chdir, nullcontext
 from sweeper.app import searching, session, workers
 from sweeper.app.plan import Request, make_plan
 from sweeper.engine.controller import Controller, Hooks
-from sweeper.project.code_version import Code
+from sweeper.project import code_version
 from sweeper.store import grids, lock
 from sweeper.store.placeholders import Redactor
 from tests.standins.pool import ThreadPool
@@ -58,7 +58,7 @@ class Team:
 
     def _run_sweep(self, sweep, ledger, private, options, stop, cooperation, stack):
         folder, env = ledger.folder, self._project.env
-        code = Code(sweep, folder, Redactor((), env), options.code)
+        code = options.code or code_version.take(sweep, folder, Redactor((), env))
         pool = ThreadPool(sweep, session.machine_setup(sweep, folder, env, private / ledger.session, False))
         hooks = Hooks(lambda: stop.is_set() or self.stop.is_set(), lambda run: {}, cooperation.messages)
         hooks.new_guide = lambda new: searching.guide(

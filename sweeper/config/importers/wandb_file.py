@@ -140,7 +140,9 @@ def _metric(metric: Any, origin: Origin) -> Tree:
         if metric.get(key, "worst") != "worst":
             origin.notes.append(f"{where}.{key} is not used: a run with no result counts as the worst.")
     target = None if metric.get("target") is None else number(metric, "target", f"{where}.")
-    return {"name": escape(str(metric["name"])), "goal": goal, "target": target}
+    return {"name": escape(str(metric["name"])), "target": target} | (
+        {"goal": goal} if "goal" in metric else {}
+    )
 
 
 def _hyperband(rule: Any, where: str) -> Tree:

@@ -68,7 +68,10 @@ if __name__ == "sitecustomize":
     if _PYTHON >= (3, 7):
         sys.meta_path.insert(0, _Lent())  # type: ignore[arg-type]
         # They are loaded by path, because looking for `sweeper` this early could find a folder of the user's.
-        _load("_sweeper_frozen", "trial", "frozen.py").install()
+        _used = _load("_sweeper_used", "trial", "used.py")
+        _fence = _load("_sweeper_fence", "store", "fence.py")
+        _load("_sweeper_frozen", "trial", "frozen.py").install(_used)
+        _used.install(_fence)
         if '"prepare": false' in os.environ.get("SWEEPER_BRIEF", ""):
             _load("_sweeper_wandb_bridge", "trial", "wandb_bridge.py").install()
             _load("_sweeper_writes", "trial", "writes.py").install()
