@@ -12,7 +12,9 @@ from dataclasses import dataclass
 
 from sweeper import programs
 
-THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+# MKL and OpenBLAS follow the first. Their own variables would outrank the value that a program gives it.
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+_OUTRANKING = {"MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"}
 
 
 @dataclass(frozen=True)
@@ -62,9 +64,11 @@ class Child:
 class Server:
     def __init__(self, preload: Sequence[str], env: Mapping[str, str], python: str = sys.executable) -> None:
         self._preload, self._python = preload, python
-        self._env = {**env, **dict.fromkeys(THREAD_VARIABLES, "1"), "PYTHONUNBUFFERED": "1"}
+        one_thread = dict.fromkeys((*THREAD_VARIABLES, *(_OUTRANKING & env.keys())), "1")
+        self._env = {**env, **one_thread, "PYTHONUNBUFFERED": "1"}
         self._env["OBJC_DISABLE_INITIALIZE_FORK_SAFETY"] = "YES"  # macOS would abort a fork that uses ObjC
         self._env["PYTHONPATH"] = programs.with_site(env.get("PYTHONPATH"))
+        self._env.pop("SWEEPER_GPUS", None)  # that of a run which has started this sweep
         self._lock = threading.Lock()
         self._start()
 
@@ -82,6 +86,8 @@ class Server:
 
     def spawn(self, env: Mapping[str, str], cwd: str, argv: Sequence[str] | None) -> Child:
         """Run `argv`, or without one the entry that `env` describes."""
+        if "CUDA_VISIBLE_DEVICES" in env:
+            env = {**env, "SWEEPER_GPUS": env["CUDA_VISIBLE_DEVICES"]}  # for trial/devices.py
         mine, theirs = socket.socketpair()
         output, into = os.pipe()
         with self._lock, theirs:

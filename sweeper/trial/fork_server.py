@@ -22,6 +22,7 @@ import weakref
 from contextlib import suppress
 
 from sweeper.trial import forked, reaping
+from sweeper.trial.preloaded import Preloaded
 
 
 def _fork_under_reaper(control: socket.socket) -> None:
@@ -50,9 +51,9 @@ def main() -> None:
     control = socket.socket(fileno=int(sys.argv[1]))
     signal.pthread_sigmask(signal.SIG_SETMASK, [])  # Ray's workers block SIGINT
     _fork_under_reaper(control)
-    for name in ("sweeper.trial.child", *sys.argv[2:]):
-        with suppress(Exception):  # the attempt will meet the same error, and show it
-            importlib.import_module(name)
+    with suppress(Exception):  # the attempt will meet the same error, and show it
+        importlib.import_module("sweeper.trial.child")
+    preloaded = Preloaded(sys.argv[2:])
     _drop_torchs_exit_work()
     gc.freeze()  # or each child's first collection would copy every page
     woken, wake = socket.socketpair()
@@ -82,7 +83,7 @@ def main() -> None:
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
             if (pid := os.fork()) == 0:
                 forked.become_attempt(
-                    server, reply, descriptors[1], [control, woken, wake, *replies.values()]
+                    server, reply, descriptors[1], [control, woken, wake, *replies.values()], preloaded
                 )
             os.close(descriptors[1])
             trees.add(pid)

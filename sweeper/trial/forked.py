@@ -15,11 +15,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import NoReturn
 
-from sweeper.trial import reaping, title
+from sweeper.trial import devices, reaping, title
+from sweeper.trial.preloaded import Preloaded
 
 
 def become_attempt(
-    server: int, reply: socket.socket, output: int, inherited: Iterable[socket.socket]
+    server: int, reply: socket.socket, output: int, inherited: Iterable[socket.socket], preloaded: Preloaded
 ) -> NoReturn:
     status = 1
     try:
@@ -39,14 +40,14 @@ def become_attempt(
         with reply, reply.makefile("rb") as file:
             request = json.loads(file.readline())
         if os.getppid() == server:
-            status = _run(request["env"], request["cwd"], request["argv"])
+            status = _run(request["env"], request["cwd"], request["argv"], preloaded)
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(status)
 
 
-def _run(env: dict[str, str], cwd: str, argv: list[str] | None) -> int:
+def _run(env: dict[str, str], cwd: str, argv: list[str] | None, preloaded: Preloaded) -> int:
     os.environ.update(env)  # what the libraries set as the server imported them stays
     os.chdir(cwd)
     if argv:
@@ -58,6 +59,8 @@ def _run(env: dict[str, str], cwd: str, argv: list[str] | None) -> int:
             return 127
     from sweeper.trial import child
 
+    devices.install()
+    preloaded.guard(env, cwd)
     title.set_short_name()
     title.set_command_line()
     sys.path_importer_cache.clear()  # those for the project were made before its snapshot was known

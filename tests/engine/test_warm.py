@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -19,6 +20,7 @@ from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.folder import AttemptDir
 from sweeper.store.jsonl import write_json
 from sweeper.store.placeholders import Redactor
+from sweeper.trial.devices import pinned
 from tests.project import wait_for
 
 FAMILY = """
@@ -208,3 +210,133 @@ def test_a_missing_program_and_a_timeout_are_named(project):
     )
     slow = finish(project, server, running(project, argv=("sleep", "600"), timeout_s=0.2))
     assert (slow.reason, slow.message) == (Reason.TIMEOUT, "ran past sweeper.timeout (0.2s)")
+
+
+LIBRARY = """
+    import os
+    MODE, EVERYTHING = os.getenv("LIBRARY_MODE"), dict(os.environ)
+    OWN = os.environ.setdefault("LIBRARY_OWN", "default")
+    LOADED_IN = os.getpid()
+"""
+SEES = """
+def main(cfg):
+    {inside}
+    import library
+    return dict(mode=library.MODE, own=library.OWN, forked=library.LOADED_IN != os.getpid())
+"""
+
+
+def with_library(project, top="", inside="pass"):
+    project.code(LIBRARY, "library.py")
+    project.code("import os\nos.environ.update(LIBRARY_MODE='set')", "settings.py")
+    project.code(f"import os\n{top}\n{SEES.format(inside=inside)}")
+    project.env["PYTHONPATH"] += f":{project.path}"
+    return Server(["library"], project.env)
+
+
+@pytest.mark.parametrize(
+    ("top", "inside", "mode", "own", "forked"),
+    [
+        ("os.environ['LIBRARY_MODE'] = 'set'\nimport library", "pass", "set", "default", False),
+        ("import settings, library", "pass", "set", "default", False),
+        ("", "os.chdir('/'); os.environ.setdefault('LIBRARY_MODE', 'set')", "set", "default", False),
+        ("os.environ.setdefault('LIBRARY_OWN', 'mine')", "pass", None, "mine", False),
+        (
+            "if 'LIBRARY_OWN' not in os.environ: os.environ['LIBRARY_OWN'] = 'mine'",
+            "pass",
+            None,
+            "mine",
+            False,
+        ),
+        ("import library, settings", "pass", None, "default", True),
+        ("", "import library; os.environ['LIBRARY_MODE'] = 'late'", None, "default", True),
+        ("os.environ.update(UNRELATED='1', PATH='/bin')", "pass", None, "default", True),
+    ],
+)
+def test_a_fork_sees_variables_as_a_fresh_process_does(project, top, inside, mode, own, forked):
+    seen = finish(project, with_library(project, top, inside), running(project)).status.metrics
+    assert seen == {"mode": mode, "own": own, "forked": forked}
+
+
+def test_a_library_sees_the_runs_own_variables(project):
+    attempt = running(project, env={"LIBRARY_MODE": "own"})
+    assert finish(project, with_library(project), attempt).status.metrics["mode"] == "own"
+
+
+def test_only_the_first_run_begins_twice(project):
+    server = with_library(project, "open('begun', 'a').write('x')\nimport settings")
+    for attempt in (running(project), running(project)):
+        attempt.context = replace(attempt.context, stop_file=str(project.path / "stop"))
+        assert finish(project, server, attempt).status.metrics["mode"] == "set"
+    assert (project.path / "begun").read_text() == "xxx"
+
+
+def test_a_run_that_has_logged_does_not_begin_again(project):
+    server = with_library(project, "import sweeper", "sweeper.log(loss=1); import settings")
+    attempt = running(project)
+    assert finish(project, server, attempt).status.metrics["forked"]
+    assert "library reads LIBRARY_MODE as it loads" in attempt.context.attempt.output.read_text()
+
+
+def test_numpys_compiled_code_sees_a_variable_that_is_set_before_its_import(project):
+    project.code("""
+        import os
+        os.environ["OMP_NUM_THREADS"] = "1"
+        import numpy, threadpoolctl
+        def main(cfg): return {"threads": threadpoolctl.threadpool_info()[0]["num_threads"]}
+    """)
+    ending = finish(project, Server(["numpy"], project.env), running(project, threads=2))
+    assert ending.status.metrics == {"threads": 1}
+
+
+ON_GPUS = """
+    import ctypes, os, subprocess, sys
+    def main(cfg=None):
+        {change}
+        getenv = ctypes.CDLL(None).getenv
+        getenv.restype = ctypes.c_char_p
+        child = subprocess.check_output(["printenv", "CUDA_VISIBLE_DEVICES"], text=True).strip()
+        with open("seen", "w") as file:
+            print(getenv(b"CUDA_VISIBLE_DEVICES").decode(), child, sep="|", end="", file=file)
+    if __name__ == "__main__":
+        main()
+"""
+
+
+@pytest.mark.parametrize(
+    ("change", "argv", "seen"),
+    [
+        ("os.environ['CUDA_VISIBLE_DEVICES'] = '0'", None, "3"),
+        ("os.putenv('CUDA_VISIBLE_DEVICES', '0,1')", None, "3"),
+        ("del os.environ['CUDA_VISIBLE_DEVICES']", None, "3"),
+        ("os.environ['CUDA_VISIBLE_DEVICES'] = '-1'", None, "-1"),
+        ("os.environ.update(CUDA_VISIBLE_DEVICES='')", ("python", "job.py"), ""),
+        ("os.environ.update(CUDA_VISIBLE_DEVICES='7')", ("python", "job.py"), "3"),
+        ("pass", ("env", "CUDA_VISIBLE_DEVICES=0", "python", "job.py"), "3"),
+        ("pass", ("sh", "-c", "export CUDA_VISIBLE_DEVICES=1; python job.py"), "3"),
+    ],
+)
+def test_a_run_stays_on_the_gpu_that_it_was_given(project, change, argv, seen):
+    project.code(ON_GPUS.format(change=change))
+    attempt = running(project, argv=argv)
+    attempt.assignment = replace(attempt.assignment, gpus=["3"])
+    attempt.context = replace(attempt.context, device="cuda")
+    assert finish(project, Server([], project.env), attempt).reason is Reason.DONE
+    assert (project.path / "seen").read_text() == f"{seen}|{seen}"
+
+
+@pytest.mark.parametrize(
+    ("asked", "given", "rank", "got"),
+    [
+        ("0,1", "4,5", None, "4,5"),
+        ("1", "4,5", None, "5"),
+        ("5", "4,5", "1", "5"),
+        ("6, 7", "4,5", None, "4,5"),
+        ("1", "1,2", "1", "2"),
+        ("1", "1,2", "0", "1"),
+        ("0", "GPU-ab", None, "GPU-ab"),
+        ("0", "", None, ""),
+    ],
+)
+def test_the_gpus_that_code_asks_for_stand_for_its_own(asked, given, rank, got):
+    assert pinned(asked, given, rank) == got == pinned(got, given, rank)
