@@ -11,7 +11,9 @@ from sweeper.config import apps, identity, locate, notify_urls, variables
 from sweeper.config.axes import as_hydra
 from sweeper.config.identity import keep_ids
 from sweeper.config.importers import Origin, bundle_root, inline
+from sweeper.config.late_values import check_late_values
 from sweeper.config.load import Past, load
+from sweeper.config.pinning import check_pinning
 from sweeper.config.searches import SearchSpace
 from sweeper.config.section import validated
 from sweeper.config.sources import Sources
@@ -31,6 +33,8 @@ __all__ = [
     "as_override",
     "bundle_root",
     "check_continuity",
+    "check_late_values",
+    "check_pinning",
     "joined",
     "keep_ids",
     "load_sweep",

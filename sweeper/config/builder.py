@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from sweeper.config import arguments, identity, section, tree
+from sweeper.config import arguments, identity, late_values, section, tree
 from sweeper.config.axes import Axis, as_hydra
 from sweeper.config.importers import hydra_app
 from sweeper.config.points import SOURCE, Point
@@ -16,6 +16,7 @@ from sweeper.config.variables import Environment
 from sweeper.errors import SweeperError
 from sweeper.model import RUN_DIR, Run, map_text, secret_placeholder
 from sweeper.nested import leaves
+from sweeper.project.user_code import UserCode
 from sweeper.settings import Settings
 from sweeper.settings.search import Law
 from sweeper.store import schema
@@ -67,7 +68,7 @@ class Recipe:
 class RunBuilder:
     """Builds runs from a recipe.
 
-    `compose` and `supplies` read the project. A recipe restored from a folder already holds their answers.
+    `compose` and `code` read the project. A recipe restored from a folder already holds their answers.
     """
 
     def __init__(
@@ -75,11 +76,11 @@ class RunBuilder:
         recipe: Recipe,
         settings: Settings,
         compose: Callable[[Sequence[str]], Tree] | None = None,
-        supplies: Callable[[str], bool] | None = None,
+        code: UserCode | None = None,
         sources: Mapping[str, Run] | None = None,
     ) -> None:
         self.recipe, self.settings, self._sources = recipe, settings, sources or {}
-        self._compose, self._ask = compose, supplies
+        self._compose, self._code = compose, code
         self._needs: dict[str, Settings] = {}
         self.size = 0  # of the newest run's config
         self.missing: set[str] = set()  # the keys that are still ??? in some run
@@ -125,7 +126,7 @@ class RunBuilder:
         argv, command = self._argv(point, raw, config, resolver)
         run_id, explained, extent = self._identify(raw, config, resolver, command)
         needs = self._resources(raw, resolver)
-        return Run(
+        run = Run(
             id=run_id,
             params={key: self._param(key, point, raw, config) for key in self.recipe.params},
             config=config,
@@ -144,6 +145,9 @@ class RunBuilder:
             resume_args=self._resume_args(raw, resolver),
             sources=sorted(resolver.sources) or None,
         )
+        if self._code:
+            late_values.take(self.recipe.world, self._code)
+        return late_values.noted(run, self.recipe.world)
 
     def _chosen(self, point: Point) -> list[tuple[Axis, Any]]:
         return [
@@ -154,8 +158,8 @@ class RunBuilder:
 
     def _supplies(self, name: str) -> bool:
         theirs = self.recipe.world.theirs
-        if name not in theirs and self._ask:
-            theirs[name] = self._ask(name)
+        if name not in theirs and self._code:
+            theirs[name] = self._code.supplies(name)
         return theirs.get(name, False)
 
     def _assign(self, raw: Tree, axis: Axis, value: Any) -> Tree:
@@ -289,6 +293,8 @@ class RunBuilder:
                 self.ignored.add(key)
                 if key in rules.ignore:
                     left_out.append(path)
+            elif key.startswith(late_values.VARIABLE) or self.recipe.world.theirs.get(key):
+                self.ignored.add(key)
         extend = extent = None
         if rules.extend:
             extend = tree.locate(config, rules.extend)

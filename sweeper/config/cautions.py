@@ -20,7 +20,6 @@ from sweeper.store.folder import shown
 
 _DEVICE_IN_CODE = re.compile(r"""["']cuda:(\d+)["']|cuda\.set_device\((\d+)\)|\.cuda\((\d+)\)""")
 _SPACED_NUMBERS = re.compile(r"[-+]?\.?\d[\d.eE+-]*( +[-+]?\.?\d[\d.eE+-]*)+")
-_SETS_DEVICES = re.compile(r"""environ\[["']CUDA_VISIBLE_DEVICES["']\]\s*=\s*["']\d""")
 
 
 def notes(sweep: Sweep, builder: RunBuilder, code: UserCode, base: Tree) -> Iterator[str]:
@@ -32,10 +31,11 @@ def notes(sweep: Sweep, builder: RunBuilder, code: UserCode, base: Tree) -> Iter
     if sweep.secrets:
         yield (
             f"Taken for a secret: {', '.join(sweep.secrets)}. Such a variable's value is hidden and is no part of "
-            "a run's id, so changing it starts no new run. If it is a plain setting, rename it."
+            "a run's id. If it is a plain setting, rename it, and each value gets its own runs."
         )
     command = sweep.settings.command
     if command and code.hydra_main and apps.without_multirun(command) != command:
+        _refuse_inner_sweep(sweep.source, command)
         yield "sweeper.command has -m, so each run starts a multirun of its own, and counts as one. Remove the -m."
     if command and not sweep.settings.python:
         yield from _other_python(command[0])
@@ -48,6 +48,16 @@ def notes(sweep: Sweep, builder: RunBuilder, code: UserCode, base: Tree) -> Iter
         )
     if sweep.takes_gpus:
         yield from _devices(sweep, code)
+
+
+def _refuse_inner_sweep(source: str, command: Sequence[str]) -> None:
+    for word in command:
+        key, equals, value = word.partition("=")
+        if equals and not key.startswith("-") and _looks_swept(key, value, None):
+            raise SweeperError(
+                f"{source}: sweeper.command has -m and {word}, so the results of several jobs would count as one "
+                "run's. Remove the -m, and move that axis to sweeper.grid."
+            )
 
 
 def _other_python(program: str) -> Iterator[str]:
@@ -113,12 +123,6 @@ def _devices(sweep: Sweep, code: UserCode) -> Iterator[str]:
             line = line.partition("#")[0]
             if (found := _DEVICE_IN_CODE.search(line)) and int(found[found.lastindex or 1]) >= gpus:
                 yield f"{shown(path)}, line {number}, names GPU {found[found.lastindex or 1]}. {fix}"
-                break
-            if _SETS_DEVICES.search(line):
-                yield (
-                    f"{shown(path)}, line {number}, sets CUDA_VISIBLE_DEVICES, so every run may use that GPU and "
-                    "not the one it is given. Remove it."
-                )
                 break
 
 

@@ -119,20 +119,25 @@ def view_of(run: Run) -> Tree:
     return view
 
 
+def afresh(sweep: Sweep) -> str:
+    """Return the sentence that says how to give all the sweep's runs new ids."""
+    now = sweep.settings.identity.version
+    version = now + 1 if isinstance(now, int) else f"{now}b"
+    return f"To start afresh, set sweeper.identity.version={version}, or name another folder with --dir."
+
+
 def check(sweep: Sweep, runs: Sequence[Run], earlier: Sequence[Run], before: Mapping[str, Any]) -> None:
     finished = {run.id for run in earlier}
     if not runs or any(run.id in finished for run in runs):
         return
-    identity = sweep.settings.identity
-    version = identity.version + 1 if isinstance(identity.version, int) else f"{identity.version}b"
-    afresh = f"To start afresh, set sweeper.identity.version={version}, or name another folder with --dir."
+    identity, way_out = sweep.settings.identity, afresh(sweep)
     if _is_respelled(sweep, runs, earlier, before):
         typed, now = (
             shlex.join(filter(None, one)) for one in (before["command"], sweep.settings.command or [])
         )
         raise SweeperError(
             f"{sweep.source}: the command is only spelled differently from that of the finished runs, and would "
-            f"train them again.\nThey had:  {typed}\nThis is:   {now}\nTo keep them, write it as before.\n{afresh}"
+            f"train them again.\nThey had:  {typed}\nThis is:   {now}\nTo keep them, write it as before.\n{way_out}"
         )
     what = runs[0].identity["of"]
     earlier = [run for run in earlier if run.identity.get("of") == what]
@@ -152,7 +157,7 @@ def check(sweep: Sweep, runs: Sequence[Run], earlier: Sequence[Run], before: Map
         if matches:
             raise SweeperError(
                 f"{sweep.source}: the config has gained {', '.join(matches[0])}, which would make {count} new.\n"
-                f"{_how_to_keep(sweep, matches)}\n{afresh}"
+                f"{_how_to_keep(sweep, matches)}\n{way_out}"
             )
 
     now_out = [tuple(path) for path in runs[0].identity.get("out", [])]
@@ -163,7 +168,7 @@ def check(sweep: Sweep, runs: Sequence[Run], earlier: Sequence[Run], before: Map
             names = ", ".join(map(tree.dotted, held))
             raise SweeperError(
                 f"{sweep.source}: sweeper.identity now leaves out {names}, which would make {count} new: "
-                f"their ids include it.\nTo keep them, take {names} out of sweeper.identity again.\n{afresh}"
+                f"their ids include it.\nTo keep them, take {names} out of sweeper.identity again.\n{way_out}"
             )
 
 

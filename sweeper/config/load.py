@@ -24,6 +24,7 @@ from sweeper.config.importers import Origin, hydra_app, inline, submitit
 from sweeper.config.layers import Layers
 from sweeper.config.points import Point, Space
 from sweeper.config.resolve import Resolver, file_of
+from sweeper.config.shared_settings import SharedSettings
 from sweeper.config.sources import Own, Sources
 from sweeper.config.top import Around, Top
 from sweeper.config.tree import Tree
@@ -109,11 +110,11 @@ def load(
     if not around:
         listed = [space.sample()] if searching else sources.crossed(source, starts, space.points())
     theirs = found.runs if found else None
-    draft = RunBuilder(recipe, program.settings, layers.compose, program.code.supplies, theirs)
+    draft = RunBuilder(recipe, program.settings, layers.compose, program.code, theirs)
     settings = _settings(layers, draft, listed[0], count if searching else None)
     checks.settings_agree(origin, settings, merged)
 
-    builder = RunBuilder(recipe, settings, layers.compose, program.code.supplies, theirs)
+    builder = RunBuilder(recipe, settings, layers.compose, program.code, theirs)
     cap = None if around else count or (None if found else sweepers_cap or origin.cap)
     runs = _runs(layers, builder, listed[:cap], [] if around else notes)
     if cap and cap < len(listed):
@@ -264,9 +265,10 @@ def _settings(layers: Layers, builder: RunBuilder, point: Point, count: int | No
 
 def _runs(layers: Layers, builder: RunBuilder, listed: list[Point], notes: list[str]) -> list[Run]:
     runs: dict[str, Run] = {}
-    repeats, total = [], 0
+    repeats, total, shared = [], 0, SharedSettings(builder, listed[0])
     for number, point in enumerate(listed):
         run = builder.run(point, number)
+        shared.check(point)
         if runs.setdefault(run.id, run) is not run:
             repeats.append(run)
         total += builder.size

@@ -9,6 +9,7 @@ from sweeper.config import identity, points, tree
 from sweeper.config.axes import MAX_RUNS, Axis
 from sweeper.config.builder import Recipe, RunBuilder
 from sweeper.config.points import Point, Space
+from sweeper.config.shared_settings import SharedSettings
 from sweeper.config.tree import Tree, plain
 from sweeper.errors import SweeperError
 from sweeper.model import Run, Sweep
@@ -61,14 +62,20 @@ def prepared(sweep: Sweep, builder: RunBuilder, space: Space) -> Sweep:
             f"{sweep.source}: the search's config groups combine in more than the limit of "
             f"{_MAX_GROUP_COMBINATIONS} ways. Search over fewer options."
         )
-    for chosen in itertools.product(*groups):
-        builder.run(first | {key: value for row in chosen for key, value in row.items()}, 0)
-    for rows in space.blocks:
-        for row in rows[:100]:
-            builder.run(first | row, 0)
+    tried = [
+        first | {key: value for row in chosen for key, value in row.items()}
+        for chosen in itertools.product(*groups)
+    ]
+    tried += [first | row for rows in space.blocks for row in rows[:100]]
+    for point in tried:
+        builder.run(point, 0)
     extras = [builder.run(point, number) for number, point in enumerate(space.extras())]
 
     laws = {key: axis.law for key, axis in by_key.items() if axis.law and not axis.values}
+    ends = [first | {key: law.b} for key, law in laws.items()]
+    shared = SharedSettings(builder, first)
+    for point in (*tried, *space.extras(), *ends):
+        shared.check(point)
     choices, repeats = {}, {}
     for rows in space.blocks:
         if search.repeats > 1 and sweep.settings.repeat in rows[0]:

@@ -14,6 +14,8 @@ _NAME = re.compile(
     re.IGNORECASE,
 )
 _LOGIN_IN_URL = re.compile(r"://[^/@\s]*:[^/@\s]+@")
+_CREDENTIAL = re.compile(r"(?i)((API|ACCESS|PRIVATE|SECRET)_?KEY(_ID)?|SECRET|PASS(WORD|WD|PHRASE))\d*$")
+_TOKEN = re.compile(r"(?i)TOKEN\d*=[\w.+/=-]{20,}$")  # PAD_TOKEN=[PAD] is none
 
 
 @dataclass
@@ -26,6 +28,7 @@ class Environment:
     env: dict[str, str | None] = field(default_factory=dict)  # secrets as their placeholders
     theirs: dict[str, bool] = field(default_factory=dict)  # resolvers and $VARIABLES that the code supplies
     files: dict[str, str] = field(default_factory=dict)  # the hashes of `sweeper.identity.files`
+    fingerprints: dict[str, str] = field(default_factory=dict)  # see `late_values.py`
 
     @property
     def secrets(self) -> list[str]:
@@ -44,6 +47,15 @@ class Environment:
 
 def is_secret(name: str) -> bool:
     return bool(_NAME.search(name) or _LOGIN_IN_URL.search(os.environ.get(name, "")))
+
+
+def is_credential(name: str, value: str) -> bool:
+    """Say whether a secret plainly only grants access. One such as SORT_KEY may be a setting."""
+    return bool(_CREDENTIAL.search(name) or _TOKEN.search(f"{name}={value}"))
+
+
+def without_password(value: str) -> str:
+    return _LOGIN_IN_URL.sub("://", value)
 
 
 def typed_secrets(text: str) -> dict[str, str]:

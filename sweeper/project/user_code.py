@@ -4,7 +4,9 @@ import ast
 import os
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +20,7 @@ from sweeper.store.folder import shown
 from sweeper.store.literals import ARITHMETIC
 from sweeper.text import decode
 
+_DOTENV_VALUE = r"""(?:"([^"]*)"|'([^']*)'|(.*?)(?: +#.*)?\s*$)"""
 _MODULES = 300  # how far imports are followed
 
 
@@ -73,16 +76,57 @@ class UserCode:
         quoted = rf"""["']{re.escape(name.lstrip("$"))}["']"""
         if name.startswith("$"):
             sets = re.search(rf"environ\[{quoted}\]\s*=[^=]|(setdefault|putenv)\(\s*{quoted}", self.text)
-            dotenv = self.root / ".env"
-            if re.search("dotenv|rootutils", self.text) and dotenv.is_file():
-                pattern = rf"(?m)^\W*(export )?{re.escape(name[1:])}\s*="
-                sets = sets or re.search(pattern, decode(dotenv.read_bytes()))
-            return bool(sets) or (name == "$PROJECT_ROOT" and "rootutils" in self.text)
+            return (
+                bool(sets)
+                or self.in_dotenv(name[1:]) is not None
+                or (name == "$PROJECT_ROOT" and "rootutils" in self.text)
+            )
         if re.search(rf"register_(new_)?resolver\(\s*(name\s*=\s*)?{quoted}", self.text):
             return True
         # Names may come from a table, or from a library's own register_resolvers().
         indirect = re.search(r"""(?i)resolvers?\w*\((?!\s*(name\s*=\s*)?["'])|import.*resolver""", self.text)
         return bool(indirect) and (name not in ARITHMETIC or bool(re.search(quoted, self.text)))
+
+    def in_dotenv(self, name: str) -> str | None:
+        """Return the value that the project's .env gives a variable, if the code loads that file."""
+        path = self.root / ".env"
+        if not re.search("dotenv|rootutils", self.text) or not path.is_file():
+            return None
+        pattern = rf"(?m)^[^\w#]*(?:export )?{re.escape(name)}[ \t]*=[ \t]*{_DOTENV_VALUE}"
+        found = re.findall(pattern, decode(path.read_bytes()))
+        return "".join(found[-1]) if found else None
+
+    def definition(self, name: str) -> list[str]:
+        """Return the code that registers this resolver or sets this $VARIABLE, and the top-level code that it uses.
+
+        Comments and layout are left out.
+        """
+        nodes = [node for module in self._modules for node in ast.walk(module)]
+        if name.startswith("$"):
+            found = [node for node in nodes if _sets_variable(node, name[1:])]
+        else:
+            found = [node for node in nodes if _registers(node) and _names(node, name)]
+            loops = (node for node in nodes if isinstance(node, ast.For))  # over a table of resolvers
+            found = found or [loop for loop in loops if any(map(_registers, ast.walk(loop)))]
+        defining = defaultdict[str, list[ast.AST]](list)
+        for statement in (node for module in self._modules for node in module.body):
+            if isinstance(statement, ast.FunctionDef | ast.ClassDef | ast.Assign | ast.AnnAssign):
+                for bound in _bound(ast.Module([statement], [])):
+                    defining[bound].append(statement)
+        renamed = {node.asname: node.name for node in nodes if isinstance(node, ast.alias) and node.asname}
+        modules = {path.parent.name if path.stem == "__init__" else path.stem for path in self.sources}
+        for node in found:
+            for used in _used(node, renamed, modules):
+                found += defining.pop(used, [])
+        return sorted(set(map(ast.unparse, found)))
+
+    @cached_property
+    def _modules(self) -> list[ast.Module]:
+        modules = []
+        for path in self.sources:
+            with suppress(SweeperError):  # the run may never import it
+                modules.append(_parse(path))
+        return modules
 
     @cached_property
     def hydra_main(self) -> HydraMain | None:
@@ -107,6 +151,37 @@ class UserCode:
                     )
         called = [one for one in found if one.function == self._function] or found
         return replace(called[0], others=len(called) > 1) if called else None
+
+
+def _names(call: ast.AST, name: str) -> bool:
+    return any(isinstance(part, ast.Constant) and part.value == name for part in ast.walk(call))
+
+
+def _used(node: ast.AST, renamed: dict[str, str], modules: set[str]) -> Iterator[str]:
+    """Yield the global names that some code reads, with those that it takes from the project's `modules`."""
+
+    def original(name: str) -> str:
+        return renamed.get(name, name).rpartition(".")[2]
+
+    parts = list(ast.walk(node))
+    local = {part.arg for part in parts if isinstance(part, ast.arg)}
+    local |= {part.id for part in parts if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)}
+    for part in parts:
+        if isinstance(part, ast.Name) and part.id not in local:
+            yield original(part.id)
+        elif isinstance(part, ast.Attribute) and original(ast.unparse(part.value)) in modules:
+            yield part.attr
+
+
+def _registers(node: ast.AST) -> bool:
+    return isinstance(node, ast.Call) and bool(re.search(r"(?i)regist\w*resolver$", ast.unparse(node.func)))
+
+
+def _sets_variable(node: ast.AST, name: str) -> bool:
+    if isinstance(node, ast.Assign):
+        return any("environ" in ast.unparse(target) and _names(target, name) for target in node.targets)
+    sets = isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("environ.setdefault", "putenv"))
+    return sets and _names(node, name)
 
 
 def find_module(name: str, root: Path, python: Interpreter) -> Path | None:

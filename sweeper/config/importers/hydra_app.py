@@ -44,6 +44,11 @@ def environment(hydra: Tree, resolver: Resolver, asked: bool) -> dict[str, str]:
     env = {}
     if hydra["job"]["env_set"]:
         env = {name: str(value) for name, value in resolver.value(("hydra", "job", "env_set")).items()}
+        if env.get("CUDA_VISIBLE_DEVICES", "")[:1] not in (
+            "",
+            "-",
+        ):  # it may hide the run's GPUs, and not choose
+            del env["CUDA_VISIBLE_DEVICES"]
     if asked:
         job = {
             key: hydra["job"][key]
