@@ -10,13 +10,15 @@ from sweeper.app import run as local
 from sweeper.app.bench_plan import Bench, new_folder
 from sweeper.app.preflight import Upload
 from sweeper.app.rental import Rental
+from sweeper.bench import workspace
 from sweeper.bench.candidates import MachineBench
 from sweeper.errors import SweeperError, Unfinished
 from sweeper.lease import follow
 from sweeper.lease.driver import Driver, Slot
 from sweeper.lease.provider import Provider
 from sweeper.lease.release import StillBilling
-from sweeper.model import State
+from sweeper.model import State, Sweep
+from sweeper.project.code_version import listed
 from sweeper.store import grids, leases
 
 _TICK_S = 0.25
@@ -28,8 +30,18 @@ Watch = Callable[[MachineBench, list[str]], None]  # called often, with what the
 
 def here(bench: Bench, stop: threading.Event, watch: Watch) -> MachineBench:
     benched = MachineBench(new_folder(bench.plan, "local"))
-    states = {run.id: State.WAITING for run in bench.small.runs}
-    plan = replace(bench.plan, sweep=bench.small, folder=benched.folder, states=states)
+    with workspace.in_a_copy(bench.small) as (small, linked):
+        if linked:
+            names = listed(sorted(map(str, linked)))
+            watch(benched, [f"Too large for the bench's copy of the project, and used in place: {names}."])
+        _run_here(bench, small, benched, stop, watch)
+    watch(benched, [])
+    return benched
+
+
+def _run_here(bench: Bench, small: Sweep, benched: MachineBench, stop: threading.Event, watch: Watch) -> None:
+    states = {run.id: State.WAITING for run in small.runs}
+    plan = replace(bench.plan, sweep=small, folder=benched.folder, states=states)
     controller = local.start(plan, address=None, retry_failed=False, detach=False)
     assert controller
     with controller:  # leaving closes its input, which ends it
@@ -40,8 +52,6 @@ def here(bench: Bench, stop: threading.Event, watch: Watch) -> MachineBench:
             controller.send_signal(signal.SIGINT)
             watch(benched, [])
             controller.wait()
-    watch(benched, [])
-    return benched
 
 
 def rented(
