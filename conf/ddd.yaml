@@ -13,6 +13,17 @@ precision: bf16        # or fp16, fp32
 eval_every: 10         # epochs between rows of metrics. The first nine and the last always get one
 fast_path: auto        # or plain, graph, compile
 
+size:                  # only for estimates: one epoch, by the data's and the model's name
+  data:                # as multiples of CIFAR's. `values` counts each channel of a pixel
+    cifar10: {images: 1, pixels: 1, values: 1}
+    cifar100: {images: 1, pixels: 1, values: 1}
+    fashion_mnist: {images: 1.2, pixels: 0.919, values: 0.306}
+    digits: {images: 0.02, pixels: 0.00125, values: 0.000417}
+  model:               # on CIFAR: tflop at width 1, its power of the width, and the floor in batches of 128
+    resnet18k: {tflop: 0.0435, power: 2, grows_with: pixels, seconds: 0.46}
+    cnn: {tflop: 0.0177, power: 2, grows_with: pixels, seconds: 0.14}
+    mlp: {tflop: 0.00065, power: 1, grows_with: values, seconds: 0.04}
+
 sweeper:
   entry: train.ddd:main
   prepare: train.data:prepare
@@ -20,11 +31,15 @@ sweeper:
     model.width: [1, 2, 4, 8, 16, 32, 64]
     label_noise: [0, 0.1, 0.2]
   metric: {name: test_error, goal: minimize}
-  identity: {version: 1, ignore: [data.root, fast_path], extend: epochs}
+  identity: {version: 1, ignore: [data.root, fast_path, size], extend: epochs}
   resources: {gpus: 1, per_gpu: auto, bf16: true}
-  tflop: ${mul:0.0435,${model.width},${model.width},${epochs}}
-  min_seconds: ${mul:0.46,${epochs}}   # the floor: small kernels, which no GPU runs much faster
-  min_seconds_busy: true               # they keep the GPU busy, so runs that take turns on it gain nothing
+  tflop: >-
+    ${mul:${size.model.${model.name}.tflop}, ${pow:${model.width},${size.model.${model.name}.power}},
+    ${size.data.${data.name}.${size.model.${model.name}.grows_with}}, ${epochs}}
+  min_seconds: >-      # the floor: small kernels, which no GPU runs much faster
+    ${mul:${size.model.${model.name}.seconds}, ${size.data.${data.name}.images},
+    ${div:128,${batch_size}}, ${accumulate}, ${epochs}}
+  min_seconds_busy: true   # they keep the GPU busy, so runs that take turns on it gain nothing
   rehearsal:           # the same effect on a laptop
     - data=digits
     - model=mlp
