@@ -9,7 +9,16 @@ from typing import Literal
 
 from sweeper.app import changes, follow_up
 from sweeper.app.searching import with_known_runs, with_released_rungs
-from sweeper.config import Past, Top, as_override, check_continuity, keep_ids, load_sweep
+from sweeper.config import (
+    Past,
+    Top,
+    as_override,
+    check_continuity,
+    check_late_values,
+    check_pinning,
+    keep_ids,
+    load_sweep,
+)
 from sweeper.engine import hardware
 from sweeper.errors import SweeperError
 from sweeper.model import Run, State, Sweep
@@ -144,6 +153,9 @@ def make_plan(request: Request, to_run: bool = False) -> Plan:
             raise SweeperError(_no_gpu(sweep))
         else:
             notes.append(_no_gpu(sweep))
+    alone_here = mode in ("local", "rehearsal") and request.address is None
+    if sweep.settings.command and not (alone_here and hardware.visible_gpus() in ([], ["0"])):
+        check_pinning(sweep)
     folder = request.folder(sweep.name)
     folder.check_usable()
     states, started, sessions = {run.id: State.WAITING for run in sweep.runs}, set(), set()
@@ -158,6 +170,7 @@ def make_plan(request: Request, to_run: bool = False) -> Plan:
         changes.check_project(sweep, past)
         sweep = with_released_rungs(keep_ids(sweep, past.history.attempts), folder)
         check_continuity(sweep, [one.run for one in past.runs if one.state is State.DONE], past.settings)
+        notes += check_late_values(sweep, [one.run for one in past.runs if one.attempts])
         left = remaining(sweep, past.history)
         states = {result.id: past.result(result.run).state for result in left.known}
         started, sessions = set(past.history.attempts), set(past.history.sessions)

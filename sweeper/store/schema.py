@@ -35,7 +35,7 @@ RUN = _names(
 BENCH = _names("runs sweep_size key start")
 SEARCH = _names("laws choices first words exclusions recipe drawn more repeats")  # the grid's `recipe`
 RECIPE = _names("world axes params passing holes lead tail hydra_job composed")  # the `recipe` within that
-WORLD = _names("source root now env theirs files")
+WORLD = _names("source root now env theirs files fingerprints")
 AXIS = _names("key values where prefix swept law group in_file glob stop")
 LAW = _names("kind a b q weights")
 

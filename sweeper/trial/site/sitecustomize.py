@@ -72,6 +72,8 @@ if __name__ == "sitecustomize":
         if '"prepare": false' in os.environ.get("SWEEPER_BRIEF", ""):
             _load("_sweeper_wandb_bridge", "trial", "wandb_bridge.py").install()
             _load("_sweeper_writes", "trial", "writes.py").install()
+        if "SWEEPER_GPUS" in os.environ:
+            _load("_sweeper_devices", "trial", "devices.py").install()
         if "SWEEPER_TITLE" in os.environ:
             _load("_sweeper_title", "trial", "title.py").set_short_name()
         if "SWEEPER_MPS_FAULT_FILE" in os.environ:
