@@ -99,9 +99,10 @@ class Provenance:
             return {}
         log = Log.of(attempt)
         may_have_args = begun.has_resume_args if begun else bool(self._settings.resume_args)
-        resumed = may_have_args or log.resumed or any(len(curves.spans(one)) > 1 for one in attempt.row_logs)
-        fields: Record = {"used": self._observer.store(attempt, log, code, is_remote)}
-        fields["resumed"] = bool(resumed) and not name.startswith("1-")
+        resumed = not name.startswith("1-") and bool(
+            may_have_args or log.resumed or any(len(curves.spans(one)) > 1 for one in attempt.row_logs)
+        )
+        fields: Record = {"used": self._observer.store(attempt, log, code, is_remote), "resumed": resumed}
         if begun and not resumed:
             now = leftovers.stamps(run_dir := self._folder.run_dir(run_id))
             old = sorted(path for path, stamp in begun.files.items() if now.get(path) == stamp)
