@@ -16,7 +16,8 @@ from sweeper.config.tree import Tree
 from sweeper.config.variables import Environment
 from sweeper.errors import SweeperError
 from sweeper.model import Sweep
-from sweeper.project.snapshot import holds_notify_url
+from sweeper.store.key_contents import has_notify_url
+from sweeper.text import decode
 
 KEY = "sweeper.notify"
 _OVERRIDE = re.compile(r"(\+*sweeper\.notify(?:\.\d+)?=)(.+)", re.DOTALL)
@@ -47,7 +48,7 @@ def with_urls(sweep: Sweep, base: Tree) -> Sweep:
     overrides = (one for one in sweep.overrides if not (_OVERRIDE.match(one) or _SECTION.match(one)))
     sweep = replace(sweep, overrides=tuple(overrides))
     for name in sweep.app_configs:
-        if holds_notify_url((sweep.root / name).read_bytes()):
+        if has_notify_url(decode((sweep.root / name).read_bytes())):
             raise SweeperError(
                 f"{name}: {KEY} is a secret, and your Hydra app reads this file, so copies of it are kept in the "
                 "sweep folder. Put the URL in a variable, and write notify: ${oc.env:NOTIFY_URL}."

@@ -11,7 +11,7 @@ from sweeper.offer import Fleet, Offer
 from sweeper.offers.clouds import TERMS
 from sweeper.offers.needs import Needs
 from sweeper.offers.work import Work
-from sweeper.project.scan import project_files
+from sweeper.project.scan import Tree
 from sweeper.schedule.estimate import Estimate, Shape
 from sweeper.settings.cloud import Cloud
 
@@ -127,7 +127,7 @@ def pricer(work: Work, live: bool) -> Pricer:
 
 def _project_gb(root: Path) -> float:
     size = 0
-    for path in project_files(root):
+    for path in Tree(root).files():
         with suppress(OSError):
             size += (root / path).stat().st_size
     return size / 1e9

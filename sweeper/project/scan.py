@@ -1,4 +1,8 @@
-"""Lists the files of the user's project that may leave this machine, and those that are its code."""
+"""Has the one rule for what may leave the user's project, and lists and hashes the files that pass it.
+
+A file stays if git or `.skyignore` ignores it. It is *held back* if it is more private than the rest of the
+project, or looks like a key by name or content.
+"""
 
 import hashlib
 import os
@@ -6,92 +10,121 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from pathspec import GitIgnoreSpec
+from sweeper.project.ignores import Ignores
+from sweeper.store import key_names
+from sweeper.store.folder import SWEEPS
+from sweeper.store.holding import MANIFEST, HoldingRule
+from sweeper.store.placeholders import Redactor
 
-from sweeper.text import decode
-
-# These are never sent, whatever the ignore files say.
-_NEVER_NAMES = """
-    .git /sweeps/ __pycache__/ node_modules/ .mypy_cache/ .ruff_cache/ .pytest_cache/ .env .env.* *.env
-    .envrc .netrc .pypirc .npmrc .git-credentials .ssh/ .aws/ .azure/ .config/ .kube/ .sky/ .gnupg/ .docker/
-    .nebius/ .lambda_cloud/ .runpod/ .kaggle/ .huggingface/ .cache/ .vast_api_key lambda_keys *.pem *.key
-    *.p12 *.pfx *.ppk id_rsa* id_dsa* id_ecdsa* id_ed25519* credentials credentials.json
-    *service[-_]account*.json client_secret*.json kaggle.json
-"""
-_NEVER = GitIgnoreSpec.from_lines(_NEVER_NAMES.split())
+# These are no part of the project, whatever the ignore files say.
+_CLUTTER = {".git", MANIFEST, "__pycache__", "node_modules"}
+_CLUTTER |= {".cache", ".mypy_cache", ".ruff_cache", ".pytest_cache"}
 _SOURCE = {".py", ".pyx", ".sh", ".c", ".cc", ".cpp", ".cu", ".h", ".jl", ".R"}
 _OUTPUTS = ("wandb", "outputs", "multirun", "lightning_logs")  # runs copy their code into these
 _ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
 
 
-def project_files(root: Path, suffixes: Collection[str] = ()) -> Iterator[Path]:
-    """Yield what `.gitignore` and `.skyignore` allow, except sweep folders, environments and key files.
+def project_files(
+    root: Path, suffixes: Collection[str] = (), secrets: Redactor | None = None
+) -> Iterator[Path]:
+    """Yield the files that may leave the project, relative to `root`. With `suffixes`, only those that end so.
 
-    Paths are relative to `root`. A link to a folder is not followed, nor is one to a file outside `root`.
-    With `suffixes`, other files are passed over before the slow matching against the rules.
+    `secrets` finds the values that no file may hold. By default they are those of plainly secret variables.
     """
-    yield from _walk(root, Path(), [], suffixes)
+    rule = HoldingRule(root, secrets)
+    return (path for path in Tree(root).files(suffixes) if not rule.reason(path))
+
+
+def source_files(root: Path, secrets: Redactor | None = None) -> list[str]:
+    rule = HoldingRule(root, secrets)
+    sources = (path for path in Tree(root).files(_SOURCE) if path.parts[0] not in _OUTPUTS)
+    return [path.as_posix() for path in sources if not rule.reason(path)]
+
+
+def allowed(root: Path, names: Iterable[str], secrets: Redactor | None = None) -> list[str]:
+    """Return those of the named files that `project_files` would yield, without opening any others."""
+    tree, rule = Tree(root), HoldingRule(root, secrets)
+    return [name for name in names if tree.has(Path(name)) and not rule.reason(Path(name))]
 
 
 def holds_keys(path: Path) -> bool:
-    """Return whether a path is among those that never leave this machine."""
-    return _NEVER.match_file(path.as_posix())
+    """Return whether a path's name alone keeps it from leaving the project."""
+    in_sweeps = path.parts[:-1][:1] == SWEEPS.parts
+    return key_names.is_key_path(path) or in_sweeps or not _CLUTTER.isdisjoint(path.parts)
 
 
-def _walk(
-    root: Path, directory: Path, rules: list[tuple[Path, GitIgnoreSpec]], suffixes: Collection[str]
-) -> Iterator[Path]:
-    try:
-        entries = {entry.name: entry for entry in os.scandir(root / directory)}
-    except OSError:
-        return
-    is_sweep = "sweep.json" in entries and "grids" in entries
-    if directory.parts and (is_sweep or any(mark in entries for mark in _ENVIRONMENT_MARKERS)):
-        return
-    for name in (".gitignore", ".skyignore"):
-        if name in entries and entries[name].is_file():
-            rules = [*rules, (directory, _read_rules(root / directory / name))]
-    for name, entry in sorted(entries.items()):
-        is_dir = entry.is_dir(follow_symlinks=False)
-        if suffixes and not is_dir and os.path.splitext(name)[1] not in suffixes:
-            continue
-        path = directory / name
-        if _ignored(path, "/" if is_dir else "", rules):
-            continue
-        if is_dir:
-            yield from _walk(root, path, rules, suffixes)
-        elif entry.is_file() and (not entry.is_symlink() or _is_safe_link(root, path)):
-            yield path
+class Tree:
+    """Lists a project's files, held back or not, without opening them. Paths are relative to its root.
 
+    Sweep folders and environments are no part of it, nor is what lies behind a link to a folder.
+    """
 
-def _read_rules(path: Path) -> GitIgnoreSpec:
-    usable = []
-    for line in decode(path.read_bytes()).splitlines():
-        try:
-            GitIgnoreSpec.from_lines([line])
-        except ValueError:
-            continue  # git, too, passes over a pattern that it cannot read
-        usable.append(line)
-    return GitIgnoreSpec.from_lines(usable)
+    def __init__(self, root: Path) -> None:
+        self._top = os.path.join(root.resolve(), "")
+        self._folders: dict[str, tuple[dict[str, os.DirEntry[str]], Ignores]] = {}
 
+    def files(self, suffixes: Collection[str] = (), folder: Path = Path()) -> Iterator[Path]:
+        """Yield the files that are not ignored. A link counts if it leads to one of them."""
+        entries, ignores = self._open(folder)
+        for name, entry in sorted(entries.items()):
+            if entry.is_dir(follow_symlinks=False):
+                if not ignores.leave_out(f"{entry.path}/"):
+                    yield from self.files(suffixes, folder / name)
+                continue
+            if (suffixes and os.path.splitext(name)[1] not in suffixes) or ignores.leave_out(entry.path):
+                continue
+            if self._is_file(entry):
+                yield folder / name
 
-def _ignored(path: Path, slash: str, rules: list[tuple[Path, GitIgnoreSpec]]) -> bool:
-    if _NEVER.match_file(path.as_posix() + slash):
-        return True
-    for base, spec in reversed(rules):
-        verdict = spec.check_file(path.relative_to(base).as_posix() + slash).include
-        if verdict is not None:
-            return verdict
-    return False
+    def has(self, file: Path) -> bool:
+        """Return whether `files` would yield this one."""
+        entry = None if file.is_absolute() else self._open(file.parent)[0].get(file.name)
+        if entry is None or any(ignores.leave_out(path) for ignores, path in self._way_to(file)):
+            return False
+        return self._is_file(entry)
 
+    def names(self, folder: Path) -> Collection[str]:
+        """Return the names in a folder, ignored or not."""
+        return self._open(folder)[0].keys()
 
-def _is_safe_link(root: Path, path: Path) -> bool:
-    target, root = (root / path).resolve(), root.resolve()
-    return target.is_relative_to(root) and not holds_keys(target.relative_to(root))
+    def is_skyignored(self, file: Path) -> bool:
+        """Return whether `.skyignore` names a file, or the one that it links to."""
+        target = Path(os.path.realpath(self._top / file))
+        files = {file, target.relative_to(self._top) if target.is_relative_to(self._top) else file}
+        return any(ignores.by_skyignore(path) for one in files for ignores, path in self._way_to(one))
 
+    def _is_file(self, entry: os.DirEntry[str]) -> bool:
+        if not entry.is_symlink():
+            return entry.is_file()
+        target = Path(os.path.realpath(entry))
+        return (
+            target.is_relative_to(self._top)
+            and os.path.isfile(target)
+            and self.has(target.relative_to(self._top))
+        )
 
-def source_files(root: Path) -> list[str]:
-    return [path.as_posix() for path in project_files(root, _SOURCE) if path.parts[0] not in _OUTPUTS]
+    def _way_to(self, file: Path) -> Iterator[tuple[Ignores, str]]:
+        """Yield each folder above a file, and then the file, with the rules that it comes under."""
+        for folder in reversed(file.parents[:-1]):
+            yield self._open(folder.parent)[1], f"{self._top}{folder}/"
+        yield self._open(file.parent)[1], f"{self._top}{file}"
+
+    def _open(self, folder: Path) -> tuple[dict[str, os.DirEntry[str]], Ignores]:
+        """Return the project's entries in a folder, and the rules for them."""
+        is_root = not folder.parts
+        path = self._top if is_root else f"{self._top}{folder}/"
+        if path not in self._folders:
+            siblings, outer = ({}, Ignores.of(path)) if is_root else self._open(folder.parent)
+            entries = {}
+            with suppress(OSError):
+                if is_root or (folder.name in siblings and not siblings[folder.name].is_symlink()):
+                    entries = {entry.name: entry for entry in os.scandir(path)}
+            is_sweep = folder == SWEEPS or ("sweep.json" in entries and "grids" in entries)
+            if not is_root and (is_sweep or any(mark in entries for mark in _ENVIRONMENT_MARKERS)):
+                entries = {}
+            ours = {name: entry for name, entry in entries.items() if name not in _CLUTTER}
+            self._folders[path] = ours, outer.enter(path, entries, is_root)
+        return self._folders[path]
 
 
 def stamps(root: Path, names: Iterable[str]) -> dict[str, tuple[int, int]]:

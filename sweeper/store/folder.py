@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sweeper.errors import SweeperError
+from sweeper.store import permissions
 from sweeper.store.jsonl import read_json, write_json
 from sweeper.store.storage import Disk, NoLinks
 
@@ -145,12 +146,15 @@ class Folder:
                 f"{self.path} is not a sweep and is not empty. Name another folder with --dir."
             )
 
-    def create(self) -> None:
+    def create(self, project: Path | None = None) -> None:
+        """Make the folder unless it exists. A new one is no more readable than the `project` that it copies."""
         self.check_usable()
         if not self.exists():
             try:
                 header = {"format": 1, "salt": os.urandom(4).hex(), "created": time.time()}
                 self.path.mkdir(parents=True, exist_ok=True)
+                if project:
+                    permissions.restrict(self.path, project)
                 with suppress(NoLinks):  # of several workers that begin at once, only one sets the salt
                     if not Disk(self.path).create(self._header.name, header):
                         return
