@@ -68,11 +68,12 @@ class Launch:
     def _pack(self, lease: Lease) -> None:
         upload = self._upload
         try:
-            frozen = preflight.frozen_files(upload.sweep, self._folder, self._code)
+            frozen = preflight.frozen_files(upload, self._folder, self._code)
             archive = ssh.project_archive(lease)
             payload.pack_sweep(
                 archive, upload.sweep.root, upload.files, None, False, upload.needs, "", frozen
             )
+            payload.add_secret_files(archive, upload.sweep.root, upload.project)
         except OSError as error:
             raise SweeperError(f"Cannot pack the upload: {error}. Nothing was started.") from None
 

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from sweeper import notify, processes, programs, tracking
@@ -19,7 +20,7 @@ from sweeper.nested import flatten
 from sweeper.project import interpreter, requirements, snapshot
 from sweeper.project.imports import outside_imports
 from sweeper.project.interpreter import Interpreter
-from sweeper.project.scan import project_files
+from sweeper.project.selection import Selection, select
 from sweeper.providers.skypilot.task import TaskFile
 from sweeper.settings.cloud import Cloud
 from sweeper.store.folder import Folder
@@ -38,6 +39,7 @@ _NO_CREDENTIALS = (
     "HTTPS_PROXY",
     "NO_PROXY",
 )
+_PACKAGING = ("pyproject.toml", "uv.lock", "uv.toml", "setup.py", "setup.cfg")
 _TRY_IMPORT = """
 import json, sys
 from sweeper.trial.entry import find
@@ -53,7 +55,7 @@ class Upload:
     """What a machine gets."""
 
     sweep: Sweep
-    files: list[Path]  # of the project
+    project: Selection
     upload_bytes: int
     needs: requirements.Needs
     task: TaskFile
@@ -66,11 +68,15 @@ class Upload:
         return self.sweep.settings.cloud or Cloud()
 
     @property
+    def files(self) -> list[Path]:
+        return self.project.files
+
+    @property
     def credentials(self) -> list[str]:
-        """Return the names of the secrets that a machine gets besides its provider's key."""
+        """Return the names of the secret variables and files that a machine gets besides its provider's key."""
         secret = ("WANDB_API_KEY", *self.cloud.results_env, *self.sweep.secrets)
         named = [name for name in self.variables if name in secret]
-        return named + ["sweeper.notify"] * bool(self.sweep.settings.notify)
+        return named + ["sweeper.notify"] * bool(self.sweep.settings.notify) + self.project.secret_names
 
 
 def check(sweep: Sweep, results: str | None = None, free: bool = False) -> Upload:
@@ -84,7 +90,6 @@ def check(sweep: Sweep, results: str | None = None, free: bool = False) -> Uploa
     results = results or _results(sweep, cloud)
     variables = _variables(sweep, cloud, results, free)
     task = TaskFile({}, "") if free else TaskFile.read(_task_path(sweep, cloud), sweep.root)
-    files = [file for file in project_files(sweep.root) if is_sent(sweep, file)]
     imported = [name.partition(".")[0] for name in (*outside_imports(sweep), *_targets(sweep))]
     modules = ["optuna"] if sweep.settings.search or sweep.settings.early_stop else []
     if results == WANDB or account.wanted_mode(vars(sweep.settings.wandb)) != "disabled":
@@ -96,15 +101,23 @@ def check(sweep: Sweep, results: str | None = None, free: bool = False) -> Uploa
         modules.append(module_for(results))
         _try_the_bucket(sweep, results, variables)
     python = interpreter.of(sweep)
-    _try_the_entry(sweep, files, python, free)
+    loaded = _try_the_entry(sweep, python, free)
+    installed_from = _PACKAGING if sweep.settings.python else ()
+    project = select(sweep, [task.setup, *map(str, loaded), *installed_from], partial(is_sent, sweep))
+    files = [*project.files, *project.secrets]
+    if missing := sorted(set(loaded) - set(files)):
+        raise SweeperError(
+            f"{sweep.source}: the entry imports {missing[0]}, which git or .skyignore leaves out. "
+            f"To send it, add to .skyignore: !{missing[0]}"
+        )
     if sweep.settings.python:
         needs = requirements.apart(sweep.root, modules, python, imported, Path("uv.lock") in files)
     else:
         needs = requirements.needs(sweep.root, [*imported, *modules])
     taken = {sweep.sources.get(name, "") for run in sweep.runs for name in run.sources or ()} - {""}
     size = sum(map(_size, [*(sweep.root / file for file in files), *map(Path, [*task.local_mounts, *taken])]))
-    warnings = [*needs.notes, *_left_out(sweep, files, task, free)]
-    return Upload(sweep, files, size, needs, task, results, variables, warnings)
+    warnings = [*needs.notes, *_left_out(sweep, files, task, free), *project.notes]
+    return Upload(sweep, project, size, needs, task, results, variables, warnings)
 
 
 def _results(sweep: Sweep, cloud: Cloud) -> str:
@@ -156,10 +169,18 @@ def is_sent(sweep: Sweep, file: Path) -> bool:
     return not in_bundle or file.parts[0] not in ("sweeper", "tests", "docs", "benchmarks")
 
 
-def frozen_files(sweep: Sweep, folder: Folder, code: str) -> dict[str, bytes]:
-    """Return the contents that a machine gets of the files in a stored version of the code."""
+def frozen_files(upload: Upload, folder: Folder, code: str) -> dict[str, bytes]:
+    """Return the contents that a machine gets of the files in a stored version of the code.
+
+    An earlier release may have stored a file that is held back.
+    """
+    sweep, held = upload.sweep, {*upload.project.secrets, *upload.project.held_back}
     stored = snapshot.read(folder.snapshot(code)) if sweep.settings.freeze else {}
-    return {name: content for name, content in stored.items() if is_sent(sweep, Path(name))}
+    return {
+        name: content
+        for name, content in stored.items()
+        if is_sent(sweep, Path(name)) and Path(name) not in held
+    }
 
 
 def _targets(sweep: Sweep) -> Iterator[str]:
@@ -217,9 +238,10 @@ def _try_the_bucket(sweep: Sweep, url: str, variables: dict[str, str]) -> None:
         )
 
 
-def _try_the_entry(sweep: Sweep, files: list[Path], python: Interpreter, free: bool) -> None:
+def _try_the_entry(sweep: Sweep, python: Interpreter, free: bool) -> list[Path]:
+    """Import the entry and `prepare`, and return the project's files that this loads."""
     if not (entries := [name for name in (sweep.settings.entry, sweep.settings.prepare) if name]):
-        return
+        return []
     env = dict(os.environ, PYTHONDONTWRITEBYTECODE="1", SWEEPER_LENT=python.lent())
     env["PYTHONPATH"] = programs.with_site(env.get("PYTHONPATH"))
     try:
@@ -241,13 +263,12 @@ def _try_the_entry(sweep: Sweep, files: list[Path], python: Interpreter, free: b
         Path(__file__).parents[1],
         Path(python.executable).parents[1],
     ]
-    for path in (Path(name) for name in json.loads(said.splitlines()[-1]) if name):
-        inside = path.is_relative_to(sweep.root) and not any(path.is_relative_to(place) for place in ours)
-        if inside and path.relative_to(sweep.root) not in files:
-            raise SweeperError(
-                f"{sweep.source}: the entry imports {path.relative_to(sweep.root)}, which .gitignore or .skyignore "
-                f"leaves out. To send it, add to .skyignore: !{path.relative_to(sweep.root)}"
-            )
+    paths = (Path(name) for name in json.loads(said.splitlines()[-1]) if name)
+    return [
+        path.relative_to(sweep.root)
+        for path in paths
+        if path.is_relative_to(sweep.root) and not any(path.is_relative_to(place) for place in ours)
+    ]
 
 
 def _left_out(sweep: Sweep, files: list[Path], task: TaskFile, free: bool) -> Iterator[str]:

@@ -38,7 +38,7 @@ class Rental:
 
     def start(self, provider: Provider, say: Say) -> Lease:
         """Save the sweep, rent a machine and wait until it is set up. On any exception, no lease is open."""
-        self.folder.create()
+        self.folder.create(self.upload.sweep.root)
         with lock.held(self.folder), tempfile.TemporaryDirectory(prefix="sweeper-") as scratch:
             self.save()
             self._try_wandb()
@@ -79,7 +79,7 @@ class Rental:
                 self.retry_failed,
                 upload.needs,
                 upload.task.setup,
-                preflight.frozen_files(upload.sweep, self.folder, code),
+                preflight.frozen_files(upload, self.folder, code),
             )
         except OSError as error:
             raise SweeperError(f"Cannot pack the upload: {error}. Nothing was rented.") from None
@@ -87,6 +87,10 @@ class Rental:
 
         def task(lease: Lease) -> dict[str, Any]:
             own = payload.pack_lease(lease, upload.variables)
+            try:
+                payload.add_secret_files(own, upload.sweep.root, upload.project)
+            except OSError as error:
+                raise SweeperError(f"Cannot pack the upload: {error}. Nothing was rented.") from None
             return upload.task.for_lease(lease, [archive, own], self.retry_failed)
 
         sending_s = max(upload.upload_bytes, archive.stat().st_size) / _SLOW_UPLINK_BYTES_PER_S

@@ -16,8 +16,9 @@ from pathlib import Path
 
 from sweeper.engine.cluster import without_ray
 from sweeper.errors import SweeperError
-from sweeper.project.scan import project_files
-from sweeper.store import checkpoints
+from sweeper.model import Sweep
+from sweeper.project.selection import select
+from sweeper.store import checkpoints, holding
 from sweeper.store.folder import Folder
 from sweeper.sync import mirror, stray_files
 from sweeper.sync.mirror import Index, Stamp
@@ -45,8 +46,11 @@ class Disk:
         found: dict[str, str] = json.loads(os.environ.get(PLACES, "{}"))
         return found
 
+    def secret_files(self, root: Path) -> frozenset[str]:
+        return holding.manifest(root, "secrets")
+
     def unpack(self, archive: bytes, into: Path) -> None:
-        into.mkdir(parents=True, exist_ok=True)
+        into.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
             tar.extraction_filter = getattr(tarfile, "data_filter", None)  # Debian 12's Python has none
             tar.extractall(into)
@@ -68,9 +72,10 @@ class Disk:
         shutil.rmtree(path, ignore_errors=True)
 
 
-def pack(root: Path) -> bytes:
-    """Return the project as a tar archive."""
-    files = list(project_files(root))
+def pack(sweep: Sweep) -> bytes:
+    """Return the project as a tar archive, with the secret files that its runs need."""
+    root, project = sweep.root, select(sweep)
+    files = [*project.files, *project.secrets]
     if (size := sum((root / file).stat().st_size for file in files)) > _MOST_CODE_BYTES:
         raise SweeperError(
             f"{root} holds {size / 2**30:.1f} GiB, too much to send to each machine. "
@@ -78,8 +83,9 @@ def pack(root: Path) -> bytes:
         )
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w", dereference=True) as tar:
-        for file in files:
+        for file in project.files:
             tar.add(root / file, arcname=str(file))
+        project.add_secrets(tar, root)
     return buffer.getvalue()
 
 
@@ -144,4 +150,6 @@ class RunFiles:
 def collect_strays(disk: Disk, root: Path, before: Index, folder: Folder, machine: str) -> str | None:
     """Bring home what runs wrote into a remote machine's project, and return what to tell the user."""
     new = {name: stamp for name, stamp in disk.stamps(root).items() if before.get(name) != stamp}
-    return stray_files.collect(new, partial(_chunks, disk, Folder(root)), folder, machine)
+    return stray_files.collect(
+        new, partial(_chunks, disk, Folder(root)), folder, machine, disk.secret_files(root)
+    )

@@ -13,11 +13,13 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
+from typing import Literal
 
 import sweeper
 from sweeper.lease import node_paths
 from sweeper.lease.release import keep_urls
 from sweeper.project.requirements import Needs
+from sweeper.project.selection import Selection
 from sweeper.store import jsonl, leases, sources
 from sweeper.store.folder import Folder, start_name
 from sweeper.store.leases import Lease
@@ -25,6 +27,7 @@ from sweeper.store.results import Results
 from sweeper.sync import mirror
 
 VARIABLES = "variables.json"  # in a lease's private folder: the names of those that its machine gets
+_SECRET_FILES = f"{node_paths.BASE}/secret-files"  # host.sh deletes the paths in it, each ended by a NUL
 
 
 def sweep_files(results: Results, retry_failed: bool) -> list[str]:
@@ -130,6 +133,14 @@ def pack_lease(lease: Lease, variables: Mapping[str, str]) -> Path:
     return path
 
 
+def add_secret_files(path: Path, root: Path, project: Selection) -> None:
+    """Add the held-back files that the runs need to an archive that `pack_lease` or `pack_sweep` wrote."""
+    with _archive(path, "a") as tar:
+        project.add_secrets(tar, root, node_paths.PROJECT)
+        names = b"".join(os.fsencode(f"{node_paths.PROJECT}/{file}\0") for file in project.secrets)
+        _add(tar, _SECRET_FILES, names)
+
+
 def pack_for_head(path: Path, results: Results, retry_failed: bool, variables: Mapping[str, str]) -> None:
     """Write what only the SSH host that runs the controller gets: the sweep folder and the secrets."""
     with _archive(path) as tar:
@@ -154,9 +165,9 @@ def names_a_key_file(name: str, value: str) -> bool:
 
 
 @contextmanager
-def _archive(path: Path) -> Iterator[tarfile.TarFile]:
+def _archive(path: Path, mode: Literal["w", "a"] = "w") -> Iterator[tarfile.TarFile]:
     path.touch(mode=0o600)
-    with tarfile.open(path, "w", dereference=True) as tar:
+    with tarfile.open(path, mode, dereference=True) as tar:
         yield tar
 
 

@@ -161,6 +161,7 @@ end() {  # [pulled]
   rm -f "$base/is-$lease"
   end_processes  # the mirrors too, which would take a missing file for one that a run has deleted
   rm -f "$home"/{project,sweep}.tar
+  [ ! -e "$base/secret-files" ] || (cd "$home" && xargs -0r rm -f -- <"$base/secret-files")
   if [ "$1" = pulled ] && mv "$base/sweep" "$base/tmp" 2>/dev/null; then rm -rf "$base/tmp"; fi
   [ -z "$(ours)" ] || { echo "its processes $(ours | xargs) do not end" >&2; return 1; }
 }

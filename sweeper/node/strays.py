@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from sweeper.lease import node_paths
+from sweeper.store import holding
 from sweeper.store.folder import Folder
 from sweeper.sync import stray_files
 from sweeper.sync.mirror import Stamp
@@ -26,7 +27,7 @@ def collect(home: Path, since: float, folder: Folder, name: str) -> str | None:
         with open(paths[inside], "rb") as file:
             yield from iter(partial(file.read, 1 << 20), b"")
 
-    return stray_files.collect(files, read, folder, name, MOST_BYTES)
+    return stray_files.collect(files, read, folder, name, holding.manifest(project, "secrets"), MOST_BYTES)
 
 
 def _written(home: Path, since: float) -> Iterator[tuple[Path, Stamp]]:

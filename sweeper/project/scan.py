@@ -61,7 +61,7 @@ class Tree:
 
     def __init__(self, root: Path) -> None:
         self._top = os.path.join(root.resolve(), "")
-        self._folders: dict[str, tuple[dict[str, os.DirEntry[str]], Ignores]] = {}
+        self._folders: dict[Path, tuple[dict[str, os.DirEntry[str]], Ignores]] = {}
 
     def files(self, suffixes: Collection[str] = (), folder: Path = Path()) -> Iterator[Path]:
         """Yield the files that are not ignored. A link counts if it leads to one of them."""
@@ -111,9 +111,9 @@ class Tree:
 
     def _open(self, folder: Path) -> tuple[dict[str, os.DirEntry[str]], Ignores]:
         """Return the project's entries in a folder, and the rules for them."""
-        is_root = not folder.parts
-        path = self._top if is_root else f"{self._top}{folder}/"
-        if path not in self._folders:
+        if folder not in self._folders:
+            is_root = not folder.parts
+            path = self._top if is_root else f"{self._top}{folder}/"
             siblings, outer = ({}, Ignores.of(path)) if is_root else self._open(folder.parent)
             entries = {}
             with suppress(OSError):
@@ -123,8 +123,8 @@ class Tree:
             if not is_root and (is_sweep or any(mark in entries for mark in _ENVIRONMENT_MARKERS)):
                 entries = {}
             ours = {name: entry for name, entry in entries.items() if name not in _CLUTTER}
-            self._folders[path] = ours, outer.enter(path, entries, is_root)
-        return self._folders[path]
+            self._folders[folder] = ours, outer.enter(path, entries, is_root)
+        return self._folders[folder]
 
 
 def stamps(root: Path, names: Iterable[str]) -> dict[str, tuple[int, int]]:
