@@ -131,7 +131,7 @@ def _to_fit(request: Request, sweep: Sweep, key: str) -> Sweep:
 def new_folder(plan: Plan, title: str) -> Folder:
     """Create a bench's folder. A sweep that has never run gets its grid now, so that `status` can open it."""
     parent = plan.folder
-    parent.create()
+    parent.create(plan.sweep.root)
     if not grids.paths(parent):
         with lock.held(parent):
             grids.save(parent, plan.sweep)

@@ -26,7 +26,7 @@ def check_project(sweep: Sweep, past: Results) -> None:
 
 def store_code(sweep: Sweep, folder: Folder) -> str:
     """Keep the code as it is now in the sweep's folder, and return its digest."""
-    folder.create()
+    folder.create(sweep.root)
     try:
         return code_version.take(
             sweep, folder, Redactor(sweep.secrets, notify.environment(notify.variables(sweep.settings)))

@@ -326,7 +326,7 @@ class Keeper:
 def start(rental: Rental, fleet: Fleet, spares: list[Offer], view: View) -> FleetTerms:
     """Save the sweep, rent the fleet and attend to it."""
     folder, sweep = rental.folder, rental.upload.sweep
-    folder.create()
+    folder.create(sweep.root)
     with ExitStack() as stack:
         stack.enter_context(lock.held(folder))
         rental.save()

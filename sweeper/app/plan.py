@@ -13,6 +13,7 @@ from sweeper.config import Past, Top, as_override, check_continuity, keep_ids, l
 from sweeper.engine import hardware
 from sweeper.errors import SweeperError
 from sweeper.model import Run, State, Sweep
+from sweeper.project import selection
 from sweeper.settings.hosts import SshHost, chosen_hosts
 from sweeper.store import cleaned, grids, resuming
 from sweeper.store.folder import SWEEPS, Folder
@@ -144,6 +145,8 @@ def make_plan(request: Request, to_run: bool = False) -> Plan:
             raise SweeperError(_no_gpu(sweep))
         else:
             notes.append(_no_gpu(sweep))
+    if request.address:
+        notes += selection.notes_for_cluster(sweep)
     folder = request.folder(sweep.name)
     folder.check_usable()
     states, started, sessions = {run.id: State.WAITING for run in sweep.runs}, set(), set()

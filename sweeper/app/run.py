@@ -40,7 +40,7 @@ def start(
     if address is None:
         _check_fit(plan)
     folder = plan.folder
-    folder.create()
+    folder.create(plan.sweep.root)
     try:
         with lock.held(folder) as held:
             history = History(folder)

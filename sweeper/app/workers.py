@@ -50,7 +50,7 @@ def prepare(plan: Plan, retry_failed: bool) -> Start | None:
     from sweeper.app import changes
 
     folder = plan.folder
-    folder.create()
+    folder.create(plan.sweep.root)
     if leases.unsettled(folder):
         raise SweeperError(
             f"{folder.name} is running on machines with a disk of their own, so no worker can join it. "

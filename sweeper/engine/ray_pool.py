@@ -73,7 +73,7 @@ class RayPool:
         self._wants_gpus = sweep.takes_gpus
         self._worker: Any = ray.remote(Worker)
         self._here = ray.get_runtime_context().get_node_id()
-        self._archive: Any = ray.put(transfer.pack(sweep.root)) if send_project else None
+        self._archive: Any = ray.put(transfer.pack(sweep)) if send_project else None
         self._closed = threading.Event()
         self._handles: list[Any] = []
         self._with_mps: set[Actor] = set()

@@ -27,6 +27,7 @@ from wandb.util import json_dumps_safer_history
 from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.jsonl import Appender
 from sweeper.store.placeholders import Redactor, fill
+from sweeper.trial import wandb_files
 from sweeper.trial.recorder import current, named_values, rank
 from sweeper.trial.wandb_steps import Steps
 
@@ -41,6 +42,7 @@ _GLOBALS = (
 )
 _BEFORE_INIT = {name: getattr(wandb, name) for name in _GLOBALS.split() if hasattr(wandb, name)}
 _FROM_SERVER = _BEFORE_INIT["restore"]
+wandb_files.note_originals()
 
 
 class _Attempt:
@@ -53,6 +55,7 @@ class _Attempt:
         self.config = fill(stored, context.run_dir, context.root, context.secrets, os.environ)
         self.media: dict[str, Any] = {}
         self.run: AttemptRun | None = None
+        self.may_send = wandb_files.Filter(context).allows
         self._notes = Appender(context.attempt.wandb)
         self._redactor = Redactor(context.secrets, os.environ)
 
@@ -182,7 +185,7 @@ class AttemptRun(ClientRun):  # type: ignore[misc]
         base = Path(base_path or ("." if not os.path.isabs(glob_str) else Path(glob_str).parent)).absolute()
         saved = []
         for path in (Path(os.path.abspath(name)) for name in glob.glob(os.fspath(glob_str))):
-            if path.is_file() and not path.is_relative_to(self._files):
+            if path.is_file() and not path.is_relative_to(self._files) and self._attempt.may_send(path):
                 link = self._files / (path.relative_to(base) if path.is_relative_to(base) else path.name)
                 link.parent.mkdir(parents=True, exist_ok=True)
                 link.unlink(missing_ok=True)
@@ -204,6 +207,8 @@ class AttemptRun(ClientRun):  # type: ignore[misc]
         if artifact.type != "run_table" and rank() == 0:  # a table is kept as media
             folder = os.urandom(4).hex()
             for inside, source in files.items():
+                if not self._attempt.may_send(source, inside):
+                    continue
                 target = self._attempt.context.attempt.script_artifacts / folder / inside
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(source, target)
