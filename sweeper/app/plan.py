@@ -24,6 +24,7 @@ from sweeper.config.goal import check_goal
 from sweeper.engine import hardware
 from sweeper.errors import SweeperError
 from sweeper.model import Run, State, Sweep
+from sweeper.project import selection
 from sweeper.settings.hosts import SshHost, chosen_hosts
 from sweeper.store import cleaned, grids, resuming
 from sweeper.store.folder import SWEEPS, Folder
@@ -159,6 +160,8 @@ def make_plan(request: Request, to_run: bool = False) -> Plan:
     alone_here = mode in ("local", "rehearsal") and request.address is None
     if sweep.settings.command and not (alone_here and hardware.visible_gpus() in ([], ["0"])):
         check_pinning(sweep)
+    if request.address:
+        notes += selection.notes_for_cluster(sweep)
     folder = request.folder(sweep.name)
     folder.check_usable()
     check_goal(sweep, folder)
