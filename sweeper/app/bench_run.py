@@ -13,12 +13,12 @@ from sweeper.app.rental import Rental
 from sweeper.bench import workspace
 from sweeper.bench.candidates import MachineBench
 from sweeper.errors import SweeperError, Unfinished
+from sweeper.formatting import listed
 from sweeper.lease import follow
 from sweeper.lease.driver import Driver, Slot
 from sweeper.lease.provider import Provider
 from sweeper.lease.release import StillBilling
 from sweeper.model import State, Sweep
-from sweeper.project.code_version import listed
 from sweeper.store import grids, leases
 
 _TICK_S = 0.25

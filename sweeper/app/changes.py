@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-from sweeper import notify
 from sweeper.errors import SweeperError, Unfinished
 from sweeper.formatting import count, listed
 from sweeper.model import State, Sweep
@@ -10,7 +9,6 @@ from sweeper.project import code_version, used
 from sweeper.project.ownership import other_project
 from sweeper.report.source import code_differences
 from sweeper.store.folder import Folder, shown
-from sweeper.store.placeholders import Redactor
 from sweeper.store.results import Results
 
 
@@ -30,9 +28,7 @@ def store_code(sweep: Sweep, folder: Folder) -> str:
     """Keep the code as it is now in the sweep's folder, and return its digest."""
     folder.create(sweep.root)
     try:
-        return code_version.take(
-            sweep, folder, Redactor(sweep.secrets, notify.environment(notify.variables(sweep.settings)))
-        )
+        return code_version.take(sweep, folder)
     except OSError as error:
         raise Unfinished(
             f"Cannot write to {folder.path}: {error.strerror}. Mend that, and the same command resumes."

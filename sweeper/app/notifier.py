@@ -7,6 +7,7 @@ import argparse
 import os
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -18,7 +19,7 @@ from sweeper.report.evidence import weigh
 from sweeper.report.leaderboard import ranked
 from sweeper.report.notices import tally
 from sweeper.report.values import shorten
-from sweeper.store import claims, leases
+from sweeper.store import claims, fence, leases
 from sweeper.store.folder import Folder
 from sweeper.store.journal import History, Session
 from sweeper.store.leases import LAPTOP
@@ -160,6 +161,8 @@ def main() -> None:
     # A hung controller is killed with all its descendants, and one that starts over waits for its children.
     if os.fork():
         os._exit(0)
+    with suppress(FileNotFoundError):  # it then has only the sweep's end to tell of
+        fence.guard_sweep(str(options.folder))
     is_alive = _watch(options.pid)
     sender = notify.Sender(list(notify.among(os.environ).values()))
     follow(Folder(options.folder), options.session, is_alive, sender.send)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from sweeper.app import steer, workers
 from sweeper.app.plan import Plan
 from sweeper.errors import SweeperError
-from sweeper.formatting import count
+from sweeper.formatting import count, listed
 from sweeper.model import State, Sweep
 from sweeper.project import code_version, scan, snapshot
 from sweeper.store import grids, leases, sources
@@ -66,7 +66,7 @@ def regrid(plan: Plan, listener: "Listener", start: Start | None = None) -> None
     if edited and State.WAITING in plan.states.values():
         listener.warn(
             f"Its code is frozen as it was when this sweep was started, without your changes to "
-            f"{code_version.listed(edited)}. {restart}"
+            f"{listed(edited)}. {restart}"
         )
 
 

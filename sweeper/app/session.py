@@ -34,7 +34,6 @@ from sweeper.project.imports import heavy_imports
 from sweeper.store import fence, grids, leases, lock, sources, starts
 from sweeper.store.folder import Folder
 from sweeper.store.jsonl import write_json
-from sweeper.store.placeholders import Redactor
 from sweeper.store.results import Results
 from sweeper.store.schema import StoredSettings
 
@@ -258,7 +257,7 @@ def _run_sweep(
         hooks.scheduler = RoundScheduler(sweep, folder, ledger.write)
     elif own and folder.benches() and not options.restarts and not ledger.claims:
         _estimate(sweep, ledger, [hardware.APPLE] if options.apple else gpus)
-    code = options.code or code_version.take(sweep, folder, Redactor(sweep.secrets, env))
+    code = options.code or code_version.take(sweep, folder)
     # A rented machine's copy of the project is frozen already, and its set-up may have added to it.
     frozen = code if sweep.settings.freeze and not options.lease else ""
     setup = machine_setup(sweep, folder, env, private, options.apple, frozen, options.python)

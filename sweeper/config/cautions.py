@@ -12,9 +12,9 @@ from sweeper.config import apps, axes, tree
 from sweeper.config.builder import RunBuilder
 from sweeper.config.tree import Tree
 from sweeper.errors import SweeperError
+from sweeper.formatting import listed
 from sweeper.model import Sweep
 from sweeper.nested import flatten
-from sweeper.project.code_version import listed
 from sweeper.project.user_code import UserCode
 from sweeper.store.folder import shown
 

@@ -7,10 +7,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from sweeper import processes
-from sweeper.formatting import listed as listed
 from sweeper.model import Sweep
 from sweeper.project import scan, snapshot
 from sweeper.project.inputs import named_files
+from sweeper.project.selection import secrets_of
+from sweeper.store import key_contents
 from sweeper.store.folder import Folder
 from sweeper.store.jsonl import Record, read_json, write_json
 from sweeper.store.placeholders import Redactor
@@ -21,7 +22,7 @@ _MOST_DIFF_CHARACTERS = 1_000_000
 
 def present(sweep: Sweep) -> Record:
     """Return the hashes of the code as it is now, in the form of a stored version."""
-    return _hashed(sweep.root, scan.source_files(sweep.root), named_files(sweep), {})
+    return _hashed(sweep.root, scan.source_files(sweep.root, secrets_of(sweep)), named_files(sweep), {})
 
 
 def stored(folder: Folder, digest: str) -> Record:
@@ -53,9 +54,10 @@ def _hashed(root: Path, sources: Iterable[str], inputs: Iterable[str], known: Ma
     return {"files": files} | ({"inputs": others} if others else {})
 
 
-def take(sweep: Sweep, folder: Folder, redactor: Redactor) -> str:
+def take(sweep: Sweep, folder: Folder) -> str:
     """Store the code as it is now, with a snapshot unless `sweeper.freeze` is off, and return its digest."""
-    sources = scan.source_files(sweep.root)
+    redactor = secrets_of(sweep)
+    sources = scan.source_files(sweep.root, redactor)
     files = snapshot.contents(sweep, sources, redactor) if sweep.settings.freeze else {}
     known = {name: scan.bytes_hash(data) for name, data in files.items()}
     version = _hashed(sweep.root, sources, named_files(sweep), known)
@@ -91,6 +93,8 @@ def _history(root: Path, files: dict[str, str], redactor: Redactor) -> dict[str,
         # Only source that may leave the project, and not what a file held before a key was taken out of it.
         for name in (one for one in (*edited, *new) if one in files and len(diff) < _MOST_DIFF_CHARACTERS):
             then = _git(root, "show", f"HEAD:./{name}") if name in edited else ""
+            if key_contents.in_text(then, name):
+                continue
             now = decode((root / name).read_bytes())
             old = f"a/{name}" if then else "/dev/null"
             diff += "".join(

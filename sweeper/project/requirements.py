@@ -13,7 +13,8 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from sweeper.errors import SweeperError
-from sweeper.project import code_version, interpreter
+from sweeper.formatting import listed
+from sweeper.project import interpreter
 from sweeper.project.interpreter import Interpreter
 from sweeper.text import decode
 
@@ -95,7 +96,7 @@ def _from_lock(root: Path, python: Interpreter) -> tuple[list[str], list[str]]:
         for name, version in sorted(installed.items())
         if not versions & {(name, version), (name, "")} and not _NOT_FOR_A_MACHINE.fullmatch(name)
     ]
-    note = f"The machine gets what uv.lock has, and not these, which are installed here: {code_version.listed(other)}."
+    note = f"The machine gets what uv.lock has, and not these, which are installed here: {listed(other)}."
     return options, [f"{note} Add any that the runs need with `uv add`."] if other else []
 
 

@@ -127,16 +127,6 @@ class Tree:
         return self._folders[folder]
 
 
-def stamps(root: Path, names: Iterable[str]) -> dict[str, tuple[int, int]]:
-    """Return the size and modification time of each named file that exists."""
-    found = {}
-    for name in names:
-        with suppress(OSError):
-            stat = os.stat(os.path.join(root, name))
-            found[name] = (stat.st_size, stat.st_mtime_ns)
-    return found
-
-
 def file_hash(path: Path) -> str:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:12]

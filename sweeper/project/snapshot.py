@@ -11,19 +11,12 @@ from pathlib import Path, PurePosixPath
 from sweeper.model import Sweep
 from sweeper.project import scan
 from sweeper.project.inputs import named_files
-from sweeper.project.user_code import UserCode
 from sweeper.store.jsonl import swap_in
 from sweeper.store.placeholders import Redactor
 
 _CONFIGS = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".conf", ".gin")
 MOST_BYTES = 256 << 20
 _OUR_SECTION = re.compile(rb"(?m)^sweeper:.*(\n([ \t\r#].*)?$)*\n?")
-_NOTIFY_URL = re.compile(rb"(?m)^[^#\n]*\bnotify:\s*[^#\n]*(\n\s*(#.*\n\s*)*-[^#\n]*)*://")
-
-
-def holds_notify_url(data: bytes) -> bool:
-    """Return whether a config file spells out a URL in `sweeper.notify`. It is a secret even if it is overridden."""
-    return any(_NOTIFY_URL.search(section[0]) for section in _OUR_SECTION.finditer(data))
 
 
 def without_our_section(data: bytes) -> bytes:
@@ -36,26 +29,19 @@ def is_served(name: str, app_configs: Collection[str]) -> bool:
     return name.endswith(".py") or name in app_configs
 
 
-def contents(sweep: Sweep, sources: list[str], redactor: Redactor) -> dict[str, bytes]:
-    """Read the files that belong in a snapshot. One that holds a secret is left out, as is all past `MOST_BYTES`."""
-    found, room, configs = {}, MOST_BYTES, _configs(sweep)
-    for name in dict.fromkeys([*configs, *sorted(sources, key=lambda name: name.count("/"))]):
+def contents(sweep: Sweep, sources: list[str], secrets: Redactor) -> dict[str, bytes]:
+    """Read the source, and the named config files that may leave the project, up to `MOST_BYTES`."""
+    named = sorted({name for name in (*named_files(sweep), *sweep.app_configs) if name.endswith(_CONFIGS)})
+    found, room = {}, MOST_BYTES
+    for name in (
+        *scan.allowed(sweep.root, named, secrets),
+        *sorted(sources, key=lambda name: name.count("/")),
+    ):
         with suppress(OSError):
             if (sweep.root / name).stat().st_size <= room:
-                data = (sweep.root / name).read_bytes()
-                if not (redactor.finds(data) or (name in configs and holds_notify_url(data))):
-                    found[name], room = data, room - len(data)
+                found[name] = (sweep.root / name).read_bytes()
+                room -= len(found[name])
     return found
-
-
-def _configs(sweep: Sweep) -> list[str]:
-    """Return the config files that Python code reads, except those that may not leave this machine."""
-    settings = sweep.settings
-    if not (settings.entry or UserCode(sweep.root, None, settings.command).main):
-        return []
-    named = {name for name in (*named_files(sweep), *sweep.app_configs) if name.endswith(_CONFIGS)}
-    allowed = scan.project_files(sweep.root, {Path(name).suffix for name in named}) if named else ()
-    return sorted(named & {path.as_posix() for path in allowed})
 
 
 def write(path: Path, files: dict[str, bytes]) -> None:

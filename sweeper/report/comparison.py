@@ -12,6 +12,7 @@ from sweeper.report.leaderboard import Config, Ranking, metric_names, ranked
 from sweeper.report.notices import footnote, notices
 from sweeper.report.series import Curves, read_curves
 from sweeper.report.values import distinct, key, shorten, show
+from sweeper.store import key_contents
 from sweeper.store.columns import Table
 from sweeper.store.cost import Cost
 from sweeper.store.jsonl import Record
@@ -153,7 +154,9 @@ class Comparison:
         for kind, name in dict.fromkeys(place for own in facts for place in own):
             each = [own.get((kind, name), []) for own in facts]
             if kind in recorded and len({frozenset(map(key, values)) for values in each}) > 1:
-                found.append(Difference(kind, name, list(map(_listed, each))))
+                found.append(
+                    Difference(kind, name, [_listed(key_contents.hidden(one, name)) for one in each])
+                )
         if "code" not in recorded and any("code" in own for own in kinds):
             found.append(
                 Difference("code", "files", ["recorded" if "code" in k else "unknown" for k in kinds])

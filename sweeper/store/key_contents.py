@@ -6,6 +6,7 @@ A false alarm has a cost too, since such a file is not frozen and has to travel 
 import os
 import re
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from sweeper.store.placeholders import Redactor
 from sweeper.text import decode
@@ -95,6 +96,15 @@ def in_text(text: str, name: str) -> bool:
         or _assigns_key(text, name.endswith(_UNQUOTED_IS_CODE))
         or has_notify_url(text)
     )
+
+
+def hidden(value: Any, name: str = "") -> Any:
+    """Return a config, or the value of its key `name`, without the keys that are spelt out in it."""
+    if isinstance(value, dict):
+        return {key: hidden(item, str(key)) for key, item in value.items()}
+    if isinstance(value, list):
+        return [hidden(item, name) for item in value]
+    return "<hidden>" if isinstance(value, str) and in_text(f'{name}: "{value}"', "") else value
 
 
 def has_notify_url(text: str) -> bool:

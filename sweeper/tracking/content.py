@@ -9,7 +9,7 @@ from typing import Any
 
 from sweeper import axis_names
 from sweeper.model import State, label
-from sweeper.store import jsonl
+from sweeper.store import jsonl, key_contents
 from sweeper.store.curves import Curve
 from sweeper.store.results import Results, RunResult
 from sweeper.tracking.account import run_name, shortened
@@ -56,7 +56,7 @@ def extras(results: Results, run: RunResult) -> Extras:
 
 def config(results: Results, run: RunResult, own: Extras) -> dict[str, Any]:
     """Merge the run's config over the script's defaults, and add `sweeper.setting`, which repeats share."""
-    whole = _merged(own.config, run.run.config)
+    whole: dict[str, Any] = key_contents.hidden(_merged(own.config, run.run.config))
     if len(json.dumps(whole)) > _CONFIG_BYTES:
         whole = {key: _fitted(value, _CONFIG_BYTES // len(whole)) for key, value in whole.items()}
     repeats = axis_names.repeats(results.settings["repeat"], run.run.params)

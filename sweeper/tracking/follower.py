@@ -11,6 +11,7 @@ import threading
 from pathlib import Path
 
 from sweeper import processes
+from sweeper.store import fence
 from sweeper.store.folder import Folder
 from sweeper.tracking.account import log_error
 
@@ -33,6 +34,7 @@ def main() -> None:
         # The import is slow, so it waits until the parent is being watched.
         from sweeper.tracking.sender import Sender
 
+        fence.guard_sweep(str(folder.path))
         Sender(folder, mode, tell, finishing).run()
     except Exception as error:
         log_error(error)

@@ -14,7 +14,6 @@ from sweeper.project import code_version
 from sweeper.project.inputs import named_files
 from sweeper.report.environment import read_environments
 from sweeper.store import grids
-from sweeper.store.placeholders import Redactor
 from sweeper.store.results import Results
 
 
@@ -28,7 +27,7 @@ def finish(made):
     grids.save(made.folder, made.sweep)
     ledger = Ledger(made.folder, "s", 0)
     ledger.write("start", usd_per_hour=0.0, lease=None, cloud=None)
-    code = code_version.take(made.sweep, made.folder, Redactor((), {}))
+    code = code_version.take(made.sweep, made.folder)
     for run in (run for run in made.sweep.runs if made.state(run.id) == "waiting"):
         name, _ = ledger.begin(run, machine="m", gpus=[], code=code, threads=1)
         ledger.write("end", run_id=run.id, name=name, ended=ledger.started, reason="done", state="done")

@@ -13,6 +13,7 @@ from sweeper.app.plan import Request, make_plan
 from sweeper.errors import SweeperError
 from sweeper.model import Outcome
 from sweeper.report.source import code_differences
+from sweeper.report.write import write_report
 from tests.project import CHECKOUT
 from tests.standins.pool import control
 
@@ -295,8 +296,8 @@ def test_a_hydra_app_composes_the_config_that_was_planned(project):
     assert results(project, "base") == ["planned"] * 2 and differing(project) == old_code(project) == []
 
 
-def test_the_snapshot_holds_no_secret_and_nothing_ignored(project):
-    project.env["MY_API_KEY"] = "abcdefghijklmnop"
+def test_the_snapshot_holds_no_secret_and_nothing_ignored(project, monkeypatch):
+    monkeypatch.setenv("MY_API_KEY", "abcdefghijklmnop")
     project.code("KEY = 'abcdefghijklmnop'", "keys.py")
     project.code("private.py\nbase.json", ".gitignore")
     for name in ("private.py", "base.json"):
@@ -305,3 +306,27 @@ def test_the_snapshot_holds_no_secret_and_nothing_ignored(project):
     two_runs(project, values={"base": "base.json"})
     (snapshot,) = project.folder.path.glob("code/*.zip")
     assert zipfile.ZipFile(snapshot).namelist() == ["job.py", "pausing.py"]
+
+
+def test_the_diff_holds_no_key_and_the_report_no_source(project):
+    def git(*words):
+        subprocess.run(
+            ["git", "-c", "user.name=a", "-c", "user.email=a@b", *words], cwd=project.path, check=True
+        )
+
+    key = "hf_" + "Ab1Cd2Ef3Gh4Ij5Kl6Mn7Op8Qr9St0Uv1W"
+    project.code(f"TOKEN = '{key}'", "mended.py")
+    project.code("V = 0", "local.py")
+    project.code("def main(cfg): pass")
+    git("init", "-q"), git("add", "."), git("commit", "-qm", "first")
+    project.code("TOKEN = None", "mended.py")
+    project.code("V = 'stays_at_home'", "local.py")
+    project.code("local.py", ".skyignore")
+    project.code("def main(cfg):\n    return 1 / (cfg.x - 1)  # uncommitted_words")
+    project.config({"x": 1}, retries=0)
+    control(project)
+    page = write_report(project.results()).page
+    stored = "".join(path.read_text() for path in project.folder.path.glob("code/*.json"))
+    assert "uncommitted_words" in stored and key not in stored and "stays_at_home" not in stored
+    assert "ZeroDivisionError" in page.read_text() and "with uncommitted changes" in page.read_text()
+    assert not any(b"uncommitted_words" in path.read_bytes() for path in page.parent.iterdir())

@@ -22,7 +22,6 @@ from sweeper.model import GIB, Gpu, Reason
 from sweeper.project import code_version
 from sweeper.store import grids, lock, sources
 from sweeper.store.journal import History
-from sweeper.store.placeholders import Redactor
 from tests.standins import nvml
 
 POLL_S = 0.2
@@ -131,7 +130,7 @@ def control(project, gpus=0, stop_when=lambda: False, deadline=None, **hooks):
     """Run the project's sweep under the real controller, and return its outcome and all that it told the user."""
     sweep, setup = planned(project)
     ledger = Ledger(project.folder, "s", sweep.settings.retries, sweep)
-    code = code_version.take(sweep, project.folder, Redactor((), project.env))
+    code = code_version.take(sweep, project.folder)
     private = Path(tempfile.mkdtemp(dir=project.path.parent))
     setup = machine_setup(sweep, project.folder, project.env, private, False, code * sweep.settings.freeze)
     threads = ThreadPool(sweep, setup, [ClaimedGpu(n, project.env["STANDIN_NVML"]) for n in range(gpus)])

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 from pydantic import ValidationError
@@ -7,6 +8,7 @@ from pydantic import ValidationError
 from sweeper import tracking
 from sweeper.model import Reason
 from sweeper.settings.wandb import Wandb
+from sweeper.store import grids
 from sweeper.store.jsonl import Appender
 from sweeper.store.results import Results
 from sweeper.tracking import account, content
@@ -85,3 +87,12 @@ def test_the_follower_inherits_nothing_about_some_other_run(tmp_path, monkeypatc
 def test_importing_it_leaves_the_client_alone():
     script = "import sys, sweeper.tracking.artifacts; sys.exit('wandb' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_a_key_that_the_config_spells_out_is_not_sent(tmp_path):
+    writer = Writer(tmp_path, [{"lr": 1}])
+    config = {"hub": {"api_key": "Zq81xLp04mWv73Kd"}, "tokenizer": "gpt2-medium-v12345678"}
+    grids.save(writer.folder, replace(writer.sweep, runs=(replace(writer.runs[0], config=config),)))
+    results = Results(writer.finish())
+    sent = content.config(results, results.runs[0], content.Extras())
+    assert (sent["hub"], sent["tokenizer"]) == ({"api_key": "<hidden>"}, config["tokenizer"])

@@ -11,7 +11,6 @@ from sweeper.app.plan import Request, make_plan
 from sweeper.engine.controller import Controller, Hooks
 from sweeper.project import code_version
 from sweeper.store import grids, lock
-from sweeper.store.placeholders import Redactor
 from tests.standins.pool import ThreadPool
 
 
@@ -58,7 +57,7 @@ class Team:
 
     def _run_sweep(self, sweep, ledger, private, options, stop, cooperation, stack):
         folder, env = ledger.folder, self._project.env
-        code = options.code or code_version.take(sweep, folder, Redactor((), env))
+        code = options.code or code_version.take(sweep, folder)
         pool = ThreadPool(sweep, session.machine_setup(sweep, folder, env, private / ledger.session, False))
         hooks = Hooks(lambda: stop.is_set() or self.stop.is_set(), lambda run: {}, cooperation.messages)
         hooks.new_guide = lambda new: searching.guide(
