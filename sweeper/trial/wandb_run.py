@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import wandb
-from wandb.sdk.artifacts.staging import get_staging_dir
 from wandb.sdk.data_types.utils import history_dict_to_json
 from wandb.sdk.lib import config_util
 from wandb.sdk.wandb_helper import parse_config
@@ -28,11 +27,15 @@ from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.jsonl import Appender
 from sweeper.store.placeholders import Redactor, fill
 from sweeper.trial.recorder import current, named_values, rank
+from sweeper.trial.wandb_artifacts import Artifacts
+from sweeper.trial.wandb_config import CommandLine
 from sweeper.trial.wandb_steps import Steps
 
-if TYPE_CHECKING:
-    ClientRun = Any  # its private parts differ between the versions that a script may bring
+if TYPE_CHECKING:  # their private parts differ between the versions that a script may bring
+    ClientConfig = Any
+    ClientRun = Any
 else:
+    from wandb.sdk.wandb_config import Config as ClientConfig
     from wandb.sdk.wandb_run import Run as ClientRun
 
 _GLOBALS = (
@@ -48,13 +51,17 @@ class _Attempt:
 
     def __init__(self, context: AttemptContext) -> None:
         self.context, self.recorder = context, current()
-        self.steps = Steps(self.recorder, context)
+        self.command_line, self.artifacts = CommandLine(context), Artifacts(context, self.note)
         stored = json.loads(context.attempt.config.read_text())
         self.config = fill(stored, context.run_dir, context.root, context.secrets, os.environ)
         self.media: dict[str, Any] = {}
-        self.run: AttemptRun | None = None
+        self.runs: list[AttemptRun] = []  # oldest first
         self._notes = Appender(context.attempt.wandb)
         self._redactor = Redactor(context.secrets, os.environ)
+
+    @property
+    def active(self) -> list["AttemptRun"]:
+        return [run for run in self.runs if not run._is_finished]
 
     def note(self, **line: Any) -> None:
         if rank() == 0:
@@ -69,30 +76,71 @@ def _attempt() -> _Attempt:
 
 
 def init(*_: Any, config: Any = None, **asked: Any) -> "AttemptRun":
-    """Replace `wandb.init`. The sweep decides id, name, project and mode, and `config` supplies only defaults."""
-    attempt = _attempt()
-    if attempt.run is None:
+    """Replace `wandb.init`. The sweep decides id, name, project and mode."""
+    attempt, reinit = _attempt(), _reinit(asked)
+    if reinit in (True, "finish_previous"):
+        for run in attempt.active:
+            run.finish()
+    if not attempt.runs:
+        steps = Steps(attempt.recorder, attempt.context)
         kept = [*Path(attempt.context.run_dir).rglob("*"), *attempt.context.attempt.script_files.glob("*")]
         # Without a file to resume from, even a script that allows resuming starts over.
-        resumed = (
-            bool(asked.get("resume")) and any(path.is_file() for path in kept) and attempt.steps.resume()
-        )
-        attempt.run = AttemptRun(attempt, resumed)
-    elif attempt.run._is_finished:
-        attempt.steps.begin_again()
-        attempt.run = AttemptRun(attempt, resumed=False)
-    run = attempt.run
-    run._take_defaults(config, asked)
-    vars(wandb).update({name: getattr(run, name) for name in _BEFORE_INIT}, run=run)
+        resumed = bool(asked.get("resume")) and any(path.is_file() for path in kept) and steps.resume()
+        attempt.runs.append(AttemptRun(attempt, steps, resumed))
+    elif reinit == "create_new" or not attempt.active:
+        attempt.runs.append(AttemptRun(attempt, attempt.runs[-1]._steps.following(), resumed=False))
+    run = attempt.active[-1]
+    run._take_config(config, asked)
+    if reinit != "create_new" or wandb.run is None:
+        vars(wandb).update({name: getattr(run, name) for name in _BEFORE_INIT}, run=run)
     return run
+
+
+def _reinit(asked: dict[str, Any]) -> Any:
+    """Return what the script wants done with its active runs: by an argument, in `settings` or for all calls."""
+    settings = asked.get("settings") or {}
+    in_settings = settings.get("reinit") if isinstance(settings, Mapping) else settings.reinit
+    for_all = getattr(getattr(wandb.sdk.wandb_setup, "_singleton", None), "settings", None)
+    given = (
+        asked.get("reinit"),
+        in_settings,
+        getattr(for_all, "reinit", None),
+        os.environ.get("WANDB_REINIT"),
+    )
+    return next((one for one in given if one not in (None, "default")), None)
+
+
+class _Config(ClientConfig):  # type: ignore[misc]
+    """Lets a value that the script parsed replace the sweep's, which is locked against its defaults."""
+
+    def _update(self, d: Any, *args: Any, **kwargs: Any) -> Any:
+        return super()._update(self._without_parsed(parse_config(d)), *args, **kwargs)  # type: ignore[no-untyped-call]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if self._without_parsed({key: value}):
+            super().__setitem__(key, value)
+
+    __setattr__ = __setitem__
+
+    def _without_parsed(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Set those of the values that the script parsed, and return the others."""
+        attempt = _attempt()
+        parsed = {
+            key: value
+            for key, value in values.items()
+            if key in attempt.config and attempt.command_line.is_parsed(key, value, attempt.config[key])
+        }
+        self.update_locked(parsed, user="sweep", _allow_val_change=True)
+        return {key: value for key, value in values.items() if key not in parsed}
 
 
 class AttemptRun(ClientRun):  # type: ignore[misc]
     url = project_url = sweep_url = None
 
-    def __init__(self, attempt: _Attempt, resumed: bool) -> None:
-        self._attempt, self._is_finished = attempt, False
+    def __init__(self, attempt: _Attempt, steps: Steps, resumed: bool) -> None:
+        self._attempt, self._steps, self._is_finished = attempt, steps, False
         self._noted: dict[str, str] = {}
+        self._names: dict[str, str] = {}  # each logged name, and the name of its metric
         self._files = attempt.context.attempt.script_files
         self._files.mkdir(parents=True, exist_ok=True)
         variables = {"run_id": "RUN_ID", "run_group": "RUN_GROUP", "run_name": "NAME", "project": "PROJECT"}
@@ -101,6 +149,7 @@ class AttemptRun(ClientRun):  # type: ignore[misc]
             mode="offline", entity=os.environ.get("WANDB_ENTITY"), resumed=resumed, **given
         )
         super().__init__(settings=settings, sweep_config=attempt.config)
+        object.__setattr__(self._config, "__class__", _Config)
         self._attach_id = None  # a forked worker writes to the same files, and has no service to attach to
         self.summary = Summary(lambda: attempt.media | attempt.recorder.latest)
         self.summary._set_update_callback(self._record_summary)
@@ -115,16 +164,16 @@ class AttemptRun(ClientRun):  # type: ignore[misc]
 
     @property
     def step(self) -> int:
-        return self._attempt.steps.own
+        return self._steps.own
 
-    def _take_defaults(self, config: Any, asked: dict[str, Any]) -> None:
+    def _take_config(self, config: Any, asked: dict[str, Any]) -> None:
         defaults = config_util.dict_from_config_file("config-defaults.yaml") or {}
         keys = {"include": asked.get("config_include_keys"), "exclude": asked.get("config_exclude_keys")}
-        defaults |= parse_config(config or {}, **keys)  # type: ignore[no-untyped-call]
-        self._config._update(defaults, allow_val_change=True, ignore_locked=True)
-        self._config.merge_locked(
-            _with_defaults(self._attempt.config, defaults), user="sweep", _allow_val_change=True
-        )
+        own = parse_config(config or {}, **keys)  # type: ignore[no-untyped-call]
+        self._config._update(defaults | own, allow_val_change=True, ignore_locked=True)
+        given = {key: value for key, value in self._attempt.config.items() if key in defaults | own}
+        merged = self._attempt.command_line.merged(given, defaults | own)
+        self._config.merge_locked(merged, user="sweep", _allow_val_change=True)
         if asked.get("tags") or asked.get("notes"):
             self.tags, self.notes = tuple(asked.get("tags") or ()), asked.get("notes")
             self._attempt.note(tags=self.tags, notes=self.notes)
@@ -144,17 +193,17 @@ class AttemptRun(ClientRun):  # type: ignore[misc]
         if not isinstance(data, Mapping):
             raise TypeError("wandb.log must be passed a dictionary")
         scalars = {key: value for key, value in named_values(data).items() if _is_scalar(value)}
-        self._record(data, self._attempt.steps.of(self._attempt.recorder.plain(scalars), step, commit))
+        self._record(data, self._steps.of(self._attempt.recorder.plain(scalars), step, commit))
 
     def _record_summary(self, record: Any) -> None:
-        self._record({".".join(item.key): item.value for item in record.update}, self._attempt.steps.newest)
+        self._record({".".join(item.key): item.value for item in record.update}, self._steps.newest)
 
     def _record(self, data: Mapping[str, Any], step: int) -> None:
         metrics: dict[str, Any] = {}
         media: dict[str, Any] = {}
         for key, value in named_values(data).items():
             if _is_scalar(value):
-                metrics[key] = value
+                metrics[self._metric(key)] = value
                 continue
             try:
                 media |= history_dict_to_json(self, self._serialize_custom_charts({key: value}), step=step)
@@ -169,6 +218,13 @@ class AttemptRun(ClientRun):  # type: ignore[misc]
             self._attempt.media |= media
             self._attempt.note(step=step, media=media)
         self._attempt.recorder.log(metrics, step)
+
+    def _metric(self, name: str) -> str:
+        """Return a logged name's metric. It is `run2/loss` if another active run of the script has `loss`."""
+        if name not in self._names:
+            taken = any(run._names.get(name) == name for run in self._attempt.active)
+            self._names[name] = f"run{self._attempt.runs.index(self) + 1}/{name}" if taken else name
+        return self._names[name]
 
     def define_metric(self, name: str, step_metric: Any = None, *args: Any, **kwargs: Any) -> Any:
         metric = super().define_metric(name, step_metric, *args, **kwargs)
@@ -198,30 +254,17 @@ class AttemptRun(ClientRun):  # type: ignore[misc]
         self, artifact_or_path: Any, name: Any = None, type: Any = None, aliases: Any = None, **_: Any
     ) -> Any:
         artifact, aliases = self._prepare_artifact(artifact_or_path, name, type, aliases)
-        files = {
-            entry.path: entry.local_path for entry in artifact.manifest.entries.values() if entry.local_path
-        }
-        if artifact.type != "run_table" and rank() == 0:  # a table is kept as media
-            folder = os.urandom(4).hex()
-            for inside, source in files.items():
-                target = self._attempt.context.attempt.script_artifacts / folder / inside
-                target.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(source, target)
-            about = {key: getattr(artifact, key) for key in ("name", "type", "description", "metadata")}
-            self._attempt.note(artifact=about | {"folder": folder, "aliases": aliases})
-        for source in files.values():
-            if Path(source).is_relative_to(get_staging_dir()):  # an upload would have deleted this copy
-                Path(source).unlink(missing_ok=True)
-        artifact.wait = lambda *_, **__: artifact  # its upload is the follower's business
-        return artifact
+        copies = artifact.type != "run_table" and rank() == 0  # a table is kept as media
+        return self._attempt.artifacts.keep(artifact, aliases, copies)
 
     def log_model(self, path: Any, name: str | None = None, aliases: Any = None) -> None:
         self.log_artifact(path, name, "model", aliases)
 
     def use_artifact(self, artifact_or_name: Any, type: str | None = None, **_: Any) -> Any:
-        """Fetch an artifact by name. This is the one call that needs the server, and an account."""
+        """Return an artifact. One that the run did not log itself is all that needs the server, and an account."""
         if isinstance(artifact_or_name, str):
-            return wandb.Api().artifact(artifact_or_name, type)
+            own = self._attempt.artifacts.find(artifact_or_name)
+            return wandb.Api().artifact(artifact_or_name, type) if own is None else own
         return artifact_or_name
 
     def use_model(self, name: str) -> Any:
@@ -235,7 +278,8 @@ class AttemptRun(ClientRun):  # type: ignore[misc]
     def finish(self, *_: Any, **__: Any) -> None:
         self._keep_saved_files()
         self._is_finished = True
-        vars(wandb).update(_BEFORE_INIT, run=None)
+        if wandb.run is self:
+            vars(wandb).update(_BEFORE_INIT, run=None)
 
     _finish = finish
 
@@ -247,19 +291,16 @@ class AttemptRun(ClientRun):  # type: ignore[misc]
                 shutil.copyfile(source, link)
 
 
-def _with_defaults(config: dict[str, Any], defaults: Any) -> dict[str, Any]:
-    """Return `config`, with the script's defaults filling the gaps in its sections."""
-    return {
-        key: {**defaults[key], **_with_defaults(value, defaults[key])}
-        if isinstance(value, dict) and isinstance(defaults.get(key), dict)
-        else value
-        for key, value in config.items()
-    }
-
-
 def _additions(config: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """Return what the script added to the config. The given part is stored already, with its secrets hidden."""
-    own = {key: value for key, value in config.items() if key not in given}
+    """Return what the script added to the config. The given part is stored already, with its secrets hidden.
+
+    A list counts as added where the sweep knows only its first item, as for `--tags a b`.
+    """
+    own = {
+        key: value
+        for key, value in config.items()
+        if key not in given or (isinstance(value, list) and value[1:] and value[0] == given[key])
+    }
     for key, section in given.items():
         if (
             isinstance(section, dict)

@@ -1,5 +1,6 @@
 """Decides which step of the sweep folder's curve a script's `wandb.log` call belongs to."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -38,9 +39,11 @@ class Steps:
             return self._recorder.loop_step
         return max(0, self._recorder.next_step - 1)
 
-    def begin_again(self) -> None:
-        """Make the steps of a script's next run, such as another fold, follow those of its last."""
-        self._base, self._open = self._recorder.next_step, None
+    def following(self) -> "Steps":
+        """Return the steps of a script's next run, such as another fold, which follow those logged so far."""
+        steps = copy.copy(self)
+        steps._base, steps._open = max(self._resumed_at, self._recorder.next_step), None
+        return steps
 
     def of(self, data: Mapping[str, Any], step: int | None, commit: bool | None) -> int:
         in_loop = self._recorder.loop_step is not None
