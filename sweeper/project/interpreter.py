@@ -13,9 +13,10 @@ from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from pathlib import Path
 
-from sweeper import processes
+from sweeper import processes, programs
 from sweeper.errors import SweeperError
 from sweeper.model import Sweep
+from sweeper.project import conda
 from sweeper.store.folder import shown
 
 _PATIENCE_S = 120
@@ -142,7 +143,21 @@ def chosen(setting: str | None, root: Path, source: str) -> Interpreter:
             f"{lead}, which is Python {python.version}, and it must be 3.10 or newer. Remove the setting, and "
             f"start a script with it instead: sweeper run -- {setting} train.py"
         )
+    try:
+        activated(os.environ, python.executable)
+    except processes.Failed as error:
+        raise SweeperError(f"{lead}, and {error}. Mend it so that `conda activate` works.") from None
     return python
+
+
+def activated(env: Mapping[str, str], python: str | None) -> dict[str, str]:
+    """Return what `programs.activated` does, after a conda environment's own variables and scripts.
+
+    It may raise `processes.Failed`.
+    """
+    if python and (Path(python).parents[1] / "conda-meta").exists():
+        env = conda.activated(env, python)
+    return programs.activated(env, python)
 
 
 def beside(root: Path) -> Path | None:
