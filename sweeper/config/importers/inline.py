@@ -1,7 +1,8 @@
 """Reads a sweep that has no file, such as `sweeper run -- python train.py --lr=1e-3,1e-4`."""
 
+import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from sweeper.config import axes, tree, variables
 from sweeper.config.axes import Axis
 from sweeper.config.importers import Origin
+from sweeper.config.tree import Tree
 from sweeper.errors import SweeperError
 from sweeper.model import RUN_DIR
 
@@ -16,6 +18,9 @@ SOURCE = "The command line"
 _NAME = r"[A-Za-z_][\w./@-]*"
 _SWEEP = re.compile(r"(range|choice|interval|tag|int|float|sort|shuffle)\(.*\)")
 _NUMBER = re.compile(r"[-+]?((0|[1-9]\d{0,17})(\.\d*)?|\.\d+)([eE][-+]?\d{1,2})?", re.ASCII)
+_TOKEN = re.compile(r"""(?:^|(?<=[,\[{(:]))(?:'[^']*'|"[^"]*")|\\,|,\s|.""", re.DOTALL)
+_LABELLED = re.compile(rf"{_NAME}[:=](?!//)")
+_FILE = re.compile(r"/|\.(py|sh|ya?ml|json|toml|conf|cfg|txt|csv)$")
 
 
 def literal(word: str) -> str:
@@ -45,32 +50,134 @@ def name(command: Sequence[str]) -> str:
 def read(command: Sequence[str]) -> Origin:
     start, origin = own_arguments(command), Origin(SOURCE, name(command), passing="inline")
     words = list(command)
-    for index, key, lead, text in _options(command, start):
-        while key in origin.holes.values() or key in ("sweeper", "hydra"):
-            key += "_"
-        axis = _axis(key, text, quotes_stay=bool(lead) and not lead.startswith("-"))
-        words[index], origin.holes[str(index)] = lead, key
-        origin.raw[key] = axis.values[0] if axis.values else None
-        if axis.swept:
-            origin.axes.append(axis)
+    for index, word in enumerate(command):
+        key, lead, text = _option(command, start, index)
+        marks = list(_marks(text))
+        if key and not (marks and _is_partly_marked(text, marks[0])):
+            axis = _axis(_unused(key, origin), text, quotes_stay=bool(lead) and not lead.startswith("-"))
+            words[index] = lead
+            _add(origin, str(index), axis)
+            if (
+                axis.swept
+                and not lead
+                and _NUMBER.fullmatch(after := "".join(command[index + 1 : index + 2]))
+            ):
+                origin.notes.append(
+                    f"{axis.key} is only the first value after {command[index - 1]}. The {after} that follows it "
+                    "is the same in every run."
+                )
+            continue
+        unmarked, end = lead, 0
+        for begin, stop, items in marks:
+            own = _unused(_mark_key(command[start:index], key, text[end:begin]), origin)
+            unmarked, end = f"{unmarked}{text[end:begin]}<choice:{own}>", stop
+            _add(origin, f"{index}<choice:{own}>", replace(_listed(own, items, False), swept=True))
+        words[index] = unmarked + text[end:]
+        if not _is_python_code(command, index) and len(_split(words[index])) > 1:
+            origin.notes.append(
+                f"{variables.by_name(word)} has a comma that does not split it, since it is not an option's "
+                "value. For a run with each value, write choice(a,b) in their place, and quote the word."
+            )
     origin.raw |= {"sweeper": {"command": [literal(word) for word in words]}, "hydra": {}}
     return origin
 
 
-def _options(command: Sequence[str], start: int) -> Iterator[tuple[int, str, str, str]]:
-    """Yield each value that has a name, as its position, its key, the text before it in its word, and itself."""
-    for index in range(start, len(command)):
-        word = command[index]
-        if match := re.fullmatch(rf"((?:--?|\+\+?)?({_NAME})=)(.*)", word, re.DOTALL):
-            yield index, match[2], match[1], match[3]
-        elif index > start and not re.match(r"-[-A-Za-z_]", word):
-            yield from ((index, key, "", word) for key in re.findall(rf"^--?({_NAME})$", command[index - 1]))
+def with_lists(command: Sequence[str], holes: Mapping[str, str], config: Tree, swept: Sequence[str]) -> Tree:
+    """Return a run's config with `--hidden 64 32` as a list. `command` is as `read` left it.
+
+    Only numbers are gathered, since other words may be positional arguments. An axis keeps its own values.
+    """
+    lists = {}
+    for hole, key in holes.items():
+        if hole.isdecimal() and not command[int(hole)] and key not in swept:
+            more = itertools.takewhile(_NUMBER.fullmatch, command[int(hole) + 1 :])
+            lists[key] = [config.get(key), *(tree.plain(_value(word, False)) for word in more)]
+    lists = {key: items for key, items in lists.items() if items[1:] and type(items[0]) in (int, float)}
+    return config | lists if lists else config
+
+
+def _add(origin: Origin, hole: str, axis: Axis) -> None:
+    origin.holes[hole], origin.raw[axis.key] = axis.key, axis.values[0] if axis.values else None
+    if axis.swept:
+        origin.axes.append(axis)
+    labelled = [_LABELLED.match(str(value)) for value in axis.values]
+    if labelled and labelled[0] and not all(labelled):
+        origin.notes.append(
+            f"The values of {axis.key} are {', '.join(map(str, axis.values))}. If each is meant to start with "
+            f"{labelled[0][0]}, write {labelled[0][0]}choice(a,b), and quote the word."
+        )
+
+
+def _unused(key: str, origin: Origin) -> str:
+    while key in origin.holes.values() or key in ("sweeper", "hydra"):
+        key += "_"
+    return key
+
+
+def _option(command: Sequence[str], start: int, index: int) -> tuple[str | None, str, str]:
+    """Return a word as the option that it is the value of, if any, the text before that value, and the value."""
+    word = command[index]
+    if index >= start and (match := re.fullmatch(rf"((?:--?|\+\+?)?({_NAME})=)(.*)", word, re.DOTALL)):
+        return match[2], match[1], match[3]
+    flag = index > start and re.fullmatch(rf"--?({_NAME})", command[index - 1])
+    return flag[1] if flag and not re.match(r"-[-A-Za-z_]", word) else None, "", word
+
+
+def _is_python_code(command: Sequence[str], index: int) -> bool:
+    return index > 1 and command[index - 1] == "-c" and Path(command[index - 2]).name.startswith("python")
+
+
+def _marks(text: str) -> Iterator[tuple[int, int, list[str]]]:
+    """Yield where each `choice(a,b)` in a text begins and ends, and its items.
+
+    `random.choice(a,b)` is none, and nor is `choice(items)` in a piece of code.
+    """
+    end = 0
+    for match in re.finditer(r"(?<![\w.])choice\(", text):
+        depth, at = 1, match.end()
+        for token in _TOKEN.finditer(text, at) if match.start() >= end else ():
+            depth += (token[0] == "(") - (token[0] == ")")
+            if not depth:
+                items = [item.strip() for item in _split(text[at : token.start()], at_spaces=True)]
+                if len(items) > 1 or (items[0] and " " not in text):
+                    yield match.start(), (end := token.end()), items
+                break
+
+
+def _is_partly_marked(text: str, first: tuple[int, int, list[str]]) -> bool:
+    """Return whether a value has `choice(a,b)` among other text, and is not one expression of Hydra's."""
+    if text.startswith("choice("):
+        return first[0] == 0 and first[1] < len(text)
+    return not _SWEEP.fullmatch(text)
+
+
+def _mark_key(earlier: Sequence[str], option: str | None, before: str) -> str:
+    """Return the key of a `choice(a,b)`: the name just before it, its option, or the nearest name before its word."""
+    if match := re.search(rf"""({_NAME})(["']?\s*[:=]\s*["']?|\s+)$""", before):
+        return match[1]
+    words = itertools.dropwhile(_NUMBER.fullmatch, reversed(earlier))
+    named = re.fullmatch(rf"-{{0,2}}({_NAME})", next(words, ""))
+    return option or (named[1] if named and not _FILE.search(named[1]) else "arg")
 
 
 def _axis(key: str, text: str, quotes_stay: bool) -> Axis:
     if _SWEEP.fullmatch(text):
         return replace(axes.parse_value(key, text, f"{SOURCE}: {key}"), where=SOURCE, in_file=True)
-    items = _split(text)
+    return _listed(key, list(_with_labels(_split(text))), quotes_stay)
+
+
+def _with_labels(items: list[str]) -> Iterator[str]:
+    """Give a bare number or boolean the label of the item before it, so that `lr:0.1,0.2` ends in `lr:0.2`."""
+    label = ""
+    for item in items:
+        if _NUMBER.fullmatch(item) or item.lower() in ("true", "false"):
+            yield label + item
+        else:
+            label = match[0] if (match := _LABELLED.match(item)) else label
+            yield item
+
+
+def _listed(key: str, items: list[str], quotes_stay: bool) -> Axis:
     if len(items) > 1 and "" in items:
         raise SweeperError(
             f"{SOURCE}: {key} has an empty value between its commas. Put no space after a comma, and write \\, for "
@@ -82,12 +189,12 @@ def _axis(key: str, text: str, quotes_stay: bool) -> Axis:
     return Axis(key, values, SOURCE, swept=len(values) > 1, in_file=True)
 
 
-def _split(text: str) -> list[str]:
-    """Split at commas, except those in brackets or quotes, after a backslash, or before a space."""
+def _split(text: str, at_spaces: bool = False) -> list[str]:
+    """Split at commas, except those in brackets or quotes, after a backslash or, unless told to, before a space."""
     items, depth = [""], 0
-    for token in re.findall(r"""(?:^|(?<=[,\[{(:]))(?:'[^']*'|"[^"]*")|\\,|,\s|.""", text, re.DOTALL):
+    for token in _TOKEN.findall(text):
         depth = max(0, depth + (token in "[{(") - (token in ")}]"))
-        if token == "," and not depth:
+        if (token.rstrip() if at_spaces else token) == "," and not depth:
             items.append("")
         else:
             items[-1] += token
