@@ -19,9 +19,13 @@ from typing import Any
 
 from sweeper.store.attempt_context import AttemptContext
 
+_PARSERS = (
+    b"absl|argh|chz|clize|click|cyclopts|defopt|docopt|draccus|fire|hydra|jsonargparse|pyrallis|sacred"
+    b"|simple_parsing|typer|tyro"
+)
 _READS_ARGUMENTS = re.compile(
-    rb"\b(argv|parse_\w*args\w*|LightningCLI|from_cli)\b|\b(import|from) (absl|argh|chz|clize|click|cyclopts|defopt"
-    rb"|docopt|draccus|fire|hydra|jsonargparse|pyrallis|sacred|simple_parsing|typer|tyro)\b"
+    rb"(?m)\b(argv|parse_\w*args\w*|LightningCLI|from_cli)\b|^[ \t]*(from |import ([\w. ]+, *)*)(%b)\b"
+    % _PARSERS
 )
 _PARSES_NOTHING = re.compile(
     rb"""parse_\w*args\((args ?= ?)?(\[\]|""|'')\)"""

@@ -92,6 +92,15 @@ def test_another_parser_in_another_module_keeps_its_types(writer):
     ]
 
 
+def test_a_parsing_library_counts_as_reading_the_arguments(writer):
+    script = """import os.path as path, click
+@click.command(context_settings={"ignore_unknown_options": True, "allow_extra_args": True})
+@click.option("--amp", type=bool)
+def main(**options): wandb.init(config=options)
+main(standalone_mode=False)"""
+    assert configs(writer, script) == [repr(GIVEN | {"amp": False})]
+
+
 def test_a_logged_artifact_can_be_read_back_also_by_the_next_attempt(server, writer):
     attempt(
         writer,
