@@ -87,7 +87,7 @@ def _load(
             origin = inline.read(command)
         else:
             origin = Origin(inline.SOURCE, str(entry).partition(":")[0], raw={"hydra": {}}, passing="inline")
-        return loaded(replace(origin, notes=list(notes)), (), None)
+        return loaded(replace(origin, notes=[*notes, *origin.notes]), (), None)
 
     if config is not None:
         origin = locate.from_file(config, has_code=bool(entry or command))

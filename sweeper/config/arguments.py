@@ -117,9 +117,13 @@ def _for_hydra(text: str) -> str:
 def inline(command: list[str], holes: Mapping[str, str], config: Tree, raw: Tree, style: Flags) -> list[str]:
     """Put each value back where it was typed, and add keys from elsewhere as flags."""
     argv = list(command)
-    for position, key in holes.items():
-        lead, text = argv[int(position)], as_written(config.get(key, ""), raw.get(key))
-        argv[int(position)] = lead + text if lead else _alone(text)
+    for hole, key in holes.items():
+        position = hole.partition("<")[0]  # what follows it is the text that stands for a choice(a,b)
+        word, mark = argv[int(position)], hole.removeprefix(position)
+        text = as_written(config.get(key, ""), raw.get(key))
+        argv[int(position)] = (
+            _alone(text) if word == mark else word.replace(mark, text) if mark else word + text
+        )
     rest = {key: value for key, value in config.items() if key not in holes.values()}
     return [*argv, *flags(rest, raw, style)]
 

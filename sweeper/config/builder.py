@@ -8,7 +8,7 @@ from typing import Any
 
 from sweeper.config import arguments, identity, section, tree
 from sweeper.config.axes import Axis, as_hydra
-from sweeper.config.importers import hydra_app
+from sweeper.config.importers import hydra_app, inline
 from sweeper.config.points import SOURCE, Point
 from sweeper.config.resolve import Resolver, file_of
 from sweeper.config.tree import ABSENT, KeyPath, Tree
@@ -123,12 +123,13 @@ class RunBuilder:
         self.size = resolver.values + resolver.characters // 50
         self.missing |= resolver.missing
         argv, command = self._argv(point, raw, config, resolver)
-        run_id, explained, extent = self._identify(raw, config, resolver, command)
+        shown = inline.with_lists(command or (), self.recipe.holes, config, self.recipe.params)
+        run_id, explained, extent = self._identify(raw, config, shown, resolver, command)
         needs = self._resources(raw, resolver)
         return Run(
             id=run_id,
             params={key: self._param(key, point, raw, config) for key in self.recipe.params},
-            config=config,
+            config=shown,
             argv=argv,
             env=self._env(raw, resolver),
             gpus=needs.resources.gpus,
@@ -280,7 +281,7 @@ class RunBuilder:
         return added
 
     def _identify(
-        self, raw: Tree, config: Tree, resolver: Resolver, command: list[str] | None
+        self, raw: Tree, config: Tree, shown: Tree, resolver: Resolver, command: list[str] | None
     ) -> tuple[str, dict[str, Any], float | None]:
         rules, source = self.settings.identity, self.recipe.world.source
         left_out: list[KeyPath] = []
@@ -316,7 +317,7 @@ class RunBuilder:
         contents = [list(files.values())] if files else []
         began = {"from": raw["hydra"]["from"]["name"]} if "from" in raw["hydra"] else {}
         what = identity.digest([self.settings.entry, command, str(rules.version), *contents, *began.values()])
-        run_id, explained = identity.identify(what, config, masked, left_out)
+        run_id, explained = identity.identify(what, shown, masked, left_out)
         return run_id, explained | ({"files": files} if files else {}) | began, extent
 
     def _resources(self, raw: Tree, resolver: Resolver) -> Settings:

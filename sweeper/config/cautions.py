@@ -40,7 +40,8 @@ def notes(sweep: Sweep, builder: RunBuilder, code: UserCode, base: Tree) -> Iter
     if command and not sweep.settings.python:
         yield from _other_python(command[0])
     yield from _unswept(sweep.source, sweep.settings.include, base)
-    yield from _not_numbers(sweep, base)
+    if not builder.recipe.holes:  # a typed command has no file to differ from
+        yield from _not_numbers(sweep, base)
     if (repeat := sweep.settings.repeat or "").isdigit() and repeat not in sweep.axes:
         yield (
             f"sweeper.repeat is {repeat}, which repeats nothing: it names the axis that reports average over. "

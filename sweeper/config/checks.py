@@ -8,7 +8,6 @@ import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from sweeper import programs
 from sweeper.config import tree
 from sweeper.config.axes import Axis, split_prefix
 from sweeper.config.builder import RunBuilder
@@ -101,7 +100,7 @@ def code_exists(origin: Origin, code: UserCode, settings: Settings, run: Run) ->
             _check_function(f"{origin.source}: sweeper.{key}", entry, code)
     if run.argv:
         where = origin.source if origin.passing == "inline" else f"{origin.source}: the command"
-        env = programs.activated(os.environ, settings.python and code.python.executable)
+        env = interpreter.activated(os.environ, settings.python and code.python.executable)
         _check_command(where, run.argv, code.root, env["PATH"])
 
 

@@ -13,7 +13,7 @@ from sweeper.engine.hardware import APPLE
 from sweeper.engine.messages import Assignment, Setup
 from sweeper.engine.warm import THREAD_VARIABLES
 from sweeper.model import CONFIG_FILE
-from sweeper.project import interpreter
+from sweeper.project import conda, interpreter
 from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.folder import AttemptDir
 from sweeper.store.placeholders import fill, fill_arguments
@@ -36,6 +36,8 @@ def base_environment(env: Mapping[str, str], setup: Setup) -> dict[str, str]:
     if base.keys().isdisjoint(_JAX_SHARES):
         base.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     base.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    if any(word.startswith("${args") for word in setup.settings["command"] or ()):  # that of a W&B sweep file
+        base["SWEEPER_AS_WANDB_AGENT"] = "1"
     if setup.read_only:
         base["PYTHONDONTWRITEBYTECODE"] = "1"
     if setup.snapshot:
@@ -45,7 +47,7 @@ def base_environment(env: Mapping[str, str], setup: Setup) -> dict[str, str]:
         )
     if setup.python:
         base["SWEEPER_LENT"] = interpreter.at(setup.python).lent()
-    return programs.activated(base, setup.python)
+    return interpreter.activated(base, setup.python)
 
 
 def device(gpus: list[str]) -> str:
@@ -123,7 +125,7 @@ def command_line(
                 re.sub("^PYTHONPATH=(.*)", lambda m: f"PYTHONPATH={programs.with_site(m[1])}", word)
                 for word in argv
             ]
-        return fill_arguments(argv, context.run_dir, context.root)
+        return fill_arguments(conda.unbuffered(argv), context.run_dir, context.root)
     # Metal does not survive a fork.
     forks = settings["fork"] and context.device != "mps"
     return None if forks else programs.command_in(python or sys.executable, "attempt")

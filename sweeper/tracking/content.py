@@ -54,8 +54,8 @@ def extras(results: Results, run: RunResult) -> Extras:
 
 
 def config(results: Results, run: RunResult, own: Extras) -> dict[str, Any]:
-    """Merge the run's config over the script's defaults, and add `sweeper.setting`, which repeats share."""
-    whole = _merged(own.config, run.run.config)
+    """Merge what the script added or parsed over the run's config, and add `sweeper.setting`, which repeats share."""
+    whole = _merged(run.run.config, own.config)
     if len(json.dumps(whole)) > _CONFIG_BYTES:
         whole = {key: _fitted(value, _CONFIG_BYTES // len(whole)) for key, value in whole.items()}
     setting = {key: value for key, value in run.run.params.items() if key != results.settings["repeat"]}

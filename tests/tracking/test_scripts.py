@@ -27,7 +27,7 @@ def writer(tmp_path):
     return Writer(tmp_path / "s", [{"lr": 0.5, "net.width": 4}])
 
 
-def attempt(writer, script, config=None, reason=Reason.DONE, **env):
+def attempt(writer, script, config=None, reason=Reason.DONE, arguments=(), **env):
     (run,), folder = writer.runs, writer.folder
     earlier = [one.name for one in Results(folder).runs[0].attempts]
     directory = writer.attempt(run, [], reason=reason)
@@ -41,7 +41,7 @@ def attempt(writer, script, config=None, reason=Reason.DONE, **env):
     env = os.environ | context.environment() | tracking.run_environment(folder, writer.sweep, run) | env
     (root / "train.py").write_text(textwrap.dedent(script))
     done = subprocess.run(
-        [sys.executable, "train.py"],
+        [sys.executable, "train.py", *arguments],
         cwd=root,
         env=env | {"PYTHONPATH": str(SITE)},
         capture_output=True,

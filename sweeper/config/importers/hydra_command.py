@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sweeper import processes, programs
+from sweeper.project import interpreter
 
 MULTIRUN = ("-m", "--multirun")
 _FLAGS = {"-cn": "--config-name", "-cp": "--config-path", "-cd": "--config-dir"}
@@ -63,7 +64,7 @@ def ask(command: Sequence[str], python: str | None) -> Place:
 
     With --info Hydra calls no function, so nothing trains even where a wrapper keeps our hook from loading.
     """
-    env = programs.activated(os.environ, python) | {
+    env = interpreter.activated(os.environ, python) | {
         "SWEEPER_ASK_HYDRA": _MARKER,
         "PYTHONDONTWRITEBYTECODE": "1",
     }
