@@ -55,8 +55,8 @@ def extras(results: Results, run: RunResult) -> Extras:
 
 
 def config(results: Results, run: RunResult, own: Extras) -> dict[str, Any]:
-    """Merge the run's config over the script's defaults, and add `sweeper.setting`, which repeats share."""
-    whole: dict[str, Any] = key_contents.hidden(_merged(own.config, run.run.config))
+    """Merge what the script added or parsed over the run's config, and add `sweeper.setting`, which repeats share."""
+    whole: dict[str, Any] = key_contents.hidden(_merged(run.run.config, own.config))
     if len(json.dumps(whole)) > _CONFIG_BYTES:
         whole = {key: _fitted(value, _CONFIG_BYTES // len(whole)) for key, value in whole.items()}
     repeats = axis_names.repeats(results.settings["repeat"], run.run.params)
