@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import cache
 from typing import Any
 
 from rich.console import Console, Group, RenderableType
@@ -15,7 +16,9 @@ from sweeper.cli.status import metric_order, tally
 from sweeper.cli.terminal import STYLES, number, one_line, say
 from sweeper.formatting import count, dollars, duration, span
 from sweeper.model import GIB, State
+from sweeper.report.choice import ranked_name
 from sweeper.report.notices import fault
+from sweeper.report.origins import why_nothing_is_ranked
 from sweeper.store.folder import Folder
 from sweeper.store.results import Results, RunResult
 
@@ -36,6 +39,7 @@ class Watcher:
         self._ended = {run.id for run in self.results.runs if _over(run)}
         self._said_at, self._said_doing = time.monotonic(), ""
         self._checked, self._faults = set(self._ended), {""}
+        self._has_explained = False
 
     def watch(self, until: Callable[[Results], bool], quietly: bool = False) -> Results:
         """Watch until the condition holds. `quietly` leaves out the view, and still prints the notes."""
@@ -67,6 +71,11 @@ class Watcher:
             self._print_lines(results, footer)
         if metric := results.settings["metric"]:
             self._check_metric(results, metric["name"])
+        elif not self._has_explained and any(run.state is State.DONE for run in results.runs):
+            self._has_explained = True
+            # The summary of a sweep that is over says the same.
+            for line in why_nothing_is_ranked(results) if results.state == "running" else ():
+                say(self._out, one_line(line), "yellow")
 
     def _check_metric(self, results: Results, metric: str) -> None:
         """Warn at the first run that finishes without the metric, and at the first in which it is not finite."""
@@ -78,19 +87,21 @@ class Watcher:
                 continue
             self._faults.add(what)
             text = f"{metric} is {what} in run {run.label}."
-            if what == "missing" and (names := ", ".join(list(run.metrics)[:20])):
-                text += f" It has {names}: set sweeper.metric.name to one of those."
+            if what == "missing" and (names := metric_order(None, run.metrics)):
+                more = f" and {len(names) - 20:,} more" if len(names) > 20 else ""
+                text += f" It has {', '.join(names[:20])}{more}: set sweeper.metric.name to one of those."
             elif what == "missing":
-                text += " Log, print or return it."
+                text += " Log, print or return it, or set sweeper.metric_files or sweeper.patterns."
             say(self._out, one_line(text), "yellow")
 
     def _print_lines(self, results: Results, footer: str) -> None:
+        ranked = cache(lambda: ranked_name(results))
         for run in results.runs:
             if not _over(run):
                 self._ended.discard(run.id)
             elif run.id not in self._ended:
                 self._ended.add(run.id)
-                line = f"[{len(self._ended)}/{results.expected}] {run.state}: {run.label}  {_metrics(results, run)}"
+                line = f"[{len(self._ended)}/{results.expected}] {run.state}: {run.label}  {_metrics(ranked(), run)}"
                 print(one_line(line).rstrip(), file=self._out.file, flush=True)
         doing = results.live.get("doing") or ""
         # This leaves out the time and the output of a `prepare`, which keep changing.
@@ -187,6 +198,7 @@ def _gpus(results: Results, running: list[RunResult]) -> list[str]:
 
 def _runs(results: Results, running: list[RunResult], width: int) -> Table:
     live = results.live.get("attempts", {})
+    ranked = ranked_name(results)
     labels = [one_line(run.label) for run in running]
     steps = [_steps(run, live.get(run.id, {})) for run in running]
     label_width, bar_width = min(max(map(len, labels)), width * 9 // 20), 10 if width < 100 else 20
@@ -201,7 +213,7 @@ def _runs(results: Results, running: list[RunResult], width: int) -> Table:
         now = live.get(run.id, {})
         bar = ProgressBar(1 if now.get("total") else None, _share(now), width=bar_width)
         flag = f"silent for {duration(now['silent_s'])} " if "silent_s" in now else ""
-        text = Text.assemble((flag, "bold yellow"), _metrics(results, run, room - len(flag)))
+        text = Text.assemble((flag, "bold yellow"), _metrics(ranked, run, room - len(flag)))
         grid.add_row(Text(label), bar, Text(step, "dim"), text)
     return grid
 
@@ -210,12 +222,17 @@ def _steps(run: RunResult, live: dict[str, Any]) -> str:
     return f"{live['finished'] or 0}/{live['total']}" if live.get("total") else number(run.step)
 
 
-def _metrics(results: Results, run: RunResult, room: int = 100) -> str:
-    """Return as many metrics as fit whole, since half a number would be a wrong one."""
+def _metrics(ranked: str | None, run: RunResult, room: int = 100) -> str:
+    """Return as many metrics as fit whole, since half a number would be a wrong one, and how many are left out."""
+    pairs = [f"{one_line(name)}={number(run.metrics[name])}" for name in metric_order(ranked, run.metrics)]
     text = ""
-    for name in metric_order(results, run.metrics):
-        longer = f"{text} {one_line(name)}={number(run.metrics[name])}".lstrip()
-        if len(longer) > room:
-            break
+    for shown, pair in enumerate(pairs):
+        longer = f"{text} {pair}".lstrip()
+        if len(longer) + len(_left_out(len(pairs) - shown - 1)) > room:
+            return (text + _left_out(len(pairs) - shown)).lstrip()
         text = longer
     return text
+
+
+def _left_out(metrics: int) -> str:
+    return f" +{metrics} more" if metrics else ""

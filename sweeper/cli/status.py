@@ -1,7 +1,7 @@
 """`sweeper status`."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from sweeper.app import selecting, slurm_queue
@@ -10,7 +10,9 @@ from sweeper.cli.billing import describe_all, record, refreshed
 from sweeper.cli.terminal import number, one_line, say
 from sweeper.errors import SweeperError
 from sweeper.formatting import count, dollars, duration
+from sweeper.metrics.names import is_result
 from sweeper.model import State
+from sweeper.report.choice import ranked_name
 from sweeper.store import grids
 from sweeper.store.caveats import journal_damage
 from sweeper.store.folder import SWEEPS, Folder
@@ -18,6 +20,8 @@ from sweeper.store.results import Results, RunResult
 
 if TYPE_CHECKING:
     from rich.console import Console
+
+_MOST_METRICS = 12
 
 
 def status(
@@ -91,17 +95,24 @@ def tally(results: Results) -> str:
     return ", ".join(f"{counts[state]:,} {state}" for state in order if counts[state] or state is State.DONE)
 
 
-def metric_order(results: Results, names: dict[str, Any]) -> list[str]:
-    """Sort metric names, with the sweep's own metric first."""
-    chosen = metric["name"] if (metric := results.settings["metric"]) else None
-    return sorted(names, key=lambda name: name != chosen)
+def metric_order(ranked: str | None, metrics: Iterable[str]) -> list[str]:
+    """Sort metric names: the one that the sweep is ranked by, then the other losses and scores, then the rest."""
+    return sorted(metrics, key=lambda name: (name != ranked, not is_result(name)))
+
+
+def metrics_by_origin(metrics: dict[str, Any], origins: dict[str, str]) -> list[tuple[str, str]]:
+    """Return a labelled row of a run's metrics for each place that they came from, in the order of `origins`."""
+    groups: dict[str, list[str]] = {}
+    for name, origin in origins.items():
+        groups.setdefault(origin, []).append(f"{one_line(name)}={number(metrics[name])}")
+    return [("Metrics", f"{'  '.join(pairs)}  ({one_line(origin)})") for origin, pairs in groups.items()]
 
 
 def _show(
     out: "Console", results: Results, runs: list[RunResult], sorted_by: str | None, queue: slurm_queue.Status
 ) -> None:
-    names = metric_order(results, {name: None for run in runs for name in run.metrics})
-    names = sorted(names, key=lambda name: name != sorted_by)[:12]
+    every = metric_order(ranked_name(results), {name: None for run in runs for name in run.metrics})
+    names = sorted(every, key=lambda name: name != sorted_by)[:_MOST_METRICS]
     paid = results.cost.usd > 0
     rows = [
         [
@@ -117,7 +128,13 @@ def _show(
     ]
     header = ["id", "run", "state", "time", "step", *(["cost"] if paid else []), *map(one_line, names)]
     styles = [None if run.state is State.DONE else terminal.STYLES.get(run.state, "dim") for run in runs]
-    terminal.table(out, header, rows, styles, keep=6 + paid)
+    columns = terminal.table(out, header, rows, styles, keep=6 + paid)
+    if cut := len(every) - (columns - 5 - paid):
+        say(
+            out,
+            f"… and {count(cut, 'more metric')}: see --json, or sweeper show {results.folder.name} RUN",
+            "dim",
+        )
     spent = f", {dollars(results.cost.usd)}" if paid else ""
     total = f"{count(len(results.runs), 'run')} ({tally(results)})"
     shown = f". Shown: {len(runs):,}" if len(runs) < len(results.runs) else ""

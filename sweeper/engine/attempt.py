@@ -17,35 +17,35 @@ from sweeper.engine import hardware
 from sweeper.engine.endings import Verdict, judge, usage_of
 from sweeper.engine.messages import Activity, Assignment, Ending, Status
 from sweeper.engine.warm import Child
-from sweeper.metrics.printed import COLOUR, Printed
-from sweeper.metrics.tensorboard import Events
+from sweeper.metrics.printed import COLOUR
+from sweeper.metrics.readers import Readers
 from sweeper.model import Reason, SharingMode
+from sweeper.store.adding import MetricSettings
 from sweeper.store.attempt_context import AttemptContext
-from sweeper.store.curves import Progress, plain_name
-from sweeper.store.jsonl import Appender, Follower
+from sweeper.store.curves import Logs, Progress
+from sweeper.store.jsonl import Appender
 from sweeper.store.placeholders import Redactor
 
 # This is what a process holds on a GPU besides its allocator's blocks, estimated at 0.3 to 0.6 GiB.
 _CUDA_CONTEXT_BYTES = 600 << 20
 _TAIL_BYTES = 16_384
+_TRICKLE_BYTES, _GATHER_S = 2048, 0.02  # so the pipe has room for what comes meanwhile
 EXIT_S = 300.0  # for a run that has returned: a thread that it left behind may never end
 
 
 class Output:
     """Writes an attempt's output to its log file, with secrets hidden."""
 
-    def __init__(self, path: Path, redactor: Redactor, printed: Printed) -> None:
+    def __init__(self, path: Path, redactor: Redactor) -> None:
         self._file = open(path, "ab", buffering=0)  # noqa: SIM115  (closed by `close`)
-        self._redactor = redactor
-        self.printed = printed
+        self.redactor = redactor
         self._tail, self.size = b"", 0
         self.error: OSError | None = None
 
     def write(self, chunk: bytes) -> None:
-        data = self._redactor.stream(chunk)
+        data = self.redactor.stream(chunk)
         self._tail, self.size = (self._tail + data)[-_TAIL_BYTES:], self.size + len(chunk)
         try:
-            self.printed.feed(data)
             while data:
                 data = data[self._file.write(data) :]
         except OSError as error:
@@ -54,10 +54,6 @@ class Output:
     def close(self) -> None:
         self.write(b"")
         self._file.close()
-        try:
-            self.printed.close()
-        except OSError as error:
-            self.error = error
 
     @property
     def tail(self) -> str:
@@ -70,7 +66,14 @@ class Output:
 
 
 class RunningAttempt:
-    def __init__(self, assignment: Assignment, context: AttemptContext, output: Output) -> None:
+    def __init__(
+        self,
+        assignment: Assignment,
+        context: AttemptContext,
+        output: Output,
+        reading: MetricSettings | None = None,
+    ) -> None:
+        """Without `reading`, only what the run logs or returns is read."""
         self.assignment, self.context, self._output = assignment, context, output
         self.child: Child | None = None
         self.family: list[psutil.Process] = []
@@ -78,14 +81,12 @@ class RunningAttempt:
         self.sharing_mode: SharingMode = "time"
         self.warning = ""
         self.before_signal: Callable[[int, Reason | None], None] = lambda number, reason: None
-        self._progress, self._log = Progress(), Follower(context.attempt.metrics)
-        self._printed, self._printed_log = Progress(), Follower(context.attempt.printed)
-        self._scalars, self._scalars_log = Progress(), Follower(context.attempt.tensorboard)
-        self._events = None if output.printed.has_patterns else Events(context)
+        self._logs, self._progress = Logs(context.attempt, reading or MetricSettings()), Progress()
+        self._readers = reading and Readers(context, reading, assignment.run.config, output.redactor.finds)
         self._lock = threading.Lock()
         self._asked: Reason | None = None
         self._kill_at = float("inf")
-        self._stop_sent = self._signalled = False
+        self._stop_sent = self._signalled = self._trickles = False
         # Only the last few counts are kept, because a kill long ago has nothing to do with this ending.
         self._oom_kills = deque([hardware.oom_kills()], maxlen=30)
         self._gpu_bytes = self._peak_gpu_bytes = self._host_bytes = self._peak_host_bytes = 0
@@ -100,6 +101,9 @@ class RunningAttempt:
         self.child = child
         began, open_pipe = None, [child.output]
         while not child.over:
+            if self._trickles:  # waking for each line would cost more than reading it
+                self._trickles = False
+                _readable([child.reply.fileno()], _GATHER_S)
             ready = _readable([child.reply.fileno(), *open_pipe], 0.1)
             if child.output in ready and not self._copy_output(child):
                 open_pipe = []
@@ -109,7 +113,7 @@ class RunningAttempt:
                 began = began or time.monotonic()
                 if (limit := self.assignment.run.timeout_s) and time.monotonic() - began > limit:
                     self.stop(Reason.TIMEOUT, grace_s)
-                self._read_events(ended=False)
+                self._read(lambda readers: readers.poll(self.family))
                 if self._output.error:
                     self.stop(Reason.DISK_FULL, grace_s)
                 if self._progress.returned:
@@ -122,28 +126,22 @@ class RunningAttempt:
             pass
         child.close()
         self._output.close()
-        self._read_events(ended=True)
-        if self._events:
-            self._events.close()
-        return self._ending(child)
+        self._read(lambda readers: readers.close(finished=bool(child.exit and child.exit.status == 0)))
+        ending = self._ending(child)
+        self._read(lambda readers: readers.record(self._progress))
+        return ending
 
-    def _read_events(self, ended: bool) -> None:
+    def _read(self, action: Callable[[Readers], None]) -> None:
         try:
-            if self._events and self._wants_more():
-                self._events.poll(self.family, to_the_end=ended)
+            if self._readers:
+                action(self._readers)
         except OSError as error:
             self._output.error = error
-
-    def _wants_more(self) -> bool:
-        """Return whether event files and output still matter, as they do until the run logs the sweep's metric."""
-        metric, latest = self.context.metric, self._progress.latest
-        return not self._progress.logged or bool(
-            metric and metric not in latest and plain_name(metric) not in latest
-        )
 
     def _copy_output(self, child: Child) -> bool:
         if chunk := os.read(child.output, 1 << 16):
             self._output.write(chunk)
+        self._trickles = 0 < len(chunk) < _TRICKLE_BYTES
         return bool(chunk)
 
     def _ask_to_stop(self, child: Child) -> None:
@@ -168,14 +166,10 @@ class RunningAttempt:
 
     def progress(self) -> Progress:
         with self._lock:
-            for lines in self._log.batches():
-                self._progress.update(lines)
-            if not self._wants_more():
-                self._output.printed.wanted = False
-            if not self._progress.logged:
-                self._scalars.update(self._scalars_log.read())
-                self._printed.update(self._printed_log.read())
-            return self._progress.or_else(self._scalars, self._printed)
+            self._progress = self._logs.progress()
+            if self._readers:
+                self._readers.learn(self._logs.names)
+            return self._progress
 
     def measure_host(self, family: list[psutil.Process]) -> None:
         self.family, host_bytes, cpu_seconds = family, 0, 0.0

@@ -6,9 +6,10 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from sweeper.metrics.names import SPLITS, is_result
+from sweeper.metrics.names import SPLITS, counter_kind, is_result
+from sweeper.metrics.rows import position
 from sweeper.nested import flatten
-from sweeper.store.numbering import Counters, counter_kind, counters
+from sweeper.store.numbering import Counters
 
 _NUMBER = r"""[-+]? (?: (?:[1-9]\d{0,2}(?:,\d{3})+ | \d+)(?:\.\d*)?(?:[eE][-+]?\d+)? | \.\d+(?:[eE][-+]?\d+)?
                         | (?i:nan|inf(?:inity)?) )"""
@@ -34,7 +35,8 @@ _PAIR = re.compile(
 _COUNTER = re.compile(
     rf"""
     (?: (?<![A-Za-z][ ]) | (?=(?:{_SPLIT}|global)[ ]) ) (?<![\w./\\@-])     # not "saved at step 3"
-    (?: (?:(?:{_SPLIT}|global)[ ])? (?P<name>epoch|step|iter|iteration) (?:[:=][ ]{{0,9}}|[ ]{{1,9}}|(?=\[))
+    (?: (?:(?:{_SPLIT}|global)[ ])? (?P<name>epoch|step|iter|iteration) (?:\([a-z]+\))?
+        (?:[:=][ ]{{0,9}}|[ ]{{1,9}}|(?=\[))
       | train:[ ](?=\d+[ ]\[) )
     [\[\#]? [ ]{{0,9}} (?P<count>\d{{1,3}}(?:,\d{{3}})+|\d{{1,15}}) (?![\w%]|\.\d)
     """,
@@ -65,7 +67,7 @@ _NOT_METRICS = re.compile(
     re.VERBOSE,
 )
 _FRACTION = re.compile(r"\b(\w{1,80}): \d+/\d+ (?:\(|= )([\d.]+)%\)?")  # Accuracy: 49/50 (98%)
-_TABLE_ROW = re.compile(r"\s*[|│]\s*([A-Za-z_][\w./@-]*)\s*[|│]\s*(\S+)\s*[|│]\s*")  # │ test/acc │ 0.97 │
+_WORD_BEFORE = re.compile(r"(?<![\w.])([A-Za-z][\w-]*)(?:'s|:)? $")
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,7 @@ class Pair:
     value: float
     split: str = ""  # the data that the line said it is from, before it came to this name
     bracketed: float | None = None  # the 0.3 of `0.9 (0.3)`
+    label: str = ""  # the word before the name, as the G of `G loss: 1`
 
 
 @dataclass(frozen=True)
@@ -89,9 +92,7 @@ def parse(text: str, metric: str | None) -> Line:
     if not _MAY_HAVE_ANY.search(text.lower()):
         return Line()
     if nested := _nested(text):
-        return Line([Pair(name, value) for name, value in nested.items()], counters(nested))
-    if row := _TABLE_ROW.fullmatch(text):
-        text = f"{row[1]}={row[2]}"
+        return Line([Pair(name, value) for name, value in nested.items()], position(nested))
     text = _NOT_METRICS.sub("", text)
     text = _FRACTION.sub(lambda found: f"{found[1]}: {found[2]}" if is_result(found[1]) else found[0], text)
     at = {
@@ -113,8 +114,10 @@ def parse(text: str, metric: str | None) -> Line:
             whole = isinstance(value, int) or match["number"].endswith(".")
             taken = (is_result(bare) or metric in (name, bare)) and (bool(at) or not whole)
         if taken:
-            pairs.append(Pair(name, value, split, number(match["mean"]) if match["mean"] else None))
-    at = at | counters({pair.name: pair.value for pair in pairs})
+            before = _WORD_BEFORE.search(text, max(0, match.start() - 40), match.start())
+            mean = number(match["mean"]) if match["mean"] else None
+            pairs.append(Pair(name, value, split, mean, before[1] if before else ""))
+    at = at | position({pair.name: pair.value for pair in pairs})
     batch = _BATCH.findall(text)[-1:]
     return Line(
         pairs, dict(sorted(at.items())), line_label, (int(batch[0][0]), int(batch[0][1])) if batch else None

@@ -2,18 +2,16 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
 
 from sweeper.metrics.lines import Line, Pair, number, parse
-from sweeper.metrics.names import is_result, is_setting, split_rank
-from sweeper.metrics.rows import RowLog
-from sweeper.nested import flatten
-from sweeper.store.curves import plain_name
-from sweeper.store.numbering import Counters, Numbering, counter_kind, counters
+from sweeper.metrics.names import SPLITS, counter_kind, is_result, is_setting, split_rank
+from sweeper.metrics.rows import RowLog, Subject, Values, position
+from sweeper.store.numbering import Counters
 
+_MOST_AT_ONCE = 1 << 16  # bytes
 _LONGEST_LINE = 1 << 18
 _LONGEST_WARNING = 12  # lines
 _LEAST_DUMP = 5  # this many lines of one number each, before any result, are taken for a config
@@ -26,36 +24,36 @@ _WARNING = re.compile(
 _LAST_NAME = re.compile(r"(?<!\S)(?:[A-Za-z]{1,10} )?[A-Za-z_][\w./@-]{0,79}:$")
 _WRAPPED = re.compile(r" {8,}[-+.\d]")  # Rich breaks a bar's metrics over lines, even after a name
 _CONFIG = re.compile(r"(?:Config|Arguments) ?[{(]$")
-
-Values = dict[str, float]
+_TABLE_ROW = re.compile(r"\s*[|│]\s*([A-Za-z_][\w./@-]*)\s*[|│]\s*(\S*)\s*[|│]\s*")  # │ test/acc │ 0.97 │
+_BAR = re.compile(r"\s*(\d+)/(\d+) (?:━|\[[=>.]+\])")  # Keras's, which is drawn on a new line after a message
 
 
 class Printed:
     """Turns output into rows. A row's step is the one that was printed, or else counts how often its names came."""
 
-    def __init__(
-        self,
-        path: Path,
-        started: float,
-        patterns: Sequence[str] | None,
-        config: dict[str, Any],
-        metric: str | None = None,
-        earlier: Sequence[str] = (),
-    ) -> None:
-        """Write rows to `path`, continuing those of the `earlier` attempts if the run resumes by itself."""
-        self._metric = metric and plain_name(metric)
-        self._log = RowLog(path, started, self._metric, earlier)
+    def __init__(self, subject: Subject) -> None:
+        self._metric, self._output = subject.metric, subject.attempt.output
+        self._log = RowLog(subject.into.printed, subject)
+        patterns = subject.settings.patterns
         self._patterns = None if patterns is None else [re.compile(pattern) for pattern in patterns]
-        self._noise, self._namer = _Noise(), _Namer(self._metric, config)
-        self._numbering = Numbering()
-        self._rest = b""
+        self._noise, self._namer = _Noise(), _Namer(self._metric, subject.echoes)
+        self.offset, self._rest = 0, b""
         self._heading: tuple[Values, Counters] = ({}, {})  # from a line such as "Epoch 3/10"
         # These lines may be a config. Each has its heading's counters. It is None once results have come.
         self._opening: list[tuple[Values, Counters]] | None = []
         self._pass: tuple[Line, Values] | None = None  # the latest line of a pass over the data
         self._in_training: list[tuple[int, float]] = []  # the metric, if only training lines have it
+        self._box: list[Pair] = []  # the rows so far of a table of two columns
+        self._section = ""  # of that table
+        self._bars_have_headings = self._awaits_bar = False
         self.wanted = patterns != []
-        self.has_patterns = bool(patterns)
+
+    def poll(self, most_bytes: int = _MOST_AT_ONCE) -> None:
+        with suppress(FileNotFoundError), open(self._output, "rb", buffering=0) as file:
+            file.seek(self.offset)
+            data = file.read(most_bytes) if self.wanted else b""
+            self.offset += len(data)
+            self.feed(data)
 
     def feed(self, data: bytes) -> None:
         if not self.wanted:
@@ -65,14 +63,18 @@ class Printed:
         for line in lines:
             self._read(_last_drawn(line))
 
-    def close(self) -> None:
+    def close(self, finished: bool = True) -> None:
         try:
-            self.feed(b"\n")
+            before = -1
+            while self.offset > before:
+                before = self.offset
+                self.poll()
+            self.feed(b"\n\n")
             self._end_pass()
             self._end_opening(None)
-            if self._metric not in self._log.names:
+            if self._metric and self._metric not in self._log.tags:
                 for step, value in self._in_training:
-                    self._log.write(step=step, values={self._metric: value})
+                    self._log.add_plain(step, {self._metric: value})
         finally:
             self._log.close()
 
@@ -82,26 +84,59 @@ class Printed:
         text = COLOUR.sub("", data.decode(errors="replace")).replace("\xa0", " ")
         if self._patterns is not None:
             values = dict(_groups(text, self._patterns))
-            self._write(values, counters(values))
-        elif _HAS_NUMBER.search(text := self._noise.remove(text)):
-            line = parse(text, self._metric)
-            values = self._namer.values(line)
-            if not _WARNING.search(text[:200]):
-                self._take(line, values)
-            elif self._metric and self._metric in values:
-                self._take(line, {self._metric: values[self._metric]})
+            self._write(values, position(values))
+            return
+        text = self._noise.remove(text)
+        if row := _TABLE_ROW.fullmatch(text):
+            self._add_to_box(row[1], row[2])
+            return
+        if self._box:
+            line = Line(self._box, position({pair.name: pair.value for pair in self._box}))
+            self._box, self._section = [], ""
+            self._take(line, self._namer.values(line))
+        bar = _BAR.match(text)
+        if not _HAS_NUMBER.search(text) or (bar and bar[1] != bar[2]):
+            return
+        line = parse(text, self._metric)
+        if bar:
+            line = self._after_bar(line)
+        values = self._namer.values(line)
+        if not values or not _WARNING.search(text[:200]):
+            self._take(line, values)
+        elif self._metric and self._metric in values:
+            self._take(line, {self._metric: values[self._metric]})
+
+    def _add_to_box(self, name: str, cell: str) -> None:
+        """Gather a table's rows, as its step may come in any of them. A row such as `eval/` heads a section."""
+        if not cell:
+            self._section = name[:-1] if name[:-1] in SPLITS else ""
+        for pair in parse(f"{name}={cell}", self._metric).pairs[: len(self._box) < 1000]:
+            self._box.append(pair if name == self._metric else replace(pair, split=self._section))
+
+    def _after_bar(self, line: Line) -> Line:
+        """Set apart the results of a bar that follows the epochs' bars and is no epoch's."""
+        is_epoch, self._awaits_bar = self._awaits_bar, False
+        self._bars_have_headings |= is_epoch
+        if is_epoch or not self._bars_have_headings:
+            return line
+        return replace(
+            line,
+            pairs=[pair if pair.name == self._metric else replace(pair, split="test") for pair in line.pairs],
+        )
 
     def _take(self, line: Line, values: Values) -> None:
         names = [name for name in values if not counter_kind(name) or name == self._metric]
         if not names:
             if line.at and (values or not line.pairs):
                 self._end_pass()
+                self._awaits_bar = True
                 self._heading = (values, self._heading[1] | line.at if "step" in line.at else line.at)
             return
         if self._opening is not None:
             has_result = line.at or self._metric in names or any(map(is_result, names))
-            is_plain = not has_result and (len(values) == 1 or 2 * sum(map(is_setting, names)) > len(names))
-            if is_plain and values.keys() not in [one.keys() for one, _ in self._opening[-_LEAST_DUMP:]]:
+            if not has_result and values.keys() not in [
+                one.keys() for one, _ in self._opening[-_LEAST_DUMP:]
+            ]:
                 self._opening.append((values, self._heading[1]))
                 del self._opening[:-1000]
                 return
@@ -140,17 +175,14 @@ class Printed:
         more, heading = self._heading
         epoch = {"epoch": heading["epoch"]} if "epoch" in heading and "epoch" not in at else {}
         self._heading = ({}, epoch)
+        if any(at.get(kind, count) != count for kind, count in heading.items()):
+            more = {}  # it was a message, such as one about resuming
         self._write(more | values, epoch | at if at else heading)
 
     def _write(self, values: Values, at: Counters) -> None:
-        if not (values := self._log.admit(values)):
-            return
-        if at and not self._numbering.counted and (resume := self._numbering.resume(self._log.earlier, at)):
-            self._log.write(**resume)
-        step = self._numbering.place(values, at)
-        self._numbering.take(step, values, at)
-        self._log.write(step=step, values=values, **{"at": at} if at else {})
-        if self._metric not in self._log.names and (name := self._namer.metric_in_training) in values:
+        step = self._log.add(values, at)
+        name = self._namer.metric_in_training
+        if step is not None and name in values and self._metric not in self._log.tags:
             self._in_training.append((step, values[name]))
 
 
@@ -192,15 +224,10 @@ class _Noise:
 class _Namer:
     """Names a line's numbers so that those from training, validation and testing stay apart."""
 
-    def __init__(self, metric: str | None, config: dict[str, Any]) -> None:
+    def __init__(self, metric: str | None, echoes: set[tuple[str, float]]) -> None:
         self._metric = metric
         self.metric_in_training = ""  # what training lines call the metric
-        self._echoes = {
-            (name, value)
-            for key, value in flatten(config).items()
-            for name in (key, key.rpartition(".")[2], key.replace("-", "_"))
-            if type(value) in (int, float) and name != metric
-        }
+        self._echoes = echoes
         self._keys = {name for name, _ in self._echoes}
         self._owners: dict[str, str] = {}  # the split whose results go by this bare name
         self._has_mean: dict[str, bool] = {}
@@ -208,16 +235,30 @@ class _Namer:
         self._varying: set[str] = set()
 
     def values(self, line: Line) -> Values:
-        values: Values = {}
-        seen: Counter[str] = Counter()
+        found: dict[str, list[tuple[str, float]]] = {}
         for pair in line.pairs:
             name, value = self._name(pair), self._value(pair, line)
             if (name, value) in self._echoes and name not in self._first:
                 continue
             if (is_setting(name) or name in self._keys) and self._first.setdefault(name, value) != value:
                 self._varying.add(name)
-            seen[name] += 1
-            values[name if seen[name] == 1 else f"{name}_{seen[name]}"] = value
+            found.setdefault(name, []).append((pair.label, value))
+        values: Values = {}
+        for name, each in found.items():
+            if len(each) == 1 or counter_kind(name):
+                values[name] = each[0][1]
+            else:
+                values |= self._told_apart(name, each)
+        return values
+
+    def _told_apart(self, name: str, each: list[tuple[str, float]]) -> Values:
+        """Name a quantity that a line gives several times by the words before it, or else by its place."""
+        labels = Counter(label for label, _ in each)
+        values = {}
+        for place, (label, value) in enumerate(each, 1):
+            values[f"{label}_{name}" if label and labels[label] == 1 else f"{name}_{place}"] = value
+            if self._metric == (name if place == 1 else f"{name}_{place}"):  # the user has asked for this one
+                values[self._metric] = value
         return values
 
     def are_settings(self, values: Values) -> bool:

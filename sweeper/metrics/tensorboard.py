@@ -6,7 +6,6 @@ mark as this attempt's, and those that its processes hold open for writing, as T
 
 import glob
 import struct
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,14 +15,9 @@ from typing import Any
 import psutil
 
 from sweeper.metrics.names import SPLITS, split_rank
-from sweeper.metrics.rows import RowLog
-from sweeper.store.attempt_context import AttemptContext
-from sweeper.store.curves import plain_name
-from sweeper.store.jsonl import Follower, Record
-from sweeper.store.numbering import resume_line
+from sweeper.metrics.rows import RowLog, Subject
+from sweeper.store.jsonl import Follower
 
-_READ_EVERY_S = 1.0
-_SEARCH_EVERY_S = 5.0
 _LARGEST_EVENT = 1 << 16  # larger ones hold images or graphs
 _MOST_AT_ONCE = 20_000  # events from one file
 _FLOAT_FORMATS = {1: "<f", 2: "<d"}  # by TensorFlow's number for the type
@@ -52,34 +46,31 @@ class _File:
 
 
 class Events:
-    def __init__(self, context: AttemptContext) -> None:
-        metric = context.metric and plain_name(context.metric)
-        self._log = RowLog(context.attempt.tensorboard, context.started, metric, context.earlier)
-        self._announced = Follower(context.attempt.event_writers)
+    def __init__(self, subject: Subject) -> None:
+        self._log = RowLog(subject.into.tensorboard, subject)
+        self._announced = Follower(subject.attempt.event_writers)
         self._patterns: list[str] = []
         self._files: dict[Path, _File] = {}
         self._folders: list[Path] = []  # in the order in which their writers were made
         self._names: dict[tuple[Path, str], str] = {}
-        self._may_resume = bool(context.earlier)
-        self._read_at = self._searched_at = 0.0
 
-    def poll(self, family: Sequence[psutil.Process], to_the_end: bool) -> None:
-        """Read all that is new if `to_the_end`. Otherwise read some of it, and only if it is time to."""
-        now = time.monotonic()
-        if family and now - self._searched_at >= _SEARCH_EVERY_S:
-            self._searched_at = now
-            for process in family:
-                with suppress(psutil.Error, OSError):
-                    for file in process.open_files():
-                        if ".tfevents." in Path(file.path).name and getattr(file, "mode", "r") != "r":
-                            self._add(file.path)
-        if to_the_end or now - self._read_at >= _READ_EVERY_S:
-            self._read_at = now
-            while self._read() and to_the_end:
+    def search(self, family: Sequence[psutil.Process]) -> None:
+        """Follow the event files that these processes are writing."""
+        for process in family:
+            with suppress(psutil.Error, OSError):
+                for file in process.open_files():
+                    if ".tfevents." in Path(file.path).name and getattr(file, "mode", "r") != "r":
+                        self._add(file.path)
+
+    def poll(self) -> None:
+        self._read()
+
+    def close(self, finished: bool) -> None:
+        try:
+            while self._read():
                 pass
-
-    def close(self) -> None:
-        self._log.close()
+        finally:
+            self._log.close()
 
     def _add(self, name: str) -> None:
         path = Path(name).resolve()
@@ -98,25 +89,11 @@ class Events:
         events = [(event, file.path.parent) for file in self._files.values() for event in _events(file)]
         for event, folder in sorted(events, key=lambda pair: pair[0].wall_time):
             values = {self._name(folder, tag): value for tag, value in _scalars(event)}
-            self._write(event.step, values, event.wall_time)
+            self._log.add_at(event.step, values, str(folder), event.wall_time)
         return sum(file.offset for file in self._files.values()) > before
 
-    def _write(self, step: int, values: dict[str, float], logged_at: float) -> None:
-        # Tags may count steps differently, so each is compared with itself, when it first comes.
-        self._may_resume &= self._log.names.isdisjoint(values)
-        if not (values := self._log.admit(values)):
-            return
-
-        def reached(row: Record) -> bool | None:
-            return None if values.keys().isdisjoint(row["values"]) else row["step"] >= step
-
-        if self._may_resume and (resume := resume_line(self._log.earlier, reached)):
-            self._may_resume = False
-            self._log.write(**resume)
-        self._log.write(logged_at, step=max(0, step), values=values)
-
     def _name(self, folder: Path, tag: str) -> str:
-        """Return a tag's name as a metric. A second writer's tags get its folder's name if they would be unclear."""
+        """Return a tag's name as a metric. A second writer's tags get its folder's name, if that is a split's."""
         if (folder, tag) not in self._names:
             if folder not in self._folders:
                 self._folders.append(folder)
@@ -126,7 +103,7 @@ class Events:
             if inner.replace("/", "_").startswith(f"{tag.replace('/', '_')}_"):  # from `add_scalars`
                 name = inner
             else:
-                name = f"{folder.name}/{tag}" if is_split or tag in self._names.values() else tag
+                name = f"{folder.name}/{tag}" if is_split else tag
             self._names[folder, tag] = name
         return self._names[folder, tag]
 

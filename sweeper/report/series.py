@@ -3,7 +3,6 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -92,13 +91,16 @@ def _read(results: Results, run: RunResult, bill: Cost) -> Curve:
 def _spent(run: RunResult, table: Table, bill: Cost) -> dict[str, Array]:
     """Return the seconds and dollars by each step. An attempt counts up to the last of its steps that was kept."""
     started = {attempt.name: attempt.started for attempt in run.attempts}
-    seconds, dollars, rest = [np.zeros(1)], [np.zeros(1)], np.asarray(table.seconds.values)
-    for name, part in groupby(table.attempts.values):
-        own, rest = np.split(rest, [len(list(part))])
-        seconds.append(seconds[-1][-1] + own)
-        pieces = (bill.pieces or {}).get((run.id, name), [])
-        dollars.append(dollars[-1][-1] + _billed(np.array(pieces, float), started.get(name, 0), own))
-    return {TIME: np.concatenate(seconds)[1:], DOLLARS: np.concatenate(dollars)[1:]}
+    own, names = np.asarray(table.seconds.values), np.asarray(table.attempts.values, object)
+    seconds, dollars = np.zeros(len(own)), np.zeros(len(own))
+    seconds_before = dollars_before = 0.0
+    # Sources count their steps differently, so one attempt's steps need not all come before the next one's.
+    for name in sorted(set(table.attempts.values), key=lambda name: started.get(name, 0)):
+        part, pieces = names == name, (bill.pieces or {}).get((run.id, name), [])
+        seconds[part] = seconds_before + own[part]
+        dollars[part] = dollars_before + _billed(np.array(pieces, float), started.get(name, 0), own[part])
+        seconds_before, dollars_before = seconds[part].max(), dollars[part].max()
+    return {TIME: seconds, DOLLARS: dollars}
 
 
 def _billed(pieces: Array, started: float, seconds: Array) -> Array:

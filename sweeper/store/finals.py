@@ -10,20 +10,24 @@ from typing import TYPE_CHECKING, Any
 
 from sweeper.model import State
 from sweeper.store import curves, jsonl
-from sweeper.store.columns import Column
+from sweeper.store.adding import MetricSettings
+from sweeper.store.columns import Column, Table
+from sweeper.store.derived import Derived
 from sweeper.store.folder import Folder
 
 if TYPE_CHECKING:
     from sweeper.store.remaining import RunResult
 
+READS = {"metric", "patterns", "metric_files"}
 _WORDS = {"min": "lowest", "max": "highest", "mean": "mean", "first": "first"}
 
 
 class Finals:
-    """Applies `metric`, the settings' section, to runs. It reads a run's curve only if it must, and only once."""
+    """Applies the `READS` settings to runs. It reads a run's curve only if it must, and only once."""
 
-    def __init__(self, folder: Folder, metric: Mapping[str, Any] | None) -> None:
-        self._folder, self._metric = folder, metric or {}
+    def __init__(self, folder: Folder, settings: Mapping[str, Any]) -> None:
+        self._folder, self._metric = folder, settings.get("metric") or {}
+        self._derived = Derived(folder, MetricSettings.of(settings))
         self.name: str | None = self._metric.get("name")
         self._known: dict[tuple[str, str, float | None], dict[str, Any]] = {}
 
@@ -33,13 +37,47 @@ class Finals:
             return result
         key = (result.id, result.attempts[-1].name, result.run.extent)
         if key not in self._known:
-            self._known[key] = self._changes(result)
+            again = self._read_again(result)
+            self._known[key] = again | self._changes(replace(result, **again) if again else result)
         return replace(result, **self._known[key]) if self._known[key] else result
+
+    def table(self, run_id: str, attempts: Sequence[str]) -> Table:
+        """Return a run's curves, as the settings read them."""
+        return curves.table(self._folder, run_id, attempts, self.name, self._derived.of(run_id, attempts))
+
+    def progress(self, run_id: str, attempts: Sequence[str]) -> curves.Progress:
+        """Return the progress of a run's last attempt to have any, as the settings read it."""
+        derived, found = self._derived.of(run_id, attempts), curves.Progress()
+        for name in reversed(attempts):
+            found = curves.progress(
+                self._folder.attempt(run_id, name),
+                self.name,
+                derived.attempt(run_id, name) if derived else None,
+            )
+            if found.step is not None or found.latest:
+                break
+        return found
+
+    def sources(self, run_id: str, attempts: Sequence[str]) -> dict[str, str]:
+        """Return the source of each of a run's metrics."""
+        found: dict[str, str] = self._reading(run_id, attempts).get("sources", {})
+        return found or self.progress(run_id, attempts).sources
+
+    def _reading(self, run_id: str, attempts: Sequence[str]) -> jsonl.Record:
+        folder = self._derived.of(run_id, attempts) or self._folder
+        return jsonl.read_json(folder.attempt(run_id, attempts[-1]).reading) or {}
+
+    def _read_again(self, result: "RunResult") -> dict[str, Any]:
+        attempts = [one.name for one in result.attempts]
+        if not self._derived.of(result.id, attempts, result.metrics):
+            return {}
+        record = self._reading(result.id, attempts)
+        return {"step": record.get("step"), "metrics": record.get("metrics", {})}
 
     def so_far(self, run_id: str, attempts: Sequence[str]) -> list[tuple[int, float]]:
         """Return, for each step with the metric, the value that the run would count by if it ended there."""
         assert self.name
-        columns = curves.table(self._folder, run_id, attempts, self.name).columns
+        columns = self.table(run_id, attempts).columns
         source, kind = self._rule(columns, self._declared(run_id, attempts))
         column = columns.get(source, Column()).numbers()
         return list(zip(column.steps, _running(column.values, kind, self._window), strict=True))
@@ -75,7 +113,7 @@ class Finals:
         is_plain = not self.name or (self.name in metrics and self._rule(metrics, {})[1] == "last")
         if is_plain and self._window == 1 and not declared and not is_longer:
             return {}
-        table = curves.table(self._folder, result.id, attempts, self.name)
+        table = self.table(result.id, attempts)
         changes: dict[str, Any] = {}
         if is_longer:
             changes["length"] = ran

@@ -1,26 +1,14 @@
 """Gives rows their steps in code that counts its own, and joins them to an earlier attempt's when it resumes."""
 
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from sweeper.store.curves import sibling, spans
+from sweeper.metrics.names import counter_kind
+from sweeper.store.curves import renamed, sibling, spans
 from sweeper.store.jsonl import Record, lines_with
 
 Counters = dict[str, float]  # `epoch`, `step` or both, in that order
-
-_COUNTER = re.compile(
-    r"(?:train(?:er|ing)?[/_.])?(?:(epoch)|(?:global[_ ])?(?:step|iter|iteration|iter_num))", re.IGNORECASE
-)
-
-
-@lru_cache(4096)
-def counter_kind(name: str) -> str | None:
-    """Return `epoch` or `step` if a value of this name says how far training has got."""
-    match = _COUNTER.fullmatch(name)
-    return match and ("epoch" if match[1] else "step")
 
 
 def counters(values: Mapping[str, Any]) -> Counters:
@@ -73,18 +61,29 @@ class Numbering:
             self._step, self._names = step, set()
         self._names.update(names)
 
-    def resume(self, earlier: Sequence[Path], at: Counters) -> Record | None:
-        """Go on from the `earlier` logs' rows before `at`, and return the `resume` line. Return None without any."""
+    def resume(
+        self,
+        earlier: Sequence[Path],
+        at: Counters,
+        is_own: Callable[[Record], bool | None] = lambda row: True,
+    ) -> Record | None:
+        """Go on from the `earlier` logs' rows before `at`, and return the `resume` line. Return None without any.
+
+        With no counter in `at`, all the rows are kept. `is_own` is False for another writer's row that is to be
+        kept, and None for one that does not tell.
+        """
 
         def reached(row: Record) -> bool | None:
+            if not (own := is_own(row)):
+                return own
             theirs = row.get("at") or counters(row["values"])
-            shared = [kind for kind in at if kind in theirs]
-            return [theirs[kind] for kind in shared] >= [at[kind] for kind in shared] if shared else None
+            if not (shared := [kind for kind in at if kind in theirs]):
+                return None if at or theirs else False
+            return [theirs[kind] for kind in shared] >= [at[kind] for kind in shared]
 
         if line := resume_line(earlier, reached):
             self._step, self._names = 0, set()
-            log = sibling(earlier[0], line["resume"]["attempt"])
-            for _, _, row in _rows(log, line["resume"]["offset"]):
+            for row in filter(is_own, kept_rows(earlier, line)):
                 self.take(row["step"], row["values"], row.get("at") or counters(row["values"]))
         return line
 
@@ -112,10 +111,20 @@ def resume_line(earlier: Sequence[Path], reached: Callable[[Record], bool | None
                 break
             origin, last = {"attempt": attempt, "offset": end}, max(last, row["step"])
             is_before |= verdict is not None
+            latest = renamed(latest, row)
             latest |= row["values"]
         if is_before:
             return {"resume": origin, "from_step": last + 1, "latest": latest}
     return None
+
+
+def kept_rows(earlier: Sequence[Path], resume: Record | None = None) -> Iterator[Record]:
+    """Yield the rows that a `resume` line keeps. Without one, yield those of the last log that has any."""
+    if resume:
+        log, end = sibling(earlier[0], resume["resume"]["attempt"]), resume["resume"]["offset"]
+        yield from (row for _, _, row in _rows(log, end))
+    elif logs := [log for log in earlier if log.exists()]:
+        yield from (row for _, _, row in _rows(logs[-1], None))
 
 
 def _rows(log: Path, up_to: int | None) -> Iterator[tuple[str, int, Record]]:

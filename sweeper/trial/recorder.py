@@ -56,13 +56,17 @@ class Recorder:
         """Return a row's step if the code logs a `step`, `iter` or `epoch`, and otherwise None.
 
         If the first of those shows that it has resumed by itself, the earlier attempt's curve is kept up to there.
+        A run that counts nothing, and was told to resume, goes on after that curve's last row.
         """
         numbering, at = self._numbering, counters(values)
-        if not numbering or not (at or numbering.counted):
+        if not numbering:
             return None
-        if not numbering.counted and self.context:
-            self.inherit(numbering.resume([one.metrics for one in self.context.lineage[:-1]], at))
-        return numbering.place(values, at)
+        context = self.context
+        if context and not numbering.counted and (at or (context.told_to_resume and not self.next_step)):
+            self.inherit(resume := numbering.resume([one.metrics for one in context.lineage[:-1]], at))
+            if resume and not at:
+                return int(resume["from_step"])
+        return numbering.place(values, at) if at or numbering.counted else None
 
     def ignore_counters(self) -> None:
         self._numbering = None

@@ -1,4 +1,4 @@
-"""Waits for the user's code to import wandb or a TensorBoard writer, and then ties them to the attempt.
+"""Waits for the user's code to import wandb, MLflow or a TensorBoard writer, and then ties them to the attempt.
 
 `wandb.init` returns the attempt's own run, and event files get a mark by which metrics/tensorboard.py finds them.
 Every Python process of a `command` loads this file, whatever its version: keep it light and plain.
@@ -86,9 +86,16 @@ def _patch_event_writer(module: Any) -> None:
     module.EventFileWriter.__init__ = marked
 
 
+def _patch_mlflow(module: Any) -> None:
+    from runpy import run_path
+
+    run_path(os.path.join(os.path.dirname(os.path.abspath(__file__)), "mlflow_calls.py"))["patch"](module)
+
+
 _FLUSH_S = 5  # so that a run is seen in time to be pruned, and a killed one loses little
 _PATCHES = {
     "wandb": _patch_wandb,
+    "mlflow.tracking._tracking_service.client": _patch_mlflow,
     "tensorboardX.event_file_writer": _patch_event_writer,
     "tensorboard.summary.writer.event_file_writer": _patch_event_writer,  # torch's writer uses this one
 }

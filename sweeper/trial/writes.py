@@ -16,18 +16,42 @@ _MOST = 50
 _CACHES = ("site-packages", "Caches")
 
 
+def sibling(name: str) -> Any:
+    """Load a module of this folder by its path, as sitecustomize does."""
+    from importlib.util import module_from_spec, spec_from_file_location
+
+    spec = spec_from_file_location(f"_sweeper_{name}", os.path.join(os.path.dirname(__file__), f"{name}.py"))
+    assert spec and spec.loader
+    module = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
 def install() -> None:
-    if "SWEEPER_BRIEF" in os.environ and hasattr(sys, "addaudithook"):
-        on_write = _Writes(os.environ["SWEEPER_BRIEF"]).on_event
+    if (
+        "SWEEPER_BRIEF" not in os.environ
+        or not hasattr(sys, "addaudithook")
+        or hasattr(sys, "_sweeper_writes")
+    ):
+        return
+    vars(sys)["_sweeper_writes"] = True  # this file may be loaded twice, under two names
+    on_write = _Writes(os.environ["SWEEPER_BRIEF"]).on_event
+    table_copies = sibling("table_copies")
+    copies = table_copies.Copies(os.environ["SWEEPER_BRIEF"])
+    table_copies.install(copies)
 
-        def hook(event: str, args: tuple[Any, ...]) -> None:
-            if event in ("open", "os.rename", "os.mkdir", "import"):
-                try:  # noqa: SIM105  (contextlib is slow to import)
-                    on_write(event, args)
-                except Exception:  # it would be raised in the user's own call
-                    pass
+    def hook(event: str, args: tuple[Any, ...]) -> None:
+        if event in ("open", "os.rename", "os.mkdir", "import"):
+            try:
+                on_write(event, args)
+                if event == "os.rename":
+                    copies.before_rename(os.fsdecode(args[0]), os.fsdecode(args[1]))
+                elif event == "open" and not args[2] & os.O_WRONLY and not isinstance(args[0], int):
+                    copies.note_read(os.fsdecode(args[0]))
+            except Exception:  # it would be raised in the user's own call
+                pass
 
-        sys.addaudithook(hook)
+    sys.addaudithook(hook)
 
 
 class _Places:
@@ -91,7 +115,8 @@ class _Writes:
         if (
             name in self._seen
             or path.startswith(places.own)
-            or (not inside and path.startswith(places.shared))
+            or (not inside and (path + os.sep).startswith(places.shared))
+            or os.path.isdir(path)  # Python opens a temporary file by its folder's name
             or name.endswith("lock")
             or any(part.startswith(".") or part in _CACHES for part in name.split(os.sep))
             or any(secret in name for secret in places.secrets)

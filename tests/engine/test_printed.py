@@ -3,18 +3,21 @@ import math
 import pytest
 
 from sweeper.metrics.printed import Printed
+from sweeper.metrics.rows import Subject
 from sweeper.store import curves
+from sweeper.store.adding import MetricSettings
 from sweeper.store.folder import Folder
 from sweeper.store.jsonl import Appender
 
 
-def attempt(tmp_path, text, patterns=None, size=7, metric=None):
+def attempt(tmp_path, text, patterns=None, size=7, metric=None, told_to_resume=False):
     """Feed the output of the run's next attempt, and return the run's curve."""
     folder = Folder(tmp_path)
     earlier = sorted(path.name for path in folder.run("r").glob("*"))
     directory = folder.attempt("r", str(len(earlier) + 1))
     directory.path.mkdir(parents=True)
-    printed = Printed(directory.printed, 0, patterns, {"opt": {"lr": 0.1}}, metric, earlier)
+    settings = MetricSettings(metric, patterns)
+    printed = Printed(Subject(directory, directory, settings, {"opt": {"lr": 0.1}}, earlier, told_to_resume))
     data = text.encode()
     for start in range(0, len(data), size):
         printed.feed(data[start : start + size])
@@ -34,11 +37,11 @@ def read(*args, **options):
         ("[2024-01-02 12:30:45,120][main][INFO] - loss:-1.5 acc: 95.2%", {"loss": -1.5, "acc": 95.2}),
         ("{'loss': 0.5, \"eval_f1\": 1}", {"loss": 0.5, "eval_f1": 1}),
         ("train loss: 1.0 | val loss: 2.0", {"train_loss": 1, "val_loss": 2}),
-        ("G loss: 1.0 D loss: 2.0", {"loss": 1, "loss_2": 2}),
+        ("G loss: 1.0 D loss: 2.0", {"G_loss": 1, "D_loss": 2}),
         ("loss: tensor(0.25, grad_fn=<X>) tokens: 1,234,567", {"loss": 0.25, "tokens": 1234567}),
         ("\x1b[1mloss\x1b[0m: \x1b[32m0.5\x1b[0m\r", {"loss": 0.5}),
         ("\rEpoch: 10%|# | [loss=0.9]\rEpoch: 100%|##| [loss=0.4]", {"loss": 0.4}),
-        ("Epoch 2: 100%|##| 8/8 [00:01<00:00, 7.1it/s, v_num=0, val/acc=0.7]", {"val/acc": 0.7}),
+        ("Epoch 2: 100%|##| 8/8 [00:01<00:00, 7.1it/s, v_num=0, val/acc=0.7]", {"epoch": 2, "val/acc": 0.7}),
         ("│      test/acc       │    0.75     │", {"test/acc": 0.75}),
         ("|    ep_rew_mean     | -20.5    |", {"ep_rew_mean": -20.5}),
         ("Total reward: 200, total loss = 3", {"reward": 200, "loss": 3}),
@@ -130,8 +133,8 @@ def test_a_running_mean_counts_once_its_pass_is_over(tmp_path):
     ending = '*** Best metric: 2.0 (epoch 0)\n--result\n[\n    {\n        "loss": 6.0\n    }\n]\n'
     same = {"LR": 0.01, "test_ema_Loss": 7}
     assert attempt(tmp_path, text + ending) == {
-        0: {"train_Loss": 4, "Loss": 3, **same},
-        1: {"train_Loss": 3, "Loss": 2, "Best_metric": 2, **same},
+        0: {"epoch": 0, "train_Loss": 4, "Loss": 3, **same},
+        1: {"epoch": 1, "train_Loss": 3, "Loss": 2, "Best_metric": 2, **same},
     }
 
 
@@ -208,7 +211,7 @@ def test_a_bar_that_is_wrapped_between_a_name_and_its_value(tmp_path):
         "0.5",
     ]
     assert read(tmp_path, ("\n" + " " * 40).join(lines)) == [
-        {"val/acc": 0.8, "val/best": 0.9, "train_loss": 0.5}
+        {"epoch": 2, "val/acc": 0.8, "val/best": 0.9, "train_loss": 0.5}
     ]
 
 
@@ -233,13 +236,15 @@ def test_what_a_run_logs_or_returns_wins(tmp_path):
     log.append({"t": 0, "returned": {"loss": 5}})
     assert curves.progress(attempt).latest == {"loss": 5, "acc": 2}
     log.append({"t": 0, "step": 0, "values": {"own": 1}})
+    assert curves.progress(attempt).latest == {"loss": 5, "own": 1, "acc": 2}
+    log.append({"t": 0, "step": 0, "values": {"f1": 1}})
     log.close()
-    assert curves.progress(attempt).latest == {"loss": 5, "own": 1}
+    assert curves.progress(attempt).latest == {"loss": 5, "own": 1, "f1": 1}
 
 
 def test_a_line_of_settings_before_the_results_is_no_metric(tmp_path):
     opening = "\tcrop: 0.95\nMade an optimizer: lr: 0.1, momentum: 0.9, dampening: 0, weight_decay: 2e-05\n"
-    assert attempt(tmp_path / "a", f"{opening}epoch 0 loss: 2.0\n") == {0: {"loss": 2.0}}
+    assert attempt(tmp_path / "a", f"{opening}epoch 0 loss: 2.0\n") == {0: {"epoch": 0, "loss": 2.0}}
     assert attempt(tmp_path / "b", "seed=1 batch=8 objective=3.5\n")[0]["objective"] == 3.5
 
 
@@ -253,3 +258,44 @@ def test_a_count_of_right_answers_is_read_as_its_percentage(tmp_path):
 def test_a_printed_sample_of_the_data_is_no_metric(tmp_path):
     assert read(tmp_path / "a", "Generating train split: 480 examples [00:00, 9.5 examples/s]\n") == []
     assert read(tmp_path, "Example: {'text': 'a', 'label': '1', 'input_ids': [101, 102]}.\n" * 3) == []
+
+
+def test_a_quantity_that_a_line_repeats_keeps_its_labels_and_no_bare_name(tmp_path):
+    line = "[10]\ttraining's auc: 0.9\tvalid_1's auc: 0.7\n"
+    assert read(tmp_path / "a", line) == [{"training_auc": 0.9, "valid_1_auc": 0.7}]
+    assert read(tmp_path / "b", "loss: 1, loss: 2") == [{"loss_1": 1, "loss_2": 2}]
+    assert read(tmp_path / "c", line, metric="auc_2")[0]["auc_2"] == 0.7
+
+
+def test_epochs_in_brackets_are_steps_and_survive_a_resume(tmp_path):
+    def output(first, end):
+        banner = "  - Build settings: KIND=Release, CUDA_VERSION=13.0, USE_CUDA=1\n"
+        banner += f"INFO - resumed epoch: {first - 1}, iter: {first * 40}\n" * (first > 1)
+        epoch = "INFO - Epoch(train) [{e}][40/40]  loss: 0.{e}\nINFO - Epoch(val) [{e}][9/9]  accuracy/top1: {e}.5\n"
+        return banner + "".join(epoch.format(e=e) for e in range(first, end))
+
+    attempt(tmp_path, output(1, 4))
+    assert attempt(tmp_path, output(4, 7)) == {
+        e: {"epoch": e, "loss": e / 10, "accuracy/top1": e + 0.5} for e in range(1, 7)
+    }
+
+
+def test_rows_without_a_counter_go_on_only_if_the_run_was_told_to_resume(tmp_path):
+    attempt(tmp_path, "loss: 4\nloss: 3\n")
+    assert [row["loss"] for row in read(tmp_path, "loss: 2\nloss: 1\n", told_to_resume=True)] == [4, 3, 2, 1]
+    assert read(tmp_path, "loss: 9\n") == [{"loss": 9}]
+
+
+def test_a_bar_counts_when_it_is_full_and_a_last_pass_is_no_epoch(tmp_path):
+    epoch = "Epoch {e}/3\n\r7/8 ━━ 0s - loss: 7.0\nEpoch {e}: kept it\n\r8/8 ━━ 1s - loss: 0.{e}\n"
+    text = "".join(epoch.format(e=e) for e in (1, 2, 3)) + "\r2/2 ━━ 0s - loss: 9.0\n"
+    rows = attempt(tmp_path / "a", text)
+    assert (list(rows), rows[3]) == ([1, 2, 3], {"epoch": 3, "loss": 0.3, "test_loss": 9})
+    assert read(tmp_path / "b", text, metric="loss")[-1]["loss"] == 9
+
+
+def test_a_table_is_one_row_at_its_timesteps(tmp_path):
+    box = "-----\n| eval/ | |\n|  reward | {n}.5 |\n| time/ | |\n|  total_timesteps | {n}00 |\n-----\n"
+    assert attempt(tmp_path, box.format(n=2) + box.format(n=4)) == {
+        n * 100: {"eval_reward": n + 0.5, "total_timesteps": n * 100} for n in (2, 4)
+    }

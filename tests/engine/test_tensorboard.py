@@ -1,10 +1,10 @@
 import time
-from types import SimpleNamespace
 
 import psutil
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from sweeper.metrics.rows import Subject
 from sweeper.metrics.tensorboard import Events
 from sweeper.store import curves
 from sweeper.store.folder import Folder
@@ -63,7 +63,7 @@ def test_the_writer_that_torch_uses_is_read_too(project):
 def test_an_open_file_of_another_writer_is_read_up_to_its_torn_end(tmp_path):
     folder = Folder(tmp_path)
     attempt = folder.attempt("r", "1")
-    events = Events(SimpleNamespace(attempt=attempt, metric=None, earlier=[], started=time.time()))
+    events = Events(Subject(attempt, attempt))
     own, others = (RecordWriter((tmp_path / f"events.out.tfevents.{name}").open("wb")) for name in "ab")
     scalar, vector = {"dtype": 1, "tensor_content": b"\0\0\0\x3f"}, {"dtype": 1, "float_val": [1, 2]}
     values = [{"tag": "loss", "tensor": scalar}, {"tag": "many", "tensor": vector}]
@@ -74,22 +74,22 @@ def test_an_open_file_of_another_writer_is_read_up_to_its_torn_end(tmp_path):
     others.close()
     with open(tmp_path / "events.out.tfevents.a", "ab") as file:
         file.write(b"\x20\0\0\0\0\0\0\0torn")
-    events.poll([psutil.Process()], to_the_end=True)
-    events.close()
+    events.search([psutil.Process()])
+    events.close(finished=True)
     own.close()
     assert curves.table(folder, "r", ["1"]).rows() == {3: {"loss": 0.5}}
 
 
 def test_rows_that_are_read_together_keep_the_times_at_which_they_were_logged(tmp_path):
     attempt, started = Folder(tmp_path).attempt("r", "1"), time.time() - 100
-    events = Events(SimpleNamespace(attempt=attempt, metric=None, earlier=[], started=started))
+    events = Events(Subject(attempt, attempt, clock=lambda: time.time() - started))
     writer = RecordWriter((tmp_path / "events.out.tfevents.a").open("wb"))
     for step, wall_time in enumerate((started + 10, started + 30, started + 1e6)):
         values = [{"tag": "loss", "simple_value": 1}]
         writer.write(Event(step=step, wall_time=wall_time, summary={"value": values}).SerializeToString())
     writer.flush()
-    events.poll([psutil.Process()], to_the_end=True)
-    events.close()
+    events.search([psutil.Process()])
+    events.close(finished=True)
     writer.close()
     first, second, future = (line["t"] for line in Follower(attempt.tensorboard).read())
     assert (round(first), round(second)) == (10, 30) and 100 <= future <= time.time() - started + 1

@@ -84,7 +84,7 @@ def test_the_metric_is_taken_from_the_output_if_the_run_logged_only_others(tmp_p
 def test_a_constant_is_not_guessed_and_the_names_are_listed(tmp_path):
     results = sweep(tmp_path, grid(a=[1, 2]), lambda a: {"val_loss": 1, "SPS": a, "vocab": 65}, steps=1)
     assert ranked(results).metric is None
-    assert "Nothing is ranked" in summary(results) and "one of: val_loss, SPS, vocab." in summary(results)
+    assert "Nothing is ranked" in summary(results) and "sweeper.metric.name=val_loss " in summary(results)
 
 
 def test_the_terminal_names_the_first_run_without_a_value_and_the_summary_all(tmp_path):

@@ -1,0 +1,53 @@
+"""What a sweep that names no metric is ranked by."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from sweeper.report.choice import choose
+
+
+def choice(recorded="", printed=""):
+    sources = dict.fromkeys(recorded.split(), "files") | dict.fromkeys(printed.split(), "printed")
+    runs = [
+        SimpleNamespace(metrics={name: 1 if "fixed" in name else value for name in sources})
+        for value in (1, 2)
+    ]
+    table = SimpleNamespace(columns={})
+    return choose(SimpleNamespace(runs=runs, axes=[], sources=lambda run: sources, table=lambda run: table))
+
+
+@pytest.mark.parametrize(
+    ("recorded", "printed", "metric"),
+    [
+        ("accuracy", "val_loss", "accuracy"),
+        ("loss", "val_loss", "val_loss"),
+        ("acc train_loss", "val_acc", "val_acc"),
+        ("", "loss accuracy/top5 accuracy/top1", "accuracy/top1"),
+        ("training_score training_rmse rmse", "", "rmse"),
+        ("val/acc_best val/acc", "", "val/acc"),
+        ("val/box_loss val/loss", "", "val/loss"),
+        ("val/box_loss val/cls_loss m/recall m/mAP50(B) m/mAP50-95(B)", "", "m/mAP50-95(B)"),
+        ("", "training_l2 valid_1_l2", "valid_1_l2"),
+        ("energy fixed", "", "energy"),
+    ],
+)
+def test_the_guess(recorded, printed, metric):
+    assert choice(recorded, printed).metric == metric
+
+
+@pytest.mark.parametrize(
+    ("recorded", "printed", "candidates"),
+    [
+        ("", "set_0-auc set_1-auc loss", "set_0-auc set_1-auc"),
+        ("", "G_loss D_loss", "G_loss D_loss"),
+        ("", "loss loss_2", "loss loss_2"),
+        ("fold0/val_acc fold1/val_acc", "val_loss", "fold0/val_acc fold1/val_acc"),
+        ("val/a_loss val/b_loss train/loss", "", "val/a_loss val/b_loss"),
+        ("val_loss_fixed train_loss loss", "", "val_loss_fixed train_loss loss"),
+        ("", "read fixed", "read"),
+    ],
+)
+def test_no_guess(recorded, printed, candidates):
+    made = choice(recorded, printed)
+    assert (made.metric, made.candidates) == (None, candidates.split())
