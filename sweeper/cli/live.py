@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import cache
 from typing import Any
 
 from rich.console import Console, Group, RenderableType
@@ -40,6 +39,8 @@ class Watcher:
         self._said_at, self._said_doing = time.monotonic(), ""
         self._checked, self._faults = set(self._ended), {""}
         self._has_explained = False
+        self._ranked: str | None = None
+        self._basis: object = None
 
     def watch(self, until: Callable[[Results], bool], quietly: bool = False) -> Results:
         """Watch until the condition holds. `quietly` leaves out the view, and still prints the notes."""
@@ -64,9 +65,10 @@ class Watcher:
             if results.history.sessions[note.session].start:  # each worker says much the same
                 self._told.add(note.text)
         self._notes = len(results.history.notes)
+        self._guess(results)
         footer = self._footer(results) if self._footer else ""
         if self._out.is_interactive:
-            live.update(view(results, self._out.width, self._out.height, footer), refresh=True)
+            live.update(view(results, self._out.width, self._out.height, footer, self._ranked), refresh=True)
         else:
             self._print_lines(results, footer)
         if metric := results.settings["metric"]:
@@ -76,6 +78,12 @@ class Watcher:
             # The summary of a sweep that is over says the same.
             for line in why_nothing_is_ranked(results) if results.state == "running" else ():
                 say(self._out, one_line(line), "yellow")
+
+    def _guess(self, results: Results) -> None:
+        """Find the sweep's metric. A guess may read a whole curve, so it is made again only when there is news."""
+        basis = min(sum(map(_over, results.runs)), 3), {name for run in results.runs for name in run.metrics}
+        if basis != self._basis:
+            self._basis, self._ranked = basis, ranked_name(results)
 
     def _check_metric(self, results: Results, metric: str) -> None:
         """Warn at the first run that finishes without the metric, and at the first in which it is not finite."""
@@ -95,13 +103,13 @@ class Watcher:
             say(self._out, one_line(text), "yellow")
 
     def _print_lines(self, results: Results, footer: str) -> None:
-        ranked = cache(lambda: ranked_name(results))
         for run in results.runs:
             if not _over(run):
                 self._ended.discard(run.id)
             elif run.id not in self._ended:
                 self._ended.add(run.id)
-                line = f"[{len(self._ended)}/{results.expected}] {run.state}: {run.label}  {_metrics(ranked(), run)}"
+                metrics = _metrics(self._ranked, run)
+                line = f"[{len(self._ended)}/{results.expected}] {run.state}: {run.label}  {metrics}"
                 print(one_line(line).rstrip(), file=self._out.file, flush=True)
         doing = results.live.get("doing") or ""
         # This leaves out the time and the output of a `prepare`, which keep changing.
@@ -118,7 +126,10 @@ def _over(run: RunResult) -> bool:
     return run.state not in (State.WAITING, State.RUNNING)
 
 
-def view(results: Results, width: int, height: int, footer: str = "") -> RenderableType:
+def view(
+    results: Results, width: int, height: int, footer: str = "", guessed: str | None = None
+) -> RenderableType:
+    ranked = metric["name"] if (metric := results.settings["metric"]) else guessed
     live = results.live.get("attempts", {})
     running = [run for run in results.runs if run.state is State.RUNNING]
     done = sum(map(_over, results.runs)) + sum(_share(live.get(run.id, {})) for run in running)
@@ -140,7 +151,7 @@ def view(results: Results, width: int, height: int, footer: str = "") -> Rendera
         lines += map(_line, footer.splitlines()[: max(2, height // 2)])
     room = max(1, min(20, height - len(lines) - 4))
     if running:
-        lines.append(_runs(results, running[:room], width))
+        lines.append(_runs(results, running[:room], width, ranked))
     if len(running) > room:
         lines.append(Text(f"… and {len(running) - room:,} more running", "dim"))
     return Group(*lines)
@@ -196,9 +207,8 @@ def _gpus(results: Results, running: list[RunResult]) -> list[str]:
     return lines + ([f"… and {len(gpus) - _MOST_GPUS} more GPUs"] if len(gpus) > _MOST_GPUS else [])
 
 
-def _runs(results: Results, running: list[RunResult], width: int) -> Table:
+def _runs(results: Results, running: list[RunResult], width: int, ranked: str | None) -> Table:
     live = results.live.get("attempts", {})
-    ranked = ranked_name(results)
     labels = [one_line(run.label) for run in running]
     steps = [_steps(run, live.get(run.id, {})) for run in running]
     label_width, bar_width = min(max(map(len, labels)), width * 9 // 20), 10 if width < 100 else 20

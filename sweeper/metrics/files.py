@@ -6,6 +6,7 @@ metrics, and gets the same rows whether the run is live or is being read again.
 
 import json
 import os
+import re
 import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -22,6 +23,7 @@ from sweeper.store.jsonl import Appender, Follower, Record, lines_with
 
 _SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson")
 _OTHERS_FOLDERS = {"wandb", "mlruns", "mlartifacts", "site-packages", "node_modules", "__pycache__"}
+_TEMPORARY = re.compile(r"tmp\w{8}")  # as Python names them
 _NOT_METRICS = names.words(
     "config cfg args arguments hparams hyperparameters params options settings vocab tokenizer "
     "pred preds prediction predictions submission samples generations annotations"
@@ -119,14 +121,15 @@ class FileMetrics:
             return False
         own = [name for name, value in values.items() if (name, value) not in self._echoes]
         results = [name for name in own if names.is_result(name) or name == self._metric]
-        if not results and not (own and title & {"metrics", "results"}):
-            return False
+        says_so = bool(own and title & {"metrics", "results"})
+        is_held_out = any(names.split_rank(name) > 0 for name in results)
         if alone or record.get("whole"):
-            return True
+            # One such name among many others is chance, as with the features f0, f1 and f2.
+            unknown = [name for name in own if name not in results and not names.is_bookkeeping(name)]
+            return says_so or is_held_out or self._metric in results or len(results) >= max(1, len(unknown))
         if any(name.lower() in _OF_A_SAMPLE for name in values):
             return False
-        is_held_out = any(names.split_rank(name) > 0 for name in results)
-        return bool(position(values)) or (is_held_out and not record.get("text"))
+        return bool((results or says_so) and position(values)) or (is_held_out and not record.get("text"))
 
     def _release(self, table: _Table) -> None:
         """Write a table's new rows, unless they are a copy of another's, as each checkpoint may hold one."""
@@ -178,7 +181,7 @@ class _Followed:
         self.name, self.file = name, TableFile(path, name)
         self.anew = False  # it has replaced what an earlier attempt wrote
         self.stale: tuple[int, int] | None = None  # its stamp, as that attempt left it
-        self.unused = 0
+        self.unused, self._t = 0, 0.0
         self._given: Counter[int] = Counter()
         self._met: Counter[int] = Counter()  # in its present content
         self._theirs: set[int] = set()
@@ -190,6 +193,11 @@ class _Followed:
         """Pass over what an earlier attempt wrote."""
         self.file.skip()
         self.stale = self.file.stamp
+
+    def times(self, count: int, now: float) -> list[float]:
+        """Return times for rows that arrive together: they are spread over the time since the row before them."""
+        since, self._t = self._t, now if count else self._t
+        return [round(since + (now - since) * (at + 1) / count, 4) for at in range(count)]
 
     def new(self, rows: list[Row], is_start: bool) -> Iterator[Row]:
         if is_start:
@@ -293,15 +301,16 @@ class Files:
             if stamp in (None, followed.stale) or (stamp == file.stamp and not (finished and file.is_torn)):
                 continue
             while followed.name not in self._ignored:
-                for row in self._own_rows(followed, finished):
+                rows = list(self._own_rows(followed, finished))
+                for row, t in zip(rows, followed.times(len(rows), self._subject.clock()), strict=True):
                     if row.whole:
                         summaries.append((followed, row))
                     else:
-                        self._take(followed, row)
+                        self._take(followed, row, t)
                 if file.stamp or not to_the_end:
                     break
         for followed, row in summaries:  # last, as they may repeat the others
-            self._take(followed, row)
+            self._take(followed, row, self._subject.clock())
 
     def _own_rows(self, followed: _Followed, finished: bool) -> Iterator[Row]:
         rows, is_start = followed.file.read(finished)
@@ -314,12 +323,12 @@ class Files:
                 one.unlink(missing_ok=True)
         return followed.new(rows, is_start)
 
-    def _take(self, followed: _Followed, row: Row) -> None:
+    def _take(self, followed: _Followed, row: Row, t: float) -> None:
         name = followed.name
         if name in self._ignored:
             return
         marks = {"text": row.has_text, "whole": row.whole, "anew": followed.anew and not row.whole}
-        record = {"t": self._subject.clock(), "file": name, "values": row.values}
+        record = {"t": t, "file": name, "values": row.values}
         record |= {mark: True for mark, holds in marks.items() if holds}
         if self._subject.has_secret(json.dumps(record).encode()):
             return
@@ -344,4 +353,4 @@ def _is_outside(name: str) -> bool:
 
 
 def _is_others(folder: str) -> bool:
-    return folder.startswith(".") or folder in _OTHERS_FOLDERS
+    return folder.startswith(".") or folder in _OTHERS_FOLDERS or bool(_TEMPORARY.fullmatch(folder))

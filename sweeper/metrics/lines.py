@@ -5,6 +5,7 @@ import json
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from sweeper.metrics.names import SPLITS, counter_kind, is_result
 from sweeper.metrics.rows import position
@@ -48,7 +49,9 @@ _LABEL = re.compile(
     (?= [ ]{{0,9}} (?: [:|\[\]] | -[ ] | (?i:set|final|epoch|step|iter|results?|metrics)\b ) )""",
     re.VERBOSE | re.ASCII,
 )
-_MAY_HAVE_ANY = re.compile(r"[:=|│]|\.\d|\de[-+]?\d|nan|inf|epoch|step|iter")  # a quick first look
+_MAY_HAVE_ANY = re.compile(r"[:=|│]|\.\d|\de[-+]?\d|nan|inf(?!o)|epoch|step|iter")  # a quick first look
+_HAS_SPLIT = re.compile("|".join(SPLITS))
+_NAMED_SET = re.compile(rf"\b({_SPLIT}(?:_\d+)?)(?:'s)? $")  # valid_1 auc, training's auc
 _BATCH = re.compile(r"\[ {0,9}(\d{1,9}) ?/ {0,9}(\d{1,9})\b")
 _NOT_METRICS = re.compile(
     r"""
@@ -70,13 +73,17 @@ _FRACTION = re.compile(r"\b(\w{1,80}): \d+/\d+ (?:\(|= )([\d.]+)%\)?")  # Accura
 _WORD_BEFORE = re.compile(r"(?<![\w.])([A-Za-z][\w-]*)(?:'s|:)? $")
 
 
-@dataclass(frozen=True)
-class Pair:
+class Pair(NamedTuple):
     name: str
     value: float
     split: str = ""  # the data that the line said it is from, before it came to this name
     bracketed: float | None = None  # the 0.3 of `0.9 (0.3)`
-    label: str = ""  # the word before the name, as the G of `G loss: 1`
+    before: str = ""  # the text that leads up to the name
+
+    @property
+    def label(self) -> str:
+        """Return the word before the name, as the G of `G loss: 1`."""
+        return found[1] if (found := _WORD_BEFORE.search(self.before)) else ""
 
 
 @dataclass(frozen=True)
@@ -94,12 +101,17 @@ def parse(text: str, metric: str | None) -> Line:
     if nested := _nested(text):
         return Line([Pair(name, value) for name, value in nested.items()], position(nested))
     text = _NOT_METRICS.sub("", text)
-    text = _FRACTION.sub(lambda found: f"{found[1]}: {found[2]}" if is_result(found[1]) else found[0], text)
+    if "%" in text:
+        text = _FRACTION.sub(
+            lambda found: f"{found[1]}: {found[2]}" if is_result(found[1]) else found[0], text
+        )
     at = {
         counter_kind(match["name"] or "epoch") or "": number(match["count"])
         for match in _COUNTER.finditer(text.lower().partition("best")[0])  # "best: 0.9 (epoch 3)" is not now
     }
-    labels = [(m.start(), "_".join(filter(None, m.groups())).lower()) for m in _LABEL.finditer(text)]
+    has_split = _HAS_SPLIT.search(text.lower())
+    found = _LABEL.finditer(text) if has_split else ()
+    labels = [(m.start(), "_".join(filter(None, m.groups())).lower()) for m in found]
     pairs, split, line_label = [], "", labels[0][1] if labels else ""
     for match in _PAIR.finditer(text):
         while labels and labels[0][0] <= match.start():
@@ -114,9 +126,10 @@ def parse(text: str, metric: str | None) -> Line:
             whole = isinstance(value, int) or match["number"].endswith(".")
             taken = (is_result(bare) or metric in (name, bare)) and (bool(at) or not whole)
         if taken:
-            before = _WORD_BEFORE.search(text, max(0, match.start() - 40), match.start())
             mean = number(match["mean"]) if match["mean"] else None
-            pairs.append(Pair(name, value, split, mean, before[1] if before else ""))
+            before = text[max(0, match.start() - 40) : match.start()]
+            named = has_split and not (metric or "").startswith(name) and _NAMED_SET.search(before)
+            pairs.append(Pair(name, value, named[1].lower() if named else split, mean, before))
     at = at | position({pair.name: pair.value for pair in pairs})
     batch = _BATCH.findall(text)[-1:]
     return Line(
@@ -135,5 +148,6 @@ def _nested(text: str) -> dict[str, float]:
 
 
 def number(text: str) -> float:
-    text = re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", text) if not text.lstrip("+-").startswith("0") else text
+    if "," in text and not text.lstrip("+-").startswith("0"):
+        text = re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", text)
     return int(text) if text.lstrip("+-").isdecimal() and len(text) < 19 else float(text)

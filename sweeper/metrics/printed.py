@@ -100,6 +100,8 @@ class Printed:
         line = parse(text, self._metric)
         if bar:
             line = self._after_bar(line)
+        if not (line.pairs or line.at):
+            return
         values = self._namer.values(line)
         if not values or not _WARNING.search(text[:200]):
             self._take(line, values)
@@ -111,7 +113,7 @@ class Printed:
         if not cell:
             self._section = name[:-1] if name[:-1] in SPLITS else ""
         for pair in parse(f"{name}={cell}", self._metric).pairs[: len(self._box) < 1000]:
-            self._box.append(pair if name == self._metric else replace(pair, split=self._section))
+            self._box.append(pair if name == self._metric else pair._replace(split=self._section))
 
     def _after_bar(self, line: Line) -> Line:
         """Set apart the results of a bar that follows the epochs' bars and is no epoch's."""
@@ -121,7 +123,7 @@ class Printed:
             return line
         return replace(
             line,
-            pairs=[pair if pair.name == self._metric else replace(pair, split="test") for pair in line.pairs],
+            pairs=[pair if pair.name == self._metric else pair._replace(split="test") for pair in line.pairs],
         )
 
     def _take(self, line: Line, values: Values) -> None:
@@ -199,7 +201,9 @@ class _Noise:
         if self._warning_lines:  # it ends with the indented line of source that caused it
             self._warning_lines = 0 if text.startswith("  ") else self._warning_lines - 1
             return ""
-        if re.search(r":\d+: \w*Warning: *$", text[-200:]):  # its message begins on the next line
+        if "Warning:" in text and re.search(
+            r":\d+: \w*Warning: *$", text[-200:]
+        ):  # its message begins on the next line
             self._warning_lines = _LONGEST_WARNING
             return ""
         if self._in_arguments and re.match(r"\w+=", text):
@@ -217,7 +221,8 @@ class _Noise:
             return ""
         if _WRAPPED.match(text):
             text = f"{self._last_name} {text.lstrip()}"
-        self._last_name = found[0] if (found := _LAST_NAME.search(text.rstrip()[-100:])) else ""
+        end = text.rstrip()[-100:]
+        self._last_name = found[0] if end.endswith(":") and (found := _LAST_NAME.search(end)) else ""
         return text
 
 
@@ -235,14 +240,14 @@ class _Namer:
         self._varying: set[str] = set()
 
     def values(self, line: Line) -> Values:
-        found: dict[str, list[tuple[str, float]]] = {}
+        found: dict[str, list[tuple[Pair, float]]] = {}
         for pair in line.pairs:
             name, value = self._name(pair), self._value(pair, line)
             if (name, value) in self._echoes and name not in self._first:
                 continue
             if (is_setting(name) or name in self._keys) and self._first.setdefault(name, value) != value:
                 self._varying.add(name)
-            found.setdefault(name, []).append((pair.label, value))
+            found.setdefault(name, []).append((pair, value))
         values: Values = {}
         for name, each in found.items():
             if len(each) == 1 or counter_kind(name):
@@ -251,11 +256,12 @@ class _Namer:
                 values |= self._told_apart(name, each)
         return values
 
-    def _told_apart(self, name: str, each: list[tuple[str, float]]) -> Values:
+    def _told_apart(self, name: str, each: list[tuple[Pair, float]]) -> Values:
         """Name a quantity that a line gives several times by the words before it, or else by its place."""
-        labels = Counter(label for label, _ in each)
+        labels = Counter(pair.label for pair, _ in each)
         values = {}
-        for place, (label, value) in enumerate(each, 1):
+        for place, (pair, value) in enumerate(each, 1):
+            label = pair.label
             values[f"{label}_{name}" if label and labels[label] == 1 else f"{name}_{place}"] = value
             if self._metric == (name if place == 1 else f"{name}_{place}"):  # the user has asked for this one
                 values[self._metric] = value

@@ -178,28 +178,33 @@ def _document(text: str) -> list[Row]:
     return [*rows, Row(results)] if results else rows
 
 
+def _is_number(item: Any) -> bool:
+    return type(item) is float or (type(item) is int and abs(item) < 2**63)
+
+
 def _is_curve(items: list[Any]) -> bool:
-    return all(type(item) in (int, float) for item in items)
+    return all(map(_is_number, items))
 
 
 def _flat(record: Mapping[str, Any]) -> dict[str, Any]:
-    return flatten(
-        {name: one for name, one in record.items() if name.lower() not in _SETTINGS or type(one) is not dict}
-    )
+    """Return a record with dotted names, and without a copy of the config."""
+    own = {
+        name: one for name, one in record.items() if name.lower() not in _SETTINGS or type(one) is not dict
+    }
+    with suppress(RecursionError):
+        return flatten(own)
+    return {}
 
 
 def _row(record: Mapping[str, Any]) -> Row:
     """Return a record's numbers. If a cell says `train` or `val`, the results' names say so too."""
-    try:
-        flat = _flat(record)
-    except RecursionError:
-        return Row({})
+    flat = _flat(record)
     texts = {name: one.lower() for name, one in flat.items() if isinstance(one, str) and one}
     split = next((one for name, one in texts.items() if one in SPLITS and _tells_split(name)), "")
     values = {
         f"{split}_{name}" if split and is_result(name) and not split_rank(name) else name: one
         for name, one in flat.items()
-        if type(one) is float or (type(one) is int and abs(one) < 2**63)
+        if _is_number(one)
     }
     return Row(values, has_text=len(texts) > bool(split))
 

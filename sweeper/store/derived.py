@@ -33,21 +33,22 @@ class Derived:
     ) -> Folder | None:
         """Return a folder with the run's metrics derived again, or None if its own logs are as good.
 
-        `metrics` are the names that the journal has for the run.
+        `metrics` are the names that the journal has for a run that has ended.
         """
         if not attempts:
             return None
         key = run_id, attempts[-1]
-        if key not in self._known:
-            if not self._is_outdated(run_id, attempts, metrics):
-                if metrics is not None:  # it has ended, so the answer will not change
-                    self._known[key] = None
-                return None
+        if key in self._known:
+            return self._known[key]
+        found = None
+        if self._is_outdated(run_id, attempts, metrics):
             try:
-                self._known[key] = self._derive(self._folder.derived, run_id, attempts)
+                found = self._derive(self._folder.derived, run_id, attempts)
             except OSError:
-                self._known[key] = self._derive(Path(self._scratch.name), run_id, attempts)
-        return self._known[key]
+                found = self._derive(Path(self._scratch.name), run_id, attempts)
+        if metrics is not None:  # it has ended, so the answer will not change
+            self._known[key] = found
+        return found
 
     @cached_property
     def _scratch(self) -> "tempfile.TemporaryDirectory[str]":

@@ -1,9 +1,7 @@
 """Records the metrics that a run gives to MLflow, and lets each call go on to wherever the user sends it.
 
-The fluent functions, `MlflowClient` and autologging all end in this one client. This works on Python 3.7.
+The fluent functions, `MlflowClient` and autologging all end in this one client.
 """
-
-from __future__ import annotations
 
 import functools
 import inspect

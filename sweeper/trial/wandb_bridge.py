@@ -87,9 +87,11 @@ def _patch_event_writer(module: Any) -> None:
 
 
 def _patch_mlflow(module: Any) -> None:
-    from runpy import run_path
-
-    run_path(os.path.join(os.path.dirname(os.path.abspath(__file__)), "mlflow_calls.py"))["patch"](module)
+    try:
+        from sweeper.trial.mlflow_calls import patch
+    except (ImportError, SyntaxError):  # sweeper is not lent to a Python before 3.10
+        return
+    patch(module)
 
 
 _FLUSH_S = 5  # so that a run is seen in time to be pruned, and a killed one loses little

@@ -16,7 +16,7 @@ _MOST = 50
 _CACHES = ("site-packages", "Caches")
 
 
-def sibling(name: str) -> Any:
+def _sibling(name: str) -> Any:
     """Load a module of this folder by its path, as sitecustomize does."""
     from importlib.util import module_from_spec, spec_from_file_location
 
@@ -36,7 +36,7 @@ def install() -> None:
         return
     vars(sys)["_sweeper_writes"] = True  # this file may be loaded twice, under two names
     on_write = _Writes(os.environ["SWEEPER_BRIEF"]).on_event
-    table_copies = sibling("table_copies")
+    table_copies = _sibling("table_copies")
     copies = table_copies.Copies(os.environ["SWEEPER_BRIEF"])
     table_copies.install(copies)
 

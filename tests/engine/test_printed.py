@@ -63,6 +63,7 @@ def read(*args, **options):
             "train loss: 1 acc: 2 val loss: 3 acc: 4",
             {"train_loss": 1, "train_acc": 2, "val_loss": 3, "val_acc": 4},
         ),
+        ("[Info] Iteration:3, valid_1 auc : 0.7", {"valid_1_auc": 0.7}),
         ("best val acc: 0.9", {"best_val_acc": 0.9}),
         ("x" * 5000 + " loss: 1", {"loss": 1}),
     ],

@@ -106,11 +106,12 @@ def test_a_file_that_is_rewritten_gives_each_row_once(tmp_path):
         ("config.json", {"max_error": 3}),
         ("run.json", {"lr": 0.1, "iou": 0.7, "layers": 4}),
         ("words.json", {f"word{n}": n for n in range(999)} | {"loss": 7}),
+        ("importance.json", {"f0": 10, "f1": 16, "f2": 55}),
         ("wandb/summary.json", {"loss": 1}),
         ("a.json", "[" * 100_000),
         ("a.csv", b"\xff\0\xfe" * 99),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_predictions_data_and_settings_are_no_metrics(tmp_path, name, content):
     assert Run(tmp_path).write(name, content).end() == {}

@@ -1,6 +1,8 @@
 """Sources in whole sweeps: what each run is credited with, what is ranked, and deriving it again."""
 
 import errno
+import re
+import shlex
 import shutil
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from sweeper.store.journal import History
 from sweeper.store.remaining import remaining
 from sweeper.store.results import Results
 from tests.folders import Writer
+from tests.project import CHECKOUT
 from tests.standins.pool import control, planned
 
 HEAD = "import json, os, sys\nq, out = int(sys.argv[1][4:]), os.environ['SWEEPER_RUN_DIR']\n"
@@ -235,3 +238,15 @@ def test_status_puts_the_ranked_metric_first_and_says_what_it_cut(tmp_path, caps
     said = capsys.readouterr().out
     shown = said.splitlines()[0].split()[5:]
     assert shown[0] == "val_reward" and f"and {15 - len(shown)} more metrics" in said
+
+
+@pytest.mark.slow
+def test_the_manuals_page_shows_real_output(project):
+    page = (CHECKOUT / "docs/metrics.md").read_text()
+    project.code(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], "train.py")
+    for block in re.findall(r"```console\n\$ sweeper (.*?)```", page, re.DOTALL):
+        command, *expected = block.splitlines()
+        said = project.sweeper(*shlex.split(command))
+        assert [line for line in expected if line.split() not in map(str.split, said.splitlines())] == [], (
+            said
+        )
