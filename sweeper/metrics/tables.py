@@ -20,6 +20,7 @@ _HEAD_BYTES = 1 << 16
 _MOST_AT_ONCE = 1 << 20
 _LARGEST_DOCUMENT = 32 << 20
 _MARK_BYTES = 512
+_WRAPPED = re.compile(r"(?:tensor|np\.float\d\d)\(([^,()]+)(?:, \w+=.*)?\)")
 _SETTINGS = {"config", "cfg", "args", "params", "hparams", "hyperparameters", "settings", "options"}
 
 
@@ -112,7 +113,7 @@ class TableFile:
         is_json = self._name.endswith(("json", "jsonl")) or (
             not self._header and text.lstrip().startswith("{")
         )
-        records = map(_json, text.split("\n")) if is_json else self._cells(text)
+        records = map(_json, re.split("[\r\n]", text)) if is_json else self._cells(text)
         return [row for record in records if isinstance(record, dict) and (row := _row(record)).values]
 
     def _cells(self, text: str) -> Iterator[dict[str, Any]]:
@@ -143,6 +144,7 @@ def _marks(file: io.BufferedReader, offset: int) -> tuple[bytes, bytes]:
 
 
 def _cell(text: str) -> float | str:
+    text = wrapped[1] if (wrapped := _WRAPPED.fullmatch(text)) else text
     if "_" not in text:  # Python would read 20240102_1200 as a number
         for kind in (int, float):
             with suppress(ValueError):
@@ -198,7 +200,7 @@ def _flat(record: Mapping[str, Any]) -> dict[str, Any]:
 
 def _row(record: Mapping[str, Any]) -> Row:
     """Return a record's numbers. If a cell says `train` or `val`, the results' names say so too."""
-    flat = _flat(record)
+    flat = {name: _cell(one) if isinstance(one, str) else one for name, one in _flat(record).items()}
     texts = {name: one.lower() for name, one in flat.items() if isinstance(one, str) and one}
     split = next((one for name, one in texts.items() if one in SPLITS and _tells_split(name)), "")
     values = {

@@ -1,14 +1,13 @@
 """Chooses the metric to rank by, for a sweep that names none. Where two readings are possible, it chooses nothing."""
 
 import re
-from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import groupby, islice
 
 from sweeper.metrics import names
 from sweeper.report.source import Source
 from sweeper.report.values import measure
-from sweeper.store.adding import PRINTED, plain_name
+from sweeper.store.adding import LOGGED, PRINTED, SOURCES, plain_name
 from sweeper.store.columns import Column
 
 _BEST = {"minimize": ".min", "maximize": ".max"}
@@ -48,47 +47,57 @@ def choose(results: Source) -> Choice:
     """Choose the likeliest loss or score, or else the one name that is not bookkeeping. A constant is neither."""
     seen = metric_names(results)
     likely = [name for name in seen if names.is_result(name) and not names.words(name) & {"std", "var"}]
-    printed = _printed(results, likely) if len(likely) > 1 else set()
-    promise = {name: _promise(name, seen, printed) for name in likely}
-    parts: list[str] = []
+    sources = _sources(results, likely) if len(likely) > 1 else {}
+    promise = {name: _promise(name, seen, sources.get(name, LOGGED)) for name in likely}
+    unclear: list[str] = []
     for _, equals in groupby(sorted(likely, key=promise.__getitem__, reverse=True), promise.__getitem__):
         tier = [name for name in equals if not _has_twin(name, seen) and not _is_constant(results, name)]
-        if parts and tier and names.is_objective(tier[0]):
-            break
-        for rivals in _by_quantity(tier):
+        if tier and names.is_objective(tier[0]):
+            if unclear:
+                break
+            # A number from held-out data may be the result, though its name does not say which way is better.
+            if held_out := [name for name in _unknown(results, seen) if names.split_rank(name) > 0]:
+                return Choice(None, [*held_out, *tier])
+        for rivals in _by_quantity(results, tier):
             if plainest := _plainest(rivals):
                 return Choice(plainest, [])
-            if not _are_terms_of_a_loss(rivals):
+            if len(set(map(names.words, rivals))) < len(rivals):  # only a number tells them apart
                 return Choice(None, rivals)
-            parts += rivals
-    if parts:
-        return Choice(None, parts)
-    return _among_the_rest(results, seen)
+            unclear += rivals
+        # The terms of a loss, such as `box_loss` and `cls_loss`, leave room for a score.
+        if any("loss" not in names.words(name) for name in unclear):
+            break
+    return Choice(None, unclear) if unclear else _among_the_rest(results, seen)
+
+
+def _unknown(results: Source, seen: list[str]) -> list[str]:
+    """Return the names that are neither results nor bookkeeping."""
+    rest = (name for name in seen if not names.is_bookkeeping(name) and not names.is_result(name))
+    return [name for name in rest if not _is_axis(results, name) and not _has_twin(name, seen)]
 
 
 def _among_the_rest(results: Source, seen: list[str]) -> Choice:
-    rest = [name for name in seen if not names.is_bookkeeping(name) and not names.is_result(name)]
-    rest = [name for name in (["result"] if "result" in rest else rest) if not _is_axis(results, name)]
-    rest = [name for name in rest if not _has_twin(name, seen)]
+    rest = ["result"] if "result" in seen else _unknown(results, seen)
     varying = list(islice((name for name in rest if not _is_constant(results, name)), 30))
     # Among much else that was printed, the one number that varies is as likely to be a disk's speed.
-    is_clear = len(varying) == 1 and (len(rest) == 1 or not _printed(results, varying))
+    is_clear = len(varying) == 1 and (len(rest) == 1 or PRINTED not in _sources(results, varying).values())
     return Choice(varying[0], []) if is_clear else Choice(None, varying or seen)
 
 
-def _promise(name: str, seen: list[str], printed: Collection[str]) -> tuple[int, ...]:
+def _promise(name: str, seen: list[str], source: str) -> tuple[int, ...]:
     """Return a key that is higher for a better guess. An agent's losses say little beside its reward."""
     words, split = names.words(name), names.split_rank(name)
-    source = plain_name(name)
-    is_declared = source != name and source in seen and name.endswith(_BEST[names.goal(name) or "minimize"])
+    plain = plain_name(name)
+    is_declared = plain != name and plain in seen and name.endswith(_BEST[names.goal(name) or "minimize"])
     return (
         bool(words & names.REWARDS) and split >= 0,
         not names.is_objective(name),
-        name not in printed,
+        source != PRINTED,
         split,
         is_declared,
         "step" not in words,
         not _MINOR.search(name),
+        -SOURCES.index(source),
     )
 
 
@@ -99,11 +108,14 @@ def _has_twin(name: str, seen: list[str]) -> bool:
     return names.split_rank(name) <= 0 and any(twins)
 
 
-def _by_quantity(tier: list[str]) -> list[list[str]]:
-    groups: dict[frozenset[str], list[str]] = {}
-    for name in tier:
-        groups.setdefault(names.words(name) & _QUANTITIES, []).append(name)
-    return list(groups.values())
+def _by_quantity(results: Source, tier: list[str]) -> list[list[str]]:
+    """Group the names by what they measure. Those of a group that agree in every run are one reading."""
+    groups: dict[frozenset[str], dict[str, str]] = {}
+    for name in sorted(tier, key=len):
+        values = repr([run.metrics.get(name) for run in results.runs]) if len(tier) > 1 else ""
+        groups.setdefault(names.words(name) & _QUANTITIES, {}).setdefault(values, name)
+    kept = (sorted(group.values(), key=tier.index) for group in groups.values())
+    return sorted(kept, key=lambda group: tier.index(group[0]))
 
 
 def _plainest(rivals: list[str]) -> str | None:
@@ -121,16 +133,11 @@ def _adds_to(other: str, name: str, words: dict[str, frozenset[str]]) -> bool:
     )
 
 
-def _are_terms_of_a_loss(rivals: list[str]) -> bool:
-    """Return whether these are different things, such as `box_loss` and `cls_loss`, so that a score may do."""
-    return len(set(map(names.words, rivals))) == len(rivals) and "loss" in names.words(rivals[0])
-
-
-def _printed(results: Source, among: list[str]) -> set[str]:
-    """Return those of the names that were read from the output, in the first run that has any of them."""
+def _sources(results: Source, among: list[str]) -> dict[str, str]:
+    """Return the sources of these names, in the first run that has any of them."""
     run = next((run for run in results.runs if not run.metrics.keys().isdisjoint(among)), None)
-    sources = results.sources(run) if run else {}
-    return {name for name in among if sources.get(plain_name(name), sources.get(name)) == PRINTED}
+    found = results.sources(run) if run else {}
+    return {name: found.get(name) or found.get(plain_name(name), LOGGED) for name in among}
 
 
 def _is_constant(results: Source, name: str) -> bool:

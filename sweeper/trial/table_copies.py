@@ -83,7 +83,7 @@ class Copies:
 
     def _replace(self, name: str, copy: str, data: bytes) -> None:
         """Start a copy again. If the run has read the file, it may write back what others had put there."""
-        if os.path.realpath(name) in self._read:
+        if os.path.realpath(name) in self._read or len(self._read) >= _MOST_READ:
             theirs, ours = _content(name), _content(copy)
             if theirs and theirs != ours:
                 mark = f"{copy}.{os.urandom(4).hex()}"
@@ -93,7 +93,7 @@ class Copies:
         _write(copy, data, os.O_TRUNC)
 
 
-def _tee(file: Any, name: str, copy: str) -> None:
+def _tee(file: Any, name: str, copy: str, copies: Copies) -> None:
     """Make all that reaches an open file reach its copy too."""
     raw = getattr(file, "buffer", file)
     raw = getattr(raw, "raw", raw)
@@ -115,7 +115,14 @@ def _tee(file: Any, name: str, copy: str) -> None:
                 pass
         return count
 
-    raw.write = write
+    def truncate(size: int | None = None) -> int:
+        size = os.lseek(descriptor, 0, os.SEEK_CUR) if size is None else size
+        if not size:  # it is about to be rewritten
+            copies.before_open(path, "w")
+        os.ftruncate(descriptor, size)
+        return size
+
+    raw.write, raw.truncate = write, truncate
 
 
 def install(copies: Copies) -> None:
@@ -136,7 +143,7 @@ def install(copies: Copies) -> None:
                 copy = None
             opened = plain(file, mode, *args, **kwargs)
             if copy:
-                _tee(opened, name, copy)
+                _tee(opened, name, copy, copies)
             return opened
 
         def __reduce__(self) -> str:

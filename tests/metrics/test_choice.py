@@ -7,10 +7,13 @@ import pytest
 from sweeper.report.choice import choose
 
 
-def choice(recorded="", printed=""):
+def choice(recorded="", printed="", logged=""):
     sources = dict.fromkeys(recorded.split(), "files") | dict.fromkeys(printed.split(), "printed")
+    sources |= dict.fromkeys(logged.split(), "logged")
     runs = [
-        SimpleNamespace(metrics={name: 1 if "fixed" in name else value for name in sources})
+        SimpleNamespace(
+            metrics={name: 1 if "fixed" in name else value + at for at, name in enumerate(sources)}
+        )
         for value in (1, 2)
     ]
     table = SimpleNamespace(columns={})
@@ -29,6 +32,7 @@ def choice(recorded="", printed=""):
         ("val/box_loss val/loss", "", "val/loss"),
         ("val/box_loss val/cls_loss m/recall m/mAP50(B) m/mAP50-95(B)", "", "m/mAP50-95(B)"),
         ("", "training_l2 valid_1_l2", "valid_1_l2"),
+        ("val_macro_f1 val_micro_f1 val_loss", "", "val_loss"),
         ("energy fixed", "", "energy"),
     ],
 )
@@ -45,9 +49,14 @@ def test_the_guess(recorded, printed, metric):
         ("fold0/val_acc fold1/val_acc", "val_loss", "fold0/val_acc fold1/val_acc"),
         ("val/a_loss val/b_loss train/loss", "", "val/a_loss val/b_loss"),
         ("val_loss_fixed train_loss loss", "", "val_loss_fixed train_loss loss"),
+        ("train_loss val_cindex", "", "val_cindex train_loss"),
         ("", "read fixed", "read"),
     ],
 )
 def test_no_guess(recorded, printed, candidates):
     made = choice(recorded, printed)
     assert (made.metric, made.candidates) == (None, candidates.split())
+
+
+def test_one_number_in_two_sources_is_no_doubt():
+    assert choice(recorded="eval_loss", logged="eval/loss").metric == "eval/loss"

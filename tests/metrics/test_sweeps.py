@@ -1,18 +1,21 @@
 """Sources in whole sweeps: what each run is credited with, what is ranked, and deriving it again."""
 
 import errno
+import io
 import re
 import shlex
 import shutil
 from pathlib import Path
 
 import pytest
+from rich.console import Console
 
 import sweeper
+from sweeper.cli.live import Watcher
 from sweeper.cli.status import status
 from sweeper.report import origins
 from sweeper.report.leaderboard import ranked
-from sweeper.store import grids
+from sweeper.store import grids, lock
 from sweeper.store.journal import History
 from sweeper.store.remaining import remaining
 from sweeper.store.results import Results
@@ -49,6 +52,13 @@ SHARED = {
         with open(f"{q}.tmp", "w") as file:
             json.dump({"acc": q / 10}, file)
         os.replace(f"{q}.tmp", "m.json")
+    """,
+    "truncate and write back": """
+        with open("all.csv", "a+") as file:
+            file.seek(0)
+            head, *rows = file.readlines()
+            file.truncate(0)
+            file.writelines([head, f"run{q},0.{q}\\n", *rows])
     """,
     "read and write back": """
         rows = json.load(open("all.json"))
@@ -250,3 +260,30 @@ def test_the_manuals_page_shows_real_output(project):
         assert [line for line in expected if line.split() not in map(str.split, said.splitlines())] == [], (
             said
         )
+
+
+def test_logged_rows_without_a_step_go_on_when_the_run_is_told_to_resume(project):
+    project.code("""
+        import sys, sweeper
+        (sweeper.run_dir() / "saved").touch()
+        for loss in (2, 1) if "--resume" in sys.argv else (4, 3):
+            sweeper.log(loss=loss)
+        sys.exit("--resume" not in sys.argv)
+    """)
+    project.config(command=["python", "job.py"], resume_args=["--resume"])
+    control(project)
+    results = project.results()
+    assert results.curve(results.runs[0]) == {step: {"loss": 4 - step} for step in range(4)}
+
+
+def test_a_sweep_without_metrics_says_so_at_its_first_finished_run(tmp_path):
+    writer = Writer(tmp_path, [{"q": 1}, {"q": 2}])
+    out = Console(file=io.StringIO(), width=300)
+    with lock.held(writer.folder):
+        watcher = Watcher(out, writer.folder)
+        writer.attempt(writer.runs[0], [])
+        for _ in range(2):
+            watcher.watch(lambda results: True)
+    assert (
+        out.file.getvalue().count("No metric was found in run q=1. Name a file in sweeper.metric_files") == 1
+    )
