@@ -166,7 +166,9 @@ class FileMetrics:
                 self._latest[name] = writer, value
                 self._own.add((writer, name))
         if not all(map(names.counter_kind, values)):
-            self._log.add(values, at, writer, record["t"], whole, goes_on=not record.get("anew"))
+            self._log.add(
+                values, at, writer, record["t"], whole, goes_on=not record.get("anew"), file=record["file"]
+            )
 
 
 def _key(values: Values) -> int:

@@ -135,7 +135,8 @@ class Printed:
                 self._heading = (values, self._heading[1] | line.at if "step" in line.at else line.at)
             return
         if self._opening is not None:
-            has_result = line.at or self._metric in names or any(map(is_result, names))
+            has_metric = self._metric in names or self._namer.metric_in_training in names
+            has_result = line.at or has_metric or any(map(is_result, names))
             if not has_result and values.keys() not in [
                 one.keys() for one, _ in self._opening[-_LEAST_DUMP:]
             ]:

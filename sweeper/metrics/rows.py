@@ -91,10 +91,12 @@ class RowLog:
         t: float | None = None,
         whole: bool = False,
         goes_on: bool = True,
+        file: str = "",
     ) -> int | None:
         """Write a row at the step that its counters give, or else at the next one, and return that step.
 
         `whole` says that the writer holds one summary. Without `goes_on`, it has begun again from its first row.
+        `file` is where the row is from, which may be a later copy of the writer.
         """
         is_first = not self.tags
         if not (values := self._admit(values)):
@@ -109,7 +111,7 @@ class RowLog:
         numbering = self._numberings.get(writer) or self._numberings.setdefault(writer, Numbering())
         step = numbering.place(values, at)
         numbering.take(step, values, at)
-        self._write(step, values, writer, t, whole, at)
+        self._write(step, values, writer, t, whole, at, file)
         return step
 
     def add_at(self, step: int, values: Values, writer: str = "", logged_at: float | None = None) -> None:
@@ -193,12 +195,15 @@ class RowLog:
         t: float | None,
         whole: bool = False,
         at: Counters | None = None,
+        file: str = "",
     ) -> None:
         now = self._subject.clock()
         self._t = max(t, self._t) if t is not None and 0 <= t <= now else now  # a script may give any time
         line: Record = {"t": round(self._t, 4), "step": step, "values": values}
         if at:
             line["at"] = at
+        if file and file != writer:
+            line["file"] = file
         if writer:
             line["from"] = writer
             if tags := self._names.unknown(writer, values):

@@ -200,7 +200,9 @@ def _flat(record: Mapping[str, Any]) -> dict[str, Any]:
 
 def _row(record: Mapping[str, Any]) -> Row:
     """Return a record's numbers. If a cell says `train` or `val`, the results' names say so too."""
-    flat = {name: _cell(one) if isinstance(one, str) else one for name, one in _flat(record).items()}
+    flat: dict[str, Any] = {
+        name: _cell(one) if isinstance(one, str) else one for name, one in _flat(record).items()
+    }
     texts = {name: one.lower() for name, one in flat.items() if isinstance(one, str) and one}
     split = next((one for name, one in texts.items() if one in SPLITS and _tells_split(name)), "")
     values = {

@@ -43,7 +43,7 @@ class Names:
         for tag in self.unknown(writer, tags):
             before = self._by_tag[tag]
             writers = [*before, writer]
-            labels = dict.fromkeys(writers, "") if counter_kind(tag) else _labels(writers, self._whole)
+            labels = dict.fromkeys(writers, "") if counter_kind(tag) else _labels(tag, writers, self._whole)
             after = self._by_tag[tag] = {
                 one: f"{labels[one]}/{tag}" if labels[one] else tag for one in writers
             }
@@ -51,14 +51,19 @@ class Names:
         return renames
 
 
-def _labels(writers: list[str], whole: Collection[str]) -> dict[str, str]:
+def _labels(tag: str, writers: list[str], whole: Collection[str]) -> dict[str, str]:
     """Return what tells each writer from the others. It is empty for one that speaks for the whole run."""
     if len(writers) == 1:
         return {writers[0]: ""}
     paths = [stable(writer) for writer in writers]
     labels = _differences(paths)
     main = _outermost([_parts(writer) for writer in writers]) or _outermost(paths)
-    main = main or [at for at, one in enumerate(writers) if one in whole and not split_rank(labels[at])]
+    # A summary that is named for a split speaks only for that split.
+    main = main or [
+        at
+        for at, one in enumerate(writers)
+        if one in whole and (split_rank(tag) or not split_rank(labels[at]))
+    ]
     others = [at for at in range(len(writers)) if main != [at]]
     labels = _differences([paths[at] for at in others]) if len(others) > 1 else [labels[others[0]]]
     found = dict.fromkeys(writers, "")

@@ -40,7 +40,7 @@ class Findings:
     metrics: list[Metric]
     step: str  # what gave the step, in words; empty if nothing did
     files: list[str]  # those that the run wrote: absolute, or within the project; run_dir's are absolute too
-    passed_over: list[str]  # its tables that have numbers and were not taken for metrics
+    passed_over: list[str]  # its tables that have numbers, and give no metric its last value
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def findings(results: Results, run: RunResult) -> Findings:
     files += [line["path"] for one in attempts for line in jsonl.read(one.written) if "path" in line]
     files += [name.removeprefix("./") for name in tables if name.startswith(("./", "/"))]
     used = set(progress.writers.values())
-    unused = [name for name in tables if not any(one.startswith(name) for one in used)]
+    unused = [name for name in tables if name not in used]
     first = ranked_name(results)
     metrics.sort(key=lambda one: one.name != first)
     return Findings(metrics, _step(progress, metrics), list(dict.fromkeys(files)), unused)

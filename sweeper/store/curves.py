@@ -55,7 +55,7 @@ class Progress:
                     self.given_up.update(line["rename"])
                     self.latest, self.writers = renamed(self.latest, line), renamed(self.writers, line)
                 if "from" in line:
-                    self.writers.update(dict.fromkeys(line["values"], line["from"]))
+                    self.writers.update(dict.fromkeys(line["values"], line.get("file", line["from"])))
                 if "at" in line:
                     self.counter = max(self.counter, *line["at"])
                 self.latest.update(line["values"])

@@ -114,9 +114,10 @@ def test_a_config_that_is_printed_line_by_line_is_no_metric(tmp_path):
         "WARNING:root:gap: 1.5",
         "the gap 1.5",
         "Train: gap: 1.5",
+        "Train: gap: 1.5 rows: 7\nloss: 1",
         "Train: gap: 7\nVal: gap: 1.5\nTrain: gap: 8",
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_the_sweeps_metric_is_never_dropped(tmp_path, text):
     assert [row["gap"] for row in read(tmp_path, text, size=1 << 16, metric="gap") if "gap" in row] == [1.5]

@@ -151,6 +151,12 @@ def test_copies_of_one_history_are_one_curve(tmp_path):
     run, rows = Run(tmp_path), list(CURVE.values())
     run.write("checkpoint-1/state.json", {"log": rows[:1]}).write("checkpoint-2/state.json", {"log": rows})
     assert run.write("state.json", {"log": rows}).write("end.json", {"val_loss": 0.25}).end() == CURVE
+    assert curves.progress(run.folder.attempt("r", "1")).writers["val_loss"] == "checkpoint-2/state.json"
+
+
+def test_a_summary_that_differs_from_the_curve_is_the_result(tmp_path):
+    last = Run(tmp_path).write("history.csv", CSV).write("eval_results.json", {"val_loss": 0.1}).last()
+    assert last == {"epoch": 2, "history/val_loss": 0.25, "val_loss": 0.1}
 
 
 @pytest.mark.parametrize(
