@@ -238,8 +238,10 @@ def _metrics(ranked: str | None, run: RunResult, room: int = 100) -> str:
     text = ""
     for shown, pair in enumerate(pairs):
         longer = f"{text} {pair}".lstrip()
-        if len(longer) + len(_left_out(len(pairs) - shown - 1)) > room:
-            return (text + _left_out(len(pairs) - shown)).lstrip()
+        mark = _left_out(len(pairs) - shown - 1) if shown else ""  # the first metric matters more
+        if len(longer + mark) > room:
+            marked = (text + _left_out(len(pairs) - shown)).lstrip()
+            return marked if len(marked) <= room else f"{text} …"[:room]
         text = longer
     return text
 

@@ -50,7 +50,10 @@ _LABEL = re.compile(
     re.VERBOSE | re.ASCII,
 )
 _MAY_HAVE_ANY = re.compile(r"[:=|│]|\.\d|\de[-+]?\d|nan|inf(?!o)|epoch|step|iter")  # a quick first look
-_HAS_SPLIT = re.compile("|".join(SPLITS))
+_BEST = re.compile("best", re.IGNORECASE)
+_SAME_DIGIT = bytes.maketrans(b"123456789", b"000000000")
+# These digits bear on how a line is read: those of a name, and the 0 that makes 0,310 no thousands.
+_TELLING_DIGITS = re.compile(r"(?<![A-Za-z_])[A-Za-z_][\w./@-]{0,79}\d|(?<![\d.])0\d?\d?,\d")
 _NAMED_SET = re.compile(rf"\b({_SPLIT}(?:_\d+)?)(?:'s)? $")  # valid_1 auc, training's auc
 _BATCH = re.compile(r"\[ {0,9}(\d{1,9}) ?/ {0,9}(\d{1,9})\b")
 _NOT_METRICS = re.compile(
@@ -94,24 +97,62 @@ class Line:
     batch: tuple[int, int] | None = None  # the 3 and the 50 of `[3/50]`
 
 
-def parse(text: str, metric: str | None) -> Line:
-    """Return what a line says. Without a colon or an equals sign, only results and `metric` are taken."""
-    if not _MAY_HAVE_ANY.search(text.lower()):
-        return Line()
-    if nested := _nested(text):
-        return Line([Pair(name, value) for name, value in nested.items()], position(nested))
-    text = _NOT_METRICS.sub("", text)
-    if "%" in text:
-        text = _FRACTION.sub(
-            lambda found: f"{found[1]}: {found[2]}" if is_result(found[1]) else found[0], text
-        )
-    at = {
-        counter_kind(match["name"] or "epoch") or "": number(match["count"])
-        for match in _COUNTER.finditer(text.lower().partition("best")[0])  # "best: 0.9 (epoch 3)" is not now
+class _Layout(NamedTuple):
+    """Says where a line's numbers are. It serves for every line that differs only in their digits."""
+
+    pairs: list[
+        tuple[Pair, slice, slice | None]
+    ]  # each with the places of its value and of the one in brackets
+    counters: dict[str, slice]
+    label: str
+    batch: tuple[slice, slice] | None
+
+    def read(self, text: str) -> Line:
+        pairs = [
+            Pair(
+                pair.name, number(text[value]), pair.split, number(text[mean]) if mean else None, pair.before
+            )
+            for pair, value, mean in self.pairs
+        ]
+        at = {kind: number(text[place]) for kind, place in self.counters.items()}
+        at |= position({pair.name: pair.value for pair in pairs})
+        batch = (int(text[self.batch[0]]), int(text[self.batch[1]])) if self.batch else None
+        return Line(pairs, dict(sorted(at.items())), self.label, batch)
+
+
+class Parser:
+    """Reads lines. Without a colon or an equals sign, only results and `metric` are taken."""
+
+    def __init__(self, metric: str | None) -> None:
+        self._metric = metric
+        self._layouts: dict[object, _Layout] = {}  # a training loop prints a few shapes of line over and over
+
+    def parse(self, text: str) -> Line:
+        if not _MAY_HAVE_ANY.search(text.lower()):
+            return Line()
+        if nested := _nested(text):
+            return Line([Pair(name, value) for name, value in nested.items()], position(nested))
+        shape = text.encode(errors="replace").translate(_SAME_DIGIT), *_TELLING_DIGITS.findall(text)
+        if layout := self._layouts.get(shape):
+            return layout.read(text)
+        plain = _NOT_METRICS.sub("", text)
+        if "%" in plain:
+            plain = _FRACTION.sub(lambda one: f"{one[1]}: {one[2]}" if is_result(one[1]) else one[0], plain)
+        layout = _layout(plain, self._metric)
+        if plain == text and len(text) < 2000:
+            if len(self._layouts) >= 1000:
+                self._layouts.clear()
+            self._layouts[shape] = layout
+        return layout.read(plain)
+
+
+def _layout(text: str, metric: str | None) -> _Layout:
+    # "best: 0.9 (epoch 3)" is not now.
+    counted = _COUNTER.finditer(text, 0, best.start() if (best := _BEST.search(text)) else len(text))
+    counters = {
+        counter_kind(match["name"] or "epoch") or "": slice(*match.span("count")) for match in counted
     }
-    has_split = _HAS_SPLIT.search(text.lower())
-    found = _LABEL.finditer(text) if has_split else ()
-    labels = [(m.start(), "_".join(filter(None, m.groups())).lower()) for m in found]
+    labels = [(m.start(), "_".join(filter(None, m.groups())).lower()) for m in _LABEL.finditer(text)]
     pairs, split, line_label = [], "", labels[0][1] if labels else ""
     for match in _PAIR.finditer(text):
         while labels and labels[0][0] <= match.start():
@@ -124,17 +165,16 @@ def parse(text: str, metric: str | None) -> Line:
             taken = bare.lower() != line_label
         else:
             whole = isinstance(value, int) or match["number"].endswith(".")
-            taken = (is_result(bare) or metric in (name, bare)) and (bool(at) or not whole)
+            taken = (is_result(bare) or metric in (name, bare)) and (bool(counters) or not whole)
         if taken:
-            mean = number(match["mean"]) if match["mean"] else None
             before = text[max(0, match.start() - 40) : match.start()]
-            named = has_split and not (metric or "").startswith(name) and _NAMED_SET.search(before)
-            pairs.append(Pair(name, value, named[1].lower() if named else split, mean, before))
-    at = at | position({pair.name: pair.value for pair in pairs})
-    batch = _BATCH.findall(text)[-1:]
-    return Line(
-        pairs, dict(sorted(at.items())), line_label, (int(batch[0][0]), int(batch[0][1])) if batch else None
-    )
+            named = not (metric or "").startswith(name) and _NAMED_SET.search(before)
+            pair = Pair(name, value, named[1].lower() if named else split, None, before)
+            pairs.append(
+                (pair, slice(*match.span("number")), slice(*match.span("mean")) if match["mean"] else None)
+            )
+    batches = [(slice(*match.span(1)), slice(*match.span(2))) for match in _BATCH.finditer(text)]
+    return _Layout(pairs, counters, line_label, batches[-1] if batches else None)
 
 
 def _nested(text: str) -> dict[str, float]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from sweeper.metrics.lines import Line, Pair, number, parse
+from sweeper.metrics.lines import Line, Pair, Parser, number
 from sweeper.metrics.names import SPLITS, counter_kind, is_result, is_setting, split_rank
 from sweeper.metrics.rows import RowLog, Subject, Values, position
 from sweeper.store.numbering import Counters
@@ -37,6 +37,7 @@ class Printed:
         patterns = subject.settings.patterns
         self._patterns = None if patterns is None else [re.compile(pattern) for pattern in patterns]
         self._noise, self._namer = _Noise(), _Namer(self._metric, subject.echoes)
+        self._parser = Parser(self._metric)
         self.offset, self._rest = 0, b""
         self._heading: tuple[Values, Counters] = ({}, {})  # from a line such as "Epoch 3/10"
         # These lines may be a config. Each has its heading's counters. It is None once results have come.
@@ -97,7 +98,7 @@ class Printed:
         bar = _BAR.match(text)
         if not _HAS_NUMBER.search(text) or (bar and bar[1] != bar[2]):
             return
-        line = parse(text, self._metric)
+        line = self._parser.parse(text)
         if bar:
             line = self._after_bar(line)
         if not (line.pairs or line.at):
@@ -112,7 +113,7 @@ class Printed:
         """Gather a table's rows, as its step may come in any of them. A row such as `eval/` heads a section."""
         if not cell:
             self._section = name[:-1] if name[:-1] in SPLITS else ""
-        for pair in parse(f"{name}={cell}", self._metric).pairs[: len(self._box) < 1000]:
+        for pair in self._parser.parse(f"{name}={cell}").pairs[: len(self._box) < 1000]:
             self._box.append(pair if name == self._metric else pair._replace(split=self._section))
 
     def _after_bar(self, line: Line) -> Line:

@@ -301,3 +301,15 @@ def test_a_table_is_one_row_at_its_timesteps(tmp_path):
     assert attempt(tmp_path, box.format(n=2) + box.format(n=4)) == {
         n * 100: {"eval_reward": n + 0.5, "total_timesteps": n * 100} for n in (2, 4)
     }
+
+
+def test_lines_that_differ_only_in_digits_keep_their_own_names(tmp_path):
+    text = (
+        "top1 0.5 m-1=2 n: 1,310\ntop1 0.6 m-2=3 n: 1,310\ntop3 0.7 m-1=4 n: 1,310\ntop1 0.8 m-1=5 n: 0,310\n"
+    )
+    assert read(tmp_path, text) == [
+        {"top1": 0.5, "m-1": 2, "n": 1310},
+        {"top1": 0.6, "m-2": 3, "n": 1310},
+        {"m-1": 4, "n": 1310},
+        {"top1": 0.8, "m-1": 5},
+    ]
