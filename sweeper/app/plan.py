@@ -14,7 +14,7 @@ from sweeper.engine import hardware
 from sweeper.errors import SweeperError
 from sweeper.model import Run, State, Sweep
 from sweeper.settings.hosts import SshHost, chosen_hosts
-from sweeper.store import cleaned, grids, resuming
+from sweeper.store import cleaned, grids, restarts, resuming
 from sweeper.store.folder import SWEEPS, Folder
 from sweeper.store.remaining import RunResult, remaining
 from sweeper.store.results import Results
@@ -91,6 +91,7 @@ class Plan:
     apple: bool = False
     starting_over: frozenset[str] = frozenset()  # the ids of started runs that have nothing to resume from
     hosts: tuple[SshHost, ...] = ()
+    unsure: frozenset[str] = frozenset()  # the ids of those that only their own code may resume
 
     def state(self, run_id: str) -> State:
         return self.states.get(run_id, State.WAITING)
@@ -98,7 +99,7 @@ class Plan:
     def tally(self) -> str:
         """Return the runs' states in words, such as `12 done, 6 new`."""
         counts = Counter(map(self._word, self.states))
-        order = ("done", "pruned", "failed", "running", "to resume", "start over", "new")
+        order = ("done", "pruned", "failed", "running", "to resume", "to run again", "start over", "new")
         return ", ".join(
             "1 starts over" if (counts[word], word) == (1, "start over") else f"{counts[word]:,} {word}"
             for word in order
@@ -108,6 +109,8 @@ class Plan:
     def _word(self, run_id: str) -> str:
         if (state := self.state(run_id)) is not State.WAITING:
             return state.value
+        if run_id in self.unsure:
+            return "to run again"
         return (
             "start over" if run_id in self.starting_over else "to resume" if run_id in self.started else "new"
         )
@@ -148,6 +151,7 @@ def make_plan(request: Request, to_run: bool = False) -> Plan:
     folder.check_usable()
     states, started, sessions = {run.id: State.WAITING for run in sweep.runs}, set(), set()
     starting_over: frozenset[str] = frozenset()
+    unsure: frozenset[str] = frozenset()
     if folder.exists() and grids.paths(folder):
         past = Results(folder, all=True)
         if past.grid["rehearsal"] != sweep.rehearsal:
@@ -164,10 +168,16 @@ def make_plan(request: Request, to_run: bool = False) -> Plan:
         waiting = [one for one in left.known if states[one.id] is State.WAITING and one.attempts]
         unsaved = [one.run for one in waiting if _has_nothing_saved(sweep, folder, one)]
         overshot = [one.run for one in waiting if _is_past_its_end(one)]
-        starting_over = frozenset(run.id for run in (*unsaved, *overshot))
+        names = {one.id: [attempt.name for attempt in one.attempts] for one in waiting}
+        unsure = frozenset(
+            run.id for run in unsaved if restarts.may_resume_itself(sweep, folder, run, names[run.id])
+        )
+        starting_over = frozenset(run.id for run in (*unsaved, *overshot)) - unsure
         emptied = {one.id for one in waiting if cleaned.was_cleaned(folder, one.id, [one.attempts[-1].name])}
         unsaved = [run for run in unsaved if run.id not in emptied]
-        notes += _notes_on_changes(sweep, past, states) + _notes_on_restarts(sweep, unsaved, overshot)
+        notes += _notes_on_changes(sweep, past, states)
+        outlooks = [restarts.outlook(sweep, folder, run, names[run.id]) for run in unsaved]
+        notes += _notes_on_restarts(sweep, unsaved, outlooks, overshot)
         if emptied:
             notes.append(f"Runs whose state `sweeper clean` deleted start over: {len(emptied):,}.")
         if (metric := sweep.settings.metric) and left.reached is not None:
@@ -176,7 +186,7 @@ def make_plan(request: Request, to_run: bool = False) -> Plan:
                 "start. To go on, change or remove sweeper.metric.target."
             )
     notes, hosts = [*sweep.notes, *notes], chosen_hosts(request.hosts, sweep.settings.hosts)
-    return Plan(sweep, folder, mode, states, started, sessions, notes, apple, starting_over, hosts)
+    return Plan(sweep, folder, mode, states, started, sessions, notes, apple, starting_over, hosts, unsure)
 
 
 def _mode(request: Request, sweep: Sweep) -> Mode:
@@ -229,11 +239,13 @@ def _is_past_its_end(result: RunResult) -> bool:
     return bool(extent and last.progress * (last.extent or 0) >= extent)
 
 
-def _notes_on_restarts(sweep: Sweep, unsaved: list[Run], overshot: list[Run]) -> list[str]:
+def _notes_on_restarts(
+    sweep: Sweep, unsaved: list[Run], outlooks: list[str], overshot: list[Run]
+) -> list[str]:
     notes = []
-    if unsaved:
-        others = f" The same goes for {len(unsaved) - 1:,} more." if unsaved[1:] else ""
-        notes.append(f"Run {unsaved[0].label} starts over{resuming.why_it_starts_over(sweep)}{others}")
+    for outlook, runs in Counter(outlooks).items():
+        others = f" The same goes for {runs - 1:,} more." if runs > 1 else ""
+        notes.append(f"Run {unsaved[outlooks.index(outlook)].label} {outlook}{others}")
     if overshot:
         key = sweep.settings.identity.extend
         notes.append(

@@ -19,7 +19,17 @@ if TYPE_CHECKING:
     from sweeper.app.rented import Listener
 
 # A session runs all its runs with these, and they bear on results: points that were planned with others must wait.
-_FIXED = ("entry", "python", "freeze", "prepare", "identity", "metric", "patterns", "resume_if")
+_FIXED = (
+    "entry",
+    "python",
+    "freeze",
+    "prepare",
+    "identity",
+    "metric",
+    "patterns",
+    "metric_files",
+    "resume_if",
+)
 # It keeps these too, which bear on no result.
 _KEPT = (
     "cloud",

@@ -13,7 +13,7 @@ from sweeper.errors import SweeperError
 from sweeper.model import Run, State, Sweep
 from sweeper.search.asha import Asha
 from sweeper.store import curves, grids, schema
-from sweeper.store.finals import Finals
+from sweeper.store.finals import READS, Finals
 from sweeper.store.folder import Folder
 from sweeper.store.journal import History
 from sweeper.store.remaining import REPEATS, RunResult, reached, run_result
@@ -134,7 +134,7 @@ class SearchGuide:
         self._unclaimed: tuple[Run, Pick] | None = None  # it was drawn, and another worker got the number
         self._news: list[Run] = []
         self._followed = self._is_behind = False
-        self._finals = Finals(folder, self._metric.model_dump() if self._metric else None)
+        self._finals = Finals(folder, sweep.settings.model_dump(include=READS))
         self._runs = {run.id: run for run in sweep.runs}
         self._drawn: dict[str, Pick] = {}
         self._proposer: Proposer[Run] | None = None
@@ -357,7 +357,7 @@ class SearchGuide:
             return
         self._last_steps.add(last.step)
         if value is None:
-            self._without_metric.append(last.metrics)
+            self._without_metric.append(result.metrics)
         elif target is not None:
             search = self._sweep.settings.search
             others = self._over.values() if search and search.repeats > 1 else [result]

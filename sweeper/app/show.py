@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from sweeper.model import CONFIG_FILE
+from sweeper.report.origins import findings
 from sweeper.store import curves, jsonl
 from sweeper.store.folder import AttemptDir
 from sweeper.store.journal import Attempt
@@ -18,12 +19,15 @@ def describe(results: Results, run: RunResult) -> dict[str, Any]:
     timed = [one["seconds_per_step"] for one in attempts if one["seconds_per_step"]]
     folder, redos = results.folder, results.history.steering.redos.get(run.id, [])
     earlier = (folder.set_aside(redo.name) / run.id for redo in redos)
+    found = findings(results, run)
     return {
         "id": run.id,
         "params": run.run.params,
         "state": run.state,
         "step": run.step,
         "metrics": run.metrics,
+        "sources": {one.name: one.origin for one in found.metrics},
+        "step_from": found.step,
         "config": run.run.config,
         "entry": None if run.run.argv else results.settings["entry"],
         **_command(results, run),

@@ -17,7 +17,7 @@ from sweeper.store.jsonl import Follower
 UNSIZED_S = 600.0  # a run that does not say how long it is gets this long to finish
 _SIZED_S = 1800.0
 _BRIEF_S = 60.0  # for a run that reports no steps, when only its memory is wanted
-_LOGS = 3  # sweeper's own, TensorBoard's and the printed one
+_LOGS = 5  # sweeper's own, TensorBoard's and the printed one
 
 
 @dataclass

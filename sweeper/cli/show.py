@@ -9,6 +9,7 @@ from sweeper.app.selecting import pick
 from sweeper.app.show import describe
 from sweeper.cli import terminal
 from sweeper.cli.billing import clock, refreshed
+from sweeper.cli.status import metrics_by_origin
 from sweeper.cli.terminal import number, one_line, say
 from sweeper.formatting import count, dollars, duration, gib, size
 from sweeper.nested import flatten
@@ -53,8 +54,11 @@ def _figures(about: dict[str, Any]) -> list[tuple[str, str]]:
     memory = {"of GPU memory": about["peak_gpu_bytes"], "of RAM": about["peak_host_bytes"]}
     peaks = ", ".join(f"{_memory(peak)} {what}" for what, peak in memory.items() if peak)
     return [
-        ("Metrics", "  ".join(f"{one_line(name)}={number(one)}" for name, one in about["metrics"].items())),
-        ("Step", number(about["step"])),
+        *metrics_by_origin(about["metrics"], about["sources"]),
+        (
+            "Step",
+            number(about["step"]) + (f", from {one_line(about['step_from'])}" if about["step_from"] else ""),
+        ),
         ("Time", f"{duration(about['seconds'])} in {count(len(attempts), 'attempt')}" if attempts else ""),
         (
             "Speed",

@@ -73,8 +73,8 @@ def number(value: object) -> str:
 
 def table(
     out: "Console", header: list[str], rows: list[list[str]], styles: list[str | None], keep: int
-) -> None:
-    """Print aligned columns. Those after the first `keep` are dropped, from the right, until the table fits.
+) -> int:
+    """Print aligned columns, and return how many. Those after the first `keep` are dropped until the table fits.
 
     Rich's own tables take a second for every thousand rows.
     """
@@ -95,10 +95,11 @@ def table(
     out.out(line(header), style="bold")
     if not out.is_terminal:
         out.file.write("".join(line(row) + "\n" for row in rows))
-        return
+        return len(widths)
     with out:
         for row, style in zip(rows, styles, strict=True):
             out.out(line(row), style=style)
+    return len(widths)
 
 
 def labelled(out: "Console", rows: list[tuple[str, str]]) -> None:

@@ -70,6 +70,10 @@ def context(setup: Setup, assignment: Assignment, directory: AttemptDir, run_dir
         metric=settings["metric"] and settings["metric"]["name"],
         secrets=list(setup.secrets),
         device=device(assignment.gpus),
+        told_to_resume=bool(
+            assignment.earlier
+            and resume_args(assignment.run, settings["resume_args"], settings["resume_if"], run_dir)
+        ),
     )
 
 

@@ -28,7 +28,7 @@ from sweeper.model import Guide, Machine, Outcome, Reason, Run, State, Sweep
 from sweeper.project.code_version import Code
 from sweeper.schedule.measurements import in_mode
 from sweeper.schedule.policy import Scheduler, Start, threads
-from sweeper.store import resuming
+from sweeper.store import restarts, resuming
 from sweeper.store.curves import plain_name
 from sweeper.store.journal import History
 from sweeper.store.results import Results
@@ -356,7 +356,7 @@ class Controller:
             if lost_work and resuming.starts_over(
                 self._sweep, self._ledger.folder, run, self._ledger.names(run.id)
             ):
-                text = f"starts over{resuming.why_it_starts_over(self._sweep)}"
+                text = restarts.outlook(self._sweep, self._ledger.folder, run, self._ledger.names(run.id))
                 self._ledger.warn_of_run("starts over", run, text)
         elif self._hooks.guide and run.id in self._agenda.runs:
             self._hooks.guide.ended(run.id)

@@ -27,10 +27,10 @@ from sweeper.engine.messages import Activity, ActorInfo, Assignment, Ending, Rea
 from sweeper.engine.mps import Mps
 from sweeper.engine.support import TorchBuild, unsupported
 from sweeper.engine.warm import Server
-from sweeper.metrics.printed import Printed
 from sweeper.model import Reason, Run, Sweep
 from sweeper.project import interpreter
 from sweeper.store import checkpoints
+from sweeper.store.adding import MetricSettings
 from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.folder import AttemptDir, Folder
 from sweeper.store.jsonl import is_disk_full, write_json
@@ -156,17 +156,11 @@ class Runner:
     def _run(self, assignment: Assignment, context: AttemptContext) -> Ending:
         write_json(context.attempt.config, assignment.run.config)
         Path(context.run_dir).mkdir(parents=True, exist_ok=True)
-        patterns = self._setup.settings["patterns"] if assignment.run.id else []  # a helper has no metrics
-        printed = Printed(
-            context.attempt.printed,
-            context.started,
-            patterns,
-            assignment.run.config,
-            context.metric,
-            context.earlier,
-        )
-        output = Output(context.attempt.output, Redactor(context.secrets, self._env), printed)
-        running = RunningAttempt(assignment, context, output)
+        output = Output(context.attempt.output, Redactor(context.secrets, self._env))
+        reading = (
+            MetricSettings.of(self._setup.settings) if assignment.run.id else None
+        )  # a helper has no metrics
+        running = RunningAttempt(assignment, context, output, reading)
         self._running[assignment.run.id] = running
         try:
             if early := self._stops.pop((assignment.run.id, assignment.name), None):

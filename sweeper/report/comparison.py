@@ -63,6 +63,10 @@ class Comparison:
         results, own = self._origins[run.id]
         return results.table(own)
 
+    def sources(self, run: RunResult) -> dict[str, str]:
+        results, own = self._origins[run.id]
+        return results.sources(own)
+
     def read_curves(self) -> Curves:
         each = enumerate(map(read_curves, self.sweeps), 1)
         return {f"{number}:{run_id}": curve for number, own in each for run_id, curve in own.items()}

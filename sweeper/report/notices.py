@@ -7,6 +7,7 @@ from sweeper.formatting import count
 from sweeper.model import State
 from sweeper.report.environment import Environments
 from sweeper.report.leaderboard import Ranking, final_value, metric_names
+from sweeper.report.origins import why_nothing_is_ranked
 from sweeper.report.values import shorten, show
 from sweeper.store.caveats import caveats
 from sweeper.store.results import Results, RunResult
@@ -47,8 +48,8 @@ def about_the_metric(results: Results, ranking: Ranking) -> list[str]:
     done, logged = [run for run in results.runs if run.state is State.DONE], metric_names(results)
     choices = f"Set sweeper.metric.name, or pass --y to `sweeper report`, to one of: {_listed(logged, 30)}."
     found = []
-    if logged and ranking.metric is None:
-        found.append(f"Nothing is ranked, as no number is clearly a result. {choices}")
+    if ranking.metric is None:
+        found += why_nothing_is_ranked(results)
     elif logged and ranking.metric not in logged:
         found.append(f"No run has logged a number as {ranking.metric}. {choices}")
     elif ranking.metric:

@@ -81,6 +81,7 @@ class Settings(Section):
     resume_args: list[str] = Field(default=[])
     resume_if: str | None = None
     patterns: list[str] | None = None
+    metric_files: list[Annotated[str, Field(min_length=1)]] | None = None
     prepare: str | None = None
     grid: dict[str, Any] | list[dict[str, Any]] = Field(default={})
     zip: list[list[str]] = Field(default=[])

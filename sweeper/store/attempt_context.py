@@ -23,6 +23,7 @@ class AttemptContext:
     secrets: list[str]  # names of variables
     device: str  # cuda, mps or cpu
     prepare: bool = False  # `entry` is the sweep's `prepare`, and the config a list of configs
+    told_to_resume: bool = False  # its command line has the sweep's `resume_args`
     started_monotonic: float = field(default_factory=time.monotonic)  # all of a machine's processes share it
 
     def elapsed(self) -> float:

@@ -40,7 +40,7 @@ class AttemptDir:
 
     @property
     def printed(self) -> Path:
-        """This log holds the metrics read from the output. They count only if the run logs none."""
+        """This log holds the metrics read from the output."""
         return self.path / "printed.jsonl"
 
     @property
@@ -50,7 +50,7 @@ class AttemptDir:
 
     @property
     def tensorboard(self) -> Path:
-        """This log holds the scalars read from event files. They count before the printed ones."""
+        """This log holds the scalars read from event files."""
         return self.path / "tensorboard.jsonl"
 
     @property
@@ -59,9 +59,33 @@ class AttemptDir:
         return self.path / "event_writers.jsonl"
 
     @property
-    def row_logs(self) -> tuple[Path, Path, Path]:
-        """These are the logs that can hold metrics, the preferred one first."""
-        return self.metrics, self.tensorboard, self.printed
+    def mlflow(self) -> Path:
+        return self.path / "mlflow.jsonl"
+
+    @property
+    def mlflow_calls(self) -> Path:
+        """This log holds the run's calls to MLflow. trial/mlflow_calls.py knows its name too."""
+        return self.path / "mlflow_calls.jsonl"
+
+    @property
+    def from_files(self) -> Path:
+        """This log holds the metrics read from the tables that the run wrote."""
+        return self.path / "from_files.jsonl"
+
+    @property
+    def file_rows(self) -> Path:
+        """This log keeps the numbers of those tables, so that they can be read again with other settings."""
+        return self.path / "file_rows.jsonl"
+
+    @property
+    def reading(self) -> Path:
+        """This file holds the settings that the attempt's metrics were read with, and where each came from."""
+        return self.path / "reading.json"
+
+    @property
+    def row_logs(self) -> tuple[Path, ...]:
+        """These are the logs that can hold metrics, in the order of `adding.SOURCES`."""
+        return self.metrics, self.tensorboard, self.printed, self.mlflow, self.from_files
 
     @property
     def output(self) -> Path:
@@ -193,6 +217,11 @@ class Folder:
     @property
     def lock(self) -> Path:
         return self.path / ".lock"
+
+    @property
+    def derived(self) -> Path:
+        """This folder holds metrics that were read again with other settings. It can be deleted at any time."""
+        return self.path / ".derived"
 
     @property
     def controller_log(self) -> Path:

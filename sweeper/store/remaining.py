@@ -6,7 +6,7 @@ from typing import Any
 
 from sweeper.model import Run, State, Sweep
 from sweeper.store import curves
-from sweeper.store.finals import Finals
+from sweeper.store.finals import READS, Finals
 from sweeper.store.journal import Attempt, History
 
 REPEATS = {"search", "repeat"}  # the settings that `reached` reads
@@ -65,12 +65,11 @@ def remaining(sweep: Sweep, history: History, retry_failed: bool = False) -> Rem
     """
     known = [run_result(history, run) for run in known_runs(sweep.runs, sweep.space, history)]
     metric = sweep.settings.metric.model_dump() if sweep.settings.metric else None
+    finals = Finals(history.folder, sweep.settings.model_dump(include=READS))
     return Remaining(
         known,
         undrawn(sweep.recipe, sweep.space, history),
-        reached(
-            metric, map(Finals(history.folder, metric).of, known), sweep.settings.model_dump(include=REPEATS)
-        ),
+        reached(metric, map(finals.of, known), sweep.settings.model_dump(include=REPEATS)),
         retry_failed,
     )
 

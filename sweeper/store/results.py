@@ -41,9 +41,7 @@ class Results:
         self.name: str = self.grid["name"]
         self.settings: StoredSettings = self.grid["settings"]
         self.axes: list[str] = list(self.grid["axes"])
-        self._finals: Finals = (
-            since._finals if since and same else Finals(folder, self.settings.get("metric"))
-        )
+        self.finals: Finals = since.finals if since and same else Finals(folder, self.settings)
 
         session = self.history.session
         self.leases = leases.of_sweep(folder)
@@ -128,8 +126,11 @@ class Results:
 
     def table(self, run: RunResult) -> Table:
         names = [attempt.name for attempt in informative(run.attempts)]
-        table = curves.table(self.folder, run.id, names, self._finals.name)
+        table = self.finals.table(run.id, names)
         return table.before((run.step or 0) + 1) if run.cut_from else table
+
+    def sources(self, run: RunResult) -> dict[str, str]:
+        return self.finals.sources(run.id, [attempt.name for attempt in run.attempts])
 
     def curve(self, run: RunResult) -> curves.Curve:
         return self.table(run).rows()
@@ -146,7 +147,7 @@ class Results:
         return self.folder.attempt(attempt.run_id, attempt.name)
 
     def result(self, run: Run, in_grid: bool = True) -> RunResult:
-        return self._finals.of(run_result(self.history, run, self._alive, in_grid))
+        return self.finals.of(run_result(self.history, run, self._alive, in_grid))
 
     def _add_departed(self) -> None:
         """Add the points that were started under an earlier grid, and give every run every varied key."""

@@ -87,7 +87,7 @@ HEARTBEAT_ATTEMPT = _names(
 # An attempt's metrics.jsonl, tensorboard.jsonl and printed.jsonl, by the field that tells the kind of line.
 # Every line has `t`.
 METRICS = {
-    "values": _names("step at"),
+    "values": _names("step at from file tags rename whole"),
     "loop": _names("first resumable"),
     "checkpoint": _names("offset crc32 latest last base"),
     "resume": _names("from_step latest"),
@@ -163,6 +163,7 @@ class StoredSettings(TypedDict):
     prepare: str | None
     fork: bool
     patterns: list[str]
+    metric_files: list[str] | None  # absent from older folders
     checkpoint_every: str  # in seconds, as in "300.0s"
     stop_grace: str
     metric: StoredMetric | None

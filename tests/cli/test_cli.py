@@ -44,7 +44,7 @@ def test_the_live_view_fits_80_by_24_with_1000_runs_and_shows_text_as_text(tmp_p
     assert lines[1] == f"0 done, 100 running, 900 waiting · 1m 40s · {left} left · $1.00"
     assert lines[2] == "GPU 0  A10   90% use   6.0/24 GiB  150 W  100 running"
     assert lines[3].startswith(r"name=[bold]\x1b[2J") and lines[3].rstrip().endswith(
-        "2000/4000 test_error=0.25"
+        "2000/4000 test_error=0.25 …"
     )
     assert lines[-1] == "… and 83 more running"
 

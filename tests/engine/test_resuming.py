@@ -1,6 +1,7 @@
 """What a later attempt is given, and what the user is told about it."""
 
 import os
+import shutil
 from contextlib import chdir
 
 import pytest
@@ -42,8 +43,9 @@ def test_resume_args_are_given_once_there_is_a_file_to_resume_from(project):
     configure(project)
     assert plan(project).tally() == "2 done, 0 new"
     longer = plan(project, "epochs=4")
-    assert longer.tally() == "0 done, 2 start over, 0 new"
-    assert any("starts over" in note and "set sweeper.resume_args" in note for note in longer.notes)
+    assert longer.tally() == "0 done, 2 to run again, 0 new"
+    assert any("is run again" in note and "set sweeper.resume_args" in note for note in longer.notes)
+    shutil.rmtree(project.folder.run_dir(project.by("tag")["a"].id))
     assert plan(project, "epochs=4", "tag=a").tally() == "0 done, 1 starts over, 0 new"
 
 

@@ -13,7 +13,6 @@ from sweeper.engine import attempt_env
 from sweeper.engine.attempt import Output, RunningAttempt
 from sweeper.engine.messages import Assignment
 from sweeper.engine.warm import Server
-from sweeper.metrics.printed import Printed
 from sweeper.model import Reason, Run
 from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.folder import AttemptDir
@@ -41,8 +40,7 @@ def running(project, config=None, argv=None, threads=1, **run):
     context = AttemptContext(
         *places, "job:main", [], time.time(), 300, str(directory.path / "stop"), None, [], "cpu"
     )
-    printed = Printed(directory.printed, context.started, [], {})
-    return RunningAttempt(assignment, context, Output(directory.output, Redactor([], project.env), printed))
+    return RunningAttempt(assignment, context, Output(directory.output, Redactor([], project.env)))
 
 
 def finish(project, server, attempt, fork=True):
