@@ -13,7 +13,7 @@ from sweeper.search.asha import Asha
 from sweeper.settings import Settings
 from sweeper.store import curves, grids
 from sweeper.store.columns import Column
-from sweeper.store.finals import Finals
+from sweeper.store.finals import READS, Finals
 from sweeper.store.journal import Attempt, History
 from sweeper.store.remaining import known_runs
 
@@ -146,7 +146,7 @@ class Pruner:
             self._ends and not self._with_epochs
         ):  # a finished run has shown that there are none
             return curve, []
-        table = curves.table(self._history.folder, run_id, names, self._metric.name)
+        table = self._finals.table(run_id, names)
         if not (logged := table.columns.get("epoch", Column()).numbers()).steps:
             return curve, []
         self._with_epochs.add(run_id)
@@ -228,7 +228,7 @@ def with_returning_runs(sweep: Sweep, history: History) -> Sweep:
     if not settings.early_stop or not settings.metric:
         back |= doubted
     elif doubted or (axis_names.repeats(settings.repeat, sweep.axes) and not sweep.top and not sweep.recipe):
-        pruner = Pruner(sweep, history, Finals(history.folder, settings.metric.model_dump()), runs)
+        pruner = Pruner(sweep, history, Finals(history.folder, settings.model_dump(include=READS)), runs)
         for run in (run for run in runs.values() if run.id in history.attempts):
             pruner.learn(run.id, history.state(run) is State.DONE)
         back |= {run_id: name for run_id, name in doubted.items() if not pruner.is_beaten(run_id)}

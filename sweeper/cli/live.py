@@ -15,7 +15,9 @@ from sweeper.cli.status import metric_order, tally
 from sweeper.cli.terminal import STYLES, number, one_line, say
 from sweeper.formatting import count, dollars, duration, span
 from sweeper.model import GIB, State
+from sweeper.report.choice import ranked_name
 from sweeper.report.notices import fault
+from sweeper.report.origins import why_nothing_is_ranked
 from sweeper.store.folder import Folder
 from sweeper.store.results import Results, RunResult
 
@@ -36,6 +38,9 @@ class Watcher:
         self._ended = {run.id for run in self.results.runs if _over(run)}
         self._said_at, self._said_doing = time.monotonic(), ""
         self._checked, self._faults = set(self._ended), {""}
+        self._has_explained = False
+        self._ranked: str | None = None
+        self._basis: object = None
 
     def watch(self, until: Callable[[Results], bool], quietly: bool = False) -> Results:
         """Watch until the condition holds. `quietly` leaves out the view, and still prints the notes."""
@@ -60,13 +65,25 @@ class Watcher:
             if results.history.sessions[note.session].start:  # each worker says much the same
                 self._told.add(note.text)
         self._notes = len(results.history.notes)
+        self._guess(results)
         footer = self._footer(results) if self._footer else ""
         if self._out.is_interactive:
-            live.update(view(results, self._out.width, self._out.height, footer), refresh=True)
+            live.update(view(results, self._out.width, self._out.height, footer, self._ranked), refresh=True)
         else:
             self._print_lines(results, footer)
         if metric := results.settings["metric"]:
             self._check_metric(results, metric["name"])
+        elif not self._has_explained and any(run.state is State.DONE for run in results.runs):
+            self._has_explained = True
+            # The summary of a sweep that is over says the same.
+            for line in why_nothing_is_ranked(results) if results.state == "running" else ():
+                say(self._out, one_line(line), "yellow")
+
+    def _guess(self, results: Results) -> None:
+        """Find the sweep's metric. A guess may read a whole curve, so it is made again only when there is news."""
+        basis = min(sum(map(_over, results.runs)), 3), {name for run in results.runs for name in run.metrics}
+        if basis != self._basis:
+            self._basis, self._ranked = basis, ranked_name(results)
 
     def _check_metric(self, results: Results, metric: str) -> None:
         """Warn at the first run that finishes without the metric, and at the first in which it is not finite."""
@@ -78,10 +95,11 @@ class Watcher:
                 continue
             self._faults.add(what)
             text = f"{metric} is {what} in run {run.label}."
-            if what == "missing" and (names := ", ".join(list(run.metrics)[:20])):
-                text += f" It has {names}: set sweeper.metric.name to one of those."
+            if what == "missing" and (names := metric_order(None, run.metrics)):
+                more = f" and {len(names) - 20:,} more" if len(names) > 20 else ""
+                text += f" It has {', '.join(names[:20])}{more}: set sweeper.metric.name to one of those."
             elif what == "missing":
-                text += " Log, print or return it."
+                text += " Log, print or return it, or set sweeper.metric_files or sweeper.patterns."
             say(self._out, one_line(text), "yellow")
 
     def _print_lines(self, results: Results, footer: str) -> None:
@@ -90,7 +108,8 @@ class Watcher:
                 self._ended.discard(run.id)
             elif run.id not in self._ended:
                 self._ended.add(run.id)
-                line = f"[{len(self._ended)}/{results.expected}] {run.state}: {run.label}  {_metrics(results, run)}"
+                metrics = _metrics(self._ranked, run)
+                line = f"[{len(self._ended)}/{results.expected}] {run.state}: {run.label}  {metrics}"
                 print(one_line(line).rstrip(), file=self._out.file, flush=True)
         doing = results.live.get("doing") or ""
         # This leaves out the time and the output of a `prepare`, which keep changing.
@@ -107,7 +126,10 @@ def _over(run: RunResult) -> bool:
     return run.state not in (State.WAITING, State.RUNNING)
 
 
-def view(results: Results, width: int, height: int, footer: str = "") -> RenderableType:
+def view(
+    results: Results, width: int, height: int, footer: str = "", guessed: str | None = None
+) -> RenderableType:
+    ranked = metric["name"] if (metric := results.settings["metric"]) else guessed
     live = results.live.get("attempts", {})
     running = [run for run in results.runs if run.state is State.RUNNING]
     done = sum(map(_over, results.runs)) + sum(_share(live.get(run.id, {})) for run in running)
@@ -129,7 +151,7 @@ def view(results: Results, width: int, height: int, footer: str = "") -> Rendera
         lines += map(_line, footer.splitlines()[: max(2, height // 2)])
     room = max(1, min(20, height - len(lines) - 4))
     if running:
-        lines.append(_runs(results, running[:room], width))
+        lines.append(_runs(results, running[:room], width, ranked))
     if len(running) > room:
         lines.append(Text(f"… and {len(running) - room:,} more running", "dim"))
     return Group(*lines)
@@ -185,7 +207,7 @@ def _gpus(results: Results, running: list[RunResult]) -> list[str]:
     return lines + ([f"… and {len(gpus) - _MOST_GPUS} more GPUs"] if len(gpus) > _MOST_GPUS else [])
 
 
-def _runs(results: Results, running: list[RunResult], width: int) -> Table:
+def _runs(results: Results, running: list[RunResult], width: int, ranked: str | None) -> Table:
     live = results.live.get("attempts", {})
     labels = [one_line(run.label) for run in running]
     steps = [_steps(run, live.get(run.id, {})) for run in running]
@@ -201,7 +223,7 @@ def _runs(results: Results, running: list[RunResult], width: int) -> Table:
         now = live.get(run.id, {})
         bar = ProgressBar(1 if now.get("total") else None, _share(now), width=bar_width)
         flag = f"silent for {duration(now['silent_s'])} " if "silent_s" in now else ""
-        text = Text.assemble((flag, "bold yellow"), _metrics(results, run, room - len(flag)))
+        text = Text.assemble((flag, "bold yellow"), _metrics(ranked, run, room - len(flag)))
         grid.add_row(Text(label), bar, Text(step, "dim"), text)
     return grid
 
@@ -210,12 +232,19 @@ def _steps(run: RunResult, live: dict[str, Any]) -> str:
     return f"{live['finished'] or 0}/{live['total']}" if live.get("total") else number(run.step)
 
 
-def _metrics(results: Results, run: RunResult, room: int = 100) -> str:
-    """Return as many metrics as fit whole, since half a number would be a wrong one."""
+def _metrics(ranked: str | None, run: RunResult, room: int = 100) -> str:
+    """Return as many metrics as fit whole, since half a number would be a wrong one, and how many are left out."""
+    pairs = [f"{one_line(name)}={number(run.metrics[name])}" for name in metric_order(ranked, run.metrics)]
     text = ""
-    for name in metric_order(results, run.metrics):
-        longer = f"{text} {one_line(name)}={number(run.metrics[name])}".lstrip()
-        if len(longer) > room:
-            break
+    for shown, pair in enumerate(pairs):
+        longer = f"{text} {pair}".lstrip()
+        mark = _left_out(len(pairs) - shown - 1) if shown else ""  # the first metric matters more
+        if len(longer + mark) > room:
+            marked = (text + _left_out(len(pairs) - shown)).lstrip()
+            return marked if len(marked) <= room else f"{text} …"[:room]
         text = longer
     return text
+
+
+def _left_out(metrics: int) -> str:
+    return f" +{metrics} more" if metrics else ""

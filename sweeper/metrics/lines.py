@@ -5,10 +5,12 @@ import json
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from sweeper.metrics.names import SPLITS, is_result
+from sweeper.metrics.names import SPLITS, counter_kind, is_result
+from sweeper.metrics.rows import position
 from sweeper.nested import flatten
-from sweeper.store.numbering import Counters, counter_kind, counters
+from sweeper.store.numbering import Counters
 
 _NUMBER = r"""[-+]? (?: (?:[1-9]\d{0,2}(?:,\d{3})+ | \d+)(?:\.\d*)?(?:[eE][-+]?\d+)? | \.\d+(?:[eE][-+]?\d+)?
                         | (?i:nan|inf(?:inity)?) )"""
@@ -34,7 +36,8 @@ _PAIR = re.compile(
 _COUNTER = re.compile(
     rf"""
     (?: (?<![A-Za-z][ ]) | (?=(?:{_SPLIT}|global)[ ]) ) (?<![\w./\\@-])     # not "saved at step 3"
-    (?: (?:(?:{_SPLIT}|global)[ ])? (?P<name>epoch|step|iter|iteration) (?:[:=][ ]{{0,9}}|[ ]{{1,9}}|(?=\[))
+    (?: (?:(?:{_SPLIT}|global)[ ])? (?P<name>epoch|step|iter|iteration) (?:\([a-z]+\))?
+        (?:[:=][ ]{{0,9}}|[ ]{{1,9}}|(?=\[))
       | train:[ ](?=\d+[ ]\[) )
     [\[\#]? [ ]{{0,9}} (?P<count>\d{{1,3}}(?:,\d{{3}})+|\d{{1,15}}) (?![\w%]|\.\d)
     """,
@@ -46,7 +49,12 @@ _LABEL = re.compile(
     (?= [ ]{{0,9}} (?: [:|\[\]] | -[ ] | (?i:set|final|epoch|step|iter|results?|metrics)\b ) )""",
     re.VERBOSE | re.ASCII,
 )
-_MAY_HAVE_ANY = re.compile(r"[:=|│]|\.\d|\de[-+]?\d|nan|inf|epoch|step|iter")  # a quick first look
+_MAY_HAVE_ANY = re.compile(r"[:=|│]|\.\d|\de[-+]?\d|nan|inf(?!o)|epoch|step|iter")  # a quick first look
+_BEST = re.compile("best", re.IGNORECASE)
+_SAME_DIGIT = bytes.maketrans(b"123456789", b"000000000")
+# These digits bear on how a line is read: those of a name, and the 0 that makes 0,310 no thousands.
+_TELLING_DIGITS = re.compile(r"(?<![A-Za-z_])[A-Za-z_][\w./@-]{0,79}\d|(?<![\d.])0\d?\d?,\d")
+_NAMED_SET = re.compile(rf"\b({_SPLIT}(?:_\d+)?)(?:'s)? $")  # valid_1 auc, training's auc
 _BATCH = re.compile(r"\[ {0,9}(\d{1,9}) ?/ {0,9}(\d{1,9})\b")
 _NOT_METRICS = re.compile(
     r"""
@@ -65,15 +73,20 @@ _NOT_METRICS = re.compile(
     re.VERBOSE,
 )
 _FRACTION = re.compile(r"\b(\w{1,80}): \d+/\d+ (?:\(|= )([\d.]+)%\)?")  # Accuracy: 49/50 (98%)
-_TABLE_ROW = re.compile(r"\s*[|│]\s*([A-Za-z_][\w./@-]*)\s*[|│]\s*(\S+)\s*[|│]\s*")  # │ test/acc │ 0.97 │
+_WORD_BEFORE = re.compile(r"(?<![\w.])([A-Za-z][\w-]*)(?:'s|:)? $")
 
 
-@dataclass(frozen=True)
-class Pair:
+class Pair(NamedTuple):
     name: str
     value: float
     split: str = ""  # the data that the line said it is from, before it came to this name
     bracketed: float | None = None  # the 0.3 of `0.9 (0.3)`
+    before: str = ""  # the text that leads up to the name
+
+    @property
+    def label(self) -> str:
+        """Return the word before the name, as the G of `G loss: 1`."""
+        return found[1] if (found := _WORD_BEFORE.search(self.before)) else ""
 
 
 @dataclass(frozen=True)
@@ -84,19 +97,60 @@ class Line:
     batch: tuple[int, int] | None = None  # the 3 and the 50 of `[3/50]`
 
 
-def parse(text: str, metric: str | None) -> Line:
-    """Return what a line says. Without a colon or an equals sign, only results and `metric` are taken."""
-    if not _MAY_HAVE_ANY.search(text.lower()):
-        return Line()
-    if nested := _nested(text):
-        return Line([Pair(name, value) for name, value in nested.items()], counters(nested))
-    if row := _TABLE_ROW.fullmatch(text):
-        text = f"{row[1]}={row[2]}"
-    text = _NOT_METRICS.sub("", text)
-    text = _FRACTION.sub(lambda found: f"{found[1]}: {found[2]}" if is_result(found[1]) else found[0], text)
-    at = {
-        counter_kind(match["name"] or "epoch") or "": number(match["count"])
-        for match in _COUNTER.finditer(text.lower().partition("best")[0])  # "best: 0.9 (epoch 3)" is not now
+class _Layout(NamedTuple):
+    """Says where a line's numbers are. It serves for every line that differs only in their digits."""
+
+    pairs: list[
+        tuple[Pair, slice, slice | None]
+    ]  # each with the places of its value and of the one in brackets
+    counters: dict[str, slice]
+    label: str
+    batch: tuple[slice, slice] | None
+
+    def read(self, text: str) -> Line:
+        pairs = [
+            Pair(
+                pair.name, number(text[value]), pair.split, number(text[mean]) if mean else None, pair.before
+            )
+            for pair, value, mean in self.pairs
+        ]
+        at = {kind: number(text[place]) for kind, place in self.counters.items()}
+        at |= position({pair.name: pair.value for pair in pairs})
+        batch = (int(text[self.batch[0]]), int(text[self.batch[1]])) if self.batch else None
+        return Line(pairs, dict(sorted(at.items())), self.label, batch)
+
+
+class Parser:
+    """Reads lines. Without a colon or an equals sign, only results and `metric` are taken."""
+
+    def __init__(self, metric: str | None) -> None:
+        self._metric = metric
+        self._layouts: dict[object, _Layout] = {}  # a training loop prints a few shapes of line over and over
+
+    def parse(self, text: str) -> Line:
+        if not _MAY_HAVE_ANY.search(text.lower()):
+            return Line()
+        if nested := _nested(text):
+            return Line([Pair(name, value) for name, value in nested.items()], position(nested))
+        shape = text.encode(errors="replace").translate(_SAME_DIGIT), *_TELLING_DIGITS.findall(text)
+        if layout := self._layouts.get(shape):
+            return layout.read(text)
+        plain = _NOT_METRICS.sub("", text)
+        if "%" in plain:
+            plain = _FRACTION.sub(lambda one: f"{one[1]}: {one[2]}" if is_result(one[1]) else one[0], plain)
+        layout = _layout(plain, self._metric)
+        if plain == text and len(text) < 2000:
+            if len(self._layouts) >= 1000:
+                self._layouts.clear()
+            self._layouts[shape] = layout
+        return layout.read(plain)
+
+
+def _layout(text: str, metric: str | None) -> _Layout:
+    # "best: 0.9 (epoch 3)" is not now.
+    counted = _COUNTER.finditer(text, 0, best.start() if (best := _BEST.search(text)) else len(text))
+    counters = {
+        counter_kind(match["name"] or "epoch") or "": slice(*match.span("count")) for match in counted
     }
     labels = [(m.start(), "_".join(filter(None, m.groups())).lower()) for m in _LABEL.finditer(text)]
     pairs, split, line_label = [], "", labels[0][1] if labels else ""
@@ -111,14 +165,16 @@ def parse(text: str, metric: str | None) -> Line:
             taken = bare.lower() != line_label
         else:
             whole = isinstance(value, int) or match["number"].endswith(".")
-            taken = (is_result(bare) or metric in (name, bare)) and (bool(at) or not whole)
+            taken = (is_result(bare) or metric in (name, bare)) and (bool(counters) or not whole)
         if taken:
-            pairs.append(Pair(name, value, split, number(match["mean"]) if match["mean"] else None))
-    at = at | counters({pair.name: pair.value for pair in pairs})
-    batch = _BATCH.findall(text)[-1:]
-    return Line(
-        pairs, dict(sorted(at.items())), line_label, (int(batch[0][0]), int(batch[0][1])) if batch else None
-    )
+            before = text[max(0, match.start() - 40) : match.start()]
+            named = not (metric or "").startswith(name) and _NAMED_SET.search(before)
+            pair = Pair(name, value, named[1].lower() if named else split, None, before)
+            pairs.append(
+                (pair, slice(*match.span("number")), slice(*match.span("mean")) if match["mean"] else None)
+            )
+    batches = [(slice(*match.span(1)), slice(*match.span(2))) for match in _BATCH.finditer(text)]
+    return _Layout(pairs, counters, line_label, batches[-1] if batches else None)
 
 
 def _nested(text: str) -> dict[str, float]:
@@ -132,5 +188,6 @@ def _nested(text: str) -> dict[str, float]:
 
 
 def number(text: str) -> float:
-    text = re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", text) if not text.lstrip("+-").startswith("0") else text
+    if "," in text and not text.lstrip("+-").startswith("0"):
+        text = re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", text)
     return int(text) if text.lstrip("+-").isdecimal() and len(text) < 19 else float(text)

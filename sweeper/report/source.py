@@ -25,6 +25,8 @@ class Source(Protocol):
 
     def table(self, run: RunResult) -> Table: ...
 
+    def sources(self, run: RunResult) -> dict[str, str]: ...
+
 
 def code_differences(results: Source) -> Differences:
     return differences({run.id: results.versions(run) for run in results.runs})
