@@ -58,6 +58,7 @@ class Preloaded:
         with suppress(Exception):  # the attempt will meet the same error, and show it
             importlib.import_module(name)
         _replace(__getitem__=look_up, __iter__=iterate)
+        reads -= {name for name in reads if name.startswith("SWEEPER_")}  # our own hooks look at these
 
     def guard(self, env: Mapping[str, str], cwd: str) -> None:
         """In a fork that has got `env`, start afresh, now or later, if a library would miss a variable."""

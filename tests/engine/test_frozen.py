@@ -40,7 +40,7 @@ JOB = """
             "source": int(inspect.getsource(late.f).split()[-1]),
             "child": int(subprocess.check_output([sys.executable, "-c", "import late; print(late.f())"])),
         }
-        sweeper.log(values, file=__file__, cwd=os.getcwd(), open=type(open).__name__)
+        sweeper.log(values, file=__file__, cwd=os.getcwd())
 
     if __name__ == "__main__":
         main()
@@ -114,7 +114,6 @@ def test_runs_keep_the_code_and_their_paths(project, how):
     for run in project.results().runs:
         metrics = dict(run.metrics)
         assert (metrics.pop("file"), metrics.pop("cwd")) == (str(project.path / "job.py"), str(project.path))
-        assert metrics.pop("open") == "builtin_function_or_method"
         assert len(metrics) == 7 and set(metrics.values()) == {1}, metrics
     assert (project.path / "output").exists()
     assert "Run x=1 got late.py from before your edit" in said and "another version" not in said

@@ -199,7 +199,9 @@ def test_each_librarys_words_for_running_out_of_memory(error, short_of):
 def test_preallocation_is_off_unless_the_user_set_it(users, jax, tensorflow):
     env = base_environment(
         users,
-        SimpleNamespace(secrets={}, read_only=False, snapshot=None, python=None, settings={"command": None}),
+        SimpleNamespace(
+            folder="", secrets={}, read_only=False, snapshot=None, python=None, settings={"command": None}
+        ),
     )
     assert (env.get("XLA_PYTHON_CLIENT_PREALLOCATE"), env["TF_FORCE_GPU_ALLOW_GROWTH"]) == (jax, tensorflow)
 

@@ -179,7 +179,7 @@ def by_batch(epochs=lambda batch: 12, logs_epoch=True):
 
 
 @pytest.mark.parametrize("rule", [{}, {"min_steps": 16}])
-@pytest.mark.parametrize("order", itertools.permutations([16, 64, 256]))
+@pytest.mark.parametrize("order", list(itertools.permutations([16, 64, 256])))
 @pytest.mark.parametrize(
     "rows",
     [by_batch(), by_batch(logs_epoch=False), by_batch(lambda batch: 12 * batch // 16)],
@@ -218,7 +218,7 @@ LOSSES = {
 }
 
 
-@pytest.mark.parametrize("order", itertools.permutations(LOSSES))
+@pytest.mark.parametrize("order", list(itertools.permutations(LOSSES)))
 def test_a_configs_seeds_are_judged_together(order):
     grid = {"m": list(order), "seed": [0, 1, 2]}
     configure({"m": "", "seed": 0}, grid=grid, metric={"name": "loss"}, early_stop={"eta": 2, "min_steps": 2})
