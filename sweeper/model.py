@@ -237,8 +237,8 @@ class Guide(Protocol):
     def ended(self, run_id: str) -> None:
         """Learn from a run that the journal now shows as done, pruned or failed for good."""
 
-    def returning(self) -> dict[str, str]:
-        """Return the pruned runs that are to go on after all, each with the name of its last attempt."""
+    def returning(self, ended: str) -> dict[str, str]:
+        """Return the pruned runs that go on after all, now that this one has ended, with their last attempts."""
 
     def follow(self) -> list[Run]:
         """Learn from what other workers have done, and return the runs that they have proposed since the last call."""

@@ -11,7 +11,7 @@ from stat import S_ISREG
 
 from sweeper.errors import SweeperError
 from sweeper.model import State
-from sweeper.report.leaderboard import Config, Ranking, final_value, ranked
+from sweeper.report.leaderboard import Config, Ranking, final_value, ranked, was_stopped
 from sweeper.store import cleaned, leases
 from sweeper.store.folder import AttemptDir, Folder
 from sweeper.store.jsonl import is_disk_full
@@ -115,7 +115,7 @@ def _at_each_length(results: Results) -> Iterator[Results]:
 def _leaders(ranking: Ranking, keep: int) -> list[Config]:
     """Return the best `keep` configs, the best with the newest code, and any that could take their place.
 
-    That is one with as good a mean, which may be a tie, or have a failed seed that is yet to be tried again.
+    That is one with as good a mean, which may be a tie, or lack a seed that failed or was stopped.
     """
     valued = [config for config in ranking.configs if config.count and not _is_open(config)]
     newest = [
@@ -130,7 +130,10 @@ def _leaders(ranking: Ranking, keep: int) -> list[Config]:
         for config in valued[keep:]
         if not config.not_finite
         and sign * (config.mean or 0) <= bar
-        and (not config.lacks_seeds or any(run.state is State.FAILED for run in config.runs))
+        and (
+            not config.lacks_seeds
+            or any(run.state is State.FAILED or was_stopped(run) for run in config.runs)
+        )
     ]
     return [*valued[:keep], *newest[:keep], *rivals]
 

@@ -39,19 +39,18 @@ class Pruner:
         self._history, self._finals, self._runs, self._drawn = history, finals, runs, drawn
         self._repeats = axis_names.repeats(sweep.settings.repeat, sweep.axes)
         self._batches = [axis for axis in sweep.axes if axis_names.is_batch(axis)]
+        self._lengths = [axis for axis in sweep.axes if axis_names.is_length(axis)]
+        self._seeds: Counter[str] = Counter()  # by config, once needed
+        self._look_at = 0  # with this many runs entered, all the pruned ones are looked at again
         self._by_steps: Asha | None = None  # these two may have to wait for a run's length
         self._by_epochs: Asha | None = None
         self._length = 0  # of the longest run, in the rule's unit
         self._entered: dict[str, None] = {}  # in order
         self._with_epochs: set[str] = set()
         self._totals: dict[str, int | None] = {}  # by run: the length of its `sweeper.steps`
-        self._paces: dict[
-            str, float
-        ] = {}  # by batch size: a finished run's steps for each unit of its length
-        self._first_pace: float | None = None  # the rungs count steps of this pace
-        self._ends: set[tuple[float, float]] = (
-            set()
-        )  # of finished runs: their steps and epochs for each such unit
+        self._paces: dict[str, float] = {}  # by batch size: a finished run's steps for each unit of length
+        self._least_pace = math.inf  # the rungs count steps of this pace
+        self._ends: tuple[set[float], set[float]] = set(), set()  # the steps and the epochs of finished runs
         if self._rule.min_steps or self._rule.rungs:
             self._set_rungs()
 
@@ -86,25 +85,33 @@ class Pruner:
         readings = self._readings(run_id)
         return bool(readings) and all(asha.is_beaten(run_id) for asha in readings)
 
-    def returning(self) -> dict[str, str]:
-        """Return the pruned runs whose config has been cleared by its other seeds, each with its last attempt."""
+    def returning(self, ended: str | None = None) -> dict[str, str]:
+        """Return the pruned runs whose config has been cleared by its other seeds, each with its last attempt.
+
+        After the run that has `ended`, other configs are looked at only each time the sweep has grown by 1%.
+        """
         if not self._repeats:
             return {}
-        seeds = Counter(self.config(run_id) for run_id in self._runs if not self._drawn(run_id))
+        self._seeds = self._seeds or Counter(map(self.config, self._runs))
+        among = list(self._entered)
+        if ended and len(among) < min(self._look_at, len(self._runs)):
+            among = [run_id for run_id in among[-100:] if self.config(run_id) == self.config(ended)]
+        else:
+            self._look_at = int(len(among) * 1.01)
         return {
             run_id: last.name
-            for run_id in self._entered
-            if seeds[self.config(run_id)] > 1
-            and (last := _pruned(self._history, self._runs[run_id]))
+            for run_id in among
+            if (last := _pruned(self._history, self._runs[run_id]))
             and not last.message
             and not self.is_beaten(run_id)
+            and self._seeds[self.config(run_id)] > 1
         }
 
     def _readings(self, run_id: str, refuted: bool = False) -> list[Asha]:
         """Return the ways in which a run's progress may count, with `refuted` also those known to be wrong."""
         if not self._by_steps or not self._by_epochs or run_id not in self._with_epochs:
             return [self._by_steps] if self._by_steps else []
-        steps, epochs = (len({end[at] for end in self._ends}) for at in (0, 1))
+        steps, epochs = map(len, self._ends)
         if refuted or (steps > 1) == (epochs > 1):
             return [self._by_steps, self._by_epochs]
         return [self._by_epochs if steps > 1 else self._by_steps]
@@ -142,9 +149,8 @@ class Pruner:
         """Return the values that a run would count by, and the epoch of each if it logs that."""
         names = [attempt.name for attempt in self._history.attempts.get(run_id, [])]
         curve = self._finals.so_far(run_id, names)
-        if not curve or (
-            self._ends and not self._with_epochs
-        ):  # a finished run has shown that there are none
+        logs_no_epochs = self._ends[0] and not self._with_epochs  # as a finished run has shown
+        if not curve or logs_no_epochs:
             return curve, []
         table = self._finals.table(run_id, names)
         if not (logged := table.columns.get("epoch", Column()).numbers()).steps:
@@ -160,6 +166,7 @@ class Pruner:
         total = curves.progress(self._history.folder.attempt(run_id, attempts[-1].name)).total_steps
         self._totals[run_id] = total
         if total and self._rule.unit == "steps":
+            self._note_pace(total / self._units(run_id))
             self._lengthen(total * (self._scale(run_id) or 1))
 
     def _note_length(self, run_id: str) -> None:
@@ -167,39 +174,43 @@ class Pruner:
         if not curve:
             return
         steps, units = curve[-1][0] + 1, self._units(run_id)
-        self._ends.add(
-            (steps / units, round(epochs[-1] - math.floor(epochs[0]) + 1, 1) / units if epochs else 0)
-        )
-        if (batch := self._batch(run_id)) not in self._paces:
-            self._paces[batch] = steps / units
+        self._ends[0].add(steps / units)
+        self._ends[1].add(round(epochs[-1] - math.floor(epochs[0]) + 1, 1) / units if epochs else 0)
+        if self._goes_by_twin(run_id) and self._batch(run_id) not in self._paces:
+            self._paces[self._batch(run_id)] = steps / units
+            self._note_pace(steps / units)
         self._lengthen(steps * (self._scale(run_id) or 1) if self._rule.unit == "steps" else len(curve))
+
+    def _note_pace(self, pace: float) -> None:
+        """Count the rungs in steps of the shortest run, so that none is judged before `min_steps` of its own."""
+        if pace < self._least_pace:
+            self._length, self._least_pace = round(self._length * pace / self._least_pace), pace
+            if self._by_steps:
+                self._set_rungs()
 
     def _lengthen(self, length: float) -> None:
         if round(length) > self._length and not (self._rule.min_steps or self._rule.rungs):
             self._length = round(length)
             self._set_rungs()
 
+    def _goes_by_twin(self, run_id: str) -> bool:
+        """Say whether only a finished run with the same batch size can tell how long this one is."""
+        has_own_measure = self._totals.get(run_id) or run_id in self._with_epochs
+        return bool(self._batches) and self._rule.unit == "steps" and not has_own_measure
+
     def _scale(self, run_id: str) -> float | None:
         """Return how many of the rungs' steps one step of a run is worth, or None if that is not yet known."""
-        if self._rule.unit != "steps":
-            return 1
-        if total := self._totals.get(run_id):
-            pace = total / self._units(run_id)
-        elif not self._batches or run_id in self._with_epochs:
-            return 1
-        elif not (pace := self._paces.get(self._batch(run_id), 0)):
-            return None
-        self._first_pace = self._first_pace or pace
-        return self._first_pace / pace
+        if self._goes_by_twin(run_id):
+            return self._least_pace / pace if (pace := self._paces.get(self._batch(run_id))) else None
+        total = self._totals.get(run_id) if self._rule.unit == "steps" else None
+        return self._least_pace / (total / self._units(run_id)) if total else 1
 
     def _units(self, run_id: str) -> float:
-        """Return a run's length by its config, where that differs between runs. A longer run has the same pace."""
-        run = self._runs[run_id]
-        lengths = (value for key, value in run.params.items() if axis_names.is_length(key))
-        return run.extent or next((one for one in lengths if isinstance(one, int | float) and one > 0), 1)
+        """Return a run's value of `identity.extend`. One that is extended keeps its pace."""
+        return self._runs[run_id].extent or 1
 
     def _batch(self, run_id: str) -> str:
-        return repr([self._runs[run_id].params.get(axis) for axis in self._batches])
+        return repr([self._runs[run_id].params.get(axis) for axis in (*self._batches, *self._lengths)])
 
 
 def _pruned(history: History, run: Run) -> Attempt | None:

@@ -299,9 +299,9 @@ class SearchGuide:
                 if is_theirs and run_id in self._runs and self._pruner.is_due(run_id, live["step"] or 0):
                     self._pruner.keep(run_id)
 
-    def returning(self) -> dict[str, str]:
+    def returning(self, ended: str) -> dict[str, str]:
         is_grid = not self._sweep.top and not self._sweep.recipe
-        return self._pruner.returning() if self._pruner and is_grid else {}
+        return self._pruner.returning(ended) if self._pruner and is_grid else {}
 
     def ended(self, run_id: str) -> None:
         self._refresh()

@@ -367,7 +367,7 @@ class Controller:
                 self._ledger.warn_of_run("starts over", run, text)
         elif self._hooks.guide and run.id in self._agenda.runs:
             self._hooks.guide.ended(run.id)
-            self._agenda.revive(self._hooks.guide.returning())
+            self._agenda.revive(self._hooks.guide.returning(run.id))
         if ending.reason is Reason.DISK_FULL:
             self._stop_for_disk(ending.message)
         if not self._end and (len(self._agenda.runs) > HALT_AFTER or self._sweep.space):

@@ -54,6 +54,7 @@ class Ledger:
         self._live, self._live_lock, self._unsynced = dict(_STARTING), threading.RLock(), False
         self._names: dict[str, list[str]] = {}
         self._failures: Counter[str] = Counter()
+        self._errors: dict[str, set[str]] = {}  # by run: how its attempts failed after making a step
         self._losses: Counter[str] = Counter()
         self._first: dict[str, str | None] = {}  # the first runs to start, and how each failed
         self._halted: list[str] = []
@@ -295,9 +296,12 @@ class Ledger:
         return not self.folder.attempt(run_id, name).superseded.exists()
 
     def _failed_to_resume(self, run: Run, ending: Ending) -> bool:
+        errors = self._errors.setdefault(run.id, set())
+        errors.update(one.message for one in self.history.attempts.get(run.id, ()) if one.step is not None)
+        errors.update([ending.message] * (ending.status.step is not None))
         with self.noting_errors():
             if self._provenance and self._has(run.id, ending.status.name):
-                return self._provenance.failed_to_resume(run, self.names(run.id), ending)
+                return self._provenance.failed_to_resume(run, self.names(run.id), ending, errors)
         return False
 
     def halt(self, furthest: int) -> str | None:

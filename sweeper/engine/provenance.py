@@ -1,6 +1,6 @@
 """Observes what each attempt's result rests on: the code that it got, and the files of earlier attempts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from sweeper.project.used import Log, Observer
 from sweeper.store import cleaned, curves, jsonl, leftovers, resuming
 from sweeper.store.folder import AttemptDir, Folder, shown
 from sweeper.store.jsonl import Record
+from sweeper.store.numbering import counters
 from sweeper.store.versions import Versions
 
 _MOST_LISTED = 20
@@ -59,13 +60,16 @@ class Provenance:
             resuming.newest_match(settings.resume_if, run_dir),
         )
 
-    def failed_to_resume(self, run: Run, names: list[str], ending: Ending) -> bool:
-        """Say whether an attempt crashed on what it resumed from, and the run has something else to try."""
+    def failed_to_resume(self, run: Run, names: list[str], ending: Ending, errors: Collection[str]) -> bool:
+        """Say whether an attempt crashed on what it resumed from, and the run has something else to try.
+
+        `errors` are those of its earlier attempts that made a step. The same again is not the checkpoint's doing.
+        """
         *earlier, attempt = self._attempts(run.id, names)
         if ending.reason is not Reason.CRASHED or not (begun := self._begun.get(run.id)):
             return False
         refused = [line["unusable"] for _, line in jsonl.lines_with("unusable", attempt.metrics, 0, None)]
-        if ending.status.step is not None and not refused:
+        if not refused and (ending.status.step is not None or ending.message in errors):
             return False
         if len(failed := leftovers.failed_resumes(earlier)) >= leftovers.FALLBACKS:
             leftovers.put_back(earlier)
@@ -119,7 +123,8 @@ class Provenance:
             return
         *earlier, attempt = self._attempts(run.id, names)
         steps = [step for one in earlier if (step := curves.progress(one).step) is not None]
-        if not steps or (end["step"] or 0) < max(steps):
+        has_own_steps = counters(end["metrics"]) or curves.progress(attempt).total_steps
+        if not steps or not has_own_steps or (end["step"] or 0) < max(steps):
             end["old_files"] = old[:_MOST_LISTED]
             return
         run_dir = self._folder.run_dir(run.id)

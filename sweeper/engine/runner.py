@@ -28,7 +28,7 @@ from sweeper.engine.mps import Mps
 from sweeper.engine.support import TorchBuild, unsupported
 from sweeper.engine.warm import Server
 from sweeper.model import Reason, Run, Sweep
-from sweeper.project import interpreter, snapshot
+from sweeper.project import interpreter, snapshot, used
 from sweeper.store import checkpoints
 from sweeper.store.adding import MetricSettings
 from sweeper.store.attempt_context import AttemptContext
@@ -182,6 +182,9 @@ class Runner:
             hint = interpreter.suggestion(ending.message, Path(context.root))
             return replace(ending, message=ending.message + hint)
         finally:
+            used.end_programs(
+                context.attempt, self._folder.thawed(self._setup.code) if self._setup.snapshot else None
+            )
             del self._running[assignment.run.id]
 
     def stop(self, run_id: str, name: str, reason: Reason, grace_s: float) -> None:

@@ -18,7 +18,10 @@ HIGHER = REWARDS | _set(
     "map ndcg mrr r2"
 )
 # These may turn a result's direction round, as in `neg_mean_squared_error` or `acc_gap`.
-_TURNED = _set("neg negative minus inv inverse std var gap diff delta drop gain reduction improvement regret")
+_TURNED = _set(
+    "neg negative minus inv inverse std var gap diff delta drop gain reduction improvement regret to"
+)
+_PLAIN = _set("score mean avg average best final total cv r episode")
 # How well a result on this part of the data speaks for a model.
 SPLITS = {"train": -1, "training": -1, "test": 1, "testing": 1} | dict.fromkeys(
     ("val", "valid", "validation", "dev", "eval", "evaluation"), 2
@@ -70,7 +73,8 @@ def goal(name: str) -> Literal["minimize", "maximize"] | None:
     if found & LOWER:
         is_mixed = found & (HIGHER - {"top1", "top5"}) and not found & {"loss"}  # `dice_loss` is a loss
         return None if is_mixed else "minimize"
-    return "maximize"
+    # `r2_score` rises and `lpips_score` falls, so the word `score` says nothing beside one that we do not know.
+    return None if found & HIGHER == {"score"} and found - _PLAIN - SPLITS.keys() else "maximize"
 
 
 def is_objective(name: str) -> bool:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +16,6 @@ from sweeper.store.versions import MISSING, Versions, differences
 from sweeper.text import decode
 
 _LISTED = (".py", ".yaml", ".yml")  # as in trial/used.py
-_MOST_WATCHED = 300
 
 
 @dataclass
@@ -56,6 +55,21 @@ class Log:
         return any(began <= changed_ns <= ended for began, ended in self.programs)
 
 
+def end_programs(attempt: AttemptDir, thawed: Path | None) -> None:
+    """Log the span in which an ended attempt's programs were at work after its last Python, as its hooks would."""
+    with suppress(OSError):
+        since_ns = attempt.programs.stat().st_ctime_ns
+        attempt.programs.touch()
+        until_ns = attempt.programs.stat().st_ctime_ns
+        attempt.programs.unlink()
+        with open(attempt.used, "a") as log:
+            log.write(f"programs\t{since_ns}\t{until_ns}\t\n")
+        if thawed:
+            thawed.mkdir(parents=True, exist_ok=True)
+            with open(thawed / f".programs-{os.uname().nodename}", "a") as spans:
+                spans.write(f"{since_ns} {until_ns}\n")
+
+
 def current_hash(root: Path, name: str) -> str:
     """Return the hash of a file as it is now, or of a folder's listing if the name ends in a slash."""
     try:
@@ -93,7 +107,7 @@ class Observer:
         self._root, self._folder = root, folder
         self._starts: dict[str, Record] = {}
         self._hashes: dict[tuple[str, int], str] = {}
-        self._watched: set[str] = set()  # what earlier attempts read of the project, other than modules
+        self._watched: set[str] | None = None  # what every attempt so far has read, other than modules
 
     def store(self, attempt: AttemptDir, log: Log, code: str, is_remote: bool) -> str:
         """Store an ended attempt's version, and return its digest. `code` is the project's when the sweep began.
@@ -112,7 +126,7 @@ class Observer:
                 own[name] = {digest}
         for name in self._unseen(attempt, start, log) - got.keys():
             got[name] = {then[name]} if is_remote else self._candidates(name, then[name], attempt, log, own)
-        for name in () if is_remote else self._watched - got.keys():
+        for name in () if is_remote else (self._watched or set()) - got.keys():
             if not os.path.lexists(
                 self._root / name
             ):  # the run may have looked for it, which leaves no trace
@@ -127,15 +141,14 @@ class Observer:
             for name, digests in sorted(got.items())
             if digests and name not in wrote and not scan.holds_keys(Path(name))
         }
-        self._watch(name for name, digests in files.items() if MISSING not in digests and name not in own)
+        read = {name for name, digests in files.items() if MISSING not in digests and name not in own}
+        if log.has_python and not is_remote:
+            inputs = (name for name in read if not name.endswith(".py") and not os.path.isabs(name))
+            missed = {name for name in self._watched or () if MISSING in files.get(name, ())}
+            self._watched = set(inputs) if self._watched is None else self._watched & (read | missed)
         inside = sorted(name for name in wrote if not os.path.isabs(name))
         record = {"used": files, "own": sorted(own.keys() & files.keys()), "wrote": inside}
         return code_version.store(self._folder, record)
-
-    def _watch(self, names: Iterable[str]) -> None:
-        for name in names:
-            if len(self._watched) < _MOST_WATCHED and not name.endswith(".py") and not os.path.isabs(name):
-                self._watched.add(name)
 
     def _unseen(self, attempt: AttemptDir, start: Record, log: Log) -> set[str]:
         """Return the files that the attempt may have used with no trace in its log.
@@ -147,14 +160,18 @@ class Observer:
         told = "".join(_texts(attempt.config, attempt.command))
         found = {name for name in start.get("inputs", ()) if _mentions(told, name)}
         texts = [told, " ".join(log.started)]
+        unlogged = set()  # scripts that were mentioned, and that no Python was seen to load
         for text in texts:
             for name in (one for one in sources if one not in found and _mentions(text, one)):
-                if name.endswith(".py") and os.path.basename(name) in seen:
-                    continue
-                if name.endswith(".py") and text is not told:
-                    return {*found, *sources}
-                found.add(name)
-                texts += () if name.endswith(".py") else _texts(self._root / name)
+                if not name.endswith(".py"):
+                    found.add(name)
+                    texts += _texts(self._root / name)
+                elif os.path.basename(name) not in seen:
+                    unlogged.add(name)
+        found |= {name for name in unlogged if _mentions(told, name)}
+        loses_hooks = re.search(r"PYTHONPATH=(?!.*PYTHONPATH)|python[\d.]* +-[IES]", "\n".join(texts[2:]))
+        if any(loses_hooks or os.path.basename(name) in log.started for name in unlogged):
+            return {*found, *sources}
         return found if log.has_python else {*found, *sources}
 
     def _candidates(
@@ -168,8 +185,8 @@ class Observer:
         if (name, changed_ns) not in self._hashes:
             self._hashes[name, changed_ns] = current_hash(self._root, name)
         now = self._hashes[name, changed_ns]
-        if log.is_by_programs(changed_ns):
-            own[name] = {now}
+        if log.is_by_programs(changed_ns) and not name.endswith((".py", ".sh")):
+            own[name] = {then, now}
         return {now} if changed_ns < began_ns else {then, now}
 
 

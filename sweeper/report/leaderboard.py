@@ -9,7 +9,7 @@ from typing import Any
 
 from sweeper import axis_names
 from sweeper.metrics import names
-from sweeper.model import State
+from sweeper.model import Reason, State
 from sweeper.report.choice import guess
 from sweeper.report.choice import metric_names as metric_names
 from sweeper.report.comparable import Basis
@@ -145,8 +145,9 @@ def _goal(metric: str, stored: str | None, grid: Record) -> tuple[str, bool]:
 def _with_gaps(found: list[Config], metric: str | None, repeats: Sequence[str]) -> list[Config]:
     """Mark the configs whose mean may be flattered by the seeds that are not in it.
 
-    A seed that ended with no value counts if any config has it. One that is still to come counts if all those
-    have it that wait for none, so that asking for more seeds costs no config its place.
+    A seed that ended with no value counts if any config has it, unless the user stopped it in most of them. One
+    that is still to come counts if all those have it that wait for none, so that asking for more seeds costs no
+    config its place.
     """
 
     def seed(run: RunResult) -> tuple[Key, ...]:
@@ -161,6 +162,9 @@ def _with_gaps(found: list[Config], metric: str | None, repeats: Sequence[str]) 
     if not repeats:
         return found
     anywhere = {one for config in found for one in seeds(config)}
+    valued = [config for config in found if config.count]
+    stops = Counter(seed(run) for config in valued for run in config.runs if was_stopped(run))
+    anywhere -= {one for one, configs in stops.items() if configs > len(valued) / 2}
     whole = [seeds(config) for config in found if config.count == len(config.runs)]
     everywhere = set.intersection(*whole) if whole else set()
     return [
@@ -172,6 +176,14 @@ def _with_gaps(found: list[Config], metric: str | None, repeats: Sequence[str]) 
         else config
         for config in found
     ]
+
+
+def was_stopped(run: RunResult) -> bool:
+    """Say whether the user ended a run, and no rule."""
+    by_rule = (
+        run.attempts and run.attempts[-1].reason is Reason.PRUNED and "stop" not in run.attempts[-1].message
+    )
+    return run.state is State.PRUNED and not by_rule
 
 
 def _tied(order: list[Config], metric: str | None, basis: Basis) -> set[int]:

@@ -22,6 +22,7 @@ class Asha:
         self._rule, self._sign = rule, -1 if goal == "maximize" else 1
         self._scores: dict[int, dict[str, dict[str, float]]] = {}  # by rung, config and run; lower is better
         self._means: dict[int, dict[str, float]] = {}  # by rung and config
+        self._ranked: dict[int, list[float]] = {}  # those means, in order
         self._reached: dict[str, tuple[int, str]] = {}  # each run's highest rung, and its config
         self._due: dict[str, float] = {}
         self.epochs: dict[int, float | None] = {}  # by rung; None where the first run's had gone back
@@ -63,7 +64,11 @@ class Asha:
             score = scores[index] if self._rule.compare == "latest" else min(scores[: index + 1])
             own = self._scores.setdefault(rung, {}).setdefault(config, {})
             own[run_id], self._reached[run_id] = score, (max(rung, before), config)
-            self._means.setdefault(rung, {})[config] = statistics.mean(own.values())
+            means, ranked = self._means.setdefault(rung, {}), self._ranked.setdefault(rung, [])
+            if config in means:
+                del ranked[bisect.bisect_left(ranked, means[config])]
+            means[config] = statistics.mean(own.values())
+            bisect.insort(ranked, means[config])
         return self._reached.get(run_id, (0,))[0] > before
 
     def _place(self, rung: int, at_step: int, epochs: Sequence[float]) -> int | None:
@@ -82,7 +87,7 @@ class Asha:
         if run_id not in self._reached:
             return False
         rung, config = self._reached[run_id]
-        mean, ranked = self._means[rung][config], sorted(self._means[rung].values())
+        mean, ranked = self._means[rung][config], self._ranked[rung]
         return mean == math.inf or mean > ranked[int(len(ranked) / self._rule.eta)]
 
     def _rungs(self) -> Iterator[int]:

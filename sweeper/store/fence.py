@@ -20,11 +20,17 @@ _TARGETS.update(dict.fromkeys(("os.remove", "os.mkdir", "os.rmdir", "os.truncate
 
 
 def changed_path(event: str, args: tuple[Any, ...]) -> str | None:
-    """Return the path that an audit event is about to change, if there is one."""
+    """Return the absolute path that an audit event is about to change, if there is one."""
     if event not in _TARGETS or (event == "open" and not args[2] & (os.O_WRONLY | os.O_RDWR)):
         return None
     path = args[_TARGETS[event]]
-    return os.fsdecode(path) if isinstance(path, (str, bytes, os.PathLike)) else None
+    is_within_descriptor = event not in ("open", "os.truncate") and args[1:] and args[-1] not in (-1, None)
+    if is_within_descriptor or not isinstance(path, (str, bytes, os.PathLike)):
+        return None
+    try:
+        return os.path.abspath(os.fsdecode(path))
+    except OSError:  # the working directory is gone, and the call will say so itself
+        return None
 
 
 def guard(folder: str, may_write: Callable[[], bool]) -> None:
@@ -33,7 +39,7 @@ def guard(folder: str, may_write: Callable[[], bool]) -> None:
 
     def hook(event: str, args: tuple[Any, ...]) -> None:
         path = changed_path(event, args) if event in _TARGETS else None
-        if path and os.path.join(os.path.abspath(path), "").startswith(spellings) and not may_write():
+        if path and os.path.join(path, "").startswith(spellings) and not may_write():
             raise OSError(errno.ESTALE, "the sweep was deleted, or another worker has taken over", path)
 
     sys.addaudithook(hook)

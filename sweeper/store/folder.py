@@ -121,6 +121,11 @@ class AttemptDir:
         return self.path / "used.log"
 
     @property
+    def programs(self) -> Path:
+        """This file exists while a program that logs nothing is at work. trial/used.py knows its name too."""
+        return self.path / ".programs.partial"
+
+    @property
     def superseded(self) -> Path:
         """This file says that another attempt has taken the run over. store/fence.py knows its name too."""
         return self.path / "superseded"

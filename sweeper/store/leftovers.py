@@ -93,7 +93,8 @@ def supersede(attempt: AttemptDir, run_dir: Path) -> None:
         return
     attempt.superseded.touch()
     own = {path: changed for path, (_, changed) in stamps(run_dir).items() if not path.is_symlink()}
-    for path in (one for one, changed in own.items() if changed >= max(own.values()) - _OPEN_S * 10**9):
+    since_ns = max(own.values(), default=0) - _OPEN_S * 10**9
+    for path in (one for one, changed in own.items() if changed >= since_ns):
         with suppress(FileNotFoundError):
             os.replace(shutil.copy2(path, path.with_name(f".{path.name[:200]}.partial")), path)
 

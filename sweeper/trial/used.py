@@ -26,11 +26,12 @@ _MOST_IN_A_FOLDER, _MOST_FOLDERS = 50, 200  # past these, it is a data set
 _OURS = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
 _LIBRARIES = (os.path.dirname(os.path.realpath(os.__file__)), _OURS, "/proc", "/sys", "/dev", "/etc")
 _STARTS = ("subprocess.Popen", "os.system", "os.posix_spawn", "os.exec")
-_EVENTS = frozenset(("open", "os.listdir", "os.scandir", "os.rename", *_STARTS))
+_REPLACES = ("os.rename", "os.link", "os.symlink", "os.remove", "shutil.rmtree")
+_EVENTS = frozenset(("open", "os.listdir", "os.scandir", *_REPLACES, *_STARTS))
 
-# trial/frozen.py sets these. They get a file that the run writes, and a time since which its programs were at work.
+# trial/frozen.py sets these. They get a file or folder that the run writes, and a span in which its programs worked.
 on_write: Callable[[str], None] = lambda name: None  # noqa: E731
-on_programs: Callable[[int], None] = lambda since_ns: None  # noqa: E731
+on_programs: Callable[[int, int], None] = lambda since_ns, until_ns: None  # noqa: E731
 
 _busy: set[int] = set()  # the threads that are in a hook, whose own calls are not the run's
 _log: Log | None = None
@@ -91,6 +92,7 @@ class Log:
         self._programs = os.path.join(self._attempt, ".programs.partial")
         self._started: list[Callable[[], Any]] = []  # each gives a process, if that is still held
         self._lines: set[str] = set()
+        self.loaded: set[str] = set()  # the files of this process's modules
         self._texts: dict[str, dict[str, set[str]]] = {}  # by the folder above, and their own
         self._real_folders: dict[str, str] = {}
 
@@ -98,7 +100,6 @@ class Log:
         _fence.guard_attempt(os.environ["SWEEPER_FOLDER"], self._attempt)
         if self._end_programs():  # a shell, say, waits for this process, and goes on after it
             atexit.register(quietly, Log._begin_programs)
-        atexit.register(quietly, lambda log: log._started and log._end_programs())
 
     def write(self, kind: str, name: str = "", digest: str = "", time_ns: int = 0) -> None:
         line = "\t".join((kind, digest, str(time_ns or ""), name.replace("\n", "?"))) + "\n"
@@ -113,8 +114,12 @@ class Log:
             return
         changed = _fence.changed_path(event, args)
         if changed:
-            self._note_write(changed)
-        elif not isinstance(args[0], (str, bytes, os.PathLike)) or _is_import_system(caller):
+            self._note_write(changed, event)
+        elif (
+            event in _REPLACES
+            or not isinstance(args[0], (str, bytes, os.PathLike))
+            or _is_import_system(caller)
+        ):
             return
         elif event == "open":
             self._note_read(os.fsdecode(args[0]))
@@ -160,6 +165,8 @@ class Log:
                 self.write("resumed", self.real(path)[len(self._run_dir) :])
             return
         name = self.name(path) if path.endswith(_KINDS) else None
+        if name in self.loaded:  # to quote a module or to back it up changes nothing in what ran
+            return
         if not name or not (name.endswith(_SCRIPTS) or self._has_room_for(name)):
             return
         if not os.path.isfile(path):
@@ -185,12 +192,12 @@ class Log:
             if found:
                 self.note_source(name[:-1], os.fsencode(found), os.stat(path).st_ctime_ns)
 
-    def _note_write(self, path: str) -> None:
-        name = self.name(path, imported=True) if path.endswith(_KINDS) else None
+    def _note_write(self, path: str, event: str) -> None:
+        name = self.name(path, imported=True) if path.endswith(_KINDS) or event != "open" else None
         if name:
             on_write(name)
-            if self._has_room_for(name):
-                self.write("wrote", name)
+        if name and name.endswith(_KINDS) and self._has_room_for(name):
+            self.write("wrote", name)
 
     def _note_program(self, event: str, args: tuple[Any, ...], caller: Any) -> None:
         words = args[0 if event == "os.system" else 1]
@@ -223,8 +230,9 @@ class Log:
         since_ns = self.programs_since_ns()
         if since_ns is None:
             return False
-        on_programs(since_ns)
         os.utime(self._programs)  # the disk's own clock stamps the files that they changed
-        self.write("programs", digest=str(since_ns), time_ns=os.stat(self._programs).st_ctime_ns)
+        until_ns = os.stat(self._programs).st_ctime_ns
+        on_programs(since_ns, until_ns)
+        self.write("programs", digest=str(since_ns), time_ns=until_ns)
         os.unlink(self._programs)
         return True

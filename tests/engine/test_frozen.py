@@ -127,25 +127,68 @@ def test_runs_keep_the_code_and_their_paths(project, how):
     )
 
 
-def test_a_cache_that_goes_by_a_functions_file_gets_no_old_code(project):
+def test_old_code_keeps_its_path_and_no_cache_takes_it_for_the_edited_file(project):
     project.code("def f(): return 1", "kernel.py")
     project.code("""
-        import os, pausing
+        import joblib.func_inspect, os, pausing, warnings
         def main(cfg):
             pausing.pause()
             import kernel
-            return {"where": kernel.f.__code__.co_filename, "numba": os.environ["NUMBA_CACHE_DIR"]}
+            warnings.warn("this quotes its line")
+            open(kernel.__file__).read()  # as for a backup
+            source, path, _ = joblib.func_inspect.get_func_code(kernel.f)
+            return {"seen": [source.strip(), path, os.environ["NUMBA_CACHE_DIR"].startswith(os.getcwd())]}
     """)
-    two_runs(project, "echo 'def f(): return 22' > kernel.py")
-    assert not any(
-        str(project.path) in place for place in results(project, "where") + results(project, "numba")
-    )
+    two_runs(project, "echo 'def f(): return 22' > kernel.py; echo >> job.py")
+    assert results(project, "seen") == [["def f(): return 1", str(project.path / "kernel.py"), False]] * 2
+    assert differing(project) == []
+
+
+def test_a_spawned_process_gets_the_frozen_script(project):
+    project.code("""
+        import multiprocessing, pausing
+        def work():
+            print("loss:", 1)
+        if __name__ == "__main__":
+            pausing.pause()
+            multiprocessing.get_context("spawn").Process(target=work).start()
+    """)
+    two_runs(project, "sed -i.bak 's/, 1)/, 22)/' job.py", command=["python", "job.py"])
+    assert results(project, "loss") == [1, 1] and differing(project) == []
+
+
+@pytest.mark.parametrize(
+    ("script", "losses"),
+    [
+        ("ln -sf v$1.py state.py; python job.py", [1, 2]),
+        ("python job.py; echo 'V = 101' > state.py", [9, 101]),
+        ("python -c \"import os; os.rename('v2.py', 'state.py')\"; python job.py", [2, 2]),
+    ],
+    ids=["a link", "after its Python", "a rename"],
+)
+def test_no_way_of_writing_a_module_leaves_it_stale(project, script, losses):
+    for name, value in (("state.py", 9), ("v1.py", 1), ("v2.py", 2)):
+        project.code(f"V = {value}", name)
+    project.code(script, "go.sh")
+    project.code("import state; print('loss:', state.V)")
+    project.env["PYTHONPYCACHEPREFIX"] = "/dev/null"
+    two_runs(project, command=["sh", "go.sh", "${x}"], args="none")
+    assert results(project, "loss") == losses
+
+
+def test_nothing_is_marked_where_no_run_used_an_edited_file(project):
+    for name in ("prep.py", "plot.py", "scores.csv", "c1.json", "c2.json"):
+        project.code("1", name)
+    project.code('[ -e c2.json ] || python prep.py; python job.py $1; echo "$1" >> $2', "go.sh")
+    project.code("import pausing, sys; open(f'c{sys.argv[1]}.json'); pausing.pause()")
+    two_runs(project, "echo 2 > plot.py", command=["sh", "go.sh", "${x}", "scores.csv"], args="none")
+    assert differing(project) == old_code(project) == []
 
 
 READS = {
     "json.load(open('hard.json'))": "hard.json",
     "json.loads(importlib.resources.files('pkg').joinpath('d.json').read_text())": "pkg/d.json",
-    "runpy.run_path('executed.py')['V']": "executed.py",
+    "int(open('executed.py').read()[4:])": "executed.py",
     "importlib.import_module('linked.util').V": "{far}/util.py",
     "importlib.import_module('ignored').V": "ignored.py",
     "os.path.exists('optional.json') and json.load(open('optional.json'))": "optional.json",
@@ -253,15 +296,19 @@ def test_what_a_runs_own_programs_write_is_never_stale_and_is_no_change_of_code(
 
 
 def test_what_prepare_writes_is_never_stale(project):
-    project.code("V = 1", "generated.py")
+    (project.path / "folder").mkdir()
+    for name in ("generated.py", "folder/part.py"):
+        project.code("V = 1", name)
     project.code("1", "data.json")
     project.code("""
         import json, os
         def prepare(cfgs):
-            os.system("echo 'V = 50' > generated.py; echo 50 > data.json")
+            os.system("echo 'V = 50' > generated.py; echo 25 > data.json")
+            os.mkdir("new"), open("new/part.py", "w").write("V = 25"), os.rename("folder", "old")
+            os.rename("new", "folder")
         def main(cfg):
-            import generated
-            return generated.V + json.load(open(cfg.data))
+            import generated, folder.part
+            return generated.V + folder.part.V + json.load(open(cfg.data))
     """)
     two_runs(project, values={"data": "data.json"}, prepare="job:prepare")
     assert results(project) == [100, 100] and differing(project) == [] and old_code(project) == []
@@ -291,8 +338,13 @@ def test_a_hydra_app_composes_the_config_that_was_planned(project):
         main()
         """
     )
-    two_runs(project, "sed -i.bak s/planned/other/ s.yaml", {"base": "planned"}, command=["python", "job.py"])
-    assert results(project, "base") == ["planned"] * 2 and differing(project) == old_code(project) == []
+    two_runs(
+        project,
+        "sed -i.bak s/planned/other/ s.yaml; echo >> job.py",
+        {"base": "planned"},
+        command=["python", "job.py"],
+    )
+    assert results(project, "base") == ["planned"] * 2 and differing(project) == []
 
 
 def test_the_snapshot_holds_no_secret_and_nothing_ignored(project, monkeypatch):

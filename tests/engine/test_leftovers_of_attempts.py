@@ -163,3 +163,25 @@ def test_a_worker_leaves_a_new_folder_of_the_same_name_alone(tmp_path):
     folder.path.rename(tmp_path / "deleted")
     folder.create()
     assert "the sweep was deleted" in old.communicate("\n")[1] and not (folder.path / "file").exists()
+
+
+def test_a_bug_after_training_is_not_blamed_on_the_checkpoint(project):
+    project.code(SAVES.replace("if first_try and epoch == 2", "if False") + "    raise KeyError('test set')")
+    project.env |= {"TORN": "", "FINDS": "1"}
+    project.config(command=["python", "job.py"], args="none")
+    control(project)
+    (run,) = project.results().runs
+    assert [attempt.step for attempt in run.attempts] == [4, None, None]
+
+
+def test_a_program_may_delete_its_working_directory(project):
+    project.code("""
+        import os, pathlib, tempfile
+        def main(cfg):
+            for _ in range(2):
+                with tempfile.TemporaryDirectory() as folder:
+                    pathlib.Path(folder, "file").touch()
+                    _ or os.chdir(folder)
+    """)
+    project.config(retries=0)
+    assert control(project)[1].strip() == ""

@@ -50,6 +50,8 @@ def run(rows, *overrides, most=None, **options):
     for one in itertools.islice(queue, most):
         name, _ = ledger.begin(one, machine="m", gpus=[])
         log, reason, step, values = Appender(folder.attempt(one.id, name).metrics), Reason.DONE, None, {}
+        if total := one.config.get("loop"):
+            log.append({"t": 0, "loop": total, "first": 0, "resumable": False})
         for step, values in rows(one.config):
             log.append({"t": 0, "step": step, "values": values})
             if guide and not guide.keep(one.id, step):
@@ -63,7 +65,7 @@ def run(rows, *overrides, most=None, **options):
         )
         if guide:
             guide.ended(one.id)
-            ledger.write("retry", runs=list(back := guide.returning()), attempts=back)
+            ledger.write("retry", runs=list(back := guide.returning(one.id)), attempts=back)
             queue += [runs[run_id] for run_id in back]
     return Results(folder)
 
@@ -107,7 +109,9 @@ def test_a_goal_is_not_handed_on_to_another_metric():
     )
 
 
-@pytest.mark.parametrize("name", ["quality", "neg_mean_squared_error", "acc_gap", "reward_error"])
+@pytest.mark.parametrize(
+    "name", ["quality", "neg_mean_squared_error", "acc_gap", "reward_error", "lpips_score", "steps_to_reward"]
+)
 def test_where_the_name_says_nothing_the_goal_is_asked_for_or_said_to_be_assumed(name):
     configure({"w": 0, "seed": 0}, grid={"w": [1, 9], "seed": [0, 1, 2]}, metric={"name": name})
     for acts in ("early_stop={}", "search={runs:3}", "metric.target=1"):
@@ -136,6 +140,17 @@ def test_any_seed_is_averaged_over(keys):
     losses = {1: iter([0.5, 0.49, 0.51]), 2: iter([0.2, 0.8, 0.8])}
     best = ranked(run(flat(lambda config: next(losses[config["lr"]]), steps=1))).best
     assert (best.params, best.count) == ({"lr": 1}, 3)
+
+
+@pytest.mark.parametrize(("stopped", "best"), [([1, 2], 1), ([1], 2)])
+def test_a_seed_that_is_stopped_counts_as_lost_unless_most_configs_lack_it(stopped, best):
+    configure({"w": 0, "seed": 0}, grid={"seed": [0, 1, 2], "w": [9, 1, 2]}, metric={"name": "loss"})
+    rows = flat(lambda config: config["w"] + config["seed"] / 99)
+    results = run(rows, most=7)
+    ids = [one.id for one in results.runs[7:] if one.run.params["w"] in stopped]
+    write_json(*steering.draft(results.folder, "stop", ids, results.history.sessions))
+    assert ranked(run(rows)).best.params == {"w": best}
+    assert 1 in {config.params["w"] for config in clean.plan(results.folder, 1).best}
 
 
 def test_identical_results_have_no_winner_and_the_axis_is_named():
@@ -199,6 +214,23 @@ def test_runs_of_other_batch_sizes_are_still_pruned(logs_epoch):
         early_stop={},
     )
     assert states(run(by_batch(logs_epoch=logs_epoch)))[-2:] == "pp"
+
+
+@pytest.mark.parametrize("rule", [{}, {"min_steps": 20}])
+@pytest.mark.parametrize("loops", [(60, 60), (60, 240), (240, 60)])
+def test_loops_of_steps_are_compared_at_the_same_share_whatever_the_axes_are_called(loops, rule):
+    grid = {"n_steps": [32, 64, 16], "loop": [*loops, 60]}
+    configure(
+        {"n_steps": 0, "loop": 0}, grid=grid, zip=[list(grid)], metric={"name": "loss"}, early_stop=rule
+    )
+
+    def rows(config):
+        return [
+            (step, {"loss": config["loop"] / (step + 1) + 1 / config["n_steps"]})
+            for step in range(config["loop"])
+        ]
+
+    assert states(run(rows)) == "ddp"
 
 
 def test_runs_come_back_when_the_goal_or_the_rule_would_not_have_pruned_them():
