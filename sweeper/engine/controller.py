@@ -13,7 +13,7 @@ from sweeper import clock
 from sweeper.engine import disks
 from sweeper.engine import pool as events
 from sweeper.engine.agenda import Agenda
-from sweeper.engine.clashes import Clashes
+from sweeper.engine.clashes import SPOILT, Clashes
 from sweeper.engine.heartbeat import Heartbeat
 from sweeper.engine.inventory import Inventory
 from sweeper.engine.ledger import HALT_AFTER, Ledger
@@ -96,7 +96,8 @@ class Controller:
         self._stalls = Stalls(sweep.settings, hooks.idle_limit_s, ledger.warn, time.monotonic())
         self._heartbeat = Heartbeat(ledger, self._scheduler, self._stop_at)
         self._code = code  # the digest of the project as it was when the sweep was started
-        self._clashes, self._silence = Clashes(sweep), Silence()
+        self._clashes, self._silence = Clashes(sweep, ledger.history, ledger.session), Silence()
+        self._clashes.recall(code, self._agenda.runs)
         self._active: dict[str, _Active] = {}
         self._end: tuple[Outcome, str] | None = None  # the outcome and its message, once stopping
         self._give_up_at = math.inf
@@ -205,6 +206,7 @@ class Controller:
     def _decide(self, now: float, machines: list[Machine], stop_at: float | None) -> bool:
         """Start what should start. Return True if there is no search, or it has nothing more to propose."""
         stop_at = self._hooks.fleet.money_until if self._hooks.fleet else stop_at
+        self._scheduler.most_at_once = self._most_at_once()
         while True:
             decision = self._scheduler.decide(now, machines, stop_at)
             for start in decision.starts:
@@ -222,6 +224,16 @@ class Controller:
             self._ledger.proposed(run, record)
             self._agenda.add(run)
 
+    def _most_at_once(self) -> float:
+        """Return how many runs may be going here, which is unlimited unless they would read each other's files."""
+        if not (why := self._clashes.why_one_at_a_time()):
+            return math.inf
+        self._ledger.warn_once(why)
+        claims = (
+            None if self._hooks.fleet else self._ledger.claims
+        )  # each machine of a fleet has its own disk
+        return 0 if claims and claims.elsewhere else 1
+
     def _start(self, start: Start, machine: Machine) -> None:
         run, node = self._agenda.take(start.run_id), self._pool.nodes[start.machine]
         owners = (one for one in node.actors if one.machine.gpus and one.machine.gpus[0].id in start.gpus[:1])
@@ -235,6 +247,7 @@ class Controller:
         self._threads[run.id] = count
         placement = {"machine": node.id, "gpus": start.gpus, "code": self._code, "threads": count}
         name, earlier = self._ledger.begin(run, node.remote, **placement)
+        self._clashes.begin(run, name, node.id if node.remote else None)
         env = self._hooks.environment(run)
         assignment = Assignment(
             run,
@@ -298,6 +311,9 @@ class Controller:
         run_id, guide = active.assignment.run.id, self._hooks.guide
         self._scheduler.observe(clock.now(), run_id, status.usage)
         self._warn_of(active.assignment, status)
+        # Before its first step it may be filling a cache, which the next run would find half written.
+        if status.step is not None and self._clashes.is_doomed(run_id, status.name):
+            self._stop_attempt(active, Reason.PAUSED, 0)
         if why := _diverged(self._sweep, status):
             self._prune(active, why, 0)
         if not guide or not advanced or active.grace_s is not None or status.step is None:
@@ -317,7 +333,7 @@ class Controller:
         run, usage = assignment.run, status.usage
         if status.warning:
             self._ledger.warn_once(status.warning)
-        if clash := self._clashes.check(run, self._ledger.folder.attempt(run.id, assignment.name)):
+        if clash := self._clashes.check(run, assignment.name):
             self._ledger.warn(clash)
         if usage.old_schedule:
             text = f"is extended, but {usage.old_schedule}. It will differ from a fresh run of this length."
@@ -355,11 +371,22 @@ class Controller:
             )
         usage = ending.status.usage
         self._warn_of(active.assignment, ending.status)
+        try:
+            ending = self._clashes.end(run.id, ending)
+        except OSError as error:  # a spoilt attempt's files could not be moved
+            ending = replace(ending, reason=Reason.DISK_FULL, message=str(error))
+        if ending.reason is Reason.DONE:
+            with self._ledger.noting_errors():
+                self._clashes.copy_files(run.id, active.assignment.name)
+        if is_spoilt := ending.message.startswith(SPOILT):
+            self._ledger.warn_of_run(
+                "spoilt", run, f"{ending.message}. It starts afresh, and spends no retry."
+            )
         if measurement := self._scheduler.ended(clock.now(), run.id, ending.reason, usage):
             self._ledger.write("measured", **vars(measurement))
         if again := self._agenda.goes_on(run, self._ledger.end(run, ending)):
             self._agenda.add(again, (usage.saved_step or 0) / (usage.total_steps or 1))
-            lost_work = usage.step and usage.saved_step is None
+            lost_work = usage.step and usage.saved_step is None and not is_spoilt
             if lost_work and resuming.starts_over(
                 self._sweep, self._ledger.folder, run, self._ledger.names(run.id)
             ):

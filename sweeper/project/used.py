@@ -32,6 +32,10 @@ class Log:
         default_factory=list
     )  # when programs that log nothing were at work
     resumed: list[str] = field(default_factory=list)  # what it read of earlier attempts' files in `run_dir`
+    # These have the files that it read after writing them, and without having done so. For each, they say when
+    # the oldest version that it got was made, in seconds from the attempt's start.
+    reread: dict[str, float] = field(default_factory=dict)
+    found: dict[str, float] = field(default_factory=dict)
     has_python: bool = False
 
     @classmethod
@@ -39,7 +43,7 @@ class Log:
         log, text = cls(), ""
         with suppress(OSError):
             text = os.fsdecode(attempt.used.read_bytes())
-        for kind, digest, time_ns, name in re.findall(r"(?m)^(\w+)\t(\w*)\t(\d*)\t(.*)\n", text):
+        for kind, digest, time_ns, name in re.findall(r"(?m)^(\w+)\t(\w*)\t(-?\d*)\t(.*)\n", text):
             if kind in ("read", "frozen"):
                 log.made |= {name} & log.wrote
                 log.reads.append((name, digest, int(time_ns or 0)))
@@ -47,6 +51,8 @@ class Log:
                 log.programs.append((int(digest), int(time_ns)))
             elif kind == "resumed":
                 log.resumed.append(name)
+            elif kind in ("reread", "found"):
+                getattr(log, kind).setdefault(name, int(time_ns or 0) / 1e9)
             if kind in ("frozen", "wrote", "started"):
                 getattr(log, kind).add(name)
             log.has_python |= kind == "python" or (bool(digest) and name.endswith(".py"))

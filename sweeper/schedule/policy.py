@@ -65,6 +65,7 @@ class Scheduler:
         self.claim: Callable[[Run], bool] = lambda run: True
         # A run that this refuses is left to another machine for now, and stays in the queue.
         self.wanted: Callable[[Run], bool] = lambda run: True
+        self.most_at_once = math.inf  # on all machines together
 
     @property
     def waiting(self) -> int:
@@ -126,6 +127,8 @@ class Scheduler:
 
     def _choose(self, now: float, hosts: list[Host], outlook: Outlook) -> tuple[Job, Placement, bool] | None:
         """Return the next run to start, its place, and whether it jumps the queue."""
+        if len(self._running) >= self.most_at_once:
+            return None
         placer = Placer(now, hosts, self._per_gpu, outlook)
         jobs = self._next_up(outlook.budget_s)
         if jobs:
@@ -277,7 +280,7 @@ class Scheduler:
 
     def has_room(self, now: float, machines: Sequence[Machine]) -> bool:
         """Return whether one more run, like the last one added, would start now."""
-        if self._waiting:
+        if self._waiting or len(self._running) >= self.most_at_once:
             return False
         hosts = self._read(now, machines)
         job = Job(replace(self._typical, id=""), 0)

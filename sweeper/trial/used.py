@@ -1,6 +1,7 @@
 """Logs the source and config files that a run's Python uses, and who may have changed them. It alters no read.
 
-docs/folder.md describes the log, and project/used.py makes a version of the code from it.
+project/used.py reads the log, and makes a version of the code from it.
+It also has the files of any kind that were read after a run may have written them, for engine/clashes.py.
 Every Python process of a run loads this file, whatever its version: keep it light and plain.
 """
 
@@ -23,6 +24,7 @@ _KINDS = (*_SCRIPTS, *_TEXTS.split())
 _LISTED = (".py", ".yaml", ".yml")
 _MOST_BYTES = 1 << 20
 _MOST_IN_A_FOLDER, _MOST_FOLDERS = 50, 200  # past these, it is a data set
+_MOST_FOUND = 200
 _OURS = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
 _LIBRARIES = (os.path.dirname(os.path.realpath(os.__file__)), _OURS, "/proc", "/sys", "/dev", "/etc")
 _STARTS = ("subprocess.Popen", "os.system", "os.posix_spawn", "os.exec")
@@ -86,6 +88,10 @@ class Log:
         )
         self._config = os.path.join(self._attempt, "config.json")
         self._began_ns = os.stat(self._config).st_ctime_ns
+        self._written: dict[str, tuple[int, set[str]]] = {}  # by attempt: its written.jsonl's size and names
+        self._found: set[str] = set()
+        header = os.path.join(self._folder, "sweep.json")
+        self._sweep_began_ns = os.stat(header).st_mtime_ns if os.path.exists(header) else self._began_ns
         self._has_old_files = not os.path.basename(self._attempt).startswith("1-")
         # This file exists while a program that we cannot see into is at work, and was made as that began.
         self._programs = os.path.join(self._attempt, ".programs.partial")
@@ -118,6 +124,7 @@ class Log:
             return
         elif event == "open":
             self._note_read(os.fsdecode(args[0]))
+            self._note_output_read(os.fsdecode(args[0]))
         else:
             self._note_listing(os.fsdecode(args[0]))
 
@@ -167,6 +174,39 @@ class Log:
         elif os.path.getsize(path) <= _MOST_BYTES:
             with open(path, "rb") as file:
                 self.note_source(name, file.read(), os.stat(path).st_ctime_ns)
+
+    def _note_output_read(self, path: str) -> None:
+        """Log a read of a file that has changed since the sweep began, and when it did, from this attempt's start."""
+        stat = os.stat(path)
+        if stat.st_ctime_ns < self._sweep_began_ns:
+            return
+        path = os.path.realpath(path) if os.path.islink(path) else self.real(path)
+        name = path[len(self._root) :] if path.startswith(self._root) else path
+        after_ns = stat.st_ctime_ns - self._began_ns
+        if name in self._written_by(self._attempt):
+            self.write("reread", name, time_ns=after_ns)
+        elif self.name(path, imported=True) and (len(self._found) < _MOST_FOUND or self._was_written(name)):
+            self._found.add(name)
+            self.write("found", name, time_ns=after_ns)
+
+    def _was_written(self, name: str) -> bool:
+        """Say whether an earlier attempt at this run has written a file."""
+        run = os.path.dirname(self._attempt)
+        attempts = os.listdir(run) if self._has_old_files else ()
+        return any(name in self._written_by(os.path.join(run, one)) for one in attempts)
+
+    def _written_by(self, attempt: str) -> set[str]:
+        """Return the files that trial/writes.py has recorded for an attempt."""
+        log = os.path.join(attempt, "written.jsonl")
+        size, names = self._written.get(attempt, (0, set()))
+        if os.path.exists(log) and os.path.getsize(log) != size:
+            import json  # late, since most processes of a run write nothing outside its folder
+
+            with open(log, "rb") as file:
+                lines = file.read().rpartition(b"\n")[0]
+            names = {json.loads(line)["path"] for line in lines.splitlines()}
+            self._written[attempt] = len(lines) + 1, names
+        return names
 
     def _has_room_for(self, name: str) -> bool:
         """Say whether a file is among the first few of its folder, or of the folders beside that."""
