@@ -13,9 +13,9 @@ from typing import Any
 from sweeper.store import checkpoints
 from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.jsonl import swap_in
-from sweeper.trial import generators, lr_schedules
+from sweeper.trial import generators, lr_schedules, ranks, stages
 from sweeper.trial.recorder import Recorder, current, distributed, rank
-from sweeper.trial.state import State
+from sweeper.trial.state import State, hollow
 
 _PROGRESS_EVERY_S = 0.25
 
@@ -44,10 +44,14 @@ def steps(n: Any, state: dict[str, Any]) -> Iterator[int]:
     recorder = current()
     if recorder.context is None:
         return iter(range(int(n)))
-    return _steps(int(n), state, recorder, recorder.context)
+    return _steps(
+        int(n), state, recorder, recorder.context, stages.place(recorder.context) if state and n else None
+    )
 
 
-def _steps(n: int, state: dict[str, Any], recorder: Recorder, context: AttemptContext) -> Iterator[int]:
+def _steps(
+    n: int, state: dict[str, Any], recorder: Recorder, context: AttemptContext, place: int | None
+) -> Iterator[int]:
     # A loop that was left by `break` is still open if a wrapper such as tqdm holds on to it.
     _leave_loop(recorder)
     number = _loops.begun = _loops.begun + 1
@@ -57,10 +61,10 @@ def _steps(n: int, state: dict[str, Any], recorder: Recorder, context: AttemptCo
         _Saver(State(state), recorder, context, _loops.base, n) if state and n and not _loops.saved else None
     )
     _loops.saver, _loops.saved = saver, _loops.saved or saver is not None
-    first = (saver.resume() if saver else None) or _loops.base
+    first = (saver.resume(place) if saver else None) or _loops.base
     base = saver.base if saver else _loops.base
     end = base + n
-    recorder.write(loop=end, first=first, resumable=saver is not None)
+    recorder.write(loop=end, first=first, resumable=saver is not None, place=place)
     saved_at = shown_at = time.monotonic()
     try:
         for step in range(first, end):
@@ -105,9 +109,9 @@ def _leave_loop(recorder: Recorder) -> None:
 
 def _from_rank_0(value: Any) -> Any:
     """Return rank 0's value, so that all ranks save and stop at the same step."""
-    if ranks := distributed():
+    if group := distributed():
         box = [value]
-        ranks.broadcast_object_list(box, src=0, group=_gloo_group(ranks.group.WORLD))
+        group.broadcast_object_list(box, src=0, group=_gloo_group(group.group.WORLD))
         return box[0]
     return value
 
@@ -127,12 +131,18 @@ class _Saver:
         self._writing: Future[None] | None = None
         self._kept = checkpoints.committed(context.lineage)
 
-    def resume(self) -> int | None:
+    def resume(self, place: int | None) -> int | None:
         """Restore the newest checkpoint that leaves a step to do, and return that step."""
+        may_skip = self._context.earlier and _from_rank_0(stages.has_files(self._context))
         for checkpoint in list(self._kept):
             # The loops before this one may have been longer or shorter then. It is that attempt's curve that goes on.
             base = self.base if checkpoint.base is None else checkpoint.base
             if checkpoint.step >= base + self._n:
+                continue
+            if may_skip and stages.may_be_another_loops(checkpoint, place, self._context):
+                print(
+                    f"sweeper: {checkpoint.path} may be an earlier loop's, and is not used.", file=sys.stderr
+                )
                 continue
             if not checkpoint.is_whole():
                 print(f"sweeper: {checkpoint.path} is damaged; trying the one before it.", file=sys.stderr)
@@ -155,7 +165,7 @@ class _Saver:
         return None
 
     def _restore(self, checkpoint: checkpoints.Checkpoint, base: int) -> None:
-        snapshot = self.state.load(checkpoint.path)
+        snapshot = self.state.load(checkpoint.path, rank())
         old = checkpoint.end - base if checkpoint.end else self._n
         if 0 < old != self._n and (
             name := lr_schedules.built_for_old_length(self.state, snapshot, old, self._n)
@@ -169,18 +179,29 @@ class _Saver:
         self.wait()
         recorder = self._recorder
         taken_at, drawn = recorder.now(), [generators.capture()]
-        if ranks := distributed():
-            mine, drawn = drawn[0], drawn * ranks.get_world_size()
-            ranks.all_gather_object(drawn, mine, group=_gloo_group(ranks.group.WORLD))
-        states = self.state.get_states()  # on every rank, as a sharded model gathers its own from them all
+        if group := distributed():
+            mine, drawn = drawn[0], drawn * group.get_world_size()
+            group.all_gather_object(drawn, mine, group=_gloo_group(group.group.WORLD))
+        data = self._dumps(generators=drawn, next_step=_from_rank_0(recorder.next_step))
         if rank() == 0:
-            data = self.state.dumps(states, generators=drawn, next_step=recorder.next_step)
             checkpoint = checkpoints.Checkpoint(
                 self._context.attempt, step, recorder.offset, 0, dict(recorder.latest)
             )
             writer = ThreadPoolExecutor(1)
             self._writing = writer.submit(self._write, checkpoint, data, taken_at, last)
             writer.shutdown(wait=False)
+
+    def _dumps(self, **more: Any) -> bytes:
+        """Return a checkpoint's content. Every rank must call it, and rank 0's result has the state of them all."""
+        states = self.state.get_states()
+        if not (group := distributed()):
+            return self.state.dumps(states, **more) if rank() == 0 else b""
+        empty = hollow(states)
+        data = self.state.dumps(states, from_rank_0=sorted(empty - _from_rank_0(empty)), **more)
+        parts: list[Any] | None = [None] * group.get_world_size() if rank() == 0 else None
+        mine = ranks.part(data, _from_rank_0(ranks.listing(data)))
+        group.gather_object(mine, parts, dst=0, group=_gloo_group(group.group.WORLD))
+        return ranks.joined(data, parts[1:]) if parts else b""
 
     def wait(self) -> None:
         writing, self._writing = self._writing, None

@@ -13,9 +13,9 @@ from collections import OrderedDict, deque
 from collections.abc import Iterator, MutableMapping
 from pathlib import Path
 from types import MethodType, SimpleNamespace
-from typing import Any
+from typing import IO, Any
 
-from sweeper.trial import objects
+from sweeper.trial import objects, ranks
 from sweeper.trial.objects import Kind, kind_of
 
 _BOXED = "<state>"  # the key of a state that is not itself a dict
@@ -63,9 +63,15 @@ class State:
         by_id.clear()  # the pickler's class holds it until the next garbage collection
         return buffer.getvalue()
 
-    def load(self, path: Path) -> dict[str, Any]:
-        """Return a checkpoint's content, for `restore`."""
-        snapshot: dict[str, Any] = _read(path)
+    def load(self, path: Path, rank: int = 0) -> dict[str, Any]:
+        """Return a rank's part of a checkpoint, for `restore`."""
+        with ranks.file_of(path, rank) as file:
+            snapshot: dict[str, Any] = _read(file)
+        if borrowed := snapshot.get("from_rank_0"):
+            first = self.load(path)["objects"]
+            for name in first.keys() & borrowed:
+                snapshot["objects"][name].clear()
+                snapshot["objects"][name].update(first[name])
         if "objects" not in snapshot:
             names = {id(thing): name for name, thing in self._named.items()}
             snapshot["objects"] = {}
@@ -90,6 +96,15 @@ class State:
         # An object's own method comes last, as it may read the rest.
         for name in sorted(pairs, key=stateful.__contains__):
             links.overwrite(*pairs[name])
+
+
+def hollow(states: dict[str, Any]) -> set[str]:
+    """Return the names of the states that hold nothing, as a model's does where it is gathered on rank 0 alone."""
+
+    def is_hollow(state: Any) -> bool:
+        return state is None or (isinstance(state, dict) and all(map(is_hollow, state.values())))
+
+    return {name for name, state in states.items() if is_hollow(state)}
 
 
 def saved_state(copy: Any) -> Any:
@@ -234,11 +249,11 @@ def _match_by_place(thing: Any, saved: Any, names: dict[int, str], found: dict[s
     return saved
 
 
-def _read(path: Path) -> Any:
-    with open(path, "rb") as file:
-        if file.read(2) != b"PK":  # torch writes a zip file
-            file.seek(0)
-            return pickle.load(file)
+def _read(file: IO[bytes]) -> Any:
+    is_torchs = file.read(2) == b"PK"  # it writes a zip file
+    file.seek(0)
+    if not is_torchs:
+        return pickle.load(file)
     import torch
 
     def place(storage: Any, location: str) -> Any:
@@ -248,4 +263,4 @@ def _read(path: Path) -> Any:
             return storage
         return storage.cuda() if location == "cuda:0" else None  # each rank's own GPU, not rank 0's
 
-    return torch.load(path, map_location=place, weights_only=False)
+    return torch.load(file, map_location=place, weights_only=False)

@@ -39,6 +39,7 @@ class Run:
         paths = map(str, (self.dir.path, self._folder.run_dir("r"), self._folder.path))
         context = AttemptContext(*paths, None, list(self._names), time.time(), 0.0, "", None, [], "cpu")
         self._names.append(self.dir.path.name)
+        self._patch.setenv("SWEEPER_RUN_DIR", context.run_dir)
         current = recorder.Recorder(context)
         self._patch.setattr(recorder, "current", lambda: current)
         self._patch.setattr(loop, "current", lambda: current)
@@ -294,3 +295,66 @@ def test_extending_names_a_scheduler_that_was_built_for_the_old_length(new_run, 
     said = [line["old_schedule"] for line in jsonl.read(run.dir.metrics) if "old_schedule" in line]
     assert said == ["`sched` was built for 4 steps, not 12"] * warns
     assert curves.progress(run.dir).first_step == 4
+
+
+STAGES = """
+import sweeper
+
+def stage(name, length, killed_at, done):
+    result = sweeper.run_dir() / name
+    if not result.exists():
+        state = {"total": 0}
+        for step in sweeper.steps(length, state=state):
+            killed_at(name, step)
+            state["total"] += ord(name)
+            done.append(name)
+        result.write_text(str(state["total"]))
+    killed_at(name, None)
+    return int(result.read_text())
+
+def in_turn(*args):
+    first = stage("a", 4, *args)
+    return [first, stage("b", 5, *args)]
+
+def folds(*args):
+    return [stage(name, length, *args) for name, length in (("a", 4), ("b", 5))]
+
+def never_skips(*args):
+    (sweeper.run_dir() / "notes").touch()
+    for name in "ab":
+        (sweeper.run_dir() / name).unlink(missing_ok=True)
+    return in_turn(*args)
+"""
+
+
+def staged(run, name, killed_at):
+    """Return a staged program's result when it is killed once, and the steps of its second attempt."""
+    path, module, done = run._folder.path / "stages.py", {}, []
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(STAGES)
+    exec(compile(STAGES, str(path), "exec"), module)
+
+    def kill(*place):
+        if place == killed_at:
+            raise Killed
+
+    run.attempt(module[name], kill, [])
+    return run.attempt(module[name], lambda *place: None, done), "".join(done)
+
+
+@pytest.mark.parametrize(
+    ("name", "killed_at", "steps"),
+    [
+        ("in_turn", ("a", 2), "aabbbbb"),
+        ("in_turn", ("a", None), "bbbbb"),
+        ("in_turn", ("b", 2), "bbbbb"),
+        ("folds", ("a", 2), "aabbbbb"),
+        ("folds", ("a", None), "bbbbb"),
+        ("folds", ("b", 2), "bbbbb"),
+        ("never_skips", ("b", 2), "abbbbb"),
+    ],
+)
+def test_a_loop_never_gets_the_checkpoint_of_a_stage_that_the_run_has_skipped(
+    new_run, name, killed_at, steps
+):
+    assert staged(new_run(), name, killed_at) == ([4 * 97, 5 * 98], steps)
