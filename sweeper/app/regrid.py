@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from sweeper.app import steer, workers
 from sweeper.app.plan import Plan
+from sweeper.config.late_values import VARIABLE
 from sweeper.errors import SweeperError
 from sweeper.formatting import count
 from sweeper.model import State, Sweep
@@ -147,6 +148,12 @@ def _check(new: Sweep, old: Sweep, edited: list[str], name: str) -> None:
     fixed += ["the project's root"] * (new.root.resolve() != old.root.resolve())
     fixed += ["the need for a GPU"] * (new.takes_gpus != old.takes_gpus)
     fixed += [f"the secret {secret}" for secret in new.secrets if secret not in old.secrets]
+    before, ignored = _fingerprints(old), new.settings.identity.ignore
+    fixed += [
+        name.replace(VARIABLE, "$") if name.startswith(VARIABLE) else f"the resolver {name}"
+        for name, mark in _fingerprints(new).items()
+        if before.get(name, mark) != mark and name not in ignored
+    ]
     # The new ids say what these files hold now, and the runs would get what they held then.
     declared = {file for run in new.runs for file in run.identity.get("files", ())}
     fixed += [file for file in edited if file in declared or file in new.app_configs]
@@ -155,6 +162,15 @@ def _check(new: Sweep, old: Sweep, edited: list[str], name: str) -> None:
             f"These have changed too, and need a new start: {', '.join(fixed)}. "
             f"Run this again when it ends, or after: sweeper stop {name}"
         )
+
+
+def _fingerprints(sweep: Sweep) -> dict[str, str]:
+    """Return those of the variables and resolvers that runs get from their session, and not from the grid."""
+    searched = sweep.recipe["recipe"]["world"].get("fingerprints", {}) if sweep.recipe else {}
+    return {
+        **searched,
+        **{name: mark for run in sweep.runs for name, mark in run.identity.get("late", {}).items()},
+    }
 
 
 def _hand_over(plan: Plan, saved: Sweep, results: Results, listener: "Listener") -> None:

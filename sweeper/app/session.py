@@ -9,6 +9,7 @@ import math
 import os
 import shutil
 import signal
+import socket
 import sys
 import threading
 import time
@@ -28,7 +29,7 @@ from sweeper.engine.controller import Controller, Hooks
 from sweeper.engine.ledger import Ledger
 from sweeper.engine.messages import Setup
 from sweeper.errors import SweeperError
-from sweeper.model import Machine, Outcome, Sweep
+from sweeper.model import Machine, Outcome, Sweep, secret_placeholder
 from sweeper.project import code_version, interpreter
 from sweeper.project.imports import heavy_imports
 from sweeper.store import fence, grids, leases, lock, sources, starts
@@ -225,8 +226,7 @@ def _run_sweep(
         return Outcome.STALLED, f"Ray died{times}. Is memory short, or is something ending its processes?"
     if options.restarts:
         ledger.warn("Ray died, and is being started again. Runs that have checkpoints resume from them.")
-    if missing := [name for name in sweep.secrets if name not in env]:
-        ledger.warn(f"{', '.join(missing)} is not set on this machine; runs get an empty value.")
+    _check_secrets(sweep, env)
     gpus = hardware.visible_gpus() if sweep.takes_gpus else []
     own = options.address is None
     dashboard = sweep.settings.dashboard and not options.join
@@ -272,6 +272,17 @@ def _run_sweep(
     finally:
         for text in pool.close():
             ledger.warn(text)
+
+
+def _check_secrets(sweep: Sweep, env: dict[str, str]) -> None:
+    """Raise if this machine lacks a secret that the runs are given. A search's may be given any."""
+    missing = [name for name in sweep.secrets if name not in env]
+    given = repr([(run.config, run.env) for run in sweep.runs]) if missing else ""
+    if used := [name for name in missing if sweep.space is not None or secret_placeholder(name) in given]:
+        raise SweeperError(
+            f"{sweep.source}: the config reads {', '.join(used)}, which is not set on {socket.gethostname()}. "
+            "Export it there, and run this again."
+        )
 
 
 def _within(machine: Machine, cores: float, memory_bytes: float, held_bytes: int) -> Machine:

@@ -23,6 +23,7 @@ class Program:
     settings: Settings  # only `root`, `python`, `entry`, `command` and `args` are set
     code: UserCode
     world: Environment  # as seen from the project's root
+    is_typed: bool = False  # the entry stands in for a command that starts its module
 
 
 def find_program(layers: Layers, base: Tree, world: Environment) -> Program:
@@ -62,8 +63,8 @@ def for_optuna(layers: Layers, program: Program, base: Tree, notes: list[str]) -
     if main and not main.others and script and script.is_relative_to(root):
         entry = f"{script.relative_to(root)}:{main.function}"
         settings = layers.validated({"entry": entry}, base)
-        notes.append(f"The search needs what {settings.entry} returns, so that is called directly.")
-        return replace(layers, entry=entry), replace(program, settings=settings)
+        notes.append(f"The search goes by what {settings.entry} returns.")
+        return replace(layers, entry=entry), replace(program, settings=settings, is_typed=True)
     if not base["sweeper"].get("metric"):
         raise SweeperError(
             f"{layers.source}: the Optuna sweeper's objective is what the function returns, which a command "
@@ -78,6 +79,8 @@ def choose_passing(layers: Layers, program: Program, base: Tree, recipe: Recipe)
     main = bool(code.hydra_main or origin.place)
     if code.main and re.search(r"(import|from) hydra|\.hydra import", code.text):
         recipe = replace(recipe, hydra_job=code.main.stem)
+    if program.is_typed:
+        recipe = replace(recipe, as_script=True)
     if program.settings.entry:
         return layers, recipe if layers.composer else replace(recipe, passing="inline")
     if recipe.passing == "wandb" and layers.command and "${args" not in " ".join(layers.command):

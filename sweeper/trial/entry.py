@@ -1,5 +1,6 @@
 """Finds the user's function and calls it with its config."""
 
+import ast
 import dataclasses
 import importlib
 import inspect
@@ -8,7 +9,7 @@ import sys
 import typing
 from collections.abc import Callable
 from contextlib import suppress
-from functools import reduce
+from functools import reduce, wraps
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,44 @@ from omegaconf.errors import OmegaConfBaseException
 from sweeper.model import map_text
 from sweeper.store.literals import ARITHMETIC, LATER, escape, unpack
 
+_IS_MAIN = ("__name__ == '__main__'", "'__main__' == __name__")
+
 
 def call(entry: str, config: dict[str, Any], root: str) -> object:
     function = find(entry, root)
+    if os.environ.get("SWEEPER_AS_SCRIPT"):
+        return _through_main_block(entry, lambda: _call(function, config, root))
+    return _call(function, config, root)
+
+
+def _through_main_block(entry: str, run: Callable[[], object]) -> object:
+    """Run the `__main__` block of the entry's module, in which a call of the entry stands for `run`."""
+    module_name, _, name = entry.partition(":")
+    module, results = sys.modules[module_name], []
+    blocks: list[ast.stmt] = [
+        statement
+        for node in ast.parse(inspect.getsource(module)).body
+        if isinstance(node, ast.If) and ast.unparse(node.test) in _IS_MAIN
+        for statement in node.body
+    ]
+    function = getattr(module, name)
+
+    @wraps(function)
+    def stand_in() -> object:
+        setattr(module, name, function)
+        results.append(run())
+        return results[-1]
+
+    setattr(module, name, stand_in)
+    try:
+        exec(compile(ast.Module(blocks, []), str(module.__file__), "exec"), vars(module))
+    except SystemExit:  # as in `sys.exit(main())`
+        if not results:
+            raise
+    return results[-1] if results else stand_in()
+
+
+def _call(function: Callable[..., object], config: dict[str, Any], root: str) -> object:
     cfg = as_dictconfig(config)
     if hydra_config := os.environ.get("SWEEPER_HYDRA"):
         from sweeper.trial import hydra_job

@@ -66,7 +66,7 @@ def _run(env: dict[str, str], cwd: str, argv: list[str] | None, preloaded: Prelo
     sys.path_importer_cache.clear()  # those for the project were made before its snapshot was known
     sys.dont_write_bytecode = "PYTHONDONTWRITEBYTECODE" in env
     _reseed()
-    _set_threads(int(env["OMP_NUM_THREADS"]) if env["OMP_NUM_THREADS"].isdigit() else 1)
+    _set_threads(env)
     status = child.main()
     _finish_process()
     return status
@@ -80,14 +80,20 @@ def _reseed() -> None:
         torch.default_generator.seed()
 
 
-def _set_threads(count: int) -> None:
+def _set_threads(env: dict[str, str]) -> None:
     """Set the libraries' thread counts. They read their variables when the server imported them, and saw 1."""
-    if count > 1 and "numpy" in sys.modules:
+
+    def count(library: str) -> int:
+        values = (env.get(f"{name}_NUM_THREADS", "") for name in (library.upper(), "OMP"))
+        return next((int(value) for value in values if value.isdigit() and int(value)), 1)
+
+    if "numpy" in sys.modules and max(map(count, ("omp", "mkl", "openblas"))) > 1:
         import threadpoolctl
 
-        threadpoolctl.threadpool_limits(count)
+        for library in threadpoolctl.ThreadpoolController().lib_controllers:
+            library.set_num_threads(count(library.internal_api))
     if torch := sys.modules.get("torch"):
-        torch.set_num_threads(count)
+        torch.set_num_threads(count("mkl"))  # as it does by itself, with or without MKL
 
 
 def _finish_process() -> None:
