@@ -60,12 +60,13 @@ def test_a_typed_hydra_app_in_an_optuna_search_runs_its_main_block(project, call
     assert [run.metrics.get("result") for run in project.results().runs] == [10, 20], said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", ["MKL", "OPENBLAS"])
 def test_a_librarys_own_thread_count_holds_in_a_fork(project, library):
     pytest.importorskip("torch")
     project.env |= {"OMP_NUM_THREADS": "1", f"{library}_NUM_THREADS": "2"}
     project.code("""
-        import numpy, threadpoolctl, torch
+        import numpy, torch, threadpoolctl  # in this order, or the variable that it sets would end the fork
         def main(cfg):
             pools = threadpoolctl.threadpool_info()
             blas = [one["num_threads"] for one in pools if one["internal_api"] == "openblas"]
