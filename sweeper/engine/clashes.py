@@ -28,6 +28,21 @@ SPOILT = "shared a file with another run"  # so begins the message of a spoilt a
 COPIES = "written"  # the folder in `run_dir` that gets a finished run's versions
 _FIX = "${sweeper:run_dir}"
 _MOST_UNSHARED_BYTES = 2 << 30  # a larger file is copied only once a second run has written it
+# These are not copied: their text could hold a key, and the numbers of a table are kept as metrics.
+_TEXTS = (
+    ".json",
+    ".jsonl",
+    ".ndjson",
+    ".csv",
+    ".tsv",
+    ".yaml",
+    ".yml",
+    ".toml",
+    ".ini",
+    ".cfg",
+    ".txt",
+    ".log",
+)
 _HEARTBEAT_LAG_S = 2.0
 
 
@@ -135,7 +150,8 @@ class Clashes:
         for path in sorted(self._written_by_run(use)) if use.disk == self._lease() else ():
             source, within = self._root / path, Path(path.lstrip(os.sep))
             target = self._history.folder.run_dir(run_id) / COPIES / within
-            if not os.access(source, os.R_OK) or not source.is_file() or scan.holds_keys(within):
+            may_hold_keys = scan.holds_keys(within) or path.lower().endswith(_TEXTS)
+            if may_hold_keys or not os.access(source, os.R_OK) or not source.is_file():
                 continue
             may_be_shared = is_first and source.stat().st_size <= _MOST_UNSHARED_BYTES
             is_due = may_be_shared or target.exists() or any(self._rivals(use, path))

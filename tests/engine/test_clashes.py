@@ -91,13 +91,13 @@ def test_runs_in_turn_keep_their_results_and_their_files(project):
     project.code("""
         from helpers import *
         def main(cfg):
-            for name in ("model", f"only-{cfg.x}", "id_rsa"):
+            for name in ("model", f"only-{cfg.x}", "id_rsa", "args.json"):
                 Path(name).write_text(str(cfg.x))
             return int(Path("model").read_text())
     """)
     sweep(project, xs=(1, 2, 3), per_gpu=1)
     assert len(attempts(project)) == 3 and copies(project, "model") == {1: "1", 2: "2", 3: "3"}
-    assert not copies(project, "only-3") and not copies(project, "id_rsa")
+    assert not any(copies(project, name) for name in ("only-3", "id_rsa", "args.json"))
 
 
 @pytest.mark.parametrize(
