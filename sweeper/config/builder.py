@@ -48,6 +48,7 @@ class Recipe:
     lead: list[str] = field(default_factory=list)  # arguments before a Hydra app's overrides
     tail: list[str] = field(default_factory=list)  # arguments after all others
     hydra_job: str | None = None  # the job's name, if the code may ask Hydra about it
+    as_script: bool = False  # the entry is called by its module's `__main__` block
     composed: dict[str, Tree] = field(default_factory=dict)  # by the overrides of groups, as JSON
 
     def record(self) -> dict[str, Any]:
@@ -340,7 +341,8 @@ class RunBuilder:
     def _env(self, raw: Tree, resolver: Resolver) -> dict[str, str]:
         if "job" not in raw["hydra"] or self.recipe.passing == "overrides":
             return {}
-        return hydra_app.environment(
+        as_script = {"SWEEPER_AS_SCRIPT": "1"} if self.recipe.as_script else {}
+        return as_script | hydra_app.environment(
             raw["hydra"], resolver, bool(self.recipe.hydra_job and self.settings.entry)
         )
 

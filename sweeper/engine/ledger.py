@@ -12,6 +12,7 @@ from typing import Any
 from sweeper import clock
 from sweeper.engine import disks
 from sweeper.engine.claiming import Member, Proposals, RunClaims
+from sweeper.engine.clashes import Clashes
 from sweeper.engine.endings import usage_of
 from sweeper.engine.messages import Ending, Status
 from sweeper.engine.provenance import Provenance
@@ -42,6 +43,7 @@ class Ledger:
         self.history = History(folder)  # as it was at the start, until `recover` reads on
         self._journal = Journal(folder)
         self.session = self._journal.session
+        self._clashes = of and Clashes(of, self.history, self.session)
         self.started = clock.now()
         ahead_s = self.started - folder.journal(self.session).stat().st_mtime
         self._clock_ahead_s = round(ahead_s, 1) if abs(ahead_s) > 2 else 0.0  # some disks count in 2 s
@@ -221,7 +223,10 @@ class Ledger:
         if own and own.start and session.start == own.start and session.lease != own.lease:
             # Its log may have left that machine without its files.
             ending = replace(ending, reason=Reason.NODE_LOST)
-        event = self._end_event(attempt.run_id, ending, NEXT_STATE[ending.reason], session.last_seen)
+        if self._clashes:
+            ending = self._clashes.end_unwatched(attempt, ending)
+        state = NEXT_STATE[ending.reason]
+        event = self._end_event(attempt.run_id, ending, state, session.last_seen, ending.message)
         return event | self._observed(attempt.run_id, attempt.name, attempt.code, bool(session.lease))
 
     def _observed(self, run_id: str, name: str, code: str | None, is_remote: bool) -> Record:

@@ -34,7 +34,9 @@ RUN = _names(
 )
 BENCH = _names("runs sweep_size key start")
 SEARCH = _names("laws choices first words exclusions recipe drawn more repeats")  # the grid's `recipe`
-RECIPE = _names("world axes params passing holes lead tail hydra_job composed")  # the `recipe` within that
+RECIPE = _names(
+    "world axes params passing holes lead tail hydra_job as_script composed"
+)  # the `recipe` within that
 WORLD = _names("source root now env theirs files fingerprints")
 AXIS = _names("key values where prefix swept law group in_file glob stop")
 LAW = _names("kind a b q weights")
@@ -88,7 +90,7 @@ HEARTBEAT_ATTEMPT = _names(
 # Every line has `t`.
 METRICS = {
     "values": _names("step at"),
-    "loop": _names("first resumable"),
+    "loop": _names("first resumable place"),
     "checkpoint": _names("offset crc32 latest last base"),
     "resume": _names("from_step latest"),
     **dict.fromkeys(
