@@ -3,24 +3,24 @@
 import os
 import signal
 import subprocess
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from sweeper import tracking
-from sweeper.app.session import machine_setup
+from sweeper.app.scratch import scratch
 from sweeper.app.steer import located
-from sweeper.engine import attempt_env, hardware
+from sweeper.engine import attempt_env
 from sweeper.engine.messages import Assignment, Setup
 from sweeper.errors import SweeperError
 from sweeper.model import Run
-from sweeper.store import curves, sources
+from sweeper.store import curves
 from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.folder import Folder
 from sweeper.store.jsonl import write_json
 from sweeper.store.results import Results, RunResult
+from sweeper.trial import devices
 
 
 @dataclass(frozen=True)
@@ -32,24 +32,17 @@ class Debugged:
 def debug(results: Results, result: RunResult, say: Callable[[str], None]) -> Debugged:
     """Run `prepare`, if there is one, and then the run from its beginning. Nothing of it is kept."""
     sweep, run = located(results.folder), result.run
-    gpus = hardware.visible_gpus() if sweep.takes_gpus and run.gpus != 0 else []
-    if (run.gpus or 0) > len(gpus):
-        say(f"It asks for {run.gpus} of this machine's GPUs, and gets {len(gpus)}.")
-    if missing := [name for name in sweep.secrets if name not in os.environ]:
-        say(f"{', '.join(missing)} is not set here; the run gets an empty value.")
-    # The thread count changes how sums round, and so whether a fault shows again.
-    threads = next((one.threads for one in result.attempts if one.threads), max(1, int(hardware.cores())))
-    with tempfile.TemporaryDirectory(prefix="sweeper-debug-", ignore_cleanup_errors=True) as scratch:
-        folder, unforked = Folder(Path(scratch)), sweep.settings.model_copy(update={"fork": False})
-        sources.copy_in(folder, replace(sweep, runs=(run,)))
-        setup = machine_setup(replace(sweep, settings=unforked), folder, dict(os.environ), folder.path, False)
+    with scratch(sweep, run, say) as place:
+        # The thread count changes how sums round, and so whether a fault shows again.
+        threads = next((one.threads for one in result.attempts if one.threads), place.assignment.threads)
+        setup = place.setup
         if entry := sweep.settings.prepare:
             configs: Any = [run.config]
             helper = Assignment(Run("prepare", {}, configs), "1", threads=threads)
             if status := _start(setup, helper, replace(_context(setup, helper), entry=entry, prepare=True)):
                 return Debugged(status, {})
         env = tracking.run_environment(results.folder, sweep, run)
-        assignment = Assignment(run, "1", [], gpus[: run.gpus or 1], threads, env, sweep=sweep.name)
+        assignment = replace(place.assignment, threads=threads, env=env)
         context = _context(setup, assignment)
         return Debugged(_start(setup, assignment, context), curves.progress(context.attempt).latest)
 
@@ -69,6 +62,7 @@ def _start(setup: Setup, assignment: Assignment, context: AttemptContext) -> int
     argv = attempt_env.command_line(assignment, context, setup.settings, setup.python)
     assert argv
     env = attempt_env.environment(attempt_env.base_environment(os.environ, setup), assignment, context)
+    env[devices.GIVEN] = env[devices.VISIBLE]
     try:
         process = subprocess.Popen(attempt_env.titled(argv, assignment), env=env, cwd=context.root)
     except OSError as error:

@@ -185,6 +185,50 @@ def run(
 
 
 @app.command()
+def check(
+    context: typer.Context,
+    words: Config = None,
+    limit: Annotated[str, Option("--for", metavar="TIME", help="The longest it runs, such as 5m.")] = "60s",
+    dir: Dir = None,
+    rehearse: Rehearse = False,
+    entry: Entry = None,
+    count: Count = None,
+    top: Top = None,
+    from_sweep: From = None,
+    json: Json = False,
+    local: Annotated[bool, Option("--local", hidden=True)] = False,
+    cloud: Annotated[bool, Option("--cloud", hidden=True)] = False,
+    slurm: Annotated[bool, Option("--slurm", hidden=True)] = False,
+    address: Annotated[str | None, Option(hidden=True)] = None,
+    hosts: Annotated[str | None, Option(hidden=True)] = None,
+    ignored: Annotated[
+        bool,
+        Option(
+            "-m",
+            "--multirun",
+            "--join",
+            "--retry-failed",
+            "--detach",
+            "-y",
+            "--yes",
+            "--partial",
+            hidden=True,
+        ),
+    ] = False,
+) -> int:
+    """Run one point here for a minute, and show what was read. Nothing is recorded.
+
+    It takes all that `run` takes, and never rents or submits. Exit status: 1 if the run failed.
+    """
+    from sweeper.cli.check import check
+
+    where = {"local": local, "cloud": cloud, "address": address, "slurm": slurm, "rehearse": rehearse}
+    best = {"top": top, "from_sweep": from_sweep}
+    request = _request(context, words, dir=dir, entry=entry, count=count, hosts=hosts, **where, **best)
+    return check(request, limit, json)
+
+
+@app.command()
 def bench(
     context: typer.Context,
     words: Config = None,

@@ -28,6 +28,7 @@ from sweeper.store import leases, lock
 from sweeper.store.folder import shown
 from sweeper.store.journal import Session
 from sweeper.store.results import Results
+from sweeper.store.slurm_files import Submitted
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,8 @@ def run(request: Request, flags: Flags, prints_json: bool = True) -> int:
     say(out, f"{plan.sweep.name}: {runs} in {shown(plan.folder.path)}")
     if plan.mode != "slurm" and not request.join:
         slurm_queue.check_empty(plan.folder)
+    if plan.mode in ("cloud", "slurm", "hosts") and _is_untried(plan, request):
+        say(out, "None of it has run yet. `sweeper check`, with the same arguments, tries it here.")
     if request.join:
         status = _join(out, plan, flags)
     elif _is_for_hosts(plan):
@@ -73,6 +76,14 @@ def run(request: Request, flags: Flags, prints_json: bool = True) -> int:
         queue = slurm_queue.status(plan.folder)
         terminal.print_json(document(Results(plan.folder), queue=queue))
     return status
+
+
+def _is_untried(plan: Plan, request: Request) -> bool:
+    """Say whether no run of the sweep, its rehearsal or a bench has begun, and no machine is on its way."""
+    folder = plan.folder
+    if plan.started or folder.benches() or leases.unsettled(folder) or Submitted.newest(folder):
+        return False
+    return not replace(request, dir=None).folder(f"{plan.sweep.name}-rehearsal").runs.exists()
 
 
 def _run_on_slurm(out: Console, plan: Plan, flags: Flags) -> int:

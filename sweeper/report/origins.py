@@ -1,9 +1,10 @@
 """Says what was read from a run and from where, and what to set when a sweep has nothing to be ranked by."""
 
 import os
+import re
 import shlex
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from sweeper.metrics import names
@@ -48,6 +49,12 @@ class Candidate:
     name: str
     sample: str  # the last line of output that has it, or else where it was recorded and its value
     setting: str  # the overrides that rank by it, ready for a shell
+
+
+@dataclass(frozen=True)
+class Problem:
+    text: str
+    lines: list[str] = field(default_factory=list)  # what to add
 
 
 def findings(results: Results, run: RunResult) -> Findings:
@@ -102,12 +109,25 @@ def candidates(results: Results) -> list[Candidate]:
     return found
 
 
-def setting(name: str) -> str:
-    """Return the overrides that rank by a metric. A name that Hydra would misread is quoted."""
-    is_plain = name.replace("/", "_").replace("-", "_").replace(".", "_").replace("@", "_").isidentifier()
-    value = name if is_plain else '"' + name.replace('"', '\\"') + '"'
-    goal = " sweeper.metric.goal=maximize" if names.goal(name) == "maximize" else ""
-    return shlex.quote(f"sweeper.metric.name={value}") + goal
+def setting(name: str, present_goal: str = "minimize") -> str:
+    """Return the overrides that rank by a metric, in a sweep that has `present_goal` now."""
+    goal = names.goal(name)
+    return name_setting(name) + (f" sweeper.metric.goal={goal}" if goal and goal != present_goal else "")
+
+
+def name_setting(name: str) -> str:
+    return override("metric.name", name)
+
+
+def override(key: str, value: str | list[str]) -> str:
+    """Return the override of a setting, ready for a shell. Text that Hydra would misread is quoted."""
+
+    def word(text: str) -> str:
+        is_plain = re.sub("[-/.@]", "_", text).isidentifier()
+        return text if is_plain else '"' + text.replace('"', '\\"') + '"'
+
+    typed = word(value) if isinstance(value, str) else f"[{','.join(map(word, value))}]"
+    return shlex.quote(f"sweeper.{key}={typed}")
 
 
 def _sample(results: Results, run: RunResult, metric: Metric) -> str:
