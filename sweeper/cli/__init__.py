@@ -36,7 +36,7 @@ def main() -> None:
 def _hint(error: Exception, words: list[str]) -> str:
     """Return a hint for an option that was meant for the user's own script."""
     name = getattr(error, "option_name", None)
-    if not name or words[0] not in ("plan", "run", "bench"):
+    if not name or words[0] not in ("plan", "run", "check", "bench"):
         return ""
     from difflib import get_close_matches
 

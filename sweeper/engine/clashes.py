@@ -28,11 +28,11 @@ class Clashes:
                 if first.id != run.id:
                     return (
                         f"Runs {first.label} and {run.label} both write {path}, so one overwrites the other's, "
-                        f"and may read it back. {self._fix(run, self._root / path)}"
+                        f"and may read it back. {self.fix(run, self._root / path)}"
                     )
         return None
 
-    def _fix(self, run: Run, path: Path) -> str:
+    def fix(self, run: Run, path: Path) -> str:
         """Name the argument that leads to the file, if there is one."""
         named = {key: value for key, value in flatten(run.config).items() if isinstance(value, str)}
         for before, word in pairwise(run.argv or ()):

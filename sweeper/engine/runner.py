@@ -190,6 +190,11 @@ class Runner:
             self._stops.pop((run_id, name), None)
             running.stop(reason, grace_s)
 
+    def stop_all(self, reason: Reason, grace_s: float) -> None:
+        """Stop whatever is running just now, `prepare` included."""
+        for running in list(self._running.values()):
+            running.stop(reason, grace_s)
+
     def end_mps(self) -> None:
         self._mps.end()
 
