@@ -68,9 +68,7 @@ class Clashes:
     def __init__(self, sweep: Sweep, history: History, session: str) -> None:
         self._root, self._history, self._session = sweep.root.resolve(), history, session
         self._is_bench = sweep.bench is not None  # it runs copies of one run, and keeps no results
-        self._uses: defaultdict[str, dict[str, _Use]] = defaultdict(
-            dict
-        )  # by run id and attempt, oldest first
+        self._uses: defaultdict[str, dict[str, _Use]] = defaultdict(dict)  # by run and attempt, in order
         self._writers: defaultdict[str, list[_Use]] = defaultdict(list)  # by path
         self._contested: set[str] = set()  # several runs write these, and one of them has read the file too
         self._read_by_a_writer: set[str] = set()
@@ -100,7 +98,7 @@ class Clashes:
                 self._has_warned = True
                 return (
                     f"Runs {other.label} and {run.label} both write {path}, so one overwrites the other's. "
-                    f"{self._fix(run, self._root / path)}"
+                    f"{fix(self._root, run, self._root / path)}"
                 )
         return None
 
@@ -266,9 +264,7 @@ class Clashes:
         for path in {one for one in paths if isinstance(one, str)} - use.wrote:
             use.wrote.add(path)
             self._writers[path].append(use)
-        if self._writers and (
-            use.wrote or not use.is_final
-        ):  # most sweeps write nothing outside their folder
+        if self._writers and (use.wrote or not use.is_final):  # most write nothing outside their folder
             size = use.directory.used.stat().st_size if use.directory.used.exists() else 0
             if size != use.log_bytes:
                 log = Log.of(use.directory)
@@ -283,19 +279,20 @@ class Clashes:
         for path in use.log.found.keys() - self._written_by_run(use):
             self._only_read_at[path] = max(use.started, self._only_read_at.get(path, -math.inf))
 
-    def _fix(self, run: Run, path: Path) -> str:
-        """Name the argument that leads to the file, if there is one."""
-        named = {key: value for key, value in flatten(run.config).items() if isinstance(value, str)}
-        for before, word in pairwise(run.argv or ()):
-            flag, _, value = word.rpartition("=")
-            if flag or before.startswith("-"):
-                named[flag or before] = value
-        places = {
-            (self._root / os.path.expanduser(value.replace(ROOT, "."))).resolve(): name
-            for name, value in named.items()
-            if value and "\0" not in value and len(value) < 256
-        }
-        for place in (path, *path.parents):
-            if place in places and place != self._root:
-                return f"Set {places[place]} to {_FIX}{f'/{path.name}' if place == path else ''}."
-        return f"Give the program {_FIX} as its output folder, or have it write under sweeper.run_dir()."
+
+def fix(root: Path, run: Run, path: Path) -> str:
+    """Name the argument that leads to the file, if there is one."""
+    named = {key: value for key, value in flatten(run.config).items() if isinstance(value, str)}
+    for before, word in pairwise(run.argv or ()):
+        flag, _, value = word.rpartition("=")
+        if flag or before.startswith("-"):
+            named[flag or before] = value
+    places = {
+        (root / os.path.expanduser(value.replace(ROOT, "."))).resolve(): name
+        for name, value in named.items()
+        if value and "\0" not in value and len(value) < 256
+    }
+    for place in (path, *path.parents):
+        if place in places and place != root:
+            return f"Set {places[place]} to {_FIX}{f'/{path.name}' if place == path else ''}."
+    return f"Give the program {_FIX} as its output folder, or have it write under sweeper.run_dir()."
