@@ -102,9 +102,8 @@ class Sweep:
     # This says where each file or folder under FROM is copied from.
     sources: dict[str, str] = field(default_factory=dict)
     goal_from: Literal["stated", "name", "wandb", "default"] = "stated"
-    revived: dict[str, str] = field(
-        default_factory=dict
-    )  # pruned runs that come back, with their last attempts
+    # Pruned runs that come back, with their last attempts.
+    revived: dict[str, str] = field(default_factory=dict)
 
     @property
     def takes_gpus(self) -> bool:

@@ -229,9 +229,8 @@ class Controller:
         if not (why := self._clashes.why_one_at_a_time()):
             return math.inf
         self._ledger.warn_once(why)
-        claims = (
-            None if self._hooks.fleet else self._ledger.claims
-        )  # each machine of a fleet has its own disk
+        # Each machine of a fleet has its own disk.
+        claims = None if self._hooks.fleet else self._ledger.claims
         return 0 if claims and claims.elsewhere else 1
 
     def _start(self, start: Start, machine: Machine) -> None:

@@ -36,9 +36,8 @@ class Ledger:
     def __init__(self, folder: Folder, sweep: str, retries: int, of: Sweep | None = None) -> None:
         """`sweep` is its name. With the sweep itself, as `of`, the ledger also observes what attempts use."""
         self._provenance = of and Provenance(of, folder, self.warn_of_run)
-        self._placed: dict[
-            str, tuple[str | None, bool]
-        ] = {}  # each running attempt's code, and if it is remote
+        # Each running attempt's code, and if it is remote.
+        self._placed: dict[str, tuple[str | None, bool]] = {}
         self.folder, self._sweep, self._retries = folder, sweep, retries
         self.history = History(folder)  # as it was at the start, until `recover` reads on
         self._journal = Journal(folder)

@@ -159,9 +159,8 @@ class Runner:
         write_json(context.attempt.config, assignment.run.config)
         Path(context.run_dir).mkdir(parents=True, exist_ok=True)
         output = Output(context.attempt.output, Redactor(context.secrets, self._env))
-        reading = (
-            MetricSettings.of(self._setup.settings) if assignment.run.id else None
-        )  # a helper has no metrics
+        # A helper has no metrics.
+        reading = MetricSettings.of(self._setup.settings) if assignment.run.id else None
         running = RunningAttempt(assignment, context, output, reading)
         self._running[assignment.run.id] = running
         try:

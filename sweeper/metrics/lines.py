@@ -100,9 +100,8 @@ class Line:
 class _Layout(NamedTuple):
     """Says where a line's numbers are. It serves for every line that differs only in their digits."""
 
-    pairs: list[
-        tuple[Pair, slice, slice | None]
-    ]  # each with the places of its value and of the one in brackets
+    # Each with the places of its value and of the one in brackets.
+    pairs: list[tuple[Pair, slice, slice | None]]
     counters: dict[str, slice]
     label: str
     batch: tuple[slice, slice] | None

@@ -203,9 +203,8 @@ class _Noise:
         if self._warning_lines:  # it ends with the indented line of source that caused it
             self._warning_lines = 0 if text.startswith("  ") else self._warning_lines - 1
             return ""
-        if "Warning:" in text and re.search(
-            r":\d+: \w*Warning: *$", text[-200:]
-        ):  # its message begins on the next line
+        # Its message begins on the next line.
+        if "Warning:" in text and re.search(r":\d+: \w*Warning: *$", text[-200:]):
             self._warning_lines = _LONGEST_WARNING
             return ""
         if self._in_arguments and re.match(r"\w+=", text):

@@ -27,9 +27,8 @@ class Log:
     wrote: set[str] = field(default_factory=set)
     made: set[str] = field(default_factory=set)  # it wrote these, and then read them
     started: set[str] = field(default_factory=set)  # scripts that it handed to other programs
-    programs: list[tuple[int, int]] = field(
-        default_factory=list
-    )  # when programs that log nothing were at work
+    # When programs that log nothing were at work.
+    programs: list[tuple[int, int]] = field(default_factory=list)
     resumed: list[str] = field(default_factory=list)  # what it read of earlier attempts' files in `run_dir`
     # These have the files that it read after writing them, and without having done so. For each, they say when
     # the oldest version that it got was made, in seconds from the attempt's start.
@@ -133,9 +132,8 @@ class Observer:
         for name in self._unseen(attempt, start, log) - got.keys():
             got[name] = {then[name]} if is_remote else self._candidates(name, then[name], attempt, log, own)
         for name in () if is_remote else (self._watched or set()) - got.keys():
-            if not os.path.lexists(
-                self._root / name
-            ):  # the run may have looked for it, which leaves no trace
+            # The run may have looked for it, which leaves no trace.
+            if not os.path.lexists(self._root / name):
                 got[name] = {MISSING}
         for name, digest in start.get("configs", {}).items():  # their values are in the runs' ids
             got[name] = got[name] | {digest} if got[name] - {digest} else set()

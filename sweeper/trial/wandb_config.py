@@ -27,9 +27,8 @@ _READS_ARGUMENTS = re.compile(
     rb"(?m)\b(argv|parse_\w*args\w*|LightningCLI|from_cli)\b|^[ \t]*(from |import ([\w. ]+, *)*)(%b)\b"
     % _PARSERS
 )
-_PARSES_NOTHING = re.compile(
-    rb"""parse_\w*args\((args ?= ?)?(\[\]|""|'')\)"""
-)  # as code from a notebook does
+# As code from a notebook does.
+_PARSES_NOTHING = re.compile(rb"""parse_\w*args\((args ?= ?)?(\[\]|""|'')\)""")
 
 
 class CommandLine:
