@@ -228,6 +228,17 @@ def test_stop_saves_and_empties_the_queue_of_its_own_jobs_and_the_sweep_ends_els
     assert_every_step_counts_once(project)
 
 
+def test_a_pending_job_is_said_to_keep_its_code_and_is_found_after_the_folder_has_moved(cluster, tmp_path):
+    project = on(cluster, tmp_path, QUICK, options={"hold": True})
+    project.run("--detach")
+    project.code(QUICK.replace("+ step", "- step"))
+    assert "Its code is frozen as it was when this sweep was started" in project.run("--detach")
+    project.folder.path.rename(project.folder.path.with_name("moved"))
+    assert len(ours(cluster)) == 1
+    project.sweeper("stop", "moved")
+    assert not ours(cluster)
+
+
 def test_the_last_job_cancels_the_pending_ones_and_sends_to_wandb_with_nobody_watching(cluster, tmp_path):
     settings = {"wandb": {"mode": "online"}}
     project = on(
