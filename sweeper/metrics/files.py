@@ -8,14 +8,15 @@ import json
 import os
 import re
 import shutil
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from itertools import islice
 from pathlib import Path, PurePosixPath
 
 from sweeper.metrics import names
+from sweeper.metrics.gaps import Gaps
 from sweeper.metrics.rows import RowLog, Subject, Values, position
 from sweeper.metrics.tables import Row, TableFile
 from sweeper.store.folder import AttemptDir
@@ -72,6 +73,7 @@ class FileMetrics:
         self._tables: dict[str, _Table] = {}
         self._latest: dict[str, tuple[str, float]] = {}  # by name: the writer and its value
         self._own: set[tuple[str, str]] = set()  # each writer's names
+        self._gaps: defaultdict[str, Gaps] = defaultdict(Gaps)  # by writer
 
     def is_named(self, name: str) -> bool:
         """Return whether `metric_files` has a glob for the file's path, or for the end of it."""
@@ -85,7 +87,7 @@ class FileMetrics:
         return name in self._tables and self._tables[name].counts
 
     def take(self, record: Record) -> None:
-        """Take a row: its `file`, `values` and `t`, and perhaps `text`, `whole` and `anew`."""
+        """Take a row: its `file`, `values` and `t`, and perhaps `text`, `blanks`, `whole` and `anew`."""
         table = self._tables.setdefault(record["file"], _Table(record["file"]))
         table.held.append(record)
         table.counts = table.counts or self._shows_metrics(record, alone=False)
@@ -105,6 +107,13 @@ class FileMetrics:
                 ):
                     table.counts = True
                     self._release(table)
+            for writer, gaps in self._gaps.items() if finished else ():
+                overdue = gaps.overdue()
+                row = {
+                    n: one for n, one in overdue.items() if names.counter_kind(n) or (writer, n) in self._own
+                }
+                if not all(map(names.counter_kind, row)):
+                    self._log.add(row, position(row), writer)
             # An attempt that found its work done leaves the files, and so their metrics, as they were.
             if finished and self._told_to_resume and not self._log.tags:
                 self._log.keep_earlier()
@@ -156,6 +165,7 @@ class FileMetrics:
         if "fold" in values:
             writer = f"{writer}/fold{values.pop('fold'):g}"
         at, whole = position(values), bool(record.get("whole"))
+        self._gaps[writer].take(dict(values), bool(record.get("blanks")))
         for name, value in list(values.items()):
             first, latest = self._latest.get(name, (writer, None))
             # A summary often repeats the config, or the last row of another file.
@@ -209,8 +219,8 @@ class _Followed:
                 own = {name: one for name, one in row.values.items() if _key({name: one}) not in self._theirs}
                 is_new = _key(own) not in self._given
                 self._given = Counter([_key(own)])
-                if own and is_new:
-                    yield Row(own, whole=True)
+                if (own or row.has_blanks) and is_new:
+                    yield replace(row, values=own)
             elif (key := _key(row.values)) not in self._theirs:
                 self._met[key] += 1
                 if self._met[key] > self._given[key]:
@@ -330,6 +340,7 @@ class Files:
         if name in self._ignored:
             return
         marks = {"text": row.has_text, "whole": row.whole, "anew": followed.anew and not row.whole}
+        marks["blanks"] = row.has_blanks
         record = {"t": t, "file": name, "values": row.values}
         record |= {mark: True for mark, holds in marks.items() if holds}
         if self._subject.has_secret(json.dumps(record).encode()):

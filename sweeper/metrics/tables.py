@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,10 @@ class Row:
     values: Values
     has_text: bool = False  # such as the name of a sample, a class or a model
     whole: bool = False  # it is all that its file holds
+    has_blanks: bool = False  # nulls or empty cells
+
+    def __bool__(self) -> bool:
+        return bool(self.values) or self.has_blanks
 
 
 class TableFile:
@@ -114,7 +118,7 @@ class TableFile:
             not self._header and text.lstrip().startswith("{")
         )
         records = map(_json, re.split("[\r\n]", text)) if is_json else self._cells(text)
-        return [row for record in records if isinstance(record, dict) and (row := _row(record)).values]
+        return [row for record in records if isinstance(record, dict) and (row := _row(record))]
 
     def _cells(self, text: str) -> Iterator[dict[str, Any]]:
         if not self._header:
@@ -162,7 +166,7 @@ def _document(text: str) -> list[Row]:
     """Return the rows of a list of records, of lists with a value for each epoch, or of one summary."""
     found = _json(text)
     if isinstance(found, list):
-        return [row for one in found if isinstance(one, dict) and (row := _row(one)).values]
+        return [row for one in found if isinstance(one, dict) and (row := _row(one))]
     if not isinstance(found, dict):
         return []
     lists = {name: one for name, one in _flat(found).items() if isinstance(one, list) and one}
@@ -172,11 +176,11 @@ def _document(text: str) -> list[Row]:
         curves = {name: items for name, items in lists.items() if _is_heading(name) and _is_curve(items)}
         for at in range(max(map(len, curves.values()), default=0)):
             values = {name: items[at] for name, items in curves.items() if at < len(items)}
-            rows.append(Row(values, has_text=not any(split_rank(name) > 0 for name in curves)))
-    summary = _row(found).values
+            rows.append(replace(_row(values), has_text=not any(split_rank(name) > 0 for name in curves)))
+    summary = _row(found)
     if not rows:
-        return [Row(summary, whole=True)] if summary else []
-    results = {name: value for name, value in summary.items() if is_result(name)}
+        return [replace(summary, has_text=False, whole=True)] if summary else []
+    results = {name: value for name, value in summary.values.items() if is_result(name)}
     return [*rows, Row(results)] if results else rows
 
 
@@ -185,7 +189,7 @@ def _is_number(item: Any) -> bool:
 
 
 def _is_curve(items: list[Any]) -> bool:
-    return all(map(_is_number, items))
+    return all(item is None or _is_number(item) for item in items)
 
 
 def _flat(record: Mapping[str, Any]) -> dict[str, Any]:
@@ -210,7 +214,9 @@ def _row(record: Mapping[str, Any]) -> Row:
         for name, one in flat.items()
         if _is_number(one)
     }
-    return Row(values, has_text=len(texts) > bool(split))
+    return Row(
+        values, has_text=len(texts) > bool(split), has_blanks=any(one in (None, "") for one in flat.values())
+    )
 
 
 def _tells_split(name: str) -> bool:

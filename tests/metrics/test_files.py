@@ -190,3 +190,40 @@ def test_a_resumed_run_with_nothing_left_to_do_keeps_its_metrics(tmp_path):
     run.end(finished=False)
     run.start(told_to_resume=True)
     assert run.last() == CURVE[2]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "epoch,loss,val_loss\n1,3,0.5\n2,2,0.25\n3,9,\n"),
+        ("a.csv", "epoch,loss,val_loss\n1,3,0.5\n2,,\n3,,\n"),
+        ("a.csv", "epoch,loss,val_loss\n1,3,\n2,2,0.5\n3,2,\n4,1,0.25\n5,9,\n6,9,\n"),
+        ("a.csv", "step,loss,val_loss,val_acc\n1,3,,\n1,,0.5,1\n2,2,,\n2,,0.25,1\n3,9,,\n3,,,0\n"),
+        ("a.jsonl", LINES + '{"epoch": 3, "val_loss": null}\n{"test_acc": 0.1}\n'),
+        ("a.jsonl", '{"val_loss": 0.5}\n{"val_loss": 0.25}\n{"val_loss": null}\n'),
+        ("a.json", {"val_loss": [0.5, 0.25, None]}),
+    ],
+)
+def test_a_metric_that_was_due_and_is_blank_has_diverged(tmp_path, name, content):
+    assert repr(Run(tmp_path).write(name, content).last()["val_loss"]) == "nan"
+
+
+def test_a_summary_that_is_rewritten_with_null_has_diverged(tmp_path):
+    run = Run(tmp_path).write("a.json", {"val_loss": 0.25}).write("a.json", {"val_loss": None})
+    assert repr(run.last()) == "{'val_loss': nan}"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "step,loss,val_loss,test_loss\n1,3,,\n1,,0.5,\n2,2,,\n2,,0.25,\n3,1,,\n4,1,,\n4,,,7\n",
+        "epoch,loss,val_loss\n1,3,\n2,2,0.5\n3,2,\n4,1,0.25\n5,1,\n",
+        "epoch,loss,val_loss\n1,3,1\n2,2,0.5\n3,2,\n4,1,0.25\n5,1,\n6,1,\n7,1,\n",
+        "epoch,loss,val_loss\n1,3,0.25\n2,2,\n3,2,\n",
+        "epoch,loss,val_loss\n1,3,1\n2,2,0.5\n3,9,\n4,1,0.25\n",
+    ],
+    ids=["rows of each kind", "not due yet", "ever less often", "once", "recovered"],
+)
+def test_a_sparse_metric_keeps_its_last_value(tmp_path, content):
+    run = Run(tmp_path).write("a.csv", content)
+    assert run.last()["val_loss"] == 0.25 and "nan" not in repr(run.rows())
