@@ -161,8 +161,8 @@ def _layout(text: str, metric: str | None) -> _Layout:
         bare = match["name"]
         name = bare if counter_kind(bare) else f"{match['best'] or ''}{match['split'] or ''} {bare}"
         name, value = "_".join(name.split()), number(match["number"])
-        if match["sign"]:
-            taken = bare.lower() != line_label
+        if match["sign"]:  # `Train: 3` counts epochs
+            taken = bare.lower() != line_label or not isinstance(value, int)
         else:
             whole = isinstance(value, int) or match["number"].endswith(".")
             taken = (is_result(bare) or metric in (name, bare)) and (bool(counters) or not whole)

@@ -2,10 +2,11 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
+from sweeper.metrics.headed import HeadedTable
 from sweeper.metrics.lines import Line, Pair, Parser, number
 from sweeper.metrics.names import SPLITS, counter_kind, is_result, is_setting, split_rank
 from sweeper.metrics.rows import RowLog, Subject, Values, position
@@ -36,8 +37,8 @@ class Printed:
         self._log = RowLog(subject.into.printed, subject)
         patterns = subject.settings.patterns
         self._patterns = None if patterns is None else [re.compile(pattern) for pattern in patterns]
-        self._noise, self._namer = _Noise(), _Namer(self._metric, subject.echoes)
-        self._parser = Parser(self._metric)
+        self._noise, self._namer = _Noise(), _Namer(self._metric, subject.echoes, self._rename)
+        self._parser, self._table = Parser(self._metric), HeadedTable(self._metric)
         self.offset, self._rest = 0, b""
         self._heading: tuple[Values, Counters] = ({}, {})  # from a line such as "Epoch 3/10"
         # These lines may be a config. Each has its heading's counters. It is None once results have come.
@@ -95,19 +96,24 @@ class Printed:
             line = Line(self._box, position({pair.name: pair.value for pair in self._box}))
             self._box, self._section = [], ""
             self._take(line, self._namer.values(line))
-        bar = _BAR.match(text)
+        line, bar = self._table.row(text), _BAR.match(text)
         if not _HAS_NUMBER.search(text) or (bar and bar[1] != bar[2]):
             return
-        line = self._parser.parse(text)
+        line = line or self._parser.parse(text)
         if bar:
             line = self._after_bar(line)
         if not (line.pairs or line.at):
             return
-        values = self._namer.values(line)
-        if not values or not _WARNING.search(text[:200]):
-            self._take(line, values)
-        elif self._metric and self._metric in values:
-            self._take(line, {self._metric: values[self._metric]})
+        if line.pairs and _WARNING.search(text[:200]):
+            values = self._namer.values(line, is_warning=True)
+            if self._metric and self._metric in values:
+                self._take(line, {self._metric: values[self._metric]})
+        else:
+            self._take(line, self._namer.values(line))
+
+    def _rename(self, old: str, new: str) -> None:
+        self._end_pass()
+        self._log.rename(old, new)
 
     def _add_to_box(self, name: str, cell: str) -> None:
         """Gather a table's rows, as its step may come in any of them. A row such as `eval/` heads a section."""
@@ -231,8 +237,11 @@ class _Noise:
 class _Namer:
     """Names a line's numbers so that those from training, validation and testing stay apart."""
 
-    def __init__(self, metric: str | None, echoes: set[tuple[str, float]]) -> None:
-        self._metric = metric
+    def __init__(
+        self, metric: str | None, echoes: set[tuple[str, float]], rename: Callable[[str, str], None]
+    ) -> None:
+        self._metric, self._rename = metric, rename
+        self._labels: dict[str, list[str]] = {}  # the words that have come before a result's name
         self.metric_in_training = ""  # what training lines call the metric
         self._echoes = echoes
         self._keys = {name for name, _ in self._echoes}
@@ -241,7 +250,7 @@ class _Namer:
         self._first: Values = {}  # of each setting
         self._varying: set[str] = set()
 
-    def values(self, line: Line) -> Values:
+    def values(self, line: Line, is_warning: bool = False) -> Values:
         found: dict[str, list[tuple[Pair, float]]] = {}
         for pair in line.pairs:
             name, value = self._name(pair), self._value(pair, line)
@@ -253,10 +262,23 @@ class _Namer:
         values: Values = {}
         for name, each in found.items():
             if len(each) == 1 or counter_kind(name):
-                values[name] = each[0][1]
+                values[name if is_warning else self._labelled(name, each[0][0].label)] = each[0][1]
             else:
                 values |= self._told_apart(name, each)
         return values
+
+    def _labelled(self, name: str, label: str) -> str:
+        """Keep apart two lines' results that share only a last word, as `mean loss` and `baseline loss` do."""
+        if not is_result(name) or name in (self._metric, self.metric_in_training):
+            return name
+        label = "" if split_rank(label) or (label.isupper() and len(label) > 3) else label  # INFO is no label
+        labels = self._labels.setdefault(name, [label])
+        if label not in labels:
+            if len(labels) == 1 and labels[0] and f"{labels[0]}_{name}" != self._metric:
+                self._rename(name, f"{labels[0]}_{name}")
+            labels.append(label)
+        full = f"{label}_{name}"
+        return full if label and (len(labels) > 1 or full == self._metric) else name
 
     def _told_apart(self, name: str, each: list[tuple[Pair, float]]) -> Values:
         """Name a quantity that a line gives several times by the words before it, or else by its place."""

@@ -81,6 +81,7 @@ class RowLog:
         self._same: dict[str, str] = {}  # by writer, the earlier attempt's writer that it continues
         self._may_resume = bool(self._earlier)
         self._t = 0.0
+        self._renames: dict[str, str] = {}  # for the next row
         self._log: Appender | None = None
 
     def add(
@@ -136,6 +137,10 @@ class RowLog:
     def add_plain(self, step: int, values: Values) -> None:
         """Add values to a step that has been written."""
         self._write(step, self._admit(values), "", None)
+
+    def rename(self, old: str, new: str) -> None:
+        """Give the values so far another name, as of the next row."""
+        self._renames[old] = new
 
     def keep_earlier(self) -> None:
         """Take over the earlier attempt's rows whole."""
@@ -204,6 +209,9 @@ class RowLog:
             line["at"] = at
         if file and file != writer:
             line["file"] = file
+        if self._renames:
+            line |= {"tags": [], "rename": self._renames}
+            self._renames = {}
         if writer:
             line["from"] = writer
             if tags := self._names.unknown(writer, values):

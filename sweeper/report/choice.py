@@ -44,7 +44,7 @@ def ranked_name(results: Source) -> str | None:
 
 
 def choose(results: Source) -> Choice:
-    """Choose the likeliest loss or score, or else the one name that is not bookkeeping. A constant is neither."""
+    """Choose the likeliest loss or score, or else the one recorded name that is not bookkeeping. No constant is."""
     seen = metric_names(results)
     likely = [name for name in seen if names.is_result(name) and not names.words(name) & {"std", "var"}]
     sources = _sources(results, likely) if len(likely) > 1 else {}
@@ -79,9 +79,12 @@ def _unknown(results: Source, seen: list[str]) -> list[str]:
 def _among_the_rest(results: Source, seen: list[str]) -> Choice:
     rest = ["result"] if "result" in seen else _unknown(results, seen)
     varying = list(islice((name for name in rest if not _is_constant(results, name)), 30))
-    # Among much else that was printed, the one number that varies is as likely to be a disk's speed.
-    is_clear = len(varying) == 1 and (len(rest) == 1 or PRINTED not in _sources(results, varying).values())
-    return Choice(varying[0], []) if is_clear else Choice(None, varying or seen)
+    # A printed number with an unknown name is as likely to be a setting or a disk's speed.
+    if len(varying) == 1:
+        (name,) = varying
+        if name == "result" or names.split_rank(name) > 0 or _sources(results, varying)[name] != PRINTED:
+            return Choice(name, [])
+    return Choice(None, sorted(varying, key=names.split_rank, reverse=True) or seen)
 
 
 def _promise(name: str, seen: list[str], source: str) -> tuple[int, ...]:

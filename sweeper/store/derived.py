@@ -19,7 +19,7 @@ from sweeper.store import curves, grids, jsonl
 from sweeper.store.adding import MetricSettings
 from sweeper.store.folder import Folder
 
-_VERSION = 1  # raise it when the readers change, so that nothing derived by older ones is used
+_VERSION = 2  # raise it when the readers change, so that nothing derived by older ones is used
 _HEAD_BYTES = 1 << 16
 
 

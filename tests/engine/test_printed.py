@@ -313,3 +313,35 @@ def test_lines_that_differ_only_in_digits_keep_their_own_names(tmp_path):
         {"m-1": 4, "n": 1310},
         {"top1": 0.8, "m-1": 5},
     ]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "  epoch    train_loss    val_acc   time\n-----  ---\n  1   0.5   \x1b[32m0.25\x1b[0m  00:03\nsaved\n  2  0.4  0.75  00:03\n",
+        "epoch train_loss val_acc\n1 0.5 0.25\n3 files saved\n2 0.4 0.75\n",
+        "| epoch | train loss | val acc |\n|---|---|---|\n| 1 | 0.5 | 0.25 |\n| 2 | 0.4 | 0.75 |\n",
+        "E\ttrain loss\tval acc\n1\t0.5\t0.25\n2\t0.4\t0.75\n",
+    ],
+)
+def test_a_table_with_a_row_for_each_epoch(tmp_path, text):
+    assert attempt(tmp_path, text) == {
+        1: {"epoch": 1, "train_loss": 0.5, "val_acc": 0.25},
+        2: {"epoch": 2, "train_loss": 0.4, "val_acc": 0.75},
+    }
+
+
+def test_a_table_of_classes_is_no_curve(tmp_path):
+    assert read(tmp_path, "class  acc\n0  0.5\n1  0.25\n") == []
+
+
+def test_results_that_share_only_a_last_word_stay_apart(tmp_path):
+    text = "mean loss = 2.5\nmean loss = 1.5\nthe baseline's loss = 9.5\n"
+    assert read(tmp_path / "a", text) == [{"mean_loss": 2.5}, {"mean_loss": 1.5, "baseline_loss": 9.5}]
+    assert read(tmp_path / "b", text, metric="mean_loss")[-1] == {"mean_loss": 1.5, "baseline_loss": 9.5}
+    assert read(tmp_path / "c", text, metric="loss")[-1] == {"loss": 9.5}
+    assert read(tmp_path / "d", "INFO loss: 2\nDEBUG loss: 1\n") == [{"loss": 2}, {"loss": 1}]
+
+
+def test_a_number_may_be_named_only_for_its_split(tmp_path):
+    assert read(tmp_path, "fit: 0.5\ttest: 0.75\n") == [{"fit": 0.5, "test": 0.75}]

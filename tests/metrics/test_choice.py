@@ -51,6 +51,8 @@ def test_the_guess(recorded, printed, metric):
         ("val_loss_fixed train_loss loss", "", "val_loss_fixed train_loss loss"),
         ("train_loss val_cindex", "", "val_cindex train_loss"),
         ("", "read fixed", "read"),
+        ("", "rate", "rate"),
+        ("", "fit test", "test fit"),
     ],
 )
 def test_no_guess(recorded, printed, candidates):
