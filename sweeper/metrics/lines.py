@@ -53,7 +53,7 @@ _MAY_HAVE_ANY = re.compile(r"[:=|│]|\.\d|\de[-+]?\d|nan|inf(?!o)|epoch|step|it
 _BEST = re.compile("best", re.IGNORECASE)
 _SAME_DIGIT = bytes.maketrans(b"123456789", b"000000000")
 # These digits bear on how a line is read: those of a name, and the 0 that makes 0,310 no thousands.
-_TELLING_DIGITS = re.compile(r"(?<![A-Za-z_])[A-Za-z_][\w./@-]{0,79}\d|(?<![\d.])0\d?\d?,\d")
+TELLING_DIGITS = re.compile(r"(?<![A-Za-z_])[A-Za-z_][\w./@-]{0,79}\d|(?<![\d.])0\d?\d?,\d")
 _NAMED_SET = re.compile(rf"\b({_SPLIT}(?:_\d+)?)(?:'s)? $")  # valid_1 auc, training's auc
 _BATCH = re.compile(r"\[ {0,9}(\d{1,9}) ?/ {0,9}(\d{1,9})\b")
 _NOT_METRICS = re.compile(
@@ -95,9 +95,10 @@ class Line:
     at: Counters = field(default_factory=dict)
     label: str = ""  # the data that the whole line is from
     batch: tuple[int, int] | None = None  # the 3 and the 50 of `[3/50]`
+    layout: "Layout | None" = None  # if earlier lines had the same
 
 
-class _Layout(NamedTuple):
+class Layout(NamedTuple):
     """Says where a line's numbers are. It serves for every line that differs only in their digits."""
 
     pairs: list[
@@ -107,7 +108,7 @@ class _Layout(NamedTuple):
     label: str
     batch: tuple[slice, slice] | None
 
-    def read(self, text: str) -> Line:
+    def read(self, text: str, is_known: bool = False) -> Line:
         pairs = [
             Pair(
                 pair.name, number(text[value]), pair.split, number(text[mean]) if mean else None, pair.before
@@ -117,7 +118,7 @@ class _Layout(NamedTuple):
         at = {kind: number(text[place]) for kind, place in self.counters.items()}
         at |= position({pair.name: pair.value for pair in pairs})
         batch = (int(text[self.batch[0]]), int(text[self.batch[1]])) if self.batch else None
-        return Line(pairs, dict(sorted(at.items())), self.label, batch)
+        return Line(pairs, dict(sorted(at.items())), self.label, batch, self if is_known else None)
 
 
 class Parser:
@@ -125,16 +126,16 @@ class Parser:
 
     def __init__(self, metric: str | None) -> None:
         self._metric = metric
-        self._layouts: dict[object, _Layout] = {}  # a training loop prints a few shapes of line over and over
+        self._layouts: dict[object, Layout] = {}  # a training loop prints a few shapes of line over and over
 
     def parse(self, text: str) -> Line:
         if not _MAY_HAVE_ANY.search(text.lower()):
             return Line()
         if nested := _nested(text):
             return Line([Pair(name, value) for name, value in nested.items()], position(nested))
-        shape = text.encode(errors="replace").translate(_SAME_DIGIT), *_TELLING_DIGITS.findall(text)
+        shape = text.encode(errors="replace").translate(_SAME_DIGIT), *TELLING_DIGITS.findall(text)
         if layout := self._layouts.get(shape):
-            return layout.read(text)
+            return layout.read(text, is_known=True)
         plain = _NOT_METRICS.sub("", text)
         if "%" in plain:
             plain = _FRACTION.sub(lambda one: f"{one[1]}: {one[2]}" if is_result(one[1]) else one[0], plain)
@@ -146,7 +147,7 @@ class Parser:
         return layout.read(plain)
 
 
-def _layout(text: str, metric: str | None) -> _Layout:
+def _layout(text: str, metric: str | None) -> Layout:
     # "best: 0.9 (epoch 3)" is not now.
     counted = _COUNTER.finditer(text, 0, best.start() if (best := _BEST.search(text)) else len(text))
     counters = {
@@ -174,7 +175,7 @@ def _layout(text: str, metric: str | None) -> _Layout:
                 (pair, slice(*match.span("number")), slice(*match.span("mean")) if match["mean"] else None)
             )
     batches = [(slice(*match.span(1)), slice(*match.span(2))) for match in _BATCH.finditer(text)]
-    return _Layout(pairs, counters, line_label, batches[-1] if batches else None)
+    return Layout(pairs, counters, line_label, batches[-1] if batches else None)
 
 
 def _nested(text: str) -> dict[str, float]:

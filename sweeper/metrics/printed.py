@@ -7,14 +7,16 @@ from contextlib import suppress
 from dataclasses import replace
 
 from sweeper.metrics.headed import HeadedTable
-from sweeper.metrics.lines import Line, Pair, Parser, number
+from sweeper.metrics.lines import Layout, Line, Pair, Parser, number
 from sweeper.metrics.names import SPLITS, counter_kind, is_result, is_setting, split_rank
+from sweeper.metrics.repeats import Form, form_of
 from sweeper.metrics.rows import RowLog, Subject, Values, position
 from sweeper.store.numbering import Counters
 
-_MOST_AT_ONCE = 1 << 16  # bytes
+MOST_AT_ONCE = 1 << 16  # bytes
 _LONGEST_LINE = 1 << 18
 _LONGEST_WARNING = 12  # lines
+_LEAST_REPEATS = 8  # after this many rows from lines of one form, the next are read in bulk
 _LEAST_DUMP = 5  # this many lines of one number each, before any result, are taken for a config
 COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _HAS_NUMBER = re.compile(r"[0-9]|nan|inf|NaN|Inf|NAN|INF")
@@ -48,9 +50,13 @@ class Printed:
         self._box: list[Pair] = []  # the rows so far of a table of two columns
         self._section = ""  # of that table
         self._bars_have_headings = self._awaits_bar = False
+        self._written: tuple[Values, Counters] | None = None  # the last row that the current line led to
+        self._layout: Layout | None = None  # of the last line
+        self._repeats = 0
+        self._form: Form | None = None
         self.wanted = patterns != []
 
-    def poll(self, most_bytes: int = _MOST_AT_ONCE) -> None:
+    def poll(self, most_bytes: int = MOST_AT_ONCE) -> None:
         with suppress(FileNotFoundError), open(self._output, "rb", buffering=0) as file:
             file.seek(self.offset)
             data = file.read(most_bytes) if self.wanted else b""
@@ -62,8 +68,26 @@ class Printed:
             return
         *lines, rest = (self._rest + data).split(b"\n")
         self._rest = _last_drawn(rest)[:_LONGEST_LINE] + (b"\r" if rest.endswith(b"\r") else b"")
-        for line in lines:
-            self._read(_last_drawn(line))
+        at = 0
+        while at < len(lines):
+            rows, counts = self._form.read(lines, at) if self._form else ([], None)
+            if self._form and rows:
+                self._log.repeat(self._form.values, self._form.at, rows, counts)
+            else:
+                self._written = None
+                self._look_for_form(lines[at], self._read(_last_drawn(lines[at])))
+            at += len(rows) or 1
+
+    def _look_for_form(self, data: bytes, read: tuple[str, Line] | None) -> None:
+        before, self._form = self._layout, None
+        self._layout = read[1].layout if read and self._written else None
+        self._repeats = self._repeats + 1 if self._layout and self._layout is before else 0
+        if self._repeats == _LEAST_REPEATS and read and self._written:
+            (text, line), (values, at) = read, self._written
+            is_plain = values.keys() <= self._log.tags and self._namer.metric_in_training not in values
+            is_plain &= len({pair.name for pair in line.pairs}) == len(line.pairs)
+            if is_plain and text.encode() == data.removesuffix(b"\r") and not all(map(counter_kind, values)):
+                self._form = form_of(text, line, self._namer.free_names(line), values, at)
 
     def close(self, finished: bool = True) -> None:
         try:
@@ -80,36 +104,38 @@ class Printed:
         finally:
             self._log.close()
 
-    def _read(self, data: bytes) -> None:
+    def _read(self, data: bytes) -> tuple[str, Line] | None:
+        """Read a line. If nothing but its form and its numbers decides how, return it, as text and parsed."""
         if len(data) >= _LONGEST_LINE:
             data = data[:_LONGEST_LINE].rpartition(b" ")[0]  # so that no number is cut short
         text = COLOUR.sub("", data.decode(errors="replace")).replace("\xa0", " ")
         if self._patterns is not None:
             values = dict(_groups(text, self._patterns))
             self._write(values, position(values))
-            return
+            return None
         text = self._noise.remove(text)
         if row := _TABLE_ROW.fullmatch(text):
             self._add_to_box(row[1], row[2])
-            return
+            return None
         if self._box:
             line = Line(self._box, position({pair.name: pair.value for pair in self._box}))
             self._box, self._section = [], ""
             self._take(line, self._namer.values(line))
         line, bar = self._table.row(text), _BAR.match(text)
         if not _HAS_NUMBER.search(text) or (bar and bar[1] != bar[2]):
-            return
+            return None
         line = line or self._parser.parse(text)
         if bar:
             line = self._after_bar(line)
         if not (line.pairs or line.at):
-            return
+            return None
         if line.pairs and _WARNING.search(text[:200]):
             values = self._namer.values(line, is_warning=True)
             if self._metric and self._metric in values:
                 self._take(line, {self._metric: values[self._metric]})
-        else:
-            self._take(line, self._namer.values(line))
+            return None
+        self._take(line, self._namer.values(line))
+        return None if bar else (text, line)
 
     def _rename(self, old: str, new: str) -> None:
         self._end_pass()
@@ -190,7 +216,7 @@ class Printed:
         self._write(more | values, epoch | at if at else heading)
 
     def _write(self, values: Values, at: Counters) -> None:
-        step = self._log.add(values, at)
+        step, self._written = self._log.add(values, at), (values, at)
         name = self._namer.metric_in_training
         if step is not None and name in values and self._metric not in self._log.tags:
             self._in_training.append((step, values[name]))
@@ -256,7 +282,7 @@ class _Namer:
             name, value = self._name(pair), self._value(pair, line)
             if (name, value) in self._echoes and name not in self._first:
                 continue
-            if (is_setting(name) or name in self._keys) and self._first.setdefault(name, value) != value:
+            if self._is_setting(name) and self._first.setdefault(name, value) != value:
                 self._varying.add(name)
             found.setdefault(name, []).append((pair, value))
         values: Values = {}
@@ -266,6 +292,17 @@ class _Namer:
             else:
                 values |= self._told_apart(name, each)
         return values
+
+    def free_names(self, line: Line) -> list[str | None]:
+        """Return the name of each of a line's pairs, or None for a setting that has not been seen to change."""
+        names = [self._name(pair) for pair in line.pairs]
+        return [
+            self._labelled(name, pair.label) if name in self._varying or not self._is_setting(name) else None
+            for name, pair in zip(names, line.pairs, strict=True)
+        ]
+
+    def _is_setting(self, name: str) -> bool:
+        return is_setting(name) or name in self._keys
 
     def _labelled(self, name: str, label: str) -> str:
         """Keep apart two lines' results that share only a last word, as `mean loss` and `baseline loss` do."""

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from sweeper.metrics.files import Files
 from sweeper.metrics.mlflow import Mlflow
-from sweeper.metrics.printed import Printed
+from sweeper.metrics.printed import MOST_AT_ONCE, Printed
 from sweeper.metrics.rows import Reader, Subject
 from sweeper.metrics.tensorboard import Events
 from sweeper.store import curves, jsonl
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _SEARCH_EVERY_S = 5.0
 _READ_EVERY_S = 1.0
+_READ_OUTPUT_EVERY_S = 0.09  # a little under the watcher's wait, so that a quiet run is read at each waking
 _MOST_SHARE = 0.01  # of the time, for a reader that has much to look through
 
 
@@ -53,14 +54,18 @@ class Readers:
         files = Files(subject, Path(context.run_dir))
         files.follow(Path(f"{context.stop_file}.tables"), context.root)
         self._due_at: dict[Reader, float] = dict.fromkeys((self._events, Mlflow(subject), files), 0.0)
-        self._search_at = 0.0
+        self._search_at = self._output_at = 0.0
 
     def poll(self, family: Sequence["psutil.Process"]) -> None:
         now = time.monotonic()
         if family and now >= self._search_at:
             self._search_at = now + _SEARCH_EVERY_S
             self._events.search(family)
-        self._printed.poll()
+        if now >= self._output_at:
+            before = self._printed.offset
+            self._printed.poll()
+            is_behind = self._printed.offset - before == MOST_AT_ONCE
+            self._output_at = now if is_behind else now + _READ_OUTPUT_EVERY_S
         for reader, due_at in self._due_at.items():
             if now >= due_at:
                 began = time.thread_time()

@@ -115,6 +115,17 @@ class RowLog:
         self._write(step, values, writer, t, whole, at, file)
         return step
 
+    def repeat(self, values: Values, at: Counters, rows: list[str], counts: list[int] | None) -> None:
+        """Write rows like the last one that was added, which had no writer. Each is the JSON of its own fields."""
+        assert self._log
+        counts = counts or [int(at.get("step", at.get("epoch", 0)))] * len(rows)
+        steps = self._numberings[""].repeat(values, at, counts)
+        self._t = self._subject.clock()
+        start = f'{{"t":{round(self._t, 4)},"step":'
+        self._log.append_lines(
+            "".join([f"{start}{step},{row}}}\n" for step, row in zip(steps, rows, strict=True)])
+        )
+
     def add_at(self, step: int, values: Values, writer: str = "", logged_at: float | None = None) -> None:
         """Write a row that has its own step. `logged_at` is its time by the wall clock."""
         # Tags may count steps differently, so each is compared with itself, when it first comes.

@@ -61,6 +61,26 @@ class Numbering:
             self._step, self._names = step, set()
         self._names.update(names)
 
+    def repeat(self, values: Mapping[str, Any], at: Counters, counts: Sequence[int]) -> list[int]:
+        """Place and take more rows like the last one, at these counts. It is `place` and `take`, in bulk."""
+        names = _names(values)
+        step, steps = self._step, []
+        last, base = self._last.get(names[0], 0), self._base.get(names[0], 0)
+        for count in counts:
+            if not at:
+                step += 1
+            elif count < last:
+                step += max(1, count)
+                base = step - count
+            else:
+                step = max(step + 1, base + count)
+            last = count
+            steps.append(step)
+        if at:
+            self._last[names[0]], self._base[names[0]] = last, base
+        self._step, self._names = step, set(names)
+        return steps
+
     def resume(
         self,
         earlier: Sequence[Path],

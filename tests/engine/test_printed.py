@@ -3,8 +3,8 @@ import math
 import pytest
 
 from sweeper.metrics.printed import Printed
-from sweeper.metrics.rows import Subject
-from sweeper.store import curves
+from sweeper.metrics.rows import RowLog, Subject
+from sweeper.store import curves, jsonl
 from sweeper.store.adding import MetricSettings
 from sweeper.store.folder import Folder
 from sweeper.store.jsonl import Appender
@@ -318,7 +318,7 @@ def test_lines_that_differ_only_in_digits_keep_their_own_names(tmp_path):
 @pytest.mark.parametrize(
     "text",
     [
-        "  epoch    train_loss    val_acc   time\n-----  ---\n  1   0.5   \x1b[32m0.25\x1b[0m  00:03\nsaved\n  2  0.4  0.75  00:03\n",
+        " epoch  train_loss  val_acc  time\n---\n 1  0.5  \x1b[32m0.25\x1b[0m  00:03\nsaved\n  2  0.4  0.75  00:03\n",
         "epoch train_loss val_acc\n1 0.5 0.25\n3 files saved\n2 0.4 0.75\n",
         "| epoch | train loss | val acc |\n|---|---|---|\n| 1 | 0.5 | 0.25 |\n| 2 | 0.4 | 0.75 |\n",
         "E\ttrain loss\tval acc\n1\t0.5\t0.25\n2\t0.4\t0.75\n",
@@ -345,3 +345,32 @@ def test_results_that_share_only_a_last_word_stay_apart(tmp_path):
 
 def test_a_number_may_be_named_only_for_its_split(tmp_path):
     assert read(tmp_path, "fit: 0.5\ttest: 0.75\n") == [{"fit": 0.5, "test": 0.75}]
+
+
+@pytest.mark.parametrize(
+    ("line", "is_bulk"),
+    [
+        ("epoch: {e} step: {n} loss: {x:.4f} acc: {y:.4f} lr: 0.1", True),
+        ("12:00:{s:02} Epoch [{e}/9], Step [{s}/30], mean loss: {x:.2e} top1 {y:.2f}\r", True),
+        ("epoch {e} [val] loss={y:.1f} lr=0.{e} seed={e}", True),
+        ("loss: {x:.3f} class{e}: {y:.3f}", True),
+        ("epoch: {x:.3f} loss: {y:.3f}", False),
+        ("G loss: {x:.3f} D loss: {y:.3f}", False),
+        ("total_timesteps={n} reward={y:.2f}", False),
+        ("step {n:04} loss: {x:.3f} ({y:.3f})", False),
+    ],
+)
+def test_lines_of_one_form_are_read_in_bulk_to_the_same_rows(tmp_path, monkeypatch, line, is_bulk):
+    lines = [
+        line.format(n=n * 3, e=n // 30, s=n % 30, x=1 / (n + 1), y=math.nan if n == 70 else n / 10 - 5)
+        for n in range(150)
+    ]
+    text = "\n".join(["Epoch 0", *lines[:100], "val acc: 0.5", *lines[100:], "val acc: 0.75", ""])
+    repeat, bulk = RowLog.repeat, []
+    monkeypatch.setattr(RowLog, "repeat", lambda *args: (bulk.extend(args[3]), repeat(*args)))
+    attempt(tmp_path / "a", text, size=500)
+    assert (len(bulk) > 50) == is_bulk
+    monkeypatch.setattr("sweeper.metrics.printed.form_of", lambda *args: None)
+    attempt(tmp_path / "b", text, size=500)
+    fast, slow = (jsonl.read(Folder(tmp_path / one).attempt("r", "1").printed) for one in "ab")
+    assert repr(fast) == repr(slow)
