@@ -15,7 +15,7 @@ LOWER = _set(
 REWARDS = _set("reward rew return")
 HIGHER = REWARDS | _set(
     "accuracy acc score f1 auc auroc aucpr auprc bleu rouge iou miou precision recall top1 top5 psnr ssim dice "
-    "map ndcg mrr r2"
+    "map ndcg mrr hits r2"
 )
 # These may turn a result's direction round, as in `neg_mean_squared_error` or `acc_gap`.
 _TURNED = _set("neg negative minus inv inverse std var gap diff delta drop gain reduction improvement regret")
@@ -23,6 +23,7 @@ _TURNED = _set("neg negative minus inv inverse std var gap diff delta drop gain 
 SPLITS = {"train": -1, "training": -1, "test": 1, "testing": 1} | dict.fromkeys(
     ("val", "valid", "validation", "dev", "eval", "evaluation"), 2
 )
+PARTIAL = "partial_"  # starts the name of a mean over only the first of the held-out batches
 # These make a setting even of a result's name, as in `loss_scale`.
 _KNOBS = _set(
     "scale weight coef coeff factor interval freq every patience threshold size smoothing clip decay mixed"
@@ -32,7 +33,7 @@ _SETTINGS = _KNOBS | _set(
     "embd dim hidden num n max min batch accumulation rank port id version"
 )
 _COSTS = _set(
-    "time runtime elapsed eta second seconds sec ms speed throughput sps fps mfu flos flops mem memory count"
+    "time times runtime elapsed eta second seconds sec ms speed throughput sps fps mfu flos flops mem memory count"
 )
 _COUNTERS = _set(
     "epoch step steps iter iteration iterations timesteps update updates episode episodes frames samples examples "

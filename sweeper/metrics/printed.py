@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from sweeper.metrics.headed import HeadedTable
 from sweeper.metrics.lines import Layout, Line, Pair, Parser, number
-from sweeper.metrics.names import SPLITS, counter_kind, is_result, is_setting, split_rank
+from sweeper.metrics.names import PARTIAL, SPLITS, counter_kind, is_result, is_setting, split_rank
 from sweeper.metrics.repeats import Form, form_of
 from sweeper.metrics.rows import RowLog, Subject, Values, position
 from sweeper.store.numbering import Counters
@@ -195,8 +195,17 @@ class Printed:
 
     def _end_pass(self) -> None:
         ended, self._pass = self._pass, None
-        if ended:
-            self._write_under_heading(ended[1], ended[0].at)
+        if not ended:
+            return
+        line, values = ended
+        if line.batch and line.batch[0] + 1 < line.batch[1] and split_rank(line.label) > 0:
+            values = {self._partial(name, line.label): value for name, value in values.items()}
+        self._write_under_heading(values, line.at)
+
+    def _partial(self, name: str, label: str) -> str:
+        """Return the name for a held-out result whose last batches were never printed."""
+        partial = f"{PARTIAL}{name}" if split_rank(name) else f"{PARTIAL}{label}_{name}"
+        return partial if is_result(name) and name != self._metric else name
 
     def _end_opening(self, first: Values | None) -> None:
         """Write the lines that came before the `first` results, unless they look like a config."""

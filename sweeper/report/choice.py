@@ -7,7 +7,7 @@ from itertools import groupby, islice
 from sweeper.metrics import names
 from sweeper.report.source import Source
 from sweeper.report.values import measure
-from sweeper.store.adding import LOGGED, PRINTED, SOURCES, plain_name
+from sweeper.store.adding import FILES, LOGGED, PRINTED, SOURCES, plain_name
 from sweeper.store.columns import Column
 
 _BEST = {"minimize": ".min", "maximize": ".max"}
@@ -47,17 +47,29 @@ def choose(results: Source) -> Choice:
     """Choose the likeliest loss or score, or else the one recorded name that is not bookkeeping. No constant is."""
     seen = metric_names(results)
     likely = [name for name in seen if names.is_result(name) and not names.words(name) & {"std", "var"}]
-    sources = _sources(results, likely) if len(likely) > 1 else {}
+    sources = _sources(results, likely) if likely and len(seen) > 1 else {}
     promise = {name: _promise(name, seen, sources.get(name, LOGGED)) for name in likely}
+    likely.sort(key=promise.__getitem__, reverse=True)
+    if partial := [
+        name for name in likely if name.startswith(names.PARTIAL) and sources.get(name) == PRINTED
+    ]:
+        likely = [name for name in likely if name not in partial]
+        if not any(names.split_rank(name) > 0 for name in likely):
+            return Choice(None, likely + partial)
     unclear: list[str] = []
-    for _, equals in groupby(sorted(likely, key=promise.__getitem__, reverse=True), promise.__getitem__):
+    for _, equals in groupby(likely, promise.__getitem__):
         tier = [name for name in equals if not _has_twin(name, seen) and not _is_constant(results, name)]
         if tier and names.is_objective(tier[0]):
             if unclear:
                 break
-            # A number from held-out data may be the result, though its name does not say which way is better.
-            if held_out := [name for name in _unknown(results, seen) if names.split_rank(name) > 0]:
-                return Choice(None, [*held_out, *tier])
+            # A number that is from held-out data, or that the program chose to keep in a file, may be the
+            # result, though its name does not say which way is better.
+            if others := [
+                name
+                for name in _unknown(results, seen)
+                if names.split_rank(name) > 0 or (sources.get(name), sources.get(tier[0])) == (FILES, PRINTED)
+            ]:
+                return Choice(None, [*others, *tier])
         for rivals in _by_quantity(results, tier):
             if plainest := _plainest(rivals):
                 return Choice(plainest, [])
@@ -137,10 +149,10 @@ def _adds_to(other: str, name: str, words: dict[str, frozenset[str]]) -> bool:
 
 
 def _sources(results: Source, among: list[str]) -> dict[str, str]:
-    """Return the sources of these names, in the first run that has any of them."""
+    """Return the source of each metric of the first run that has any of these."""
     run = next((run for run in results.runs if not run.metrics.keys().isdisjoint(among)), None)
     found = results.sources(run) if run else {}
-    return {name: found.get(name) or found.get(plain_name(name), LOGGED) for name in among}
+    return found | {name: found.get(name) or found.get(plain_name(name), LOGGED) for name in among}
 
 
 def _is_constant(results: Source, name: str) -> bool:

@@ -374,3 +374,10 @@ def test_lines_of_one_form_are_read_in_bulk_to_the_same_rows(tmp_path, monkeypat
     attempt(tmp_path / "b", text, size=500)
     fast, slow = (jsonl.read(Folder(tmp_path / one).attempt("r", "1").printed) for one in "ab")
     assert repr(fast) == repr(slow)
+
+
+def test_a_mean_over_part_of_the_held_out_data_says_so(tmp_path):
+    text = "Test: [0/5] loss: 2.0 (2.0)\nTest: [2/5] loss: 1.0 (1.5)\n"
+    assert read(tmp_path / "a", text) == [{"partial_test_loss": 1.5}]
+    assert read(tmp_path / "b", text, metric="loss") == [{"loss": 1.5}]
+    assert read(tmp_path / "c", f"{text}Test: [4/5] loss: 1.0 (1.25)\n") == [{"loss": 1.25}]

@@ -34,6 +34,8 @@ def choice(recorded="", printed="", logged=""):
         ("", "training_l2 valid_1_l2", "valid_1_l2"),
         ("val_macro_f1 val_micro_f1 val_loss", "", "val_loss"),
         ("energy fixed", "", "energy"),
+        ("", "partial_val_loss val_acc", "val_acc"),
+        ("loss grad_norm", "", "loss"),
     ],
 )
 def test_the_guess(recorded, printed, metric):
@@ -52,6 +54,8 @@ def test_the_guess(recorded, printed, metric):
         ("train_loss val_cindex", "", "val_cindex train_loss"),
         ("", "read fixed", "read"),
         ("", "rate", "rate"),
+        ("", "partial_test_loss loss acc", "acc loss partial_test_loss"),
+        ("kappa times.evaluation", "loss", "kappa loss"),
         ("", "fit test", "test fit"),
     ],
 )
