@@ -30,7 +30,7 @@ _KNOBS = _set(
 )
 _SETTINGS = _KNOBS | _set(
     "lr learning seed momentum dropout beta eps epsilon gamma warmup epochs iters workers layer layers head heads "
-    "embd dim hidden num n max min batch accumulation rank port id version"
+    "embd dim hidden num n max min batch accumulation rank port id version grad norm"
 )
 _COSTS = _set(
     "time times runtime elapsed eta second seconds sec ms speed throughput sps fps mfu flos flops mem memory count"

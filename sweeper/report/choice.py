@@ -59,17 +59,10 @@ def choose(results: Source) -> Choice:
     unclear: list[str] = []
     for _, equals in groupby(likely, promise.__getitem__):
         tier = [name for name in equals if not _has_twin(name, seen) and not _is_constant(results, name)]
-        if tier and names.is_objective(tier[0]):
-            if unclear:
-                break
-            # A number that is from held-out data, or that the program chose to keep in a file, may be the
-            # result, though its name does not say which way is better.
-            if others := [
-                name
-                for name in _unknown(results, seen)
-                if names.split_rank(name) > 0 or (sources.get(name), sources.get(tier[0])) == (FILES, PRINTED)
-            ]:
-                return Choice(None, [*others, *tier])
+        if tier and unclear and names.is_objective(tier[0]):
+            break
+        if tier and (others := _may_outrank(results, tier[0], seen, sources)):
+            return Choice(None, [*others, *tier])
         for rivals in _by_quantity(results, tier):
             if plainest := _plainest(rivals):
                 return Choice(plainest, [])
@@ -80,6 +73,24 @@ def choose(results: Source) -> Choice:
         if any("loss" not in names.words(name) for name in unclear):
             break
     return Choice(None, unclear) if unclear else _among_the_rest(results, seen)
+
+
+def _may_outrank(results: Source, name: str, seen: list[str], sources: dict[str, str]) -> list[str]:
+    """Return the unknown names that may be the result, if this one is a loss or an error that may be from training.
+
+    They are from held-out data. If it was only printed, they are also those that are in a file or have a curve.
+    """
+    is_printed = sources.get(name) == PRINTED
+    is_error = is_printed and names.goal(name) == "minimize" and not names.split_rank(name)
+    if not (is_error or names.is_objective(name)):
+        return []
+    unknown = _unknown(results, seen)
+    kept: set[str] = set()
+    if is_printed and unknown:
+        columns = results.table(next(run for run in results.runs if name in run.metrics)).columns
+        kept = {one for one in unknown if sources.get(one) == FILES}
+        kept |= {one for one in unknown if len(set(columns.get(one, Column()).numbers().values)) > 1}
+    return [one for one in unknown if names.split_rank(one) > 0 or one in kept]
 
 
 def _unknown(results: Source, seen: list[str]) -> list[str]:

@@ -1,10 +1,12 @@
 """What a sweep that names no metric is ranked by."""
 
+from array import array
 from types import SimpleNamespace
 
 import pytest
 
 from sweeper.report.choice import choose
+from sweeper.store.columns import Column
 
 
 def choice(recorded="", printed="", logged=""):
@@ -16,7 +18,9 @@ def choice(recorded="", printed="", logged=""):
         )
         for value in (1, 2)
     ]
-    table = SimpleNamespace(columns={})
+    table = SimpleNamespace(
+        columns={name: Column(array("q", [0, 1]), [1, 2]) for name in sources if "curve" in name}
+    )
     return choose(SimpleNamespace(runs=runs, axes=[], sources=lambda run: sources, table=lambda run: table))
 
 
@@ -34,6 +38,8 @@ def choice(recorded="", printed="", logged=""):
         ("", "training_l2 valid_1_l2", "valid_1_l2"),
         ("val_macro_f1 val_micro_f1 val_loss", "", "val_loss"),
         ("energy fixed", "", "energy"),
+        ("", "loss banner grad_norm_curve", "loss"),
+        ("", "val_loss curve", "val_loss"),
         ("", "partial_val_loss val_acc", "val_acc"),
         ("loss grad_norm", "", "loss"),
     ],
@@ -54,6 +60,7 @@ def test_the_guess(recorded, printed, metric):
         ("train_loss val_cindex", "", "val_cindex train_loss"),
         ("", "read fixed", "read"),
         ("", "rate", "rate"),
+        ("", "loss td_error curve", "curve td_error"),
         ("", "partial_test_loss loss acc", "acc loss partial_test_loss"),
         ("kappa times.evaluation", "loss", "kappa loss"),
         ("", "fit test", "test fit"),
