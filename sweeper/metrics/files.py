@@ -25,6 +25,9 @@ from sweeper.store.jsonl import Appender, Follower, Record, lines_with
 _SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson")
 _OTHERS_FOLDERS = {"wandb", "mlruns", "mlartifacts", "site-packages", "node_modules", "__pycache__"}
 _TEMPORARY = re.compile(r"tmp\w{8}")  # as Python names them
+_SNAPSHOT = re.compile(
+    r"(^|/)checkpoint[-_]\d+/"
+)  # its history ends where it was saved, and the run's may not
 _NOT_METRICS = names.words(
     "config cfg args arguments hparams hyperparameters params options settings vocab tokenizer "
     "pred preds prediction predictions submission samples generations annotations"
@@ -126,7 +129,7 @@ class FileMetrics:
             return self.is_named(record["file"])
         values, path = record["values"], PurePosixPath(record["file"])
         title = names.words(path.name)
-        if title & _NOT_METRICS or len(values) > _MOST_NUMBERS:
+        if title & _NOT_METRICS or len(values) > _MOST_NUMBERS or _SNAPSHOT.search(record["file"]):
             return False
         own = [name for name, value in values.items() if (name, value) not in self._echoes]
         results = [name for name in own if names.is_result(name) or name == self._metric]

@@ -122,7 +122,7 @@ class Layout(NamedTuple):
 
 
 class Parser:
-    """Reads lines. Without a colon or an equals sign, only results and `metric` are taken."""
+    """Reads lines. Without a colon or an equals sign, only results, `metric` and a pair alone on its line count."""
 
     def __init__(self, metric: str | None) -> None:
         self._metric = metric
@@ -167,6 +167,7 @@ def _layout(text: str, metric: str | None) -> Layout:
         else:
             whole = isinstance(value, int) or match["number"].endswith(".")
             taken = (is_result(bare) or metric in (name, bare)) and (bool(counters) or not whole)
+            taken |= not whole and match[0] == text.strip()
         if taken:
             before = text[max(0, match.start() - 40) : match.start()]
             named = not (metric or "").startswith(name) and _NAMED_SET.search(before)

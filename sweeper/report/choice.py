@@ -78,7 +78,7 @@ def choose(results: Source) -> Choice:
 def _may_outrank(results: Source, name: str, seen: list[str], sources: dict[str, str]) -> list[str]:
     """Return the unknown names that may be the result, if this one is a loss or an error that may be from training.
 
-    They are from held-out data. If it was only printed, they are also those that are in a file or have a curve.
+    They are from held-out data. If it was only printed, they are also those that are in a file, or came no earlier.
     """
     is_printed = sources.get(name) == PRINTED
     is_error = is_printed and names.goal(name) == "minimize" and not names.split_rank(name)
@@ -88,9 +88,13 @@ def _may_outrank(results: Source, name: str, seen: list[str], sources: dict[str,
     kept: set[str] = set()
     if is_printed and unknown:
         columns = results.table(next(run for run in results.runs if name in run.metrics)).columns
-        kept = {one for one in unknown if sources.get(one) == FILES}
-        kept |= {one for one in unknown if len(set(columns.get(one, Column()).numbers().values)) > 1}
-    return [one for one in unknown if names.split_rank(one) > 0 or one in kept]
+        last = {one: column.steps[-1] for one, column in columns.items()}
+        kept = {one for one in unknown if sources.get(one) == FILES or last.get(one, -1) >= last.get(name, 0)}
+    return [
+        one
+        for one in unknown
+        if names.split_rank(one) > 0 or (one in kept and not _is_constant(results, one))
+    ]
 
 
 def _unknown(results: Source, seen: list[str]) -> list[str]:

@@ -381,3 +381,8 @@ def test_a_mean_over_part_of_the_held_out_data_says_so(tmp_path):
     assert read(tmp_path / "a", text) == [{"partial_test_loss": 1.5}]
     assert read(tmp_path / "b", text, metric="loss") == [{"loss": 1.5}]
     assert read(tmp_path / "c", f"{text}Test: [4/5] loss: 1.0 (1.25)\n") == [{"loss": 1.25}]
+
+
+def test_a_name_and_a_fraction_that_are_a_whole_line_need_no_colon(tmp_path):
+    text = "loss: 0.5\nrows\t64\nkappa\t0.25\nit took 3.5\n"
+    assert read(tmp_path, text) == [{"loss": 0.5, "kappa": 0.25}]

@@ -19,7 +19,7 @@ def choice(recorded="", printed="", logged=""):
         for value in (1, 2)
     ]
     table = SimpleNamespace(
-        columns={name: Column(array("q", [0, 1]), [1, 2]) for name in sources if "curve" in name}
+        columns={name: Column(array("q", [1]), [1]) for name in sources if "curve" in name}
     )
     return choose(SimpleNamespace(runs=runs, axes=[], sources=lambda run: sources, table=lambda run: table))
 
@@ -40,6 +40,7 @@ def choice(recorded="", printed="", logged=""):
         ("energy fixed", "", "energy"),
         ("", "loss banner grad_norm_curve", "loss"),
         ("", "val_loss curve", "val_loss"),
+        ("", "loss fixed_curve", "loss"),
         ("", "partial_val_loss val_acc", "val_acc"),
         ("loss grad_norm", "", "loss"),
     ],
@@ -60,6 +61,7 @@ def test_the_guess(recorded, printed, metric):
         ("train_loss val_cindex", "", "val_cindex train_loss"),
         ("", "read fixed", "read"),
         ("", "rate", "rate"),
+        ("", "loss P@1_curve", "P@1_curve loss"),
         ("", "loss td_error curve", "curve td_error"),
         ("", "partial_test_loss loss acc", "acc loss partial_test_loss"),
         ("kappa times.evaluation", "loss", "kappa loss"),

@@ -149,9 +149,9 @@ def test_folds_stay_apart_and_a_summary_has_the_plain_name(tmp_path):
 
 def test_copies_of_one_history_are_one_curve(tmp_path):
     run, rows = Run(tmp_path), list(CURVE.values())
-    run.write("checkpoint-1/state.json", {"log": rows[:1]}).write("checkpoint-2/state.json", {"log": rows})
+    run.write("epoch1/state.json", {"log": rows[:1]}).write("epoch2/state.json", {"log": rows})
     assert run.write("state.json", {"log": rows}).write("end.json", {"val_loss": 0.25}).end() == CURVE
-    assert curves.progress(run.folder.attempt("r", "1")).writers["val_loss"] == "checkpoint-2/state.json"
+    assert curves.progress(run.folder.attempt("r", "1")).writers["val_loss"] == "epoch2/state.json"
 
 
 def test_a_summary_that_differs_from_the_curve_is_the_result(tmp_path):
@@ -227,3 +227,8 @@ def test_a_summary_that_is_rewritten_with_null_has_diverged(tmp_path):
 def test_a_sparse_metric_keeps_its_last_value(tmp_path, content):
     run = Run(tmp_path).write("a.csv", content)
     assert run.last()["val_loss"] == 0.25 and "nan" not in repr(run.rows())
+
+
+def test_a_checkpoints_history_may_lack_the_last_rows_so_it_counts_only_if_named(tmp_path):
+    assert Run(tmp_path / "a").write("checkpoint-2/log.csv", CSV).end() == {}
+    assert Run(tmp_path / "b", metric_files=["log.csv"]).write("checkpoint-2/log.csv", CSV).end() == CURVE
