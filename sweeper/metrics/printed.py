@@ -121,10 +121,10 @@ class Printed:
             line = Line(self._box, position({pair.name: pair.value for pair in self._box}))
             self._box, self._section = [], ""
             self._take(line, self._namer.values(line))
-        line, bar = self._table.row(text), _BAR.match(text)
+        tabled, bar = self._table.row(text), _BAR.match(text)
         if not _HAS_NUMBER.search(text) or (bar and bar[1] != bar[2]):
             return None
-        line = line or self._parser.parse(text)
+        line = tabled or self._parser.parse(text)
         if bar:
             line = self._after_bar(line)
         if not (line.pairs or line.at):

@@ -61,6 +61,8 @@ def choose(results: Source) -> Choice:
         tier = [name for name in equals if not _has_twin(name, seen) and not _is_constant(results, name)]
         if tier and unclear and names.is_objective(tier[0]):
             break
+        if tier and names.is_objective(tier[0]) and (tied := _tied_scores(results, likely)):
+            return Choice(None, [*tied, *tier])
         if tier and (others := _may_outrank(results, tier[0], seen, sources)):
             return Choice(None, [*others, *tier])
         for rivals in _by_quantity(results, tier):
@@ -73,6 +75,17 @@ def choose(results: Source) -> Choice:
         if any("loss" not in names.words(name) for name in unclear):
             break
     return Choice(None, unclear) if unclear else _among_the_rest(results, seen)
+
+
+def _tied_scores(results: Source, likely: list[str]) -> list[str]:
+    """Return the scores that were measured again and again, and never moved. A training loss breaks no such tie."""
+    tied = []
+    for name in likely:
+        if not names.is_objective(name) and _is_constant(results, name):
+            run = next(run for run in results.runs if name in run.metrics)
+            if len(results.table(run).columns.get(name, Column()).steps) > 1:
+                tied.append(name)
+    return tied
 
 
 def _may_outrank(results: Source, name: str, seen: list[str], sources: dict[str, str]) -> list[str]:

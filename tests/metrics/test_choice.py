@@ -19,7 +19,7 @@ def choice(recorded="", printed="", logged=""):
         for value in (1, 2)
     ]
     table = SimpleNamespace(
-        columns={name: Column(array("q", [1]), [1]) for name in sources if "curve" in name}
+        columns={name: Column(array("q", [0, 1]), [1, 1]) for name in sources if "curve" in name}
     )
     return choose(SimpleNamespace(runs=runs, axes=[], sources=lambda run: sources, table=lambda run: table))
 
@@ -38,6 +38,7 @@ def choice(recorded="", printed="", logged=""):
         ("", "training_l2 valid_1_l2", "valid_1_l2"),
         ("val_macro_f1 val_micro_f1 val_loss", "", "val_loss"),
         ("energy fixed", "", "energy"),
+        ("", "loss fixed_precision", "loss"),
         ("", "loss banner grad_norm_curve", "loss"),
         ("", "val_loss curve", "val_loss"),
         ("", "loss fixed_curve", "loss"),
@@ -61,6 +62,7 @@ def test_the_guess(recorded, printed, metric):
         ("train_loss val_cindex", "", "val_cindex train_loss"),
         ("", "read fixed", "read"),
         ("", "rate", "rate"),
+        ("", "loss fixed_score_curve", "fixed_score_curve loss"),
         ("", "loss P@1_curve", "P@1_curve loss"),
         ("", "loss td_error curve", "curve td_error"),
         ("", "partial_test_loss loss acc", "acc loss partial_test_loss"),
