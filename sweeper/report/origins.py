@@ -140,6 +140,8 @@ def why_nothing_is_ranked(results: Results) -> list[str]:
         ]
     lines = [f"  {one.setting}  ({one.sample})" for one in found[:_MOST_SHOWN]]
     more = [f"  … and {len(found) - _MOST_SHOWN:,} more"] if len(found) > _MOST_SHOWN else []
+    if any(not names.goal(one.name) for one in found[:_MOST_SHOWN]):
+        more.append("If higher is better, the line must have sweeper.metric.goal=maximize.")
     return [
         "Nothing is ranked, as no one number is clearly the result. Run it again with one of:",
         *lines,

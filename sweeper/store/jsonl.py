@@ -29,7 +29,10 @@ class Appender:
         self._torn = os.pread(self._fd, 1, max(0, self.size - 1)) not in (b"", b"\n")
 
     def append(self, record: Record, durable: bool = False) -> None:
-        line = b"\n" * self._torn + json.dumps(record, separators=(",", ":")).encode() + b"\n"
+        self.append_lines(json.dumps(record, separators=(",", ":")) + "\n", durable)
+
+    def append_lines(self, text: str, durable: bool = False) -> None:
+        line = b"\n" * self._torn + text.encode()
         written = 0
         try:
             while written < len(line):
