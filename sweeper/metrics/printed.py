@@ -2,18 +2,21 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from sweeper.metrics.lines import Line, Pair, Parser, number
-from sweeper.metrics.names import SPLITS, counter_kind, is_result, is_setting, split_rank
+from sweeper.metrics.headed import HeadedTable
+from sweeper.metrics.lines import Layout, Line, Pair, Parser, number
+from sweeper.metrics.names import PARTIAL, SPLITS, counter_kind, is_result, is_setting, split_rank
+from sweeper.metrics.repeats import Form, form_of
 from sweeper.metrics.rows import RowLog, Subject, Values, position
 from sweeper.store.numbering import Counters
 
-_MOST_AT_ONCE = 1 << 16  # bytes
+MOST_AT_ONCE = 1 << 16  # bytes
 _LONGEST_LINE = 1 << 18
 _LONGEST_WARNING = 12  # lines
+_LEAST_REPEATS = 8  # after this many rows from lines of one form, the next are read in bulk
 _LEAST_DUMP = 5  # this many lines of one number each, before any result, are taken for a config
 COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _HAS_NUMBER = re.compile(r"[0-9]|nan|inf|NaN|Inf|NAN|INF")
@@ -36,8 +39,8 @@ class Printed:
         self._log = RowLog(subject.into.printed, subject)
         patterns = subject.settings.patterns
         self._patterns = None if patterns is None else [re.compile(pattern) for pattern in patterns]
-        self._noise, self._namer = _Noise(), _Namer(self._metric, subject.echoes)
-        self._parser = Parser(self._metric)
+        self._noise, self._namer = _Noise(), _Namer(self._metric, subject.echoes, self._rename)
+        self._parser, self._table = Parser(self._metric), HeadedTable(self._metric)
         self.offset, self._rest = 0, b""
         self._heading: tuple[Values, Counters] = ({}, {})  # from a line such as "Epoch 3/10"
         # These lines may be a config. Each has its heading's counters. It is None once results have come.
@@ -47,9 +50,13 @@ class Printed:
         self._box: list[Pair] = []  # the rows so far of a table of two columns
         self._section = ""  # of that table
         self._bars_have_headings = self._awaits_bar = False
+        self._written: tuple[Values, Counters] | None = None  # the last row that the current line led to
+        self._layout: Layout | None = None  # of the last line
+        self._repeats = 0
+        self._form: Form | None = None
         self.wanted = patterns != []
 
-    def poll(self, most_bytes: int = _MOST_AT_ONCE) -> None:
+    def poll(self, most_bytes: int = MOST_AT_ONCE) -> None:
         with suppress(FileNotFoundError), open(self._output, "rb", buffering=0) as file:
             file.seek(self.offset)
             data = file.read(most_bytes) if self.wanted else b""
@@ -61,8 +68,26 @@ class Printed:
             return
         *lines, rest = (self._rest + data).split(b"\n")
         self._rest = _last_drawn(rest)[:_LONGEST_LINE] + (b"\r" if rest.endswith(b"\r") else b"")
-        for line in lines:
-            self._read(_last_drawn(line))
+        at = 0
+        while at < len(lines):
+            rows, counts = self._form.read(lines, at) if self._form else ([], None)
+            if self._form and rows:
+                self._log.repeat(self._form.values, self._form.at, rows, counts)
+            else:
+                self._written = None
+                self._look_for_form(lines[at], self._read(_last_drawn(lines[at])))
+            at += len(rows) or 1
+
+    def _look_for_form(self, data: bytes, read: tuple[str, Line] | None) -> None:
+        before, self._form = self._layout, None
+        self._layout = read[1].layout if read and self._written else None
+        self._repeats = self._repeats + 1 if self._layout and self._layout is before else 0
+        if self._repeats == _LEAST_REPEATS and read and self._written:
+            (text, line), (values, at) = read, self._written
+            is_plain = values.keys() <= self._log.tags and self._namer.metric_in_training not in values
+            is_plain &= len({pair.name for pair in line.pairs}) == len(line.pairs)
+            if is_plain and text.encode() == data.removesuffix(b"\r") and not all(map(counter_kind, values)):
+                self._form = form_of(text, line, self._namer.free_names(line), values, at)
 
     def close(self, finished: bool = True) -> None:
         try:
@@ -79,35 +104,42 @@ class Printed:
         finally:
             self._log.close()
 
-    def _read(self, data: bytes) -> None:
+    def _read(self, data: bytes) -> tuple[str, Line] | None:
+        """Read a line. If nothing but its form and its numbers decides how, return it, as text and parsed."""
         if len(data) >= _LONGEST_LINE:
             data = data[:_LONGEST_LINE].rpartition(b" ")[0]  # so that no number is cut short
         text = COLOUR.sub("", data.decode(errors="replace")).replace("\xa0", " ")
         if self._patterns is not None:
             values = dict(_groups(text, self._patterns))
             self._write(values, position(values))
-            return
+            return None
         text = self._noise.remove(text)
         if row := _TABLE_ROW.fullmatch(text):
             self._add_to_box(row[1], row[2])
-            return
+            return None
         if self._box:
             line = Line(self._box, position({pair.name: pair.value for pair in self._box}))
             self._box, self._section = [], ""
             self._take(line, self._namer.values(line))
-        bar = _BAR.match(text)
+        tabled, bar = self._table.row(text), _BAR.match(text)
         if not _HAS_NUMBER.search(text) or (bar and bar[1] != bar[2]):
-            return
-        line = self._parser.parse(text)
+            return None
+        line = tabled or self._parser.parse(text)
         if bar:
             line = self._after_bar(line)
         if not (line.pairs or line.at):
-            return
-        values = self._namer.values(line)
-        if not values or not _WARNING.search(text[:200]):
-            self._take(line, values)
-        elif self._metric and self._metric in values:
-            self._take(line, {self._metric: values[self._metric]})
+            return None
+        if line.pairs and _WARNING.search(text[:200]):
+            values = self._namer.values(line, is_warning=True)
+            if self._metric and self._metric in values:
+                self._take(line, {self._metric: values[self._metric]})
+            return None
+        self._take(line, self._namer.values(line))
+        return None if bar else (text, line)
+
+    def _rename(self, old: str, new: str) -> None:
+        self._end_pass()
+        self._log.rename(old, new)
 
     def _add_to_box(self, name: str, cell: str) -> None:
         """Gather a table's rows, as its step may come in any of them. A row such as `eval/` heads a section."""
@@ -163,8 +195,17 @@ class Printed:
 
     def _end_pass(self) -> None:
         ended, self._pass = self._pass, None
-        if ended:
-            self._write_under_heading(ended[1], ended[0].at)
+        if not ended:
+            return
+        line, values = ended
+        if line.batch and line.batch[0] + 1 < line.batch[1] and split_rank(line.label) > 0:
+            values = {self._partial(name, line.label): value for name, value in values.items()}
+        self._write_under_heading(values, line.at)
+
+    def _partial(self, name: str, label: str) -> str:
+        """Return the name for a held-out result whose last batches were never printed."""
+        partial = f"{PARTIAL}{name}" if split_rank(name) else f"{PARTIAL}{label}_{name}"
+        return partial if is_result(name) and name != self._metric else name
 
     def _end_opening(self, first: Values | None) -> None:
         """Write the lines that came before the `first` results, unless they look like a config."""
@@ -184,7 +225,7 @@ class Printed:
         self._write(more | values, epoch | at if at else heading)
 
     def _write(self, values: Values, at: Counters) -> None:
-        step = self._log.add(values, at)
+        step, self._written = self._log.add(values, at), (values, at)
         name = self._namer.metric_in_training
         if step is not None and name in values and self._metric not in self._log.tags:
             self._in_training.append((step, values[name]))
@@ -230,8 +271,11 @@ class _Noise:
 class _Namer:
     """Names a line's numbers so that those from training, validation and testing stay apart."""
 
-    def __init__(self, metric: str | None, echoes: set[tuple[str, float]]) -> None:
-        self._metric = metric
+    def __init__(
+        self, metric: str | None, echoes: set[tuple[str, float]], rename: Callable[[str, str], None]
+    ) -> None:
+        self._metric, self._rename = metric, rename
+        self._labels: dict[str, list[str]] = {}  # the words that have come before a result's name
         self.metric_in_training = ""  # what training lines call the metric
         self._echoes = echoes
         self._keys = {name for name, _ in self._echoes}
@@ -240,22 +284,46 @@ class _Namer:
         self._first: Values = {}  # of each setting
         self._varying: set[str] = set()
 
-    def values(self, line: Line) -> Values:
+    def values(self, line: Line, is_warning: bool = False) -> Values:
         found: dict[str, list[tuple[Pair, float]]] = {}
         for pair in line.pairs:
             name, value = self._name(pair), self._value(pair, line)
             if (name, value) in self._echoes and name not in self._first:
                 continue
-            if (is_setting(name) or name in self._keys) and self._first.setdefault(name, value) != value:
+            if self._is_setting(name) and self._first.setdefault(name, value) != value:
                 self._varying.add(name)
             found.setdefault(name, []).append((pair, value))
         values: Values = {}
         for name, each in found.items():
             if len(each) == 1 or counter_kind(name):
-                values[name] = each[0][1]
+                values[name if is_warning else self._labelled(name, each[0][0].label)] = each[0][1]
             else:
                 values |= self._told_apart(name, each)
         return values
+
+    def free_names(self, line: Line) -> list[str | None]:
+        """Return the name of each of a line's pairs, or None for a setting that has not been seen to change."""
+        names = [self._name(pair) for pair in line.pairs]
+        return [
+            self._labelled(name, pair.label) if name in self._varying or not self._is_setting(name) else None
+            for name, pair in zip(names, line.pairs, strict=True)
+        ]
+
+    def _is_setting(self, name: str) -> bool:
+        return is_setting(name) or name in self._keys
+
+    def _labelled(self, name: str, label: str) -> str:
+        """Keep apart two lines' results that share only a last word, as `mean loss` and `baseline loss` do."""
+        if not is_result(name) or name in (self._metric, self.metric_in_training):
+            return name
+        label = "" if split_rank(label) or (label.isupper() and len(label) > 3) else label  # INFO is no label
+        labels = self._labels.setdefault(name, [label])
+        if label not in labels:
+            if len(labels) == 1 and labels[0] and f"{labels[0]}_{name}" != self._metric:
+                self._rename(name, f"{labels[0]}_{name}")
+            labels.append(label)
+        full = f"{label}_{name}"
+        return full if label and (len(labels) > 1 or full == self._metric) else name
 
     def _told_apart(self, name: str, each: list[tuple[Pair, float]]) -> Values:
         """Name a quantity that a line gives several times by the words before it, or else by its place."""

@@ -81,6 +81,7 @@ class RowLog:
         self._same: dict[str, str] = {}  # by writer, the earlier attempt's writer that it continues
         self._may_resume = bool(self._earlier)
         self._t = 0.0
+        self._renames: dict[str, str] = {}  # for the next row
         self._log: Appender | None = None
 
     def add(
@@ -114,6 +115,17 @@ class RowLog:
         self._write(step, values, writer, t, whole, at, file)
         return step
 
+    def repeat(self, values: Values, at: Counters, rows: list[str], counts: list[int] | None) -> None:
+        """Write rows like the last one that was added, which had no writer. Each is the JSON of its own fields."""
+        assert self._log
+        counts = counts or [int(at.get("step", at.get("epoch", 0)))] * len(rows)
+        steps = self._numberings[""].repeat(values, at, counts)
+        self._t = self._subject.clock()
+        start = f'{{"t":{round(self._t, 4)},"step":'
+        self._log.append_lines(
+            "".join([f"{start}{step},{row}}}\n" for step, row in zip(steps, rows, strict=True)])
+        )
+
     def add_at(self, step: int, values: Values, writer: str = "", logged_at: float | None = None) -> None:
         """Write a row that has its own step. `logged_at` is its time by the wall clock."""
         # Tags may count steps differently, so each is compared with itself, when it first comes.
@@ -136,6 +148,10 @@ class RowLog:
     def add_plain(self, step: int, values: Values) -> None:
         """Add values to a step that has been written."""
         self._write(step, self._admit(values), "", None)
+
+    def rename(self, old: str, new: str) -> None:
+        """Give the values so far another name, as of the next row."""
+        self._renames[old] = new
 
     def keep_earlier(self) -> None:
         """Take over the earlier attempt's rows whole."""
@@ -204,6 +220,9 @@ class RowLog:
             line["at"] = at
         if file and file != writer:
             line["file"] = file
+        if self._renames:
+            line |= {"tags": [], "rename": self._renames}
+            self._renames = {}
         if writer:
             line["from"] = writer
             if tags := self._names.unknown(writer, values):

@@ -7,7 +7,7 @@ from itertools import groupby, islice
 from sweeper.metrics import names
 from sweeper.report.source import Source
 from sweeper.report.values import measure
-from sweeper.store.adding import LOGGED, PRINTED, SOURCES, plain_name
+from sweeper.store.adding import FILES, LOGGED, PRINTED, SOURCES, plain_name
 from sweeper.store.columns import Column
 
 _BEST = {"minimize": ".min", "maximize": ".max"}
@@ -44,20 +44,27 @@ def ranked_name(results: Source) -> str | None:
 
 
 def choose(results: Source) -> Choice:
-    """Choose the likeliest loss or score, or else the one name that is not bookkeeping. A constant is neither."""
+    """Choose the likeliest loss or score, or else the one recorded name that is not bookkeeping. No constant is."""
     seen = metric_names(results)
     likely = [name for name in seen if names.is_result(name) and not names.words(name) & {"std", "var"}]
-    sources = _sources(results, likely) if len(likely) > 1 else {}
+    sources = _sources(results, likely) if likely and len(seen) > 1 else {}
     promise = {name: _promise(name, seen, sources.get(name, LOGGED)) for name in likely}
+    likely.sort(key=promise.__getitem__, reverse=True)
+    if partial := [
+        name for name in likely if name.startswith(names.PARTIAL) and sources.get(name) == PRINTED
+    ]:
+        likely = [name for name in likely if name not in partial]
+        if not any(names.split_rank(name) > 0 for name in likely):
+            return Choice(None, likely + partial)
     unclear: list[str] = []
-    for _, equals in groupby(sorted(likely, key=promise.__getitem__, reverse=True), promise.__getitem__):
+    for _, equals in groupby(likely, promise.__getitem__):
         tier = [name for name in equals if not _has_twin(name, seen) and not _is_constant(results, name)]
-        if tier and names.is_objective(tier[0]):
-            if unclear:
-                break
-            # A number from held-out data may be the result, though its name does not say which way is better.
-            if held_out := [name for name in _unknown(results, seen) if names.split_rank(name) > 0]:
-                return Choice(None, [*held_out, *tier])
+        if tier and unclear and names.is_objective(tier[0]):
+            break
+        if tier and names.is_objective(tier[0]) and (tied := _tied_scores(results, likely)):
+            return Choice(None, [*tied, *tier])
+        if tier and (others := _may_outrank(results, tier[0], seen, sources)):
+            return Choice(None, [*others, *tier])
         for rivals in _by_quantity(results, tier):
             if plainest := _plainest(rivals):
                 return Choice(plainest, [])
@@ -70,6 +77,39 @@ def choose(results: Source) -> Choice:
     return Choice(None, unclear) if unclear else _among_the_rest(results, seen)
 
 
+def _tied_scores(results: Source, likely: list[str]) -> list[str]:
+    """Return the scores that were measured again and again, and never moved. A training loss breaks no such tie."""
+    tied = []
+    for name in likely:
+        if not names.is_objective(name) and _is_constant(results, name):
+            run = next(run for run in results.runs if name in run.metrics)
+            if len(results.table(run).columns.get(name, Column()).steps) > 1:
+                tied.append(name)
+    return tied
+
+
+def _may_outrank(results: Source, name: str, seen: list[str], sources: dict[str, str]) -> list[str]:
+    """Return the unknown names that may be the result, if this one is a loss or an error that may be from training.
+
+    They are from held-out data. If it was only printed, they are also those that are in a file, or came no earlier.
+    """
+    is_printed = sources.get(name) == PRINTED
+    is_error = is_printed and names.goal(name) == "minimize" and not names.split_rank(name)
+    if not (is_error or names.is_objective(name)):
+        return []
+    unknown = _unknown(results, seen)
+    kept: set[str] = set()
+    if is_printed and unknown:
+        columns = results.table(next(run for run in results.runs if name in run.metrics)).columns
+        last = {one: column.steps[-1] for one, column in columns.items()}
+        kept = {one for one in unknown if sources.get(one) == FILES or last.get(one, -1) >= last.get(name, 0)}
+    return [
+        one
+        for one in unknown
+        if names.split_rank(one) > 0 or (one in kept and not _is_constant(results, one))
+    ]
+
+
 def _unknown(results: Source, seen: list[str]) -> list[str]:
     """Return the names that are neither results nor bookkeeping."""
     rest = (name for name in seen if not names.is_bookkeeping(name) and not names.is_result(name))
@@ -79,9 +119,12 @@ def _unknown(results: Source, seen: list[str]) -> list[str]:
 def _among_the_rest(results: Source, seen: list[str]) -> Choice:
     rest = ["result"] if "result" in seen else _unknown(results, seen)
     varying = list(islice((name for name in rest if not _is_constant(results, name)), 30))
-    # Among much else that was printed, the one number that varies is as likely to be a disk's speed.
-    is_clear = len(varying) == 1 and (len(rest) == 1 or PRINTED not in _sources(results, varying).values())
-    return Choice(varying[0], []) if is_clear else Choice(None, varying or seen)
+    # A printed number with an unknown name is as likely to be a setting or a disk's speed.
+    if len(varying) == 1:
+        (name,) = varying
+        if name == "result" or names.split_rank(name) > 0 or _sources(results, varying)[name] != PRINTED:
+            return Choice(name, [])
+    return Choice(None, sorted(varying, key=names.split_rank, reverse=True) or seen)
 
 
 def _promise(name: str, seen: list[str], source: str) -> tuple[int, ...]:
@@ -134,10 +177,10 @@ def _adds_to(other: str, name: str, words: dict[str, frozenset[str]]) -> bool:
 
 
 def _sources(results: Source, among: list[str]) -> dict[str, str]:
-    """Return the sources of these names, in the first run that has any of them."""
+    """Return the source of each metric of the first run that has any of these."""
     run = next((run for run in results.runs if not run.metrics.keys().isdisjoint(among)), None)
     found = results.sources(run) if run else {}
-    return {name: found.get(name) or found.get(plain_name(name), LOGGED) for name in among}
+    return found | {name: found.get(name) or found.get(plain_name(name), LOGGED) for name in among}
 
 
 def _is_constant(results: Source, name: str) -> bool:
