@@ -179,7 +179,7 @@ class Rig:
         """Wait until a run is held, with a checkpoint in the bucket, and return its machine."""
 
         def found():
-            for run in self.results().runs if (self.project / "sweeps/demo/grids").exists() else ():
+            for run in self.results().runs if any(self.project.glob("sweeps/demo/grids/[!.]*")) else ():
                 for home in self.billing if run.run.params["x"] == x else ():
                     if list(self.path.glob(f"bucket/*/*/copies/{home.name}/runs/{run.id}/*/checkpoints/*")):
                         return home
