@@ -87,8 +87,10 @@ class Results:
 
     def _read_grid(self) -> Record:
         """Read the newest of the grids that were listed. A later one may have arrived since."""
-        self._grid_files = self._grid_files or grids.paths(self.folder)
-        return grids.read(self._grid_files[-1]) if self._grid_files else grids.newest(self.folder)
+        if not self._grid_files:
+            grids.newest(self.folder)  # this raises, unless the first has just arrived
+            self._grid_files = grids.paths(self.folder)
+        return grids.read(self._grid_files[-1])
 
     @classmethod
     def open(cls, sweep: str | os.PathLike[str], all: bool = False) -> "Results":
