@@ -48,13 +48,14 @@ def test_a_plain_sweep(scene):
         "project/.gitignore": "data/\n",
         "project/data/big.txt": "other-secret\n",
     }
-    scene.files |= others
-    scene.env["HF_TOKEN"] = "other-secret"
-    scene.config["data"] = "data/big.txt"
+    scene.files |= others | {"project/token.json": '{"token": "needed-secret"}'}
+    scene.env["HF_TOKEN"] = "other-secret-too"  # a file with this very value would count as a key file
+    scene.config |= {"data": "data/big.txt", "login": "token.json"}
 
     refused = scene.laptop.sweeper("run", "demo.yaml", status=2).text
     assert "--yes" in refused and "1×A10 on Lambda" in refused and "$1.00" in refused
     assert "AWS_SECRET_ACCESS_KEY" in refused and "data/big.txt, which is left out" in refused
+    assert "token.json" in refused
     assert scene.world.rentals == []
 
     run = scene.run()
@@ -72,6 +73,8 @@ def test_a_plain_sweep(scene):
     )
     modes = machine.run("stat -c %a ~/.lambda_cloud/lambda_keys ~/.sweeper/node/secrets.json ~/.sky").stdout
     assert modes.split() == ["600", "600", "700"]
+    copies = machine.run("find ~/sky_workdir/ ~/.sweeper -name token.json -printf '%m '").stdout
+    assert set(copies.split()) == {"600"}
     assert bucket.SECRET not in machine.run("ps axww; cat ~/.sky/sky_app/* /tmp/sky_setup*").stdout
 
     status = scene.laptop.json("status", "demo")
@@ -105,7 +108,7 @@ def test_a_plain_sweep(scene):
     scene.assert_whole()
     assert len(list(scene.folder.path.glob("strays/*/stray-?.txt"))) == 3
     assert (scene.folder.report / "index.html").exists()
-    secrets = [bucket.SECRET.encode(), lambda_api.KEY.encode()]
+    secrets = [bucket.SECRET.encode(), lambda_api.KEY.encode(), b"needed-secret"]
     assert not [
         path
         for path in scene.folder.path.rglob("*")
