@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from sweeper.app import steer, workers
 from sweeper.app.plan import Plan
-from sweeper.config.late_values import VARIABLE
+from sweeper.config import late_values
 from sweeper.errors import SweeperError
 from sweeper.formatting import count, listed
 from sweeper.model import State, Sweep
@@ -160,7 +160,7 @@ def _check(new: Sweep, old: Sweep, edited: list[str], name: str) -> None:
     fixed += [f"the secret {secret}" for secret in new.secrets if secret not in old.secrets]
     before, ignored = _fingerprints(old), new.settings.identity.ignore
     fixed += [
-        name.replace(VARIABLE, "$") if name.startswith(VARIABLE) else f"the resolver {name}"
+        late_values.described(name)
         for name, mark in _fingerprints(new).items()
         if before.get(name, mark) != mark and name not in ignored
     ]
@@ -176,9 +176,8 @@ def _check(new: Sweep, old: Sweep, edited: list[str], name: str) -> None:
 
 def _fingerprints(sweep: Sweep) -> dict[str, str]:
     """Return those of the variables and resolvers that runs get from their session, and not from the grid."""
-    searched = sweep.recipe["recipe"]["world"].get("fingerprints", {}) if sweep.recipe else {}
     return {
-        **searched,
+        **late_values.of_search(sweep),
         **{name: mark for run in sweep.runs for name, mark in run.identity.get("late", {}).items()},
     }
 

@@ -11,13 +11,13 @@ from sweeper.bench.rounds import Round, Step
 from sweeper.bench.timing import Pace, Trace
 from sweeper.model import Gpu, Machine, Measurement, Reason, Run, Sweep, Usage
 from sweeper.schedule.policy import Decision, Scheduler, Start, threads
+from sweeper.store.adding import SOURCES
 from sweeper.store.folder import AttemptDir, Folder
 from sweeper.store.jsonl import Follower
 
 UNSIZED_S = 600.0  # a run that does not say how long it is gets this long to finish
 _SIZED_S = 1800.0
 _BRIEF_S = 60.0  # for a run that reports no steps, when only its memory is wanted
-_LOGS = 5  # sweeper's own, TensorBoard's and the printed one
 
 
 @dataclass
@@ -103,7 +103,7 @@ class RoundScheduler(Scheduler):
         self._gpus = self._gpus or sorted(machine.gpus, key=lambda gpu: gpu.used_bytes)
         gpus = self._gpus[:gpu_count]
         metric = self._settings.metric.name if self._settings.metric else None
-        copies = {run.id: _Copy([Trace(metric) for _ in range(_LOGS)]) for run in runs}
+        copies = {run.id: _Copy([Trace(metric) for _ in SOURCES]) for run in runs}
         self._round = _OpenRound(step, now, gpus, copies)
         count = threads(runs[0], self._script.sweep_size, self._per_gpu, machine)
         ids, mps = tuple(gpu.id for gpu in gpus), step.sharing_mode == "mps"

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from sweeper.cli.status import metric_order, tally
 from sweeper.cli.terminal import STYLES, number, one_line, say
-from sweeper.formatting import count, dollars, duration, span
+from sweeper.formatting import count, dollars, duration, listed, span
 from sweeper.model import GIB, State
 from sweeper.report.choice import ranked_name
 from sweeper.report.notices import fault
@@ -96,8 +96,7 @@ class Watcher:
             self._faults.add(what)
             text = f"{metric} is {what} in run {run.label}."
             if what == "missing" and (names := metric_order(None, run.metrics)):
-                more = f" and {len(names) - 20:,} more" if len(names) > 20 else ""
-                text += f" It has {', '.join(names[:20])}{more}: set sweeper.metric.name to one of those."
+                text += f" It has {listed(names, 20)}: set sweeper.metric.name to one of those."
             elif what == "missing":
                 text += " Log, print or return it, or set sweeper.metric_files or sweeper.patterns."
             say(self._out, one_line(text), "yellow")

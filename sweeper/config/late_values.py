@@ -76,10 +76,15 @@ def _uses(text: str, name: str) -> bool:
     return bool(later) or secret_placeholder(name.removeprefix(VARIABLE)) in text
 
 
+def of_search(sweep: Sweep) -> dict[str, str]:
+    """Return the fingerprints that a search's runs are drawn with."""
+    return dict(sweep.recipe["recipe"]["world"].get("fingerprints", {})) if sweep.recipe else {}
+
+
 def check_late_values(sweep: Sweep, started: Sequence[Run]) -> list[str]:
     """Raise if a run that has `started` had other values than it would get now. Return notes on what is unknown."""
     now = {run.id: run.identity.get("late", {}) for run in sweep.runs}
-    searched = sweep.recipe["recipe"]["world"].get("fingerprints", {}) if sweep.recipe else {}
+    searched = of_search(sweep)
     programs, rules = {run.identity.get("of") for run in sweep.runs}, sweep.settings.identity
     changed, unknown = set[str](), set[str]()
     for run in started:
@@ -105,7 +110,8 @@ def check_late_values(sweep: Sweep, started: Sequence[Run]) -> list[str]:
 
 
 def _in_words(names: set[str]) -> str:
-    return " and ".join(
-        name.replace(VARIABLE, "$") if name.startswith(VARIABLE) else f"the resolver {name}"
-        for name in sorted(names)
-    )
+    return " and ".join(map(described, sorted(names)))
+
+
+def described(name: str) -> str:
+    return name.replace(VARIABLE, "$") if name.startswith(VARIABLE) else f"the resolver {name}"

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sweeper import notify
-from sweeper.formatting import count
+from sweeper.formatting import count, listed
 from sweeper.model import Sweep
 from sweeper.project.mentions import SCRIPTS_AND_CONFIGS, Mentions, is_small
 from sweeper.project.scan import Tree
@@ -17,7 +17,6 @@ from sweeper.store.holding import MANIFEST, Held, HoldingRule
 from sweeper.store.key_contents import known_secrets
 from sweeper.store.placeholders import Redactor
 
-_SHOWN = 5  # of the files that stay
 _MOST_NAMED = 20  # of the secret files in one folder
 
 
@@ -32,8 +31,7 @@ class Selection:
     @property
     def notes(self) -> list[str]:
         """Say what stays here although nothing ignores it."""
-        names = ", ".join(map(str, self.held_back[:_SHOWN]))
-        names += f" and {len(self.held_back) - _SHOWN:,} more" if self.held_back[_SHOWN:] else ""
+        names = listed(list(map(str, self.held_back)))
         return (
             [f"Not sent, as they are private or look like keys, and the sweep does not name them: {names}."]
             if names

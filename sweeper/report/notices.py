@@ -107,8 +107,7 @@ def fault(run: RunResult, metric: str) -> str:
 
 
 def _listed(items: list[str], most: int) -> str:
-    more = f" and {len(items) - most:,} more" if len(items) > most else ""
-    return ", ".join(shorten(item, 100) for item in items[:most]) + more
+    return listed([shorten(item, 100) for item in items], most)
 
 
 def footnote(results: Results, environments: Environments) -> str:

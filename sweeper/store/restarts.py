@@ -12,7 +12,7 @@ def may_resume_itself(sweep: Sweep, folder: Folder, run: Run, attempts: Sequence
     if sweep.settings.resume_args or cleaned.was_cleaned(folder, run.id, attempts):
         return False
     wrote_elsewhere = any(folder.attempt(run.id, name).written.exists() for name in attempts)
-    return wrote_elsewhere or any(path.is_file() for path in folder.run_dir(run.id).rglob("*"))
+    return wrote_elsewhere or resuming.has_files(folder.run_dir(run.id))
 
 
 def outlook(sweep: Sweep, folder: Folder, run: Run, attempts: Sequence[str]) -> str:

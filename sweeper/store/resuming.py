@@ -17,9 +17,13 @@ def resume_args(run: Run, default: Sequence[str], resume_if: str | None, run_dir
     if not words:
         return []
     if not resume_if:
-        return words if any(path.is_file() for path in run_dir.rglob("*")) else []
+        return words if has_files(run_dir) else []
     newest = newest_match(resume_if, run_dir)
     return [_matched(word, resume_if, newest.relative_to(run_dir)) for word in words] if newest else []
+
+
+def has_files(run_dir: Path) -> bool:
+    return any(path.is_file() for path in run_dir.rglob("*"))
 
 
 def newest_match(resume_if: str | None, run_dir: Path) -> Path | None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable
 from pathlib import PurePath
 
+from sweeper.formatting import listed
 from sweeper.store import holding, key_names
 from sweeper.store.folder import Folder
 from sweeper.sync import mirror
@@ -47,5 +48,4 @@ def collect(
 
 
 def _listed(names: list[str]) -> str:
-    more = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+    return listed(names, _MOST_NAMED)
