@@ -11,10 +11,10 @@ from pathlib import Path
 from sweeper.engine import clashes
 from sweeper.formatting import listed
 from sweeper.model import Run, Sweep
+from sweeper.project import scan
 from sweeper.report.origins import Findings, Problem
 
 _MOST_SCANNED = 20_000  # a project may hold a data set
-_NOT_SCANNED = ("sweeper.json", "pyvenv.cfg", "conda-meta")  # these mark a sweep or an environment
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,7 @@ def _entries(root: Path) -> Iterator[os.DirEntry[str]]:
             for entry in (one for one in entries if not one.name.startswith((".", "__pycache__"))):
                 yield entry
                 path = Path(entry.path)
-                if entry.is_dir(follow_symlinks=False) and not any(
-                    os.path.exists(path / mark) for mark in _NOT_SCANNED
-                ):
+                if entry.is_dir(follow_symlinks=False) and not scan.is_environment_or_sweep(path):
                     folders.append(path)
 
 

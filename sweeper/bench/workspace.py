@@ -10,12 +10,12 @@ from pathlib import Path
 
 from sweeper.errors import Unfinished
 from sweeper.model import GIB, ROOT, Sweep, map_text
+from sweeper.project import scan
 
 MOST_BYTES = 16 * GIB
 _PREFIX = "sweeper-bench-"
 _MOST_FILES = 20_000
 _DATA_SET_ENTRIES = 2_000  # a folder with more than this holds examples, and no run's output
-_NOT_WRITTEN = ("pyvenv.cfg", "conda-meta", "sweep.json")  # they mark an environment and a sweep folder
 _WEIGHTS = (".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".pkl", ".keras", ".tar")
 
 
@@ -94,7 +94,7 @@ def _is_not_written(folder: Path) -> bool:
     return (
         folder.name in (".git", "node_modules")
         or folder.name.startswith(_PREFIX)
-        or any(os.path.exists(folder / mark) for mark in _NOT_WRITTEN)
+        or scan.is_environment_or_sweep(folder)
     )
 
 

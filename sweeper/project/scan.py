@@ -47,6 +47,10 @@ def allowed(root: Path, names: Iterable[str], secrets: Redactor | None = None) -
     return [name for name in names if tree.has(Path(name)) and not rule.reason(Path(name))]
 
 
+def is_environment_or_sweep(folder: Path) -> bool:
+    return any(os.path.exists(folder / mark) for mark in (*_ENVIRONMENT_MARKERS, "sweep.json"))
+
+
 def holds_keys(path: Path) -> bool:
     """Return whether a path's name alone keeps it from leaving the project."""
     in_sweeps = path.parts[:-1][:1] == SWEEPS.parts

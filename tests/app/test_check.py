@@ -5,7 +5,8 @@ import signal
 
 import pytest
 
-from sweeper.app import check_resume
+from sweeper.app import check_files, check_resume
+from sweeper.store.folder import Folder
 from tests.project import wait_for
 from tests.standins import nvml
 from tests.standins.pool import control, planned
@@ -208,3 +209,11 @@ def test_run_suggests_it_until_the_code_has_run(project):
     assert "`sweeper check`" in project.run("--slurm", status=2)
     control(project)
     assert "`sweeper check`" not in project.run("--slurm", "x=9", status=2)
+
+
+def test_another_sweeps_new_files_are_not_taken_for_the_checked_runs(tmp_path):
+    other = Folder(tmp_path / "sweeps" / "other")
+    other.create()
+    (other.path / "live.txt").touch()
+    (tmp_path / "model.pt").touch()
+    assert list(check_files._changed_since(tmp_path, 0)) == [tmp_path / "model.pt"]
