@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from sweeper.engine.cluster import ray_environment
+from sweeper.engine.ray.cluster import ray_environment
 
 EMPTY = "pass"
 TINY = """import torch

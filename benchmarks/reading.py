@@ -16,15 +16,15 @@ import threading
 import time
 from pathlib import Path
 
-from sweeper.engine import attempt_env
-from sweeper.engine.attempt import Output, RunningAttempt
+from sweeper.engine.device import attempt_env
+from sweeper.engine.device.attempt import Output, RunningAttempt
+from sweeper.engine.device.warm import Server
 from sweeper.engine.messages import Assignment
-from sweeper.engine.warm import Server
 from sweeper.model import Reason, Run
-from sweeper.store.adding import MetricSettings
 from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.folder import Folder
 from sweeper.store.placeholders import Redactor
+from sweeper.store.series.adding import MetricSettings
 
 LINES = {
     "metrics": "epoch: {epoch} step: {step} loss: {loss:.4f} acc: {acc:.4f} lr: 0.001",

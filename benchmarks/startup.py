@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from sweeper.engine.cluster import ray_environment
+from sweeper.engine.ray.cluster import ray_environment
 
 TRIES = 3
 SWEEPER = ["-m", "sweeper"]

@@ -31,11 +31,12 @@ from sweeper.engine.others import Others
 from sweeper.model import Reason, Run, State, Sweep
 from sweeper.schedule.policy import Scheduler
 from sweeper.settings import Settings
-from sweeper.store import grids, starts
+from sweeper.store import grids
 from sweeper.store.folder import Folder
 from sweeper.store.journal import History
-from sweeper.store.presence import Presence
 from sweeper.store.results import Results
+from sweeper.store.sharing import starts
+from sweeper.store.sharing.presence import Presence
 from sweeper.store.storage import Disk
 
 RUN_S, BEAT_S, TURN_S = 60.0, 20.0, 2.01

@@ -3,13 +3,13 @@
 import re
 from dataclasses import dataclass, replace
 
-from sweeper.app import lease_guard
-from sweeper.app.offers import rank
 from sweeper.app.plan import Plan, Request, make_plan
-from sweeper.app.quote import need_an_account
+from sweeper.backends.cloud import lease_guard
+from sweeper.backends.cloud.pricing import rank
+from sweeper.backends.cloud.quote import need_an_account
 from sweeper.bench import candidates, fit, sample
 from sweeper.bench.candidates import Choice
-from sweeper.config.axes import as_hydra
+from sweeper.config.expanding.axes import as_hydra
 from sweeper.config.tree import suggest
 from sweeper.engine import hardware
 from sweeper.errors import SweeperError

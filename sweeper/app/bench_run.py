@@ -5,19 +5,19 @@ import threading
 from collections.abc import Callable
 from dataclasses import replace
 
-from sweeper.app import lease_guard
-from sweeper.app import run as local
 from sweeper.app.bench_plan import Bench, new_folder
-from sweeper.app.preflight import Upload
-from sweeper.app.rental import Rental
+from sweeper.backends.cloud import lease_guard
+from sweeper.backends.cloud.rental import Rental
+from sweeper.backends.local import controllers as local
+from sweeper.backends.remote import follow
+from sweeper.backends.remote.preflight import Upload
+from sweeper.backends.remote.provider import Provider
+from sweeper.backends.remote.release import StillBilling
+from sweeper.backends.remote.slots import Driver, Slot
 from sweeper.bench import workspace
 from sweeper.bench.candidates import MachineBench
 from sweeper.errors import SweeperError, Unfinished
 from sweeper.formatting import listed
-from sweeper.lease import follow
-from sweeper.lease.driver import Driver, Slot
-from sweeper.lease.provider import Provider
-from sweeper.lease.release import StillBilling
 from sweeper.model import State, Sweep
 from sweeper.store import grids, leases
 

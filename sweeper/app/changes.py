@@ -7,7 +7,7 @@ from sweeper.formatting import count, listed
 from sweeper.model import State, Sweep
 from sweeper.project import code_version, used
 from sweeper.project.ownership import other_project
-from sweeper.report.source import code_differences
+from sweeper.report.ranking.source import code_differences
 from sweeper.store.folder import Folder, shown
 from sweeper.store.results import Results
 

@@ -12,14 +12,14 @@ from sweeper.app.check_resume import Resume
 from sweeper.app.plan import Request, make_plan
 from sweeper.app.scratch import Scratch, scratch
 from sweeper.engine import hardware
+from sweeper.engine.device.runner import Runner
 from sweeper.engine.ledger import Ledger
 from sweeper.engine.messages import Assignment, Ending, Status
-from sweeper.engine.runner import Runner
 from sweeper.errors import SweeperError
 from sweeper.formatting import duration
 from sweeper.model import Reason, Run, State, Sweep
-from sweeper.report.leaderboard import Ranking, ranked
 from sweeper.report.origins import Findings, Problem, findings
+from sweeper.report.ranking.leaderboard import Ranking, ranked
 from sweeper.schedule.capacity import threads
 from sweeper.store.results import Results
 

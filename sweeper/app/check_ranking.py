@@ -6,9 +6,9 @@ from difflib import get_close_matches
 from sweeper.formatting import listed
 from sweeper.metrics import names
 from sweeper.report import origins
-from sweeper.report.choice import metric_names
-from sweeper.report.leaderboard import Ranking
 from sweeper.report.origins import Findings, Problem
+from sweeper.report.ranking.choice import metric_names
+from sweeper.report.ranking.leaderboard import Ranking
 from sweeper.report.values import measure
 from sweeper.store.results import Results
 

@@ -11,7 +11,7 @@ from stat import S_ISREG
 
 from sweeper.errors import SweeperError
 from sweeper.model import State
-from sweeper.report.leaderboard import Config, Ranking, final_value, ranked, was_stopped
+from sweeper.report.ranking.leaderboard import Config, Ranking, final_value, ranked, was_stopped
 from sweeper.store import cleaned, leases
 from sweeper.store.folder import AttemptDir, Folder
 from sweeper.store.jsonl import is_disk_full

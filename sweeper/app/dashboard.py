@@ -8,7 +8,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import ProxyHandler, build_opener
 
-from sweeper.app.run import is_running
+from sweeper.backends.local.controllers import is_running
 from sweeper.errors import SweeperError
 from sweeper.store import lock
 from sweeper.store.folder import Folder

@@ -11,15 +11,15 @@ from typing import Any
 from sweeper import tracking
 from sweeper.app.scratch import scratch
 from sweeper.app.steer import located
-from sweeper.engine import attempt_env
+from sweeper.engine.device import attempt_env
 from sweeper.engine.messages import Assignment, Setup
 from sweeper.errors import SweeperError
 from sweeper.model import Run
-from sweeper.store import curves
 from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.folder import Folder
 from sweeper.store.jsonl import write_json
 from sweeper.store.results import Results, RunResult
+from sweeper.store.series import curves
 from sweeper.trial import devices
 
 

@@ -18,13 +18,13 @@ from typing import Literal
 from packaging.requirements import Requirement
 
 from sweeper import processes, programs
+from sweeper.backends.cloud.providers import accounts
+from sweeper.backends.cloud.providers.accounts import QUIET
 from sweeper.engine import hardware
 from sweeper.engine.support import TorchBuild, unsupported
 from sweeper.errors import SweeperError
 from sweeper.model import GIB
 from sweeper.offers.clouds import TERMS
-from sweeper.providers import accounts
-from sweeper.providers.accounts import QUIET
 from sweeper.store import leases
 from sweeper.store.folder import SWEEPS, shown
 from sweeper.tracking import account

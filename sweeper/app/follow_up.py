@@ -10,8 +10,8 @@ from sweeper.config import Sources, Top, joined, keep_ids
 from sweeper.errors import SweeperError
 from sweeper.formatting import count
 from sweeper.model import FROM, FROM_CHECKPOINT, FROM_DIR, Run, State, Sweep, map_text
-from sweeper.report.leaderboard import Config, ranked
 from sweeper.report.notices import about_the_metric, tally
+from sweeper.report.ranking.leaderboard import Config, ranked
 from sweeper.settings import FromBest
 from sweeper.store import checkpoints, grids, leases, run_files, schema, sources
 from sweeper.store.folder import Folder, shown

@@ -3,15 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from sweeper.app import hosts, rented
-from sweeper.app.hosts import Survey
-from sweeper.app.hosts_launch import Launch
+from sweeper.app import rented
 from sweeper.app.plan import Plan
-from sweeper.app.preflight import Upload
 from sweeper.app.regrid import regrid
 from sweeper.app.rented_run import Project, watch
-from sweeper.providers import ssh
-from sweeper.providers.ssh import keeper
+from sweeper.backends.remote.preflight import Upload
+from sweeper.backends.ssh import choosing, provider, rejoining
+from sweeper.backends.ssh.choosing import Survey
+from sweeper.backends.ssh.launching import Launch
 from sweeper.store import grids, leases, lock
 from sweeper.store.journal import History
 from sweeper.store.leases import Lease
@@ -40,9 +39,9 @@ def run(plan: Plan, view: View, retry_failed: bool) -> Lease | None:
         if not lease.released or plan.mode != "hosts" or not (was_over or was_cut_off(lease)):
             return lease
     while not (left := remaining(plan.sweep, History(plan.folder), retry_failed)).is_over:
-        found = hosts.survey(plan.sweep, plan.hosts)
+        found = choosing.survey(plan.sweep, plan.hosts)
         view.surveyed(found)
-        usable = hosts.usable(plan.sweep, found, [one.run for one in left.to_do])
+        usable = choosing.usable(plan.sweep, found, [one.run for one in left.to_do])
         view.sending(project.upload)
         lease = Launch(project.upload, plan.folder, project.code, view).start(found, usable, retry_failed)
         if not lease.cancelled:
@@ -72,7 +71,7 @@ def _attach(plan: Plan, project: Project, lease: Lease, view: View) -> Lease:
         view.say(f"It is already on {lease.title}; watching it. Ctrl-C leaves it running.")
         regrid(plan, view)
         if lease.launched and leases.is_ours(lease):
-            keeper.start(lease, ssh.others(lease))
+            rejoining.start(lease, provider.others(lease))
     return _watch(lease, view)
 
 

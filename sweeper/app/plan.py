@@ -8,8 +8,6 @@ from pathlib import Path
 from typing import Literal
 
 from sweeper.app import changes, follow_up
-from sweeper.app.pruning import with_returning_runs
-from sweeper.app.searching import with_known_runs, with_released_rungs
 from sweeper.config import (
     Past,
     Top,
@@ -20,7 +18,7 @@ from sweeper.config import (
     keep_ids,
     load_sweep,
 )
-from sweeper.config.goal import check_goal
+from sweeper.config.checking.goal import check_goal
 from sweeper.engine import hardware
 from sweeper.errors import SweeperError
 from sweeper.model import Run, State, Sweep
@@ -31,6 +29,8 @@ from sweeper.store.folder import SWEEPS, Folder
 from sweeper.store.journal import History
 from sweeper.store.remaining import RunResult, remaining
 from sweeper.store.results import Results
+from sweeper.worker.pruning import with_returning_runs
+from sweeper.worker.searching import with_known_runs, with_released_rungs
 
 Mode = Literal["local", "cloud", "rehearsal", "slurm", "hosts"]
 # These are the user's own machines. Each has a flag and a section of this name, and either one selects it.
@@ -228,7 +228,7 @@ def _mode(request: Request, sweep: Sweep) -> Mode:
         return own[0]
     if sweep.settings.cloud is None:
         return "local"
-    from sweeper.providers.accounts import set_up_clouds
+    from sweeper.backends.cloud.providers.accounts import set_up_clouds
 
     return "cloud" if set_up_clouds() else "local"
 

@@ -4,9 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sweeper.app import steer, workers
+from sweeper.app import steer
 from sweeper.app.plan import Plan
-from sweeper.config import late_values
+from sweeper.config.checking import late_values
 from sweeper.errors import SweeperError
 from sweeper.formatting import count, listed
 from sweeper.model import State, Sweep
@@ -14,7 +14,8 @@ from sweeper.project import code_version, scan, snapshot
 from sweeper.store import grids, leases, sources
 from sweeper.store.remaining import remaining
 from sweeper.store.results import Results
-from sweeper.store.starts import Start
+from sweeper.store.sharing.starts import Start
+from sweeper.worker import workers
 
 if TYPE_CHECKING:
     from sweeper.app.rented import Listener
@@ -183,7 +184,7 @@ def _fingerprints(sweep: Sweep) -> dict[str, str]:
 
 
 def _hand_over(plan: Plan, saved: Sweep, results: Results, listener: "Listener") -> None:
-    from sweeper.lease.payload import state_files
+    from sweeper.backends.remote.payload import state_files
 
     kept = {key: getattr(saved.settings, key) for key in _KEPT if hasattr(saved.settings, key)}
     sweep = replace(plan.sweep, settings=plan.sweep.settings.model_copy(update=kept))

@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Protocol
 from urllib.parse import urlsplit
 
-from sweeper.app import workers
+from sweeper.backends.cloud.providers.skypilot import SkyPilot
+from sweeper.backends.cloud.providers.skypilot import ssh_command as ssh_command
+from sweeper.backends.remote import follow, node_paths
+from sweeper.backends.remote.connection import Unreachable
+from sweeper.backends.remote.provider import Provider
+from sweeper.backends.remote.slots import side_by_side
 from sweeper.errors import SweeperError, Unfinished
-from sweeper.lease import follow, node_paths
-from sweeper.lease.driver import side_by_side
-from sweeper.lease.provider import Provider
-from sweeper.lease.remote import Unreachable
-from sweeper.providers.skypilot import SkyPilot
-from sweeper.providers.skypilot import ssh_command as ssh_command
 from sweeper.store import grids, leases, steering
 from sweeper.store.folder import Folder
 from sweeper.store.journal import History
@@ -23,6 +22,7 @@ from sweeper.store.jsonl import write_json
 from sweeper.store.leases import Lease
 from sweeper.store.placeholders import error_text
 from sweeper.store.results import Results
+from sweeper.worker import workers
 
 provider: Provider = SkyPilot()
 
@@ -31,7 +31,7 @@ def provider_of(lease: Lease, gives_up: bool = False) -> Provider:
     """Return a lease's provider. With `gives_up`, it may take an SSH host that does not answer for dead."""
     if not lease.is_free:
         return provider
-    from sweeper.providers.ssh import Hosts
+    from sweeper.backends.ssh.provider import Hosts
 
     return Hosts(gives_up)
 
@@ -200,7 +200,7 @@ def end_leftovers(folder: Folder, listener: Listener) -> None:
     """Try again on the SSH hosts that did not answer when a lease was released."""
     for lease in leases.of_sweep(folder):
         if lease.not_ended and leases.is_ours(lease):
-            from sweeper.providers.ssh import end_processes
+            from sweeper.backends.ssh.provider import end_processes
 
             end_processes(lease, lease.not_ended)
             for name in (lease := leases.get(lease.id, folder)).not_ended:
@@ -210,7 +210,7 @@ def end_leftovers(folder: Folder, listener: Listener) -> None:
 @contextmanager
 def dashboard(lease: Lease) -> Iterator[tuple[str, str]]:
     """Open a tunnel to a rented machine's dashboard, and yield its address and token. Leaving waits for it to close."""
-    from sweeper.engine.cluster import free_port
+    from sweeper.engine.ray.cluster import free_port
 
     if lease.fleet:
         raise SweeperError(

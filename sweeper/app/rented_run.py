@@ -5,23 +5,25 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Protocol
 
-from sweeper.app import changes, fleet_run, preflight, rented, workers
+from sweeper.app import changes, rented
 from sweeper.app.plan import Plan
-from sweeper.app.preflight import Upload
-from sweeper.app.quote import Quote, budget_usd, quote
 from sweeper.app.regrid import regrid
-from sweeper.app.rental import Rental
+from sweeper.backends.cloud import fleet_run
+from sweeper.backends.cloud.quote import Quote, budget_usd, quote
+from sweeper.backends.cloud.rent import Say
+from sweeper.backends.cloud.rental import Rental
+from sweeper.backends.remote import follow, preflight
+from sweeper.backends.remote.follow import Follower
+from sweeper.backends.remote.preflight import Upload
 from sweeper.errors import Unfinished
-from sweeper.lease import follow
-from sweeper.lease.follow import Follower
-from sweeper.lease.rent import Say
 from sweeper.model import Outcome
 from sweeper.offer import Fleet
 from sweeper.store import grids, leases, lock
 from sweeper.store.journal import History
 from sweeper.store.leases import FleetTerms, Lease
 from sweeper.store.remaining import remaining
-from sweeper.store.starts import Start
+from sweeper.store.sharing.starts import Start
+from sweeper.worker import workers
 
 
 class View(fleet_run.View, Protocol):

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sweeper import tracking
-from sweeper.app.session import machine_setup
 from sweeper.engine import hardware
 from sweeper.engine.messages import Assignment, Setup
 from sweeper.model import Run, Sweep
 from sweeper.store import grids, sources
 from sweeper.store.folder import Folder
+from sweeper.worker.session import machine_setup
 
 
 @dataclass(frozen=True)

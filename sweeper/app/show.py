@@ -6,11 +6,12 @@ from typing import Any
 
 from sweeper.model import CONFIG_FILE
 from sweeper.report.origins import findings
-from sweeper.store import curves, jsonl, run_files
+from sweeper.store import jsonl, run_files
 from sweeper.store.folder import AttemptDir
 from sweeper.store.journal import Attempt
 from sweeper.store.placeholders import fill_arguments
 from sweeper.store.results import Results, RunResult
+from sweeper.store.series import curves
 
 
 def describe(results: Results, run: RunResult) -> dict[str, Any]:

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from sweeper.backends.cloud import budget
 from sweeper.errors import SweeperError
-from sweeper.lease import budget
 from sweeper.offer import Offer
 from sweeper.offers import gpu_specs
 from sweeper.offers.ranking import SETUP_S, Ranked

@@ -11,9 +11,9 @@ from sweeper.bench.rounds import Round, Step
 from sweeper.bench.timing import Pace, Trace
 from sweeper.model import Gpu, Machine, Measurement, Reason, Run, Sweep, Usage
 from sweeper.schedule.policy import Decision, Scheduler, Start, threads
-from sweeper.store.adding import SOURCES
 from sweeper.store.folder import AttemptDir, Folder
 from sweeper.store.jsonl import Follower
+from sweeper.store.series.adding import SOURCES
 
 UNSIZED_S = 600.0  # a run that does not say how long it is gets this long to finish
 _SIZED_S = 1800.0

@@ -5,8 +5,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sweeper.store.curves import Progress
 from sweeper.store.jsonl import Record
+from sweeper.store.series.curves import Progress
 
 WARM_UP_S = 2.0  # The warm-up lasts to the end of the step in which this time ends.
 WINDOW_S = 10.0

@@ -8,10 +8,12 @@ from dataclasses import asdict
 
 from rich.console import Console
 
-from sweeper.app import bench_plan, bench_run, preflight, rented
+from sweeper.app import bench_plan, bench_run, rented
 from sweeper.app.bench_plan import Bench
 from sweeper.app.plan import Request
-from sweeper.app.preflight import Upload
+from sweeper.backends.cloud import budget
+from sweeper.backends.remote import preflight
+from sweeper.backends.remote.preflight import Upload
 from sweeper.bench import rows
 from sweeper.bench.candidates import MachineBench
 from sweeper.bench.rounds import NO_MPS, Round
@@ -20,7 +22,6 @@ from sweeper.bench.sample import Script
 from sweeper.cli import terminal
 from sweeper.cli.terminal import number, one_line, say
 from sweeper.formatting import count, dollars, duration
-from sweeper.lease import budget
 from sweeper.model import GIB
 from sweeper.offers.work import work_left
 from sweeper.store import leases

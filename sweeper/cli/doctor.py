@@ -19,7 +19,7 @@ def doctor(cloud: str | None, overrides: list[str], yes: bool, hosts: str | None
     if hosts is not None:
         if cloud is not None or overrides:
             raise SweeperError("--hosts takes one word, and no --cloud: sweeper doctor --hosts lab1,lab2")
-        from sweeper.app.hosts import examine as examine_hosts
+        from sweeper.backends.ssh.choosing import examine as examine_hosts
 
         found = list(examine_hosts(hosts))
         return _show(out, found, max(len(finding.subject) for finding in found))
@@ -29,7 +29,7 @@ def doctor(cloud: str | None, overrides: list[str], yes: bool, hosts: str | None
                 "Overrides are for a trial rental. Name its cloud, as in: sweeper doctor --cloud lambda"
             )
         return _show(out, examine(), 6)
-    from sweeper.app import trial_rental
+    from sweeper.backends.cloud import trial_rental
     from sweeper.cli.renting import show_price
 
     rental, quoted = trial_rental.prepare(cloud, overrides)

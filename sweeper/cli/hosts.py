@@ -15,8 +15,8 @@ from sweeper.store.leases import Lease
 from sweeper.store.results import Results
 
 if TYPE_CHECKING:
-    from sweeper.app.hosts import Survey
-    from sweeper.app.preflight import Upload
+    from sweeper.backends.remote.preflight import Upload
+    from sweeper.backends.ssh.choosing import Survey
 
 
 class HostsView(LeaseLines):

@@ -15,9 +15,9 @@ from sweeper.cli.status import metric_order, tally
 from sweeper.cli.terminal import STYLES, number, one_line, say
 from sweeper.formatting import count, dollars, duration, listed, span
 from sweeper.model import GIB, State
-from sweeper.report.choice import ranked_name
 from sweeper.report.notices import fault
 from sweeper.report.origins import why_nothing_is_ranked
+from sweeper.report.ranking.choice import ranked_name
 from sweeper.store.folder import Folder
 from sweeper.store.results import Results, RunResult
 

@@ -2,12 +2,11 @@
 
 from typing import TYPE_CHECKING, Any
 
-from sweeper.app.offers import how_to_estimate, rank
 from sweeper.app.own_estimate import OwnEstimate, own_estimate
 from sweeper.app.plan import Plan, Request, make_plan
-from sweeper.app.quote import within_budget
-from sweeper.app.searching import describe
-from sweeper.app.slurm_plan import slurm_plan
+from sweeper.backends.cloud.pricing import how_to_estimate, rank
+from sweeper.backends.cloud.quote import within_budget
+from sweeper.backends.slurm.sizing import slurm_plan
 from sweeper.cli import terminal
 from sweeper.cli.hosts import hosts_json, show_hosts
 from sweeper.cli.offers import offers_json, show_offers
@@ -21,9 +20,10 @@ from sweeper.offers.ranking import Ranked
 from sweeper.store.caveats import caveats
 from sweeper.store.folder import shown
 from sweeper.store.results import Results
+from sweeper.worker.searching import describe
 
 if TYPE_CHECKING:
-    from sweeper.app.hosts import Survey
+    from sweeper.backends.ssh.choosing import Survey
 
 _MOST_ROWS = 40
 _MODES = {
@@ -97,17 +97,17 @@ def plan(request: Request, as_json: bool) -> None:
 def _survey(made: Plan) -> list["Survey"]:
     if made.mode != "hosts":
         return []
-    from sweeper.app import hosts
+    from sweeper.backends.ssh import choosing
 
-    return hosts.survey(made.sweep, made.hosts)
+    return choosing.survey(made.sweep, made.hosts)
 
 
 def _why_not_on_hosts(made: Plan, found: list["Survey"]) -> str | None:
     if found:
-        from sweeper.app import hosts
+        from sweeper.backends.ssh import choosing
 
         try:
-            hosts.usable(
+            choosing.usable(
                 made.sweep, found, [run for run in made.sweep.runs if made.state(run.id) == "waiting"]
             )
         except SweeperError as error:

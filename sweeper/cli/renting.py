@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from rich.console import Console
 from rich.filesize import decimal
 
-from sweeper.app.preflight import Upload
-from sweeper.app.quote import Quote
+from sweeper.backends.cloud import budget
+from sweeper.backends.cloud.quote import Quote
+from sweeper.backends.remote.preflight import Upload
 from sweeper.cli import terminal
 from sweeper.cli.billing import LeaseLines, billing_line, fleet_billing_line, fleet_line
 from sweeper.cli.live import Watcher
@@ -15,7 +16,6 @@ from sweeper.cli.summary import summarize
 from sweeper.cli.terminal import say
 from sweeper.errors import SweeperError
 from sweeper.formatting import count, dollars, duration, span
-from sweeper.lease import budget
 from sweeper.model import Outcome
 from sweeper.offer import BASES, Fleet, Offer
 from sweeper.offers.clouds import TERMS

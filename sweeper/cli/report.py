@@ -20,7 +20,7 @@ def report(
     everything: bool,
 ) -> None:
     from sweeper.cli.summary import show_best, show_report
-    from sweeper.report.importance import importance
+    from sweeper.report.ranking.importance import importance
     from sweeper.report.write import write_report
 
     results, *others = (Results(refreshed(sweep), everything) for sweep in sweeps)
@@ -38,7 +38,7 @@ def report(
 def _compare(
     sweeps: list[Results], x: str | None, y: str | None, group_by: list[str] | None, over: str | None
 ) -> None:
-    from sweeper.report.comparison import Comparison
+    from sweeper.report.ranking.comparison import Comparison
     from sweeper.report.write import write_comparison
 
     comparison, out = Comparison(sweeps), terminal.console()

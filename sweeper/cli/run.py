@@ -10,11 +10,10 @@ from pathlib import Path
 
 from rich.console import Console
 
-from sweeper.app import run as local
-from sweeper.app import slurm_queue, workers
 from sweeper.app.plan import Plan, Request, make_plan
 from sweeper.app.regrid import has_other_grid, regrid
-from sweeper.app.searching import describe
+from sweeper.backends.local import controllers as local
+from sweeper.backends.slurm import squeue
 from sweeper.cli import terminal
 from sweeper.cli.billing import LeaseLines, refreshed
 from sweeper.cli.live import Watcher
@@ -29,6 +28,8 @@ from sweeper.store.folder import shown
 from sweeper.store.journal import Session
 from sweeper.store.results import Results
 from sweeper.store.slurm_files import Submitted
+from sweeper.worker import workers
+from sweeper.worker.searching import describe
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def run(request: Request, flags: Flags, prints_json: bool = True) -> int:
         runs = f"a {search['method']} search {end}, with {runs} known so far,"
     say(out, f"{plan.sweep.name}: {runs} in {shown(plan.folder.path)}")
     if plan.mode != "slurm" and not request.join:
-        slurm_queue.check_empty(plan.folder)
+        squeue.check_empty(plan.folder)
     if plan.mode in ("cloud", "slurm", "hosts") and _is_untried(plan, request):
         say(out, "None of it has run yet. `sweeper check`, with the same arguments, tries it here.")
     if request.join:
@@ -73,7 +74,7 @@ def run(request: Request, flags: Flags, prints_json: bool = True) -> int:
     else:
         status = _run_here(out, plan, request, flags)
     if flags.json and prints_json:
-        queue = slurm_queue.status(plan.folder)
+        queue = squeue.status(plan.folder)
         terminal.print_json(document(Results(plan.folder), queue=queue))
     return status
 

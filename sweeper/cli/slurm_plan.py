@@ -4,7 +4,7 @@ from typing import Any
 
 from rich.console import Console
 
-from sweeper.app.slurm_plan import SlurmPlan
+from sweeper.backends.slurm.sizing import SlurmPlan
 from sweeper.cli.terminal import say
 from sweeper.formatting import count, duration, span
 from sweeper.offer import BASES

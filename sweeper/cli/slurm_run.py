@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from rich.console import Console
 
-from sweeper.app import slurm_queue, slurm_run
 from sweeper.app.plan import Plan
-from sweeper.app.slurm_plan import slurm_plan
+from sweeper.backends.slurm import squeue, submitting
+from sweeper.backends.slurm.sizing import slurm_plan
 from sweeper.cli.billing import LeaseLines
 from sweeper.cli.live import Watcher
 from sweeper.cli.summary import summarize
@@ -18,14 +18,14 @@ from sweeper.store.slurm_files import Submitted
 
 
 def submit(out: Console, plan: Plan, retry_failed: bool) -> Submitted | None:
-    return slurm_run.submit(slurm_plan(plan, retry_failed), retry_failed, LeaseLines(out))
+    return submitting.submit(slurm_plan(plan, retry_failed), retry_failed, LeaseLines(out))
 
 
 def watch(out: Console, submitted: Submitted, detach: bool) -> int:
     """Watch until the last job has ended, sum up, and return the exit status."""
     folder = submitted.folder
     try:
-        with slurm_run.follow(submitted, LeaseLines(out)) as following:
+        with submitting.follow(submitted, LeaseLines(out)) as following:
             if detach:
                 following.ask(Results(folder))
                 _say_detached(out, submitted)
@@ -39,17 +39,15 @@ def watch(out: Console, submitted: Submitted, detach: bool) -> int:
     return _sum_up(out, submitted)
 
 
-def _footer(jobs: Sequence[slurm_queue.Job] | None) -> str:
-    return (
-        "Slurm does not answer" if jobs is None else f"Slurm: {slurm_queue.tally(jobs) or 'no job is left'}"
-    )
+def _footer(jobs: Sequence[squeue.Job] | None) -> str:
+    return "Slurm does not answer" if jobs is None else f"Slurm: {squeue.tally(jobs) or 'no job is left'}"
 
 
 def _sum_up(out: Console, submitted: Submitted) -> int:
     results = Results(submitted.folder)
     said = results.session.message if results.session else ""
     if results.state != "finished":
-        for line in slurm_queue.troubles(submitted, []):
+        for line in squeue.troubles(submitted, []):
             if not said or said not in line:
                 say(out, line, "yellow")
         if results.history.attempts:
@@ -73,5 +71,5 @@ def _say_detached(out: Console, submitted: Submitted) -> None:
     say(
         out, f"The jobs go on without this command. Look: sweeper status {name}   End it: sweeper stop {name}"
     )
-    if line := slurm_queue.about_wandb(submitted):
+    if line := squeue.about_wandb(submitted):
         say(out, line)

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from sweeper.app import selecting, slurm_queue
+from sweeper.app import selecting
+from sweeper.backends.slurm import squeue
 from sweeper.cli import terminal
 from sweeper.cli.billing import describe_all, record, refreshed
 from sweeper.cli.terminal import number, one_line, say
@@ -12,7 +13,7 @@ from sweeper.errors import SweeperError
 from sweeper.formatting import count, dollars, duration
 from sweeper.metrics.names import is_result
 from sweeper.model import State
-from sweeper.report.choice import ranked_name
+from sweeper.report.ranking.choice import ranked_name
 from sweeper.store import grids
 from sweeper.store.caveats import journal_damage
 from sweeper.store.folder import SWEEPS, Folder
@@ -29,7 +30,7 @@ def status(
 ) -> None:
     folders = [Folder.find(sweep)] if sweep else [folder for folder in Folder.here() if grids.paths(folder)]
     if len(folders) == 1:
-        queue = slurm_queue.status(folders[0])
+        queue = squeue.status(folders[0])
         results = Results(refreshed(folders[0].path), everything)
         runs = selecting.select(results, words)
         runs = selecting.sort(results, runs, sort) if sort else runs
@@ -44,7 +45,7 @@ def status(
             f"Name one sweep: sweeper status SWEEP {flag}. Under {SWEEPS}/ there are: {names}."
         )
     elif folders:
-        queues = {folder.path: slurm_queue.status(folder) for folder in folders}
+        queues = {folder.path: squeue.status(folder) for folder in folders}
         looks = [Results(refreshed(folder.path), everything) for folder in folders]
         rows = [
             [one_line(one.folder.name), queues[one.folder.path].state(one), tally(one), dollars(one.cost.usd)]
@@ -57,9 +58,9 @@ def status(
 
 
 def document(
-    results: Results, runs: list[RunResult] | None = None, queue: slurm_queue.Status | None = None
+    results: Results, runs: list[RunResult] | None = None, queue: squeue.Status | None = None
 ) -> dict[str, Any]:
-    jobs = list(map(slurm_queue.record, queue.jobs)) if queue else []
+    jobs = list(map(squeue.record, queue.jobs)) if queue else []
     workers = [
         {"session": one.name, "host": one.host, "job": one.job, "runs": list(one.live.get("attempts", ()))}
         for one in results.alive
@@ -109,7 +110,7 @@ def metrics_by_origin(metrics: dict[str, Any], origins: dict[str, str]) -> list[
 
 
 def _show(
-    out: "Console", results: Results, runs: list[RunResult], sorted_by: str | None, queue: slurm_queue.Status
+    out: "Console", results: Results, runs: list[RunResult], sorted_by: str | None, queue: squeue.Status
 ) -> None:
     every = metric_order(ranked_name(results), {name: None for run in runs for name in run.metrics})
     names = sorted(every, key=lambda name: name != sorted_by)[:_MOST_METRICS]

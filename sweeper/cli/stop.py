@@ -12,16 +12,18 @@ from sweeper.store.results import Results
 
 
 def stop(sweep: str) -> int:
-    from sweeper.app import rented, run, slurm_queue
+    from sweeper.app import rented
+    from sweeper.backends.local import controllers
+    from sweeper.backends.slurm import squeue
 
     folder, out = Folder.find(sweep), terminal.console()
-    had_jobs = slurm_queue.cancel_pending(folder)
+    had_jobs = squeue.cancel_pending(folder)
     # Stopping a folder also ends a launch, which holds the same lock.
-    ended = [one for one in (folder, *folder.benches()) if run.stop(one) or leases.unsettled(one)]
+    ended = [one for one in (folder, *folder.benches()) if controllers.stop(one) or leases.unsettled(one)]
     rented.end_leftovers(folder, LeaseLines(out))
     if not rented.end(rented.unsettled_with_benches(folder), LeaseLines(out)):
         return Unfinished.exit_status
-    if slurm_queue.empty(folder) or had_jobs or folder in ended:
+    if squeue.empty(folder) or had_jobs or folder in ended:
         say(out, f"Stopped {folder.name}: {tally(Results(folder))}. The command that started it resumes it.")
     else:
         say(out, f"Stopped the bench of {folder.name}." if ended else f"{folder.name} is not running.")

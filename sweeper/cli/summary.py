@@ -9,9 +9,9 @@ from sweeper.formatting import dollars, duration
 from sweeper.model import Outcome
 from sweeper.report import advice
 from sweeper.report.estimates import comparisons
-from sweeper.report.evidence import weigh
-from sweeper.report.leaderboard import Ranking, ranked
 from sweeper.report.notices import about_the_metric
+from sweeper.report.ranking.evidence import weigh
+from sweeper.report.ranking.leaderboard import Ranking, ranked
 from sweeper.store.caveats import caveats
 from sweeper.store.folder import shown
 from sweeper.store.results import Results

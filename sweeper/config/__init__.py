@@ -7,17 +7,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from sweeper.config import apps, identity, locate, notify_urls, variables
-from sweeper.config.axes import as_hydra
+from sweeper.config import identity
+from sweeper.config.checking.late_values import check_late_values
+from sweeper.config.checking.pinning import check_pinning
+from sweeper.config.expanding.axes import as_hydra
+from sweeper.config.expanding.searches import SearchSpace
+from sweeper.config.expanding.sources import Sources
+from sweeper.config.expanding.top import Top, joined
 from sweeper.config.identity import keep_ids
 from sweeper.config.importers import Origin, bundle_root, inline
-from sweeper.config.late_values import check_late_values
 from sweeper.config.load import Past, load
-from sweeper.config.pinning import check_pinning
-from sweeper.config.searches import SearchSpace
-from sweeper.config.section import validated
-from sweeper.config.sources import Sources
-from sweeper.config.top import Top, joined
+from sweeper.config.reading import apps, locate, notify_urls, variables
+from sweeper.config.reading.section import validated
 from sweeper.errors import SweeperError
 from sweeper.model import Run, Sweep, map_text
 from sweeper.project import interpreter

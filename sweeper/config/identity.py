@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from sweeper.config import tree
-from sweeper.config.axes import as_hydra
+from sweeper.config.expanding.axes import as_hydra
+from sweeper.config.reading.variables import Environment
 from sweeper.config.tree import ABSENT, KeyPath, Tree
-from sweeper.config.variables import Environment
 from sweeper.errors import SweeperError
 from sweeper.model import Run, Sweep
 from sweeper.nested import leaves

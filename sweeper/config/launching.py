@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sweeper.config import tree
-from sweeper.config.builder import Recipe
+from sweeper.config.expanding.builder import Recipe
 from sweeper.config.importers import hydra_app
-from sweeper.config.layers import Layers
+from sweeper.config.reading.layers import Layers
+from sweeper.config.reading.variables import Environment
 from sweeper.config.resolve import Resolver
 from sweeper.config.tree import Tree
-from sweeper.config.variables import Environment
 from sweeper.errors import SweeperError
 from sweeper.project import interpreter
 from sweeper.project.user_code import UserCode

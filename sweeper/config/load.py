@@ -4,32 +4,22 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
-from sweeper.config import (
-    axes,
-    cautions,
-    checks,
-    goal,
-    launching,
-    notify_urls,
-    points,
-    searches,
-    section,
-    sources,
-    tree,
-    unions,
-)
-from sweeper.config.axes import Axis
-from sweeper.config.builder import Recipe, RunBuilder, words
-from sweeper.config.compose import Composer
+from sweeper.config import launching, tree
+from sweeper.config.checking import cautions, checks, goal
+from sweeper.config.checking.shared_settings import SharedSettings
+from sweeper.config.expanding import axes, points, searches, sources, unions
+from sweeper.config.expanding.axes import Axis
+from sweeper.config.expanding.builder import Recipe, RunBuilder, words
+from sweeper.config.expanding.points import Point, Space
+from sweeper.config.expanding.sources import Own, Sources
+from sweeper.config.expanding.top import Around, Top
 from sweeper.config.importers import Origin, hydra_app, inline, submitit
-from sweeper.config.layers import Layers
-from sweeper.config.points import Point, Space
+from sweeper.config.reading import notify_urls, section
+from sweeper.config.reading.compose import Composer
+from sweeper.config.reading.layers import Layers
+from sweeper.config.reading.variables import Environment
 from sweeper.config.resolve import Resolver, file_of
-from sweeper.config.shared_settings import SharedSettings
-from sweeper.config.sources import Own, Sources
-from sweeper.config.top import Around, Top
 from sweeper.config.tree import Tree
-from sweeper.config.variables import Environment
 from sweeper.errors import SweeperError
 from sweeper.model import Run, Sweep, label
 from sweeper.settings import FromBest, Settings

@@ -16,9 +16,9 @@ from omegaconf.errors import OmegaConfBaseException
 from omegaconf.grammar_visitor import GrammarVisitor
 
 from sweeper.config import tree
-from sweeper.config.files import MAX_EXPRESSION, MAX_NESTING, MAX_TEXT, MAX_VALUES, too_nested
+from sweeper.config.reading.files import MAX_EXPRESSION, MAX_NESTING, MAX_TEXT, MAX_VALUES, too_nested
+from sweeper.config.reading.variables import Environment, is_secret
 from sweeper.config.tree import ABSENT, WRITTEN, KeyPath, Tree
-from sweeper.config.variables import Environment, is_secret
 from sweeper.errors import SweeperError
 from sweeper.model import FROM, FROM_CHECKPOINT, FROM_DIR, ROOT, RUN_DIR, secret_placeholder
 from sweeper.store.literals import ARITHMETIC, LATER, pack, unpack

@@ -10,10 +10,10 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from sweeper.model import Run, State
-from sweeper.store.claims import Series
 from sweeper.store.journal import Attempt, History
 from sweeper.store.jsonl import Record
-from sweeper.store.presence import Presence
+from sweeper.store.sharing.claims import Series
+from sweeper.store.sharing.presence import Presence
 from sweeper.store.storage import Storage
 
 

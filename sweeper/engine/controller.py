@@ -28,9 +28,9 @@ from sweeper.model import Guide, Machine, Outcome, Reason, Run, State, Sweep
 from sweeper.schedule.measurements import in_mode
 from sweeper.schedule.policy import Scheduler, Start, threads
 from sweeper.store import restarts, resuming
-from sweeper.store.curves import plain_name
 from sweeper.store.journal import History
 from sweeper.store.results import Results
+from sweeper.store.series.curves import plain_name
 
 # These follow `stop_grace`: for an actor that does not answer, and for another machine's last checkpoints.
 _KILL_PATIENCE_S, _COPY_PATIENCE_S = 10, 120

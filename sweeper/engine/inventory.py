@@ -6,10 +6,10 @@ from contextlib import suppress
 
 from sweeper import clock
 from sweeper.engine import pool
+from sweeper.engine.device.runner import packages_digest
 from sweeper.engine.ledger import Ledger
 from sweeper.engine.messages import Ending
 from sweeper.engine.pool import Actor, Pool
-from sweeper.engine.runner import packages_digest
 from sweeper.model import Machine, Reason, Run
 from sweeper.schedule.policy import never_fits
 from sweeper.store.jsonl import write_json

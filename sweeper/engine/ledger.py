@@ -13,16 +13,18 @@ from sweeper import clock
 from sweeper.engine import disks
 from sweeper.engine.claiming import Member, Proposals, RunClaims
 from sweeper.engine.clashes import Clashes
-from sweeper.engine.endings import usage_of
+from sweeper.engine.device.endings import usage_of
 from sweeper.engine.messages import Ending, Status
 from sweeper.engine.provenance import Provenance
 from sweeper.model import GIB, NEXT_STATE, Outcome, Reason, Run, State, Sweep
-from sweeper.store import checkpoints, curves, damage, presence, schema
+from sweeper.store import checkpoints, damage, schema
 from sweeper.store.folder import Folder
 from sweeper.store.grids import run_record
 from sweeper.store.journal import Attempt, History, Journal
 from sweeper.store.jsonl import Record, write_json
-from sweeper.store.starts import Start
+from sweeper.store.series import curves
+from sweeper.store.sharing import presence
+from sweeper.store.sharing.starts import Start
 
 HALT_AFTER = 5  # runs that fail the same way, when they are the first to start
 _MOST_LOSSES = 10  # deaths of a run's actor or machine with no new checkpoint, before the run is blamed

@@ -8,10 +8,11 @@ from sweeper.engine.messages import Ending
 from sweeper.formatting import count, listed
 from sweeper.model import Reason, Run, Sweep
 from sweeper.project.used import Log, Observer
-from sweeper.store import cleaned, curves, jsonl, leftovers, resuming
+from sweeper.store import cleaned, jsonl, leftovers, resuming
 from sweeper.store.folder import AttemptDir, Folder, shown
 from sweeper.store.jsonl import Record
-from sweeper.store.numbering import counters
+from sweeper.store.series import curves
+from sweeper.store.series.numbering import counters
 from sweeper.store.versions import Versions
 
 _MOST_LISTED = 20

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from sweeper.metrics.names import SPLITS, counter_kind, is_result
 from sweeper.metrics.rows import position
 from sweeper.nested import flatten
-from sweeper.store.numbering import Counters
+from sweeper.store.series.numbering import Counters
 
 _NUMBER = r"""[-+]? (?: (?:[1-9]\d{0,2}(?:,\d{3})+ | \d+)(?:\.\d*)?(?:[eE][-+]?\d+)? | \.\d+(?:[eE][-+]?\d+)?
                         | (?i:nan|inf(?:inity)?) )"""

@@ -11,7 +11,7 @@ from sweeper.metrics.lines import Layout, Line, Pair, Parser, number
 from sweeper.metrics.names import PARTIAL, SPLITS, counter_kind, is_result, is_setting, split_rank
 from sweeper.metrics.repeats import Form, form_of
 from sweeper.metrics.rows import RowLog, Subject, Values, position
-from sweeper.store.numbering import Counters
+from sweeper.store.series.numbering import Counters
 
 MOST_AT_ONCE = 1 << 16  # bytes
 _LONGEST_LINE = 1 << 18

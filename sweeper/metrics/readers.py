@@ -1,6 +1,6 @@
 """Runs a reader for each source of an attempt's metrics, while it is live or again afterwards.
 
-What a run logs needs no reader: trial/recorder.py writes those rows. store/adding.py adds the sources up.
+What a run logs needs no reader: trial/recorder.py writes those rows. store/series/adding.py adds the sources up.
 """
 
 import time
@@ -14,10 +14,11 @@ from sweeper.metrics.mlflow import Mlflow
 from sweeper.metrics.printed import MOST_AT_ONCE, Printed
 from sweeper.metrics.rows import Reader, Subject
 from sweeper.metrics.tensorboard import Events
-from sweeper.store import curves, jsonl
-from sweeper.store.adding import MetricSettings, needs_output
+from sweeper.store import jsonl
 from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.folder import AttemptDir, Folder
+from sweeper.store.series import curves
+from sweeper.store.series.adding import MetricSettings, needs_output
 
 if TYPE_CHECKING:
     import psutil

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from sweeper.metrics.lines import TELLING_DIGITS, Line
 from sweeper.metrics.names import counter_kind, words
 from sweeper.metrics.rows import Values
-from sweeper.store.numbering import Counters
+from sweeper.store.series.numbering import Counters
 
 # A number that is spelled like this means the same in JSON, so it is copied as it stands.
 _WHOLE = r"(0|[1-9][0-9]{0,14})"

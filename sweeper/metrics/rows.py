@@ -1,4 +1,4 @@
-"""Writes what a reader finds as a log of rows, in the format of store/curves.py."""
+"""Writes what a reader finds as a log of rows, in the format of store/series/curves.py."""
 
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -9,10 +9,10 @@ from typing import Any, Protocol
 from sweeper.metrics.names import counter_kind, words
 from sweeper.metrics.writers import Names, stable
 from sweeper.nested import flatten
-from sweeper.store.adding import MetricSettings, plain_name
 from sweeper.store.folder import AttemptDir
 from sweeper.store.jsonl import Appender, Record
-from sweeper.store.numbering import Counters, Numbering, counters, kept_rows, resume_line
+from sweeper.store.series.adding import MetricSettings, plain_name
+from sweeper.store.series.numbering import Counters, Numbering, counters, kept_rows, resume_line
 
 _MOST_NAMES = 500  # the latest value of each is in every heartbeat
 

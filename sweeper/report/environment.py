@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from sweeper.report.source import code_differences
+from sweeper.report.ranking.source import code_differences
 from sweeper.store.jsonl import Record, read_json
 from sweeper.store.results import Results
 from sweeper.store.versions import Differences

@@ -11,9 +11,9 @@ from typing import Any
 from sweeper.formatting import dollars
 from sweeper.model import State
 from sweeper.report.environment import Environments
-from sweeper.report.evidence import Standing, interval, weigh
-from sweeper.report.leaderboard import Config, Ranking, final_value, metric_names, summarize
-from sweeper.report.source import Source
+from sweeper.report.ranking.evidence import Standing, interval, weigh
+from sweeper.report.ranking.leaderboard import Config, Ranking, final_value, metric_names, summarize
+from sweeper.report.ranking.source import Source
 from sweeper.report.values import is_number, shorten, show, show_number, show_params
 from sweeper.store.cost import PICO, TITLES, Cost
 from sweeper.store.results import Results

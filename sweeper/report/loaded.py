@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from sweeper.errors import SweeperError
 from sweeper.model import label
-from sweeper.report.leaderboard import final_value, metric_names, ranked
-from sweeper.report.series import read_curves
+from sweeper.report.figures.series import read_curves
+from sweeper.report.ranking.leaderboard import final_value, metric_names, ranked
 from sweeper.report.tables import configs_table, curves_table, runs_table
 from sweeper.store import run_files
 from sweeper.store.literals import unpack

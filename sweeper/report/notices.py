@@ -8,8 +8,8 @@ from sweeper.formatting import count, listed
 from sweeper.metrics import names
 from sweeper.model import State
 from sweeper.report.environment import Environments
-from sweeper.report.leaderboard import Ranking, final_value, metric_names
 from sweeper.report.origins import why_nothing_is_ranked
+from sweeper.report.ranking.leaderboard import Ranking, final_value, metric_names
 from sweeper.report.values import key, shorten, show
 from sweeper.store.caveats import caveats
 from sweeper.store.results import Results, RunResult

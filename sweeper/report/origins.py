@@ -10,12 +10,12 @@ from typing import Any
 from sweeper.metrics import names
 from sweeper.metrics.printed import COLOUR
 from sweeper.model import State
-from sweeper.report.choice import choose, ranked_name
+from sweeper.report.ranking.choice import choose, ranked_name
 from sweeper.report.values import shorten
 from sweeper.store import jsonl
-from sweeper.store.adding import FILES, LOGGED, MLFLOW, PRINTED, TENSORBOARD, plain_name
-from sweeper.store.curves import Progress
 from sweeper.store.results import Results, RunResult
+from sweeper.store.series.adding import FILES, LOGGED, MLFLOW, PRINTED, TENSORBOARD, plain_name
+from sweeper.store.series.curves import Progress
 
 _TITLES = {LOGGED: "logged", TENSORBOARD: "TensorBoard", MLFLOW: "MLflow", PRINTED: "printed"}
 _TAIL_BYTES = 1 << 20

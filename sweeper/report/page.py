@@ -9,21 +9,22 @@ from importlib import resources
 import jinja2
 
 from sweeper.formatting import count
-from sweeper.report import advice, listings, plots
-from sweeper.report.chart import Chart
-from sweeper.report.comparison import Comparison
+from sweeper.report import advice, listings
 from sweeper.report.environment import Environments
 from sweeper.report.estimates import comparisons
-from sweeper.report.evidence import interval, weigh
-from sweeper.report.heatmap import HeatMap
-from sweeper.report.importance import importance
+from sweeper.report.figures import plots
+from sweeper.report.figures.chart import Chart
+from sweeper.report.figures.heatmap import HeatMap
+from sweeper.report.figures.parallel import parallel_plot
+from sweeper.report.figures.series import Curves
+from sweeper.report.figures.timeline import timeline
+from sweeper.report.figures.view import View
 from sweeper.report.notices import notices, tally
-from sweeper.report.parallel import parallel_plot
-from sweeper.report.series import Curves
-from sweeper.report.source import Source
-from sweeper.report.timeline import timeline
+from sweeper.report.ranking.comparison import Comparison
+from sweeper.report.ranking.evidence import interval, weigh
+from sweeper.report.ranking.importance import importance
+from sweeper.report.ranking.source import Source
 from sweeper.report.values import shorten, show, show_number
-from sweeper.report.view import View
 from sweeper.store.results import Results
 
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from sweeper.metrics import names
-from sweeper.report.evidence import Standing, interval, weigh
-from sweeper.report.leaderboard import Ranking, metric_names, summarize
-from sweeper.report.source import Source
+from sweeper.report.ranking.evidence import Standing, interval, weigh
+from sweeper.report.ranking.leaderboard import Ranking, metric_names, summarize
+from sweeper.report.ranking.source import Source
 from sweeper.report.values import shorten, show
 
 _MOST_METRICS = 4

@@ -9,10 +9,10 @@ from itertools import chain, repeat
 from typing import TYPE_CHECKING, Any
 
 from sweeper.model import State
-from sweeper.report.evidence import interval, weigh
-from sweeper.report.leaderboard import Ranking, metric_names, summarize
-from sweeper.report.series import Array, Curves
-from sweeper.report.source import Source
+from sweeper.report.figures.series import Array, Curves
+from sweeper.report.ranking.evidence import interval, weigh
+from sweeper.report.ranking.leaderboard import Ranking, metric_names, summarize
+from sweeper.report.ranking.source import Source
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -6,17 +6,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sweeper.errors import SweeperError
-from sweeper.report import chart, drawing, page, tables
-from sweeper.report.chart import Chart
-from sweeper.report.comparison import Comparison
+from sweeper.report import page, tables
 from sweeper.report.environment import read_environments
-from sweeper.report.heatmap import HeatMap, heat_map
-from sweeper.report.leaderboard import Ranking
+from sweeper.report.figures import chart, drawing
+from sweeper.report.figures.chart import Chart
+from sweeper.report.figures.heatmap import HeatMap, heat_map
+from sweeper.report.figures.series import Curves, check_counter, read_curves
+from sweeper.report.figures.view import View, choose
 from sweeper.report.notices import footnote
 from sweeper.report.paper import paper_table
-from sweeper.report.series import Curves, check_counter, read_curves
-from sweeper.report.source import Source
-from sweeper.report.view import View, choose
+from sweeper.report.ranking.comparison import Comparison
+from sweeper.report.ranking.leaderboard import Ranking
+from sweeper.report.ranking.source import Source
 from sweeper.store.jsonl import swap_in
 from sweeper.store.results import Results
 

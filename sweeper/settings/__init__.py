@@ -108,7 +108,7 @@ class Settings(Section):
     rehearsal: list[str] | None = None
     search: Search | None = None
     early_stop: EarlyStop | None = None
-    # This is set by config/notify_urls.py, and is never stored.
+    # This is set by config/reading/notify_urls.py, and is never stored.
     notify: list[SecretStr] = Field(default=[], exclude=True)
     wandb: Wandb = Wandb()
     cloud: Cloud | None = None

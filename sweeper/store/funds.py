@@ -4,8 +4,8 @@ A lease may run only for as long as the money that it holds lasts. Every change 
 table, and only one writer can make the next. So nothing is handed out twice, whoever is paused, lost or cut off.
 """
 
-from sweeper.store.claims import Series
 from sweeper.store.jsonl import Record
+from sweeper.store.sharing.claims import Series
 from sweeper.store.storage import Storage
 
 _KEY = "funds"

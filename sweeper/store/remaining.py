@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sweeper.model import Run, State, Sweep
-from sweeper.store import curves
-from sweeper.store.finals import READS, Finals
 from sweeper.store.journal import Attempt, History
+from sweeper.store.series import curves
+from sweeper.store.series.finals import READS, Finals
 
 REPEATS = {"search", "repeat"}  # the settings that `reached` reads
 
@@ -20,7 +20,7 @@ class RunResult:
     step: int | None = None  # the last step reached
     metrics: dict[str, Any] = field(default_factory=dict)  # the latest value of each; final once done
     in_grid: bool = True
-    # store/finals.py sets these.
+    # store/series/finals.py sets these.
     summary: str = ""  # which of the sweep's metric's values counts, such as "lowest", unless it is the last
     length: float | None = None  # the extent that `metrics` are from, if it is more than was asked for
     cut_from: float | None = None  # the extent that it ran for, if `metrics` were read at the one asked for

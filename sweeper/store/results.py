@@ -6,18 +6,20 @@ from dataclasses import replace
 from functools import cached_property
 
 from sweeper.model import Outcome, Run, State
-from sweeper.store import curves, grids, heartbeats, leases, lock, schema
-from sweeper.store.columns import Table
+from sweeper.store import grids, leases, lock, schema
 from sweeper.store.cost import Cost, cost
 from sweeper.store.differences import with_differences
-from sweeper.store.finals import Finals
 from sweeper.store.folder import AttemptDir, Folder
 from sweeper.store.journal import Attempt, History, Session
 from sweeper.store.jsonl import Record
-from sweeper.store.presence import DEFAULT_TIMEOUT_S, ReaderPresence
 from sweeper.store.remaining import Remaining, informative, known_runs, reached, run_result, undrawn
 from sweeper.store.remaining import RunResult as RunResult
 from sweeper.store.schema import StoredMetric, StoredSettings
+from sweeper.store.series import curves
+from sweeper.store.series.columns import Table
+from sweeper.store.series.finals import Finals
+from sweeper.store.sharing import heartbeats
+from sweeper.store.sharing.presence import DEFAULT_TIMEOUT_S, ReaderPresence
 from sweeper.store.versions import Version, Versions
 
 _EXIT_STATUS = {Outcome.HALTED: 1, Outcome.ERROR: 2, Outcome.STOPPED: 130}

@@ -10,8 +10,8 @@ from typing import Any
 from sweeper import axis_names
 from sweeper.model import State, label
 from sweeper.store import jsonl, key_contents
-from sweeper.store.curves import Curve
 from sweeper.store.results import Results, RunResult
+from sweeper.store.series.curves import Curve
 from sweeper.tracking.account import run_name, shortened
 
 STAMP = "sweeper/stamp"  # a digest of the summary, by which a finished upload is known

@@ -9,9 +9,9 @@ from typing import Any, Literal
 import wandb
 
 from sweeper.model import State
-from sweeper.store.curves import Curve
 from sweeper.store.folder import Folder
 from sweeper.store.results import Results, RunResult
+from sweeper.store.series.curves import Curve
 from sweeper.tracking import content
 from sweeper.tracking.account import Place, run_name
 from sweeper.tracking.server import ROW, RemoteRun

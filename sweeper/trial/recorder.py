@@ -14,8 +14,8 @@ from typing import Any
 from sweeper.nested import flatten
 from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.jsonl import Appender
-from sweeper.store.numbering import Numbering, counters
 from sweeper.store.placeholders import Redactor
+from sweeper.store.series.numbering import Numbering, counters
 
 _MOST_ELEMENTS = 10_000  # in one value; the latest of each is in every heartbeat
 

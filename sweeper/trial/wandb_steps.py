@@ -6,7 +6,7 @@ from typing import Any
 
 from sweeper.store import jsonl
 from sweeper.store.attempt_context import AttemptContext
-from sweeper.store.numbering import resume_line
+from sweeper.store.series.numbering import resume_line
 from sweeper.trial.recorder import Recorder
 
 # Lightning and Transformers give no `step=`. They log their step as a value and chart against that.

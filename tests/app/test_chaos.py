@@ -11,7 +11,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from sweeper.store import checkpoints, curves
+from sweeper.store import checkpoints
+from sweeper.store.series import curves
 from tests.standins import nvml
 
 STEPS = 40

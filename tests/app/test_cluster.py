@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from sweeper import programs
-from sweeper.engine import cluster
+from sweeper.engine.ray import cluster
 from sweeper.store.checkpoints import committed
 from sweeper.store.folder import Folder
 from tests.folders import Writer

@@ -8,16 +8,16 @@ import pytest
 
 from sweeper.app.debug import debug
 from sweeper.app.plan import Request, make_plan
+from sweeper.backends.remote import node_paths, payload
 from sweeper.cli import terminal
 from sweeper.cli.summary import show_best
 from sweeper.engine.ledger import Ledger
 from sweeper.engine.messages import Ending, Status
-from sweeper.engine.transfer import Disk, RunFiles
+from sweeper.engine.ray.transfer import Disk, RunFiles
 from sweeper.errors import SweeperError
-from sweeper.lease import node_paths, payload
 from sweeper.model import Reason, Usage
 from sweeper.project.requirements import Needs
-from sweeper.report.leaderboard import ranked
+from sweeper.report.ranking.leaderboard import ranked
 from sweeper.store import grids, lock, sources
 from sweeper.store.folder import Folder
 from sweeper.store.placeholders import fill

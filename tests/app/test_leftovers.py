@@ -6,7 +6,7 @@ import subprocess
 import psutil
 import pytest
 
-from sweeper.engine import cleanup
+from sweeper.engine.ray import cleanup
 from tests.project import wait_for
 
 

@@ -6,13 +6,14 @@ from contextlib import chdir
 import pytest
 
 from sweeper import notify
-from sweeper.app import changes, notifier
+from sweeper.app import changes
 from sweeper.config import load_sweep
 from sweeper.errors import SweeperError
 from sweeper.model import Reason
 from sweeper.project import snapshot
 from sweeper.store import grids
 from sweeper.store.journal import Journal
+from sweeper.worker import notifier
 from tests.folders import T0, Writer
 from tests.project import wait_for
 from tests.report.sweeps import grid

@@ -3,7 +3,7 @@
 import subprocess
 
 from sweeper import programs
-from sweeper.engine import restart
+from sweeper.engine.ray import restart
 from tests.folders import Writer
 
 

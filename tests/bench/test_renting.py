@@ -14,14 +14,15 @@ import pytest
 import yaml
 
 from sweeper.app import bench_plan, bench_run, rented
-from sweeper.app.offers import rank
 from sweeper.app.plan import Request
+from sweeper.backends.cloud import rent
+from sweeper.backends.cloud.pricing import rank
+from sweeper.backends.remote import follow, payload, release
+from sweeper.backends.remote.provider import NotLaunched
 from sweeper.cli import bench as cli
 from sweeper.cli import stop
 from sweeper.cli.billing import refreshed
 from sweeper.errors import SweeperError
-from sweeper.lease import follow, payload, release, rent
-from sweeper.lease.provider import NotLaunched
 from sweeper.project import requirements
 from sweeper.store import leases
 from sweeper.store.folder import Folder
@@ -200,7 +201,7 @@ def test_a_release_that_is_not_confirmed_is_an_alarm_and_stop_ends_it(market, ca
 def test_a_killed_bench_has_its_leases_released_and_no_others(tmp_path):
     ours, other = (ordered(new_sweep(tmp_path / name), name) for name in ("ours", "other"))
     code = (
-        "import os, pathlib, sys; from sweeper.app.lease_guard import guarding, Folder\n"
+        "import os, pathlib, sys; from sweeper.backends.cloud.lease_guard import guarding, Folder\n"
         "with guarding([Folder(pathlib.Path(sys.argv[1]))]): os.killpg(0, 9)"
     )
     assert (

@@ -8,7 +8,7 @@ import sys
 import pytest
 from rich.console import Console
 
-from sweeper.app import run as local
+from sweeper.backends.local import controllers as local
 from sweeper.cli.live import view
 from sweeper.cli.terminal import say
 from sweeper.errors import SweeperError

@@ -2,8 +2,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from sweeper.providers import direct, rest
-from sweeper.providers.lambda_cloud import Lambda
+from sweeper.backends.cloud.providers import direct, rest
+from sweeper.backends.cloud.providers.lambda_cloud import Lambda
 from tests.cloud.markets import put
 from tests.standins.cloud import lambda_api, runpod_api, vast_api
 from tests.standins.cloud.web import on_loopback

@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from types import SimpleNamespace
 
-from sweeper.lease import node_paths
-from sweeper.lease.follow import collect
-from sweeper.lease.provider import NoAnswer, NotLaunched
-from sweeper.lease.remote import Unreachable
-from sweeper.lease.rent import Order
+from sweeper.backends.cloud.rent import Order
+from sweeper.backends.remote import node_paths
+from sweeper.backends.remote.connection import Unreachable
+from sweeper.backends.remote.follow import collect
+from sweeper.backends.remote.provider import NoAnswer, NotLaunched
 from sweeper.model import Run, Sweep
 from sweeper.offer import Offer
 from sweeper.settings import Settings

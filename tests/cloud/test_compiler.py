@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from sweeper.node import compiler
+from sweeper.backends.cloud.machine import compiler
 
 # A fresh image has no package lists, and apt-get asks before it installs unless it is given -y.
 APT = """#!/bin/sh

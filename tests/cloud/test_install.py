@@ -13,7 +13,7 @@ from urllib.parse import unquote
 
 import pytest
 
-from sweeper.node import install
+from sweeper.backends.remote import install
 from tests.standins.cloud.web import handler
 
 _CUDA = {"cu126": "nvidia-cuda-runtime-cu12==12.6.77", "cu128": "nvidia-cuda-runtime-cu12==12.8.90"}

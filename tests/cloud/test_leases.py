@@ -7,10 +7,11 @@ from contextlib import suppress
 
 import pytest
 
+from sweeper.backends.cloud import bad_hosts, rent
+from sweeper.backends.remote import follow, release
+from sweeper.backends.remote.provider import CloudUnusable, NotLaunched
 from sweeper.cli import billing as cli
 from sweeper.errors import SweeperError, Unfinished
-from sweeper.lease import bad_hosts, follow, release, rent
-from sweeper.lease.provider import CloudUnusable, NotLaunched
 from sweeper.offer import Host
 from sweeper.store import jsonl, leases
 from sweeper.store.folder import Folder

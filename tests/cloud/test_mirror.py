@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from sweeper.lease import node_paths, payload
-from sweeper.lease.remote import Remote, Unreachable
+from sweeper.backends.remote import node_paths, payload
+from sweeper.backends.remote.connection import Remote, Unreachable
 from sweeper.store import steering
 from sweeper.store.checkpoints import committed
 from sweeper.store.folder import Folder

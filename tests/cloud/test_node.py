@@ -14,9 +14,10 @@ import fsspec.config
 import psutil
 import pytest
 
-from sweeper.lease import budget, node_paths
-from sweeper.node import bootcheck, exchange, strays, uploader
-from sweeper.node import job as node_job
+from sweeper.backends.cloud import budget
+from sweeper.backends.cloud.machine import bootcheck, exchange, strays, uploader
+from sweeper.backends.cloud.machine import job as node_job
+from sweeper.backends.remote import node_paths
 from sweeper.store import leases
 from sweeper.store.folder import Folder
 from sweeper.sync.bucket import Bucket

@@ -10,14 +10,14 @@ import jinja2
 import pytest
 import yaml
 
-from sweeper.app import preflight, quote
+from sweeper.backends.cloud import quote
+from sweeper.backends.cloud.providers import accounts, skypilot
+from sweeper.backends.cloud.providers.skypilot.task import TaskFile
+from sweeper.backends.remote import node_paths, payload, preflight
 from sweeper.config import bundle_root, load_sweep
 from sweeper.errors import SweeperError
-from sweeper.lease import node_paths, payload
 from sweeper.offers.ranking import Ranked
 from sweeper.project import requirements
-from sweeper.providers import accounts, skypilot
-from sweeper.providers.skypilot.task import TaskFile
 from sweeper.settings.cloud import CLOUDS
 from sweeper.store.folder import Folder
 from tests.cloud.folder_provider import new_sweep, offer, ordered
@@ -211,7 +211,7 @@ def test_skypilot_takes_the_bundled_tasks(root, name):
 
 @pytest.mark.parametrize("cloud", CLOUDS)
 def test_every_clouds_template_starts_the_watchdog_first_and_sends_no_ssh_key(cloud):
-    from sweeper.providers.skypilot import plugin
+    from sweeper.backends.cloud.providers.skypilot import plugin
 
     text = plugin.template(cloud, "LIGHT")
     jinja2.Environment().parse(text)

@@ -13,13 +13,13 @@ import jsonschema
 import pytest
 import yaml
 
-from sweeper.app.offers import rank
-from sweeper.lease import node_paths
-from sweeper.lease.provider import NoAnswer
-from sweeper.providers import direct, runpod, skypilot
-from sweeper.providers.rest import Boot, NotRented
-from sweeper.providers.skypilot import cluster_record
-from sweeper.providers.skypilot.cluster_record import Cluster
+from sweeper.backends.cloud.pricing import rank
+from sweeper.backends.cloud.providers import direct, runpod, skypilot
+from sweeper.backends.cloud.providers.rest import Boot, NotRented
+from sweeper.backends.cloud.providers.skypilot import cluster_record
+from sweeper.backends.cloud.providers.skypilot.cluster_record import Cluster
+from sweeper.backends.remote import node_paths
+from sweeper.backends.remote.provider import NoAnswer
 from sweeper.store import jsonl, leases
 from sweeper.store.folder import Folder
 from tests.cloud.markets import sign_up, sweep_of

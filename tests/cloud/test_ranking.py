@@ -10,12 +10,12 @@ import pytest
 from pydantic import ValidationError
 from rich.console import Console
 
-from sweeper.app.offers import rank
+from sweeper.backends.cloud.pricing import rank
+from sweeper.backends.cloud.providers import accounts
 from sweeper.cli.offers import offers_json, show_offers
 from sweeper.errors import SweeperError
 from sweeper.offers import prices, ranking
 from sweeper.offers.clouds import TERMS
-from sweeper.providers import accounts
 from sweeper.settings.cloud import CLOUDS, Cloud
 from sweeper.store import leases
 from sweeper.store.folder import Folder
@@ -322,7 +322,9 @@ def test_a_cloud_is_set_up_when_it_has_a_key_and_its_package(monkeypatch):
 
 
 def test_ranking_loads_no_heavy_library():
-    code = "import sys, sweeper.app.offers; exit(len({'sky', 'torch', 'vastai'} & set(sys.modules)))"
+    code = (
+        "import sys, sweeper.backends.cloud.pricing; exit(len({'sky', 'torch', 'vastai'} & set(sys.modules)))"
+    )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

@@ -10,14 +10,15 @@ from pathlib import Path
 import pytest
 import yaml
 
-from sweeper.app import lease_guard, rented, trial_rental
+from sweeper.app import rented
 from sweeper.app.plan import Request
+from sweeper.backends.cloud import lease_guard, rent, trial_rental
+from sweeper.backends.remote import follow, node_paths, payload, release
 from sweeper.cli import run as cli
 from sweeper.cli import steer
 from sweeper.cli.doctor import doctor
 from sweeper.cli.show import show
 from sweeper.errors import SweeperError
-from sweeper.lease import follow, node_paths, payload, release, rent
 from sweeper.model import State
 from sweeper.project import requirements
 from sweeper.store import grids, leases

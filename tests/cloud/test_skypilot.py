@@ -8,10 +8,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from sweeper.lease import node_paths, payload
-from sweeper.lease.remote import Remote, Unreachable
-from sweeper.providers import direct, skypilot
-from sweeper.providers.skypilot.cluster_record import Cluster
+from sweeper.backends.cloud.providers import direct, skypilot
+from sweeper.backends.cloud.providers.skypilot.cluster_record import Cluster
+from sweeper.backends.remote import node_paths, payload
+from sweeper.backends.remote.connection import Remote, Unreachable
 from sweeper.settings.cloud import CLOUDS
 from sweeper.store import leases
 from tests.cloud.folder_provider import new_sweep, ordered
@@ -91,7 +91,7 @@ def plugged(folder, tmp_path, monkeypatch):
     from sky.server import daemons, plugins
     from sky.utils import registry
 
-    from sweeper.providers.skypilot import plugin
+    from sweeper.backends.cloud.providers.skypilot import plugin
 
     for name, text in ((".lambda_cloud/lambda_keys", "api_key = k"), (".runpod/config.toml", "")):
         (tmp_path / name).parent.mkdir()
@@ -126,7 +126,7 @@ def test_the_plugin_sends_one_key_and_marks_the_machine(plugged, folder):
 
 
 def test_a_machine_on_aws_gets_no_key_file(plugged, tmp_path):
-    from sweeper.providers.skypilot import plugin
+    from sweeper.backends.cloud.providers.skypilot import plugin
 
     (tmp_path / ".aws").mkdir()
     (tmp_path / ".aws/credentials").write_text("[default]\n")
@@ -141,7 +141,7 @@ def test_a_cancelled_lease_rents_nothing(plugged, folder):
 
 
 def machines(folder, **record):
-    from sweeper.providers.skypilot.machines import Machines
+    from sweeper.backends.cloud.providers.skypilot.machines import Machines
 
     lease = ordered(folder, cloud="fluidstack")
     Cluster("ours", {}, head="ours", **record).save(lease.id)
@@ -154,7 +154,7 @@ def fluidstack(folder, monkeypatch):
     from sky import provision
     from sky.utils.status_lib import ClusterStatus
 
-    from sweeper.providers.skypilot import credentials
+    from sweeper.backends.cloud.providers.skypilot import credentials
 
     cloud = SimpleNamespace(up=True, hidden=0, refusal=None)
 

@@ -7,16 +7,16 @@ from dataclasses import asdict
 
 import pytest
 
-from sweeper.app.offers import rank
-from sweeper.app.quote import quote
+from sweeper.backends.cloud import bad_hosts
+from sweeper.backends.cloud.machine import gpu_speed
+from sweeper.backends.cloud.pricing import rank
+from sweeper.backends.cloud.providers import direct
+from sweeper.backends.cloud.providers.rest import Boot, NotRented
+from sweeper.backends.cloud.providers.vast import marketplace
+from sweeper.backends.cloud.providers.vast.api import Vast
+from sweeper.backends.cloud.quote import quote
 from sweeper.errors import SweeperError
-from sweeper.lease import bad_hosts
-from sweeper.node import gpu_speed
 from sweeper.offers import gpu_specs, prices
-from sweeper.providers import direct
-from sweeper.providers.rest import Boot, NotRented
-from sweeper.providers.vast import marketplace
-from sweeper.providers.vast.api import Vast
 from sweeper.store import leases
 from sweeper.store.folder import Folder
 from tests.cloud.markets import as_csv, put, row, sell, sweep_of
@@ -277,7 +277,7 @@ def test_skypilot_knows_a_leased_offer_through_the_plugin_and_not_without_it(api
     """In a process of its own, as SkyPilot's state is global."""
     script = """
 import sky
-from sweeper.providers.skypilot import provisioner
+from sweeper.backends.cloud.providers.skypilot import provisioner
 
 def price(region):
     resources = sky.Resources(infra=f"vast/{region}", instance_type="1")

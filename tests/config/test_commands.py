@@ -7,7 +7,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sweeper.config.axes import as_hydra
+from sweeper.config.expanding.axes import as_hydra
 
 COMMAND = "command: [python, job.py]\n"
 TOP = "on: true\noff: false\nckpt: null\nsizes: [1, 2]".replace("on:", "amp:").replace("off:", "ema:")

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import sweeper
-from sweeper.config.section import known_keys
+from sweeper.config.reading.section import known_keys
 from sweeper.model import State
 from sweeper.store import lock
 from sweeper.store.results import Results

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from sweeper.app.searching import with_known_runs
+from sweeper.worker.searching import with_known_runs
 
 SAMPLES = Path(__file__).parents[3] / "shared" / "data" / "wandb"
 

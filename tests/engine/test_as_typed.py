@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from sweeper.app import regrid, session
+from sweeper.app import regrid
 from sweeper.config import load_sweep
 from sweeper.errors import SweeperError
+from sweeper.worker import session
 from tests.standins.pool import control
 
 

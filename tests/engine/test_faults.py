@@ -10,7 +10,7 @@ import time
 import pytest
 
 from sweeper import clock
-from sweeper.app import run as local
+from sweeper.backends.local import controllers as local
 from sweeper.engine import disks
 from sweeper.errors import Unfinished
 from tests.project import wait_for
@@ -83,7 +83,7 @@ def test_a_folder_that_cannot_be_written_stops_the_sweep_and_fails_no_run(projec
 
     project.code(WAITER)
     project.config(retries=0)
-    monkeypatch.setattr("sweeper.engine.runner.write_json", refuse)
+    monkeypatch.setattr("sweeper.engine.device.runner.write_json", refuse)
     said = control(project)[1]
     assert f"Cannot write to {project.folder.path}" in said and "Read-only file system" in said
     assert (project.results().runs[0].state, project.results().exit_status) == ("waiting", 3)

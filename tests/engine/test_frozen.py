@@ -12,7 +12,7 @@ from sweeper.app import steer
 from sweeper.app.plan import Request, make_plan
 from sweeper.errors import SweeperError
 from sweeper.model import Outcome
-from sweeper.report.source import code_differences
+from sweeper.report.ranking.source import code_differences
 from sweeper.report.write import write_report
 from tests.project import CHECKOUT
 from tests.standins.pool import control

@@ -12,15 +12,15 @@ from types import SimpleNamespace
 import pytest
 
 from sweeper.engine import hardware
-from sweeper.engine.attempt_env import base_environment
-from sweeper.engine.endings import judge
+from sweeper.engine.device.attempt_env import base_environment
+from sweeper.engine.device.endings import judge
 from sweeper.engine.support import TorchBuild, unsupported
 from sweeper.model import GIB, Reason, Sweep
 from sweeper.offers import gpu_specs
 from sweeper.project import interpreter
 from sweeper.project.imports import heavy_imports
 from sweeper.settings import Settings
-from sweeper.store.curves import Progress
+from sweeper.store.series.curves import Progress
 from tests.standins import nvml
 
 

@@ -6,10 +6,12 @@ from unittest.mock import patch
 
 import pytest
 
-from sweeper.engine import cluster, pool
+from sweeper.engine import pool
 from sweeper.engine.messages import Assignment
+from sweeper.engine.ray import cluster
 from sweeper.model import Reason
-from sweeper.store import checkpoints, curves
+from sweeper.store import checkpoints
+from sweeper.store.series import curves
 from tests.standins.pool import ThreadPool, planned
 
 JOB = """
@@ -51,7 +53,7 @@ class Rig:
         sweep, setup = planned(self.project)
         self._runs = {run.params["how"]: run for run in sweep.runs}
         if self._ray:
-            from sweeper.engine.ray_pool import RayPool
+            from sweeper.engine.ray.ray_pool import RayPool
 
             self.pool = RayPool(sweep, self.project.folder, setup, own_cluster=True, send_project=False)
         else:

@@ -4,10 +4,11 @@ import pytest
 
 from sweeper.metrics.printed import Printed
 from sweeper.metrics.rows import RowLog, Subject
-from sweeper.store import curves, jsonl
-from sweeper.store.adding import MetricSettings
+from sweeper.store import jsonl
 from sweeper.store.folder import Folder
 from sweeper.store.jsonl import Appender
+from sweeper.store.series import curves
+from sweeper.store.series.adding import MetricSettings
 
 
 def attempt(tmp_path, text, patterns=None, size=7, metric=None, told_to_resume=False):

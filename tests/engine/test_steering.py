@@ -9,7 +9,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from sweeper.app import searching
 from sweeper.app.plan import Request, make_plan
 from sweeper.app.regrid import regrid
 from sweeper.app.show import describe
@@ -20,6 +19,7 @@ from sweeper.engine.messages import Status
 from sweeper.errors import SweeperError
 from sweeper.model import Usage
 from sweeper.store.results import Results
+from sweeper.worker import searching
 from tests.standins.pool import control, planned
 
 # A run ends once there is a file of its name, or `go`.

@@ -6,9 +6,9 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from sweeper.metrics.rows import Subject
 from sweeper.metrics.tensorboard import Events
-from sweeper.store import curves
 from sweeper.store.folder import Folder
 from sweeper.store.jsonl import Follower
+from sweeper.store.series import curves
 from tests.standins.pool import control
 
 SCRIPT = """

@@ -4,7 +4,7 @@ from contextlib import suppress
 from itertools import count
 from types import SimpleNamespace
 
-from sweeper.engine import transfer
+from sweeper.engine.ray import transfer
 from sweeper.store import checkpoints
 from sweeper.store.folder import Folder
 from tests.cloud.folder_provider import Work, new_sweep

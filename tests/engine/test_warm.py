@@ -10,10 +10,10 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from sweeper.engine import attempt_env
-from sweeper.engine.attempt import Output, RunningAttempt
+from sweeper.engine.device import attempt_env
+from sweeper.engine.device.attempt import Output, RunningAttempt
+from sweeper.engine.device.warm import Server
 from sweeper.engine.messages import Assignment
-from sweeper.engine.warm import Server
 from sweeper.model import Reason, Run
 from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.folder import AttemptDir
@@ -189,7 +189,7 @@ def test_a_step_that_outlasts_the_grace_is_killed(project):
 
 
 def test_a_run_that_has_returned_but_never_exits_is_killed_and_done(project, monkeypatch):
-    monkeypatch.setattr("sweeper.engine.attempt.EXIT_S", 0.2)
+    monkeypatch.setattr("sweeper.engine.device.attempt.EXIT_S", 0.2)
     project.code(
         "import threading, time\ndef main(cfg): threading.Thread(target=time.sleep, args=[600]).start()"
     )

@@ -17,9 +17,10 @@ from pathlib import Path
 import psutil
 import yaml
 
-from sweeper.lease import budget, node_paths
-from sweeper.lease.provider import NotLaunched
-from sweeper.lease.remote import Remote
+from sweeper.backends.cloud import budget
+from sweeper.backends.remote import node_paths
+from sweeper.backends.remote.connection import Remote
+from sweeper.backends.remote.provider import NotLaunched
 from sweeper.store import leases
 from sweeper.store.folder import Folder
 from sweeper.store.results import Results
@@ -207,9 +208,10 @@ def main():
     if sys.argv[1] == "--power-off":
         power_off(Path.home())
         return
-    from sweeper.app import fleet_run, rented
+    from sweeper.app import rented
+    from sweeper.backends.cloud import fleet_run, rent
+    from sweeper.backends.remote import follow
     from sweeper.cli import main as sweeper
-    from sweeper.lease import follow, rent
     from sweeper.offers import ranking
     from sweeper.project import requirements
 

@@ -20,9 +20,8 @@ from types import SimpleNamespace
 
 from greenlet import GreenletExit, getcurrent, greenlet
 
-from sweeper.app.fleet_view import FleetView
+from sweeper.backends.cloud import budget, instalments
 from sweeper.engine.claiming import Member, Roster, RunClaims
-from sweeper.lease import budget, instalments
 from sweeper.model import Run, State
 from sweeper.offer import Offer
 from sweeper.offers.fleets import fits
@@ -35,8 +34,9 @@ from sweeper.store import leases
 from sweeper.store.folder import GONE, Folder, heartbeat_name
 from sweeper.store.funds import Funds
 from sweeper.store.leases import FleetTerms, Lease
-from sweeper.store.presence import FleetPresence
 from sweeper.store.remaining import Remaining, RunResult
+from sweeper.store.sharing.presence import FleetPresence
+from sweeper.worker.fleet_view import FleetView
 from tests.cloud.folder_provider import offer
 from tests.workers.simulator import SimulatedHistory
 

@@ -7,7 +7,7 @@ import json
 
 import pytest
 
-from sweeper.report.timeline import timeline
+from sweeper.report.figures.timeline import timeline
 from tests.cloud.markets import row
 from tests.fleet.rig import Rig, power_off
 from tests.project import wait_for

@@ -8,7 +8,7 @@ from unittest.mock import Mock
 import fsspec
 import pytest
 
-from sweeper.lease import instalments
+from sweeper.backends.cloud import instalments
 from sweeper.model import Run
 from sweeper.settings.cloud import Cloud
 from sweeper.store.funds import Funds

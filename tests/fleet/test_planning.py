@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks import fleet as benchmark
-from sweeper.app.offers import rank
+from sweeper.backends.cloud.pricing import rank
 from sweeper.cli.offers import offers_json
 from sweeper.offer import Fleet
 from sweeper.offers import ranking

@@ -6,16 +6,15 @@ from pathlib import Path
 
 import pytest
 
-from sweeper.app import hosts
 from sweeper.app.plan import Request, make_plan
+from sweeper.backends.remote import install
+from sweeper.backends.remote.provider import NoAnswer
+from sweeper.backends.remote.release import release
+from sweeper.backends.ssh import choosing, connection, provider, survey
+from sweeper.backends.ssh.connection import SCRIPT
+from sweeper.backends.ssh.host import link
 from sweeper.errors import SweeperError, Unfinished
-from sweeper.lease import node_paths
-from sweeper.lease.provider import NoAnswer
-from sweeper.lease.release import release
 from sweeper.model import GIB, Run
-from sweeper.node import host_link, install
-from sweeper.providers import ssh
-from sweeper.providers.ssh import connection, survey
 from sweeper.settings.hosts import SshHost
 from sweeper.store import leases
 from sweeper.store.folder import Folder
@@ -91,7 +90,7 @@ def surveyed(monkeypatch, answers, takes_gpus=True, **settings):
 
 
 def test_this_machine_can_be_surveyed_and_is_not_written_to(tmp_path):
-    script = (node_paths.SCRIPTS / "host.sh").read_text()
+    script = SCRIPT.read_text()
     env = {"HOME": str(tmp_path), "PATH": os.environ["PATH"], "SSH_CONNECTION": "10.0.0.1 5 10.0.0.2 22"}
     said = subprocess.check_output(["bash", "-s", "survey", "a/b"], input=script, env=env, text=True)
     found = survey.read(SshHost(name="here"), said, takes_gpus=False)
@@ -153,7 +152,7 @@ def test_the_head_is_a_host_that_fits_every_run(monkeypatch, tmp_path):
     sweep = Writer(tmp_path / "s", [{}]).sweep
 
     def order(gpus):
-        return [one.host.name for one in hosts.usable(sweep, found, [Run("a", {}, {}, gpus=gpus)])]
+        return [one.host.name for one in choosing.usable(sweep, found, [Run("a", {}, {}, gpus=gpus)])]
 
     assert (order(1), order(2)) == (["small", "big"], ["big", "small"])
     with pytest.raises(SweeperError, match="needs 3 GPUs on one machine"):
@@ -163,7 +162,7 @@ def test_the_head_is_a_host_that_fits_every_run(monkeypatch, tmp_path):
 @pytest.fixture
 def lease(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    lease = ssh.write_down(
+    lease = provider.write_down(
         new_sweep(tmp_path / "s"), [survey.Survey(SshHost(name=name)) for name in "ab"], 0, 60
     )
     for name in "ab":
@@ -186,21 +185,21 @@ JOINED = {"leased": 1, "joined": 1, "copied": 0, "requests": 0}
     ],
 )
 def test_a_head_is_dead_only_on_evidence(lease, monkeypatch, head, other, alive):
-    monkeypatch.setattr(ssh, "_look", lambda _, name: {"a": head, "b": other}[name])
+    monkeypatch.setattr(provider, "_look", lambda _, name: {"a": head, "b": other}[name])
     with pytest.raises(NoAnswer):
-        ssh.Hosts(gives_up=False).is_alive(lease)
+        provider.Hosts(gives_up=False).is_alive(lease)
     if alive is None:
         with pytest.raises(NoAnswer):
-            ssh.Hosts(gives_up=True).is_alive(lease)
+            provider.Hosts(gives_up=True).is_alive(lease)
     else:
-        assert ssh.Hosts(gives_up=True).is_alive(lease) is alive
+        assert provider.Hosts(gives_up=True).is_alive(lease) is alive
     assert leases.get(lease.id).lost is (alive is False)
 
 
 def test_a_release_by_another_command_is_no_death_to_recover_from(lease, monkeypatch):
-    monkeypatch.setattr(ssh, "_look", lambda *_: {})
+    monkeypatch.setattr(provider, "_look", lambda *_: {})
     leases.write(lease, "cancelled")
-    assert not ssh.Hosts(gives_up=True).is_alive(lease) and not leases.get(lease.id).lost
+    assert not provider.Hosts(gives_up=True).is_alive(lease) and not leases.get(lease.id).lost
 
 
 def test_a_free_lease_is_not_among_those_that_bill(lease):
@@ -221,15 +220,15 @@ def test_a_host_copies_the_folder_only_with_the_token(tmp_path):
     work.start("a")
     work.save("a", 1)
     leases.report(work.folder, "sweeper-1", "waiting", why="")
-    server = host_link.Server("127.0.0.1", b"right", work.folder, "sweeper-1")
+    server = link.Server("127.0.0.1", b"right", work.folder, "sweeper-1")
     server.ray = "127.0.0.1:1"
-    with pytest.raises(host_link.BROKEN):
-        host_link.Client(server.address, b"wrong", "b").copy(copy, "sweeper-1")
+    with pytest.raises(link.BROKEN):
+        link.Client(server.address, b"wrong", "b").copy(copy, "sweeper-1")
     assert not copy.path.exists()
-    client = host_link.Client(server.address, b"right", "b")
-    assert client.ask(None) == host_link.Answer(server.ray, True, "127.0.0.1") and server.joined == []
+    client = link.Client(server.address, b"right", "b")
+    assert client.ask(None) == link.Answer(server.ray, True, "127.0.0.1") and server.joined == []
     assert client.ask(server.ray) and server.joined == ["b"]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(host_link, "ROUND_S", 0)
+        patch.setattr(link, "ROUND_S", 0)
         client.copy(copy, "sweeper-1")
     assert [Path(path).name for path in copy.path.rglob("*.ckpt")] == ["1.ckpt"]

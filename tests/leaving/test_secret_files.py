@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 import yaml
 
-from sweeper.app import preflight
+from sweeper.backends.cloud.machine import strays
+from sweeper.backends.remote import node_paths, payload, preflight
+from sweeper.backends.ssh.connection import SCRIPT
 from sweeper.config import load_sweep
-from sweeper.engine import transfer
-from sweeper.lease import node_paths, payload
-from sweeper.node import strays
+from sweeper.engine.ray import transfer
 from sweeper.project import scan
 from sweeper.project.selection import notes_for_cluster, select
 from sweeper.store.folder import Folder
@@ -143,7 +143,7 @@ def test_an_ssh_host_deletes_them_when_the_sweep_ends(with_secrets, tmp_path):
     payload.add_secret_files(archive, with_secrets.root, select(with_secrets))
     write(home, f"{node_paths.mark('one')} sky_workdir/job.py")
     subprocess.run(["tar", "-xf", archive, "-C", home], check=True)
-    script = (node_paths.SCRIPTS / "host.sh").read_bytes()
+    script = SCRIPT.read_bytes()
     subprocess.run(["bash", "-s", "--", "end", tmp_path, home, "one"], input=script, check=True)
     assert [path.name for path in home.glob("sky_workdir/[!.]*")] == ["job.py"]
 

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from sweeper.report.choice import choose
-from sweeper.store.columns import Column
+from sweeper.report.ranking.choice import choose
+from sweeper.store.series.columns import Column
 
 
 def choice(recorded="", printed="", logged=""):

@@ -2,17 +2,17 @@
 
 import shutil
 
-from sweeper.app import searching
 from sweeper.config import load_sweep
 from sweeper.engine.ledger import Ledger
 from sweeper.engine.messages import Ending, Status
 from sweeper.model import Reason, Usage
 from sweeper.store import grids, jsonl
-from sweeper.store.adding import MetricSettings
 from sweeper.store.folder import Folder
 from sweeper.store.journal import History
 from sweeper.store.results import Results
+from sweeper.store.series.adding import MetricSettings
 from sweeper.sync import mirror
+from sweeper.worker import searching
 from tests.metrics.test_sweeps import metrics, swept
 from tests.standins.pool import planned
 

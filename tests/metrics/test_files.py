@@ -6,9 +6,9 @@ import pytest
 
 from sweeper.metrics.files import Files
 from sweeper.metrics.rows import Subject
-from sweeper.store import curves
-from sweeper.store.adding import MetricSettings
 from sweeper.store.folder import Folder
+from sweeper.store.series import curves
+from sweeper.store.series.adding import MetricSettings
 
 
 class Run:

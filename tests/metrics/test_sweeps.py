@@ -14,7 +14,7 @@ import sweeper
 from sweeper.cli.live import Watcher
 from sweeper.cli.status import status
 from sweeper.report import origins
-from sweeper.report.leaderboard import ranked
+from sweeper.report.ranking.leaderboard import ranked
 from sweeper.store import grids, lock
 from sweeper.store.journal import History
 from sweeper.store.remaining import remaining

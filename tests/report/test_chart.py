@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 
 from sweeper.errors import SweeperError
 from sweeper.model import Reason
-from sweeper.report import chart
-from sweeper.report.heatmap import heat_map
-from sweeper.report.scales import scale
-from sweeper.report.series import read_curves, thin
-from sweeper.report.view import choose
+from sweeper.report.figures import chart
+from sweeper.report.figures.heatmap import heat_map
+from sweeper.report.figures.scales import scale
+from sweeper.report.figures.series import read_curves, thin
+from sweeper.report.figures.view import choose
 from sweeper.store.results import Results
 from tests.folders import Writer
 from tests.report.sweeps import NAN, grid, search, sweep

@@ -4,8 +4,8 @@ import pytest
 
 from sweeper.cli.report import report
 from sweeper.errors import SweeperError
-from sweeper.report.comparison import Comparison
-from sweeper.report.leaderboard import ranked
+from sweeper.report.ranking.comparison import Comparison
+from sweeper.report.ranking.leaderboard import ranked
 from sweeper.store.jsonl import write_json
 from sweeper.store.results import Results
 from tests.folders import Writer

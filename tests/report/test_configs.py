@@ -11,10 +11,10 @@ from markdown_it import MarkdownIt  # Rich depends on it.
 
 import sweeper
 from sweeper.model import RUN_DIR, Reason
-from sweeper.report.evidence import weigh
-from sweeper.report.leaderboard import ranked
 from sweeper.report.listings import config_listing
 from sweeper.report.paper import paper_table
+from sweeper.report.ranking.evidence import weigh
+from sweeper.report.ranking.leaderboard import ranked
 from sweeper.report.tables import configs_table
 from sweeper.store import grids
 from sweeper.store.results import Results

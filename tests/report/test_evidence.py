@@ -8,9 +8,9 @@ import pytest
 from scipy import stats
 
 from sweeper.model import Reason, Run, State
-from sweeper.report.evidence import Standing, interval, weigh
-from sweeper.report.importance import importance
-from sweeper.report.leaderboard import Ranking, ranked, summarize
+from sweeper.report.ranking.evidence import Standing, interval, weigh
+from sweeper.report.ranking.importance import importance
+from sweeper.report.ranking.leaderboard import Ranking, ranked, summarize
 from sweeper.store.results import RunResult
 from tests.report.sweeps import NAN, grid, search, sweep
 

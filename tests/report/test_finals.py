@@ -10,7 +10,7 @@ import sweeper
 from sweeper.cli.live import Watcher
 from sweeper.cli.summary import show_best
 from sweeper.model import Run
-from sweeper.report.leaderboard import ranked
+from sweeper.report.ranking.leaderboard import ranked
 from sweeper.report.write import write_report
 from sweeper.store import grids
 from sweeper.store.jsonl import Appender

@@ -4,9 +4,9 @@ import pytest
 
 from sweeper.errors import SweeperError
 from sweeper.model import Reason
-from sweeper.report.chart import figure
-from sweeper.report.series import DOLLARS, TIME, mean_curve, read_curves
-from sweeper.report.view import choose
+from sweeper.report.figures.chart import figure
+from sweeper.report.figures.series import DOLLARS, TIME, mean_curve, read_curves
+from sweeper.report.figures.view import choose
 from sweeper.report.write import write_report
 from sweeper.store.jsonl import Appender
 from sweeper.store.results import Results

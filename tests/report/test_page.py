@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from sweeper.report import page
-from sweeper.report.chart import figure
-from sweeper.report.comparison import Comparison
 from sweeper.report.environment import read_environments
-from sweeper.report.heatmap import heat_map
-from sweeper.report.series import Curve
-from sweeper.report.view import choose
+from sweeper.report.figures.chart import figure
+from sweeper.report.figures.heatmap import heat_map
+from sweeper.report.figures.series import Curve
+from sweeper.report.figures.view import choose
+from sweeper.report.ranking.comparison import Comparison
 from sweeper.report.write import write_comparison, write_report
 from tests.report.sweeps import IMAGE, LINK, SCRIPT, grid, sweep, troubled
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from sweeper.model import Reason
-from sweeper.report.leaderboard import ranked
+from sweeper.report.ranking.leaderboard import ranked
 from sweeper.store import grids
 from sweeper.store.jsonl import write_json
 from sweeper.store.results import Results
@@ -97,7 +97,5 @@ def test_runs_of_an_earlier_version_are_not_averaged_with_their_successors(tmp_p
 
 
 def test_ranking_imports_nothing_heavy():
-    code = (
-        "import sys, sweeper.report.leaderboard; print({'numpy', 'pandas', 'matplotlib'} & set(sys.modules))"
-    )
+    code = "import sys, sweeper.report.ranking.leaderboard; print({'numpy', 'pandas', 'matplotlib'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

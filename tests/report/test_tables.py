@@ -5,8 +5,8 @@ import pandas as pd
 
 import sweeper
 from sweeper.model import Reason
-from sweeper.report.leaderboard import ranked
-from sweeper.report.series import read_curves
+from sweeper.report.figures.series import read_curves
+from sweeper.report.ranking.leaderboard import ranked
 from sweeper.report.tables import curves_table, runs_table
 from tests.folders import Writer
 from tests.report.sweeps import NAN, grid, sweep

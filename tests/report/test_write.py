@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from sweeper.errors import SweeperError
 from sweeper.model import Reason
+from sweeper.report.figures.timeline import timeline
 from sweeper.report.listings import cost_lines
-from sweeper.report.timeline import timeline
 from sweeper.report.write import write_report
 from sweeper.store import lock
 from sweeper.store.cost import LINES, PICO, Cost, Period

@@ -8,7 +8,6 @@ from collections import Counter
 
 import pytest
 
-from sweeper.app import searching
 from sweeper.app.plan import Request, make_plan
 from sweeper.config import check_continuity, load_sweep
 from sweeper.engine.ledger import Ledger
@@ -16,11 +15,12 @@ from sweeper.engine.messages import Ending, Status
 from sweeper.errors import SweeperError
 from sweeper.model import Reason, State, Usage
 from sweeper.offers.work import work_left
-from sweeper.report.leaderboard import ranked
+from sweeper.report.ranking.leaderboard import ranked
 from sweeper.store import grids
 from sweeper.store.folder import Folder
 from sweeper.store.jsonl import Appender
 from sweeper.store.results import Results
+from sweeper.worker import searching
 
 CONFIG = """
 x: 0

@@ -13,18 +13,19 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import sweeper
-from sweeper.app import clean, searching
+from sweeper.app import clean
 from sweeper.app.plan import Request, make_plan
 from sweeper.engine.ledger import Ledger
 from sweeper.engine.messages import Ending, Status
 from sweeper.errors import SweeperError
 from sweeper.model import Reason, State, Usage
-from sweeper.report.evidence import Standing, weigh
-from sweeper.report.leaderboard import ranked
 from sweeper.report.notices import about_the_metric
+from sweeper.report.ranking.evidence import Standing, weigh
+from sweeper.report.ranking.leaderboard import ranked
 from sweeper.store import grids, steering
 from sweeper.store.jsonl import Appender, write_json
 from sweeper.store.results import Results
+from sweeper.worker import searching
 
 
 @pytest.fixture(autouse=True)

@@ -8,12 +8,12 @@ import subprocess
 import pytest
 
 from sweeper.app.plan import Request, make_plan
-from sweeper.app.slurm_plan import slurm_plan
+from sweeper.backends.slurm import commands, reasons
+from sweeper.backends.slurm.allocation import Allocation
+from sweeper.backends.slurm.script import JobSize, job_script
+from sweeper.backends.slurm.sizing import slurm_plan
 from sweeper.cli import plan as cli
 from sweeper.errors import SweeperError
-from sweeper.providers.slurm import commands, reasons
-from sweeper.providers.slurm.allocation import Allocation
-from sweeper.providers.slurm.script import JobSize, job_script
 from sweeper.settings.slurm import Slurm
 from tests.config.conftest import Here
 

@@ -12,16 +12,16 @@ from pathlib import Path
 
 import psutil
 
-from sweeper.app.session import machine_setup
 from sweeper.config import load_sweep
 from sweeper.engine import pool
 from sweeper.engine.controller import Controller, Hooks
+from sweeper.engine.device.runner import Runner, prepare_failure
 from sweeper.engine.ledger import Ledger
-from sweeper.engine.runner import Runner, prepare_failure
 from sweeper.model import GIB, Gpu, Reason
 from sweeper.project import code_version
 from sweeper.store import grids, lock, sources
 from sweeper.store.journal import History
+from sweeper.worker.session import machine_setup
 from tests.standins import nvml
 
 POLL_S = 0.2

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sweeper.store.columns import Table
+from sweeper.store.series.columns import Table
 
 VALUES = st.floats(allow_nan=False) | st.integers() | st.booleans() | st.none() | st.text(max_size=2)
 ROWS = st.fixed_dictionaries(

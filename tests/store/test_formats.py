@@ -11,14 +11,13 @@ from pathlib import Path
 import pytest
 
 import sweeper
-from sweeper.app import searching
 from sweeper.app.plan import Request, make_plan
 from sweeper.bench.rounds import Round
 from sweeper.bench.sample import Script
 from sweeper.cli.status import document
-from sweeper.config.axes import Axis
-from sweeper.config.builder import Recipe
-from sweeper.config.variables import Environment
+from sweeper.config.expanding.axes import Axis
+from sweeper.config.expanding.builder import Recipe
+from sweeper.config.reading.variables import Environment
 from sweeper.model import Gpu, Measurement, Run, Sweep
 from sweeper.offer import Host, Offer
 from sweeper.offers.work import work_left
@@ -28,6 +27,7 @@ from sweeper.store import checkpoints, grids, schema
 from sweeper.store.folder import Folder
 from sweeper.store.journal import Attempt, History, MachineSpan, Note
 from sweeper.store.results import Results
+from sweeper.worker import searching
 
 KEPT = Path(__file__).with_name("format1")
 # By sweep: what `plan` says of its runs, whether anything is left to run, and its curves' values.

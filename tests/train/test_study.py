@@ -9,9 +9,10 @@ import pytest
 import torch
 from omegaconf import OmegaConf
 
-from sweeper.store import checkpoints, curves
+from sweeper.store import checkpoints
 from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.folder import Folder
+from sweeper.store.series import curves
 from tests.train.samples import ROOT, config, write_fashion
 from train import machine
 from train.recipe import read

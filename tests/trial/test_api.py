@@ -11,9 +11,10 @@ import time
 
 import pytest
 
-from sweeper.store import checkpoints, curves
+from sweeper.store import checkpoints
 from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.folder import Folder
+from sweeper.store.series import curves
 
 DIE = """
 def die():

@@ -19,9 +19,10 @@ from rich.console import Console
 from rich.progress import track
 
 import sweeper
-from sweeper.store import curves, jsonl
+from sweeper.store import jsonl
 from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.folder import Folder
+from sweeper.store.series import curves
 from sweeper.trial import loop, recorder
 from sweeper.trial.state import State
 

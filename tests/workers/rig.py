@@ -6,11 +6,11 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import chdir, nullcontext
 
-from sweeper.app import searching, session, workers
 from sweeper.app.plan import Request, make_plan
 from sweeper.engine.controller import Controller, Hooks
 from sweeper.project import code_version
 from sweeper.store import grids, lock
+from sweeper.worker import searching, session, workers
 from tests.standins.pool import ThreadPool
 
 

@@ -17,11 +17,11 @@ from greenlet import GreenletExit, getcurrent, greenlet
 
 from sweeper.engine.claiming import Leaving, Member, Proposals, RunClaims
 from sweeper.model import Run, State
-from sweeper.store import curves
 from sweeper.store.folder import Folder, heartbeat_name
 from sweeper.store.journal import History
-from sweeper.store.presence import Presence
 from sweeper.store.remaining import informative, run_result
+from sweeper.store.series import curves
+from sweeper.store.sharing.presence import Presence
 
 TIMEOUT_S, STEPS, SAVE_EVERY = 12.0, 6, 2
 SYNC_S = 0.2  # a machine that goes down loses what it journaled in this time

@@ -15,8 +15,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from sweeper.app import workers
-from sweeper.store import curves
+from sweeper.store.series import curves
+from sweeper.worker import workers
 from tests.project import CHECKOUT, wait_for
 from tests.standins.inbox import Inbox
 

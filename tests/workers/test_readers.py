@@ -8,19 +8,20 @@ import time
 
 import pytest
 
-from sweeper.app import run as local
-from sweeper.app import searching
 from sweeper.app.plan import Request, make_plan
+from sweeper.backends.local import controllers as local
 from sweeper.engine.claiming import Member, Proposals
 from sweeper.engine.ledger import Ledger
 from sweeper.errors import SweeperError
-from sweeper.store import grids, lock, presence, starts
-from sweeper.store.claims import Series
+from sweeper.store import grids, lock
 from sweeper.store.folder import Folder
 from sweeper.store.journal import History, Journal
 from sweeper.store.jsonl import Appender, write_json
 from sweeper.store.results import Results
+from sweeper.store.sharing import presence, starts
+from sweeper.store.sharing.claims import Series
 from sweeper.store.storage import Disk
+from sweeper.worker import searching
 from tests.folders import Writer
 
 HOUR = 3600

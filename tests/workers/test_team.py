@@ -5,13 +5,14 @@ import threading
 import pytest
 
 from sweeper import notify
-from sweeper.app import run as local
-from sweeper.app import steer, workers
+from sweeper.app import steer
 from sweeper.app.regrid import regrid
 from sweeper.app.show import describe
+from sweeper.backends.local import controllers as local
 from sweeper.cli.status import document
 from sweeper.model import NOTIFY_VARIABLE, Outcome
-from sweeper.report.timeline import timeline
+from sweeper.report.figures.timeline import timeline
+from sweeper.worker import workers
 from tests.project import wait_for
 from tests.standins.inbox import Inbox
 from tests.standins.wandb_server import WandbServer

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from sweeper.config.axes import Axis
-from sweeper.config.files import File
+from sweeper.config.expanding.axes import Axis
 from sweeper.config.importers.hydra_command import Place
+from sweeper.config.reading.files import File
 from sweeper.config.tree import Tree
 
 

@@ -6,8 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from sweeper.config import axes, tree
-from sweeper.config.axes import Axis
+from sweeper.config import tree
+from sweeper.config.expanding import axes
+from sweeper.config.expanding.axes import Axis
 from sweeper.config.importers import submitit
 from sweeper.config.resolve import Resolver, file_of
 from sweeper.config.tree import Tree

@@ -7,9 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from sweeper.config import axes, tree, variables
-from sweeper.config.axes import Axis
+from sweeper.config import tree
+from sweeper.config.expanding import axes
+from sweeper.config.expanding.axes import Axis
 from sweeper.config.importers import Origin
+from sweeper.config.reading import variables
 from sweeper.config.tree import Tree
 from sweeper.errors import SweeperError
 from sweeper.model import RUN_DIR

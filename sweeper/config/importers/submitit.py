@@ -3,7 +3,8 @@
 import re
 from typing import Any
 
-from sweeper.config import section, tree
+from sweeper.config import tree
+from sweeper.config.reading import section
 from sweeper.config.resolve import Resolver, file_of
 from sweeper.config.tree import Tree
 from sweeper.errors import SweeperError

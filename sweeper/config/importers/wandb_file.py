@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from sweeper.config import tree
-from sweeper.config.arguments import WANDB_MACROS, WANDB_VARIABLE
-from sweeper.config.axes import Axis, bounded
-from sweeper.config.files import File
+from sweeper.config.expanding.arguments import WANDB_MACROS, WANDB_VARIABLE
+from sweeper.config.expanding.axes import Axis, bounded
 from sweeper.config.importers import Origin, wandb_parameters
 from sweeper.config.importers.wandb_parameters import check_keys, number
+from sweeper.config.reading.files import File
 from sweeper.config.tree import KeyPath, Tree
 from sweeper.errors import SweeperError
 from sweeper.store.literals import escape, pack

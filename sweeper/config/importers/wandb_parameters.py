@@ -8,7 +8,7 @@ from decimal import Decimal
 from typing import Any
 
 from sweeper.config import tree
-from sweeper.config.axes import MAX_BOUND, MAX_RUNS, Axis
+from sweeper.config.expanding.axes import MAX_BOUND, MAX_RUNS, Axis
 from sweeper.config.tree import Tree
 from sweeper.errors import SweeperError
 from sweeper.model import map_text

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sweeper.lease import node_paths
+from sweeper.backends.remote import node_paths
 from sweeper.store import leases
 from sweeper.store.folder import Folder
 from sweeper.store.journal import History

@@ -17,8 +17,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from sweeper.backends.cloud.providers.accounts import autodown_pins
 from sweeper.project import requirements
-from sweeper.providers.accounts import autodown_pins
 
 UID = 1500
 CACHE = Path(pwd.getpwuid(os.getuid()).pw_dir) / ".cache" / "sweeper-standin"

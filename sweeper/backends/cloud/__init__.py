@@ -1,0 +1,1 @@
+"""Runs a sweep on rented machines: one lease, or a fleet."""

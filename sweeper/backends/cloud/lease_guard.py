@@ -1,0 +1,56 @@
+"""Releases the machines of a bench or of `doctor --cloud` if that command is killed.
+
+A sweep goes on without its command. These machines would wait for theirs, billing, until their budget ends.
+"""
+
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+from sweeper import processes, programs
+from sweeper.store import leases
+from sweeper.store.folder import Folder
+from sweeper.store.leases import Ending, Lease
+
+
+@contextmanager
+def guarding(folders: Sequence[Folder]) -> Iterator[None]:
+    """Keep a guard process running. It has a session of its own, and acts however this process ends."""
+    guard = subprocess.Popen(
+        programs.command("lease-guard", *(folder.path for folder in folders)),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    assert guard.stdin
+    try:
+        yield
+    finally:
+        if not billing(folders):
+            guard.kill()
+            guard.wait()
+        guard.stdin.close()
+
+
+def billing(folders: Sequence[Folder]) -> list[Lease]:
+    return [lease for lease in leases.open_of_user() if lease.folder in folders]
+
+
+def main() -> None:
+    processes.wait_for_parent()
+    if left := billing([Folder(Path(path)) for path in sys.argv[1:]]):
+        from sweeper.app.rented import provider
+        from sweeper.backends.cloud.rent import give_up
+
+        # A release that fails leaves its lease overdue, which every later command warns of.
+        with ThreadPoolExecutor(len(left)) as pool:
+            for lease in left:
+                pool.submit(give_up, lease, provider, Ending.ABANDONED)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,85 @@
+"""Works out what the user is asked to agree to: the offers that fit what is left of the budget."""
+
+import time
+from dataclasses import dataclass, field
+
+from sweeper.backends.cloud import budget
+from sweeper.backends.cloud.pricing import rank
+from sweeper.backends.cloud.providers import accounts
+from sweeper.backends.cloud.rent import affordable
+from sweeper.errors import SweeperError, Unfinished
+from sweeper.model import Sweep
+from sweeper.offer import Offer
+from sweeper.offers.clouds import TERMS
+from sweeper.offers.ranking import Ranked
+from sweeper.store import leases
+from sweeper.store.folder import Folder
+
+
+@dataclass(frozen=True)
+class Quote:
+    offers: list[Offer]  # to be tried in this order
+    budget_usd: float
+    spent_usd: float
+    notes: list[str]
+    spares: list[Offer] = field(default_factory=list)  # to take the place of a fleet's machines
+
+    @property
+    def left_usd(self) -> float:
+        return self.budget_usd - self.spent_usd
+
+
+def budget_usd(sweep: Sweep) -> float:
+    if not (sweep.settings.cloud and sweep.settings.cloud.budget_usd):
+        raise SweeperError(
+            f"{sweep.source}: a cloud sweep needs a cap on its spending. Set it, as in: sweeper.cloud.budget_usd=10"
+        )
+    return sweep.settings.cloud.budget_usd
+
+
+def need_an_account() -> None:
+    if not accounts.set_up_clouds():
+        ways = "\n".join(
+            f"  {TERMS[name].title}: {accounts.how_to_set_up(name)}" for name in ("lambda", "runpod", "vast")
+        )
+        raise SweeperError(f"No cloud account is set up here. For example:\n{ways}")
+
+
+def quote(sweep: Sweep, folder: Folder, retry_failed: bool, partial: bool, fleets: bool = False) -> Quote:
+    budget_usd(sweep)
+    need_an_account()
+    return within_budget(
+        sweep, folder, rank(sweep, folder, retry_failed, to_rent=True, fleets=fleets), partial
+    )
+
+
+def within_budget(sweep: Sweep, folder: Folder, ranked: Ranked, partial: bool) -> Quote:
+    """Return the offers whose estimate fits the budget at its high end, or raise the reason that there are none."""
+    cap, spent = budget_usd(sweep), leases.spent_usd(folder, time.time())
+    if not ranked.rentable:
+        reasons = list(
+            dict.fromkeys(one.reason for one in ranked.rejected if one.offer.cloud in ranked.set_up)
+        )
+        said = "".join(f"\n  {text}" for text in (*reasons[:3], *ranked.notes))
+        raise SweeperError(
+            f"No offer of {', '.join(sorted(ranked.set_up))} qualifies. `sweeper plan` says more.{said}"
+        )
+    left = max(0.0, cap - spent)
+    if offers := [offer for offer in ranked.rentable if affordable(offer, left, partial)]:
+        return Quote(offers, cap, spent, ranked.notes, ranked.spares)
+    money = f"${left:.2f} is left of the budget of ${cap:.2f}" if spent else f"the budget is ${cap:.2f}"
+    error = Unfinished if spent else SweeperError
+    if possible := [offer for offer in ranked.rentable if affordable(offer, left, partial=True)]:
+        best = min(possible, key=lambda offer: offer.cautious_usd or 0.0)
+        usd, most = best.est_usd or 0.0, best.cautious_usd or 0.0
+        high = f" and may reach ${most:.2f}" if most > usd else ""
+        measure = "narrow the estimate with `sweeper bench`, " * (usd <= left and best.basis != "measured")
+        raise error(
+            f"{sweep.source}: the estimate is ${usd:.2f}{high}, and {money}. Raise sweeper.cloud.budget_usd, "
+            f"{measure}or add --partial to finish as many runs as it pays for."
+        )
+    least = min(offer.usd_per_hour for offer in ranked.rentable) * budget.LEAST_S / 3600
+    raise error(
+        f"{sweep.source}: {money}, and just booting and releasing a machine takes ${least:.2f}. "
+        "Raise sweeper.cloud.budget_usd."
+    )

@@ -1,0 +1,1 @@
+"""Runs a sweep on this machine, alone or as one of several workers."""

@@ -1,0 +1,206 @@
+"""Follows a launched lease from the laptop: mirrors it, and at its end releases it and fetches its results.
+
+The machine needs none of this, unless its results wait for the laptop.
+"""
+
+import math
+import threading
+import time
+from contextlib import suppress
+
+from sweeper.backends.cloud.rent import Say, blame, give_up, wait_until_ready
+from sweeper.backends.remote import node_paths
+from sweeper.backends.remote.connection import Unreachable
+from sweeper.backends.remote.provider import NoAnswer, NotLaunched, Provider
+from sweeper.backends.remote.release import release
+from sweeper.errors import SweeperError, Unfinished
+from sweeper.store import leases, lock
+from sweeper.store.leases import Ending, Lease
+from sweeper.store.placeholders import error_text
+from sweeper.sync import destination
+
+ROUND_S = 2.0
+RECONNECT_S = 10.0
+PATIENCE_S = 90.0  # for a machine that is there and cannot be reached, when the user is waiting to end it
+_FETCHING = threading.Lock()
+
+
+def follow(lease: Lease, provider: Provider, say: Say, patience_s: float = math.inf) -> Lease:
+    """Mirror a lease until it is released and its results are home."""
+    lost_at = None
+    while not (lease := _settled(lease, provider)).released:
+        if not lease.launched:
+            time.sleep(ROUND_S)  # another command is launching it
+            continue
+        heard = lease.heard
+        try:
+            if heard or lease.ready or _is_set_up(lease, provider, say):
+                _mirror(lease, provider, once=False)
+            continue
+        except EOFError:
+            lease = leases.get(lease.id, lease.folder)
+        if _is_gone(lease, provider):
+            return close(lease, provider, Ending.GONE)
+        if lost_at is None or lease.heard != heard:
+            lost_at = time.monotonic()
+            goes_on = "Unless it is down, it goes on" if lease.is_free else "It goes on"
+            say(f"{lease.name} cannot be reached. {goes_on} by itself; trying again.")
+        if time.monotonic() - lost_at > patience_s:
+            raise _cannot_pull(lease)
+        time.sleep(RECONNECT_S)
+    return lease
+
+
+def refresh(lease: Lease, provider: Provider, pull: bool = False) -> tuple[Lease, bool]:
+    """Mirror once, and return the lease and whether the folder is up to date. `pull` brings checkpoints too."""
+    if (lease := _settled(lease, provider)).released or not lease.launched:
+        return lease, True
+    try:
+        _mirror(lease, provider, once=True, pull=pull)
+        return _settled(lease, provider), True
+    except EOFError:
+        with suppress(Unreachable):
+            if provider.remote(lease).read(node_paths.STAGE).strip() != "ready":
+                return lease, True  # there is nothing to mirror yet
+    return (close(lease, provider, Ending.GONE), True) if _is_gone(lease, provider) else (lease, False)
+
+
+def end(lease: Lease, provider: Provider, say: Say, discard: bool = False) -> Lease:
+    """Have it save and stop, pull, and release it. With `discard`, release it at once."""
+    if discard:
+        lease = release(lease, provider, Ending.DISCARDED)
+        with suppress(Unfinished):
+            return collect(lease)
+        return leases.write(lease, "collected")
+    if not lease.launched:
+        return close(lease, provider, Ending.STOPPED)
+    give_up_at = time.monotonic() + PATIENCE_S
+    while not (lease := _settled(lease, provider)).released:
+        try:
+            remote = provider.remote(lease)
+            remote.ask_to_stop()
+            if remote.read(node_paths.STAGE).strip() != "ready":
+                return give_up(lease, provider, Ending.STOPPED)
+            return follow(lease, provider, say, PATIENCE_S)
+        except Unreachable:
+            if _is_gone(lease, provider):
+                return close(lease, provider, Ending.GONE)
+            if time.monotonic() > give_up_at:
+                raise _cannot_pull(lease) from None
+            time.sleep(RECONNECT_S)
+    return lease
+
+
+def _cannot_pull(lease: Lease) -> Unfinished:
+    then = "To go on" if lease.is_free else "To release it"
+    return Unfinished(
+        f"{lease.name} cannot be reached, so its newest results cannot be pulled."
+        f"{'' if lease.is_free else ' It is still billing.'}\n"
+        f"{then} without them: sweeper down {lease.folder.name} --discard"
+    )
+
+
+def close(lease: Lease, provider: Provider, reason: str) -> Lease:
+    return collect(release(lease, provider, reason))
+
+
+def collect(lease: Lease) -> Lease:
+    fetch(lease)
+    return lease if lease.collected else leases.write(lease, "collected")
+
+
+def fetch(lease: Lease) -> None:
+    """Download what the machine has uploaded to its destination."""
+    if lease.start and lease.folder.exists():
+        try:
+            if place := destination.of(lease):
+                with _FETCHING:  # each lease of a fleet fetches what all of them have uploaded
+                    place.pull()
+        except Exception as error:  # each kind of bucket raises errors of its own
+            why = error_text(error, most=None)
+            raise Unfinished(
+                f"The results of {lease.id} could not be fetched from {lease.results}: {why}\n"
+                f"Try again: sweeper pull {lease.folder.name}\n"
+                f"Do without them: sweeper down {lease.folder.name} --discard"
+            ) from None
+
+
+def _settled(lease: Lease, provider: Provider) -> Lease:
+    """Finish whatever ending another command began, or the machine has announced."""
+    lease = leases.get(lease.id, lease.folder)
+    if lease.released:
+        return lease if lease.collected else collect(lease)
+    if lease.left:
+        return close(lease, provider, Ending.FINISHED)
+    if lease.cancelled or not leases.is_ours(lease):
+        return close(lease, provider, Ending.OVERDUE)
+    if time.time() > lease.limit:
+        if lease.launched:  # if it failed to release itself, it may hold the only copy of its results
+            with suppress(EOFError, OSError), provider.remote(lease).mirror(lease) as receiver:
+                receiver.pull(True)
+        return close(lease, provider, Ending.OVERDUE)
+    if not lease.launched and (time.time() > lease.boot_by or lock.holder(lease.folder) is None):
+        return close(lease, provider, Ending.CUT_SHORT)
+    return lease
+
+
+def _is_set_up(lease: Lease, provider: Provider, say: Say) -> bool:
+    try:
+        wait_until_ready(lease, provider, say)
+    except NotLaunched as error:
+        close(lease, provider, str(error))
+        blame(lease, error)
+        return False
+    except SweeperError:
+        give_up(lease, provider, Ending.SETUP_FAILED)
+        raise
+    return True
+
+
+def _mirror(lease: Lease, provider: Provider, once: bool, pull: bool = True) -> None:
+    """Mirror until the lease is over, or for one round if `once`. Raises EOFError if it is cut off."""
+    heavy_at = 0.0 if once else time.time() + lease.checkpoints_every_s
+    with provider.remote(lease).mirror(lease) as receiver:
+        while True:
+            began, waiting = time.time(), bool(lease.waiting)
+            due = began >= heavy_at and (lease.results == leases.LAPTOP or once)
+            receiver.pull(heavy := pull and (waiting or due))
+            heavy_at = began + lease.checkpoints_every_s if heavy else heavy_at
+            lease = leases.get(lease.id, lease.folder)
+            if waiting and heavy:  # nothing has changed there since before this round
+                leases.write(lease, "collected")
+                release(lease, provider, Ending.FINISHED)
+                return
+            if pull and lease.waiting:
+                continue
+            if lease.left or lease.cancelled or once:
+                return
+            time.sleep(max(ROUND_S, min(30.0, 3 * (time.time() - began))))
+
+
+def _is_gone(lease: Lease, provider: Provider) -> bool:
+    try:
+        return bool(lease.released or lease.left) or not provider.is_alive(lease)
+    except NoAnswer:
+        return False
+
+
+class Follower(threading.Thread):
+    """Follows a lease in the background. To detach is just to leave it behind."""
+
+    def __init__(self, lease: Lease, provider: Provider, say: Say) -> None:
+        super().__init__(daemon=True)
+        self._lease, self._provider, self._say = lease, provider, say
+        self._error: Exception | None = None
+
+    def run(self) -> None:
+        try:
+            self._lease = follow(self._lease, self._provider, self._say)
+        except Exception as error:
+            self._error = error
+
+    def result(self) -> Lease:
+        self.join()
+        if self._error:
+            raise self._error
+        return self._lease

@@ -1,0 +1,79 @@
+"""Releases a lease. Every way out of a lease goes through here, and releasing twice is harmless."""
+
+import json
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+
+from sweeper import notify
+from sweeper.backends.remote.provider import NoAnswer, Provider
+from sweeper.errors import Unfinished
+from sweeper.store import leases
+from sweeper.store.leases import Ending, Lease
+from sweeper.store.placeholders import Redactor
+
+PAUSES_S = (2.0, 5.0, 15.0, 30.0)  # between tries
+_URLS = "notify.json"  # in a lease's private folder, as the command that releases it may have no config
+
+
+class StillBilling(Unfinished):
+    pass
+
+
+def release(lease: Lease, provider: Provider, reason: str) -> Lease:
+    """End the lease's machines, and return only once the provider has confirmed that they are gone."""
+    if (lease := leases.get(lease.id, lease.folder)).released:
+        return lease
+    if not leases.is_ours(lease):
+        if lease.is_free and reason != Ending.DISCARDED:
+            raise Unfinished(
+                f"{lease.folder.name} was started on {lease.title} from another computer or by another user. Stop it "
+                f"there, or go on without its newest results: sweeper down {lease.folder.name} --discard"
+            )
+        if time.time() < lease.limit and not lease.is_free:
+            raise StillBilling(
+                f"{lease.id} was rented from another computer or by another user. Release it there: sweeper down --all"
+            )
+        return leases.write(lease, "released", exact=False, reason=Ending.FOREIGN)
+    with suppress(OSError):  # a full disk must not keep the machine
+        lease = leases.write(lease, "cancelled")
+    pauses, failed = list(PAUSES_S), False
+    while True:
+        try:
+            found = provider.terminate(lease)
+        except NoAnswer as error:
+            if not pauses:
+                _tell_once(lease, _alarm(lease, error))
+                raise StillBilling(_alarm(lease, error)) from None
+            failed = True
+            time.sleep(pauses.pop(0))
+        else:
+            # A try that failed may be the one that ended it.
+            return leases.write(
+                lease, "released", exact=found or (failed and time.time() < lease.limit), reason=reason
+            )
+
+
+def keep_urls(lease: Lease, variables: Mapping[str, str]) -> None:
+    """Keep the URLs of `sweeper.notify` until the lease is released, for the message that it could not be."""
+    if urls := notify.among(variables):
+        path = leases.private_dir(lease.id) / _URLS
+        path.touch(mode=0o600)
+        path.write_text(json.dumps(urls))
+
+
+def _tell_once(lease: Lease, alarm: str) -> None:
+    with suppress(OSError, ValueError):
+        path = leases.private_dir(lease.id) / _URLS
+        env = notify.environment(json.loads(path.read_text()))
+        path.unlink()
+        title = f"{lease.folder.path.name}: a machine may still be billing"
+        notify.send(title, Redactor((), env).text(alarm), env)
+
+
+def _alarm(lease: Lease, error: NoAnswer) -> str:
+    return (
+        f"A MACHINE MAY STILL BE BILLING, at ${lease.usd_per_hour:.2f} an hour: {lease.title}.\n"
+        f"Its release could not be confirmed: {error}\n"
+        f"Try again with `sweeper down --all`, or end {lease.id} in the provider's console."
+    )

@@ -1,0 +1,233 @@
+"""Is all that a Slurm job runs: `python -m sweeper.programs slurm-job FOLDER SUBMITTED`.
+
+It starts one worker within the allocation, has it save before the time limit, and then requeues the job or lets
+it end. So nothing has to stay alive on the login node.
+"""
+
+import math
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from contextlib import suppress
+from http.client import HTTPException
+from pathlib import Path
+
+import psutil
+
+from sweeper import notify, tracking
+from sweeper.backends.slurm import commands, squeue
+from sweeper.backends.slurm.allocation import Allocation
+from sweeper.errors import SweeperError
+from sweeper.formatting import count
+from sweeper.store import grids
+from sweeper.store.folder import Folder
+from sweeper.store.journal import History
+from sweeper.store.results import Results
+from sweeper.store.sharing import starts
+from sweeper.store.slurm_files import Submitted, margin_s
+from sweeper.tracking import account
+from sweeper.trial import reaping
+from sweeper.worker import workers
+
+_ASK_EVERY_S = 600.0  # A time limit can be changed, and stands still while the job is suspended.
+_ASK_AGAIN_S = 15.0
+_CLEAN_UP_S, _AFTER_SIGTERM_S = 5.0, 12.0
+_GAVE_UP = "gave up:"
+
+
+class _Job:
+    def __init__(self, submitted: Submitted, allocation: Allocation) -> None:
+        self._submitted, self._folder, self._allocation = submitted, submitted.folder, allocation
+        self._id, self._label = allocation.job_id, commands.label(allocation.job_id)
+        self._ended_by_slurm: str | None = None
+        self._terminated = self._out_of_time = False
+
+    def run(self) -> int:
+        signal.signal(signal.SIGTERM, self._on_sigterm)
+        reaping.adopt_orphans()
+        self._submitted.set_trouble(self._id, None)
+        _log(f"began on {socket.gethostname()}, after {count(self._allocation.restarts, 'requeue')}")
+        status = self._work()
+        trouble, again = self._verdict(status)
+        if again and not self._terminated:
+            _end_descendants()  # Slurm ends a job as it requeues it
+            if self._terminated:  # it may have been cancelled meanwhile
+                again = self._after_sigterm() is None
+        if again:
+            self._submitted.set_trouble(self._id, "")
+            trouble = self._requeue()
+        self._record(trouble, tell=not trouble.startswith(_GAVE_UP))  # a worker tells of its own troubles
+        is_ended = status in (workers.Exit.HALTED, workers.Exit.STOPPED)
+        if is_ended or not squeue.has_work(self._submitted, Results(self._folder)):
+            self._cancel_pending()
+        _end_descendants()
+        return 1 if trouble else 0
+
+    def _record(self, trouble: str, tell: bool) -> None:
+        self._submitted.set_trouble(self._id, trouble)
+        _log(trouble or "has done its part")
+        if trouble and tell:
+            notify.send(f"{self._folder.path.name}: a Slurm job has ended early", f"Job {self._id} {trouble}")
+
+    def _on_sigterm(self, *_: object) -> None:
+        self._terminated = True
+
+    def _work(self) -> int:
+        """Run the worker until it leaves or the time is nearly up, and return its exit status."""
+        allocation = self._allocation
+        command = workers.command(self._folder, starts.load(self._folder, self._submitted.start))
+        command += [
+            f"--job={self._label}",
+            f"--job-restarts={allocation.restarts}",
+            f"--cores={allocation.cores}",
+        ]
+        command += [f"--memory-bytes={allocation.memory_bytes}"] if allocation.memory_bytes else []
+        command += [] if self._worker_sees_to_wandb() else ["--no-wandb"]
+        env = os.environ | {"CUDA_VISIBLE_DEVICES": allocation.gpus}
+        worker = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, start_new_session=True)
+        self._wait_for_limit(worker)
+        self._wait(worker, math.inf)
+        if self._terminated:
+            worker.terminate()
+            self._ended_by_slurm = self._after_sigterm()
+            # The signal has reached Ray too, and a worker whose runs have saved may still wait long for that.
+            with suppress(subprocess.TimeoutExpired):
+                worker.wait(_AFTER_SIGTERM_S)
+            worker.kill()
+        return worker.wait()
+
+    def _wait(self, worker: "subprocess.Popen[bytes]", seconds: float) -> None:
+        """Return after this long, or when the worker has left or Slurm is ending the job."""
+        give_up = time.monotonic() + seconds
+        while worker.poll() is None and not self._terminated and time.monotonic() < give_up:
+            time.sleep(0.1)
+
+    def _after_sigterm(self) -> str | None:
+        """Return why Slurm is ending the job: nothing if it is to come back, and None for its time limit.
+
+        A preempted job is requeued at once, since SIGKILL may follow at any moment.
+        """
+        job = None
+        with suppress(commands.NoAnswer):
+            job = commands.find(self._id, _ASK_AGAIN_S)
+        if job is None:
+            return "was ended by Slurm, which did not say why."
+        if job.restarts > self._allocation.restarts:  # Slurm has requeued it
+            return ""
+        if job.preempted:
+            return self._requeue()
+        self._out_of_time = job.seconds_left <= 0
+        return None if self._out_of_time else "was cancelled."
+
+    def _wait_for_limit(self, worker: "subprocess.Popen[bytes]") -> None:
+        """Return when the worker has left, or has been asked to save. Only lengths of time are compared."""
+        margin = margin_s(float(grids.newest(self._folder)["settings"]["stop_grace"].removesuffix("s")))
+        stop_at, first = math.inf, True
+        while worker.poll() is None and not self._terminated:
+            wait_s = _ASK_AGAIN_S
+            with suppress(commands.NoAnswer):
+                if job := commands.find(self._id, _ASK_AGAIN_S):
+                    margin = min(margin, job.seconds_left / 2) if first else margin
+                    stop_at, wait_s, first = time.monotonic() + job.seconds_left - margin, _ASK_EVERY_S, False
+            if (left_s := stop_at - time.monotonic()) < 1:
+                self._out_of_time = True
+                _log("is near its time limit; its runs are saving")
+                worker.send_signal(signal.SIGUSR1)
+                return
+            self._wait(worker, min(wait_s, left_s))
+
+    def _worker_sees_to_wandb(self) -> bool:
+        """Say whether this job may send to W&B. All the jobs agree, so that there is only one sender."""
+        if not tracking.is_online(self._folder):
+            return True
+        settled = self._submitted.nodes_reach_wandb()
+        return self._submitted.settle_wandb(_answers(account.base_url())) if settled is None else settled
+
+    def _verdict(self, status: int) -> tuple[str, bool]:
+        """Return why the job leaves work undone, if it does, and whether it is to be requeued."""
+        if status in (workers.Exit.NOTHING_LEFT, workers.Exit.STOPPED):
+            return "", False
+        if workers.is_stopped(self._folder, self._submitted.start):
+            return "", False
+        if self._ended_by_slurm is not None:
+            return self._ended_by_slurm, False
+        if status in (workers.Exit.HALTED, workers.Exit.ERROR, workers.Exit.BROKEN):
+            return self._failure(), False
+        if workers.made_progress(self._folder, self._label, self._allocation.restarts):
+            return "", True
+        if self._out_of_time:
+            return (
+                "reached its time limit with no run finished and no checkpoint saved, so it was not requeued. "
+                "Raise sweeper.slurm.time, or have the runs save with sweeper.steps."
+            ), False
+        hint = (
+            " If it ran out of memory, raise sweeper.slurm.memory_gib." if status == -signal.SIGKILL else ""
+        )
+        return f"lost its worker, with status {status}, before any work was saved.{hint}", False
+
+    def _failure(self) -> str:
+        life = self._label, self._allocation.restarts
+        sessions = History(self._folder).sessions.values()
+        said = [one.message for one in sessions if (one.job, one.job_restarts) == life and one.message]
+        return f"{_GAVE_UP} {said[-1]}" if said else f"failed. Log: {self._submitted.log(self._id)}"
+
+    def _cancel_pending(self) -> None:
+        name = os.environ["SLURM_JOB_NAME"]
+        with suppress(commands.NoAnswer):  # then they start, find nothing to do, and end
+            ours = [job for job in commands.named(name) if job.script.parent.name == self._submitted.name]
+            commands.cancel(name, [job for job in ours if job.is_pending], only_pending=True)
+
+    def _requeue(self) -> str:
+        """Requeue the job, or submit a new one where the cluster does not allow that. Return any trouble."""
+        _log("is being requeued")
+        try:
+            commands.requeue(self._id)
+        except commands.NoAnswer as error:
+            _log(f"could not be requeued, so another is being submitted: {error}")
+            try:
+                commands.submit(self._submitted.scripts()[-1], os.environ)
+            except commands.Refused as refusal:
+                return f"could be neither requeued nor submitted again: {refusal}"
+        return ""
+
+
+def _answers(url: str) -> bool:
+    """Say whether a server answers, through the user's proxy if there is one. It is sent no key."""
+    try:
+        urllib.request.urlopen(urllib.request.Request(url, method="HEAD"), timeout=5).close()
+    except urllib.error.HTTPError:
+        return True
+    except (OSError, ValueError, HTTPException):
+        return False
+    return True
+
+
+def _end_descendants() -> None:
+    """Give the worker's helpers time to send their messages and clean up, and then kill whatever is left."""
+    patience_s = notify.PATIENCE_S if notify.among(os.environ) else _CLEAN_UP_S
+    psutil.wait_procs(psutil.Process().children(), patience_s)
+    with suppress(ChildProcessError):
+        reaping.end_orphans(spare=())
+
+
+def _log(text: str) -> None:
+    with suppress(OSError):
+        print(f"{time.strftime('%F %T')} This job {text}", file=sys.stderr, flush=True)
+
+
+def main() -> int:
+    folder, name = Folder(Path(sys.argv[1])), sys.argv[2]
+    try:
+        return _Job(Submitted(folder, name), Allocation.of(os.environ)).run()
+    except SweeperError as error:
+        print(error, file=sys.stderr)
+        return error.exit_status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,204 @@
+"""Finds a sweep's jobs in Slurm's queue, describes them, and cancels them."""
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from sweeper.backends.slurm import commands, reasons
+from sweeper.backends.slurm.commands import Job as Job
+from sweeper.backends.slurm.commands import NoAnswer as NoAnswer
+from sweeper.errors import SweeperError, Unfinished
+from sweeper.formatting import duration
+from sweeper.model import State
+from sweeper.store.folder import Folder, shown
+from sweeper.store.results import Results
+from sweeper.store.sharing import presence, starts
+from sweeper.store.slurm_files import Submitted, job_name, job_names
+
+_EMPTY_WITHIN_S = 180.0
+_LOG_LINES = 8
+_MOST_IDS = 4
+
+
+@dataclass(frozen=True)
+class Status:
+    """Holds what `status` shows of Slurm."""
+
+    jobs: Sequence[Job] = ()
+    lines: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+    awaited: bool = False  # there are jobs, and work for them
+
+    def state(self, results: Results) -> str:
+        """Return the sweep's state, which is `queued` while it only waits for Slurm."""
+        return "queued" if self.awaited and not results.running else results.state
+
+
+def status(folder: Folder) -> Status:
+    if not (submitted := Submitted.newest(folder)) or not commands.is_installed():
+        return Status()
+    results = Results(folder)
+    try:
+        jobs = queued(folder)
+    except NoAnswer as error:
+        return Status(warnings=[f"It may have Slurm jobs that are not shown. {error}"])
+    bury(results, jobs)
+    goes_on_elsewhere = results.session is not None and not results.session.job and not jobs
+    warnings = [] if results.state == "finished" or goes_on_elsewhere else troubles(submitted, jobs)
+    return Status(
+        jobs,
+        [*describe(jobs), *filter(None, [about_wandb(submitted)])],
+        warnings,
+        bool(jobs) and has_work(submitted, results),
+    )
+
+
+def has_work(submitted: Submitted, results: Results) -> bool:
+    """Say whether anything is left for the jobs. The runs that they are to retry stay failed until one starts."""
+    if not results.remaining().is_over:
+        return True
+    start = starts.read(submitted.folder, submitted.start)
+    retry = start.retry if start else {}
+    return any(
+        run.state is State.FAILED and retry.get(run.id) == run.attempts[-1].name for run in results.runs
+    )
+
+
+def queued(folder: Folder) -> list[Job]:
+    """Return the folder's jobs, or raise NoAnswer. There are none on a machine without Slurm."""
+    return [job for jobs in _by_name(folder).values() for job in jobs]
+
+
+def _by_name(folder: Folder) -> dict[str, list[Job]]:
+    if not folder.slurm.is_dir() or not commands.is_installed():
+        return {}
+    return {
+        name: [job for job in commands.named(name) if _is_of(folder, name, job)] for name in job_names(folder)
+    }
+
+
+def _is_of(folder: Folder, name: str, job: Job) -> bool:
+    """Say whether a job is this folder's, and not that of a deleted one in its place or of one that it copies."""
+    submitted = job.script.parent
+    if submitted.parent.name != folder.slurm.name:
+        return name == job_name(folder)
+    return (folder.slurm / submitted.name).is_dir() and (name == job_name(folder) or not submitted.exists())
+
+
+def bury(results: Results, jobs: Sequence[Job]) -> None:
+    """Record that the workers whose jobs have ended are gone, so that nobody waits for their heartbeats."""
+    at_work = {(job.id, job.restarts) for job in jobs}
+    for session in results.alive:
+        if not session.job or (commands.id_of(session.job), session.job_restarts) in at_work:
+            continue
+        if commands.is_over(session.job, session.job_restarts):
+            with suppress(OSError):  # the folder may be another user's
+                presence.mark_gone(results.folder, session.name)
+
+
+def check_empty(folder: Folder) -> None:
+    """Raise if the sweep has jobs, which would do the runs that are about to be started elsewhere."""
+    if jobs := queued(folder):
+        raise SweeperError(
+            f"{folder.name} has Slurm jobs: {tally(jobs)}. To watch them, run this with --slurm. "
+            f"To go on elsewhere, first: sweeper stop {folder.name}"
+        )
+
+
+def cancel_pending(folder: Folder) -> bool:
+    """Cancel the jobs that have not started, if Slurm answers, and say whether the sweep had any jobs."""
+    with suppress(NoAnswer):
+        jobs = []
+        for name, named in _by_name(folder).items():
+            commands.cancel(name, named, only_pending=True)
+            jobs += named
+        if folder.slurm.is_dir():
+            bury(Results(folder), jobs)
+        return bool(jobs)
+    return False
+
+
+def _cancel(folder: Folder) -> int:
+    """Cancel the folder's jobs, and return how many there were. Running ones get only a few seconds to save."""
+    for name, jobs in (found := _by_name(folder)).items():
+        commands.cancel(name, jobs)
+    return sum(map(len, found.values()))
+
+
+def empty(folder: Folder) -> int:
+    """Cancel the folder's jobs, wait until none is in the queue, and return how many there were."""
+    give_up, pause_s = time.monotonic() + _EMPTY_WITHIN_S, 0.25
+    at_first = left = _cancel(folder)
+    while left:
+        if time.monotonic() > give_up:
+            raise Unfinished(
+                f"Slurm has not yet removed all the cancelled jobs. Look: squeue --name={','.join(job_names(folder))}"
+            )
+        time.sleep(pause_s := min(2 * pause_s, 5))
+        left = _cancel(folder)  # one may have requeued itself meanwhile
+    return at_first
+
+
+def tally(jobs: Sequence[Job]) -> str:
+    """Count the jobs by state, as in "2 running, 1 pending (Resources)"."""
+    groups: dict[str, int] = defaultdict(int)
+    for job in jobs:
+        why = f" ({job.reason.partition(',')[0]})" if job.is_pending and job.reason else ""
+        groups[f"{job.state.lower()}{why}"] += 1
+    return ", ".join(f"{number} {state}" for state, number in groups.items())
+
+
+def describe(jobs: Sequence[Job]) -> list[str]:
+    """Return a sentence for each running job, and one for all the jobs that are pending for the same reason."""
+    lines, waiting = [], defaultdict(list)
+    for job in jobs:
+        if job.is_pending:
+            waiting[job.reason, reasons.why_pending(job.reason, job.restarts)].append(job)
+            continue
+        limited = job.state == "RUNNING" and job.seconds_left < float("inf")
+        left = f", with {duration(job.seconds_left)} until its time limit" if limited else ""
+        lines.append(f"Job {job.id} is {job.state.lower()}{f' on {job.node}' if job.node else ''}{left}.")
+    for (reason, why), alike in waiting.items():
+        ids = ", ".join([*(job.id for job in alike[:_MOST_IDS]), *(["…"] if alike[_MOST_IDS:] else [])])
+        who = f"{len(alike)} jobs ({ids}) are" if alike[1:] else f"Job {ids} is"
+        starts = min((job.starts_at for job in alike if job.starts_at), default="")
+        when = f" Slurm expects a start at {starts.replace('T', ' ')}." if starts else ""
+        lines.append(f"{who} pending{f' for {reason}' if reason else ''}{f': {why}' if why else ''}.{when}")
+    return lines
+
+
+def record(job: Job) -> dict[str, Any]:
+    pending = {"reason": job.reason, "node": None} if job.is_pending else {"reason": None, "node": job.node}
+    return {"id": job.id, "state": job.state.lower(), "restarts": job.restarts, **pending}
+
+
+def about_wandb(submitted: Submitted) -> str | None:
+    if submitted.nodes_reach_wandb() is not False:
+        return None
+    name = submitted.folder.name
+    return f"The compute nodes cannot reach W&B. `run` sends the curves as it watches, as does: sweeper sync {name}"
+
+
+def troubles(submitted: Submitted, jobs: Sequence[Job]) -> list[str]:
+    """Return what went wrong with the jobs that have left the queue. Jobs that say the same share a line."""
+    found: dict[str, list[str]] = defaultdict(list)
+    in_queue = {job.id for job in jobs}
+    for job_id in submitted.begun():
+        if job_id not in in_queue and (trouble := submitted.trouble(job_id)) != "":
+            found[trouble or ""].append(job_id)
+    return [
+        f"Job {ids[0]}{f', like {len(ids) - 1} more,' if ids[1:] else ''} {trouble or _last_words(submitted, ids[0])}"
+        for trouble, ids in found.items()
+    ]
+
+
+def _last_words(submitted: Submitted, job_id: str) -> str:
+    log, lines = submitted.log(job_id), []
+    with suppress(OSError):
+        lines = log.read_text(errors="replace").splitlines()[-_LOG_LINES:]
+    if not lines:
+        return "ended before sweeper started in it, and printed nothing. Check sweeper.slurm.setup."
+    return "\n  ".join([f"ended unexpectedly. Its log, {shown(log)}, ends:", *lines])

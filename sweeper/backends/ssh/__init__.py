@@ -1,0 +1,1 @@
+"""Runs a sweep on machines that the user can reach by SSH."""

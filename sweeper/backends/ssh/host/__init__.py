@@ -1,0 +1,1 @@
+"""Runs on an SSH host."""

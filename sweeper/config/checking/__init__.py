@@ -1,0 +1,1 @@
+"""Finds the mistakes in a loaded sweep before it runs."""

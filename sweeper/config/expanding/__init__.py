@@ -1,0 +1,1 @@
+"""Expands a config's axes into points, and builds a run for each."""

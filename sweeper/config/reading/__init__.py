@@ -1,0 +1,1 @@
+"""Reads config files and overrides, and composes them as Hydra would."""

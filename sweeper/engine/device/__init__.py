@@ -1,0 +1,1 @@
+"""Runs inside the actor that owns a GPU: starts, measures and ends its attempts."""

@@ -1,0 +1,1 @@
+"""Starts and ends Ray, and implements the controller's pool on it."""

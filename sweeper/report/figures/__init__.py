@@ -1,0 +1,1 @@
+"""Describes the report's figures as data, and draws them."""

@@ -1,0 +1,1 @@
+"""Ranks a sweep's configs, and says how far the ranking can be trusted."""

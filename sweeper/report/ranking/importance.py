@@ -1,0 +1,154 @@
+"""Says which axes matter, by an analysis of variance of the ranked metric."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sweeper.formatting import count
+from sweeper.report.figures.scales import spans_decades
+from sweeper.report.figures.series import Array
+from sweeper.report.ranking.leaderboard import Config, Ranking, final_value
+from sweeper.report.values import Key, is_number, key
+
+_RISK = 0.05
+_LEAST_FREEDOM = 3  # left over to judge the noise by
+_MOST_RANGES = 5
+_MOST_VALUES = 100  # of a numeric axis, before it is cut into ranges
+_MOST_COLUMNS = 1000
+
+
+@dataclass(frozen=True)
+class Effect:
+    name: str  # an axis, or several that change together
+    share: float | None  # of the variance; None if the other axes decide its value
+    p: float | None = None  # how often noise alone would give a share this large
+
+    @property
+    def is_clear(self) -> bool:
+        return self.p is not None and self.p < _RISK
+
+
+@dataclass(frozen=True)
+class Importance:
+    effects: list[Effect]  # largest first; empty if there is no saying
+    rest: list[tuple[str, float]]  # what else the variance is from, and its share
+    caption: str  # the method, or why there is no saying
+
+    @property
+    def sentence(self) -> str:
+        shares = (
+            f"{one.name} {one.share:.0%}{'' if one.is_clear else ' (may be noise)'}"
+            for one in self.effects
+            if one.share is not None
+        )
+        return f"Share of the variance, by axis: {', '.join(shares)}." if self.effects else self.caption
+
+
+def importance(ranking: Ranking) -> Importance | None:
+    """Return each axis's share of the variance, beyond what the others explain. None unless several axes vary."""
+    if ranking.metric is None or len(_factors(ranking.configs)) < 2:
+        return None
+    configs = [config for config in ranking.configs if config.count and not config.not_finite]
+    factors = _factors(configs)
+    too_few = Importance(
+        [], [], f"Too few runs to say which axis matters: {count(len(configs), 'config')} ranked."
+    )
+    if len(factors) < 2:
+        return too_few
+    levels = {name: _numbered(values) for name, values in factors.items()}
+    cells = math.prod(int(one.max()) + 1 for one in levels.values())
+    is_full = cells == len(configs) == len(set(zip(*levels.values(), strict=True)))
+    cut = [name for name, values in factors.items() if _has_too_many(values, is_full)]
+    ranges = min(_MOST_RANGES, max(2, len(configs) // (2 * len(factors))))
+    levels |= {name: _ranges(factors[name], ranges) for name in cut}
+    if sum(int(one.max()) + 1 for one in levels.values()) > _MOST_COLUMNS:
+        return Importance([], [], "The axes have too many values to say which matters.")
+
+    # Only on a full, even grid is the noise between repeats the right yardstick for an axis's average effect.
+    repeats = configs[0].count if is_full and not cut and len({one.count for one in configs}) == 1 else 1
+    y = np.array([_values(one, ranking.metric) if repeats > 1 else [one.mean] for one in configs], float)
+    if not np.ptp(y := y / (np.abs(y).max() or 1)):
+        return Importance([], [], f"No axis matters: {ranking.metric} is the same for every config.")
+    y = np.log(y) if (log := spans_decades(y.ravel())) else y
+    means = y.mean(axis=1) - y.mean()
+    total, within = float(((y - y.mean()) ** 2).sum()), float(((y.T - y.mean(axis=1)) ** 2).sum())
+    explained, rank = _fit(list(levels.values()), means)
+    left = max(0.0, total - within - repeats * explained)
+    noise, freedom = (within, y.size - len(y)) if repeats > 1 else (left, len(y) - rank)
+    if freedom < _LEAST_FREEDOM:
+        return too_few
+
+    effects = []
+    for name in levels:
+        without, lower = _fit([one for other, one in levels.items() if other != name], means)
+        own = repeats * (explained - without) if explained - without > 1e-9 * total else 0.0
+        p = _p_value(own / (rank - lower), rank - lower, noise / freedom, freedom) if rank > lower else None
+        effects.append(Effect(name, None if p is None else own / total, p))
+    if all(one.share is None for one in effects):
+        return too_few
+    shared = 1 - (left + within) / total - sum(one.share or 0 for one in effects)
+    rest = [("interactions" if repeats > 1 else "interactions and noise", left / total)]
+    rest += [(f"noise between values of {ranking.repeat}", within / total)] * (repeats > 1)
+    rest += [("axes that vary together", shared)] * (shared >= 0.005)
+    notes = [
+        f"An analysis of variance of {'the logarithm of ' * log}{ranking.title} over {count(len(y), 'config')}.",
+        "It speaks only of the values that were tried.",
+    ]
+    notes += [f"Cut into {ranges} ranges: {', '.join(cut)}."] * bool(cut)
+    if missing := len(ranking.configs) - len(configs):
+        notes.append(
+            f"Left out, which can hide an effect: {count(missing, 'config')} with a NaN or no result."
+        )
+    return Importance(sorted(effects, key=lambda one: -(one.share or 0)), rest, " ".join(notes))
+
+
+def _factors(configs: Sequence[Config]) -> dict[str, list[Any]]:
+    """Return each varying axis's values. Axes that change together count as one, with the first one's values."""
+    alike: dict[bytes, list[str]] = {}
+    for axis in configs[0].params if configs else ():
+        if (numbered := _numbered([config.params[axis] for config in configs])).any():
+            alike.setdefault(numbered.tobytes(), []).append(axis)
+    # In a search no value comes twice, and that alone does not make two axes one.
+    apart = np.arange(len(configs)).tobytes()
+    groups = [[axis] for axis in alike.pop(apart, [])] + list(alike.values())
+    return {" + ".join(axes): [config.params[axes[0]] for config in configs] for axes in groups}
+
+
+def _numbered(values: list[Any]) -> Array:
+    seen: dict[Key, int] = {}
+    return np.array([seen.setdefault(key(value), len(seen)) for value in values])
+
+
+def _has_too_many(values: list[Any], is_full: bool) -> bool:
+    different = len({value for value in values if is_number(value)})
+    return different > (_MOST_VALUES if is_full else min(_MOST_VALUES, max(_MOST_RANGES, len(values) / 3)))
+
+
+def _ranges(values: list[Any], ranges: int) -> Array:
+    """Number the values by ranges that hold equally many. What is no number keeps a place of its own."""
+    numbers = np.array([value for value in values if is_number(value)], float)
+    edges = np.quantile(numbers, np.arange(1, ranges) / ranges)
+    return _numbered([int(np.searchsorted(edges, float(v))) if is_number(v) else [v] for v in values])
+
+
+def _values(config: Config, metric: str) -> list[float]:
+    return [value for run in config.runs if (value := final_value(run, metric)) is not None]
+
+
+def _fit(levels: list[Array], y: Array) -> tuple[float, int]:
+    """Return the sum of squares that one effect for each level explains, and how many of those are free."""
+    from scipy import linalg, sparse
+
+    design = sparse.hstack([sparse.csr_array((np.ones(len(y)), (np.arange(len(y)), one))) for one in levels])
+    inverse, rank = linalg.pinvh((design.T @ design).toarray(), rtol=1e-10, return_rank=True)
+    sums = design.T @ y
+    return float(sums @ inverse @ sums), int(rank)
+
+
+def _p_value(effect: float, effect_freedom: int, noise: float, noise_freedom: int) -> float:
+    from scipy.special import fdtrc
+
+    return float(fdtrc(effect_freedom, noise_freedom, effect / noise) if noise else effect == 0)

@@ -1,0 +1,1 @@
+"""Reads what runs logged, and joins it into curves and final values."""

@@ -1,0 +1,1 @@
+"""Holds the records through which several workers share a sweep."""

@@ -1,0 +1,28 @@
+"""Waits for a condition, and tries a call again. It needs only the standard library."""
+
+import math
+import time
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+_T = TypeVar("_T")
+
+
+def wait_until(condition: Callable[[], _T], timeout_s: float = math.inf, every_s: float = 0.1) -> _T:
+    """Call `condition` until it returns something true or the time is up, and return its last result."""
+    give_up = time.monotonic() + timeout_s
+    while not (result := condition()) and time.monotonic() < give_up:
+        time.sleep(every_s)
+    return result
+
+
+def retry(
+    call: Callable[[], _T], errors: type[Exception] | tuple[type[Exception], ...], pauses_s: Iterable[float]
+) -> _T:
+    """Return what `call` returns, trying again after each pause if it raises one of `errors`."""
+    for pause_s in pauses_s:
+        try:
+            return call()
+        except errors:
+            time.sleep(pause_s)
+    return call()

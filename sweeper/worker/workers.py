@@ -1,0 +1,152 @@
+"""Saves a sweep for several workers, and says how to start one and what became of it."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from enum import IntEnum
+from typing import TYPE_CHECKING
+
+from sweeper import programs
+from sweeper.backends.slurm import commands as slurm
+from sweeper.errors import SweeperError, Unfinished
+from sweeper.model import Outcome, State
+from sweeper.store import grids, leases, sources
+from sweeper.store.folder import Folder
+from sweeper.store.journal import Attempt, History, Session
+from sweeper.store.remaining import remaining
+from sweeper.store.results import Results
+from sweeper.store.series import curves
+from sweeper.store.sharing import starts
+from sweeper.store.sharing.starts import Start
+from sweeper.store.steering import Steering
+
+if TYPE_CHECKING:
+    from sweeper.app.plan import Plan
+
+
+class Exit(IntEnum):
+    """Says how a worker ended, to whatever started it."""
+
+    NOTHING_LEFT = 0  # to claim; other workers may still be running theirs
+    HALTED = 1
+    ERROR = 2
+    WORK_LEFT = 3  # it was stopped by a signal or its deadline
+    BROKEN = 4
+    STOPPED = 130  # by `sweeper stop`
+
+
+_EXITS = {
+    Outcome.FINISHED: Exit.NOTHING_LEFT,
+    Outcome.HALTED: Exit.HALTED,
+    Outcome.ERROR: Exit.ERROR,
+    Outcome.STOPPED: Exit.WORK_LEFT,
+    Outcome.DEADLINE: Exit.WORK_LEFT,
+}
+
+
+def prepare(plan: Plan, retry_failed: bool) -> Start | None:
+    """Save the sweep for workers and return their start, or None if nothing is left to run.
+
+    If the sweep is running, the start is that of its workers, whose grid and code stay as they are.
+    """
+    from sweeper.app import changes
+
+    folder = plan.folder
+    folder.create(plan.sweep.root)
+    if leases.unsettled(folder):
+        raise SweeperError(
+            f"{folder.name} is running on machines with a disk of their own, so no worker can join it. "
+            f"Stop it first: sweeper stop {folder.name}"
+        )
+    try:
+        results = Results(folder) if grids.paths(folder) else None
+        history = results.history if results else History(folder)
+        if not (start := results and running_start(results)):
+            grids.save(folder, plan.sweep)
+            if remaining(plan.sweep, history, retry_failed).is_over:
+                return None
+            sources.copy_in(folder, plan.sweep)
+            start = starts.new(
+                history, changes.store_code(plan.sweep, folder), sorted(history.steering.names), {}
+            )
+        if retry := failed_attempts(Results(folder, since=results)) if retry_failed else None:
+            start = starts.new(history, start.code, start.requests, retry)
+        starts.save(folder, start)
+    except OSError as error:
+        raise Unfinished(
+            f"Cannot write to {folder.path}: {error.strerror}. Mend that, and the same command resumes."
+        ) from None
+    return start
+
+
+def running_start(results: Results) -> Start | None:
+    """Return the start of the sweep's workers or of its lone controller, unless they are being stopped."""
+    history = results.history
+    for session in reversed(results.alive):
+        if session.pid is None:
+            raise SweeperError(
+                f"{results.name} was started by an earlier release of sweeper, which cannot share its runs. "
+                f"Stop it first: sweeper stop {results.folder.name}"
+            )
+        start = start_of(history, session)
+        if not start.is_stopped(history.steering) and not session.live.get("stopping"):
+            return start
+    return None
+
+
+def start_of(history: History, session: Session) -> Start:
+    saved = starts.read(history.folder, session.start) if session.start else None
+    return saved or starts.of_lone(history, session)
+
+
+def failed_attempts(results: Results) -> dict[str, str]:
+    return {run.id: run.attempts[-1].name for run in results.runs if run.state is State.FAILED}
+
+
+def command(folder: Folder, start: Start) -> list[str]:
+    """Return the command line of a worker."""
+    code = [f"--code={start.code}"] if start.code else []
+    return programs.command("controller", folder.path, f"--join={start.name}", *code)
+
+
+def exit_status(outcome: Outcome, was_stopped: bool) -> Exit:
+    status = _EXITS.get(outcome, Exit.BROKEN)
+    return Exit.STOPPED if was_stopped and status is Exit.WORK_LEFT else status
+
+
+def is_stopped(folder: Folder, start: str) -> bool:
+    """Say whether `sweeper stop` has ended this start."""
+    saved = starts.read(folder, start)
+    return saved is not None and saved.is_stopped(Steering(folder))
+
+
+def is_busy(results: Results) -> bool:
+    """Say whether any controller is still at work, if only on the report."""
+    return bool(results.present)
+
+
+def job_is_over(job: str, restarts: int) -> bool:
+    """Say whether a scheduler knows for certain that this life of one of its jobs has ended."""
+    return slurm.is_over(job, restarts)
+
+
+def made_progress(folder: Folder, job: str, restarts: int) -> bool:
+    """Say whether a run ended for good, or saved something to resume from, in this life of a job."""
+    history, resumes_itself = History(folder), bool(grids.newest(folder)["settings"].get("resume_args"))
+    sessions = {
+        name for name, one in history.sessions.items() if (one.job, one.job_restarts) == (job, restarts)
+    }
+    attempts = (one for one in history.all_attempts() if one.session in sessions)
+    return any(_kept_anything(folder, attempt, resumes_itself) for attempt in attempts)
+
+
+def _kept_anything(folder: Folder, attempt: Attempt, resumes_itself: bool) -> bool:
+    if attempt.state in (State.DONE, State.PRUNED, State.FAILED) or attempt.kept_s:
+        return True
+    directory = folder.attempt(attempt.run_id, attempt.name)
+    if attempt.ended is None and ((progress := curves.progress(directory)).saved_at or progress.returned):
+        return True
+    with suppress(OSError):
+        began, files = directory.config.stat().st_mtime, folder.run_dir(attempt.run_id).rglob("*")
+        return resumes_itself and any(path.is_file() and path.stat().st_mtime >= began for path in files)
+    return False
