@@ -72,6 +72,11 @@ class Offer:
         return one if self.machines == 1 else f"{self.machines} × {one}"
 
     @property
+    def speed(self) -> float:
+        """Return its host's stated speed against the usual host of its GPU."""
+        return self.host.speed if self.host else 1.0
+
+    @property
     def clouds(self) -> frozenset[str]:
         return frozenset(self.cloud.split("+"))
 
@@ -83,7 +88,7 @@ class Offer:
 
 @dataclass(frozen=True)
 class Fleet(Offer):
-    """Is several machines, each with a lease of its own, that share a sweep.
+    """Holds several machines, each with a lease of its own, that share a sweep.
 
     Its `gpus`, `cores`, `memory_gib` and `disk_gib` are the least that any has. Its `cloud` joins theirs with `+`.
     """

@@ -7,12 +7,12 @@ the most work for a dollar, and from those that fill the time allowed best. It t
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, islice, repeat
+from itertools import islice
 
 from sweeper.offer import BASES, Fleet, Offer
 from sweeper.offers.ranking import ENDING_S, Pricer, front
 from sweeper.schedule.estimate import Shape
-from sweeper.schedule.fleet import PLACED, Load, Queue, share_out
+from sweeper.schedule.timeline import Backlog, Timeline, share_out
 from sweeper.settings.cloud import Cloud
 
 _OF_EACH_SIZE = 6
@@ -28,7 +28,8 @@ _Choice = tuple[int, ...]  # positions among the candidates, in order
 @dataclass(frozen=True)
 class _Machine:
     offer: Offer  # as priced for the whole sweep
-    queue: Queue
+    timeline: Timeline  # empty, and beginning after its set-up
+    backlog: Backlog
     work_s: float  # that the whole sweep would keep all its GPUs busy
     traffic_usd: float  # for the whole sweep
 
@@ -36,30 +37,32 @@ class _Machine:
     def usd_for_work(self) -> float:
         return self.offer.usd_per_hour * self.work_s / 3600 + self.traffic_usd
 
+    @property
+    def longest_s(self) -> float:
+        return max(load.alone_s for load in self.backlog.placed)
+
     def usd(self, ends_s: float) -> float:
-        share = min(1.0, max(0.0, ends_s - self.queue.begins_s) / self.work_s)
-        billed_s = max(ends_s, self.queue.begins_s) + ENDING_S
+        share = min(1.0, max(0.0, ends_s - self.timeline.begins_s) / self.work_s)
+        billed_s = max(ends_s, self.timeline.begins_s) + ENDING_S
         return self.offer.usd_per_hour * billed_s / 3600 + self.offer.usd_to_start + share * self.traffic_usd
 
     def usd_for_each(self) -> list[float]:
         """Return what the GPU time of each placed run costs here, and then that of all the rest."""
-        usd_per_s = self.offer.usd_per_hour / 3600 / len(self.queue.free_s)
-        return [usd_per_s * load.takes_s for load in (*self.queue.placed, self.queue.rest)]
+        usd_per_s = self.offer.usd_per_hour / 3600 / len(self.timeline.lanes)
+        return [usd_per_s * load.takes_s * load.gpus for load in (*self.backlog.placed, self.backlog.rest)]
 
     def filled(self, runs: Sequence[int], rest: float, until_s: float) -> tuple[list[int], float, float]:
         """Return which of these placed runs, and how much of this share of the rest, it can do in time, and its end."""
-        queue, free_s, taken, ends_s = self.queue, list(self.queue.free_s), [], 0.0
+        timeline, taken, rest_s = self.timeline.copy(), [], self.backlog.rest.takes_s
         for run in runs:
-            load = queue.placed[run]
-            if (end_s := max(free_s[0] + load.takes_s, queue.begins_s + load.alone_s)) <= until_s:
-                free_s[0] += load.takes_s
-                free_s.sort()
+            if timeline.end_of(self.backlog.placed[run]) <= until_s:
+                timeline.add(self.backlog.placed[run])
                 taken.append(run)
-                ends_s = max(ends_s, end_s)
-        if not (rest and queue.rest.takes_s):
-            return taken, 0.0, ends_s
-        share = min(rest, max(0.0, until_s * len(free_s) - sum(free_s)) / queue.rest.takes_s)
-        return taken, share, max(ends_s, (sum(free_s) + share * queue.rest.takes_s) / len(free_s))
+        if not (rest and rest_s):
+            return taken, 0.0, timeline.ends_s
+        lanes, used_s = len(timeline.lanes), sum(timeline.free_s)
+        share = min(rest, max(0.0, until_s * lanes - used_s) / rest_s)
+        return taken, share, max(timeline.ends_s, (used_s + share * rest_s) / lanes)
 
 
 def fits(offers: Sequence[Offer], limits: Cloud) -> bool:
@@ -83,7 +86,7 @@ class Planner:
 
     def __init__(self, offers: Sequence[Offer], limits: Cloud, pricer: Pricer) -> None:
         self._limits, self._pricer = limits, pricer
-        self._loads: dict[Shape, tuple[list[Load], Load]] = {}
+        self._backlogs: dict[Shape, Backlog] = {}
         singles = (
             one for one in offers if one.machines == 1 and one.est_hours and not isinstance(one, Fleet)
         )
@@ -95,24 +98,17 @@ class Planner:
 
     def _machine(self, offer: Offer) -> _Machine:
         work, hours = self._pricer.work, offer.est_hours or 0.0
-        if (shape := work.shape(offer)) not in self._loads:
-            loads = list(chain.from_iterable(repeat(*kind) for kind in work.loads(offer)))
-            rest = loads[PLACED:]
-            typical = rest[len(rest) // 2] if rest else Load(0.0, 0.0)
-            self._loads[shape] = loads[:PLACED], typical._replace(takes_s=sum(one.takes_s for one in rest))
-        setup_s = self._pricer.setup_s(offer)
+        if (shape := work.shape(offer)) not in self._backlogs:
+            self._backlogs[shape] = Backlog.of(work.estimator.loads(shape))
+        setup_s, usual_s = self._pricer.setup_s(offer), (self._pricer.estimate(offer).hours or 0.0) * 3600
         # The host's speed and a spot machine's interruptions stretch each run as they do the whole sweep.
-        stretch = (hours * 3600 - setup_s - ENDING_S) / (
-            (self._pricer.estimate(offer).hours or 0.0) * 3600 or 1.0
-        )
-        *placed, rest_load = (
-            Load(one.alone_s * stretch, one.takes_s * stretch, one.in_waves)
-            for one in (*self._loads[shape][0], self._loads[shape][1])
-        )
+        stretch = (hours * 3600 - setup_s - ENDING_S) / (usual_s or 1.0)
+        placed, rest = self._backlogs[shape]
+        placed, rest = [load.times(stretch) for load in placed], rest.times(stretch)
         lanes = max(offer.gpus, 1)
-        work_s = max(sum(one.takes_s for one in (*placed, rest_load)) / lanes, 1e-9)
+        work_s = max(sum(load.takes_s * load.gpus for load in (*placed, rest)) / lanes, 1e-9)
         traffic_usd = max(0.0, (offer.est_usd or 0.0) - hours * offer.usd_per_hour - offer.usd_to_start)
-        return _Machine(offer, Queue(setup_s, [setup_s] * lanes, 0.0, placed, rest_load), work_s, traffic_usd)
+        return _Machine(offer, Timeline(lanes, setup_s), Backlog(placed, rest), work_s, traffic_usd)
 
     def fleets(self) -> list[Fleet]:
         """Return the best fleet for `finish_within`, and a few of other sizes that are cheaper or faster."""
@@ -180,9 +176,10 @@ class Planner:
     def _ends_of(self, choice: _Choice) -> list[float]:
         """Return when each machine's work ends."""
         if choice not in self._ends:
-            queues = [self._candidates[at].queue for at in choice]
-            self._ends[choice] = share_out(queues).ends_s
-            self._steps += len(choice) * (len(queues[0].placed) + 4)
+            machines = [self._candidates[at] for at in choice]
+            timelines, backlogs = [one.timeline for one in machines], [one.backlog for one in machines]
+            self._ends[choice] = share_out(timelines, backlogs).ends_s
+            self._steps += len(choice) * (len(backlogs[0].placed) + 4)
         return self._ends[choice]
 
     def _outcome(self, choice: _Choice) -> tuple[float, float]:
@@ -203,9 +200,7 @@ class Planner:
                 return usd + usd_per_s * max(0.0, seconds - within_s)
 
             best = min([*seeds, best], key=cost)
-            while (step := min(self._neighbours(best), key=cost, default=best)) and cost(step) < cost(
-                best
-            ) - 1e-9:
+            while cost(step := min(self._neighbours(best), key=cost, default=best)) < cost(best) - 1e-9:
                 best = step
         return best
 
@@ -217,7 +212,7 @@ class Planner:
                     yield other
 
     def _without_idle(self, choice: _Choice) -> _Choice:
-        """Drop the machines that would get no run, unless one is there to guard the spot machines."""
+        """Drop the machines that would get no run, unless one stands by for the spot machines."""
         used = tuple(at for at, end in zip(choice, self._ends_of(choice), strict=True) if end)
         return used if len(used) < 2 or self._is_allowed(used) else choice
 
@@ -273,7 +268,7 @@ def _with_time_to_spare(fleets: list[Fleet], within_s: float | None) -> list[Fle
 
 def _part(machine: _Machine, ends_s: float) -> Offer:
     """Return a machine's offer with the estimate of its own part. Its range is as wide as for the whole sweep."""
-    offer, begins_s = machine.offer, machine.queue.begins_s
+    offer, begins_s = machine.offer, machine.timeline.begins_s
     low, mid, high = (
         (hours or 0.0) * 3600 - begins_s - ENDING_S
         for hours in (offer.est_hours_low, offer.est_hours, offer.est_hours_high)
@@ -301,13 +296,13 @@ def _candidates(machines: list[_Machine], limits: Cloud) -> list[_Machine]:
         alike = [one for one in kinds.values() if one.offer.spot == spot]
         chosen.update(map(id, alike[: limits.max_leases + _OF_EACH_SIZE]))
         until_s = (limits.finish_within or math.inf) - ENDING_S
-        in_time = (one for one in alike if one.queue.begins_s + one.queue.placed[0].alone_s <= until_s)
+        in_time = (one for one in alike if one.timeline.begins_s + one.longest_s <= until_s)
         chosen.update(map(id, islice(in_time, limits.max_leases)))
         for gpus in (2, 4, 8):
             chosen.update(map(id, islice((one for one in alike if one.offer.gpus >= gpus), _OF_EACH_SIZE)))
         longest_s = math.inf
         for one in alike:  # and those that get through the longest run sooner than any cheaper one
-            if one.queue.placed[0].alone_s < 0.95 * longest_s:
-                longest_s = one.queue.placed[0].alone_s
+            if one.longest_s < 0.95 * longest_s:
+                longest_s = one.longest_s
                 chosen.add(id(one))
     return [one for one in machines if id(one) in chosen]

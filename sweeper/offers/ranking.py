@@ -87,7 +87,7 @@ class Pricer:
 
     def _total(self, offer: Offer, runs_h: float) -> tuple[float, float]:
         """Return the hours and the dollars of the whole lease, if its runs take this long on the usual host."""
-        busy_h = runs_h / (offer.host.speed if offer.host else 1.0)
+        busy_h = runs_h / offer.speed
         setup_h = self.setup_s(offer) / 3600
         interruptions = INTERRUPTIONS_PER_HOUR * offer.machines * busy_h if offer.spot else 0.0
         busy_h += interruptions * self._rework_h(offer, busy_h)
@@ -193,7 +193,7 @@ def _order(offer: Offer, needs: Needs, work: Work) -> tuple[int, float, float]:
         # GPUs or cores beyond what the runs could ever fill are paid for and add nothing.
         runs = len(work.runs) or math.inf
         units = min(offer.gpus, runs * needs.gpus) if needs.gpus else min(offer.cores, runs * needs.cores)
-        throughput = units * work.shape(offer).tflops * (offer.host.speed if offer.host else 1.0)
+        throughput = units * work.shape(offer).tflops * offer.speed
         return 2, float(f"{offer.usd_per_hour / throughput:.3g}"), offer.usd_per_hour
     if is_late(offer, needs.limits.finish_within):
         return 1, offer.est_hours, offer.est_usd

@@ -2,6 +2,7 @@
 
 import itertools
 import statistics
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -10,7 +11,6 @@ from sweeper.model import GIB, Machine, Measurement, Run, State, Sweep
 from sweeper.offer import Offer
 from sweeper.offers import gpu_specs
 from sweeper.schedule.estimate import Estimate, Estimator, KnownOn, Shape
-from sweeper.schedule.fleet import Load
 from sweeper.schedule.forecast import CORE_TFLOPS
 from sweeper.store import leases
 from sweeper.store.folder import Folder
@@ -40,9 +40,6 @@ class Work:
             return Estimate(None, "unknown")
         return self.estimator.estimate(self.shape(offer))
 
-    def loads(self, offer: Offer) -> list[tuple[Load, int]]:
-        return self.estimator.loads(self.shape(offer))
-
     def estimate_here(self, machine: Machine) -> Estimate:
         """Estimate the hours on the user's own machine, without set-up."""
         if not self.runs:
@@ -61,15 +58,19 @@ class Work:
         return self.estimate_here(machine).hours
 
     def shape(self, offer: Offer) -> Shape:
-        return Shape(
-            card=_label(offer.cloud, offer.card),
-            tflops=peak_tflops(offer.card, self.sweep.settings.resources.bf16),
-            gpu_memory_bytes=round(usable_gib(offer) * GIB),
-            gpus=offer.gpus,
-            machines=offer.machines,
-            cores=offer.cores,
-            memory_bytes=round(offer.memory_gib * GIB),
-        )
+        return shape_of(offer, self.sweep.settings.resources.bf16)
+
+
+def shape_of(offer: Offer, bf16: bool) -> Shape:
+    return Shape(
+        card=_label(offer.cloud, offer.card),
+        tflops=peak_tflops(offer.card, bf16),
+        gpu_memory_bytes=round(usable_gib(offer) * GIB),
+        gpus=offer.gpus,
+        machines=offer.machines,
+        cores=offer.cores,
+        memory_bytes=round(offer.memory_gib * GIB),
+    )
 
 
 def usable_gib(offer: Offer) -> float:
@@ -98,10 +99,36 @@ def takes_gpu(sweep: Sweep) -> gpu_specs.GpuSpec | None:
         raise SweeperError(f"{sweep.source}: sweeper.takes.gpu: {error} For a CPU, write cpu.") from None
 
 
-def _takes_on(sweep: Sweep) -> KnownOn | None:
-    gpu = takes_gpu(sweep)
-    tflops = peak_tflops(gpu.name if gpu else None, sweep.settings.resources.bf16)
-    return KnownOn(tflops, gpu is not None) if sweep.settings.takes else None
+def estimator_for(
+    sweep: Sweep,
+    runs: Sequence[Run],
+    measured: Sequence[Measurement] = (),
+    known: Iterable[Run] = (),
+    progress: Mapping[str, float] | None = None,
+) -> Estimator:
+    """Return the model of these runs' times, given the sweep's config and what `measurements` returned."""
+    resources, takes = sweep.settings.resources, takes_gpu(sweep)
+    gpus = {label: label.partition("/")[2] for label in {seen.card or "" for seen in measured}}
+    if sweep.takes_gpus:
+        peaks = {
+            label: peak_tflops(gpu, resources.bf16)
+            for label, gpu in gpus.items()
+            if gpu in gpu_specs.GPU_SPECS
+        }
+    else:
+        peaks = {label: CORE_TFLOPS for label, gpu in gpus.items() if gpu == "cpu"}
+    takes_on = KnownOn(peak_tflops(takes.name if takes else None, resources.bf16), takes is not None)
+    return Estimator(
+        runs,
+        measured,
+        peaks,
+        known=known,
+        progress=progress,
+        per_gpu=resources.per_gpu,
+        sharing=resources.sharing,
+        repeat=sweep.settings.repeat,
+        takes_on=takes_on if sweep.settings.takes else None,
+    )
 
 
 def work_left(sweep: Sweep, folder: Folder, retry_failed: bool = False, whole: bool = False) -> Work:
@@ -118,23 +145,15 @@ def work_left(sweep: Sweep, folder: Folder, retry_failed: bool = False, whole: b
 
     histories = [*map(History, folder.benches()), history]
     rented = {lease.id: lease for source in histories for lease in leases.of_sweep(source.folder)}
-    measured, throughput = _measurements(sweep, known, histories, rented)
+    sessions = [session for source in histories for session in source.sessions.values()]
+    speeds: dict[str | None, float] = {lease.id: lease.offer.speed for lease in rented.values()}
+    measured = measurements(sessions, known, lambda lease: speeds.get(lease, 1.0))
     saved = {run_id: size for source in histories for run_id, size in _checkpoint_sizes(source).items()}
-    estimator = Estimator(
-        runs,
-        measured,
-        throughput,
-        known=known.values(),
-        progress={run.id: _progress(history, run) for run in runs if run.id in saved and not whole},
-        per_gpu=sweep.settings.resources.per_gpu,
-        sharing=sweep.settings.resources.sharing,
-        repeat=sweep.settings.repeat,
-        takes_on=_takes_on(sweep),
-    )
+    progress = {run.id: _progress(history, run) for run in runs if run.id in saved and not whole}
     return Work(
         sweep,
         tuple(runs),
-        estimator,
+        estimator_for(sweep, runs, measured, known.values(), progress),
         is_over=is_over,
         memory_is_measured=_covers(runs, [known[seen.run_id] for seen in measured if seen.peak_gpu_bytes]),
         checkpoint_bytes=statistics.fmean(saved.values()) if saved else 0.0,
@@ -143,29 +162,21 @@ def work_left(sweep: Sweep, folder: Folder, retry_failed: bool = False, whole: b
     )
 
 
-def _measurements(
-    sweep: Sweep, runs: dict[str, Run], histories: list[History], rented: dict[str, Lease]
-) -> tuple[list[Measurement], dict[str, float]]:
-    """Return each run's newest measurement on each cloud's GPU in each sharing mode, and those GPUs' throughput."""
+def measurements(
+    sessions: Iterable[Session], run_ids: Container[str], speed_of: Callable[[str | None], float]
+) -> list[Measurement]:
+    """Return each run's newest measurement on each cloud's GPU in each sharing mode, as on the usual host.
+
+    `speed_of` gives the speed of a lease's host against the usual one.
+    """
     latest: dict[tuple[str, str, str], Measurement] = {}
-    throughput: dict[str, float] = {}
-    sessions = [session for history in histories for session in history.sessions.values()]
     for session in sorted(sessions, key=lambda session: session.started):
-        host = rented[session.lease].offer.host if session.lease in rented else None
         for seen in session.measurements.values():
-            if seen.run_id not in runs:
-                continue
-            gpu = _gpu_name(session, seen)
-            label = _label(session.cloud, gpu)
-            if (gpu in gpu_specs.GPU_SPECS) if sweep.takes_gpus else (gpu is None):
-                throughput[label] = peak_tflops(gpu, sweep.settings.resources.bf16)
+            label = _label(session.cloud, _gpu_name(session, seen))
             key = seen.run_id, label, seen.sharing_mode
-            seen, earlier = replace(seen, card=label), latest.get(key)
-            if host:
-                seen = _on_the_usual_host(seen, host.speed)
-            if seen.seconds or not (earlier and earlier.seconds):
-                latest[key] = seen
-    return list(latest.values()), throughput
+            if seen.run_id in run_ids and (seen.seconds or not (key in latest and latest[key].seconds)):
+                latest[key] = _on_the_usual_host(replace(seen, card=label), speed_of(session.lease))
+    return list(latest.values())
 
 
 def _covers(runs: list[Run], measured: list[Run]) -> bool:

@@ -1,24 +1,22 @@
 """Estimates how long the rest of a sweep would take on machines that we do not have yet."""
 
-import heapq
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Literal, NamedTuple
 
 from sweeper.model import Measurement, Run, SharingMode
 from sweeper.schedule.capacity import MOST, PerGpu, Resources, runs_that_fit
 from sweeper.schedule.curve import Range
-from sweeper.schedule.fleet import Load
 from sweeper.schedule.forecast import ENDS, End, Floors, Forecast, Size, Time, spec_time
 from sweeper.schedule.measurements import in_mode
+from sweeper.schedule.timeline import Backlog, Load, Timeline, share_out
 
 Basis = Literal["measured", "scaled", "guessed", "takes", "spec", "unknown"]
 
 SLICING = 1.06  # Taking turns on a GPU stretches its busy time by this factor.
-_ONE_WAVE = 0.75  # runs whose lengths are this near each other end together
-_WAVE_SLACK = 0.1
 _LIGHT = 0.5  # a run that needs less of a GPU than this is put beside the others
 _PLACED = 256  # This many of the longest runs are placed one by one. The rest are spread evenly.
 
@@ -39,6 +37,11 @@ class Shape:
     machines: int
     cores: float  # per machine
     memory_bytes: int  # per machine
+
+    @property
+    def scales(self) -> bool:
+        """Say whether times from elsewhere can be scaled to it."""
+        return self.card is not None and self.tflops > 0
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,7 @@ class _Kind(NamedTuple):
 
 
 class _Kinds(NamedTuple):
+    of_run: dict[str, _Kind]
     counts: Counter[_Kind]
     guessed: bool
 
@@ -137,72 +141,89 @@ class Estimator:
         if not source or not kinds or any((kind.gpus or 0) > shape.gpus for kind in kinds.counts):
             return Estimate(None, "unknown")
         own = source.basis == "measured" and source.card == shape.card
-        slower = _slower(source, shape)
         other_mode = shape.gpus > 0 and source.mode != self._sharing
         doubt = 1.0 if source.basis == "spec" else _MEASURED_DOUBT if own else _OTHER_HOST_DOUBT
-        hours = []
-        for end, factor in zip(ENDS, (1 / doubt, 1.0, doubt), strict=True):
-            jobs = []
-            for kind, count in kinds.counts.items():
-                time = _scaled(kind, end, slower, source.basis == "spec")
-                if end == "low" and (other_mode or source.basis == "takes"):
-                    time = Time(time.alone_s, time.busy_s / _UNKNOWN_GAIN)
-                jobs.append(_job(kind, count, time, shape, self._per_gpu))
-            hours.append(_pack(jobs, shape) / 3600 * factor)
+        hours = [
+            _seconds(self.loads(shape, end), shape) / 3600 * factor
+            for end, factor in zip(ENDS, (1 / doubt, 1.0, doubt), strict=True)
+        ]
         basis = source.basis
         if basis == "measured":
             basis = "guessed" if kinds.guessed else "measured" if own and not other_mode else "scaled"
         return Estimate(hours[1], basis, min(hours), max(hours))
 
-    def loads(self, shape: Shape) -> list[tuple[Load, int]]:
-        """Return each kind of run's load on this shape and how many there are of it, longest first."""
+    def loads(self, shape: Shape, end: End = "mid") -> list[tuple[Load, int]]:
+        """Return each kind of run's load on this shape and how many there are of it, in the order of starting."""
         source = self._source(shape)
         if not source or not (kinds := self._kinds_from(source)):
             return []
-        slower, spec = _slower(source, shape), source.basis == "spec"
-        jobs = [
-            _job(kind, count, _scaled(kind, "mid", slower, spec), shape, self._per_gpu)
-            for kind, count in kinds.counts.items()
-        ]
-        switches = _have_company(jobs)
-        return [
-            (Load(job.alone_s, job.takes_s * job.gpus + job.switching_s * switches, job.in_waves), job.runs)
-            for job in sorted(jobs, key=lambda job: -job.alone_s)
-        ]
+        loads = self._loads(source, kinds, shape, end)
+        counted = ((loads[kind], count) for kind, count in kinds.counts.items())
+        return sorted(counted, key=lambda pair: (-pair[0].gpus, -pair[0].alone_s))
 
-    def _source(self, shape: Shape) -> _Source | None:
-        """Return the best source that is no guess: this GPU's times, another's, then `takes`. `tflop` comes last."""
-        scales = shape.card is not None and shape.tflops > 0
+    def loads_by_run(self, shape: Shape) -> dict[str, Load]:
+        """Return each run's load on this shape, or nothing if one is unknown. A timed run goes by its own time."""
+        found: dict[str, Load] = {}
+        timed = {source: {seen.run_id for seen in self._timed[source]} for source in self._measured(shape)}
+        for source, run_ids in [*timed.items(), (self._source(shape), self._by_id.keys())]:
+            if source and (kinds := self._kinds_from(source)):
+                loads = self._loads(source, kinds, shape, "mid")
+                found = {
+                    run_id: loads[kinds.of_run[run_id]] for run_id in kinds.of_run.keys() & run_ids
+                } | found
+        return found
+
+    def _loads(self, source: _Source, kinds: _Kinds, shape: Shape, end: End) -> dict[_Kind, Load]:
+        slower, loads = _slower(source, shape), {}
+        gain_is_unknown = source.basis == "takes" or (shape.gpus > 0 and source.mode != self._sharing)
+        for kind in kinds.counts:
+            time = _scaled(kind, end, slower, source.basis == "spec")
+            if end == "low" and gain_is_unknown:
+                time = Time(time.alone_s, time.busy_s / _UNKNOWN_GAIN)
+            loads[kind] = _load(kind, time, shape, self._per_gpu)
+        has_light_runs = any(load.takes_s < _LIGHT * load.alone_s for load, _ in loads.values())
+        return {
+            kind: load._replace(takes_s=load.takes_s + switching_s) if has_light_runs else load
+            for kind, (load, switching_s) in loads.items()
+        }
+
+    def _measured(self, shape: Shape) -> list[_Source]:
+        """Return the measured sources that say something of this shape, the nearest first."""
 
         def distance(source: _Source) -> tuple[bool, bool, int, float]:
-            ratio = source.tflops / shape.tflops if source.tflops and scales else 1.0
+            ratio = source.tflops / shape.tflops if source.tflops and shape.scales else 1.0
             timed = len(self._timed[source])
             return source.card != shape.card, source.mode != self._sharing, -timed, abs(math.log(ratio))
 
-        usable = (one for one in self._timed if one.card == shape.card or (scales and one.tflops))
-        sources = sorted(usable, key=distance)
-        if (on := self._takes_on) and on.gpu == (shape.gpus > 0) and (scales or not on.gpu):
+        usable = (one for one in self._timed if one.card == shape.card or (shape.scales and one.tflops))
+        return sorted(usable, key=distance)
+
+    def _source(self, shape: Shape) -> _Source | None:
+        """Return the best source that is no guess: this GPU's times, another's, then `takes`. `tflop` comes last."""
+        sources = self._measured(shape)
+        if (on := self._takes_on) and on.gpu == (shape.gpus > 0) and (shape.scales or not on.gpu):
             sources.append(_Source("takes", on.tflops))
         for source in sources:
             if (kinds := self._kinds_from(source)) and not kinds.guessed:
                 return source
-        return next(filter(self._kinds_from, sources), _Source("spec", 1.0) if scales else None)
+        return next(filter(self._kinds_from, sources), _Source("spec", 1.0) if shape.scales else None)
 
     def _kinds_from(self, source: _Source) -> _Kinds | None:
         """Return the runs as kinds, or None if this source leaves one without a time."""
         if source not in self._kinds:
-            alike: Counter[tuple[Time, Floors, Size, float, int | None]] = Counter()
-            for run, size, found in zip(self._runs, self._sizes, self._times(source), strict=True):
-                if found:
-                    alike[*found, size, 1 - self._progress.get(run.id, 0.0), run.gpus] += 1
-            counts: Counter[_Kind] = Counter()
-            longest = {False: 0.0, True: 0.0}
-            for (time, floors, size, left, gpus), count in alike.items():
-                counts[_kind(time.times(left), floors, size, gpus, len(self._runs) > _PLACED)] += count
-                longest[time.guessed] += time.at("high").alone_s * left * count
-            guessed = longest[True] > _GUESSED * sum(longest.values())
-            self._kinds[source] = _Kinds(counts, guessed) if counts.total() == len(self._runs) else None
+            self._kinds[source] = self._sort_into_kinds(source)
         return self._kinds[source]
+
+    def _sort_into_kinds(self, source: _Source) -> _Kinds | None:
+        kind_of, of_run, high_s, guessed_s = cache(_kind), {}, 0.0, 0.0
+        for run, size, found in zip(self._runs, self._sizes, self._times(source), strict=True):
+            if not found:
+                return None
+            (time, floors), left = found, 1 - self._progress.get(run.id, 0.0)
+            of_run[run.id] = kind_of(time, left, floors, size, run.gpus, len(self._runs) > _PLACED)
+            high_s += time.at("high").alone_s * left
+            guessed_s += time.at("high").alone_s * left * time.guessed
+        return _Kinds(of_run, Counter(of_run.values()), guessed_s > _GUESSED * high_s)
 
     def _times(self, source: _Source) -> Iterator[tuple[Time, Floors] | None]:
         if source.basis == "spec":
@@ -222,10 +243,12 @@ class Estimator:
 
 def _slower(source: _Source, shape: Shape) -> float:
     """Return how many times lower a shape's peak is than that of the GPU which the times are from."""
-    own = source.basis == "measured" and source.card == shape.card
-    return (
-        1.0 if own or (source.basis == "takes" and not shape.gpus) else (source.tflops or 0.0) / shape.tflops
+    is_same = (
+        source.card == shape.card
+        if source.basis == "measured"
+        else source.basis == "takes" and not shape.gpus
     )
+    return 1.0 if is_same else (source.tflops or 0.0) / shape.tflops
 
 
 def _as_measured(run: Run, seconds: float) -> Measurement:
@@ -234,7 +257,9 @@ def _as_measured(run: Run, seconds: float) -> Measurement:
     return Measurement(run.id, None, seconds=seconds, busy_seconds=max(seconds - idle, seconds / MOST))
 
 
-def _kind(time: Time, floors: Floors, size: Size, gpus: int | None, rough: bool) -> _Kind:
+def _kind(whole: Time, left: float, floors: Floors, size: Size, gpus: int | None, rough: bool) -> _Kind:
+    time = whole.times(left)
+
     def figure(value: float) -> float:
         return _rough(value) if rough else value
 
@@ -274,19 +299,11 @@ def _rough(figure: float) -> float:
     return math.exp(round(math.log(figure) * 20) / 20) if figure > 0 else 0.0
 
 
-class _Job(NamedTuple):
-    alone_s: float
-    takes_s: float  # its part of a GPU's time, as its scarcest resource dictates
-    in_waves: bool  # The number of slots limits it, so a last run alone takes as long as a full set.
-    gpus: int
-    runs: int
-    switching_s: float = 0.0  # what it takes besides, if lighter runs keep it company
-
-
-def _job(kind: _Kind, count: int, time: Time, shape: Shape, per_gpu: PerGpu) -> _Job:
+def _load(kind: _Kind, time: Time, shape: Shape, per_gpu: PerGpu) -> tuple[Load, float]:
+    """Return a run's load, and the seconds that it takes besides if lighter runs share its GPU."""
     alone, busy = time.alone_s, time.busy_s
-    if (kind.gpus or 1) > 1:
-        return _Job(alone, alone, False, kind.gpus or 1, count)
+    if kind.gpus and kind.gpus > 1:
+        return Load(alone, alone, kind.gpus), 0.0
     on_gpu = shape.gpus > 0 and kind.gpus != 0
     need = Resources(kind.cores if on_gpu else max(kind.cores, 1), kind.host_bytes, kind.gpu_bytes)
     machine = Resources(shape.cores, shape.memory_bytes, shape.gpu_memory_bytes)
@@ -294,41 +311,14 @@ def _job(kind: _Kind, count: int, time: Time, shape: Shape, per_gpu: PerGpu) -> 
     if isinstance(per_gpu, int):
         fit = min(fit, per_gpu)
     if not on_gpu:
-        fit /= max(shape.gpus, 1)  # `_pack` divides even a CPU run's machine by its GPUs.
+        fit /= max(shape.gpus, 1)  # A machine has a lane for each GPU, also for runs that use none.
     shared = min(busy * SLICING, alone) if on_gpu else 0.0
     switching = busy * SLICING - shared if on_gpu and fit > 1 else 0.0
-    return _Job(alone, max(alone / fit, shared), fit > 1 and alone / fit > shared, 1, count, switching)
+    return Load(alone, max(alone / fit, shared), in_waves=fit > 1 and alone / fit > shared), switching
 
 
-def _have_company(jobs: list[_Job]) -> bool:
-    return any(job.takes_s < _LIGHT * job.alone_s for job in jobs)
-
-
-def _pack(jobs: list[_Job], shape: Shape) -> float:
-    """Return the seconds that the jobs take if the longest go first, each to the GPU with the least work."""
-    # GPUs that cannot make up a whole multi-GPU run stay idle.
-    gang = min((job.gpus for job in jobs), default=1)
-    usable = max(shape.gpus, 1) // gang * gang * shape.machines
-    heap = [(0.0, gpu) for gpu in range(usable)]
-    ends = [0.0] * usable
-    waves = [(0.0, math.inf)] * usable  # when runs of about this length began on each GPU
-    to_place, total, tail = max(_PLACED, 4 * usable), 0.0, 0.0
-    for job in sorted(jobs, key=lambda job: (-job.gpus, -job.alone_s)):
-        total += job.takes_s * job.gpus * job.runs
-        if job.runs > to_place:
-            tail = job.alone_s / 2 if job.in_waves else 0.0
-        for _ in range(min(job.runs, to_place)):
-            to_place -= 1
-            chosen = [heapq.heappop(heap) for _ in range(job.gpus)]
-            begin = chosen[-1][0]
-            end = begin + job.takes_s
-            for _, gpu in chosen:
-                if job.alone_s < _ONE_WAVE * waves[gpu][1]:
-                    waves[gpu] = begin, job.alone_s
-                since = waves[gpu][0]
-                rounds = math.ceil((end - since) / job.alone_s - _WAVE_SLACK) if job.in_waves else 0
-                ends[gpu] = max(ends[gpu], end, job.alone_s, since + rounds * job.alone_s)
-                heapq.heappush(heap, (end, gpu))
-    if _have_company(jobs):
-        total += sum(job.switching_s * job.runs for job in jobs)
-    return max(total / usable + tail, *ends)
+def _seconds(loads: list[tuple[Load, int]], shape: Shape) -> float:
+    """Return how long the runs take. GPUs that cannot make up a whole multi-GPU run stay idle."""
+    gang = min((load.gpus for load, _ in loads), default=1)
+    lanes = max(shape.gpus, 1) // gang * gang * shape.machines
+    return share_out([Timeline(lanes)], [Backlog.of(loads, max(_PLACED, 4 * lanes))]).ends_s[0]

@@ -91,6 +91,15 @@ def spec_time(run: Run, tflops: float) -> tuple[Time, Floors] | None:
     return _ranged(alone, busy), Floors(*shares)
 
 
+def timed(run: Run, seen: Measurement) -> Time:
+    """Return a run's measured time, scaled if the run has been extended since."""
+    seconds = seen.seconds or 0.0
+    alone, busy = seen.alone_seconds or seconds, seen.busy_seconds or seconds / seen.sharing
+    return Time(alone, min(busy, alone)).times(
+        run.extent / seen.extent if run.extent and seen.extent else 1.0
+    )
+
+
 def declared_time(run: Run, tflops: float) -> Time | None:
     """Return the time that the config gives the run, which is good enough to put runs in order."""
     if run.takes_s:
@@ -134,10 +143,8 @@ class Forecast:
             self._sizes.put(run, (seen.peak_gpu_bytes, seen.peak_host_bytes, seen.cores))
         if not seen.seconds:
             return
-        extended = run.extent / seen.extent if run.extent and seen.extent else 1.0
-        alone = seen.alone_seconds or seen.seconds
-        busy = seen.busy_seconds or seen.seconds / seen.sharing
-        times, length = (alone * extended, min(busy, alone) * extended), _length(run)
+        time = timed(run, seen)
+        times, length = (time.alone_s, time.busy_s), _length(run)
         self._times.put(run, times)
         self._coverage.put(run)
         self._shortest = min(self._shortest, times[0] / length)

@@ -12,7 +12,7 @@ class Membership:
     def __init__(self, name: str) -> None:
         self._name = name
         self._me: Peer | None = None
-        # This counts on the machines that are being set up only if that leaves this one a run.
+        # It ignores booting machines if counting them would leave this one idle.
         self.outlook: Outlook | None = None
         # For each run that was handed over, this has the machine that it is for, and until when.
         self._given: dict[str, tuple[str, float]] = {}
@@ -56,7 +56,7 @@ class Membership:
             return [move[1]]
         if move and move[2] is me and now < self._idle_since + _PATIENCE_S:
             self.doing = "Waiting for a run from a slower machine"
-        elif not me.running and at_work.needs_a_guard(me):
+        elif not me.running and at_work.needs_a_standby(me):
             self.doing = "Standing by, in case a spot machine is lost"
         elif is_unsettled and now < self._unsettled_since + _PATIENCE_S:
             self.doing = "Waiting to hear from the other machines"

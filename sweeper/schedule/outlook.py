@@ -1,11 +1,11 @@
 """Works out when the sweep could end, and which runs decide that."""
 
 from collections.abc import Iterable, Sequence
-from heapq import heappop, heappush
 
 from sweeper.schedule.forecast import End, Time
 from sweeper.schedule.hosts import SharedGpu
 from sweeper.schedule.running import Attempt
+from sweeper.schedule.timeline import Load, Timeline
 from sweeper.schedule.waiting import Job, Waiting
 
 WORTH_S = 60.0  # a smaller gain does not pay for a checkpoint and a restart
@@ -95,11 +95,8 @@ class Outlook:
         """Estimate the time left with `slots` runs at once. The last wave takes its whole time, however small."""
         if self.horizon is None or self.work is None:
             return None
-        ends = [left.alone_s for one, left in self._left.items() if left for _ in range(one.job.gpus)]
-        ends = sorted(ends + [0.0] * (slots - len(ends)))
-        for job in self._waiting.first(_MOST_SIMULATED):
-            if job.time:
-                taken = [heappop(ends) for _ in range(min(job.gpus, len(ends)))]
-                for _ in taken:
-                    heappush(ends, taken[-1] + job.time.at(self._end).alone_s)
-        return max(self.horizon, self.work.alone_s / slots, *ends) * _DOUBT[self._end]
+        times = [(left, attempt.job) for attempt, left in self._left.items()]
+        times += [(job.time and job.time.at(self._end), job) for job in self._waiting.first(_MOST_SIMULATED)]
+        loads = (Load(time.alone_s, time.alone_s, job.gpus) for time, job in times if time)
+        ends_s = Timeline(slots, loads=loads).ends_s
+        return max(self.horizon, self.work.alone_s / slots, ends_s) * _DOUBT[self._end]

@@ -37,6 +37,7 @@ class FleetMember:
         )
         self._roster, self._membership = Roster(self._storage, ledger.session, lease.id), Membership(lease.id)
         self._results: Results | None = None
+        self._view: FleetView | None = None
         self._running: set[str] = set()
         self._due_at, self._warned = -math.inf, False
         self.doing: str | None = None
@@ -59,10 +60,10 @@ class FleetMember:
     def _review(self) -> list[str]:
         gone, began = self._roster.gone(), time.monotonic()
         results = self._results = Results(self._lease.folder, since=self._results)
-        view = FleetView(results, self._terms, time.time())
+        view = self._view = FleetView(results, self._terms, time.time(), since=self._view)
         peers = [peer for peer in view.peers if peer.id not in gone]
         # While a search is still drawing, nobody knows what is left.
-        are_known = view.paces.are_known and results.remaining().undrawn == 0
+        are_known = view.times.are_known and results.remaining().undrawn == 0
         given = self._membership.review(began, peers, view.waiting, are_known, view.is_unsettled(gone))
         self.doing = self._membership.doing
         for run in (run for run in results.runs if run.id in given):
@@ -70,7 +71,7 @@ class FleetMember:
         if usd_per_hour := sum(peer.usd_per_hour for peer in peers):
             self.money_until = time.time() + max(view.left_usd / usd_per_hour * 3600, 1.0)
         outlook = self._membership.outlook
-        if outlook and view.paces.are_measured and outlook.usd > view.left_usd and not self._warned:
+        if outlook and view.times.are_measured and outlook.usd > view.left_usd and not self._warned:
             self._warned = True
             text = "At the measured speed the fleet will run out of money before the sweep is over."
             self._ledger.write("note", text=text, level="warning", kind="budget")

@@ -2,38 +2,40 @@
 
 from collections.abc import Collection
 from dataclasses import replace
+from pathlib import Path
 from statistics import median
 
-from sweeper.model import Measurement, State
+from sweeper.model import State, Sweep
 from sweeper.offer import Offer
+from sweeper.offers.fleet_times import FleetTimes
 from sweeper.offers.ranking import SETUP_S
-from sweeper.offers.work import peak_tflops
 from sweeper.schedule.fleet import Peer
-from sweeper.schedule.paces import Paces
+from sweeper.settings import Settings
 from sweeper.store.journal import Attempt
 from sweeper.store.leases import FleetTerms, Lease
 from sweeper.store.results import Results
 
 _MOST_MACHINES = 2  # a run that has been on more is not moved again
+_RUNS_PER_NEWS = 200  # for each this many runs, one more measurement may wait to be taken in
 _SOON_S = 60.0  # a machine that is late is taken to be ready in this time
 
 
 class FleetView:
-    def __init__(self, results: Results, fleet: FleetTerms, now: float) -> None:
-        self._results, self._history, self._now = results, results.history, now
+    """Holds a snapshot of a fleet. Pass the previous one as `since` to keep its run times until there is news."""
+
+    def __init__(
+        self, results: Results, fleet: FleetTerms, now: float, since: "FleetView | None" = None
+    ) -> None:
+        self._history, self._now = results.history, now
         self.leases = {lease.id: lease for lease in results.leases if lease.fleet == fleet}
         self.left_usd = fleet.usd - sum(lease.usd(self._now) for lease in self.leases.values())
-        measured: dict[str, list[Measurement]] = {name: [] for name in self.leases}
         ready: dict[str, float] = {}
         for _, session in sorted(self._history.sessions.items()):
-            if session.lease and session.lease in measured:
-                measured[session.lease] += session.measurements.values()
-                for span in (span for span in session.spans if span.ready):
-                    ready.setdefault(session.lease, (span.ready or 0.0) - self.leases[session.lease].ordered)
+            for span in session.spans:
+                if span.ready and session.lease in self.leases:
+                    ready.setdefault(session.lease, span.ready - self.leases[session.lease].ordered)
         self._ready, self.setup_s = set(ready), median(ready.values()) if ready else SETUP_S
-        tflops = {name: self._tflops(lease.offer) for name, lease in self.leases.items()}
-        on_gpus = any(lease.offer.card for lease in self.leases.values())
-        self.paces = Paces({run.id: run.run for run in results.runs}, tflops, measured, on_gpus)
+        self.times: FleetTimes = self._times(results, since)
         leaving = {one.lease for one in results.present if one.outcome or one.live.get("stopping")}
         working = [one for one in results.working if one.id in self.leases and one.id not in leaving]
         self._running: dict[str | None, list[Attempt]] = {lease.id: [] for lease in working}
@@ -49,20 +51,30 @@ class FleetView:
                 self.waiting[run.id] = 1 - (last.progress if last and last.progress < 1 else 0.0)
         self.peers = [self._peer(lease) for lease in working]
 
+    def _times(self, results: Results, since: "FleetView | None") -> FleetTimes:
+        """Return the runs' times. A large sweep's take seconds to work out, so it waits for a batch of news."""
+        runs, sessions = tuple(result.run for result in results.runs), self._history.sessions.values()
+        offers = {lease.id: lease.offer for lease in self.leases.values()}
+        self._inputs: object = results.settings, runs, offers
+        self._seen: set[object] = {(one.name, seen) for one in sessions for seen in one.measurements.values()}
+        if since and since._inputs == self._inputs:
+            batch = min(len(runs) // _RUNS_PER_NEWS, len(since._seen) // 4)
+            if len(self._seen - since._seen) <= batch:
+                self._seen = since._seen
+                return since.times
+        sweep = Sweep("", "", Path(), Settings.from_stored(results.settings), (), runs)
+        return FleetTimes(sweep, offers, sessions)
+
     def is_unsettled(self, gone: Collection[str]) -> bool:
         """Say whether a machine that is silent, or has chosen to leave, has a run whose end is in no journal yet."""
         return self._has_orphans or any(peer.running for peer in self.peers if peer.id in gone)
-
-    def _tflops(self, offer: Offer) -> float:
-        speed = offer.host.speed if offer.host else 1.0
-        return peak_tflops(offer.card, self._results.settings["resources"]["bf16"]) * speed
 
     def candidate(self, name: str, offer: Offer) -> Peer:
         """Return a machine that would be rented now, or that is being set up."""
         lease = self.leases.get(name)
         ready_in_s = max(_SOON_S, self.setup_s - (self._now - lease.ordered if lease else 0.0))
-        load, lanes = self.paces.on(name, self._tflops(offer)), offer.gpus or max(1, int(offer.cores))
-        return Peer(name, offer.usd_per_hour, offer.spot, lanes, load, ready_in_s=ready_in_s)
+        load = self.times.on(name, offer)
+        return Peer(name, offer.usd_per_hour, offer.spot, max(offer.gpus, 1), load, ready_in_s=ready_in_s)
 
     def _peer(self, lease: Lease) -> Peer:
         peer, running, movable = self.candidate(lease.id, lease.offer), {}, set()
@@ -71,14 +83,12 @@ class FleetView:
             if live.get("total"):
                 running[attempt.run_id] = 1 - min((live["finished"] or 0) / live["total"], 1.0)
             else:
-                taken = self._history.seconds(attempt) / peer.load(attempt.run_id).alone_s
+                taken = self._history.seconds(attempt) / max(peer.load(attempt.run_id).alone_s, 1.0)
                 running[attempt.run_id] = max(0.1, 1 - taken)
             machines = {
                 self._history.sessions[one.session].lease for one in self._history.attempts[attempt.run_id]
             }
             if live.get("resumable") and len(machines & self.leases.keys()) <= _MOST_MACHINES:
                 movable.add(attempt.run_id)
-        is_ready = lease.id in self._ready
-        return replace(
-            peer, running=running, movable=frozenset(movable), ready_in_s=peer.ready_in_s * (not is_ready)
-        )
+        ready_in_s = 0.0 if lease.id in self._ready else peer.ready_in_s
+        return replace(peer, running=running, movable=frozenset(movable), ready_in_s=ready_in_s)

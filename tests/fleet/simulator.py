@@ -96,7 +96,7 @@ class Actor:
 class Reader:
     """Is a copy of the sweep folder: the laptop's, or a machine's."""
 
-    is_off, paused_until, cut_off_until, halting = False, 0.0, 0.0, ""
+    is_off, paused_until, cut_off_until, halting, last_view = False, 0.0, 0.0, "", None
 
     def __init__(self, world):
         self.world, self.history, self.offsets, self.leases = world, SimulatedHistory(NOWHERE), Counter(), {}
@@ -126,7 +126,8 @@ class Reader:
         results = SimpleNamespace(history=history, leases=self.leases.values(), runs=runs, working=working)
         results.present, results.settings = present, {"resources": {"bf16": True}}
         results.remaining = lambda: Remaining(runs, 0, None)
-        return FleetView(results, self.world.terms, now)
+        self.last_view = FleetView(results, self.world.terms, now, since=self.last_view)
+        return self.last_view
 
 
 @dataclass

@@ -4,10 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from sweeper.model import Measurement, Run
-from sweeper.schedule.fleet import Load, Outlook, Peer, best_change
+from sweeper.schedule.fleet import Outlook, Peer, best_change
 from sweeper.schedule.membership import Membership
-from sweeper.schedule.paces import Paces
+from sweeper.schedule.timeline import Load
 
 HOURS = {"long": 4.0, "medium": 1.0, "short": 0.25} | {f"run {n}": 1.0 for n in range(20)}
 MANY = {f"run {n}": 1.0 for n in range(20)}
@@ -94,16 +93,3 @@ def test_a_fleet_that_would_be_late_adds_a_machine_on_demand_if_the_money_lasts(
     assert change(fleet, for_sale)[0] == "spot"
     assert change(fleet, for_sale, within_s=12 * 3600) == ("on demand", None)
     assert change(fleet, for_sale, left_usd=25.0, within_s=12 * 3600) is None
-
-
-@pytest.mark.parametrize(("takes_s", "slowness"), [(100.0, 3.0), (None, 1.0)])
-def test_a_machine_is_blamed_for_a_long_run_only_if_the_config_says_that_runs_are_alike(takes_s, slowness):
-    runs = {name: Run(name, {}, {}, takes_s=takes_s) for name in "abc"}
-    sizes = {"card": None, "cores": 1, "peak_gpu_bytes": 0, "peak_host_bytes": 0}
-    seen = {
-        "one": [Measurement("a", seconds=100.0, **sizes)],
-        "two": [Measurement("b", seconds=300.0, **sizes)],
-    }
-    paces = Paces(runs, {"one": 1.0, "two": 1.0}, seen, on_gpus=False)
-    assert paces.on("two", 1.0)("c").alone_s / paces.on("one", 1.0)("c").alone_s == pytest.approx(slowness)
-    assert paces.on("two", 1.0)("b").alone_s == pytest.approx(300)

@@ -281,7 +281,7 @@ class Keeper:
             return
         if (
             not view.peers
-            or not view.paces.are_known
+            or not view.times.are_known
             or any(one.halting for one in view.leases.values() if not one.released)
         ):
             return
