@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 
-from sweeper.errors import SweeperError, Unfinished
+from sweeper.errors import SweeperError
 from sweeper.formatting import count, listed
 from sweeper.model import State, Sweep
 from sweeper.project import code_version, used
 from sweeper.project.ownership import other_project
 from sweeper.report.ranking.source import code_differences
-from sweeper.store.folder import Folder, shown
+from sweeper.store.folder import shown
 from sweeper.store.results import Results
 
 
@@ -22,17 +22,6 @@ def check_project(sweep: Sweep, past: Results) -> None:
             "Give this sweep its own folder, with sweeper.name=NAME or --dir. If the two are one project, "
             "copy the folder into this one's sweeps/."
         )
-
-
-def store_code(sweep: Sweep, folder: Folder) -> str:
-    """Keep the code as it is now in the sweep's folder, and return its digest."""
-    folder.create(sweep.root)
-    try:
-        return code_version.take(sweep, folder)
-    except OSError as error:
-        raise Unfinished(
-            f"Cannot write to {folder.path}: {error.strerror}. Mend that, and the same command resumes."
-        ) from None
 
 
 def notes_on_code(sweep: Sweep, past: Results, states: Mapping[str, State]) -> list[str]:

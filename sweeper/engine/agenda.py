@@ -1,4 +1,4 @@
-"""Keeps the scheduler's queue in step with the folder, in which the user may change the grid, or stop and redo runs."""
+"""Keeps the scheduler's queue in step with the folder, in which the user may change the grid, or steer single runs."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -111,6 +111,7 @@ class Agenda:
         self._fill(results, running, machines)
         added = [run for run in self._queued.values() if run.id not in before]
         self._added |= dict.fromkeys((run.id for run in added), added)
+        self._ledger.forget_failures(run.id for run in added)
         if new_grid:
             self._ledger.note(f"The grid has changed, and has {count(len(self.runs), 'run')} now.")
         self._journal_files()

@@ -4,7 +4,7 @@ import errno
 import re
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -279,6 +279,8 @@ class Ledger:
             self._failures[run.id] += 1
             if self._failed_to_resume(run, ending) or self._failures[run.id] <= self._retries:
                 state = State.WAITING
+        if state is State.FAILED:  # only `--retry-failed` starts it again, with all its retries
+            self._failures[run.id] = self._losses[run.id] = 0
         event = self._end_event(run.id, ending, state, clock.now(), message)
         event |= self._observed(run.id, ending.status.name, *self._placed.pop(run.id, (None, False)))
         if self._provenance and self._has(run.id, ending.status.name):
@@ -309,6 +311,10 @@ class Ledger:
             if self._provenance and self._has(run.id, ending.status.name):
                 return self._provenance.failed_to_resume(run, self.names(run.id), ending, errors)
         return False
+
+    def forget_failures(self, run_ids: Iterable[str]) -> None:
+        """Keep these runs' failures so far from halting the sweep."""
+        self._first |= dict.fromkeys(self._first.keys() & run_ids)
 
     def halt(self, furthest: int) -> str | None:
         """If the first runs all failed the same way, fail them for good and say why.

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from sweeper import processes
+from sweeper.errors import Unfinished
 from sweeper.model import Sweep
 from sweeper.project import scan, snapshot
 from sweeper.project.inputs import named_files
@@ -71,7 +72,18 @@ def take(sweep: Sweep, folder: Folder) -> str:
     return digest
 
 
-def store(folder: Folder, version: Record) -> str:
+def store(sweep: Sweep, folder: Folder) -> str:
+    """Do as `take` does for a command, which may have to create the folder or say that it cannot be written."""
+    folder.create(sweep.root)
+    try:
+        return take(sweep, folder)
+    except OSError as error:
+        raise Unfinished(
+            f"Cannot write to {folder.path}: {error.strerror}. Mend that, and the same command resumes."
+        ) from None
+
+
+def store_used(folder: Folder, version: Record) -> str:
     """Store the version that an attempt was seen to use, and return its digest."""
     if not folder.code(digest := _digest(version)).exists():
         write_json(folder.code(digest), version)

@@ -152,7 +152,7 @@ class Observer:
             self._watched = set(inputs) if self._watched is None else self._watched & (read | missed)
         inside = sorted(name for name in wrote if not os.path.isabs(name))
         record = {"used": files, "own": sorted(own.keys() & files.keys()), "wrote": inside}
-        return code_version.store(self._folder, record)
+        return code_version.store_used(self._folder, record)
 
     def _unseen(self, attempt: AttemptDir, start: Record, log: Log) -> set[str]:
         """Return the files that the attempt may have used with no trace in its log.

@@ -142,6 +142,8 @@ class History:
     def refresh(self, heartbeats: bool = True) -> None:
         if self.steering.refresh():
             self.apply_redos()
+        for run_id, attempt in self.steering.retries - self._retried:
+            self.revive({run_id: attempt})
         for name in numbered_names(self.folder.journals, ".jsonl"):
             if name not in self._closed:
                 session = self.sessions.get(name)

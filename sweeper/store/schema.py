@@ -42,7 +42,7 @@ AXIS = _names("key values where prefix swept law group in_file glob stop")
 LAW = _names("kind a b q weights")
 
 # requests/*.json
-REQUEST = _names("kind t runs sessions")
+REQUEST = _names("kind t runs sessions attempts")
 
 # starts/*.json
 START = _names("name code requests retry")

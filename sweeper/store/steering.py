@@ -1,4 +1,4 @@
-"""Writes and reads the user's requests to stop the sweep or some runs, or to set their results aside.
+"""Writes and reads the user's requests to stop the sweep or some runs, to set their results aside, or to retry.
 
 A request is a file that is written once. Every reader applies it, so it holds whether or not a controller is running,
 and in every copy of the folder that has the file.
@@ -10,13 +10,18 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, get_args
+from typing import TYPE_CHECKING, Literal, get_args
 
 from sweeper.errors import SweeperError
+from sweeper.model import State
 from sweeper.store.folder import Folder, next_name, numbered, shown
 from sweeper.store.jsonl import Record, read_json
 
-Kind = Literal["stop", "redo", "stop_sweep"]
+if TYPE_CHECKING:
+    from sweeper.store.remaining import Remaining
+    from sweeper.store.results import Results
+
+Kind = Literal["stop", "redo", "retry", "stop_sweep"]
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,7 @@ class Steering:
         self.stopped: set[str] = set()  # run ids
         self.redos: dict[str, list[Redo]] = {}  # by run id, oldest first
         self.sweep_stops: dict[str, list[str]] = {}  # by name: the sessions that each knew of
+        self.retries: set[tuple[str, str]] = set()  # run ids, each with the attempt that had failed
         self._records: dict[str, Record] = {}
         self.refresh()
 
@@ -58,6 +64,8 @@ class Steering:
                 self.stopped.update(record["runs"])
             elif record["kind"] == "stop_sweep":
                 self.sweep_stops[name] = record["sessions"]
+            elif record["kind"] == "retry":
+                self.retries.update(record["attempts"].items())
             elif record["kind"] == "redo":
                 redo = Redo(name, frozenset(one.partition("-")[2] for one in record["sessions"]))
                 self.stopped.difference_update(record["runs"])
@@ -98,13 +106,26 @@ def draft(folder: Folder, kind: Kind, run_ids: Iterable[str], sessions: Iterable
     return folder.request(next_name(paths(folder))), record
 
 
+def draft_retry(results: "Results", left: "Remaining | None" = None) -> tuple[Path, Record] | None:
+    """Return a request that gives the failed runs their retries again, or None if none of them is to run.
+
+    For a sweep that the folder has yet to save, pass its `remaining(..., retry_failed=True)` as `left`.
+    """
+    to_do = (left or results.remaining(retry_failed=True)).to_do
+    if not (failed := {run.id: run.attempts[-1].name for run in to_do if run.state is State.FAILED}):
+        return None
+    path, record = draft(results.folder, "retry", failed, results.history.sessions)
+    return path, record | {"attempts": failed}
+
+
 def _read(path: Path) -> Record:
     """Return a request. A damaged one raises, since without it a result that was set aside would pass for current."""
     record = read_json(path) or {}
     lists = [record.get("runs"), record.get("sessions")] if record.get("kind") in get_args(Kind) else []
+    if record.get("kind") == "retry":
+        attempts = record.get("attempts")
+        lists.append(list(attempts.values()) if isinstance(attempts, dict) else None)
     whole = all(isinstance(one, list) and all(isinstance(item, str) for item in one) for one in lists)
     if "kind" not in record or not whole:
-        raise SweeperError(
-            f"{shown(path)} is damaged. Delete it, and repeat the `sweeper stop` or `sweeper redo` that wrote it."
-        )
+        raise SweeperError(f"{shown(path)} is damaged. Delete it, and repeat the command that wrote it.")
     return record

@@ -95,9 +95,6 @@ class Cooperation:
             ledger.share(member, start)
             if not session.joined:
                 starts.save(self._folder, start)
-            attempts = ((run_id, self._history.find(run_id, name)) for run_id, name in start.retry.items())
-            if failed := {run_id: one.name for run_id, one in attempts if one and not one.retried}:
-                ledger.write("retry", runs=list(failed), attempts=failed)
 
     def _on_shared_disk(self) -> Member:
         storage = Disk(self._folder.path)
@@ -136,7 +133,8 @@ class Cooperation:
         return self._following.finish(patience_s) if self._following else []
 
     def was_stopped(self) -> bool:
-        self._history.steering.refresh()
+        """Read what is new in the folder, and say whether `sweeper stop` has ended this worker's start."""
+        self._history.refresh(heartbeats=False)
         return bool(self._start and self._start.is_stopped(self._history.steering))
 
     def wait_for_work(self, stopping: Callable[[], bool]) -> Outcome | None:
@@ -146,8 +144,7 @@ class Cooperation:
             return Outcome.FINISHED if remaining(self._sweep, self._history).is_over else None
         while self._member and ledger.claims and not ledger.write_error:
             looked_at = time.monotonic()
-            self._history.refresh(heartbeats=False)
-            if stopping() or self.was_stopped():
+            if self.was_stopped() or stopping():
                 return Outcome.STOPPED
             with ledger.noting_errors():
                 ledger.claims.review()

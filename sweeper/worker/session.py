@@ -102,7 +102,6 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--lease")
     parser.add_argument("--cloud")
     parser.add_argument("--usd-per-hour", type=float, help="for each machine")
-    parser.add_argument("--retry-failed", action="store_true")
     parser.add_argument("--apple", action="store_true", help="use Apple's GPU")
     parser.add_argument("--lock", type=int, help="an inherited descriptor that holds the folder's lock")
     parser.add_argument("--restarts", type=int, default=0, help="how often its Ray has died")
@@ -135,9 +134,6 @@ def _control(
         )
     ledger.recover()
     _forget_dashboard(folder, options)  # a killed controller's
-    if options.retry_failed:
-        failed = workers.failed_attempts(Results(folder))
-        ledger.write("retry", runs=list(failed), attempts=failed)
     hurry = _terminated if options.join else threading.Event()
     options.fleet = fleet = _fleet_member(ledger, options, stop)
     member = fleet.member if fleet else None

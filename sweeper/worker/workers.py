@@ -1,15 +1,13 @@
 """Saves a sweep for several workers, and says how to start one and what became of it."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from enum import IntEnum
-from typing import TYPE_CHECKING
 
 from sweeper import programs
 from sweeper.backends.slurm import commands as slurm
 from sweeper.errors import SweeperError, Unfinished
-from sweeper.model import Outcome, State
+from sweeper.model import Outcome, State, Sweep
+from sweeper.project import code_version
 from sweeper.store import grids, leases, sources
 from sweeper.store.folder import Folder
 from sweeper.store.journal import Attempt, History, Session
@@ -19,9 +17,6 @@ from sweeper.store.series import curves
 from sweeper.store.sharing import starts
 from sweeper.store.sharing.starts import Start
 from sweeper.store.steering import Steering
-
-if TYPE_CHECKING:
-    from sweeper.app.plan import Plan
 
 
 class Exit(IntEnum):
@@ -44,15 +39,12 @@ _EXITS = {
 }
 
 
-def prepare(plan: Plan, retry_failed: bool) -> Start | None:
+def prepare(sweep: Sweep, folder: Folder) -> Start | None:
     """Save the sweep for workers and return their start, or None if nothing is left to run.
 
     If the sweep is running, the start is that of its workers, whose grid and code stay as they are.
     """
-    from sweeper.app import changes
-
-    folder = plan.folder
-    folder.create(plan.sweep.root)
+    folder.create(sweep.root)
     if leases.unsettled(folder):
         raise SweeperError(
             f"{folder.name} is running on machines with a disk of their own, so no worker can join it. "
@@ -62,15 +54,11 @@ def prepare(plan: Plan, retry_failed: bool) -> Start | None:
         results = Results(folder) if grids.paths(folder) else None
         history = results.history if results else History(folder)
         if not (start := results and running_start(results)):
-            grids.save(folder, plan.sweep)
-            if remaining(plan.sweep, history, retry_failed).is_over:
+            grids.save(folder, sweep)
+            if remaining(sweep, history).is_over:
                 return None
-            sources.copy_in(folder, plan.sweep)
-            start = starts.new(
-                history, changes.store_code(plan.sweep, folder), sorted(history.steering.names), {}
-            )
-        if retry := failed_attempts(Results(folder, since=results)) if retry_failed else None:
-            start = starts.new(history, start.code, start.requests, retry)
+            sources.copy_in(folder, sweep)
+            start = starts.new(history, code_version.store(sweep, folder))
         starts.save(folder, start)
     except OSError as error:
         raise Unfinished(
@@ -97,10 +85,6 @@ def running_start(results: Results) -> Start | None:
 def start_of(history: History, session: Session) -> Start:
     saved = starts.read(history.folder, session.start) if session.start else None
     return saved or starts.of_lone(history, session)
-
-
-def failed_attempts(results: Results) -> dict[str, str]:
-    return {run.id: run.attempts[-1].name for run in results.runs if run.state is State.FAILED}
 
 
 def command(folder: Folder, start: Start) -> list[str]:

@@ -4,7 +4,10 @@ import pytest
 
 from sweeper.engine.ledger import HALT_AFTER, Ledger
 from sweeper.engine.messages import Ending, Status
-from sweeper.model import Reason, Usage
+from sweeper.model import Outcome, Reason, Usage
+from sweeper.store import steering
+from sweeper.store.jsonl import write_json
+from sweeper.store.results import Results
 from tests.folders import Writer
 
 
@@ -35,3 +38,14 @@ def test_runs_that_failed_before_do_not_halt_the_untried_ones(writer):
     ledger = crash(Ledger(writer.folder, "s", 0), writer.runs[:HALT_AFTER], step=None)
     assert ledger.halt(0) is None
     assert "all failed the same way" in crash(ledger, writer.runs[HALT_AFTER:], step=None).halt(0)
+
+
+def test_a_retry_reopens_a_halted_sweep_and_its_runs_do_not_halt_it_again(writer):
+    assert steering.draft_retry(Results(writer.folder)) is None
+    ledger = crash(Ledger(writer.folder, "s", 0), writer.runs[:HALT_AFTER], step=None)
+    assert ledger.halt(0)
+    write_json(*steering.draft_retry(Results(writer.folder)))  # while it is still saving
+    ledger.finish(Outcome.HALTED)
+    assert {run.state for run in Results(writer.folder).runs} == {"waiting"}
+    assert crash(Ledger(writer.folder, "s", 0), writer.runs[:HALT_AFTER], step=None).halt(0) is None
+    assert [run.state for run in Results(writer.folder).runs].count("failed") == HALT_AFTER

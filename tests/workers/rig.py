@@ -31,8 +31,9 @@ class Team:
         with chdir(self._project.path):
             return make_plan(Request("s.yaml", list(overrides), join=True), to_run=True)
 
-    def prepare(self, retry_failed=False):
-        return workers.prepare(self.plan(), retry_failed)
+    def prepare(self):
+        plan = self.plan()
+        return workers.prepare(plan.sweep, plan.folder)
 
     def alone(self):
         """Start a controller as a plain `run` does, and return the future of its outcome."""
@@ -43,9 +44,7 @@ class Team:
 
     def add(self, start, stop=None, **flags):
         """Start a worker, and return the future of its outcome."""
-        options = dict.fromkeys(
-            ("usd_per_hour", "lease", "cloud", "job", "deadline", "retry_failed", "no_wandb")
-        )
+        options = dict.fromkeys(("usd_per_hour", "lease", "cloud", "job", "deadline", "no_wandb"))
         options |= {"start": start, "join": start and start.name, "code": start and start.code}
         options |= {"restarts": 0, "job_restarts": 0, "cores": 1, **flags}
         return self._threads.submit(self._control, argparse.Namespace(**options), stop or self.stop)

@@ -12,6 +12,8 @@ from sweeper.backends.local import controllers as local
 from sweeper.cli.status import document
 from sweeper.model import NOTIFY_VARIABLE, Outcome
 from sweeper.report.figures.timeline import timeline
+from sweeper.store import steering
+from sweeper.store.jsonl import write_json
 from sweeper.worker import workers
 from tests.project import wait_for
 from tests.standins.inbox import Inbox
@@ -123,11 +125,26 @@ def test_retries_are_spent_once_for_all_workers(project, team):
     project.config({"x": 0}, grid={"x": [1]}, retries=1, **ONE_EACH)
     touch(project, "go", "fail-1")
     for retry_failed, attempts in ((False, 2), (True, 4)):
-        start = team.prepare(retry_failed)
+        if retry_failed:
+            write_json(*steering.draft_retry(project.results()))
+        start = team.prepare()
         assert {one.result() for one in [team.add(start), team.add(start)]} == {Outcome.FINISHED}
         assert team.add(start).result() is Outcome.FINISHED
         assert (project.by("x")[1].state, len(project.by("x")[1].attempts)) == ("failed", attempts)
     assert team.prepare() is None
+
+
+@pytest.mark.parametrize("joined", [False, True])
+def test_a_live_sweep_gives_a_failed_run_all_its_retries_again_and_only_once(project, team, joined):
+    project.config({"x": 0}, grid={"x": [1, 2]}, retries=1, resources={"cpus": 0.5, "per_gpu": 2, "gpus": 0})
+    touch(project, "go-1", "fail-1")
+    worker = team.add(team.prepare()) if joined else team.alone()
+    project.wait_until(lambda results: results.runs[0].state == "failed")
+    write_json(*steering.draft_retry(project.results()))
+    project.wait_until(lambda results: results.runs[0].state == "failed")
+    touch(project, "go")
+    assert worker.result() is Outcome.FINISHED
+    assert [(run.state, len(run.attempts)) for run in project.results().runs] == [("failed", 4), ("done", 1)]
 
 
 def test_a_job_that_is_too_small_for_the_runs_says_so_and_leaves(project, team):

@@ -24,7 +24,7 @@ def when_ray_dies(
 
     def check() -> None:
         if died() and not stopping():
-            dropped = ("--retry-failed", "--lock=", "--restarts=")
+            dropped = ("--lock=", "--restarts=")
             words = [sys.executable, *(word for word in sys.orig_argv[1:] if not word.startswith(dropped))]
             if lock is not None:  # a worker that has joined holds none
                 os.set_inheritable(lock, True)

@@ -1,8 +1,7 @@
 """Saves what one `sweeper run` gives all the workers that it starts, however much later they begin."""
 
 import hashlib
-import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from sweeper.errors import SweeperError
 from sweeper.store import steering
@@ -10,6 +9,7 @@ from sweeper.store.folder import Folder, start_name
 from sweeper.store.journal import History, Session
 from sweeper.store.steering import Steering
 from sweeper.store.storage import Disk
+from sweeper.waiting import wait_until
 
 _PATIENCE_S = 90.0  # NFS may show a folder as it was a minute ago
 
@@ -19,17 +19,16 @@ class Start:
     name: str
     code: str | None  # the digest of the frozen code
     requests: list[str]  # those made before it. A later `stop` ends it, and a later `redo` waits for the next
-    retry: dict[str, str] = field(default_factory=dict)  # the failed attempts to try again, by run id
 
     def is_stopped(self, requests: Steering) -> bool:
         return not requests.sweep_stops.keys() <= set(self.requests)
 
 
-def new(history: History, code: str | None, requests: list[str], retry: dict[str, str]) -> Start:
+def new(history: History, code: str | None) -> Start:
     """Return a start. Commands that are typed at once on several machines get the same one."""
+    requests = sorted(history.steering.names)
     over = sorted(name for name, session in history.sessions.items() if session.outcome)
-    name = hashlib.sha256(repr((code, requests, sorted(retry.items()), over)).encode()).hexdigest()[:12]
-    return Start(name, code, requests, retry)
+    return Start(hashlib.sha256(repr((code, requests, over)).encode()).hexdigest()[:12], code, requests)
 
 
 def of_lone(history: History, session: Session) -> Start:
@@ -40,7 +39,7 @@ def of_lone(history: History, session: Session) -> Start:
 
 def save(folder: Folder, start: Start) -> None:
     """Save a start. From then on every controller of the folder claims its runs."""
-    Disk(folder.path).create(start_name(start.name), vars(start))
+    Disk(folder.path).create(start_name(start.name), vars(start) | {"retry": {}})  # the format requires it
     folder.share()
 
 
@@ -48,24 +47,20 @@ def read(folder: Folder, name: str) -> Start | None:
     record = Disk(folder.path).read(start_name(name))
     if record is None:
         return None
-    code, requests, retry = (record.get(key) for key in ("code", "requests", "retry"))
-    whole = isinstance(requests, list) and isinstance(retry, dict) and isinstance(code, str | None)
-    if not whole or not all(isinstance(one, str) for one in (*record["requests"], *record["retry"].values())):
+    code, requests = record.get("code"), record.get("requests")
+    whole = isinstance(requests, list) and all(isinstance(one, str) for one in requests)
+    if not whole or not isinstance(code, str | None):
         raise SweeperError(
             f"{folder.path / start_name(name)} is damaged. Delete it, and run the sweep again."
         )
-    return Start(name, code, record["requests"], record["retry"])
+    return Start(name, code, record["requests"])
 
 
 def load(folder: Folder, name: str) -> Start:
     """Return a start once it and its requests can be seen from this machine."""
-    give_up = time.monotonic() + _PATIENCE_S
-    while True:
-        start, late = read(folder, name), time.monotonic() > give_up
-        if start and (late or set(start.requests) <= {path.stem for path in steering.paths(folder)}):
-            return start
-        if late:
-            raise SweeperError(
-                f"There is no {folder.path / start_name(name)}. Does this machine share that disk?"
-            )
-        time.sleep(0.2)
+    if not (start := wait_until(lambda: read(folder, name), _PATIENCE_S)):
+        raise SweeperError(
+            f"There is no {folder.path / start_name(name)}. Does this machine share that disk?"
+        )
+    wait_until(lambda: set(start.requests) <= {path.stem for path in steering.paths(folder)}, _PATIENCE_S)
+    return start
