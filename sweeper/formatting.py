@@ -1,5 +1,6 @@
 """Formats counts, dollars, durations and sizes for people to read. Standard library only."""
 
+import time
 from collections.abc import Sequence
 
 
@@ -18,6 +19,12 @@ def duration(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours}h {minutes:02d}m" if hours else f"{minutes}m {seconds:02d}s" if minutes else f"{seconds}s"
+
+
+def time_of_day(t: float) -> str:
+    """Return "14:05" for a time today, and otherwise "Mon 04 Jan 14:05"."""
+    today = time.localtime(t)[:3] == time.localtime()[:3]
+    return time.strftime("%H:%M" if today else "%a %d %b %H:%M", time.localtime(t))
 
 
 def decimal_duration(seconds: float) -> str:

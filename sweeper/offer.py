@@ -80,6 +80,10 @@ class Offer:
         """Return what offers of one type of machine have in common, whatever their region."""
         return self.cloud, self.instance, self.card, self.gpus, self.gpu_memory_gib, self.spot
 
+    @property
+    def place(self) -> tuple[object, ...]:
+        return self.kind, self.region, self.zone
+
 
 @dataclass(frozen=True)
 class Fleet(Offer):

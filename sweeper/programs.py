@@ -1,8 +1,4 @@
-"""Starts sweeper's internal programs by name: `python -m sweeper.programs NAME [ARGUMENT]...`.
-
-The names are stable, and the modules behind them may move. That matters because a laptop starts some of them
-on a rented machine, which keeps the release of sweeper that it was rented with.
-"""
+"""Starts sweeper's internal programs by name: `python -m sweeper.programs NAME [ARGUMENT]...`."""
 
 import os
 import runpy

@@ -1,9 +1,9 @@
-"""Waits for a condition, and tries a call again. It needs only the standard library."""
+"""Waits for a condition, tries a call again, and makes calls side by side. It needs only the standard library."""
 
 import math
 import time
-from collections.abc import Callable, Iterable
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 _T = TypeVar("_T")
 
@@ -26,3 +26,13 @@ def retry(
         except errors:
             time.sleep(pause_s)
     return call()
+
+
+def side_by_side(call: Callable[[Any], _T], items: Sequence[Any]) -> list[_T]:
+    """Make a call for each item at once, so that one machine's trouble holds up no other."""
+    if len(items) < 2:
+        return [call(item) for item in items]
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(len(items)) as pool:
+        return list(pool.map(call, items))

@@ -4,9 +4,11 @@ import re
 from dataclasses import dataclass, replace
 
 from sweeper.app.plan import Plan, Request, make_plan
-from sweeper.backends.cloud import lease_guard
+from sweeper.backends.cloud import checks, lease_guard
 from sweeper.backends.cloud.pricing import rank
+from sweeper.backends.cloud.providers.skypilot.task import TaskFile
 from sweeper.backends.cloud.quote import need_an_account
+from sweeper.backends.remote.preflight import Upload
 from sweeper.bench import candidates, fit, sample
 from sweeper.bench.candidates import Choice
 from sweeper.config.expanding.axes import as_hydra
@@ -20,6 +22,7 @@ from sweeper.offers.ranking import Ranked
 from sweeper.settings.cloud import Cloud
 from sweeper.store import grids, lock
 from sweeper.store.folder import Folder, next_name
+from sweeper.store.leases import LAPTOP
 
 _ONE_POINT = ("search", "early_stop", "zip", "exclude", "include", "identity")
 
@@ -30,6 +33,7 @@ class Bench:
     small: Sweep
     choice: Choice | None  # None: on this machine
     budget_usd: float = 0.0
+    checked: tuple[Upload, TaskFile] | None = None  # what rented machines get
 
 
 def prepare(request: Request, card_names: str | None, fit_key: str | None, budget_usd: float | None) -> Bench:
@@ -62,7 +66,8 @@ def prepare(request: Request, card_names: str | None, fit_key: str | None, budge
     cloud = sweep.settings.cloud or Cloud()
     budget_usd = budget_usd or min(candidates.BUDGET_USD, cloud.budget_usd or candidates.BUDGET_USD)
     ranked = _offers(plan, named, to_fit=fit_key is not None)
-    return Bench(plan, small, candidates.choose(ranked, named, budget_usd), budget_usd)
+    choice = candidates.choose(ranked, named, budget_usd)
+    return Bench(plan, small, choice, budget_usd, checks.check(small, results=LAPTOP))
 
 
 def _offers(plan: Plan, named: list[str], to_fit: bool) -> Ranked:

@@ -63,7 +63,7 @@ def choose_point(request: Request, say: Callable[[str], None]) -> Point:
     try:
         plan = make_plan(request)
         to_do = (run for run in plan.sweep.runs if plan.state(run.id) is State.WAITING)
-        point = Point(plan.sweep, next(to_do, plan.sweep.runs[0]), apple=plan.apple)
+        point = Point(plan.sweep, next(to_do, plan.sweep.runs[0]), apple=plan.launch.apple)
     except SweeperError as refusal:
         sweep = request.load(request.rehearse)  # this raises too, if there is nothing to run
         point = Point(sweep, sweep.runs[0], str(refusal))

@@ -1,18 +1,18 @@
 """Signs a browser in to Ray's dashboard through a link that works once."""
 
 import secrets
-import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import ProxyHandler, build_opener
 
-from sweeper.backends.local.controllers import is_running
 from sweeper.errors import SweeperError
 from sweeper.store import lock
 from sweeper.store.folder import Folder
 from sweeper.store.jsonl import read_json
+from sweeper.waiting import wait_until
+from sweeper.worker.stopping import is_running
 
 COOKIE = "ray-authentication-token"
 _START_S = 90
@@ -37,12 +37,14 @@ def find(folder: Folder) -> tuple[str, Path | None]:
 
 def wait_until_up(url: str) -> None:
     """Wait for a dashboard to answer. It starts some seconds after the first runs, so as not to delay them."""
-    give_up, direct = time.monotonic() + _START_S, build_opener(ProxyHandler({}))
-    while time.monotonic() < give_up:
-        with suppress(OSError), direct.open(url, timeout=5):
-            return
-        time.sleep(0.2)
-    raise SweeperError(f"The dashboard does not answer at {url}. The sweep does not need it.")
+
+    def answers() -> bool:
+        with suppress(OSError), build_opener(ProxyHandler({})).open(url, timeout=5):
+            return True
+        return False
+
+    if not wait_until(answers, _START_S, 0.2):
+        raise SweeperError(f"The dashboard does not answer at {url}. The sweep does not need it.")
 
 
 class SignIn(HTTPServer):

@@ -10,14 +10,13 @@ import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import Literal
 
 from packaging.requirements import Requirement
 
 from sweeper import processes, programs
+from sweeper.backends.base import Finding
 from sweeper.backends.cloud.providers import accounts
 from sweeper.backends.cloud.providers.accounts import QUIET
 from sweeper.engine import hardware
@@ -34,17 +33,6 @@ _LEAST_GIB = 2
 _PIP = f"{shlex.quote(sys.executable)} -m pip"
 _TORCH = "import json; from sweeper.trial.probe import torch_build; print('\\n' + json.dumps(torch_build()))"
 _WHEELS = {11: "cu118", 12: "cu126", 13: "cu130"}  # by the newest CUDA that a driver runs
-
-
-Level = Literal["ok", "note", "fault"]
-
-
-@dataclass(frozen=True)
-class Finding:
-    subject: str
-    level: Level
-    text: str
-    fix: str = ""
 
 
 def examine() -> Iterator[Finding]:

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
+from sweeper import backends
 from sweeper.app import changes, follow_up
+from sweeper.backends.base import Launch
 from sweeper.config import (
     Past,
     Top,
@@ -23,7 +25,7 @@ from sweeper.engine import hardware
 from sweeper.errors import SweeperError
 from sweeper.model import Run, State, Sweep
 from sweeper.project import selection
-from sweeper.settings.hosts import SshHost, chosen_hosts
+from sweeper.settings.hosts import chosen_hosts
 from sweeper.store import cleaned, grids, restarts, resuming
 from sweeper.store.folder import SWEEPS, Folder
 from sweeper.store.journal import History
@@ -101,10 +103,13 @@ class Plan:
     started: set[str]  # the ids of runs that have had an attempt
     sessions: set[str]  # the names of the folder's sessions so far
     notes: list[str]
-    apple: bool = False
+    launch: Launch
     starting_over: frozenset[str] = frozenset()  # the ids of started runs that have nothing to resume from
-    hosts: tuple[SshHost, ...] = ()
     unsure: frozenset[str] = frozenset()  # the ids of those that only their own code may resume
+
+    @property
+    def backend(self) -> str:
+        return backends.HERE if self.mode == "rehearsal" else self.mode
 
     def state(self, run_id: str) -> State:
         return self.states.get(run_id, State.WAITING)
@@ -208,7 +213,8 @@ def make_plan(request: Request, to_run: bool = False) -> Plan:
                 "start. To go on, change or remove sweeper.metric.target."
             )
     notes, hosts = [*sweep.notes, *notes], chosen_hosts(request.hosts, sweep.settings.hosts)
-    return Plan(sweep, folder, mode, states, started, sessions, notes, apple, starting_over, hosts, unsure)
+    launch = Launch(sweep, folder, address=request.address, join=request.join, apple=apple, hosts=hosts)
+    return Plan(sweep, folder, mode, states, started, sessions, notes, launch, starting_over, unsure)
 
 
 def _mode(request: Request, sweep: Sweep) -> Mode:
@@ -226,11 +232,7 @@ def _mode(request: Request, sweep: Sweep) -> Mode:
                 f"Say where to run, with --{own[0]}, --{own[1]} or --local."
             )
         return own[0]
-    if sweep.settings.cloud is None:
-        return "local"
-    from sweeper.backends.cloud.providers.accounts import set_up_clouds
-
-    return "cloud" if set_up_clouds() else "local"
+    return "cloud" if sweep.settings.cloud and backends.load("cloud").is_set_up() else "local"
 
 
 def _no_gpu(sweep: Sweep) -> str:

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from sweeper.app import steer
 from sweeper.app.plan import Plan
+from sweeper.backends.base import Listener
 from sweeper.config.checking import late_values
 from sweeper.errors import SweeperError
 from sweeper.formatting import count, listed
@@ -14,11 +14,9 @@ from sweeper.project import code_version, scan, snapshot
 from sweeper.store import grids, leases, sources
 from sweeper.store.remaining import remaining
 from sweeper.store.results import Results
+from sweeper.store.sharing import starts
 from sweeper.store.sharing.starts import Start
 from sweeper.worker import workers
-
-if TYPE_CHECKING:
-    from sweeper.app.rented import Listener
 
 # A session runs all its runs with these, and they bear on results: points that were planned with others must wait.
 _FIXED = (
@@ -48,12 +46,13 @@ _KEPT = (
 )
 
 
-def regrid(plan: Plan, listener: "Listener", start: Start | None = None) -> None:
+def regrid(plan: Plan, listener: Listener, start_name: str | None = None) -> None:
     """Hand the plan's grid to the session that is running, if it differs, and say what becomes of the rest.
 
     `start` is that of workers which have yet to begin.
     """
     results, saved, name = Results(plan.folder), grids.load(plan.folder), plan.folder.name
+    start = starts.read(plan.folder, start_name) if start_name else None
     if not start and results.running and results.session and results.session.start:
         start = workers.start_of(results.history, results.session)
     restart = f"To use them now, run this again after: sweeper stop {name}"
@@ -183,7 +182,7 @@ def _fingerprints(sweep: Sweep) -> dict[str, str]:
     }
 
 
-def _hand_over(plan: Plan, saved: Sweep, results: Results, listener: "Listener") -> None:
+def _hand_over(plan: Plan, saved: Sweep, results: Results, listener: Listener) -> None:
     from sweeper.backends.remote.payload import state_files
 
     kept = {key: getattr(saved.settings, key) for key in _KEPT if hasattr(saved.settings, key)}
@@ -202,7 +201,7 @@ def _hand_over(plan: Plan, saved: Sweep, results: Results, listener: "Listener")
     sources.copy_in(plan.folder, sweep)
     there = {name for run in saved.runs if run.id in before for name in run.sources or ()}
     taken = sources.files(plan.folder, sources.needed(sweep, plan.folder).keys() - there)
-    steer.deliver(results, *new, needs=[*state_files(results, resumed), *taken] if rented else ())
+    steer.deliver(results, *new, listener, needs=[*state_files(results, resumed), *taken] if rented else ())
     known = {run.id for run in left.known}
     added = sum(run.id not in before for run in left.to_do)
     gone = [run.state for run in results.runs if run.id not in known]

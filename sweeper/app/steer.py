@@ -1,34 +1,33 @@
-"""Stops single runs and sets results aside, whether the sweep is idle, running here or on a rented machine."""
+"""Stops single runs, sets results aside, and retries failed runs, wherever the sweep is."""
 
-import json
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
+from sweeper.app import jobs
 from sweeper.app.selecting import select
+from sweeper.backends.base import Launch, Listener
+from sweeper.backends.remote.payload import state_files
 from sweeper.errors import SweeperError, Unfinished
 from sweeper.formatting import listed
 from sweeper.model import State, Sweep
 from sweeper.project import used
-from sweeper.store import grids, leases, steering
+from sweeper.store import grids, steering
 from sweeper.store.folder import Folder
-from sweeper.store.jsonl import Record, write_json
+from sweeper.store.jsonl import Record
 from sweeper.store.results import Results, RunResult
-
-if TYPE_CHECKING:
-    from sweeper.app.rented import Listener
 
 _PATIENCE_S = 60.0  # after `stop_grace`
 
 
-def stop(results: Results, runs: Sequence[RunResult], listener: "Listener") -> None:
+def stop(results: Results, runs: Sequence[RunResult], listener: Listener) -> None:
     """End these runs as pruned, and return once none of them is running."""
     _request(results, "stop", runs, listener)
 
 
-def redo(results: Results, runs: Sequence[RunResult], listener: "Listener") -> Path:
+def redo(results: Results, runs: Sequence[RunResult], listener: Listener) -> Path:
     """Set these runs' results aside, and return the folder that their files have moved to."""
     name = _request(results, "redo", runs, listener)
     history = Results(results.folder, since=results).history
@@ -38,12 +37,12 @@ def redo(results: Results, runs: Sequence[RunResult], listener: "Listener") -> P
     return results.folder.set_aside(name)
 
 
-def fetch_all(folder: Folder, listener: "Listener") -> None:
-    """Bring home all that a rented machine has, checkpoints included, since it keeps nothing that is set aside."""
-    if leases.unsettled(folder):
-        from sweeper.app import rented
-
-        rented.pull(folder, listener)
+def retry(launch: Launch, listener: Listener) -> None:
+    """Give the failed runs of this launch their retries again."""
+    if grids.paths(launch.folder):
+        results = Results(launch.folder)
+        if request := steering.draft_retry(results, launch.remaining()):
+            deliver(results, *request, listener, state_files(results, request[1]["runs"]))
 
 
 def update_views(folder: Folder) -> list[str]:
@@ -61,7 +60,7 @@ def update_views(folder: Folder) -> list[str]:
     return said if tracking.is_online(folder) else []
 
 
-def to_redo(results: Results, words: Sequence[str], old_code: bool, listener: "Listener") -> list[RunResult]:
+def to_redo(results: Results, words: Sequence[str], old_code: bool, listener: Listener) -> list[RunResult]:
     """Return the runs that the words name and that have something to set aside."""
     if not words and not old_code:
         name = results.folder.name
@@ -94,50 +93,23 @@ def located(folder: Folder) -> Sweep:
 
 
 def _request(
-    results: Results, kind: Literal["stop", "redo"], runs: Sequence[RunResult], listener: "Listener"
+    results: Results, kind: Literal["stop", "redo"], runs: Sequence[RunResult], listener: Listener
 ) -> str:
     ids = [run.id for run in runs]
     path, record = steering.draft(results.folder, kind, ids, results.history.sessions)
-    deliver(results, path, record)
+    deliver(results, path, record, listener)
     wait_until_taken(results, path.stem, listener, ids)
     return path.stem
 
 
-def deliver(results: Results, path: Path, record: Record, needs: Iterable[str] = ()) -> None:
-    """Add a file to the sweep folder. A rented machine gets it first, after the files that it `needs`."""
-    folder = results.folder
-    _check_listens(results)
-    unsettled = leases.unsettled(folder)
-    for lease in (lease for lease in unsettled if not lease.fleet):
-        from sweeper.app import rented
-
-        rented.send(lease, needs, path.relative_to(folder.path).as_posix(), json.dumps(record).encode())
-    try:
-        write_json(path, record, durable=True)
-    except OSError as error:
-        raise SweeperError(f"Cannot write to {path.parent}: {error.strerror}.") from None
-    if unsettled and unsettled[-1].fleet:
-        from sweeper.app import rented
-
-        try:
-            rented.publish(unsettled[-1], needs)
-        except Unfinished:
-            path.unlink()
-            raise
+def deliver(
+    results: Results, path: Path, record: Record, listener: Listener, needs: Iterable[str] = ()
+) -> None:
+    """Add a file to the sweep folder. Machines with their own disks get it after the files that it `needs`."""
+    jobs.holder(results.folder, listener).push(path, record, needs)
 
 
-def _check_listens(results: Results) -> None:
-    session = results.session
-    if not results.running or not session or session.taken:
-        return
-    if any(attempt.session == session.name for attempt in results.history.all_attempts()):
-        raise SweeperError(
-            f"{results.name} was started by an earlier release of sweeper, which cannot be steered. "
-            f"Stop it first: sweeper stop {results.folder.name}"
-        )
-
-
-def wait_until_taken(results: Results, name: str, listener: "Listener", ending: Sequence[str] = ()) -> None:
+def wait_until_taken(results: Results, name: str, listener: Listener, ending: Sequence[str] = ()) -> None:
     """Wait until every controller has acted on a file, and these runs are no longer running."""
     folder = results.folder
     give_up = time.monotonic() + float(results.settings["stop_grace"].removesuffix("s")) + _PATIENCE_S
@@ -160,7 +132,4 @@ def wait_until_taken(results: Results, name: str, listener: "Listener", ending: 
                 f"{results.name} has been asked, and has not yet answered. Look: sweeper status {folder.name}"
             )
         time.sleep(0.1)
-        if leases.unsettled(folder):
-            from sweeper.app import rented
-
-            rented.refresh(folder, listener)
+        jobs.holder(folder, listener).refresh()

@@ -1,1 +1,50 @@
-"""Back ends."""
+"""Lists the places where a sweep can run. Each is a folder here, and is imported only when a sweep needs it."""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from sweeper.store import leases
+from sweeper.store.folder import Folder
+
+if TYPE_CHECKING:
+    from sweeper.backends.base import Backend, Job, Listener
+
+
+HERE = "local"
+
+
+def _has_leases(folder: Folder) -> bool:
+    return folder.leases.is_dir() or bool(leases.unsettled(folder))
+
+
+# By the name of its flag and its settings: a back end's class, and a quick test of whether it has used a folder.
+# Local comes last, since a launch elsewhere holds the folder's lock, and Slurm's workers look like any others.
+_TABLE: dict[str, tuple[str, Callable[[Folder], bool]]] = {
+    "cloud": ("cloud.backend.CloudBackend", _has_leases),
+    "hosts": ("ssh.backend.SshBackend", _has_leases),
+    "slurm": ("slurm.backend.SlurmBackend", lambda folder: folder.slurm.is_dir()),
+    HERE: ("local.backend.LocalBackend", Folder.exists),
+}
+
+
+def load(name: str) -> type["Backend"]:
+    module, _, backend = _TABLE[name][0].rpartition(".")
+    return getattr(import_module(f"{__name__}.{module}"), backend)  # type: ignore[no-any-return]
+
+
+def used_by(folder: Folder) -> list[type["Backend"]]:
+    """Return the back ends that may have a job or results of this sweep."""
+    return [load(name) for name, (_, has_used) in _TABLE.items() if has_used(folder)]
+
+
+def of(folder: Folder, listener: "Listener") -> list["Backend"]:
+    return [backend(folder, listener) for backend in used_by(folder)]
+
+
+def running(folder: Folder, listener: "Listener") -> "tuple[Backend, Job] | tuple[None, None]":
+    """Return the back end that the sweep is on, and its job there."""
+    for backend in of(folder, listener):
+        if job := backend.find():
+            return backend, job
+    return None, None

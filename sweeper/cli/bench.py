@@ -3,17 +3,16 @@
 import math
 import textwrap
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 
 from rich.console import Console
 
-from sweeper.app import bench_plan, bench_run, rented
+from sweeper.app import bench_plan, bench_run
 from sweeper.app.bench_plan import Bench
 from sweeper.app.plan import Request
 from sweeper.backends.cloud import budget
-from sweeper.backends.remote import preflight
-from sweeper.backends.remote.preflight import Upload
 from sweeper.bench import rows
 from sweeper.bench.candidates import MachineBench
 from sweeper.bench.rounds import NO_MPS, Round
@@ -21,10 +20,10 @@ from sweeper.bench.rows import Row
 from sweeper.bench.sample import Script
 from sweeper.cli import terminal
 from sweeper.cli.terminal import number, one_line, say
+from sweeper.errors import ExitStatus
 from sweeper.formatting import count, dollars, duration
 from sweeper.model import GIB
 from sweeper.offers.work import work_left
-from sweeper.store import leases
 from sweeper.store.journal import History
 
 
@@ -42,15 +41,11 @@ def bench(
     what = f"Finding the largest {fit}" if fit else f"Timing {'; '.join(run.label for run in script.runs)}"
     say(out, f"{what}, {'on rented machines' if made.choice else 'on this machine'}.")
     if made.choice:
-        upload = preflight.check(made.small, results=leases.LAPTOP)
-        _show_price(out, made, upload)
+        _show_price(out, made)
         machine_count = count(len(made.choice.candidates), "machine")
         terminal.confirm(f"Rent {machine_count}, and spend at most {dollars(made.budget_usd)} in all?", yes)
-        stop = _on_signals()
-        machines_benched = bench_run.rented(made, upload, rented.provider, stop, _Narrator(out, script, stop))
-    else:
-        stop = _on_signals()
-        machines_benched = [bench_run.here(made, stop, _Narrator(out, script, stop))]
+    with _on_signals() as stop:
+        machines_benched = bench_run.run(made, stop, _Narrator(out, script, stop))
     alarms = [benched.alarm for benched in machines_benched if benched.alarm]
     for alarm in alarms:
         say(terminal.console(stderr=True), alarm, "bold red")
@@ -65,19 +60,23 @@ def bench(
         say(out, "This was the rehearsal. To time the real sweep, rent GPUs with --cloud.", "bold yellow")
     if as_json:
         terminal.print_json({"rows": list(map(asdict, table))})
-    return 3 if alarms else 130 if stop.is_set() else int(all(row.status == "failed" for row in table))
+    if alarms or stop.is_set():
+        return ExitStatus.UNFINISHED if alarms else ExitStatus.INTERRUPTED
+    return ExitStatus.FAILED if all(row.status == "failed" for row in table) else ExitStatus.DONE
 
 
-def _on_signals() -> threading.Event:
-    """Return an event that signals set. None raises any more, so a second Ctrl-C cannot cut a release short."""
+@contextmanager
+def _on_signals() -> Iterator[threading.Event]:
+    """Yield an event that signals set. None raises any more, so a second Ctrl-C cannot cut a release short."""
     stop = threading.Event()
     # It is set from another thread, because the interrupted one may be holding the event's lock.
-    terminal.on_interrupt(lambda _: threading.Thread(target=stop.set).start())
-    return stop
+    with terminal.on_interrupt(lambda _: threading.Thread(target=stop.set).start()):
+        yield stop
 
 
-def _show_price(out: Console, made: Bench, upload: Upload) -> None:
-    assert made.choice
+def _show_price(out: Console, made: Bench) -> None:
+    assert made.choice and made.checked
+    upload, _ = made.checked
     missing = [f"{name} cannot be had: {why}." for name, why in made.choice.missing.items()]
     for text in (*upload.warnings, *made.choice.notes, *missing):
         say(out, text, "yellow")

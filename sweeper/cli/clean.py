@@ -4,7 +4,7 @@ import sys
 
 from sweeper.app import clean as cleaning
 from sweeper.cli import terminal
-from sweeper.cli.billing import refreshed
+from sweeper.cli.listener import refreshed
 from sweeper.cli.terminal import one_line, say
 from sweeper.errors import SweeperError
 from sweeper.formatting import count, size

@@ -104,7 +104,7 @@ def _root(
     ] = False,
 ) -> None:
     if context.invoked_subcommand != "down":
-        from sweeper.cli.billing import warn_of_overdue
+        from sweeper.cli.listener import warn_of_overdue
 
         warn_of_overdue()
 

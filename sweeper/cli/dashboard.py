@@ -5,18 +5,18 @@ import time
 import webbrowser
 from urllib.parse import urlsplit
 
+from sweeper.app import jobs
 from sweeper.app.dashboard import SignIn, find, wait_until_up
-from sweeper.cli.billing import refreshed
-from sweeper.store import leases
+from sweeper.cli import terminal
+from sweeper.cli.listener import Printer, refreshed
 
 _LINK_LASTS_S = 300
 
 
 def dashboard(sweep: str) -> None:
-    if unsettled := leases.unsettled(folder := refreshed(sweep)):
-        from sweeper.app import rented
-
-        with rented.dashboard(unsettled[-1]) as (url, token):
+    folder = refreshed(sweep)
+    if tunnel := jobs.holder(folder, Printer(terminal.console())).dashboard():
+        with tunnel as (url, token):
             print("The tunnel stays open until Ctrl-C. It does not keep the machine up.", flush=True)
             open_dashboard(url, token)
         return

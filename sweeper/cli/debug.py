@@ -3,7 +3,7 @@
 from sweeper.app import debug as debugging
 from sweeper.app.selecting import pick
 from sweeper.cli import terminal
-from sweeper.cli.billing import refreshed
+from sweeper.cli.listener import refreshed
 from sweeper.cli.terminal import number, one_line, say
 from sweeper.store.results import Results
 

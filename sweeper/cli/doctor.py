@@ -5,11 +5,13 @@ from collections.abc import Iterable
 
 from rich.console import Console
 
-from sweeper.app.doctor import Finding, examine
+from sweeper import backends
+from sweeper.app.doctor import examine
+from sweeper.backends.base import Finding
 from sweeper.cli import terminal
 from sweeper.cli.terminal import one_line, say
 from sweeper.errors import SweeperError
-from sweeper.formatting import count, dollars
+from sweeper.formatting import count
 
 _STYLES = {"ok": None, "note": "yellow", "fault": "red"}
 
@@ -19,9 +21,10 @@ def doctor(cloud: str | None, overrides: list[str], yes: bool, hosts: str | None
     if hosts is not None:
         if cloud is not None or overrides:
             raise SweeperError("--hosts takes one word, and no --cloud: sweeper doctor --hosts lab1,lab2")
-        from sweeper.backends.ssh.choosing import examine as examine_hosts
+        from sweeper.app.plan import Request
 
-        found = list(examine_hosts(hosts))
+        named = Request(hosts).load(rehearse=False) if hosts.endswith((".yaml", ".yml")) else hosts
+        found = list(backends.load("hosts").examine(named))
         return _show(out, found, max(len(finding.subject) for finding in found))
     if cloud is None:
         if overrides:
@@ -29,15 +32,15 @@ def doctor(cloud: str | None, overrides: list[str], yes: bool, hosts: str | None
                 "Overrides are for a trial rental. Name its cloud, as in: sweeper doctor --cloud lambda"
             )
         return _show(out, examine(), 6)
-    from sweeper.backends.cloud import trial_rental
-    from sweeper.cli.renting import show_price
+    from sweeper.app import trial_rental
+    from sweeper.cli.run import RunView
 
-    rental, quoted = trial_rental.prepare(cloud, overrides)
-    show_price(out, rental.upload, quoted, estimate="a few minutes")
-    terminal.confirm(f"Rent it, and spend at most {dollars(quoted.left_usd)}?", yes)
+    view = RunView(out, yes)
+    trial = trial_rental.Trial(cloud, overrides, view)
+    view.confirm(trial.proposal)
     say(out, "Keep this computer on until the trial is over. Ctrl-C gives the machine back.")
-    findings = trial_rental.examine(rental, lambda text: say(out, text))
-    say(out, f"\nsweeper doctor --cloud {quoted.offers[0].cloud} ({trial_rental.versions()})", "bold")
+    findings = trial.examine()
+    say(out, f"\nsweeper doctor --cloud {trial.cloud} ({trial_rental.versions()})", "bold")
     return _show(out, findings, 12)
 
 

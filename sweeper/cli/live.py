@@ -26,10 +26,10 @@ _MOST_GPUS = 8
 
 
 class Watcher:
-    """Shows what happens from now on. `footer` adds lines of the caller's to the view."""
+    """Shows what happens from now on."""
 
-    def __init__(self, out: Console, folder: Folder, footer: Callable[[Results], str] | None = None) -> None:
-        self._out, self._footer = out, footer
+    def __init__(self, out: Console, folder: Folder) -> None:
+        self._out = out
         self.results = Results(folder)
         history = self.results.history
         session = history.session if self.results.running and not self.results.alive[-1].start else None
@@ -42,14 +42,14 @@ class Watcher:
         self._ranked: str | None = None
         self._basis: object = None
 
-    def watch(self, until: Callable[[Results], bool], quietly: bool = False) -> Results:
-        """Watch until the condition holds. `quietly` leaves out the view, and still prints the notes."""
+    def watch(self, until: Callable[[Results], bool], footer: Callable[[Results], str] | None) -> Results:
+        """Watch until the condition holds. Without a `footer` the view is left out, and the notes are still printed."""
         live = Live(console=self._out, auto_refresh=False, transient=True)
-        with live if self._out.is_interactive and not quietly else nullcontext():
+        with live if self._out.is_interactive and footer else nullcontext():
             while True:
                 began = time.monotonic()
                 over = until(self.results)  # asked first, so that the last look sees everything
-                self._look(live)
+                self._look(live, footer)
                 if over:
                     return self.results
                 # A large sweep is redrawn less often, to leave the cores to its runs.
@@ -57,7 +57,7 @@ class Watcher:
                 while time.monotonic() < resume_at and not until(self.results):
                     time.sleep(0.05)
 
-    def _look(self, live: Live) -> None:
+    def _look(self, live: Live, describe: Callable[[Results], str] | None) -> None:
         results = self.results = Results(self.results.folder, since=self.results)
         for note in results.history.notes[self._notes :]:
             if note.text not in self._told:
@@ -66,7 +66,7 @@ class Watcher:
                 self._told.add(note.text)
         self._notes = len(results.history.notes)
         self._guess(results)
-        footer = self._footer(results) if self._footer else ""
+        footer = describe(results) if describe else ""
         if self._out.is_interactive:
             live.update(view(results, self._out.width, self._out.height, footer, self._ranked), refresh=True)
         else:

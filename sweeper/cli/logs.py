@@ -4,7 +4,7 @@ import sys
 
 from sweeper.app.logs import output
 from sweeper.app.selecting import pick
-from sweeper.cli.billing import refreshed
+from sweeper.cli.listener import refreshed
 from sweeper.cli.terminal import one_line, safe
 from sweeper.store.results import Results
 

@@ -1,16 +1,15 @@
 """`sweeper plan`."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from sweeper import backends
 from sweeper.app.own_estimate import OwnEstimate, own_estimate
 from sweeper.app.plan import Plan, Request, make_plan
 from sweeper.backends.cloud.pricing import how_to_estimate, rank
 from sweeper.backends.cloud.quote import within_budget
-from sweeper.backends.slurm.sizing import slurm_plan
 from sweeper.cli import terminal
-from sweeper.cli.hosts import hosts_json, show_hosts
+from sweeper.cli.listener import Printer
 from sweeper.cli.offers import offers_json, show_offers
-from sweeper.cli.slurm_plan import jobs_json, show_jobs
 from sweeper.cli.terminal import one_line, say
 from sweeper.errors import SweeperError
 from sweeper.formatting import count, duration, span
@@ -22,16 +21,8 @@ from sweeper.store.folder import shown
 from sweeper.store.results import Results
 from sweeper.worker.searching import describe
 
-if TYPE_CHECKING:
-    from sweeper.backends.ssh.choosing import Survey
-
 _MOST_ROWS = 40
-_MODES = {
-    "local": "`run` would train them here.",
-    "cloud": "`run` would rent a cluster, after asking.",
-    "hosts": "`run` would train them on the hosts that can be used.",
-    "rehearsal": "There is no CUDA GPU here, so `run` would train the rehearsal instead (see --rehearse).",
-}
+_REHEARSES = "There is no CUDA GPU here, so `run` would train the rehearsal instead (see --rehearse)."
 
 
 def plan(request: Request, as_json: bool) -> None:
@@ -46,14 +37,12 @@ def plan(request: Request, as_json: bool) -> None:
     ranked = rank(made.sweep, made.folder, fleets=True) if may_rent else Ranked()
     runs_here = request.rehearse or (made.mode == "local" and not request.address)
     own = own_estimate(made, runs_here) if runs_here or not ranked.offers else None
-    jobs = slurm_plan(made) if made.mode == "slurm" else None
-    found = _survey(made)
+    preview = backends.load(made.backend)(made.folder, Printer(out)).preview(made.launch)
     if as_json:
         for note in ranked.notes:
             say(out, note, "yellow")
         document = _document(made) | offers_json(ranked) | {"estimate": _estimate_json(own)}
-        document |= {"hosts": hosts_json(found)} if found else {}
-        terminal.print_json(document | ({"slurm": jobs_json(jobs)} if jobs else {}))
+        terminal.print_json(document | preview.fields)
         return
     runs = made.sweep.runs
     listed = runs if len(runs) <= _MOST_ROWS or not out.is_terminal else runs[: _MOST_ROWS // 2]
@@ -79,40 +68,19 @@ def plan(request: Request, as_json: bool) -> None:
                 out,
                 f"A config gets up to {repeats} of the runs, one for each seed, while it is in contention.",
             )
-    if jobs:
-        show_jobs(out, jobs)
-        return
     if may_rent:
         out.print()
         show_offers(out, ranked)
         out.print()
-    if own and own.estimate.hours is not None:
-        say(out, _estimate_line(own))
-    elif own and not ranked.offers and (runs_here or not any(run.tflop for run in runs)):
-        say(out, how_to_estimate(made.sweep))
-    show_hosts(out, found)
-    say(out, _why_not_on_hosts(made, found) or _what_run_would_do(request, made, ranked))
-
-
-def _survey(made: Plan) -> list["Survey"]:
-    if made.mode != "hosts":
-        return []
-    from sweeper.backends.ssh import choosing
-
-    return choosing.survey(made.sweep, made.hosts)
-
-
-def _why_not_on_hosts(made: Plan, found: list["Survey"]) -> str | None:
-    if found:
-        from sweeper.backends.ssh import choosing
-
-        try:
-            choosing.usable(
-                made.sweep, found, [run for run in made.sweep.runs if made.state(run.id) == "waiting"]
-            )
-        except SweeperError as error:
-            return f"`run` would not start. {error}"
-    return None
+    if own and not preview.has_estimate:
+        if own.estimate.hours is not None:
+            say(out, _estimate_line(own))
+        elif not ranked.offers and (runs_here or not any(run.tflop for run in runs)):
+            say(out, how_to_estimate(made.sweep))
+    for level, line in preview.lines:
+        say(out, line, terminal.STYLES.get(level))
+    rehearses = made.mode == "rehearsal" and not request.rehearse
+    say(out, _REHEARSES if rehearses else _about_renting(made, ranked) or preview.verdict)
 
 
 def _estimate_line(own: OwnEstimate) -> str:
@@ -131,9 +99,8 @@ def _estimate_json(own: OwnEstimate | None) -> dict[str, Any] | None:
     return {"where": own.where, "est_hours": estimate.hours, **hours, "basis": estimate.basis}
 
 
-def _what_run_would_do(request: Request, made: Plan, ranked: Ranked) -> str:
-    if request.address:
-        return f"`run` would train them on the Ray cluster at {request.address}."
+def _about_renting(made: Plan, ranked: Ranked) -> str | None:
+    """Return what `run` would do instead of renting one of these offers."""
     if made.mode == "cloud":
         if not ranked.set_up:
             return "`run --cloud` needs a cloud account, and says how to set one up."
@@ -144,7 +111,7 @@ def _what_run_would_do(request: Request, made: Plan, ranked: Ranked) -> str:
                 return "`run` would try the bucket, and rent a fleet, after asking."
         except SweeperError as error:
             return f"`run` would not rent. {error}"
-    return _MODES["local" if request.rehearse else made.mode]
+    return None
 
 
 def _document(made: Plan) -> dict[str, Any]:

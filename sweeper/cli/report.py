@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from sweeper.cli import terminal
-from sweeper.cli.billing import refreshed
+from sweeper.cli.listener import refreshed
 from sweeper.cli.terminal import one_line, say
 from sweeper.store.folder import shown
 from sweeper.store.results import Results

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 from sweeper.app.selecting import pick
 from sweeper.app.show import describe
 from sweeper.cli import terminal
-from sweeper.cli.billing import clock, refreshed
+from sweeper.cli.listener import refreshed
 from sweeper.cli.status import metrics_by_origin
 from sweeper.cli.terminal import number, one_line, say
-from sweeper.formatting import count, dollars, duration, gib, size
+from sweeper.formatting import count, dollars, duration, gib, size, time_of_day
 from sweeper.nested import flatten
 from sweeper.store.folder import shown
 from sweeper.store.results import Results
@@ -77,7 +77,7 @@ def _show_attempts(out: "Console", attempts: list[dict[str, Any]]) -> None:
         gpus = f"{one['gpu'] or 'GPU'} ({', '.join(one['gpus'])})" if one["gpus"] else ""
         parts = [
             f"{one['name']}  {one['ending'].replace('_', ' ')}",
-            f"from {clock(one['started'])} for {duration(one['seconds'])}",
+            f"from {time_of_day(one['started'])} for {duration(one['seconds'])}",
             "" if one["step"] is None else f"to step {one['step']}",
             f"on {' '.join(filter(None, [one['host'], gpus]))}" if one["host"] or gpus else "",
             f"code {(one['used'] or one['code'])[:6]}" if one["code"] else "",

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from sweeper.app import selecting
-from sweeper.backends.slurm import squeue
+from sweeper.app import jobs, selecting
+from sweeper.backends.base import Status
 from sweeper.cli import terminal
-from sweeper.cli.billing import describe_all, record, refreshed
+from sweeper.cli.listener import Printer, refreshed
 from sweeper.cli.terminal import number, one_line, say
 from sweeper.errors import SweeperError
 from sweeper.formatting import count, dollars, duration
@@ -30,14 +30,13 @@ def status(
 ) -> None:
     folders = [Folder.find(sweep)] if sweep else [folder for folder in Folder.here() if grids.paths(folder)]
     if len(folders) == 1:
-        queue = squeue.status(folders[0])
-        results = Results(refreshed(folders[0].path), everything)
+        results, status = _look(folders[0], everything)
         runs = selecting.select(results, words)
         runs = selecting.sort(results, runs, sort) if sort else runs
         if as_json:
-            terminal.print_json(document(results, runs, queue))
+            terminal.print_json(document(results, status, runs))
         else:
-            _show(terminal.console(), results, runs, sort and sort.removeprefix("-"), queue)
+            _show(terminal.console(), results, runs, sort and sort.removeprefix("-"), status)
     elif as_json or (sort and folders):
         names = ", ".join(folder.name for folder in folders) or "none"
         flag = "--json" if as_json else "--sort KEY"
@@ -45,22 +44,23 @@ def status(
             f"Name one sweep: sweeper status SWEEP {flag}. Under {SWEEPS}/ there are: {names}."
         )
     elif folders:
-        queues = {folder.path: squeue.status(folder) for folder in folders}
-        looks = [Results(refreshed(folder.path), everything) for folder in folders]
+        looks = [_look(folder, everything) for folder in folders]
         rows = [
-            [one_line(one.folder.name), queues[one.folder.path].state(one), tally(one), dollars(one.cost.usd)]
-            for one in looks
+            [one_line(one.folder.name), status.state(one), tally(one), dollars(one.cost.usd)]
+            for one, status in looks
         ]
-        styles = [terminal.STYLES.get(one.state) for one in looks]
+        styles = [terminal.STYLES.get(one.state) for one, _ in looks]
         terminal.table(terminal.console(), ["sweep", "state", "runs", "cost"], rows, styles, keep=4)
     else:
         print(f"There are no sweeps under {SWEEPS}/. Start one with: sweeper run CONFIG")
 
 
-def document(
-    results: Results, runs: list[RunResult] | None = None, queue: squeue.Status | None = None
-) -> dict[str, Any]:
-    jobs = list(map(squeue.record, queue.jobs)) if queue else []
+def _look(folder: Folder, everything: bool) -> tuple[Results, Status]:
+    status = jobs.status(refreshed(folder.path), Printer(terminal.console(stderr=True)))
+    return Results(folder, everything), status
+
+
+def document(results: Results, status: Status, runs: list[RunResult] | None = None) -> dict[str, Any]:
     workers = [
         {"session": one.name, "host": one.host, "job": one.job, "runs": list(one.live.get("attempts", ()))}
         for one in results.alive
@@ -68,11 +68,10 @@ def document(
     ]
     return {
         "name": results.name,
-        "state": "running" if queue and queue.awaited else results.state,
+        "state": "running" if status.is_queued else results.state,
         "cost_usd": results.cost.usd,
-        **({"leases": list(map(record, results.leases))} if results.leases else {}),
+        **status.records,
         **({"workers": workers} if workers else {}),
-        **({"jobs": jobs} if jobs else {}),
         "runs": [
             {
                 "id": run.id,
@@ -110,7 +109,7 @@ def metrics_by_origin(metrics: dict[str, Any], origins: dict[str, str]) -> list[
 
 
 def _show(
-    out: "Console", results: Results, runs: list[RunResult], sorted_by: str | None, queue: squeue.Status
+    out: "Console", results: Results, runs: list[RunResult], sorted_by: str | None, status: Status
 ) -> None:
     every = metric_order(ranked_name(results), {name: None for run in runs for name in run.metrics})
     names = sorted(every, key=lambda name: name != sorted_by)[:_MOST_METRICS]
@@ -139,12 +138,10 @@ def _show(
     spent = f", {dollars(results.cost.usd)}" if paid else ""
     total = f"{count(len(results.runs), 'run')} ({tally(results)})"
     shown = f". Shown: {len(runs):,}" if len(runs) < len(results.runs) else ""
-    say(out, f"\n{results.name} is {queue.state(results)}: {total}{spent}{shown}")
-    for line in (*_times(results), *queue.lines):
+    say(out, f"\n{results.name} is {status.state(results)}: {total}{spent}{shown}")
+    for line in (*_times(results), *status.lines):
         say(out, line)
-    for line in describe_all(results):
-        say(out, line)
-    for line in (*queue.warnings, *journal_damage(results)):
+    for line in (*status.warnings, *journal_damage(results)):
         say(out, line, "yellow")
     show_failures(out, results)
 

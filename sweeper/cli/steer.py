@@ -1,9 +1,9 @@
 """Prints what `sweeper stop SWEEP RUN…` and `sweeper redo` do."""
 
-from sweeper.app import steer
+from sweeper.app import jobs, steer
 from sweeper.app.selecting import listed, select
 from sweeper.cli import terminal
-from sweeper.cli.billing import LeaseLines, refreshed
+from sweeper.cli.listener import Printer, refreshed
 from sweeper.cli.terminal import one_line, say
 from sweeper.formatting import count
 from sweeper.model import State
@@ -19,7 +19,7 @@ def stop_runs(sweep: str, words: list[str]) -> None:
         say(out, f"There is nothing to stop: {ended}{', …' * (len(chosen) > 5)}.")
         return
     say(out, f"Stopping {count(len(runs), 'run')} of {results.name}:\n{listed(runs)}")
-    steer.stop(results, runs, LeaseLines(out))
+    steer.stop(results, runs, Printer(out))
     after = Results(results.folder, since=results)
     pruned = [run for run in runs if after.result(run.run).state is State.PRUNED]
     rest = f" {len(runs) - len(pruned):,} had just ended." if len(pruned) < len(runs) else ""
@@ -30,13 +30,13 @@ def stop_runs(sweep: str, words: list[str]) -> None:
 
 def redo(sweep: str, words: list[str], old_code: bool) -> None:
     out, folder = terminal.console(), Folder.find(sweep)
-    steer.fetch_all(folder, LeaseLines(out))
+    jobs.holder(folder, Printer(out)).pull()  # a machine keeps nothing that is set aside
     results = Results(folder, all=True)
-    if not (runs := steer.to_redo(results, words, old_code, LeaseLines(out))):
+    if not (runs := steer.to_redo(results, words, old_code, Printer(out))):
         say(out, "There is nothing to set aside: none of those runs has been started.")
         return
     say(out, f"Setting aside {count(len(runs), 'run')} of {results.name}:\n{listed(runs)}")
-    if (kept := steer.redo(results, runs, LeaseLines(out))).exists():
+    if (kept := steer.redo(results, runs, Printer(out))).exists():
         say(out, f"Their files are kept in {shown(kept)}.")
     for text in steer.update_views(folder):
         say(out, text)

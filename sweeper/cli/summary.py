@@ -19,11 +19,6 @@ from sweeper.store.results import Results
 _TOP = 5
 
 
-def summarize(out: Console, results: Results, this_session: bool) -> None:
-    show_outcome(out, results, this_session)
-    show_next(out, results, this_session)
-
-
 def show_outcome(out: Console, results: Results, this_session: bool) -> None:
     session = results.session if this_session else None
     took = f" in {duration(results.history.elapsed(session))}" if session else ""

@@ -7,7 +7,8 @@ import re
 import signal
 import sys
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from sweeper.errors import SweeperError, Unfinished
@@ -102,7 +103,7 @@ def table(
     return len(widths)
 
 
-def labelled(out: "Console", rows: list[tuple[str, str]]) -> None:
+def labelled(out: "Console", rows: Sequence[tuple[str, str]]) -> None:
     """Print an indented list of labels and their texts, leaving out those that have no text."""
     for label, text in rows:
         if text:
@@ -126,7 +127,8 @@ def confirm(question: str, yes: bool) -> None:
         raise Unfinished("Nothing was rented.")
 
 
-def on_interrupt(handler: Callable[[int], object]) -> None:
+@contextmanager
+def on_interrupt(handler: Callable[[int], object]) -> Iterator[None]:
     """Have Ctrl-C, SIGTERM and a closed terminal call `handler` instead of raising."""
 
     def interrupted(number: int, _: object) -> None:
@@ -135,6 +137,12 @@ def on_interrupt(handler: Callable[[int], object]) -> None:
                 os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
         handler(number)
 
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
+    for number in before:
+        if number != signal.SIGHUP or before[number] != signal.SIG_IGN:  # as under nohup
             signal.signal(number, interrupted)
+    try:
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier)

@@ -57,7 +57,7 @@ class _Listing(NamedTuple):
     turns: dict[str, _Turn]  # by run id
 
 
-class Meeting:
+class FleetBucket:
     """Is the fleet's part of the bucket, as seen from one copy of the sweep folder."""
 
     def __init__(self, url: str, folder: Folder, fleet: FleetTerms) -> None:
@@ -66,7 +66,7 @@ class Meeting:
         self.base = f"{base}/fleet-{fleet.start}"
 
     @classmethod
-    def of(cls, lease: Lease) -> "Meeting":
+    def of(cls, lease: Lease) -> "FleetBucket":
         assert lease.fleet
         return cls(lease.results, lease.folder, lease.fleet)
 
@@ -210,7 +210,7 @@ def _holders(run_id: str, listings: dict[str, _Listing], history: History) -> li
 
 
 class _Copy(bucket.Bucket):
-    def __init__(self, meeting: Meeting, writer: str) -> None:
+    def __init__(self, meeting: FleetBucket, writer: str) -> None:
         super().__init__(meeting.url, meeting.folder)
         self._meeting, self._writer, self._base = meeting, writer, f"{meeting.base}/copies/{writer}"
         self.turns: dict[str, _Turn] = {}
@@ -228,7 +228,7 @@ class MachineCopy(_Copy):
     """Is the destination of one machine's results. `history` is the one by which its uploads are chosen."""
 
     def __init__(self, lease: Lease, history: History) -> None:
-        super().__init__(Meeting.of(lease), lease.id)
+        super().__init__(FleetBucket.of(lease), lease.id)
         self._history = history
         self.every_s = timeout_s(lease.folder) / _ROUNDS_IN_TIMEOUT
         self._logs_at = 0.0

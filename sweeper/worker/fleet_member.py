@@ -26,7 +26,7 @@ class FleetMember:
     def __init__(self, lease: Lease, ledger: Ledger, stopping: Callable[[], bool]) -> None:
         assert lease.fleet
         self._lease, self._terms, self._ledger = lease, lease.fleet, ledger
-        self._meeting, timeout_s = fleet.Meeting.of(lease), fleet.timeout_s(lease.folder)
+        self._meeting, timeout_s = fleet.FleetBucket.of(lease), fleet.timeout_s(lease.folder)
         # The machine's job finds an outage sooner, and stops the controller.
         self._storage = self._meeting.storage(
             patience_s=2 * timeout_s, stale_s=timeout_s / _STALE_IN_TIMEOUT, gives_up=stopping

@@ -84,9 +84,9 @@ def follow(
 
 def _storage(folder: Folder, sessions: Iterable[Session]) -> Storage:
     if lease_id := next((one.lease for one in sessions if one.lease), None):
-        from sweeper.sync.fleet import Meeting
+        from sweeper.sync.fleet import FleetBucket
 
-        return Meeting.of(leases.get(lease_id, folder)).storage()
+        return FleetBucket.of(leases.get(lease_id, folder)).storage()
     return Disk(folder.path)
 
 

@@ -13,15 +13,15 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from sweeper.app import bench_plan, bench_run, rented
+from sweeper.app import bench_plan, driver
 from sweeper.app.plan import Request
-from sweeper.backends.cloud import rent
+from sweeper.backends.cloud import backend, lease_guard, renting
 from sweeper.backends.cloud.pricing import rank
-from sweeper.backends.remote import follow, payload, release
+from sweeper.backends.remote import follow, payload, readiness, release
 from sweeper.backends.remote.provider import NotLaunched
 from sweeper.cli import bench as cli
 from sweeper.cli import stop
-from sweeper.cli.billing import refreshed
+from sweeper.cli.listener import refreshed
 from sweeper.errors import SweeperError
 from sweeper.project import requirements
 from sweeper.store import leases
@@ -84,16 +84,17 @@ def market(tmp_path, monkeypatch):
     Path("job.py").touch()
     sell("lambda", *(row(card, price) for card, price in PRICES.items()))
     sign_up("lambda", "api_key = a-key")
-    monkeypatch.setattr(rented, "provider", market)
-    monkeypatch.setattr(cli, "_on_signals", lambda: market.stop_bench)
+    monkeypatch.setattr(backend, "clouds", lambda: market)
+    monkeypatch.setattr(cli, "_on_signals", lambda: nullcontext(market.stop_bench))
     monkeypatch.setattr(payload, "pack_sweep", lambda path, *_: path.touch())
     monkeypatch.setattr(requirements, "needs", lambda *_: requirements.Needs([], [], []))
     monkeypatch.setattr(release, "PAUSES_S", ())
     for module, name in (
-        (rent, "POLL_S"),
+        (readiness, "POLL_S"),
         (follow, "ROUND_S"),
         (follow, "RECONNECT_S"),
-        (bench_run, "_TICK_S"),
+        (driver, "TICK_S"),
+        (renting, "TICK_S"),
     ):
         monkeypatch.setattr(module, name, 0.02)
     return market
@@ -165,7 +166,7 @@ def test_a_card_that_was_too_small_is_passed_over_until_it_is_benched_by_name(be
 
 
 def test_a_machine_that_cannot_be_reached_is_given_up(bench, market, monkeypatch):
-    monkeypatch.setattr(bench_run, "PATIENCE_S", 0)
+    monkeypatch.setattr(renting, "OWNED_PATIENCE_S", 0)
     market.cards["A10"] = "hangs"
     market.step = lambda name: (
         any(Path("sweeps").rglob("*.machine.jsonl")) and vars(market).update(reachable=False)
@@ -183,8 +184,8 @@ def test_ctrl_c_at_any_point_leaves_no_machine(bench, market, steps):
 
 
 def test_a_release_that_is_not_confirmed_is_an_alarm_and_stop_ends_it(market, capsys, monkeypatch):
-    monkeypatch.setattr(bench_run.lease_guard, "guarding", nullcontext)  # it would try again, with SkyPilot
-    monkeypatch.setattr(rented, "wind_up", lambda *_: None)
+    monkeypatch.setattr(lease_guard, "guarding", nullcontext)  # it would try again, with SkyPilot
+    monkeypatch.setattr(backend.CloudBackend, "write_report", lambda *_: None)
     market.failing_terminations = 99
     assert cli.bench(Request("s.yaml"), "A10", None, None, yes=True, as_json=False) == 3
     out, err = capsys.readouterr()

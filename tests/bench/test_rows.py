@@ -4,9 +4,8 @@ from dataclasses import asdict, replace
 
 import pytest
 
-from sweeper.app.bench_run import MachineBench
 from sweeper.bench import fit, rows, sample
-from sweeper.bench.candidates import Candidate
+from sweeper.bench.candidates import Candidate, MachineBench
 from sweeper.model import GIB, Run
 from sweeper.offers.work import work_left
 from sweeper.settings import Settings

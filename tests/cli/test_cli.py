@@ -8,13 +8,13 @@ import sys
 import pytest
 from rich.console import Console
 
-from sweeper.backends.local import controllers as local
 from sweeper.cli.live import view
 from sweeper.cli.terminal import say
 from sweeper.errors import SweeperError
 from sweeper.model import Reason, Run, label
 from sweeper.store import jsonl, lock
 from sweeper.store.results import Results
+from sweeper.worker import stopping
 from tests.folders import T0, Writer
 from tests.project import CHECKOUT
 
@@ -78,12 +78,12 @@ def test_status_and_logs(project):
 
 def test_stop_signals_no_process_that_does_not_hold_the_lock(tmp_path, monkeypatch):
     """On a shared disk the lock names a process of another machine."""
-    monkeypatch.setattr(local, "_HANDOVER_S", 0.2)
+    monkeypatch.setattr(stopping, "_HANDOVER_S", 0.2)
     folder = Writer(tmp_path / "s", [{"a": 1}]).folder
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as bystander, lock.held(folder):
         folder.lock.write_text(str(bystander.pid))
         with pytest.raises(SweeperError, match="another machine"):
-            local.stop(folder)
+            stopping.stop(folder)
     assert bystander.returncode == 0
 
 

@@ -11,7 +11,7 @@ from sweeper.app.selecting import pick, select, sort
 from sweeper.cli import steer
 from sweeper.cli.show import show
 from sweeper.cli.status import status
-from sweeper.cli.summary import summarize
+from sweeper.cli.summary import show_outcome
 from sweeper.cli.terminal import console
 from sweeper.errors import SweeperError
 from sweeper.model import Reason
@@ -134,7 +134,7 @@ def test_what_is_set_aside_is_kept_and_counts_only_in_the_bill(writer):
     assert (cost.usd, cost.line_usd("set_aside"), cost.run_usd(results.runs[2].id)) == (90, 10, 0)
     assert sum(cost.lines.values()) == cost.bill
     assert "Runs that were set aside" in write_report(results).page.read_text()
-    summarize(console(), results, this_session=False)
+    show_outcome(console(), results, this_session=False)
 
 
 @pytest.mark.parametrize("content", ["", "[]", '{"kind": "redo", "runs": "a"}'])

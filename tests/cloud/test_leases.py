@@ -7,12 +7,13 @@ from contextlib import suppress
 
 import pytest
 
-from sweeper.backends.cloud import bad_hosts, rent
-from sweeper.backends.remote import follow, release
+from sweeper.backends.cloud import billing, rent
+from sweeper.backends.remote import follow, readiness, release
 from sweeper.backends.remote.provider import CloudUnusable, NotLaunched
-from sweeper.cli import billing as cli
+from sweeper.cli import listener as cli
 from sweeper.errors import SweeperError, Unfinished
 from sweeper.offer import Host
+from sweeper.offers import bad_hosts
 from sweeper.store import jsonl, leases
 from sweeper.store.folder import Folder
 from sweeper.store.journal import History
@@ -32,7 +33,7 @@ def quiet(text):
 def hurried(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setattr(release, "PAUSES_S", (0, 0))
-    monkeypatch.setattr(rent, "POLL_S", 0)
+    monkeypatch.setattr(readiness, "POLL_S", 0)
     for name in ("ROUND_S", "RECONNECT_S", "PATIENCE_S"):
         monkeypatch.setattr(follow, name, 0)
     monkeypatch.setattr(jsonl.os, "fsync", lambda descriptor: None)
@@ -235,7 +236,11 @@ def test_a_look_leaves_a_waiting_machine_and_a_pull_releases_it(provider, folder
     lease = rent.rent([EAST], order(folder), provider, quiet)
     assert Results(folder).state == "running"
     lease, fresh = follow.refresh(lease, provider)
-    assert fresh and provider.billing and "sweeper pull" in " ".join(cli.describe_all(Results(folder)))
+    assert (
+        fresh
+        and provider.billing
+        and "sweeper pull" in " ".join(billing.status_lines(leases.of_sweep(folder)))
+    )
     follow.refresh(lease, provider, pull=True)
     assert not provider.billing and Results(folder).state == "finished"
 

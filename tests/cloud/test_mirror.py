@@ -188,7 +188,7 @@ def test_a_later_lease_leaves_earlier_runs_files_in_the_copy(work, home):
     work.finish("a")
     work.save("b", 1)
     work.save("b", 2)
-    sent = payload.sweep_files(Results(work.folder), retry_failed=False)
+    sent = payload.sweep_files(Results(work.folder))
     assert [name.rpartition("/")[2] for name in sent if mirror.state_of(name)] == ["2.ckpt"]
 
     have = mirror.index(work.folder)
@@ -239,7 +239,7 @@ def test_what_was_set_aside_stays_so_after_a_pull_and_a_second_lease(tmp_path, w
     assert not home.run("a").exists()
 
     second = Folder(tmp_path / "second")
-    sent = payload.sweep_files(Results(home), retry_failed=False)
+    sent = payload.sweep_files(Results(home))
     assert not any("/a/" in name for name in sent)
     mirror.copy(home, second, mirror.Changes({name: mirror.index(home)[name] for name in sent}, []))
     again = Work(second, LEASE)

@@ -10,10 +10,10 @@ import jinja2
 import pytest
 import yaml
 
-from sweeper.backends.cloud import quote
+from sweeper.backends.cloud import checks, quote
 from sweeper.backends.cloud.providers import accounts, skypilot
 from sweeper.backends.cloud.providers.skypilot.task import TaskFile
-from sweeper.backends.remote import node_paths, payload, preflight
+from sweeper.backends.remote import node_paths, payload
 from sweeper.config import bundle_root, load_sweep
 from sweeper.errors import SweeperError
 from sweeper.offers.ranking import Ranked
@@ -53,7 +53,7 @@ def sweep(root, values=None, **cloud):
 )
 def test_refusals(root, cloud, error):
     with pytest.raises(SweeperError, match=error):
-        preflight.check(sweep(root, **cloud))
+        checks.check(sweep(root, **cloud))
 
 
 def test_an_entry_that_does_not_import(root):
@@ -61,7 +61,7 @@ def test_an_entry_that_does_not_import(root):
     with pytest.raises(
         SweeperError, match=r"(?s)No module named 'no_such_package'.*job:main cannot be imported"
     ):
-        preflight.check(sweep(root))
+        checks.check(sweep(root))
 
 
 def test_an_entry_that_imports_an_ignored_file(root):
@@ -69,7 +69,7 @@ def test_an_entry_that_imports_an_ignored_file(root):
     (root / "local.py").touch()
     (root / ".gitignore").write_text("local.py\n")
     with pytest.raises(SweeperError, match=r"add to \.skyignore: !local\.py"):
-        preflight.check(sweep(root))
+        checks.check(sweep(root))
 
 
 def test_a_secret_goes_only_if_it_is_named(root, monkeypatch):
@@ -78,8 +78,8 @@ def test_a_secret_goes_only_if_it_is_named(root, monkeypatch):
     monkeypatch.setenv("WANDB_API_KEY", "5eed" * 10)
     values = {"token": "${oc.env:HF_TOKEN}"}
     with pytest.raises(SweeperError, match=r"reads HF_TOKEN.*results_env"):
-        preflight.check(sweep(root, values))
-    upload = preflight.check(sweep(root, values, results=None, results_env=["HF_TOKEN"]))
+        checks.check(sweep(root, values))
+    upload, _ = checks.check(sweep(root, values, results=None, results_env=["HF_TOKEN"]))
     assert (upload.results, upload.credentials) == ("wandb", ["HF_TOKEN", "WANDB_API_KEY"])
 
     (key := root.parent / "google.json").write_text("the file's content")
@@ -105,7 +105,7 @@ def test_paths_that_the_machine_will_lack_are_named(root):
         (root / name).write_bytes(bytes(1000))
     (root / ".skyignore").write_text("data/\n")
     values = {"a": "data", "b": "kept", "c": "~/elsewhere", "d": "adam", "e": "x" * 5000, "f": ""}
-    upload = preflight.check(sweep(root, values))
+    upload, _ = checks.check(sweep(root, values))
     assert [re.search(r"names (\S+),", text)[1] for text in upload.warnings] == ["data", "~/elsewhere"]
     assert (
         upload.upload_bytes
@@ -202,7 +202,7 @@ def test_skypilot_takes_the_bundled_tasks(root, name):
     from sky.utils import common_utils, schemas
 
     task = TaskFile.read(bundle_root() / f"tasks/{name}.yaml", root).for_lease(
-        ordered(new_sweep(root / "s")), [], False
+        ordered(new_sweep(root / "s")), []
     )
     common_utils.validate_schema(task, schemas.get_task_schema())
     common_utils.validate_schema(task["resources"], schemas.get_resources_schema())

@@ -4,16 +4,18 @@ import io
 import json
 import sys
 import tarfile
+import threading
 from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import yaml
 
-from sweeper.app import rented
+from sweeper.app import driver, trial_rental
 from sweeper.app.plan import Request
-from sweeper.backends.cloud import lease_guard, rent, trial_rental
-from sweeper.backends.remote import follow, node_paths, payload, release
+from sweeper.backends.cloud import backend, lease_guard, renting
+from sweeper.backends.local.backend import LocalBackend
+from sweeper.backends.remote import follow, node_paths, payload, readiness, release
 from sweeper.cli import run as cli
 from sweeper.cli import steer
 from sweeper.cli.doctor import doctor
@@ -69,20 +71,23 @@ def cloud(tmp_path, monkeypatch):
     Path("job.py").touch()
     sell("paperspace", row("A10", 0.75), row("A10", 0.75, region="west"), row("H100", 3.0))
     sign_up("paperspace")
-    monkeypatch.setattr(rented, "provider", Spot(tmp_path / "machines"))
-    monkeypatch.setattr(rented, "wind_up", lambda lease, listener: listener.released(lease))  # no report
+    provider = Spot(tmp_path / "machines")
+    monkeypatch.setattr(backend, "clouds", lambda: provider)
+    monkeypatch.setattr(backend.CloudBackend, "write_report", lambda _: None)
     monkeypatch.setattr(payload, "pack_sweep", lambda path, *_: path.touch())
     monkeypatch.setattr(requirements, "needs", lambda *_: requirements.Needs([], [], []))
     monkeypatch.setattr(release, "PAUSES_S", ())
     monkeypatch.setattr(sys, "stdin", io.StringIO())
     for module, name in (
-        (rent, "POLL_S"),
+        (readiness, "POLL_S"),
         (follow, "ROUND_S"),
         (follow, "RECONNECT_S"),
         (trial_rental, "POLL_S"),
+        (renting, "TICK_S"),
+        (driver, "TICK_S"),
     ):
         monkeypatch.setattr(module, name, 0.01)
-    return rented.provider
+    return provider
 
 
 def run(*overrides, local=False, **flags):
@@ -90,18 +95,34 @@ def run(*overrides, local=False, **flags):
     return cli.run(Request("s.yaml", list(overrides), local=local), cli.Flags(**given))
 
 
-def leave_it_open(cloud, monkeypatch):
-    cloud.vanishes = False
+def run_and_close_the_lid(monkeypatch, run):
+    """Interrupt the command once its machine is set up or taken up, before anything is mirrored."""
+    returned = threading.Event()
+
+    def poll(self, results, poll=backend.CloudBackend.poll):
+        job = poll(self, results)
+        if job and not job.owned:
+            raise KeyboardInterrupt
+        return job
+
     with monkeypatch.context() as patch:
-        patch.setattr(follow, "follow", lambda lease, *_: lease)
-        assert run(detach=True) == 0
-    cloud.vanishes = True
+        patch.setattr(follow, "follow", lambda *_: returned.wait())
+        patch.setattr(backend.CloudBackend, "poll", poll)
+        try:
+            assert run() == 130
+        finally:
+            returned.set()
 
 
-def test_a_lost_spot_machine_is_replaced_elsewhere_and_failed_runs_get_one_new_try(cloud, capsys):
-    assert run("sweeper.cloud.cards=A10", retry_failed=True) == 0
+def leave_it_open(cloud, monkeypatch, *overrides):
+    before, cloud.vanishes = cloud.vanishes, False
+    run_and_close_the_lid(monkeypatch, lambda: run(*overrides))
+    cloud.vanishes = before
+
+
+def test_a_lost_spot_machine_is_replaced_elsewhere(cloud, capsys):
+    assert run("sweeper.cloud.cards=A10") == 0
     assert cloud.rented == ["us-east-1", "west"] and not cloud.billing
-    assert ["--retry-failed" in task["run"] for task in cloud.tasks] == [True, False]
     said = capsys.readouterr().out
     assert said.count("Offer ") == 1 and "went away" in said and "finished" in said
 
@@ -130,8 +151,9 @@ def test_nothing_is_rented_without_a_yes(cloud):
 def test_a_run_that_is_told_to_stay_local_never_rents(cloud, monkeypatch):
     leave_it_open(cloud, monkeypatch)
     monkeypatch.setattr(cli, "refreshed", lambda _: None)  # the machine is still there at the first look
-    monkeypatch.setattr(cli, "_run_here", lambda *_: 7)
-    assert run(local=True, yes=False) == 7
+    monkeypatch.setattr(LocalBackend, "propose", lambda *_: sys.exit(7))
+    with pytest.raises(SystemExit, match="7"):
+        run(local=True, yes=False)
     assert len(cloud.rented) == 1 and not cloud.billing
 
 
@@ -146,9 +168,8 @@ def test_a_changed_budget_is_not_taken_as_agreed(cloud, monkeypatch):
 def test_a_rented_sweep_is_steered_within_its_budget(cloud, monkeypatch, capsys):
     leave_it_open(cloud, monkeypatch)
     cloud.vanishes = False
-    monkeypatch.setattr(follow, "follow", lambda lease, *_: lease)
     (machine,) = cloud.billing.values()
-    assert run("x=1,2,3", "sweeper.cloud.budget_usd=500", detach=True) == 0
+    leave_it_open(cloud, monkeypatch, "x=1,2,3", "sweeper.cloud.budget_usd=500")
     assert "1 run added" in (said := capsys.readouterr().out) and "and so its budget" in said
     steer.stop_runs("s", ["x=2"])
     steer.redo("s", ["x=1"], old_code=False)
@@ -179,9 +200,9 @@ def test_the_best_of_a_rented_sweep_are_chosen_from_what_the_machine_has_by_now(
 ):
     leave_it_open(cloud, monkeypatch)
     cloud.vanishes = False
-    monkeypatch.setattr(follow, "follow", lambda lease, *_: lease)
     assert not Results.open("s").history.attempts
-    assert cli.run(Request("s.yaml", words, **flag), cli.Flags(False, True, True, False, False)) == 0
+    flags = cli.Flags(False, False, True, False, False)
+    run_and_close_the_lid(monkeypatch, lambda: cli.run(Request("s.yaml", words, **flag), flags))
     *_, machine = cloud.billing.values()
     assert [one.label for one in grids.load(machine.folder).runs] == labels
 
@@ -196,26 +217,25 @@ def test_a_rented_hydra_app_gets_no_point_whose_yaml_the_machine_lacks(cloud, mo
         Path(f"net/{name}.yaml").write_text(f"name: {name}")
     leave_it_open(cloud, monkeypatch)
     cloud.vanishes = False
-    monkeypatch.setattr(follow, "follow", lambda lease, *_: lease)
     Path("net/c.yaml").write_text("name: edited after the upload")
-    run("net=a,c", detach=True)
+    leave_it_open(cloud, monkeypatch, "net=a,c")
     assert "need a new start: net/c.yaml" in capsys.readouterr().out
-    run("net=a,b", detach=True)
+    leave_it_open(cloud, monkeypatch, "net=a,b")
     assert "runs added" in capsys.readouterr().out
 
 
-def test_a_sweep_that_has_reached_its_target_is_not_rented_again(cloud, monkeypatch):
-    monkeypatch.setattr(cli, "nothing_left", lambda *_: 7)
+def test_a_sweep_that_has_reached_its_target_is_not_rented_again(cloud, capsys):
     target = "sweeper.metric={name:loss,target:0.6}"
     run(target)
-    assert run(target) == 7 and len(cloud.rented) == 1
+    assert run(target) == 0 and len(cloud.rented) == 1
+    assert "Nothing is left to run" in capsys.readouterr().out
 
 
 def test_the_laptop_may_sleep_only_once_the_machine_has_shown_that_it_can_release_itself(
     cloud, monkeypatch, capsys
 ):
     cloud.reachable, cloud.note = False, "It has torch 2.14.1 instead."
-    monkeypatch.setattr(rent, "_WATCHDOG_LATE_S", -1e6)
+    monkeypatch.setattr(readiness, "_WATCHDOG_LATE_S", -1e6)
     leave_it_open(cloud, monkeypatch)
     said = capsys.readouterr()
     assert "may sleep" not in said.out and "has not shown that it can release itself" in said.err
@@ -287,9 +307,7 @@ def test_a_machine_gets_the_notify_url_and_an_unconfirmed_release_is_told_once(c
     )
     cloud.vanishes, cloud.failing_terminations = False, 99
     with Inbox() as inbox:
-        with monkeypatch.context() as patch:
-            patch.setattr(follow, "follow", lambda lease, *_: lease)
-            assert run(f"sweeper.notify={inbox.url}", detach=True) == 0
+        leave_it_open(cloud, monkeypatch, f"sweeper.notify={inbox.url}")
         [lease] = leases.open_of_user()
         with tarfile.open(leases.private_dir(lease.id) / "lease.tar") as tar:
             assert json.load(tar.extractfile(node_paths.SECRETS)) == {"SWEEPER_NOTIFY_1": inbox.url}

@@ -7,7 +7,6 @@ from dataclasses import asdict
 
 import pytest
 
-from sweeper.backends.cloud import bad_hosts
 from sweeper.backends.cloud.machine import gpu_speed
 from sweeper.backends.cloud.pricing import rank
 from sweeper.backends.cloud.providers import direct
@@ -16,7 +15,7 @@ from sweeper.backends.cloud.providers.vast import marketplace
 from sweeper.backends.cloud.providers.vast.api import Vast
 from sweeper.backends.cloud.quote import quote
 from sweeper.errors import SweeperError
-from sweeper.offers import gpu_specs, prices
+from sweeper.offers import bad_hosts, gpu_specs, prices
 from sweeper.store import leases
 from sweeper.store.folder import Folder
 from tests.cloud.markets import as_csv, put, row, sell, sweep_of

@@ -10,7 +10,7 @@ import time
 import pytest
 
 from sweeper import clock
-from sweeper.backends.local import controllers as local
+from sweeper.backends.local import starting
 from sweeper.engine import disks
 from sweeper.errors import Unfinished
 from tests.project import wait_for
@@ -74,7 +74,7 @@ def test_a_sweep_whose_folder_is_deleted_stops_and_says_so(project):
 
     assert "was deleted or moved while the sweep ran" in control(project, on_beat=delete)[1]
     with pytest.raises(Unfinished, match="was deleted"):
-        local.check_folder(project.folder, salt=None)
+        starting.check_folder(project.folder, salt=None)
 
 
 def test_a_folder_that_cannot_be_written_stops_the_sweep_and_fails_no_run(project, monkeypatch):
@@ -92,7 +92,7 @@ def test_a_folder_that_cannot_be_written_stops_the_sweep_and_fails_no_run(projec
 def test_a_full_temporary_folder_is_named(monkeypatch):
     monkeypatch.setattr(disks.tempfile, "TemporaryFile", lambda dir: open("/dev/full", "wb"))  # noqa: SIM115
     with pytest.raises(Unfinished, match=r"temporary folder .*No space left.*set TMPDIR"):
-        local._check_temp_dir()
+        starting.check_temp_dir()
 
 
 def test_a_run_waits_when_someone_else_has_taken_its_gpu(project, tmp_path):

@@ -208,17 +208,16 @@ def main():
     if sys.argv[1] == "--power-off":
         power_off(Path.home())
         return
-    from sweeper.app import rented
-    from sweeper.backends.cloud import fleet_run, rent
-    from sweeper.backends.remote import follow
+    from sweeper.backends.cloud import backend, fleet
+    from sweeper.backends.remote import follow, readiness
     from sweeper.cli import main as sweeper
     from sweeper.offers import ranking
     from sweeper.project import requirements
 
-    rented.provider = Machines(Path.home().parent / "machines")
+    backend.clouds = lambda: Machines(Path.home().parent / "machines")
     ranking._MACHINES = ()  # as on a marketplace, a lease is one machine
     requirements.needs = lambda *_: requirements.Needs([], [], [])
-    rent.POLL_S, follow.ROUND_S, follow.RECONNECT_S, fleet_run.REVIEW_S = 0.2, 1.0, 1.0, 2.0
+    readiness.POLL_S, follow.ROUND_S, follow.RECONNECT_S, fleet.REVIEW_S = 0.2, 1.0, 1.0, 2.0
     sys.argv[0] = "sweeper"
     sweeper()
 

@@ -51,7 +51,7 @@ def planned(project, monkeypatch):
 )
 def test_hosts_come_from_the_flag_and_their_settings_from_the_config(planned, section, flag, expected):
     plan = planned(section, hosts=flag)
-    assert plan.mode == "hosts" and [(host.name, host.gpus) for host in plan.hosts] == expected
+    assert plan.mode == "hosts" and [(host.name, host.gpus) for host in plan.launch.hosts] == expected
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 import yaml
 
+from sweeper.backends.cloud import checks
 from sweeper.backends.cloud.machine import strays
-from sweeper.backends.remote import node_paths, payload, preflight
+from sweeper.backends.remote import node_paths, payload
 from sweeper.backends.ssh.connection import SCRIPT
 from sweeper.config import load_sweep
 from sweeper.engine.ray import transfer
@@ -113,11 +114,11 @@ def with_secrets(project):
 
 
 def test_a_machine_gets_them_apart_from_the_project_and_never_sends_them_back(with_secrets, tmp_path):
-    upload = preflight.check(with_secrets)
+    upload, _ = checks.check(with_secrets)
     assert upload.credentials == ["mine.py", "token.json"]
     assert [text.rpartition(": ")[2] for text in upload.warnings] == ["secrets.yaml."]
     archive, home = tmp_path / "project.tar", tmp_path / "machine"
-    payload.pack_sweep(archive, with_secrets.root, upload.files, None, False, upload.needs, "", {})
+    payload.pack_sweep(archive, with_secrets.root, upload.files, None, upload.needs, "", {})
     with tarfile.open(archive) as tar:
         assert not {"sky_workdir/mine.py", "sky_workdir/token.json"} & set(tar.getnames())
     payload.add_secret_files(archive, with_secrets.root, upload.project)

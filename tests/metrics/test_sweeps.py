@@ -283,7 +283,7 @@ def test_a_sweep_without_metrics_says_so_at_its_first_finished_run(tmp_path):
         watcher = Watcher(out, writer.folder)
         writer.attempt(writer.runs[0], [])
         for _ in range(2):
-            watcher.watch(lambda results: True)
+            watcher.watch(lambda _: True, lambda _: "")
     assert (
         out.file.getvalue().count("No metric was found in run q=1. Name a file in sweeper.metric_files") == 1
     )

@@ -94,7 +94,7 @@ def test_the_terminal_names_the_first_run_without_a_value_and_the_summary_all(tm
         writer.runs, [{"loss": 1}, {"loss": NAN}, {"loss": NAN}, {"acc": 1}, {}], strict=True
     ):
         writer.attempt(run, [row])
-    results = watcher.watch(lambda _: True)
+    results = watcher.watch(lambda _: True, lambda _: "")
     assert [line for line in out.file.getvalue().splitlines() if line.startswith("loss is")] == [
         "loss is NaN in run lr=1.",
         "loss is missing in run lr=3. It has acc: set sweeper.metric.name to one of those.",

@@ -27,7 +27,7 @@ def here(tmp_path, monkeypatch):
 
 
 def planned(*overrides, **flags):
-    return slurm_plan(make_plan(Request("s.yaml", list(overrides), **flags)))
+    return slurm_plan(make_plan(Request("s.yaml", list(overrides), **flags)).launch)
 
 
 def directives(script):

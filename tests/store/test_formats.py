@@ -11,10 +11,13 @@ from pathlib import Path
 import pytest
 
 import sweeper
+from sweeper.app import jobs
 from sweeper.app.plan import Request, make_plan
 from sweeper.bench.rounds import Round
 from sweeper.bench.sample import Script
+from sweeper.cli.listener import Printer
 from sweeper.cli.status import document
+from sweeper.cli.terminal import console
 from sweeper.config.expanding.axes import Axis
 from sweeper.config.expanding.builder import Recipe
 from sweeper.config.reading.variables import Environment
@@ -127,7 +130,7 @@ def kept(request, tmp_path_factory):
 def test_format_1_opens(kept, name):
     folder, (tally, goes_on, values) = kept(name), SWEEPS[name]
     then = json.loads((KEPT / f"{name}.status.json").read_text())
-    assert narrowed(document(Results(folder)), then) == then
+    assert narrowed(document(Results(folder), jobs.status(folder, Printer(console()))), then) == then
     curves = sweeper.load(folder.path).curves()
     assert list(curves.get("loss" if name == "command" else "total", [])) == pytest.approx(values)
     assert name in write_report(Results(folder)).page.read_text()

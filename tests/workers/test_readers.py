@@ -9,7 +9,7 @@ import time
 import pytest
 
 from sweeper.app.plan import Request, make_plan
-from sweeper.backends.local import controllers as local
+from sweeper.backends.local import starting
 from sweeper.engine.claiming import Member, Proposals
 from sweeper.engine.ledger import Ledger
 from sweeper.errors import SweeperError
@@ -102,7 +102,7 @@ def test_a_lone_controller_elsewhere_is_seen_on_a_disk_without_locks(project, mo
     worker(plan.folder, start=None)
     assert project.results().running
     with pytest.raises(lock.AlreadyRunning):
-        local.start(plan, None, False, False)
+        starting.start(plan.launch)
 
 
 def test_a_claim_that_nfs_sent_twice_is_ours(folder, monkeypatch):

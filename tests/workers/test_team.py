@@ -8,13 +8,13 @@ from sweeper import notify
 from sweeper.app import steer
 from sweeper.app.regrid import regrid
 from sweeper.app.show import describe
-from sweeper.backends.local import controllers as local
+from sweeper.backends.base import Status
 from sweeper.cli.status import document
 from sweeper.model import NOTIFY_VARIABLE, Outcome
 from sweeper.report.figures.timeline import timeline
 from sweeper.store import steering
 from sweeper.store.jsonl import write_json
-from sweeper.worker import workers
+from sweeper.worker import stopping, workers
 from tests.project import wait_for
 from tests.standins.inbox import Inbox
 from tests.standins.wandb_server import WandbServer
@@ -75,7 +75,7 @@ def test_a_lone_controller_is_joined_and_steered_from_afar(project, team):
     assert project.folder.header()["format"] == 1
     second = team.add(team.prepare())
     assert running(project, 2) == [1, 2] and project.folder.header()["format"] == 2
-    assert [one["runs"] for one in document(project.results())["workers"]] == [
+    assert [one["runs"] for one in document(project.results(), Status())["workers"]] == [
         [project.by("x")[x].id] for x in (1, 2)
     ]
     results = project.results()
@@ -113,7 +113,7 @@ def test_a_run_moves_to_another_worker_and_a_stop_reaches_them_all(project, team
     touch(project, f"go-{3 - moved.run.params['x']}")
     project.wait_until(lambda results: (results.result(moved.run).step or 0) > moved.step)
 
-    assert local.stop(project.folder) and staying.result() is Outcome.STOPPED
+    assert stopping.stop(project.folder) and staying.result() is Outcome.STOPPED
     results = project.results()
     counts = [row["count"] for row in results.curve(results.result(moved.run)).values()]
     assert counts == list(range(1, len(counts) + 1)) and results.exit_status == 130

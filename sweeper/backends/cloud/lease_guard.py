@@ -43,13 +43,13 @@ def billing(folders: Sequence[Folder]) -> list[Lease]:
 def main() -> None:
     processes.wait_for_parent()
     if left := billing([Folder(Path(path)) for path in sys.argv[1:]]):
-        from sweeper.app.rented import provider
-        from sweeper.backends.cloud.rent import give_up
+        from sweeper.backends.cloud.providers.skypilot import SkyPilot
+        from sweeper.backends.remote.readiness import give_up
 
         # A release that fails leaves its lease overdue, which every later command warns of.
         with ThreadPoolExecutor(len(left)) as pool:
             for lease in left:
-                pool.submit(give_up, lease, provider, Ending.ABANDONED)
+                pool.submit(give_up, lease, SkyPilot(), Ending.ABANDONED)
 
 
 if __name__ == "__main__":

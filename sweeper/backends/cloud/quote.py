@@ -7,9 +7,11 @@ from sweeper.backends.cloud import budget
 from sweeper.backends.cloud.pricing import rank
 from sweeper.backends.cloud.providers import accounts
 from sweeper.backends.cloud.rent import affordable
+from sweeper.backends.remote.preflight import Upload
 from sweeper.errors import SweeperError, Unfinished
+from sweeper.formatting import count, dollars, duration, size, span
 from sweeper.model import Sweep
-from sweeper.offer import Offer
+from sweeper.offer import BASES, Fleet, Offer
 from sweeper.offers.clouds import TERMS
 from sweeper.offers.ranking import Ranked
 from sweeper.store import leases
@@ -83,3 +85,45 @@ def within_budget(sweep: Sweep, folder: Folder, ranked: Ranked, partial: bool) -
         f"{sweep.source}: {money}, and just booting and releasing a machine takes ${least:.2f}. "
         "Raise sweeper.cloud.budget_usd."
     )
+
+
+def terms(upload: Upload, quoted: Quote, estimate: str = "unknown") -> list[tuple[str, str]]:
+    """Return what the user is shown before agreeing, as labels and their texts."""
+    offer = quoted.offers[0]
+    others = quoted.spares if isinstance(offer, Fleet) else quoted.offers[1:]
+    if offer.est_usd is not None and offer.est_hours is not None:
+        estimate = f"{dollars(offer.est_usd)} for {duration(offer.est_hours * 3600)} ({BASES[offer.basis]})"
+        if offer.est_usd_low and offer.est_usd_high:
+            estimate += f"; its range is {span(dollars(offer.est_usd_low), dollars(offer.est_usd_high))}"
+        if (offer.cautious_usd or 0.0) > quoted.left_usd:
+            estimate += f". The budget {'will' if offer.est_usd > quoted.left_usd else 'may'} run short"
+    spent = f"{dollars(quoted.left_usd)}, what is left of " if quoted.spent_usd else ""
+    lasts = duration(budget.seconds(quoted.left_usd, offer.usd_per_hour))
+    results = upload.results
+    if results == leases.LAPTOP:
+        results += ": the machine waits, billing, until you pull or the budget ends"
+    dearest = max((one.usd_per_hour for one in others), default=0.0)
+    fallback = f"{count(len(others), 'more offer')}, at up to ${dearest:.2f} an hour, under the same cap"
+    clouds = ", ".join(TERMS[cloud].title for cloud in sorted(offer.clouds))
+    if isinstance(offer, Fleet):
+        key = f"each machine gets only its own cloud's key or role ({clouds})"
+        offers = [("Offer", f"a {offer.shape}, ${offer.usd_per_hour:.2f} an hour")]
+        offers += [("", _offer_line(one)) for one in offer.leases]
+    else:
+        key = f"the key of the cloud it is rented from ({clouds})"
+        key = "the instance's role on AWS" if offer.cloud == "aws" else key
+        offers = [("Offer", _offer_line(offer))]
+    return [
+        *offers,
+        ("Fallback", fallback if others else ""),
+        ("Estimate", estimate),
+        ("Cap", f"{spent}{dollars(quoted.budget_usd)}, which pays for {lasts}"),
+        ("Upload", f"{count(len(upload.files), 'file')}, {size(upload.upload_bytes)}"),
+        ("Results", results),
+        ("Credentials", ", ".join([key, *upload.credentials])),
+    ]
+
+
+def _offer_line(offer: Offer) -> str:
+    place = f"{TERMS[offer.cloud].title} in {offer.region}"
+    return f"{offer.shape}{' (spot)' * offer.spot} on {place}, ${offer.usd_per_hour:.2f} an hour"

@@ -8,42 +8,28 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any, Protocol
 
-from sweeper.backends.cloud import bad_hosts, budget
-from sweeper.backends.remote import node_paths
-from sweeper.backends.remote.connection import Unreachable
+from sweeper.backends.cloud import budget
 from sweeper.backends.remote.provider import (
-    BadHost,
     CloudUnusable,
-    NoAnswer,
     NotLaunched,
     Provider,
     Unsuitable,
 )
+from sweeper.backends.remote.readiness import Say, blame, give_up, wait_until_ready
 from sweeper.backends.remote.release import StillBilling, release
-from sweeper.errors import SweeperError, Unfinished
+from sweeper.errors import Unfinished
 from sweeper.offer import Offer
+from sweeper.offers import bad_hosts
 from sweeper.store import leases
 from sweeper.store.folder import Folder, shown
 from sweeper.store.leases import Ending, Lease
 
-POLL_S = 2.0
 _MOST_TRIES = 30
 _MOST_PAID_FAILURES = 3
 _MOST_PAID_FOR_A_TYPE = 2
-_MOST_CLOCK_ERROR_S = 30
-_WATCHDOG_LATE_S = 120
-_STAGES = {
-    "release": "Checking that it can release itself",
-    "check": "Checking the GPU",
-    "install": "Installing packages",
-    "setup": "Running the task's setup",
-    "torch": "Trying torch on the GPU",
-}
-
-Say = Callable[[str], None]
 
 
-class Purse(Protocol):
+class Funding(Protocol):
     """Gives each lease of a fleet its money, where a lone lease has all that is left of the budget."""
 
     def write_down(self, offer: Offer, order: "Order") -> Lease | None:
@@ -63,7 +49,7 @@ class Order:
     checkpoints_every_s: float
     task: Callable[[Lease], dict[str, Any]]  # what SkyPilot is to launch
     collect: Callable[[Lease], Lease]  # fetches what a released lease left at its destination
-    purse: Purse | None = None
+    funding: Funding | None = None
 
 
 def affordable(offer: Offer, left_usd: float, partial: bool) -> bool:
@@ -79,9 +65,9 @@ def rent(offers: Sequence[Offer], order: Order, provider: Provider, say: Say) ->
         if (offer := _next(waiting, tried, left_usd, order.partial)) is None:
             break
         waiting.remove(offer)
-        if order.purse is None:
+        if order.funding is None:
             lease = write_down(new_id(), offer, left_usd, order)
-        elif written := order.purse.write_down(offer, order):
+        elif written := order.funding.write_down(offer, order):
             lease = written
         else:
             continue
@@ -99,8 +85,8 @@ def rent(offers: Sequence[Offer], order: Order, provider: Provider, say: Say) ->
                 if tried[-1].heard:
                     return tried[-1]
                 blame(lease, error)
-                if order.purse:
-                    order.purse.settle(tried[-1])
+                if order.funding:
+                    order.funding.settle(tried[-1])
                 say(f"Gave up on {lease.title}: {str(error).rstrip('.')}.")
                 waiting = [other for other in waiting if not _rules_out(error, offer, other)]
         except StillBilling:
@@ -117,7 +103,7 @@ def rent(offers: Sequence[Offer], order: Order, provider: Provider, say: Say) ->
                 )
             raise
     logs = f" The logs are in {shown(order.folder.leases)}." if tried else ""
-    if order.purse:
+    if order.funding:
         raise Unfinished(f"No machine could be had in place of {offers[0].shape} on {offers[0].cloud}.{logs}")
     raise Unfinished(
         f"No machine could be had within the budget, after trying {len(tried)} of {len(offers)} offers. "
@@ -151,17 +137,6 @@ def _rules_out(error: NotLaunched, failed: Offer, other: Offer) -> bool:
     return isinstance(error, Unsuitable) and error.alike(other)
 
 
-def blame(lease: Lease, error: NotLaunched) -> None:
-    """Avoid a faulty host from now on. Only a marketplace says which host is behind an offer."""
-    if isinstance(error, BadHost) and (host := lease.offer.host):
-        bad_hosts.remember(host.machine_id, str(error))
-
-
-def give_up(lease: Lease, provider: Provider, reason: str) -> Lease:
-    """Release a lease that has no results yet."""
-    return leases.write(release(lease, provider, reason), "collected")
-
-
 def new_id() -> str:
     return f"sweeper-{os.urandom(4).hex()}"
 
@@ -181,63 +156,3 @@ def write_down(lease_id: str, offer: Offer, left_usd: float, order: Order, **fle
         checkpoints_every_s=order.checkpoints_every_s,
         **fleet,
     )
-
-
-def wait_until_ready(lease: Lease, provider: Provider, say: Say) -> Lease:
-    """Wait for a launched lease's set-up, in which each machine proves that it can release itself.
-
-    Raises NotLaunched if another machine may do better, and SweeperError if the fault is the project's. The lease
-    that it returns is not `ready` if the machine outlived its set-up while it could not be reached.
-    """
-    assert lease.launched
-    remote, said, clock_checked = provider.remote(lease), None, False
-    while not leases.get(lease.id, lease.folder).cancelled:
-        try:
-            if not clock_checked and (error_s := remote.clock_error_s()) > _MOST_CLOCK_ERROR_S:
-                raise NotLaunched(
-                    f"its clock and this computer's differ by {error_s:.0f} s, and clocks keep the budget"
-                )
-            clock_checked = True
-            stages = [remote.read(node_paths.STAGE, machine).strip() for machine in range(len(remote.hosts))]
-            for machine, stage in enumerate(stages):
-                if stage.startswith("failed"):
-                    raise _failure(
-                        lease, stage.removeprefix("failed "), remote.read(node_paths.SETUP_LOG, machine)
-                    )
-            if set(stages) == {"ready"}:
-                if note := remote.read(node_paths.NOTE):
-                    say(note)
-                return leases.write(lease, "ready", note=remote.read(node_paths.PROOF).strip())
-            if stages[0] != said and stages[0] in _STAGES:
-                say(f"{_STAGES[stages[0]]}.")
-            said = stages[0]
-        except Unreachable:
-            with suppress(NoAnswer):
-                if not provider.is_alive(lease):
-                    raise NotLaunched("it vanished during its set-up") from None
-            if time.time() > lease.launched + lease.setup_s + _WATCHDOG_LATE_S:
-                return lease  # it may be training, and releasing it would lose that work
-            time.sleep(POLL_S)
-            continue
-        if time.time() > min(lease.launched + lease.setup_s, lease.limit):
-            raise BadHost("its set-up did not end within sweeper.cloud.setup_timeout")
-        time.sleep(POLL_S)
-    raise NotLaunched("it was released")
-
-
-def _failure(lease: Lease, stage: str, log: str) -> Exception:
-    path = lease.folder.lease_log(lease.id, "setup")
-    path.write_text(log)
-    lines = log.strip().splitlines() or ["no output"]
-    if stage == "setup" or (stage == "install" and ("No solution found" in log or "Failed to build" in log)):
-        what = "The task file's setup" if stage == "setup" else "Installing the project's requirements"
-        return SweeperError(
-            "\n".join([*lines[-15:], f"{what} failed on the machine, which was released. Log: {shown(path)}"])
-        )
-    if stage == "release":
-        why = f"it could not see itself at its provider, so it could not have released itself ({lines[-1].strip()})"
-        # On a marketplace it may be one host's network. Elsewhere it is the key or the role.
-        return BadHost(why) if lease.offer.host else CloudUnusable(why)
-    if stage == "driver":  # it comes with the type's image
-        return Unsuitable(lines[-1], lambda offer: offer.kind == lease.offer.kind)
-    return BadHost(lines[-1] if stage == "check" else f"its {stage} step failed ({lines[-1].strip()})")

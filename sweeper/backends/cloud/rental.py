@@ -1,4 +1,4 @@
-"""Puts a checked sweep on a rented machine. `run`, `bench` and `doctor` all rent through here."""
+"""Packs a checked sweep for rented machines."""
 
 import tempfile
 from collections.abc import Sequence
@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sweeper.app import changes
-from sweeper.backends.cloud.rent import Order, Say, rent
+from sweeper.backends.cloud.providers.skypilot.task import TaskFile
+from sweeper.backends.cloud.rent import Order
 from sweeper.backends.remote import payload, preflight
 from sweeper.backends.remote.follow import collect
 from sweeper.backends.remote.preflight import Upload
-from sweeper.backends.remote.provider import Provider
 from sweeper.errors import SweeperError, Unfinished
 from sweeper.offer import Offer
+from sweeper.settings.cloud import Cloud
 from sweeper.store import grids, leases, lock, sources
 from sweeper.store.folder import Folder
 from sweeper.store.leases import WANDB, Lease
@@ -29,31 +29,21 @@ class Rental:
     """What the user has agreed to."""
 
     upload: Upload
+    task: TaskFile
     folder: Folder
     offers: Sequence[Offer]  # to be tried in this order
     budget_usd: float  # for all of the folder's leases together
     partial: bool = False  # an offer may be taken although its estimate is above what is left
-    retry_failed: bool = False
-    code: str | None = None  # the digest of the stored code to send, if not of the code as it is now
-
-    def start(self, provider: Provider, say: Say) -> Lease:
-        """Save the sweep, rent a machine and wait until it is set up. On any exception, no lease is open."""
-        self.folder.create(self.upload.sweep.root)
-        with lock.held(self.folder), tempfile.TemporaryDirectory(prefix="sweeper-") as scratch:
-            self.save()
-            self._try_wandb()
-            return rent(self.offers, self.order(Path(scratch, "sweep.tar")), provider, say)
+    spares: Sequence[Offer] = ()  # to take the place of a fleet's machines
 
     def save(self) -> None:
         """Save the sweep in its folder, whose lock the caller holds."""
         if leases.unsettled(self.folder):
-            raise Unfinished(
-                f"Another command has just rented a machine for {self.folder.name}. Run this again to watch it."
-            )
+            raise lock.AlreadyRunning(f"Another command has just rented a machine for {self.folder.name}.")
         grids.save(self.folder, self.upload.sweep)
         sources.copy_in(self.folder, self.upload.sweep)
 
-    def _try_wandb(self) -> None:
+    def try_wandb(self) -> None:
         """Write an artifact. This comes after the other checks, because an artifact is named after its folder."""
         if self.upload.results == WANDB:
             with tempfile.NamedTemporaryFile() as probe:
@@ -66,19 +56,21 @@ class Rental:
                         f"{error}\nResults could not be kept in W&B, so nothing was rented."
                     ) from None
 
-    def order(self, archive: Path) -> Order:
-        """Pack the sweep into `archive`, and return what any machine is rented with."""
-        upload, cloud, results = self.upload, self.upload.cloud, Results(self.folder)
+    def order(self, archive: Path, code: str) -> Order:
+        """Pack the sweep and this version of its code into `archive`, and return what any machine is rented with."""
+        upload, cloud, results = (
+            self.upload,
+            self.upload.sweep.settings.cloud or Cloud(),
+            Results(self.folder),
+        )
         try:
-            code = self.code or changes.store_code(upload.sweep, self.folder)
             payload.pack_sweep(
                 archive,
                 upload.sweep.root,
                 upload.files,
                 results,
-                self.retry_failed,
                 upload.needs,
-                upload.task.setup,
+                upload.setup,
                 preflight.frozen_files(upload, self.folder, code),
             )
         except OSError as error:
@@ -91,7 +83,7 @@ class Rental:
                 payload.add_secret_files(own, upload.sweep.root, upload.project)
             except OSError as error:
                 raise SweeperError(f"Cannot pack the upload: {error}. Nothing was rented.") from None
-            return upload.task.for_lease(lease, [archive, own], self.retry_failed)
+            return self.task.for_lease(lease, [archive, own])
 
         sending_s = max(upload.upload_bytes, archive.stat().st_size) / _SLOW_UPLINK_BYTES_PER_S
         return Order(

@@ -16,6 +16,7 @@ from sweeper.backends.remote import node_paths
 from sweeper.store.folder import Folder
 from sweeper.store.leases import Lease
 from sweeper.sync.stream import Receiver
+from sweeper.waiting import wait_until
 
 _MARK = "<sweeper>"  # a login script may print before the command does
 _TIMEOUT_S = 60
@@ -84,23 +85,16 @@ class Remote:
             yield Receiver(lease.folder, process.stdin, process.stdout)
 
     def _start_mirror(self, lease: Lease) -> str:
-        start, arguments = f"exec {node_paths.PYTHON} -P -m", f"{node_paths.SWEEP} {lease.id}"
-        # A machine that the first release rented has that release's code, which has no named programs.
-        return (
-            f"if test -e {node_paths.LIBRARY}/sweeper/programs.py; "
-            f"then {start} sweeper.programs node-mirror {arguments}; "
-            f"else {start} sweeper.cloud.stream {arguments}; fi"
-        )
+        return f"exec {node_paths.PYTHON} -P -m sweeper.programs node-mirror {node_paths.SWEEP} {lease.id}"
 
     @contextmanager
     def tunnel(self, here: int, there: int) -> Iterator["subprocess.Popen[bytes]"]:
         """Forward a port of this computer's loopback to one of the head's. It closes however we end."""
         forward = ["-o", "ExitOnForwardFailure=yes", "-L", f"127.0.0.1:{here}:127.0.0.1:{there}"]
         with self._open([*forward, self.hosts[0], "cat"]) as process:
-            while not _listens(here):
-                if process.poll() is not None:
-                    raise Unreachable("the tunnel did not open")
-                time.sleep(0.1)
+            wait_until(lambda: _listens(here) or process.poll() is not None)
+            if process.poll() is not None:
+                raise Unreachable("the tunnel did not open")
             yield process
 
     @contextmanager

@@ -8,21 +8,27 @@ import threading
 import time
 from contextlib import suppress
 
-from sweeper.backends.cloud.rent import Say, blame, give_up, wait_until_ready
 from sweeper.backends.remote import node_paths
 from sweeper.backends.remote.connection import Unreachable
 from sweeper.backends.remote.provider import NoAnswer, NotLaunched, Provider
+from sweeper.backends.remote.readiness import Say, blame, give_up, wait_until_ready
 from sweeper.backends.remote.release import release
 from sweeper.errors import SweeperError, Unfinished
 from sweeper.store import leases, lock
 from sweeper.store.leases import Ending, Lease
 from sweeper.store.placeholders import error_text
 from sweeper.sync import destination
+from sweeper.waiting import wait_until
 
 ROUND_S = 2.0
 RECONNECT_S = 10.0
 PATIENCE_S = 90.0  # for a machine that is there and cannot be reached, when the user is waiting to end it
+_SAVE_S = 900.0
 _FETCHING = threading.Lock()
+
+
+class CannotPull(Unfinished):
+    """A machine that is there has not been reached for too long."""
 
 
 def follow(lease: Lease, provider: Provider, say: Say, patience_s: float = math.inf) -> Lease:
@@ -81,7 +87,7 @@ def end(lease: Lease, provider: Provider, say: Say, discard: bool = False) -> Le
             remote.ask_to_stop()
             if remote.read(node_paths.STAGE).strip() != "ready":
                 return give_up(lease, provider, Ending.STOPPED)
-            return follow(lease, provider, say, PATIENCE_S)
+            return _follow_to_its_end(lease, provider, say)
         except Unreachable:
             if _is_gone(lease, provider):
                 return close(lease, provider, Ending.GONE)
@@ -91,9 +97,22 @@ def end(lease: Lease, provider: Provider, say: Say, discard: bool = False) -> Le
     return lease
 
 
-def _cannot_pull(lease: Lease) -> Unfinished:
+def _follow_to_its_end(lease: Lease, provider: Provider, say: Say) -> Lease:
+    """Follow a machine that has been asked to stop. A folder that cannot be written must not keep it billing."""
+    try:
+        return follow(lease, provider, say, PATIENCE_S)
+    except OSError:
+        if lease.results == leases.LAPTOP:  # it holds the only copy
+            raise
+        # It releases itself once it has uploaded its results.
+        if not wait_until(lambda: _is_gone(lease, provider), _SAVE_S, RECONNECT_S):
+            raise
+        return close(lease, provider, Ending.STOPPED)
+
+
+def _cannot_pull(lease: Lease) -> CannotPull:
     then = "To go on" if lease.is_free else "To release it"
-    return Unfinished(
+    return CannotPull(
         f"{lease.name} cannot be reached, so its newest results cannot be pulled."
         f"{'' if lease.is_free else ' It is still billing.'}\n"
         f"{then} without them: sweeper down {lease.folder.name} --discard"
@@ -183,24 +202,3 @@ def _is_gone(lease: Lease, provider: Provider) -> bool:
         return bool(lease.released or lease.left) or not provider.is_alive(lease)
     except NoAnswer:
         return False
-
-
-class Follower(threading.Thread):
-    """Follows a lease in the background. To detach is just to leave it behind."""
-
-    def __init__(self, lease: Lease, provider: Provider, say: Say) -> None:
-        super().__init__(daemon=True)
-        self._lease, self._provider, self._say = lease, provider, say
-        self._error: Exception | None = None
-
-    def run(self) -> None:
-        try:
-            self._lease = follow(self._lease, self._provider, self._say)
-        except Exception as error:
-            self._error = error
-
-    def result(self) -> Lease:
-        self.join()
-        if self._error:
-            raise self._error
-        return self._lease

@@ -5,8 +5,7 @@ from pathlib import Path
 SCRIPTS = Path(__file__).parents[1] / "cloud" / "machine"
 SCRIPT_NAMES = ("watchdog.sh", "release.sh", "terminate.py", "setup.sh")
 
-# Relative to the user's home. The scripts spell these out too. A laptop reads some of them on machines that an
-# earlier release rented, so those do not move.
+# Relative to the user's home. The scripts spell these out too.
 BASE = ".sweeper/node"
 PROJECT = "sky_workdir"
 SWEEP = f"{BASE}/sweep"

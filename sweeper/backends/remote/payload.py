@@ -30,10 +30,10 @@ VARIABLES = "variables.json"  # in a lease's private folder: the names of those 
 _SECRET_FILES = f"{node_paths.BASE}/secret-files"  # host.sh deletes the paths in it, each ended by a NUL
 
 
-def sweep_files(results: Results, retry_failed: bool) -> list[str]:
+def sweep_files(results: Results) -> list[str]:
     """List the folder's files to send: none that only finished runs need, and one checkpoint of each other run."""
     folder = results.folder
-    to_do = results.remaining(retry_failed).to_do
+    to_do = results.remaining().to_do
     state = set(state_files(results, {run.id for run in to_do}))
     left_out = (
         folder.report,
@@ -69,7 +69,6 @@ def pack_sweep(
     root: Path,
     project: list[Path],
     results: Results | None,
-    retry_failed: bool,
     needs: Needs,
     setup: str,
     frozen: Mapping[str, bytes],
@@ -87,7 +86,7 @@ def pack_sweep(
             if file.as_posix() not in frozen and (root / file).exists():
                 tar.add(root / file, f"{node_paths.PROJECT}/{file}")
         if results:
-            _add_folder(tar, results, retry_failed)
+            _add_folder(tar, results)
         else:
             _add(tar, node_paths.RAY_TOKEN, secrets.token_hex(32))
         for file in package.rglob("*"):
@@ -141,16 +140,16 @@ def add_secret_files(path: Path, root: Path, project: Selection) -> None:
         _add(tar, _SECRET_FILES, names)
 
 
-def pack_for_head(path: Path, results: Results, retry_failed: bool, variables: Mapping[str, str]) -> None:
+def pack_for_head(path: Path, results: Results, variables: Mapping[str, str]) -> None:
     """Write what only the SSH host that runs the controller gets: the sweep folder and the secrets."""
     with _archive(path) as tar:
-        _add_folder(tar, results, retry_failed)
+        _add_folder(tar, results)
         _add_leases(tar, results.folder)
         _add(tar, node_paths.SECRETS, json.dumps(variables))
 
 
-def _add_folder(tar: tarfile.TarFile, results: Results, retry_failed: bool) -> None:
-    for name in sweep_files(results, retry_failed):
+def _add_folder(tar: tarfile.TarFile, results: Results) -> None:
+    for name in sweep_files(results):
         tar.add(results.folder.path / name, f"{node_paths.SWEEP}/{name}")
 
 

@@ -20,7 +20,7 @@ from pathlib import Path
 import psutil
 
 from sweeper import notify, tracking
-from sweeper.backends.slurm import commands, squeue
+from sweeper.backends.slurm import commands
 from sweeper.backends.slurm.allocation import Allocation
 from sweeper.errors import SweeperError
 from sweeper.formatting import count
@@ -63,7 +63,7 @@ class _Job:
             trouble = self._requeue()
         self._record(trouble, tell=not trouble.startswith(_GAVE_UP))  # a worker tells of its own troubles
         is_ended = status in (workers.Exit.HALTED, workers.Exit.STOPPED)
-        if is_ended or not squeue.has_work(self._submitted, Results(self._folder)):
+        if is_ended or Results(self._folder).remaining().is_over:
             self._cancel_pending()
         _end_descendants()
         return 1 if trouble else 0

@@ -4,18 +4,19 @@ import math
 from dataclasses import dataclass
 
 from sweeper import programs
-from sweeper.app.plan import Plan
+from sweeper.backends.base import Launch, Preview
 from sweeper.backends.slurm.script import JobSize, job_script
 from sweeper.errors import SweeperError
-from sweeper.formatting import count, duration
+from sweeper.formatting import count, duration, span
 from sweeper.model import GIB, Gpu, Machine, Run, Sweep
+from sweeper.offer import BASES
 from sweeper.offers import gpu_specs
 from sweeper.offers.work import Work, takes_gpu, work_left
 from sweeper.schedule.estimate import Estimate
 from sweeper.settings.slurm import Slurm
 from sweeper.store import slurm_files
+from sweeper.store.folder import Folder
 from sweeper.store.journal import History
-from sweeper.store.remaining import remaining
 
 _CORES_PER_GPU = 4  # and for a job without GPUs
 _LEAST_WORK_S = 60  # A job with less to do than this spends too much of its time starting.
@@ -23,7 +24,8 @@ _LEAST_WORK_S = 60  # A job with less to do than this spends too much of its tim
 
 @dataclass(frozen=True)
 class SlurmPlan:
-    plan: Plan
+    sweep: Sweep
+    folder: Folder
     settings: Slurm
     size: JobSize
     jobs: int
@@ -31,7 +33,7 @@ class SlurmPlan:
 
     def script(self, submitted: str = "NUMBER") -> str:
         """Return the script of the jobs. The folder for their logs gets its name only when they are submitted."""
-        folder, sweep = self.plan.folder, self.plan.sweep
+        folder, sweep = self.folder, self.sweep
         command = programs.command("slurm-job", folder.path, submitted)
         logs = slurm_files.Submitted(folder, submitted).path
         return job_script(self.settings, self.size, slurm_files.job_name(folder), logs, sweep.root, command)
@@ -46,33 +48,32 @@ class SlurmPlan:
     def unit(self) -> str:
         return "GPU" if self.size.gpus else "core"
 
-    def unit_hours(self, job_hours: float) -> float:
-        return job_hours * (self.size.gpus or self.size.cpus)
-
     def jobs_for(self, runs: list[Run]) -> int:
         """Return how many jobs these runs can fill."""
-        return min(self.jobs, _filled(self.plan.sweep, self.size, runs))
+        return min(self.jobs, _filled(self.sweep, self.size, runs))
 
 
-def slurm_plan(plan: Plan, retry_failed: bool = False) -> SlurmPlan:
-    sweep, history = plan.sweep, History(plan.folder)
+def slurm_plan(launch: Launch) -> SlurmPlan:
+    sweep, history = launch.sweep, History(launch.folder)
     settings = sweep.settings.slurm or Slurm()
-    _check(plan, settings)
-    size, work = _size(sweep, settings), work_left(sweep, plan.folder, retry_failed)
+    _check(launch, settings)
+    size, work = _size(sweep, settings), work_left(sweep, launch.folder, launch.retry_failed)
     machine = _a_node(sweep, settings, size, history)
     estimate = work.estimate_here(machine) if machine else Estimate(None, "unknown")
-    undrawn = remaining(sweep, history, retry_failed).undrawn
-    return SlurmPlan(plan, settings, size, _jobs(work, settings, size, estimate, undrawn), estimate)
+    undrawn = launch.remaining().undrawn
+    return SlurmPlan(
+        sweep, launch.folder, settings, size, _jobs(work, settings, size, estimate, undrawn), estimate
+    )
 
 
-def _check(plan: Plan, settings: Slurm) -> None:
-    path = str(plan.folder.path)
+def _check(launch: Launch, settings: Slurm) -> None:
+    path = str(launch.folder.path)
     if "\\" in path or not path.isprintable():
         raise SweeperError(f"Slurm cannot write logs to {path!r}. Name a plainer folder with --dir.")
-    margin_s = slurm_files.margin_s(plan.sweep.settings.stop_grace)
+    margin_s = slurm_files.margin_s(launch.sweep.settings.stop_grace)
     if settings.time and settings.time < 2 * margin_s:
         raise SweeperError(
-            f"{plan.sweep.source}: sweeper.slurm.time is {duration(settings.time)}, of which saving takes the "
+            f"{launch.sweep.source}: sweeper.slurm.time is {duration(settings.time)}, of which saving takes the "
             f"last {duration(margin_s)}. Raise it to {duration(2 * margin_s)} or more, or lower sweeper.stop_grace."
         )
 
@@ -141,3 +142,34 @@ def _a_node(sweep: Sweep, settings: Slurm, size: JobSize, history: History) -> M
         return None
     gpus = tuple(Gpu(str(index), *card) for index in range(size.gpus)) if card else ()
     return Machine("", size.cpus, round((settings.memory_gib or 4 * size.cpus) * GIB), 0, gpus)
+
+
+def preview(planned: SlurmPlan) -> Preview:
+    estimate, size, unit = planned.estimate, planned.size, f"{planned.unit}-hours"
+    hours = {"": estimate.hours, "_low": estimate.low_hours, "_high": estimate.high_hours}
+    record = {"jobs": planned.jobs, "gpus": size.gpus, "cpus": size.cpus, "script": planned.script()}
+    record |= {f"est_gpu_hours{end}": None if one is None else one * size.gpus for end, one in hours.items()}
+    fields = {"slurm": record | {"basis": estimate.basis}}
+    if not planned.jobs:
+        return Preview("Nothing is left to run, so `run` would submit no job.", (), fields, has_estimate=True)
+
+    def figure(job_hours: float | None) -> str:
+        used = (job_hours or 0.0) * (size.gpus or size.cpus)
+        return f"{used:,.0f}" if used >= 10 else f"{used:.2g}"
+
+    lines = ["\n" + "".join(f"  {line}\n" for line in planned.script().splitlines())]
+    if estimate.hours is None:
+        takes = f"sweeper.takes: {{gpu: {'A100' if size.gpus else 'cpu'}, time: 40m}}"
+        lines.append(f"For an estimate of the {unit}, say what one run takes, as in {takes}.")
+    else:
+        mid, low, high = map(figure, hours.values())
+        lines.append(f"Estimate: {mid} {unit}; its range is {span(low, high)} ({BASES[estimate.basis]}).")
+    if limit_s := planned.settings.time:
+        lines.append(
+            f"The jobs reserve {figure(planned.jobs * limit_s / 3600)} {unit}, "
+            f"and are requeued after {duration(limit_s)} if work is left."
+        )
+    verdict = (
+        f"`run` would submit this script to Slurm as {count(planned.jobs, 'job')}, each with {planned.each}."
+    )
+    return Preview(verdict, [("note", line) for line in lines], fields, has_estimate=True)

@@ -4,67 +4,21 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 from sweeper.backends.slurm import commands, reasons
 from sweeper.backends.slurm.commands import Job as Job
 from sweeper.backends.slurm.commands import NoAnswer as NoAnswer
-from sweeper.errors import SweeperError, Unfinished
-from sweeper.formatting import duration
-from sweeper.model import State
+from sweeper.errors import Unfinished
+from sweeper.formatting import duration, listed
 from sweeper.store.folder import Folder, shown
 from sweeper.store.results import Results
-from sweeper.store.sharing import presence, starts
+from sweeper.store.sharing import presence
 from sweeper.store.slurm_files import Submitted, job_name, job_names
 
 _EMPTY_WITHIN_S = 180.0
 _LOG_LINES = 8
 _MOST_IDS = 4
-
-
-@dataclass(frozen=True)
-class Status:
-    """Holds what `status` shows of Slurm."""
-
-    jobs: Sequence[Job] = ()
-    lines: Sequence[str] = ()
-    warnings: Sequence[str] = ()
-    awaited: bool = False  # there are jobs, and work for them
-
-    def state(self, results: Results) -> str:
-        """Return the sweep's state, which is `queued` while it only waits for Slurm."""
-        return "queued" if self.awaited and not results.running else results.state
-
-
-def status(folder: Folder) -> Status:
-    if not (submitted := Submitted.newest(folder)) or not commands.is_installed():
-        return Status()
-    results = Results(folder)
-    try:
-        jobs = queued(folder)
-    except NoAnswer as error:
-        return Status(warnings=[f"It may have Slurm jobs that are not shown. {error}"])
-    bury(results, jobs)
-    goes_on_elsewhere = results.session is not None and not results.session.job and not jobs
-    warnings = [] if results.state == "finished" or goes_on_elsewhere else troubles(submitted, jobs)
-    return Status(
-        jobs,
-        [*describe(jobs), *filter(None, [about_wandb(submitted)])],
-        warnings,
-        bool(jobs) and has_work(submitted, results),
-    )
-
-
-def has_work(submitted: Submitted, results: Results) -> bool:
-    """Say whether anything is left for the jobs. The runs that they are to retry stay failed until one starts."""
-    if not results.remaining().is_over:
-        return True
-    start = starts.read(submitted.folder, submitted.start)
-    retry = start.retry if start else {}
-    return any(
-        run.state is State.FAILED and retry.get(run.id) == run.attempts[-1].name for run in results.runs
-    )
 
 
 def queued(folder: Folder) -> list[Job]:
@@ -97,15 +51,6 @@ def bury(results: Results, jobs: Sequence[Job]) -> None:
         if commands.is_over(session.job, session.job_restarts):
             with suppress(OSError):  # the folder may be another user's
                 presence.mark_gone(results.folder, session.name)
-
-
-def check_empty(folder: Folder) -> None:
-    """Raise if the sweep has jobs, which would do the runs that are about to be started elsewhere."""
-    if jobs := queued(folder):
-        raise SweeperError(
-            f"{folder.name} has Slurm jobs: {tally(jobs)}. To watch them, run this with --slurm. "
-            f"To go on elsewhere, first: sweeper stop {folder.name}"
-        )
 
 
 def cancel_pending(folder: Folder) -> bool:
@@ -162,7 +107,7 @@ def describe(jobs: Sequence[Job]) -> list[str]:
         left = f", with {duration(job.seconds_left)} until its time limit" if limited else ""
         lines.append(f"Job {job.id} is {job.state.lower()}{f' on {job.node}' if job.node else ''}{left}.")
     for (reason, why), alike in waiting.items():
-        ids = ", ".join([*(job.id for job in alike[:_MOST_IDS]), *(["…"] if alike[_MOST_IDS:] else [])])
+        ids = listed([job.id for job in alike], _MOST_IDS)
         who = f"{len(alike)} jobs ({ids}) are" if alike[1:] else f"Job {ids} is"
         starts = min((job.starts_at for job in alike if job.starts_at), default="")
         when = f" Slurm expects a start at {starts.replace('T', ' ')}." if starts else ""

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from sweeper.app.doctor import Finding
-from sweeper.app.plan import Request
+from sweeper.backends.base import Finding
 from sweeper.backends.ssh.survey import Survey as Survey
 from sweeper.backends.ssh.survey import reach_all, survey_all
 from sweeper.errors import SweeperError, Unfinished
@@ -29,14 +28,16 @@ def usable(sweep: Sweep, found: Sequence[Survey], to_do: Sequence[Run]) -> list[
     return sorted(able, key=lambda one: any(never_fits(run, [one.machine]) for run in demands))
 
 
-def examine(named: str) -> Iterator[Finding]:
-    """Yield `doctor`'s findings on some hosts, or on those of a config file."""
-    if not named.endswith((".yaml", ".yml")):  # a host without a GPU is fine for some sweeps
+def examine(named: str | Sweep) -> Iterator[Finding]:
+    """Yield `doctor`'s findings on some hosts, or on those of a sweep."""
+    if isinstance(named, str):  # a host without a GPU is fine for some sweeps
         found = survey_all(chosen_hosts(named, []), takes_gpus=True, leaves_out_cpus=False)
-    elif (sweep := Request(named).load(rehearse=False)).settings.hosts:
-        found = survey(sweep, sweep.settings.hosts)
+    elif named.settings.hosts:
+        found = survey(named, named.settings.hosts)
     else:
-        raise SweeperError(f"{named} has no sweeper.hosts. Name them: sweeper doctor --hosts lab1,lab2")
+        raise SweeperError(
+            f"{named.source} has no sweeper.hosts. Name them: sweeper doctor --hosts lab1,lab2"
+        )
     for one in found:
         if one.problem:
             yield Finding(one.host.name, "fault", f"it {one.problem}")

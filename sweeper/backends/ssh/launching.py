@@ -7,16 +7,16 @@ from concurrent.futures import Future, as_completed
 from pathlib import Path
 from typing import TypeVar
 
-from sweeper.app.rented import Listener
-from sweeper.backends.cloud.rent import give_up
+from sweeper.backends.base import Listener
 from sweeper.backends.remote import payload, preflight
 from sweeper.backends.remote.connection import Unreachable
 from sweeper.backends.remote.preflight import Upload
 from sweeper.backends.remote.provider import NotLaunched
+from sweeper.backends.remote.readiness import give_up
 from sweeper.backends.ssh import provider, rejoining
 from sweeper.backends.ssh.connection import Refused
 from sweeper.backends.ssh.survey import Survey
-from sweeper.errors import SweeperError, Unfinished
+from sweeper.errors import SweeperError
 from sweeper.store import grids, leases, lock, sources
 from sweeper.store.folder import Folder
 from sweeper.store.leases import Ending, Lease
@@ -25,21 +25,19 @@ from sweeper.store.results import Results
 _T = TypeVar("_T")
 
 
-class Launch:
+class HostLauncher:
     def __init__(self, upload: Upload, folder: Folder, code: str, listener: Listener) -> None:
         self._upload, self._folder, self._code, self._listener = upload, folder, code, listener
         self._provider = provider.Hosts(gives_up=True)
         self._hopeless: set[str] = set()  # the hosts that are not worth another try
 
-    def start(self, found: Sequence[Survey], usable: Sequence[Survey], retry_failed: bool) -> Lease:
+    def start(self, found: Sequence[Survey], usable: Sequence[Survey]) -> Lease:
         """Return once every usable host has joined or failed. If no controller started, no lease is open."""
         folder, sweep = self._folder, self._upload.sweep
         self._hopeless = {one.host.name for one in found if one.problem and not one.may_return}
         with lock.held(folder):
             if leases.unsettled(folder):
-                raise Unfinished(
-                    f"Another command has just started {folder.name}. Run this again to watch it."
-                )
+                raise lock.AlreadyRunning(f"Another command has just started {folder.name}.")
             grids.save(folder, sweep)
             sources.copy_in(folder, sweep)
             lease = provider.write_down(
@@ -48,7 +46,7 @@ class Launch:
             try:
                 self._pack(lease)
                 setting_up = {one.host.name: _in_background(self._set_up, lease, one) for one in usable}
-                lease = self._start_head(lease, usable, setting_up, retry_failed)
+                lease = self._start_head(lease, usable, setting_up)
             except BaseException as error:
                 reason = Ending.SETUP_FAILED if isinstance(error, Exception) else Ending.INTERRUPTED
                 give_up(lease, self._provider, reason)
@@ -68,9 +66,7 @@ class Launch:
         try:
             frozen = preflight.frozen_files(upload, self._folder, self._code)
             archive = provider.project_archive(lease)
-            payload.pack_sweep(
-                archive, upload.sweep.root, upload.files, None, False, upload.needs, "", frozen
-            )
+            payload.pack_sweep(archive, upload.sweep.root, upload.files, None, upload.needs, "", frozen)
             payload.add_secret_files(archive, upload.sweep.root, upload.project)
         except OSError as error:
             raise SweeperError(f"Cannot pack the upload: {error}. Nothing was started.") from None
@@ -85,23 +81,18 @@ class Launch:
         return True
 
     def _start_head(
-        self, lease: Lease, usable: Sequence[Survey], setting_up: dict[str, Future[bool]], retry_failed: bool
+        self, lease: Lease, usable: Sequence[Survey], setting_up: dict[str, Future[bool]]
     ) -> Lease:
         with tempfile.TemporaryDirectory(prefix="sweeper-") as scratch:
             archive = Path(scratch, "sweep.tar")
             try:
-                payload.pack_for_head(archive, Results(self._folder), retry_failed, self._upload.variables)
+                payload.pack_for_head(archive, Results(self._folder), self._upload.variables)
             except OSError as error:
                 raise SweeperError(f"Cannot pack the upload: {error}. Nothing was started.") from None
             for one in usable:
                 if not setting_up[name := one.host.name].result():
                     continue
-                task = {
-                    "head": name,
-                    "address": one.address,
-                    "archive": archive,
-                    "retry_failed": retry_failed,
-                }
+                task = {"head": name, "address": one.address, "archive": archive}
                 try:
                     self._provider.launch(lease, task)
                 except (NotLaunched, Unreachable) as error:

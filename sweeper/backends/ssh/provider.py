@@ -143,7 +143,7 @@ class Hosts:
         host = Connection(lease, task["head"])
         host.upload(task["archive"])
         words = [f"--address={task['address']}"] * (len(lease.hosts) > 1)
-        said = host.call("start", *words, *["--retry-failed"] * task["retry_failed"], timeout_s=_START_S)
+        said = host.call("start", *words, timeout_s=_START_S)
         state, _, details = said.partition(" ")
         if state not in ("leading", "over"):
             raise NotLaunched(f"could not start the controller: {details or state}")

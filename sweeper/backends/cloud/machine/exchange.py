@@ -46,7 +46,7 @@ class Exchange:
     def __init__(self, lease: Lease, home: Path, uploader: Uploader, ahead_s: Callable[[], float]) -> None:
         self._lease, self._uploader, self._ahead_s = lease, uploader, ahead_s
         self.timeout_s, self.watchdog = fleet.timeout_s(lease.folder), Watchdog(home)
-        self._meeting = fleet.Meeting.of(lease)
+        self._meeting = fleet.FleetBucket.of(lease)
         self._storage = self._meeting.storage()
         self._allowance = Allowance(lease, self._meeting.funds(), self.watchdog)
         self._history = History(lease.folder)

@@ -5,9 +5,8 @@ import time
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from sweeper.backends.cloud import bad_hosts
 from sweeper.offer import Offer
-from sweeper.offers import catalog, prices
+from sweeper.offers import bad_hosts, catalog, prices
 from sweeper.offers.clouds import TERMS
 from sweeper.offers.needs import Needs
 from sweeper.offers.ranking import Rejection

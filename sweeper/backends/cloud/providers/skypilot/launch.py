@@ -15,7 +15,7 @@ from typing import Any
 
 from sweeper import processes
 from sweeper.backends.cloud.providers import skypilot
-from sweeper.backends.cloud.rent import give_up
+from sweeper.backends.remote.readiness import give_up
 from sweeper.store import jsonl, leases
 from sweeper.store.leases import Ending, Lease
 

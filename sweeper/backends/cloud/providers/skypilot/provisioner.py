@@ -17,11 +17,11 @@ from sky.provision.common import ClusterInfo, InstanceInfo, ProvisionRecord
 from sky.utils import auth_utils, registry
 from sky.utils.status_lib import ClusterStatus
 
-from sweeper.backends.cloud import bad_hosts
 from sweeper.backends.cloud.providers import direct, skypilot
 from sweeper.backends.cloud.providers.rest import Boot, NotRented, Status
 from sweeper.backends.cloud.providers.skypilot import cluster_record
 from sweeper.backends.cloud.providers.skypilot.cluster_record import Cluster
+from sweeper.offers import bad_hosts
 from sweeper.store import jsonl, leases
 from sweeper.store.leases import Lease
 

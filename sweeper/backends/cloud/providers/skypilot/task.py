@@ -89,7 +89,7 @@ class TaskFile:
             if isinstance(here, str) and "://" not in here
         ]
 
-    def for_lease(self, lease: Lease, archives: list[Path], retry_failed: bool) -> dict[str, Any]:
+    def for_lease(self, lease: Lease, archives: list[Path]) -> dict[str, Any]:
         offer = lease.offer
         place = (skypilot.ANY_REGION,) if offer.cloud in ("runpod", "vast") else (offer.region, offer.zone)
         resources: dict[str, Any] = {
@@ -103,10 +103,7 @@ class TaskFile:
         if TERMS[offer.cloud].fixed_disk_gib is None:
             resources["disk_size"] = offer.disk_gib
         log = Folder(Path("~", node_paths.SWEEP)).lease_log(lease.id, "job")
-        flags = " --retry-failed" * retry_failed
-        job = (
-            f"~/{node_paths.PYTHON} -P -m sweeper.programs node-job {lease.id}{flags} >>{log} 2>&1 </dev/null"
-        )
+        job = f"~/{node_paths.PYTHON} -P -m sweeper.programs node-job {lease.id} >>{log} 2>&1 </dev/null"
         python = "{}.{}.{}".format(*sys.version_info)
         config = dict(self.config.get("config", {}))
         if offer.cloud == "runpod":  # autodown's own call goes to the API that RunPod is retiring

@@ -5,31 +5,36 @@ import json
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from importlib import metadata
+from typing import Literal
 
 import yaml
 
 from sweeper import tracking
-from sweeper.app import rented
-from sweeper.app.doctor import Finding, Level
+from sweeper.app import driver
 from sweeper.app.plan import Request, make_plan
-from sweeper.backends.cloud import lease_guard
+from sweeper.backends.base import Finding, Launch, Listener, Proposal
+from sweeper.backends.cloud import checks
+from sweeper.backends.cloud.backend import CloudBackend
 from sweeper.backends.cloud.providers import accounts
-from sweeper.backends.cloud.quote import Quote, quote
-from sweeper.backends.cloud.rent import Say
+from sweeper.backends.cloud.quote import Quote, quote, terms
 from sweeper.backends.cloud.rental import Rental
-from sweeper.backends.remote import follow, node_paths, preflight
+from sweeper.backends.remote import follow, node_paths
 from sweeper.backends.remote.connection import Unreachable
-from sweeper.backends.remote.provider import NoAnswer
-from sweeper.backends.remote.release import StillBilling, release
+from sweeper.backends.remote.provider import NoAnswer, Provider
+from sweeper.backends.remote.readiness import Say, give_up
+from sweeper.backends.remote.release import StillBilling
 from sweeper.errors import SweeperError
 from sweeper.formatting import dollars, duration, gib
 from sweeper.model import State
 from sweeper.offers import gpu_specs, torch_builds
 from sweeper.settings.cloud import cloud_name
 from sweeper.store import leases
+from sweeper.store.folder import Folder
 from sweeper.store.leases import LAPTOP, WANDB, Ending, Lease
 from sweeper.store.results import Results
+from sweeper.waiting import wait_until
 
 # Unless the user sets a cap, it is what the cheapest machine costs for _CAP_HOURS, within these limits.
 _LEAST_USD, _MOST_USD, _CAP_HOURS = 0.5, 5.0, 1 / 3
@@ -63,7 +68,7 @@ def prepare(cloud: str, overrides: list[str]) -> tuple[Rental, Quote]:
     (project / "trial_run.py").write_text(_ENTRY)
     with contextlib.chdir(project):
         plan = make_plan(Request("doctor.yaml", overrides, cloud=True))
-    upload = preflight.check(plan.sweep)
+    checked = checks.check(plan.sweep)
     quoted = quote(plan.sweep, plan.folder, retry_failed=False, partial=True)
     offers, cap = sorted(quoted.offers, key=lambda offer: offer.usd_per_hour), quoted.budget_usd
     if cap == _MOST_USD:
@@ -71,48 +76,62 @@ def prepare(cloud: str, overrides: list[str]) -> tuple[Rental, Quote]:
             cap, max(_LEAST_USD, round(offers[0].usd_to_start + offers[0].usd_per_hour * _CAP_HOURS, 2))
         )
     quoted = replace(quoted, offers=offers, budget_usd=cap, notes=[])
-    return Rental(upload, plan.folder, quoted.offers, quoted.budget_usd, partial=True), quoted
+    return Rental(*checked, plan.folder, quoted.offers, quoted.budget_usd, partial=True), quoted
 
 
 def versions() -> str:
     return ", ".join(f"{name} {metadata.version(name)}" for name in ("sweeper", "skypilot", "torch"))
 
 
-def examine(rental: Rental, say: Say) -> list[Finding]:
-    """Rent, run and release, and return a finding for each step. No machine outlasts the call unannounced."""
-    found: list[Finding] = []
-    with lease_guard.guarding([rental.folder]):
+class Trial:
+    def __init__(self, cloud: str, overrides: list[str], listener: Listener) -> None:
+        rental, quoted = prepare(cloud, overrides)
+        self.cloud, self._folder = quoted.offers[0].cloud, rental.folder
+        self._backend = CloudBackend(rental.folder, listener)
+        self._launch = Launch(rental.upload.sweep, rental.folder, owned=True)
+        self._found: list[Finding] = []
+        self.proposal = Proposal(
+            partial(self._backend.renting.start, rental, follows=self._check),
+            rental.upload.warnings,
+            terms(rental.upload, quoted, estimate="a few minutes"),
+            f"Rent it, and spend at most {dollars(quoted.left_usd)}?",
+        )
+
+    def examine(self) -> list[Finding]:
+        """Rent, run and release, and return a finding for each step. No machine outlasts the call unannounced."""
+        found = self._found
         try:
-            lease = rental.start(rented.provider, say)
-            found += _gave_up(leases.of_sweep(rental.folder)[:-1], "note")
-            found.extend(_check(lease, say))  # what it yields before an error is kept
+            driver.run_owned(self._backend, partial(self.proposal.start, self._launch), lambda: False)
         except StillBilling:
-            pass  # the release is tried again below
+            pass  # the last finding says so
         except SweeperError as error:
-            found += _gave_up(leases.of_sweep(rental.folder), "fault") or [
-                Finding("Rent", "fault", str(error))
-            ]
+            failed = [] if found else _gave_up(leases.of_sweep(self._folder), "fault")
+            found += failed or [Finding("Rent", "fault", str(error))]
         except Unreachable as error:
             found.append(Finding("Run", "fault", f"the machine could not be reached: {error}"))
-        finally:
-            last = _release(rental)
-    tried = {finding.subject for finding in found}
-    return [*found, *(Finding(step, "note", "not tried") for step in _STEPS[:-1] if step not in tried), last]
+        tried = {finding.subject for finding in found}
+        untried = (Finding(step, "note", "not tried") for step in _STEPS[:-1] if step not in tried)
+        return [*found, *untried, _released(self._folder)]
+
+    def _check(self, lease: Lease, provider: Provider, say: Say) -> Lease:
+        self._found += _gave_up(leases.of_sweep(self._folder)[:-1], "note")
+        self._found.extend(_check(lease, provider, say))  # what it yields before an error is kept
+        return give_up(lease, provider, Ending.FINISHED)
 
 
-def _gave_up(failed: list[Lease], level: Level) -> list[Finding]:
+def _gave_up(failed: list[Lease], level: Literal["note", "fault"]) -> list[Finding]:
     return [Finding("Rent", level, f"gave up on {lease.title}: {lease.reason}") for lease in failed]
 
 
-def _check(lease: Lease, say: Say) -> Iterator[Finding]:
+def _check(lease: Lease, provider: Provider, say: Say) -> Iterator[Finding]:
     if not lease.ready:
         raise Unreachable("it was lost during its set-up")
     took = duration(lease.ready - lease.ordered)
     yield Finding("Rent", "ok", f"{lease.title}, at ${lease.usd_per_hour:.2f} an hour, was ready in {took}")
     yield Finding("Sees itself", "ok", f"with {_KEYS.get(lease.proof, lease.proof)}")
-    yield from _check_gpus(lease)
+    yield from _check_gpus(lease, provider)
     say("Running one empty run.")
-    lease = _wait_for_results(lease)
+    lease = _wait_for_results(lease, provider)
     [run] = Results(lease.folder).runs
     why = lease.why or (run.attempts[-1].message if run.attempts else "it did not start")
     done = run.state is State.DONE
@@ -123,11 +142,11 @@ def _check(lease: Lease, say: Say) -> Iterator[Finding]:
     else:
         yield Finding("Upload", "fault", lease.waiting or "nothing arrived")
     say("Waiting for it to release itself.")
-    yield _check_self_release(lease)
+    yield _check_self_release(lease, provider)
 
 
-def _check_gpus(lease: Lease) -> Iterator[Finding]:
-    probe = json.loads(rented.provider.remote(lease).read(node_paths.FOUND))
+def _check_gpus(lease: Lease, provider: Provider) -> Iterator[Finding]:
+    probe = json.loads(provider.remote(lease).read(node_paths.FOUND))
     gpu, cuda = probe["gpus"][0], torch_builds.driver_cuda(probe["cuda"])
     text = f"{len(probe['gpus'])}×{gpu['name']} of {gib(gpu['bytes'])}, with CUDA {cuda}; memory was written and read"
     yield Finding("GPU", "ok", text)
@@ -143,12 +162,12 @@ def _check_gpus(lease: Lease) -> Iterator[Finding]:
         )
 
 
-def _wait_for_results(lease: Lease) -> Lease:
+def _wait_for_results(lease: Lease, provider: Provider) -> Lease:
     """Mirror until the machine has uploaded its results or waits with them. Unlike `follow`, do not release it."""
-    give_up = time.monotonic() + RUN_S
+    ends_at = time.monotonic() + RUN_S
     try:
-        with rented.provider.remote(lease).mirror(lease) as receiver:
-            while time.monotonic() < give_up:
+        with provider.remote(lease).mirror(lease) as receiver:
+            while time.monotonic() < ends_at and not lease.cancelled:
                 over = lease.waiting or lease.left
                 receiver.pull(True)
                 lease = leases.get(lease.id, lease.folder)
@@ -160,27 +179,26 @@ def _wait_for_results(lease: Lease) -> Lease:
     return leases.get(lease.id, lease.folder)
 
 
-def _check_self_release(lease: Lease) -> Finding:
+def _check_self_release(lease: Lease, provider: Provider) -> Finding:
     if not lease.left:
         with contextlib.suppress(Unreachable):  # it may go before it has answered
-            rented.provider.remote(lease).run(f"touch {node_paths.RELEASE_NOW}")
-    give_up = time.monotonic() + RELEASE_S
-    while time.monotonic() < give_up:
+            provider.remote(lease).run(f"touch {node_paths.RELEASE_NOW}")
+
+    def is_deleted() -> bool:
         with contextlib.suppress(NoAnswer):
-            if rented.provider.is_deleted(lease):
-                return Finding("Self-release", "ok", "it ended itself, with no request from this computer")
-        time.sleep(POLL_S)
+            return provider.is_deleted(lease)
+        return False
+
+    if wait_until(is_deleted, RELEASE_S, POLL_S):
+        return Finding("Self-release", "ok", "it ended itself, with no request from this computer")
     text = f"it was still there after {duration(RELEASE_S)}. Do not leave a sweep unwatched on this cloud"
     return Finding("Self-release", "fault", text)
 
 
-def _release(rental: Rental) -> Finding:
-    try:
-        for lease in leases.unsettled(rental.folder):
-            leases.write(release(lease, rented.provider, Ending.FINISHED), "collected")
-    except StillBilling as error:
-        return Finding("Released", "fault", str(error), "sweeper down --all")
-    spent = dollars(leases.spent_usd(rental.folder, time.time()))
+def _released(folder: Folder) -> Finding:
+    if left := ", ".join(lease.title for lease in leases.unsettled(folder) if not lease.released):
+        return Finding("Released", "fault", f"{left} may still be billing", "sweeper down --all")
+    spent = dollars(leases.spent_usd(folder, time.time()))
     return Finding(
         "Released", "ok", f"nothing is billing, as the provider confirms. The trial cost about {spent}"
     )
