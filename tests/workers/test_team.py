@@ -8,11 +8,13 @@ from sweeper import notify
 from sweeper.app import steer
 from sweeper.app.regrid import regrid
 from sweeper.app.show import describe
-from sweeper.backends.local import controllers as local
+from sweeper.backends.base import Status
 from sweeper.cli.status import document
 from sweeper.model import NOTIFY_VARIABLE, Outcome
 from sweeper.report.figures.timeline import timeline
-from sweeper.worker import workers
+from sweeper.store import steering
+from sweeper.store.jsonl import write_json
+from sweeper.worker import stopping, workers
 from tests.project import wait_for
 from tests.standins.inbox import Inbox
 from tests.standins.wandb_server import WandbServer
@@ -73,7 +75,7 @@ def test_a_lone_controller_is_joined_and_steered_from_afar(project, team):
     assert project.folder.header()["format"] == 1
     second = team.add(team.prepare())
     assert running(project, 2) == [1, 2] and project.folder.header()["format"] == 2
-    assert [one["runs"] for one in document(project.results())["workers"]] == [
+    assert [one["runs"] for one in document(project.results(), Status())["workers"]] == [
         [project.by("x")[x].id] for x in (1, 2)
     ]
     results = project.results()
@@ -111,7 +113,7 @@ def test_a_run_moves_to_another_worker_and_a_stop_reaches_them_all(project, team
     touch(project, f"go-{3 - moved.run.params['x']}")
     project.wait_until(lambda results: (results.result(moved.run).step or 0) > moved.step)
 
-    assert local.stop(project.folder) and staying.result() is Outcome.STOPPED
+    assert stopping.stop(project.folder) and staying.result() is Outcome.STOPPED
     results = project.results()
     counts = [row["count"] for row in results.curve(results.result(moved.run)).values()]
     assert counts == list(range(1, len(counts) + 1)) and results.exit_status == 130
@@ -123,11 +125,26 @@ def test_retries_are_spent_once_for_all_workers(project, team):
     project.config({"x": 0}, grid={"x": [1]}, retries=1, **ONE_EACH)
     touch(project, "go", "fail-1")
     for retry_failed, attempts in ((False, 2), (True, 4)):
-        start = team.prepare(retry_failed)
+        if retry_failed:
+            write_json(*steering.draft_retry(project.results()))
+        start = team.prepare()
         assert {one.result() for one in [team.add(start), team.add(start)]} == {Outcome.FINISHED}
         assert team.add(start).result() is Outcome.FINISHED
         assert (project.by("x")[1].state, len(project.by("x")[1].attempts)) == ("failed", attempts)
     assert team.prepare() is None
+
+
+@pytest.mark.parametrize("joined", [False, True])
+def test_a_live_sweep_gives_a_failed_run_all_its_retries_again_and_only_once(project, team, joined):
+    project.config({"x": 0}, grid={"x": [1, 2]}, retries=1, resources={"cpus": 0.5, "per_gpu": 2, "gpus": 0})
+    touch(project, "go-1", "fail-1")
+    worker = team.add(team.prepare()) if joined else team.alone()
+    project.wait_until(lambda results: results.runs[0].state == "failed")
+    write_json(*steering.draft_retry(project.results()))
+    project.wait_until(lambda results: results.runs[0].state == "failed")
+    touch(project, "go")
+    assert worker.result() is Outcome.FINISHED
+    assert [(run.state, len(run.attempts)) for run in project.results().runs] == [("failed", 4), ("done", 1)]
 
 
 def test_a_job_that_is_too_small_for_the_runs_says_so_and_leaves(project, team):
