@@ -6,10 +6,9 @@ import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from sweeper import processes
 from sweeper.errors import Unfinished
 from sweeper.model import Sweep
-from sweeper.project import scan, snapshot
+from sweeper.project import git, scan, snapshot
 from sweeper.project.inputs import named_files
 from sweeper.project.selection import secrets_of
 from sweeper.store import key_contents
@@ -95,16 +94,16 @@ def _digest(version: Record) -> str:
 
 
 def _history(root: Path, files: dict[str, str], redactor: Redactor) -> dict[str, object]:
-    commit = _git(root, "rev-parse", "HEAD").strip() or None
+    commit = decode(git.output(root, "rev-parse", "HEAD")).strip() or None
     diff, is_dirty = "", False
     if commit:
-        edited = _git(root, "diff", "-z", "--name-only", "--no-renames", "--relative", "HEAD").split("\0")
-        new = _git(root, "ls-files", "-z", "--others", "--exclude-standard").split("\0")
+        edited = git.paths(root, "diff", "--name-only", "--no-renames", "--relative", "HEAD")
+        new = git.paths(root, "ls-files", "--others", "--exclude-standard")
         suffixes = (".py", *{Path(name).suffix for name in files} - {""})
         is_dirty = any(name.endswith(suffixes) for name in edited)
         # Only source that may leave the project, and not what a file held before a key was taken out of it.
         for name in (one for one in (*edited, *new) if one in files and len(diff) < _MOST_DIFF_CHARACTERS):
-            then = _git(root, "show", f"HEAD:./{name}") if name in edited else ""
+            then = decode(git.output(root, "show", f"HEAD:./{name}")) if name in edited else ""
             if key_contents.in_text(then, name):
                 continue
             now = decode((root / name).read_bytes())
@@ -114,10 +113,3 @@ def _history(root: Path, files: dict[str, str], redactor: Redactor) -> dict[str,
             )
     diff = redactor.text(diff)[:_MOST_DIFF_CHARACTERS]
     return {"commit": commit, "dirty": is_dirty or bool(diff), "diff": diff}
-
-
-def _git(root: Path, *args: str) -> str:
-    try:
-        return processes.output(["git", "--no-optional-locks", *args], 20, cwd=root)
-    except (OSError, processes.Failed):
-        return ""

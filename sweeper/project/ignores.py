@@ -1,19 +1,15 @@
 """Says which of a project's files git and `.skyignore` leave out."""
 
 import os
-import subprocess
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
+from sweeper.project import git
 from sweeper.store import holding
 from sweeper.text import decode
-
-_GIT_S = 120
-# A git hook that starts sweeper has set these for its own repository.
-_OTHER_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
 
 _Patterns = tuple[tuple[str, GitIgnoreSpec], ...]  # each with the folder that it applies to, outermost first
 
@@ -79,22 +75,10 @@ def _ask_git(folder: str) -> frozenset[str] | None:
     """Return the paths under a folder that git tracks or would add. None if git has no say there."""
     if not any((place / ".git").exists() for place in (Path(folder), *Path(folder).parents)):
         return None
-    if not Path(folder, ".git").exists() and _git(folder, "check-ignore", "--no-index", "."):
+    if not Path(folder, ".git").exists() and git.output(folder, "check-ignore", "--no-index", "."):
         return None
-    said = _git(folder, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
-    return _with_folders(folder, said.split("\0")[:-1]) if said else None
-
-
-def _git(folder: str, *arguments: str) -> str:
-    """Return what git prints, or nothing if it fails. File names that are not UTF-8 come through whole."""
-    env = {name: value for name, value in os.environ.items() if name not in _OTHER_REPOSITORY}
-    try:
-        done = subprocess.run(
-            ["git", *arguments], cwd=folder, env=env, capture_output=True, timeout=_GIT_S, check=True
-        )
-    except (OSError, subprocess.SubprocessError):
-        return ""
-    return os.fsdecode(done.stdout)
+    names = git.paths(folder, "ls-files", "--cached", "--others", "--exclude-standard")
+    return _with_folders(folder, names) if names else None
 
 
 def _with_folders(root: str, names: Iterable[str]) -> frozenset[str]:
