@@ -1,9 +1,5 @@
 """Chooses what another machine gets of a project: the files that may leave, and the held-back ones that runs need."""
 
-import io
-import json
-import os
-import tarfile
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +9,7 @@ from sweeper.formatting import count, listed
 from sweeper.model import Sweep
 from sweeper.project.mentions import SCRIPTS_AND_CONFIGS, Mentions, is_small
 from sweeper.project.scan import Tree
-from sweeper.store.holding import MANIFEST, Held, HoldingRule
+from sweeper.store.holding import Held, HoldingRule
 from sweeper.store.key_contents import known_secrets
 from sweeper.store.placeholders import Redactor
 
@@ -53,18 +49,6 @@ class Selection:
                 else map(str, files)
             )
         ]
-
-    def add_secrets(self, tar: tarfile.TarFile, root: Path, into: str = "") -> None:
-        """Add the secret files to an archive, for their owner alone, and the manifest of all that is sent."""
-        for file in self.secrets:
-            with open(root / file, "rb") as content:
-                entry = tar.gettarinfo(arcname=os.path.join(into, file), fileobj=content)
-                entry.mode = 0o700 if entry.mode & 0o100 else 0o600
-                tar.addfile(entry, content)
-        manifest = json.dumps({"sent": self.files, "secrets": self.secrets}, default=str).encode()
-        entry = tarfile.TarInfo(os.path.join(into, MANIFEST))
-        entry.size = len(manifest)
-        tar.addfile(entry, io.BytesIO(manifest))
 
 
 def secrets_of(sweep: Sweep) -> Redactor:

@@ -3,7 +3,6 @@
 They are archives because SkyPilot would filter a folder by its own reading of the ignore files.
 """
 
-import io
 import json
 import os
 import secrets
@@ -18,6 +17,7 @@ from typing import Literal
 import sweeper
 from sweeper.backends.remote import node_paths
 from sweeper.backends.remote.release import keep_urls
+from sweeper.project.packing import add_content, add_project, add_secrets
 from sweeper.project.requirements import Needs
 from sweeper.project.selection import Selection
 from sweeper.store import jsonl, leases, sources
@@ -79,32 +79,27 @@ def pack_sweep(
     """
     package, ours = Path(sweeper.__file__).parent, metadata.distribution("sweeper")
     with _archive(path) as tar:
-        for name, content in frozen.items():
-            runnable = not (root / name).exists() or os.access(root / name, os.X_OK)
-            _add(tar, f"{node_paths.PROJECT}/{name}", content, 0o755 if runnable else 0o644)
-        for file in project:
-            if file.as_posix() not in frozen and (root / file).exists():
-                tar.add(root / file, f"{node_paths.PROJECT}/{file}")
+        add_project(tar, root, project, node_paths.PROJECT, frozen)
         if results:
             _add_folder(tar, results)
         else:
-            _add(tar, node_paths.RAY_TOKEN, secrets.token_hex(32))
+            add_content(tar, node_paths.RAY_TOKEN, secrets.token_hex(32))
         for file in package.rglob("*"):
             inside = file.relative_to(package)
             if file.is_file() and inside.parts[0] != "bundle" and "__pycache__" not in inside.parts:
                 tar.add(file, f"{node_paths.LIBRARY}/sweeper/{inside}")
         about = f"Metadata-Version: 2.1\nName: sweeper\nVersion: {ours.version}\n"
-        _add(tar, f"{node_paths.LIBRARY}/sweeper-{ours.version}.dist-info/METADATA", about)
-        _add(tar, f"{node_paths.BASE}/requirements.txt", "\n".join(needs.lines))
-        _add(tar, f"{node_paths.BASE}/constraints.txt", "\n".join(needs.constraints))
+        add_content(tar, f"{node_paths.LIBRARY}/sweeper-{ours.version}.dist-info/METADATA", about)
+        add_content(tar, f"{node_paths.BASE}/requirements.txt", "\n".join(needs.lines))
+        add_content(tar, f"{node_paths.BASE}/constraints.txt", "\n".join(needs.constraints))
         if own := needs.project:
-            _add(tar, f"{node_paths.PROJECT_ENV}/python", own.python)
-            _add(tar, f"{node_paths.PROJECT_ENV}/requirements.txt", "\n".join(own.needs.lines))
-            _add(tar, f"{node_paths.PROJECT_ENV}/constraints.txt", "\n".join(own.needs.constraints))
+            add_content(tar, f"{node_paths.PROJECT_ENV}/python", own.python)
+            add_content(tar, f"{node_paths.PROJECT_ENV}/requirements.txt", "\n".join(own.needs.lines))
+            add_content(tar, f"{node_paths.PROJECT_ENV}/constraints.txt", "\n".join(own.needs.constraints))
             if own.sync is not None:
-                _add(tar, f"{node_paths.PROJECT_ENV}/sync.json", json.dumps(own.sync))
+                add_content(tar, f"{node_paths.PROJECT_ENV}/sync.json", json.dumps(own.sync))
         if setup.strip():
-            _add(tar, f"{node_paths.BASE}/user-setup.sh", setup)
+            add_content(tar, f"{node_paths.BASE}/user-setup.sh", setup)
 
 
 def pack_lease(lease: Lease, variables: Mapping[str, str]) -> Path:
@@ -116,28 +111,28 @@ def pack_lease(lease: Lease, variables: Mapping[str, str]) -> Path:
         if lease.fleet:
             start = start_name(lease.fleet.start)
             tar.add(lease.folder.path / start, f"{node_paths.SWEEP}/{start}")
-            _add(tar, f"{node_paths.SWEEP}/claims/.keep", "")  # its folder is shared from the first
+            add_content(tar, f"{node_paths.SWEEP}/claims/.keep", "")  # its folder is shared from the first
         files = {name: value for name, value in variables.items() if names_a_key_file(name, value)}
         for name, value in files.items():
-            _add(tar, f"{node_paths.KEYS}/{name}", Path(value).read_bytes())
-        _add(
+            add_content(tar, f"{node_paths.KEYS}/{name}", Path(value).read_bytes())
+        add_content(
             tar,
             node_paths.SECRETS,
             json.dumps({name: variables[name] for name in variables.keys() - files.keys()}),
         )
-        _add(tar, node_paths.RAY_TOKEN, secrets.token_hex(32))
+        add_content(tar, node_paths.RAY_TOKEN, secrets.token_hex(32))
         if offer.card:
             promised = {key: asdict(offer)[key] for key in ("card", "gpus", "gpu_memory_gib", "host")}
-            _add(tar, f"{node_paths.BASE}/promised.json", json.dumps(promised))
+            add_content(tar, f"{node_paths.BASE}/promised.json", json.dumps(promised))
     return path
 
 
 def add_secret_files(path: Path, root: Path, project: Selection) -> None:
     """Add the held-back files that the runs need to an archive that `pack_lease` or `pack_sweep` wrote."""
     with _archive(path, "a") as tar:
-        project.add_secrets(tar, root, node_paths.PROJECT)
+        add_secrets(tar, root, project, node_paths.PROJECT)
         names = b"".join(os.fsencode(f"{node_paths.PROJECT}/{file}\0") for file in project.secrets)
-        _add(tar, _SECRET_FILES, names)
+        add_content(tar, _SECRET_FILES, names)
 
 
 def pack_for_head(path: Path, results: Results, variables: Mapping[str, str]) -> None:
@@ -145,7 +140,7 @@ def pack_for_head(path: Path, results: Results, variables: Mapping[str, str]) ->
     with _archive(path) as tar:
         _add_folder(tar, results)
         _add_leases(tar, results.folder)
-        _add(tar, node_paths.SECRETS, json.dumps(variables))
+        add_content(tar, node_paths.SECRETS, json.dumps(variables))
 
 
 def _add_folder(tar: tarfile.TarFile, results: Results) -> None:
@@ -168,10 +163,3 @@ def _archive(path: Path, mode: Literal["w", "a"] = "w") -> Iterator[tarfile.TarF
     path.touch(mode=0o600)
     with tarfile.open(path, mode, dereference=True) as tar:
         yield tar
-
-
-def _add(tar: tarfile.TarFile, name: str, content: str | bytes, mode: int = 0o600) -> None:
-    data = content.encode() if isinstance(content, str) else content
-    entry = tarfile.TarInfo(name)
-    entry.size, entry.mode = len(data), mode
-    tar.addfile(entry, io.BytesIO(data))

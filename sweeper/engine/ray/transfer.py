@@ -17,6 +17,7 @@ from pathlib import Path
 from sweeper.engine.ray.cluster import without_ray
 from sweeper.errors import SweeperError
 from sweeper.model import Sweep
+from sweeper.project.packing import add_project, add_secrets
 from sweeper.project.selection import select
 from sweeper.store import checkpoints, holding
 from sweeper.store.folder import Folder
@@ -83,9 +84,8 @@ def pack(sweep: Sweep) -> bytes:
         )
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w", dereference=True) as tar:
-        for file in project.files:
-            tar.add(root / file, arcname=str(file))
-        project.add_secrets(tar, root)
+        add_project(tar, root, project.files)
+        add_secrets(tar, root, project)
     return buffer.getvalue()
 
 
