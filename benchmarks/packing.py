@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any
 
 from sweeper.model import GIB, Gpu, Machine, Measurement, Reason, Run, Usage
-from sweeper.schedule.policy import Decision, Scheduler, Start
+from sweeper.schedule.policy import Decision, RunStart, Scheduler
 from tests.schedule.simulator import Physics, Policy, RunProfile, Simulation, lower_bound
 from tests.schedule.workloads import STUDY_FLOOR_S, STUDY_S, study_run
 
@@ -127,7 +127,7 @@ class Pool:
         for gpu, queue in enumerate(self._queues):
             while queue and self._free[gpu]:
                 self._free[gpu] -= 1
-                starts.append(Start(queue.popleft(), machines[0].id, (str(gpu),)))
+                starts.append(RunStart(queue.popleft(), machines[0].id, (str(gpu),)))
         return Decision(starts, [])
 
     def observe(self, now: float, run_id: str, usage: Usage) -> None:

@@ -153,8 +153,8 @@ def check_wandb() -> Finding:
     from sweeper.tracking import server
 
     try:
-        place = server.with_entity(account.Place(os.environ.get("WANDB_ENTITY") or None, "", "", ""))
-    except server.Refused as error:
+        place = server.with_entity(account.RunGroup(os.environ.get("WANDB_ENTITY") or None, "", "", ""))
+    except server.AccessRefused as error:
         unset = "unset WANDB_API_KEY; " if os.environ.get("WANDB_API_KEY") else ""
         return Finding("W&B", "fault", str(error), f"{unset}wandb login --relogin")
     except server.Trouble as error:

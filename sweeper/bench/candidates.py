@@ -35,7 +35,8 @@ def choose(ranked: Ranked, named: list[str], budget_usd: float) -> Choice:
     for name in named:
         forms = {spec.name for spec in gpu_specs.named(name)}
         if kind := next((kind for kind in kinds if kind[0].card in forms), None):
-            chosen += [kind] * (kind not in chosen)
+            if kind not in chosen:
+                chosen.append(kind)
         else:
             missing[name] = _why_not(ranked, forms)
     if not named:

@@ -53,9 +53,11 @@ class Bisection:
         low, high = self.low, self.high
         if high and not low and high.failure not in (None, Reason.OUT_OF_MEMORY):
             return None  # the code is broken, whatever the value
-        least, most = self.value(low) if low else 0, self.value(high) if high else float("inf")
+        least = self.value(low) if low else 0
+        most = self.value(high) if high else float("inf")
         between = [run for run in self.runs if least < run.params[self.key] < most]
-        aim = (least + most) / 2 if high else 2 * least if low else self.start
+        doubled = 2 * least if low else self.start
+        aim = (least + most) / 2 if high else doubled
         return Step(min(between, key=lambda run: abs(run.params[self.key] - aim))) if between else None
 
     @property

@@ -10,7 +10,7 @@ from sweeper.bench import rounds, sample, timing
 from sweeper.bench.rounds import Round, Step
 from sweeper.bench.timing import Pace, Trace
 from sweeper.model import Gpu, Machine, Measurement, Reason, Run, Sweep, Usage
-from sweeper.schedule.policy import Decision, Scheduler, Start, threads
+from sweeper.schedule.policy import Decision, RunStart, Scheduler, threads
 from sweeper.store.folder import AttemptDir, Folder
 from sweeper.store.jsonl import Follower
 from sweeper.store.series.adding import SOURCES
@@ -21,7 +21,7 @@ _BRIEF_S = 60.0  # for a run that reports no steps, when only its memory is want
 
 
 @dataclass
-class _Copy:
+class _Replica:
     traces: list[Trace]  # one for each of the attempt's logs, in the order in which they count
     logs: list[Follower] = field(default_factory=list)
     usage: Usage = field(default_factory=Usage)
@@ -44,7 +44,7 @@ class _OpenRound:
     step: Step
     began: float
     gpus: list[Gpu]
-    copies: dict[str, _Copy]
+    copies: dict[str, _Replica]
     uses: dict[bool, list[float]] = field(default_factory=lambda: {False: [], True: []})  # by: all are warm
     host_memory: bool = False
 
@@ -96,18 +96,18 @@ class RoundScheduler(Scheduler):
         self._over = step is None
         return Decision(self._begin(now, step, machine) if step else [], [])
 
-    def _begin(self, now: float, step: Step, machine: Machine) -> list[Start]:
+    def _begin(self, now: float, step: Step, machine: Machine) -> list[RunStart]:
         runs = self._script.runs_for(step, self._used)
         self._used |= {run.id for run in runs}
         gpu_count = 1 if runs[0].gpus is None else runs[0].gpus
         self._gpus = self._gpus or sorted(machine.gpus, key=lambda gpu: gpu.used_bytes)
         gpus = self._gpus[:gpu_count]
         metric = self._settings.metric.name if self._settings.metric else None
-        copies = {run.id: _Copy([Trace(metric) for _ in SOURCES]) for run in runs}
+        copies = {run.id: _Replica([Trace(metric) for _ in SOURCES]) for run in runs}
         self._round = _OpenRound(step, now, gpus, copies)
         count = threads(runs[0], self._script.sweep_size, self._per_gpu, machine)
         ids, mps = tuple(gpu.id for gpu in gpus), step.sharing_mode == "mps"
-        return [Start(run.id, machine.id, ids, count, mps) for run in runs]
+        return [RunStart(run.id, machine.id, ids, count, mps) for run in runs]
 
     def _is_due(self, current: _OpenRound, age_s: float) -> bool:
         copies = current.copies.values()
@@ -116,15 +116,16 @@ class RoundScheduler(Scheduler):
         traces, paces = [copy.trace for copy in copies], current.paces()
         evaluates = self._settings.metric is not None and all(one.evaluated for one in self._rounds)
         sized = all(trace.progress.total_steps is not None for trace in traces)
+        unsized_s = UNSIZED_S if traces[0].marks else _BRIEF_S
         if self._script.key:
             seen = paces[0] and (traces[0].evaluated or not evaluates or paces[0].seconds > timing.PATIENCE_S)
-            return bool(seen) or age_s > (UNSIZED_S if traces[0].marks else _BRIEF_S)
+            return bool(seen) or age_s > unsized_s
         # Only its end tells how long it is. That is of no use once another has been cut short without one.
         may_finish = not sized and all(one.seconds for one in self._rounds if one.alone)
         if may_finish and (current.step.copies == 1 or not traces[0].marks):
             return age_s > UNSIZED_S
         if not all(timing.is_enough(pace, evaluates) for pace in paces):
-            return age_s > (_SIZED_S if sized else UNSIZED_S if traces[0].marks else _BRIEF_S)
+            return age_s > (_SIZED_S if sized else unsized_s)
         step_s = paces[0].sec_per_step if paces[0] else 0.0
         left_s = ((traces[0].progress.total_steps or math.inf) - traces[0].steps) * step_s
         if left_s < timing.WINDOW_S:  # its end, with any last evaluation, is worth the wait

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from sweeper.model import Machine, Measurement, Reason, Run, SharingMode
-from sweeper.schedule.capacity import MOST, PerGpu, Resources, cores_needed, runs_that_fit
+from sweeper.schedule.capacity import MOST, Capacity, PerGpu, cores_needed, runs_that_fit
 from sweeper.schedule.estimate import SLICING
 from sweeper.schedule.sharing import SATURATED
 
@@ -127,8 +127,8 @@ def next_step(runs: Sequence[Run], rounds: Sequence[Round], machine: Machine, sw
 def _copies_that_fit(run: Run, alone: Round, machine: Machine) -> float:
     cores = run.cpus or (alone.cores_needed if alone.card else max(alone.cores, 1.0))
     return runs_that_fit(
-        Resources(cores, alone.peak_host_bytes, alone.peak_gpu_bytes),
-        Resources(machine.cores, machine.available_bytes, alone.card_bytes),
+        Capacity(cores, alone.peak_host_bytes, alone.peak_gpu_bytes),
+        Capacity(machine.cores, machine.available_bytes, alone.card_bytes),
         len(machine.gpus) if alone.card else 0,
     )
 

@@ -24,7 +24,7 @@ _IN_USE = 0.2  # a desktop takes less
 
 
 @dataclass(frozen=True)
-class Row:
+class BenchRow:
     """One machine's row, with the fields of `--json`. None means that a figure is not known."""
 
     resources: str
@@ -59,7 +59,7 @@ def title(offer: Offer) -> str:
     return f"{offer.shape}{' (spot)' * offer.spot} on {TERMS[offer.cloud].title}"
 
 
-def marked(rows: list[Row]) -> list[Row]:
+def marked(rows: list[BenchRow]) -> list[BenchRow]:
     """Mark the cheapest and the fastest row, by the whole sweep's estimate or else by the step."""
     finished = [row for row in rows if row.status == "finished"]
     scores = [(row, row.est_usd, row.est_hours) for row in finished if row.est_hours] or [
@@ -72,7 +72,7 @@ def marked(rows: list[Row]) -> list[Row]:
     return [replace(row, cheapest=row is cheapest, fastest=row is fastest) for row in rows]
 
 
-def read(benched: MachineBench, work: Work) -> Row:
+def read(benched: MachineBench, work: Work) -> BenchRow:
     """Return one machine's row. `work` is the whole of the real sweep, with this bench's measurements."""
     results, script = Results(benched.folder), Script.of(grids.load(benched.folder))
     session, lease = results.history.session, results.leases[-1] if results.leases else None
@@ -81,7 +81,7 @@ def read(benched: MachineBench, work: Work) -> Row:
     offer = _offer(benched, results)
     began = lease.start if lease else session.started if session else None
     billed = {(period.start, period.end) for period in results.cost.periods}  # traffic repeats its lease's
-    row = Row(
+    row = BenchRow(
         title(offer) if offer else _local_title(machine),
         "finished",
         duration_s=sum(end - start for start, end in billed) or None,
@@ -155,7 +155,9 @@ def _why(benched: MachineBench, results: Results, failed: Round | None) -> str:
     return f"Its controller ended unexpectedly.\nLog: {shown(benched.folder.controller_log)}"
 
 
-def _timed(row: Row, runs: list[Run], done: list[Round], machine: Machine, mode: SharingMode) -> Row:
+def _timed(
+    row: BenchRow, runs: list[Run], done: list[Round], machine: Machine, mode: SharingMode
+) -> BenchRow:
     alone = [one for one in done if one.alone]
     speeds = [one.sec_per_step for one in alone if one.sec_per_step]
     sec_per_step = fmean(speeds) if len(speeds) == len(alone) else None
@@ -191,7 +193,7 @@ def _longest(alone: list[Round]) -> Round:
     return max(alone, key=lambda one: (one.seconds or 0.0, one.sec_per_step or 0.0))
 
 
-def _estimated(row: Row, work: Work, offer: Offer | None, machine: Machine) -> Row:
+def _estimated(row: BenchRow, work: Work, offer: Offer | None, machine: Machine) -> BenchRow:
     if offer:
         priced = pricer(work, live=offer.host is not None).priced(offer)
         return replace(row, est_hours=priced.est_hours, est_usd=priced.est_usd)
@@ -202,7 +204,7 @@ def _estimated(row: Row, work: Work, offer: Offer | None, machine: Machine) -> R
 
 
 def _advice(
-    row: Row, script: Script, done: list[Round], machine: Machine, work: Work, mode: SharingMode
+    row: BenchRow, script: Script, done: list[Round], machine: Machine, work: Work, mode: SharingMode
 ) -> list[str]:
     """Advise on the longest run, which is where the money goes, packed as the sweep would pack it."""
     alone, per_gpu = _longest([one for one in done if one.alone]), work.sweep.settings.resources.per_gpu
@@ -233,7 +235,7 @@ def _advice(
     return list(filter(None, lines))
 
 
-def _fitted(row: Row, search: fit.Bisection, benched: MachineBench, results: Results) -> Row:
+def _fitted(row: BenchRow, search: fit.Bisection, benched: MachineBench, results: Results) -> BenchRow:
     low, high, key = search.low, search.high, search.key
     if low is None:
         if high and not high.failure and not search.next_step():

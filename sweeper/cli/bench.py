@@ -16,7 +16,7 @@ from sweeper.backends.cloud import budget
 from sweeper.bench import rows
 from sweeper.bench.candidates import MachineBench
 from sweeper.bench.rounds import NO_MPS, Round
-from sweeper.bench.rows import Row
+from sweeper.bench.rows import BenchRow
 from sweeper.bench.sample import Script
 from sweeper.cli import terminal
 from sweeper.cli.terminal import number, one_line, say
@@ -51,7 +51,9 @@ def bench(
         say(terminal.console(stderr=True), alarm, "bold red")
     work = work_left(made.plan.sweep, made.plan.folder, whole=True)
     table = rows.marked([rows.read(benched, work) for benched in machines_benched])
-    table += [Row(name, "failed", why) for name, why in (made.choice.missing if made.choice else {}).items()]
+    table += [
+        BenchRow(name, "failed", why) for name, why in (made.choice.missing if made.choice else {}).items()
+    ]
     show(out, table, fit)
     if made.choice and not alarms:
         spent = dollars(sum(row.spent_usd for row in table))
@@ -145,10 +147,10 @@ def _two_digits(value: float) -> str:
     return f"{value:.{max(0, 1 - math.floor(math.log10(value)))}f}" if value > 0 else "0"
 
 
-def show(out: Console, table: list[Row], fit: str | None) -> None:
+def show(out: Console, table: list[BenchRow], fit: str | None) -> None:
     """Print one table where it fits, and otherwise two, so that no figure is dropped."""
     on_gpus = any(row.peak_gpu_gib or row.gpu_use is not None for row in table)
-    usage: dict[str, Callable[[Row], str]] = (
+    usage: dict[str, Callable[[BenchRow], str]] = (
         {
             "GPU GiB": lambda row: _cell(row.peak_gpu_gib, "{:.1f}".format),
             "GPU use": lambda row: _cell(row.gpu_use, "{:.0%}".format),
@@ -156,7 +158,7 @@ def show(out: Console, table: list[Row], fit: str | None) -> None:
         if on_gpus
         else {"Peak GiB": lambda row: _cell(row.peak_host_gib, _two_digits)}
     )
-    columns: list[dict[str, Callable[[Row], str]]] = [
+    columns: list[dict[str, Callable[[BenchRow], str]]] = [
         {
             "Status": lambda row: row.status,
             "Duration": lambda row: _cell(row.duration_s, duration),
@@ -176,7 +178,7 @@ def show(out: Console, table: list[Row], fit: str | None) -> None:
         },
     ]
     styles = ["red" if row.status == "failed" else "green" if row.cheapest else None for row in table]
-    name: dict[str, Callable[[Row], str]] = {"Resources": lambda row: one_line(row.resources)}
+    name: dict[str, Callable[[BenchRow], str]] = {"Resources": lambda row: one_line(row.resources)}
     columns = columns[: 1 + any(row.status == "finished" for row in table)]
     whole = name | columns[0] | columns[-1]
     width = sum(2 + max(len(title), *(len(cell(row)) for row in table)) for title, cell in whole.items()) - 2

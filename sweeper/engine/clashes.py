@@ -19,7 +19,7 @@ from sweeper.engine.messages import Ending
 from sweeper.model import ROOT, Reason, Run, Sweep
 from sweeper.nested import flatten
 from sweeper.project import scan
-from sweeper.project.used import Log
+from sweeper.project.used import AccessLog
 from sweeper.store import jsonl, leftovers
 from sweeper.store.folder import AttemptDir
 from sweeper.store.journal import Attempt, History
@@ -60,7 +60,7 @@ class _Use:
     is_spoilt: bool = False
     is_final: bool = False  # its logs were read after its end
     wrote: set[str] = field(default_factory=set)
-    log: Log = field(default_factory=Log)
+    log: AccessLog = field(default_factory=AccessLog)
     log_bytes: int = 0
 
 
@@ -267,8 +267,8 @@ class Clashes:
         if self._writers and (use.wrote or not use.is_final):  # most write nothing outside their folder
             size = use.directory.used.stat().st_size if use.directory.used.exists() else 0
             if size != use.log_bytes:
-                log = Log.of(use.directory)
-                use.log, use.log_bytes = Log(reread=log.reread, found=log.found), size
+                log = AccessLog.of(use.directory)
+                use.log, use.log_bytes = AccessLog(reread=log.reread, found=log.found), size
         if not use.is_current:
             return
         self._updated |= {path for path in use.wrote if use.log.found.get(path, 0.0) < 0}

@@ -26,7 +26,7 @@ from sweeper.errors import SweeperError
 from sweeper.formatting import duration, gib
 from sweeper.model import Guide, Machine, Outcome, Reason, Run, State, Sweep
 from sweeper.schedule.measurements import in_mode
-from sweeper.schedule.policy import Scheduler, Start, threads
+from sweeper.schedule.policy import RunStart, Scheduler, threads
 from sweeper.store import restarts, resuming
 from sweeper.store.journal import History
 from sweeper.store.results import Results
@@ -233,7 +233,7 @@ class Controller:
         claims = None if self._hooks.fleet else self._ledger.claims
         return 0 if claims and claims.elsewhere else 1
 
-    def _start(self, start: Start, machine: Machine) -> None:
+    def _start(self, start: RunStart, machine: Machine) -> None:
         run, node = self._agenda.take(start.run_id), self._pool.nodes[start.machine]
         owners = (one for one in node.actors if one.machine.gpus and one.machine.gpus[0].id in start.gpus[:1])
         actor = next(owners, node.actors[0])

@@ -7,7 +7,7 @@ from pathlib import Path
 from sweeper.engine.messages import Ending
 from sweeper.formatting import count, listed
 from sweeper.model import Reason, Run, Sweep
-from sweeper.project.used import Log, Observer
+from sweeper.project.used import AccessLog, Observer
 from sweeper.store import cleaned, jsonl, leftovers, resuming
 from sweeper.store.folder import AttemptDir, Folder, shown
 from sweeper.store.jsonl import Record
@@ -89,7 +89,7 @@ class Provenance:
     ) -> Path | None:
         """Return the file that an attempt resumed from by itself, unless it went on to save a newer one."""
         run_dir, suspect = self._folder.run_dir(run.id), begun.match
-        read = Log.of(attempt).resumed
+        read = AccessLog.of(attempt).resumed
         if not suspect and read and any(curves.progress(one).step is not None for one in earlier):
             suspect = run_dir / read[-1]
         now = leftovers.stamps(run_dir)
@@ -102,7 +102,7 @@ class Provenance:
         attempt, begun = self._folder.attempt(run_id, name), self._begun.get(run_id)
         if not code or not attempt.config.exists():
             return {}
-        log = Log.of(attempt)
+        log = AccessLog.of(attempt)
         may_have_args = begun.has_resume_args if begun else bool(self._settings.resume_args)
         resumed = not name.startswith("1-") and bool(
             may_have_args or log.resumed or any(len(curves.spans(one)) > 1 for one in attempt.row_logs)
@@ -139,7 +139,7 @@ class Provenance:
         self._begun.pop(run.id, None)
         if not (digest := end.get("used")):
             return
-        frozen = Log.of(self._folder.attempt(run.id, end["name"])).frozen
+        frozen = AccessLog.of(self._folder.attempt(run.id, end["name"])).frozen
         if edited := sorted(frozen - self._named):
             self._named.update(edited)
             text = (

@@ -1,7 +1,7 @@
 """Reads metrics from the tables that a run writes.
 
-`Files` finds the run's own new rows, and keeps them in the attempt's folder. `FileMetrics` decides which tables hold
-metrics, and gets the same rows whether the run is live or is being read again.
+`TableFiles` finds the run's own new rows, and keeps them in the attempt's folder. `FileMetrics` decides which
+tables hold metrics, and gets the same rows whether the run is live or is being read again.
 """
 
 import json
@@ -18,7 +18,7 @@ from pathlib import Path, PurePosixPath
 from sweeper.metrics import names
 from sweeper.metrics.gaps import Gaps
 from sweeper.metrics.rows import RowLog, Subject, Values, position
-from sweeper.metrics.tables import Row, TableFile
+from sweeper.metrics.tables import TableFile, TableRow
 from sweeper.store.folder import AttemptDir
 from sweeper.store.jsonl import Appender, Follower, Record, lines_with
 
@@ -201,7 +201,7 @@ class _Followed:
         self._met: Counter[int] = Counter()  # in its present content
         self._theirs: set[int] = set()
 
-    def exclude(self, theirs: list[Row], ours: list[Row]) -> None:
+    def exclude(self, theirs: list[TableRow], ours: list[TableRow]) -> None:
         self._theirs |= set(_marks(theirs)) - set(_marks(ours))
 
     def skip(self) -> None:
@@ -214,7 +214,7 @@ class _Followed:
         since, self._t = self._t, now if count else self._t
         return [round(since + (now - since) * (at + 1) / count, 4) for at in range(count)]
 
-    def new(self, rows: list[Row], is_start: bool) -> Iterator[Row]:
+    def new(self, rows: list[TableRow], is_start: bool) -> Iterator[TableRow]:
         if is_start:
             self._met, self.anew = Counter(), self.stale is not None
         for row in rows:
@@ -231,13 +231,13 @@ class _Followed:
                     yield row
 
 
-def _marks(rows: list[Row]) -> Iterator[int]:
+def _marks(rows: list[TableRow]) -> Iterator[int]:
     for row in rows:
         yield _key(row.values)
         yield from (_key({name: value}) for name, value in row.values.items() if row.whole)
 
 
-class Files:
+class TableFiles:
     """Follows the tables in `run_dir`, and the copies that trial/table_copies.py makes of those elsewhere."""
 
     def __init__(self, subject: Subject, run_dir: Path | None) -> None:
@@ -309,7 +309,7 @@ class Files:
 
     def _read(self, to_the_end: bool, finished: bool) -> None:
         self._find()
-        summaries: list[tuple[_Followed, Row]] = []
+        summaries: list[tuple[_Followed, TableRow]] = []
         for followed in self._followed.values():
             file = followed.file
             stamp = file.current_stamp()
@@ -327,7 +327,7 @@ class Files:
         for followed, row in summaries:  # last, as they may repeat the others
             self._take(followed, row, self._subject.clock())
 
-    def _own_rows(self, followed: _Followed, finished: bool) -> Iterator[Row]:
+    def _own_rows(self, followed: _Followed, finished: bool) -> Iterator[TableRow]:
         rows, is_start = followed.file.read(finished)
         path = followed.file.path
         # These are written before the file is, so they are looked for after it has been read.
@@ -338,7 +338,7 @@ class Files:
                 one.unlink(missing_ok=True)
         return followed.new(rows, is_start)
 
-    def _take(self, followed: _Followed, row: Row, t: float) -> None:
+    def _take(self, followed: _Followed, row: TableRow, t: float) -> None:
         name = followed.name
         if name in self._ignored:
             return

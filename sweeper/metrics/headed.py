@@ -3,7 +3,7 @@
 import re
 from contextlib import suppress
 
-from sweeper.metrics.lines import Line, Pair, number
+from sweeper.metrics.lines import Pair, ParsedLine, number
 from sweeper.metrics.names import counter_kind, is_result
 from sweeper.metrics.rows import position
 
@@ -23,7 +23,7 @@ class HeadedTable:
         self._metric = metric
         self._names: list[str] = []
 
-    def row(self, text: str) -> Line | None:
+    def row(self, text: str) -> ParsedLine | None:
         """Return the line's numbers if it is a row under the latest headings."""
         if not (start := _STARTS.match(text)):
             return None
@@ -39,7 +39,7 @@ class HeadedTable:
                 values[name] = number(cell.removesuffix("%"))
         if 2 * len(values) <= len(cells):  # a sentence that happens to have as many words
             return None
-        return Line([Pair(name, value) for name, value in values.items()], position(values))
+        return ParsedLine([Pair(name, value) for name, value in values.items()], position(values))
 
     def _learn(self, text: str) -> None:
         cells = _GAP.split(text) if _GAP.search(text) else text.split()

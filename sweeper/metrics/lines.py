@@ -90,7 +90,7 @@ class Pair(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Line:
+class ParsedLine:
     pairs: list[Pair] = field(default_factory=list)
     at: Counters = field(default_factory=dict)
     label: str = ""  # the data that the whole line is from
@@ -107,7 +107,7 @@ class Layout(NamedTuple):
     label: str
     batch: tuple[slice, slice] | None
 
-    def read(self, text: str, is_known: bool = False) -> Line:
+    def read(self, text: str, is_known: bool = False) -> ParsedLine:
         pairs = [
             Pair(
                 pair.name, number(text[value]), pair.split, number(text[mean]) if mean else None, pair.before
@@ -117,7 +117,7 @@ class Layout(NamedTuple):
         at = {kind: number(text[place]) for kind, place in self.counters.items()}
         at |= position({pair.name: pair.value for pair in pairs})
         batch = (int(text[self.batch[0]]), int(text[self.batch[1]])) if self.batch else None
-        return Line(pairs, dict(sorted(at.items())), self.label, batch, self if is_known else None)
+        return ParsedLine(pairs, dict(sorted(at.items())), self.label, batch, self if is_known else None)
 
 
 class Parser:
@@ -127,11 +127,11 @@ class Parser:
         self._metric = metric
         self._layouts: dict[object, Layout] = {}  # a training loop prints a few shapes of line over and over
 
-    def parse(self, text: str) -> Line:
+    def parse(self, text: str) -> ParsedLine:
         if not _MAY_HAVE_ANY.search(text.lower()):
-            return Line()
+            return ParsedLine()
         if nested := _nested(text):
-            return Line([Pair(name, value) for name, value in nested.items()], position(nested))
+            return ParsedLine([Pair(name, value) for name, value in nested.items()], position(nested))
         shape = text.encode(errors="replace").translate(_SAME_DIGIT), *TELLING_DIGITS.findall(text)
         if layout := self._layouts.get(shape):
             return layout.read(text, is_known=True)

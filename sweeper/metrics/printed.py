@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from sweeper.metrics.headed import HeadedTable
-from sweeper.metrics.lines import Layout, Line, Pair, Parser, number
+from sweeper.metrics.lines import Layout, Pair, ParsedLine, Parser, number
 from sweeper.metrics.names import PARTIAL, SPLITS, counter_kind, is_result, is_setting, split_rank
 from sweeper.metrics.repeats import Form, form_of
 from sweeper.metrics.rows import RowLog, Subject, Values, position
@@ -45,7 +45,7 @@ class Printed:
         self._heading: tuple[Values, Counters] = ({}, {})  # from a line such as "Epoch 3/10"
         # These lines may be a config. Each has its heading's counters. It is None once results have come.
         self._opening: list[tuple[Values, Counters]] | None = []
-        self._pass: tuple[Line, Values] | None = None  # the latest line of a pass over the data
+        self._pass: tuple[ParsedLine, Values] | None = None  # the latest line of a pass over the data
         self._in_training: list[tuple[int, float]] = []  # the metric, if only training lines have it
         self._box: list[Pair] = []  # the rows so far of a table of two columns
         self._section = ""  # of that table
@@ -78,7 +78,7 @@ class Printed:
                 self._look_for_form(lines[at], self._read(_last_drawn(lines[at])))
             at += len(rows) or 1
 
-    def _look_for_form(self, data: bytes, read: tuple[str, Line] | None) -> None:
+    def _look_for_form(self, data: bytes, read: tuple[str, ParsedLine] | None) -> None:
         before, self._form = self._layout, None
         self._layout = read[1].layout if read and self._written else None
         self._repeats = self._repeats + 1 if self._layout and self._layout is before else 0
@@ -104,7 +104,7 @@ class Printed:
         finally:
             self._log.close()
 
-    def _read(self, data: bytes) -> tuple[str, Line] | None:
+    def _read(self, data: bytes) -> tuple[str, ParsedLine] | None:
         """Read a line. If nothing but its form and its numbers decides how, return it, as text and parsed."""
         if len(data) >= _LONGEST_LINE:
             data = data[:_LONGEST_LINE].rpartition(b" ")[0]  # so that no number is cut short
@@ -118,7 +118,7 @@ class Printed:
             self._add_to_box(row[1], row[2])
             return None
         if self._box:
-            line = Line(self._box, position({pair.name: pair.value for pair in self._box}))
+            line = ParsedLine(self._box, position({pair.name: pair.value for pair in self._box}))
             self._box, self._section = [], ""
             self._take(line, self._namer.values(line))
         tabled, bar = self._table.row(text), _BAR.match(text)
@@ -148,7 +148,7 @@ class Printed:
         for pair in self._parser.parse(f"{name}={cell}").pairs[: len(self._box) < 1000]:
             self._box.append(pair if name == self._metric else pair._replace(split=self._section))
 
-    def _after_bar(self, line: Line) -> Line:
+    def _after_bar(self, line: ParsedLine) -> ParsedLine:
         """Set apart the results of a bar that follows the epochs' bars and is no epoch's."""
         is_epoch, self._awaits_bar = self._awaits_bar, False
         self._bars_have_headings |= is_epoch
@@ -159,7 +159,7 @@ class Printed:
             pairs=[pair if pair.name == self._metric else pair._replace(split="test") for pair in line.pairs],
         )
 
-    def _take(self, line: Line, values: Values) -> None:
+    def _take(self, line: ParsedLine, values: Values) -> None:
         names = [name for name in values if not counter_kind(name) or name == self._metric]
         if not names:
             if line.at and (values or not line.pairs):
@@ -284,7 +284,7 @@ class _Namer:
         self._first: Values = {}  # of each setting
         self._varying: set[str] = set()
 
-    def values(self, line: Line, is_warning: bool = False) -> Values:
+    def values(self, line: ParsedLine, is_warning: bool = False) -> Values:
         found: dict[str, list[tuple[Pair, float]]] = {}
         for pair in line.pairs:
             name, value = self._name(pair), self._value(pair, line)
@@ -301,7 +301,7 @@ class _Namer:
                 values |= self._told_apart(name, each)
         return values
 
-    def free_names(self, line: Line) -> list[str | None]:
+    def free_names(self, line: ParsedLine) -> list[str | None]:
         """Return the name of each of a line's pairs, or None for a setting that has not been seen to change."""
         names = [self._name(pair) for pair in line.pairs]
         return [
@@ -353,7 +353,7 @@ class _Namer:
         is_bare = may_be_bare and full != self._metric and self._owners.setdefault(name, split) == split
         return name if is_bare else full
 
-    def _value(self, pair: Pair, line: Line) -> float:
+    def _value(self, pair: Pair, line: ParsedLine) -> float:
         """Return the running mean, if that is what the brackets hold. In `acc: 0.91 (0.02)` they do not."""
         if pair.bracketed is None:
             return pair.value

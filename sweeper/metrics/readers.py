@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sweeper.metrics.files import Files
+from sweeper.metrics.files import TableFiles
 from sweeper.metrics.mlflow import Mlflow
 from sweeper.metrics.printed import MOST_AT_ONCE, Printed
 from sweeper.metrics.rows import Reader, Subject
@@ -52,7 +52,7 @@ class Readers:
         )
         _record(subject)
         self._printed, self._events = Printed(subject), Events(subject)
-        files = Files(subject, Path(context.run_dir))
+        files = TableFiles(subject, Path(context.run_dir))
         files.follow(Path(f"{context.stop_file}.tables"), context.root)
         self._due_at: dict[Reader, float] = dict.fromkeys((self._events, Mlflow(subject), files), 0.0)
         self._search_at = self._output_at = 0.0
@@ -128,7 +128,7 @@ def _read_attempt(
     for _ in range(0, size, step := size // 1000 + 64):
         printed.poll(step)
     printed.close()
-    files = Files(subject, run_dir)
+    files = TableFiles(subject, run_dir)
     files.replay(lineage)
     files.close(finished=bool(returned))
     return subject

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sweeper.metrics.lines import TELLING_DIGITS, Line
+from sweeper.metrics.lines import TELLING_DIGITS, ParsedLine
 from sweeper.metrics.names import counter_kind, words
 from sweeper.metrics.rows import Values
 from sweeper.store.series.numbering import Counters
@@ -36,7 +36,9 @@ class Form:
         return [self.template.format(*groups) for groups in found], counts
 
 
-def form_of(text: str, line: Line, names: list[str | None], values: Values, at: Counters) -> Form | None:
+def form_of(
+    text: str, line: ParsedLine, names: list[str | None], values: Values, at: Counters
+) -> Form | None:
     """Return the form of a line that was written as `values` at `at`, or None if it is not that simple.
 
     `names` has each pair's name in the row, or None if a change in its value calls for a closer look.

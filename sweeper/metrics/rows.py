@@ -189,10 +189,8 @@ class RowLog:
             one for one in rivals if stable(one) == stable(writer)
         ]
         own = next(iter(alike or rivals)) if len(alike or rivals) == 1 else writer
-        return (
-            own,
-            lambda row: True if (one := row.get("from", "")) == own else False if one in rivals else None,
-        )
+        is_own = dict.fromkeys(rivals, False) | {own: True}
+        return own, lambda row: is_own.get(row.get("from", ""))
 
     def _resume(self, line: Record | None, writer: str, own: str) -> bool:
         if line:

@@ -25,7 +25,7 @@ _SETTINGS = {"config", "cfg", "args", "params", "hparams", "hyperparameters", "s
 
 
 @dataclass(frozen=True)
-class Row:
+class TableRow:
     values: Values
     has_text: bool = False  # such as the name of a sample, a class or a model
     whole: bool = False  # it is all that its file holds
@@ -71,13 +71,13 @@ class TableFile:
                 self.offset, self._marks = stamp[0], _marks(file, stamp[0])
         self.stamp = stamp
 
-    def read_all(self) -> list[Row]:
-        rows: list[Row] = []
+    def read_all(self) -> list[TableRow]:
+        rows: list[TableRow] = []
         while not self.stamp and self.current_stamp():
             rows += self.read(finished=True)[0]
         return rows
 
-    def read(self, finished: bool = False) -> tuple[list[Row], bool]:
+    def read(self, finished: bool = False) -> tuple[list[TableRow], bool]:
         """Return some new rows, and whether they are the file's first, as they are again after it is rewritten.
 
         A last line with no line break counts only once the run has `finished`.
@@ -113,7 +113,7 @@ class TableFile:
         """Tell a JSON document from JSON Lines, which some programs also call `.json`."""
         return self._name.endswith(".json") and not re.match(rb"[^\n]*\}\s*\n\s*\{", head)
 
-    def _lines(self, text: str) -> list[Row]:
+    def _lines(self, text: str) -> list[TableRow]:
         is_json = self._name.endswith(("json", "jsonl")) or (
             not self._header and text.lstrip().startswith("{")
         )
@@ -162,7 +162,7 @@ def _json(text: str) -> Any:
     return None
 
 
-def _document(text: str) -> list[Row]:
+def _document(text: str) -> list[TableRow]:
     """Return the rows of a list of records, of lists with a value for each epoch, or of one summary."""
     found = _json(text)
     if isinstance(found, list):
@@ -181,7 +181,7 @@ def _document(text: str) -> list[Row]:
     if not rows:
         return [replace(summary, has_text=False, whole=True)] if summary else []
     results = {name: value for name, value in summary.values.items() if is_result(name)}
-    return [*rows, Row(results)] if results else rows
+    return [*rows, TableRow(results)] if results else rows
 
 
 def _is_number(item: Any) -> bool:
@@ -202,7 +202,7 @@ def _flat(record: Mapping[str, Any]) -> dict[str, Any]:
     return {}
 
 
-def _row(record: Mapping[str, Any]) -> Row:
+def _row(record: Mapping[str, Any]) -> TableRow:
     """Return a record's numbers. If a cell says `train` or `val`, the results' names say so too."""
     flat: dict[str, Any] = {
         name: _cell(one) if isinstance(one, str) else one for name, one in _flat(record).items()
@@ -214,7 +214,7 @@ def _row(record: Mapping[str, Any]) -> Row:
         for name, one in flat.items()
         if _is_number(one)
     }
-    return Row(
+    return TableRow(
         values, has_text=len(texts) > bool(split), has_blanks=any(one in (None, "") for one in flat.values())
     )
 

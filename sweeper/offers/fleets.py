@@ -26,7 +26,7 @@ _Choice = tuple[int, ...]  # positions among the candidates, in order
 
 
 @dataclass(frozen=True)
-class _Machine:
+class _PricedMachine:
     offer: Offer  # as priced for the whole sweep
     timeline: Timeline  # empty, and beginning after its set-up
     backlog: Backlog
@@ -96,7 +96,7 @@ class Planner:
         self._ends: dict[_Choice, list[float]] = {}
         self._steps = 0
 
-    def _machine(self, offer: Offer) -> _Machine:
+    def _machine(self, offer: Offer) -> _PricedMachine:
         work, hours = self._pricer.work, offer.est_hours or 0.0
         if (shape := work.shape(offer)) not in self._backlogs:
             self._backlogs[shape] = Backlog.of(work.estimator.loads(shape))
@@ -108,7 +108,7 @@ class Planner:
         lanes = max(offer.gpus, 1)
         work_s = max(sum(load.takes_s * load.gpus for load in (*placed, rest)) / lanes, 1e-9)
         traffic_usd = max(0.0, (offer.est_usd or 0.0) - hours * offer.usd_per_hour - offer.usd_to_start)
-        return _Machine(offer, Timeline(lanes, setup_s), Backlog(placed, rest), work_s, traffic_usd)
+        return _PricedMachine(offer, Timeline(lanes, setup_s), Backlog(placed, rest), work_s, traffic_usd)
 
     def fleets(self) -> list[Fleet]:
         """Return the best fleet for `finish_within`, and a few of other sizes that are cheaper or faster."""
@@ -266,7 +266,7 @@ def _with_time_to_spare(fleets: list[Fleet], within_s: float | None) -> list[Fle
     ]
 
 
-def _part(machine: _Machine, ends_s: float) -> Offer:
+def _part(machine: _PricedMachine, ends_s: float) -> Offer:
     """Return a machine's offer with the estimate of its own part. Its range is as wide as for the whole sweep."""
     offer, begins_s = machine.offer, machine.timeline.begins_s
     low, mid, high = (
@@ -286,9 +286,9 @@ def _part(machine: _Machine, ends_s: float) -> Offer:
     )
 
 
-def _candidates(machines: list[_Machine], limits: Cloud) -> list[_Machine]:
+def _candidates(machines: list[_PricedMachine], limits: Cloud) -> list[_PricedMachine]:
     """Return the machines worth trying, cheapest for the work first. A catalog's row can be rented more than once."""
-    kinds: dict[object, _Machine] = {}
+    kinds: dict[object, _PricedMachine] = {}
     for one in machines:
         kinds.setdefault(one.offer.kind, one)
     chosen: set[int] = set()

@@ -27,7 +27,8 @@ def named_files(sweep: Sweep) -> list[str]:
     for argv in (sweep.settings.command or (), *(run.argv or () for run in sweep.runs)):
         for before, word in zip(("", *argv), argv, strict=False):
             key, equals, value = word.partition("=")
-            texts.add((key, value) if equals else (before if before.startswith("-") else "", word))
+            flag = before if before.startswith("-") else ""
+            texts.add((key, value) if equals else (flag, word))
     texts |= {("", "Makefile")} if "make" in (sweep.settings.command or ()) else set()
     ignored = sweep.settings.identity.ignore
     not_inputs = {

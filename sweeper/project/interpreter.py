@@ -126,7 +126,8 @@ def chosen(setting: str | None, root: Path, source: str) -> Interpreter:
         return ours()
     path = Path(os.path.abspath(root / os.path.expanduser(setting)))
     path = path / "bin" / "python" if path.is_dir() else path
-    found = str(path) if path.is_file() else None if "/" in setting else shutil.which(setting)
+    on_path = None if "/" in setting else shutil.which(setting)
+    found = str(path) if path.is_file() else on_path
     lead = f"{source}: sweeper.python is {setting}"
     if found is None:
         near = beside(root)

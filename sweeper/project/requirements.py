@@ -38,7 +38,7 @@ _CPU_INDEX = re.compile(r"download\.pytorch\.org/whl/cpu")
 
 
 @dataclass(frozen=True)
-class Needs:
+class Requirements:
     lines: list[str]  # of a requirements file
     constraints: list[str]
     notes: list[str]
@@ -48,29 +48,29 @@ class Needs:
 @dataclass(frozen=True)
 class ProjectEnvironment:
     python: str  # its version
-    needs: Needs
+    needs: Requirements
     sync: list[str] | None  # the options of `uv sync`, if it is built from uv.lock and not from `needs`
 
 
-def needs(root: Path, modules: Iterable[str]) -> Needs:
+def needs(root: Path, modules: Iterable[str]) -> Requirements:
     """Return what to install: sweeper's own needs, the project's list, and the packages behind `modules`."""
     return _needs(root, interpreter.ours(), modules, _own(), list(_listed(root)))
 
 
 def apart(
     root: Path, modules: Iterable[str], python: Interpreter, imported: Iterable[str], locked: bool
-) -> Needs:
+) -> Requirements:
     """Return what to install in two environments: `modules` in sweeper's, and `imported` in one like `python`'s."""
     ours = _needs(root, interpreter.ours(), modules, _own(), [])
     if locked and (root / "pyproject.toml").is_file():
         sync, notes = _from_lock(root, python)
-        theirs = Needs([], [], notes)
+        for_project = Requirements([], [], notes)
     else:
         # All of it goes, because libraries load others by name, as Transformers does with Accelerate.
         whole = {name: set[str]() for name, one in _installed(python).items() if _is_installable(name, one)}
-        sync, theirs = None, _needs(root, python, imported, whole, list(_listed(root)))
-    project = ProjectEnvironment(python.version, theirs, sync)
-    return replace(ours, notes=[*ours.notes, *theirs.notes], project=project)
+        sync, for_project = None, _needs(root, python, imported, whole, list(_listed(root)))
+    project = ProjectEnvironment(python.version, for_project, sync)
+    return replace(ours, notes=[*ours.notes, *for_project.notes], project=project)
 
 
 def _is_installable(name: str, distribution: metadata.Distribution) -> bool:
@@ -120,7 +120,7 @@ def _installed(python: Interpreter) -> dict[str, metadata.Distribution]:
 
 def _needs(
     root: Path, python: Interpreter, modules: Iterable[str], wanted: dict[str, set[str]], listed: list[str]
-) -> Needs:
+) -> Requirements:
     installed = _installed(python)
     versions = {
         name: one.version.partition("+")[0]
@@ -147,7 +147,7 @@ def _needs(
             lines += _from_source(name, installed[canonicalize_name(name)], root, notes)
 
     constraints = [f"{name}=={version}" for name, version in sorted(versions.items())]
-    return Needs([*lines, *listed], constraints, notes)
+    return Requirements([*lines, *listed], constraints, notes)
 
 
 def _top_level(distribution: metadata.Distribution) -> set[str]:

@@ -19,7 +19,7 @@ _LISTED = (".py", ".yaml", ".yml")  # as in trial/used.py
 
 
 @dataclass
-class Log:
+class AccessLog:
     """Holds what an attempt's Python processes have logged."""
 
     reads: list[tuple[str, str, int]] = field(default_factory=list)  # name, hash, and time of change in ns
@@ -37,7 +37,7 @@ class Log:
     has_python: bool = False
 
     @classmethod
-    def of(cls, attempt: AttemptDir) -> "Log":
+    def of(cls, attempt: AttemptDir) -> "AccessLog":
         log, text = cls(), ""
         with suppress(OSError):
             text = os.fsdecode(attempt.used.read_bytes())
@@ -114,7 +114,7 @@ class Observer:
         self._hashes: dict[tuple[str, int], str] = {}
         self._watched: set[str] | None = None  # what every attempt so far has read, other than modules
 
-    def store(self, attempt: AttemptDir, log: Log, code: str, is_remote: bool) -> str:
+    def store(self, attempt: AttemptDir, log: AccessLog, code: str, is_remote: bool) -> str:
         """Store an ended attempt's version, and return its digest. `code` is the project's when the sweep began.
 
         A remote machine has a copy of the project as it was then.
@@ -154,7 +154,7 @@ class Observer:
         record = {"used": files, "own": sorted(own.keys() & files.keys()), "wrote": inside}
         return code_version.store_used(self._folder, record)
 
-    def _unseen(self, attempt: AttemptDir, start: Record, log: Log) -> set[str]:
+    def _unseen(self, attempt: AttemptDir, start: Record, log: AccessLog) -> set[str]:
         """Return the files that the attempt may have used with no trace in its log.
 
         Those are the ones that it was told of, and the scripts that those mention. If Python ran without logging,
@@ -179,7 +179,7 @@ class Observer:
         return found if log.has_python else {*found, *sources}
 
     def _candidates(
-        self, name: str, then: str, attempt: AttemptDir, log: Log, own: dict[str, set[str]]
+        self, name: str, then: str, attempt: AttemptDir, log: AccessLog, own: dict[str, set[str]]
     ) -> set[str]:
         """Return the versions that a file has had while the attempt ran, and add it to `own` if it is that."""
         try:

@@ -10,13 +10,13 @@ from sweeper.store.results import Results
 
 
 @dataclass(frozen=True)
-class Comparison:
+class EstimateCheck:
     where: str
     estimate: str
     actual: str
 
 
-def comparisons(results: Results) -> list[Comparison]:
+def comparisons(results: Results) -> list[EstimateCheck]:
     """Return the comparisons, oldest first. Only a session that did all that was left gets a percentage."""
     found, leases = [], {lease.id: lease for lease in results.leases}
     # A start has several sessions if its controller started over. The last stands for them all.
@@ -49,7 +49,7 @@ def comparisons(results: Results) -> list[Comparison]:
         else:
             verdict = "stopped before the end" if over else "so far"
         estimate = f"{_amount(usd, hours * 3600)} ({BASES.get(basis, basis)})"
-        found.append(Comparison(where, estimate, f"{_amount(cost, took_s)} ({verdict})"))
+        found.append(EstimateCheck(where, estimate, f"{_amount(cost, took_s)} ({verdict})"))
     return found
 
 

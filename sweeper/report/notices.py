@@ -103,7 +103,11 @@ def _idle_axes(results: Results, ranking: Ranking, done: list[RunResult]) -> Ite
 def fault(run: RunResult, metric: str) -> str:
     """Return why a finished run has no value to be ranked by: `missing`, `NaN` or `infinite`. Empty if it has one."""
     value = final_value(run, metric)
-    return "missing" if value is None else "NaN" if math.isnan(value) else "infinite" * math.isinf(value)
+    if value is None:
+        return "missing"
+    if math.isnan(value):
+        return "NaN"
+    return "infinite" if math.isinf(value) else ""
 
 
 def _listed(items: list[str], most: int) -> str:

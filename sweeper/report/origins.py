@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from sweeper.formatting import listed
 from sweeper.metrics import names
 from sweeper.metrics.printed import COLOUR
 from sweeper.model import State
@@ -23,7 +24,7 @@ _MOST_SHOWN = 8
 
 
 @dataclass(frozen=True)
-class Metric:
+class FoundMetric:
     name: str
     source: str  # logged, tensorboard, mlflow, files or printed
     last: Any
@@ -38,14 +39,14 @@ class Metric:
 
 @dataclass(frozen=True)
 class Findings:
-    metrics: list[Metric]
+    metrics: list[FoundMetric]
     step: str  # what gave the step, in words; empty if nothing did
     files: list[str]  # those that the run wrote: absolute, or within the project; run_dir's are absolute too
     passed_over: list[str]  # its tables that have numbers, and give no metric its last value
 
 
 @dataclass(frozen=True)
-class Candidate:
+class MetricCandidate:
     name: str
     sample: str  # the last line of output that has it, or else where it was recorded and its value
     setting: str  # the overrides that rank by it, ready for a shell
@@ -65,7 +66,7 @@ def findings(results: Results, run: RunResult) -> Findings:
         own = name if name in progress.sources else plain_name(name)
         source = progress.sources.get(own, LOGGED)
         file = progress.writers.get(own, "") if source == FILES else ""
-        metrics.append(Metric(name, source, progress.latest.get(name, value), file))
+        metrics.append(FoundMetric(name, source, progress.latest.get(name, value), file))
     attempts = [results.attempt_dir(attempt) for attempt in run.attempts]
     tables = {
         line["file"]: None for one in attempts for _, line in jsonl.lines_with("file", one.file_rows, 0, None)
@@ -81,7 +82,7 @@ def findings(results: Results, run: RunResult) -> Findings:
     return Findings(metrics, _step(progress, metrics), list(dict.fromkeys(files)), unused)
 
 
-def _step(progress: Progress, metrics: list[Metric]) -> str:
+def _step(progress: Progress, metrics: list[FoundMetric]) -> str:
     if progress.step is None:
         return ""
     if progress.total_steps is not None:
@@ -95,17 +96,17 @@ def _step(progress: Progress, metrics: list[Metric]) -> str:
     return "the logged step" if progress.lead == LOGGED else f"{place}'s step"
 
 
-def candidates(results: Results) -> list[Candidate]:
+def candidates(results: Results) -> list[MetricCandidate]:
     """Return the metrics that a sweep could be ranked by. There are none if it can be ranked by a guess."""
-    found: list[Candidate] = []
-    origins: dict[str, dict[str, Metric]] = {}
+    found: list[MetricCandidate] = []
+    origins: dict[str, dict[str, FoundMetric]] = {}
     for name in choose(results).candidates:
         run = next(run for run in results.runs if name in run.metrics)
         if run.id not in origins:
             origins[run.id] = {one.name: one for one in findings(results, run).metrics}
         metric = origins[run.id][name]
         line = _sample(results, run, metric) if metric.source == PRINTED and len(found) < _MOST_SHOWN else ""
-        found.append(Candidate(name, line or f"{metric.origin}: {metric.last}", setting(name)))
+        found.append(MetricCandidate(name, line or f"{metric.origin}: {metric.last}", setting(name)))
     return found
 
 
@@ -130,7 +131,7 @@ def override(key: str, value: str | list[str]) -> str:
     return shlex.quote(f"sweeper.{key}={typed}")
 
 
-def _sample(results: Results, run: RunResult, metric: Metric) -> str:
+def _sample(results: Results, run: RunResult, metric: FoundMetric) -> str:
     """Return the last line of a run's output that has the most words of a metric's name."""
     data = b""
     with suppress(OSError), open(results.attempt_dir(run.attempts[-1]).output, "rb") as file:
@@ -153,7 +154,7 @@ def why_nothing_is_ranked(results: Results) -> list[str]:
         return []
     if not (found := candidates(results)):
         unused = findings(results, done).passed_over
-        files = f" Numbers in {', '.join(unused[:3])} were passed over." if unused else ""
+        files = f" Numbers in {listed(unused, 3)} were passed over." if unused else ""
         return [
             f"No metric was found in run {done.label}.{files} Name a file in sweeper.metric_files, or a printed "
             "form in sweeper.patterns: either also reads the finished runs. Or log, print or return a number."

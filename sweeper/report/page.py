@@ -18,7 +18,7 @@ from sweeper.report.figures.heatmap import HeatMap
 from sweeper.report.figures.parallel import parallel_plot
 from sweeper.report.figures.series import Curves
 from sweeper.report.figures.timeline import timeline
-from sweeper.report.figures.view import View
+from sweeper.report.figures.view import PlotSpec
 from sweeper.report.notices import notices, tally
 from sweeper.report.ranking.comparison import Comparison
 from sweeper.report.ranking.evidence import interval, weigh
@@ -30,7 +30,7 @@ from sweeper.store.results import Results
 
 def render(
     results: Results,
-    view: View,
+    view: PlotSpec,
     curves: Curves,
     figure: Chart | None,
     heat: HeatMap | None,
@@ -70,7 +70,7 @@ def render(
 
 
 def render_comparison(
-    comparison: Comparison, view: View, curves: Curves, figure: Chart | None, files: list[str]
+    comparison: Comparison, view: PlotSpec, curves: Curves, figure: Chart | None, files: list[str]
 ) -> bytes:
     rows = [list(map(listings.Cell, (one.kind, one.name, *one.values))) for one in comparison.differences()]
     return _page(
@@ -92,7 +92,7 @@ def render_comparison(
 def _page(
     template: str,
     results: Source,
-    view: View,
+    view: PlotSpec,
     curves: Curves,
     figure: Chart | None,
     own_plots: dict[str, list[plots.Plot]],

@@ -107,16 +107,20 @@ def paper_table(results: Source, ranking: Ranking, footnote: str) -> PaperTable:
     remarks = ["; ".join(filter(None, [one.note, "older" * bool(one.older)])) for one in configs]
     if any(remarks):
         columns.append(("note", remarks))
-    notes = [f"Mean ± standard deviation over {ranking.repeat}."] * any(one.count > 1 for one in configs)
-    notes += ["† Not distinguishable from the best, at 95% confidence."] * (Standing.CLOSE in standings)
-    notes += ["‡ Not comparable with the best."] * (Standing.UNLIKE in standings)
-    notes += [f"Assumed: the goal is to {ranking.goal}."] * (
-        ranking.assumes_goal and ranking.best is not None
-    )
-    if {Standing.UNKNOWN, Standing.NO_NOISE} & set(standings):
-        notes.append("Without a spread, a config is not tested against the best.")
+    applies = {
+        f"Mean ± standard deviation over {ranking.repeat}.": any(config.count > 1 for config in configs),
+        "† Not distinguishable from the best, at 95% confidence.": Standing.CLOSE in standings,
+        "‡ Not comparable with the best.": Standing.UNLIKE in standings,
+        f"Assumed: the goal is to {ranking.goal}.": ranking.assumes_goal and ranking.best is not None,
+        "Without a spread, a config is not tested against the best.": (
+            Standing.UNKNOWN in standings or Standing.NO_NOISE in standings
+        ),
+        footnote: bool(footnote),
+    }
     rows = [list(row) for row in zip(*(cells for _, cells in columns), strict=True)]
-    return PaperTable([name for name, _ in columns], rows, figures, bold, notes + [footnote] * bool(footnote))
+    return PaperTable(
+        [name for name, _ in columns], rows, figures, bold, [note for note in applies if applies[note]]
+    )
 
 
 def _markdown(text: str) -> str:

@@ -23,7 +23,7 @@ _PLAIN = {float, int, bool, type(None)}
 
 
 @dataclass(frozen=True)
-class Table:
+class ResultsTable:
     header: list[str]
     rows: Iterable[Sequence[Any]]
 
@@ -52,7 +52,7 @@ def _cell(value: Any) -> str:
     return f"'{value}" if formula else value
 
 
-def configs_table(results: Source, ranking: Ranking) -> Table:
+def configs_table(results: Source, ranking: Ranking) -> ResultsTable:
     """Return a row per config, best first. The ranked metric comes first, and the interval is of its mean."""
     axes = [axis for axis in results.axes if axis not in ranking.repeats]
     metrics = sorted(metric_names(results), key=lambda name: name != ranking.metric)
@@ -85,10 +85,10 @@ def configs_table(results: Source, ranking: Ranking) -> Table:
             spread += "_"
         taken.add(spread)
         figures += [name, spread]
-    return Table(["rank", *own[: len(axes)], "runs", "steps", *figures, *_CONFIG_COLUMNS[3:]], rows)
+    return ResultsTable(["rank", *own[: len(axes)], "runs", "steps", *figures, *_CONFIG_COLUMNS[3:]], rows)
 
 
-def runs_table(results: Source, ranking: Ranking) -> Table:
+def runs_table(results: Source, ranking: Ranking) -> ResultsTable:
     """Return a row per run. It has a `note` only if some run cannot be compared with the best, or was extended."""
     notes = {run.id: note for run in results.runs if (note := ", ".join(ranking.basis.marks(run)))}
     metrics = list(dict.fromkeys(name for run in results.runs for name in run.metrics))
@@ -104,12 +104,12 @@ def runs_table(results: Source, ranking: Ranking) -> Table:
         for run in results.runs
     )
     last = ["cost_usd", *["note"] * bool(notes)]
-    return Table(
+    return ResultsTable(
         ["run_id", "state", *_column_names(results.axes, metrics, [*_OWN_COLUMNS, *last[1:]]), *last], rows
     )
 
 
-def curves_table(results: Source, curves: Curves) -> Table:
+def curves_table(results: Source, curves: Curves) -> ResultsTable:
     metrics = list(dict.fromkeys(name for curve in curves.values() for name in curve.columns))
 
     def rows() -> Iterator[Sequence[Any]]:
@@ -121,7 +121,7 @@ def curves_table(results: Source, curves: Curves) -> Table:
             ]
             yield from zip(repeat(run.id), _items(curve.steps), *params, *logged)
 
-    return Table(["run_id", "step", *_column_names(results.axes, metrics)], rows())
+    return ResultsTable(["run_id", "step", *_column_names(results.axes, metrics)], rows())
 
 
 def _items(column: Array) -> Iterator[Any]:

@@ -12,7 +12,7 @@ from sweeper.report.figures import chart, drawing
 from sweeper.report.figures.chart import Chart
 from sweeper.report.figures.heatmap import HeatMap, heat_map
 from sweeper.report.figures.series import Curves, check_counter, read_curves
-from sweeper.report.figures.view import View, choose
+from sweeper.report.figures.view import PlotSpec, choose
 from sweeper.report.notices import footnote
 from sweeper.report.paper import paper_table
 from sweeper.report.ranking.comparison import Comparison
@@ -41,7 +41,7 @@ def write_report(
     check_counter(curves, view.over)
     figure, heat = chart.figure(view, curves), heat_map(view, curves)
     environments = read_environments(results)
-    files = _Files(results.folder.report, f"sweeper report {results.folder.path}")
+    files = _ReportFiles(results.folder.report, f"sweeper report {results.folder.path}")
     files.put("environment.json", environments.json())
     files.put_results(results, view, curves, figure, heat, footnote(results, environments))
     return files.finish(page.render(results, view, curves, figure, heat, environments, files.names), view)
@@ -62,12 +62,12 @@ def write_comparison(
     figure = chart.figure(view, curves)
     others = re.sub(r"[^\w.+-]", "_", "+".join(one.folder.path.name for one in comparison.sweeps[1:]))
     directory = comparison.sweeps[0].folder.report / f"vs-{others[:60]}"
-    files = _Files(directory, f"sweeper report {' '.join(comparison.names)}")
+    files = _ReportFiles(directory, f"sweeper report {' '.join(comparison.names)}")
     files.put_results(comparison, view, curves, figure, None, comparison.footnote())
     return files.finish(page.render_comparison(comparison, view, curves, figure, files.names), view)
 
 
-class _Files:
+class _ReportFiles:
     def __init__(self, directory: Path, command: str) -> None:
         self._directory, self._command = directory, command
         self.names: list[str] = []
@@ -75,7 +75,7 @@ class _Files:
     def put_results(
         self,
         results: Source,
-        view: View,
+        view: PlotSpec,
         curves: Curves,
         figure: Chart | None,
         heat: HeatMap | None,
@@ -95,7 +95,7 @@ class _Files:
         self.names.append("curves.csv")
         self._curves = tables.curves_table(results, curves)
 
-    def finish(self, html: bytes, view: View) -> Written:
+    def finish(self, html: bytes, view: PlotSpec) -> Written:
         self.put("index.html", html)
         self.put("curves.csv", self._curves.csv())  # last, as it is the slowest
         figure = self._directory / "figure.png" if "figure.png" in self.names else None

@@ -16,7 +16,7 @@ _MOST_THREADS_BESIDE_A_GPU = 4
 WAITING_CORES = 0.25  # A run that waits on its GPU is taken to need this much of the core that it spins on.
 
 
-class Resources(NamedTuple):
+class Capacity(NamedTuple):
     """Says what a machine has, or what a run takes. A need of 0 is unknown, and sets no limit."""
 
     cores: float = 0.0
@@ -24,9 +24,9 @@ class Resources(NamedTuple):
     gpu_bytes: float = 0.0  # of one GPU
 
 
-def usable(machine: Resources) -> Resources:
+def usable(machine: Capacity) -> Capacity:
     """Return how much of a machine runs may be packed into. Live packing and all estimates go by this."""
-    return Resources(machine.cores + CORES_SLACK, machine.host_bytes * HEADROOM, machine.gpu_bytes * HEADROOM)
+    return Capacity(machine.cores + CORES_SLACK, machine.host_bytes * HEADROOM, machine.gpu_bytes * HEADROOM)
 
 
 def cores_needed(busy: float, waits_on_gpu: bool) -> float:
@@ -34,7 +34,7 @@ def cores_needed(busy: float, waits_on_gpu: bool) -> float:
     return min(busy, max(busy - 1, 0.0) + WAITING_CORES) if waits_on_gpu else busy
 
 
-def runs_that_fit(run: Resources, machine: Resources, gpus: int) -> float:
+def runs_that_fit(run: Capacity, machine: Capacity, gpus: int) -> float:
     """Return how many such runs fit each of a machine's GPUs at once, or with `gpus=0` the whole machine.
 
     It is a fraction if cores or host memory run out first. An empty machine always takes one run.

@@ -50,8 +50,8 @@ class Coverage:
     def doubt(self, run: Run, neighbour: Run) -> Doubt:
         less, more, beyond = 0.0, 0.0, False
         for axis, value in run.params.items():
-            theirs = neighbour.params.get(axis)
-            if value == theirs or self._repeats(axis):
+            neighbour_value = neighbour.params.get(axis)
+            if value == neighbour_value or self._repeats(axis):
                 continue
             down = up = 0.0
             if (size := _size(value)) is not None and axis in self._spans:
@@ -60,7 +60,7 @@ class Coverage:
                     beyond, along = True, past * (1.0 if least == most else _PAST_A_TREND)
                     against = along if "batch" in axis else past * _SLIGHT  # a larger batch often saves time
                     down, up = (against, along) if size > most else (along, against)
-                elif (their_size := _size(theirs)) is not None:
+                elif (their_size := _size(neighbour_value)) is not None:
                     down = up = abs(size - their_size) * _SLIGHT
             elif type(value) not in (int, float) and (axis, repr(value)) not in self._tried:
                 down = up = math.log(_UNTRIED)

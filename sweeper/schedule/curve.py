@@ -43,7 +43,7 @@ class _Fit:
         return self.slope > _SURE * self.error
 
 
-class Curve:
+class TimeCurve:
     """Gives a time for any amount of work. `tflops` is the GPU's peak, which may be off by the factor `doubt`."""
 
     def __init__(self, tflops: float, doubt: float = 1.0) -> None:

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Literal, NamedTuple
 
 from sweeper.model import Measurement, Run, SharingMode
-from sweeper.schedule.capacity import MOST, PerGpu, Resources, runs_that_fit
+from sweeper.schedule.capacity import MOST, Capacity, PerGpu, runs_that_fit
 from sweeper.schedule.curve import Range
 from sweeper.schedule.forecast import ENDS, End, Floors, Forecast, Size, Time, spec_time
 from sweeper.schedule.measurements import in_mode
@@ -142,14 +142,18 @@ class Estimator:
             return Estimate(None, "unknown")
         own = source.basis == "measured" and source.card == shape.card
         other_mode = shape.gpus > 0 and source.mode != self._sharing
-        doubt = 1.0 if source.basis == "spec" else _MEASURED_DOUBT if own else _OTHER_HOST_DOUBT
+        doubt = _MEASURED_DOUBT if own else _OTHER_HOST_DOUBT
+        if source.basis == "spec":
+            doubt = 1.0  # its range is in each run's time already
         hours = [
             _seconds(self.loads(shape, end), shape) / 3600 * factor
             for end, factor in zip(ENDS, (1 / doubt, 1.0, doubt), strict=True)
         ]
         basis = source.basis
-        if basis == "measured":
-            basis = "guessed" if kinds.guessed else "measured" if own and not other_mode else "scaled"
+        if basis == "measured" and kinds.guessed:
+            basis = "guessed"
+        elif basis == "measured" and (other_mode or not own):
+            basis = "scaled"
         return Estimate(hours[1], basis, min(hours), max(hours))
 
     def loads(self, shape: Shape, end: End = "mid") -> list[tuple[Load, int]]:
@@ -305,8 +309,8 @@ def _load(kind: _Kind, time: Time, shape: Shape, per_gpu: PerGpu) -> tuple[Load,
     if kind.gpus and kind.gpus > 1:
         return Load(alone, alone, kind.gpus), 0.0
     on_gpu = shape.gpus > 0 and kind.gpus != 0
-    need = Resources(kind.cores if on_gpu else max(kind.cores, 1), kind.host_bytes, kind.gpu_bytes)
-    machine = Resources(shape.cores, shape.memory_bytes, shape.gpu_memory_bytes)
+    need = Capacity(kind.cores if on_gpu else max(kind.cores, 1), kind.host_bytes, kind.gpu_bytes)
+    machine = Capacity(shape.cores, shape.memory_bytes, shape.gpu_memory_bytes)
     fit = runs_that_fit(need, machine, shape.gpus if on_gpu else 0)
     if isinstance(per_gpu, int):
         fit = min(fit, per_gpu)

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from sweeper.model import GIB, Measurement, Run
 from sweeper.schedule.coverage import Coverage
-from sweeper.schedule.curve import ACHIEVED, Curve, Range
+from sweeper.schedule.curve import ACHIEVED, Range, TimeCurve
 from sweeper.schedule.neighbours import Guess, Neighbours
 
 End = Literal["low", "mid", "high"]  # of a range
@@ -135,7 +135,7 @@ class Forecast:
         self._times = Neighbours(floored=True)
         self._coverage = Coverage(repeat)
         # For `alone_s` and `busy_s`, each divided by `_length`. Its unit depends on whether there is a `min_seconds`.
-        self._curves: dict[bool, tuple[Curve, Curve]] = {}
+        self._curves: dict[bool, tuple[TimeCurve, TimeCurve]] = {}
         self._shortest, self._longest = math.inf, 0.0  # in the same units
 
     def learn(self, run: Run, seen: Measurement) -> None:
@@ -152,7 +152,9 @@ class Forecast:
         if run.tflop:
             peak = self._tflops or (_SOME_GPU_TFLOPS if seen.card else CORE_TFLOPS)
             doubt = 1.0 if self._tflops else _SOME_GPU_DOUBT
-            curves = self._curves.setdefault(bool(run.min_seconds), (Curve(peak, doubt), Curve(peak, doubt)))
+            curves = self._curves.setdefault(
+                bool(run.min_seconds), (TimeCurve(peak, doubt), TimeCurve(peak, doubt))
+            )
             for curve, seconds in zip(curves, times, strict=True):
                 curve.put(run.id, run.tflop / length, seconds / length)
 
@@ -175,26 +177,30 @@ class Forecast:
         guess = self._times.guess(run)
         if guess is None:
             return None
-        other, theirs = guess.neighbour, Time(guess.measured[0], guess.measured[1])
+        other, neighbour_time = guess.neighbour, Time(guess.measured[0], guess.measured[1])
         if other.id == run.id:
-            return theirs
+            return neighbour_time
         if run.takes_s and other.takes_s and run.takes_s != other.takes_s:
-            time = _doubted(theirs.times(run.takes_s / other.takes_s), _DECLARED_DOUBT)
+            time = _doubted(neighbour_time.times(run.takes_s / other.takes_s), _DECLARED_DOUBT)
             return replace(time, guessed=self._coverage.doubt(run, other).beyond)
         if not (run.tflop and other.tflop and bool(run.min_seconds) == bool(other.min_seconds)):
             return self._by_axes(run, guess)
         if math.isclose(run.tflop, other.tflop) and _length(run) == _length(other):
-            return _doubted(theirs, min(self._coverage.doubt(run, other).more, _DECLARED_DOUBT))
-        return self._by_work(run, other, theirs)
+            return _doubted(neighbour_time, min(self._coverage.doubt(run, other).more, _DECLARED_DOUBT))
+        return self._by_work(run, other, neighbour_time)
 
-    def _by_work(self, run: Run, other: Run, theirs: Time) -> Time:
+    def _by_work(self, run: Run, other: Run, neighbour_time: Time) -> Time:
         """Move the neighbour's time along the fitted curve. What sets it off the curve is kept."""
         curves = self._curves[bool(run.min_seconds)]
         work, their_work = ((one.tflop or 0.0) / _length(one) for one in (run, other))
         declared = bool(run.min_seconds), bool(run.min_seconds) and run.min_seconds_busy is not None
         found = []
         for curve, seconds, floor, whole in zip(
-            curves, (theirs.alone_s, theirs.busy_s), _known_floors(other, theirs), declared, strict=True
+            curves,
+            (neighbour_time.alone_s, neighbour_time.busy_s),
+            _known_floors(other, neighbour_time),
+            declared,
+            strict=True,
         ):
             floor /= _length(other)
             scale = seconds / curve.at(their_work, floor).mid * _length(run) / _length(other)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from sweeper.model import Measurement, Reason, Run, SharingMode
 from sweeper.schedule.forecast import Forecast
-from sweeper.schedule.running import Attempt
+from sweeper.schedule.running import TrackedAttempt
 
 _CHANGE = 0.05  # a running attempt's figures are passed on when they have moved by this much
 
@@ -63,7 +63,7 @@ class MeasurementLog:
         self.forecast.learn(run, seen)
         self._changed = True
 
-    def of(self, attempt: Attempt, finished: bool = False) -> Measurement:
+    def of(self, attempt: TrackedAttempt, finished: bool = False) -> Measurement:
         """Merge an attempt's figures with its run's earlier ones, keeping higher peaks and less shared times."""
         seen = attempt.measurement(finished)
         old = self._kept.get(seen.run_id, {}).get(seen.card)
@@ -82,7 +82,7 @@ class MeasurementLog:
             peak_host_bytes=max(old.peak_host_bytes, seen.peak_host_bytes),
         )
 
-    def watch(self, attempt: Attempt) -> None:
+    def watch(self, attempt: TrackedAttempt) -> None:
         """Pass a running attempt's figures to the forecast if they have moved. Older ones are checked less often."""
         age = attempt.seen_at - attempt.started
         state = attempt.peak_gpu_bytes, attempt.peak_seen, attempt.pace is None, round(math.log1p(age) * 3)
@@ -92,7 +92,7 @@ class MeasurementLog:
         seen = replace(self.of(attempt), cores=attempt.cores)
         if not attempt.peak_seen:
             # It may not have allocated yet, so it is taken to need no less than was expected of it.
-            size = attempt.job.size
+            size = attempt.task.size
             seen = replace(
                 seen,
                 peak_gpu_bytes=round(max(seen.peak_gpu_bytes * attempt.margin, size.gpu_bytes)),
@@ -100,9 +100,9 @@ class MeasurementLog:
             )
         if attempt.learned is None or _differ(attempt.learned, seen):
             attempt.learned = seen
-            self._learn(attempt.job.run, seen)
+            self._learn(attempt.task.run, seen)
 
-    def close(self, attempt: Attempt, reason: Reason) -> Measurement | None:
+    def close(self, attempt: TrackedAttempt, reason: Reason) -> Measurement | None:
         """Keep and return an ended attempt's figures. One that ended in its start-up gives None.
 
         It would pass for a very small run.
@@ -112,7 +112,7 @@ class MeasurementLog:
             return None
         seen = self.of(attempt, finished)
         self._kept.setdefault(seen.run_id, {})[seen.card] = seen
-        self._learn(attempt.job.run, seen)
+        self._learn(attempt.task.run, seen)
         return seen
 
 

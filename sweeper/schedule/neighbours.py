@@ -38,7 +38,7 @@ class _Line:
             insort(self.numbers, value)
         self.ids[value] = run_id
 
-    def around(self, value: Value) -> Iterator[str]:
+    def nearest(self, value: Value) -> Iterator[str]:
         if value in self.ids:
             yield self.ids[value]
         elif isinstance(value, float) and self.numbers:
@@ -85,11 +85,11 @@ class Neighbours:
         point = _point(run)
         near = [next(reversed(self._runs))]
         if run.tflop and self._work.ids:
-            near += self._work.around(math.log(run.tflop))
+            near += self._work.nearest(math.log(run.tflop))
         for axis, key in _line_keys(point):
             for line in (self._axes.get(axis), self._lines.get(key)):
                 if line:
-                    near += line.around(point[axis])
+                    near += line.nearest(point[axis])
         distance, run_id, changes = min(self._compare(run, point, other) for other in set(near))
         neighbour, _, measured = self._runs[run_id]
         moved = tuple(
@@ -103,11 +103,15 @@ class Neighbours:
         distance = abs(math.log(run.tflop / other.tflop)) if run.tflop and other.tflop else 0.0
         changes = [0.0] * len(figures)
         for axis, value in point.items():
-            theirs = there.get(axis, "")
-            if value == theirs:
+            neighbour_value = there.get(axis, "")
+            if value == neighbour_value:
                 continue
-            to, start = self._level(axis, value), self._level(axis, theirs)
-            gap = value - theirs if isinstance(value, float) and isinstance(theirs, float) else _APART
+            to, start = self._level(axis, value), self._level(axis, neighbour_value)
+            gap = (
+                value - neighbour_value
+                if isinstance(value, float) and isinstance(neighbour_value, float)
+                else _APART
+            )
             if to and start:
                 changes = [change + a - b for change, a, b in zip(changes, to, start, strict=True)]
                 distance += abs(to[0] - start[0]) + 0.01 * abs(gap)

@@ -8,15 +8,15 @@ from sweeper.formatting import gib
 from sweeper.model import GIB, Gpu, Machine, Measurement, Reason, Run, SharingMode, Usage, label
 from sweeper.schedule.capacity import PerGpu, never_fits, threads
 from sweeper.schedule.forecast import End
-from sweeper.schedule.hosts import Host, SharedGpu
+from sweeper.schedule.hosts import SharedGpu, SharedMachine
+from sweeper.schedule.lookahead import WORTH_S, Lookahead
 from sweeper.schedule.measurements import MeasurementLog
-from sweeper.schedule.outlook import WORTH_S, Outlook
 from sweeper.schedule.placing import Placement, Placer
-from sweeper.schedule.running import Attempt
+from sweeper.schedule.running import TrackedAttempt
 from sweeper.schedule.sharing import SATURATED, Probes
-from sweeper.schedule.waiting import Job, Waiting
+from sweeper.schedule.waiting import Task, Waiting
 
-__all__ = ["Decision", "Scheduler", "Start", "never_fits", "threads"]
+__all__ = ["Decision", "RunStart", "Scheduler", "never_fits", "threads"]
 
 _MOST_PAUSES = 3
 _MORE_ROOM = 1.25
@@ -25,7 +25,7 @@ _MOST_WAITS = 10
 
 
 @dataclass(frozen=True)
-class Start:
+class RunStart:
     run_id: str
     machine: str
     gpus: tuple[str, ...]
@@ -35,7 +35,7 @@ class Start:
 
 @dataclass(frozen=True)
 class Decision:
-    starts: list[Start]
+    starts: list[RunStart]
     pauses: list[str]  # runs to be asked to save and end; each comes back through `ended` and `add`
 
 
@@ -53,9 +53,9 @@ class Scheduler:
         self._kept_from_mps: set[str] = set()
         self._measured = MeasurementLog(measurements, known)
         self._waiting = Waiting(self._measured.forecast)
-        self._running: dict[str, Attempt] = {}
-        self._unfinished: dict[str, Job] = {}
-        self._hosts: dict[str, Host] = {}
+        self._running: dict[str, TrackedAttempt] = {}
+        self._unfinished: dict[str, Task] = {}
+        self._hosts: dict[str, SharedMachine] = {}
         self._probes = Probes()
         self._short_of_host: set[str] = set()
         self._typical = Run("", {}, {})
@@ -73,11 +73,11 @@ class Scheduler:
 
     def add(self, run: Run, progress: float = 0.0) -> None:
         """Queue a run, or queue it again. `progress` is the share of it that is already saved."""
-        job = self._unfinished.setdefault(run.id, self._waiting.job(run))
-        job.run, job.progress = run, progress if 0 < progress < 1 else 0.0  # 1 means it has been extended
+        task = self._unfinished.setdefault(run.id, self._waiting.task(run))
+        task.run, task.progress = run, progress if 0 < progress < 1 else 0.0  # 1 means it has been extended
         self._typical = run
         self._measured.add_run(run)
-        self._waiting.put(job)
+        self._waiting.put(task)
 
     def remove(self, run_id: str) -> None:
         """Take a waiting run out of the queue."""
@@ -91,106 +91,110 @@ class Scheduler:
         if self._measured.take_changed():
             self._waiting.outdate()
             for attempt in self._running.values():
-                if attempt.job.time is None and (time := self._measured.forecast.time(attempt.job.run)):
-                    attempt.job.time = time.times(1 - attempt.job.progress)
+                if attempt.task.time is None and (time := self._measured.forecast.time(attempt.task.run)):
+                    attempt.task.time = time.times(1 - attempt.task.progress)
         self._waiting.refresh()
-        outlook = self._outlook(hosts, math.inf if deadline is None else deadline - now)
-        pauses = self._pause(gpus, useless, outlook) if self._per_gpu == "auto" else []
+        lookahead = self._lookahead(hosts, math.inf if deadline is None else deadline - now)
+        pauses = self._pause(gpus, useless, lookahead) if self._per_gpu == "auto" else []
         starts = []
-        while self._waiting and outlook.budget_s > 0 and (chosen := self._choose(now, hosts, outlook)):
+        while self._waiting and lookahead.budget_s > 0 and (chosen := self._choose(now, hosts, lookahead)):
             if self.claim(chosen[0].run):
                 starts.append(self._start(now, *chosen))
             else:
                 self.remove(chosen[0].run.id)
         return Decision(starts, pauses)
 
-    def _read(self, now: float, machines: Sequence[Machine]) -> list[Host]:
+    def _read(self, now: float, machines: Sequence[Machine]) -> list[SharedMachine]:
         self._now = now
         for machine in machines:
             if machine.id not in self._hosts:
-                self._hosts[machine.id] = Host(machine, self._probes)
+                self._hosts[machine.id] = SharedMachine(machine, self._probes)
             self._hosts[machine.id].read(now, machine)
             for model in {gpu.card for gpu in machine.gpus} or (None,):
                 self._measured.add_model(model)
         return [self._hosts[machine.id] for machine in machines]
 
-    def _outlook(self, hosts: Sequence[Host], budget_s: float = math.inf, end: End = "mid") -> Outlook:
+    def _lookahead(
+        self, hosts: Sequence[SharedMachine], budget_s: float = math.inf, end: End = "mid"
+    ) -> Lookahead:
         gpus = sum(len(host.gpus) for host in hosts) if self._typical.gpus != 0 else 0
-        return Outlook(self._waiting, self._running.values(), gpus, budget_s, end)
+        return Lookahead(self._waiting, self._running.values(), gpus, budget_s, end)
 
-    def _next_up(self, budget_s: float = math.inf) -> list[Job]:
-        return [job for job in self._waiting.next_up(budget_s) if self.wanted(job.run)]
+    def _next_up(self, budget_s: float = math.inf) -> list[Task]:
+        return [task for task in self._waiting.next_up(budget_s) if self.wanted(task.run)]
 
     def leaves_the_rest(self) -> bool:
         """Say whether runs are waiting, and all that could start next are left to other machines."""
         return bool(self._waiting) and not self._next_up()
 
-    def _choose(self, now: float, hosts: list[Host], outlook: Outlook) -> tuple[Job, Placement, bool] | None:
+    def _choose(
+        self, now: float, hosts: list[SharedMachine], lookahead: Lookahead
+    ) -> tuple[Task, Placement, bool] | None:
         """Return the next run to start, its place, and whether it jumps the queue."""
         if len(self._running) >= self.most_at_once:
             return None
-        placer = Placer(now, hosts, self._per_gpu, outlook)
-        jobs = self._next_up(outlook.budget_s)
-        if jobs:
-            self._waiting.renew(jobs[0])
+        placer = Placer(now, hosts, self._per_gpu, lookahead)
+        tasks = self._next_up(lookahead.budget_s)
+        if tasks:
+            self._waiting.renew(tasks[0])
         tried = set()
-        for job in jobs:
-            kind = job.key[:2], job.run.gpus, job.run.cpus, round(math.log1p(job.gpu_bytes) * 5)
-            if kind in tried or not outlook.ends_in_time(job):
+        for task in tasks:
+            kind = task.key[:2], task.run.gpus, task.run.cpus, round(math.log1p(task.gpu_bytes) * 5)
+            if kind in tried or not lookahead.ends_in_time(task):
                 continue
-            if job.most_on_gpu == job.most_on_machine == math.inf and not job.least_free_bytes:
+            if task.most_on_gpu == task.most_on_machine == math.inf and not task.least_free_bytes:
                 tried.add(kind)
-            self._waiting.renew(job)
-            if placement := placer.find(job):
-                return job, placement, placer.blocked is not None
+            self._waiting.renew(task)
+            if placement := placer.find(task):
+                return task, placement, placer.blocked is not None
         # A GPU that is paid for and would stand empty may as well take a run as far as it gets.
         if self._resumable or not self._running:
-            for job in reversed(jobs):
-                if not outlook.ends_in_time(job) and (placement := placer.find(job, only_empty=True)):
-                    return job, placement, True
+            for task in reversed(tasks):
+                if not lookahead.ends_in_time(task) and (placement := placer.find(task, only_empty=True)):
+                    return task, placement, True
         return None
 
-    def _start(self, now: float, job: Job, placement: Placement, jumped: bool) -> Start:
-        self._waiting.take(job)
+    def _start(self, now: float, task: Task, placement: Placement, jumped: bool) -> RunStart:
+        self._waiting.take(task)
         ids = tuple(gpu.device.id for gpu in placement.gpus)
-        attempt = Attempt(
-            job, now, placement.host.machine.id, ids, placement.gpus[0].device.card if ids else None
+        attempt = TrackedAttempt(
+            task, now, placement.host.machine.id, ids, placement.gpus[0].device.card if ids else None
         )
         attempt.jumped = jumped
         self._measured.add_model(attempt.gpu_model)
-        self._running[job.run.id] = attempt
+        self._running[task.run.id] = attempt
         placement.host.attempts.append(attempt)
         for gpu in placement.gpus:
             gpu.sharing.join(now, attempt)
-        mps = self._mode == "mps" and len(ids) == 1 and job.run.id not in self._kept_from_mps
-        return Start(job.run.id, attempt.machine, ids, mps=mps)
+        mps = self._mode == "mps" and len(ids) == 1 and task.run.id not in self._kept_from_mps
+        return RunStart(task.run.id, attempt.machine, ids, mps=mps)
 
     def keep_from_mps(self, run_id: str) -> None:
         """Start a run outside MPS from now on. There its faults are its own, and reach no other run."""
         self._kept_from_mps.add(run_id)
 
-    def _pause(self, gpus: list[SharedGpu], useless: list[Attempt], outlook: Outlook) -> list[str]:
-        def movable(attempt: Attempt) -> bool:
+    def _pause(self, gpus: list[SharedGpu], useless: list[TrackedAttempt], lookahead: Lookahead) -> list[str]:
+        def movable(attempt: TrackedAttempt) -> bool:
             left = attempt.left()
             long = left is not None and left.alone_s > WORTH_S
-            return long and attempt.usage.resumable and attempt.job.pauses < _MOST_PAUSES
+            return long and attempt.usage.resumable and attempt.task.pauses < _MOST_PAUSES
 
         chosen = [
             attempt
             for attempt in filter(movable, useless)
-            if outlook.can_wait(attempt) or not self._gpus_of(attempt)[0].sharing.full
+            if lookahead.can_wait(attempt) or not self._gpus_of(attempt)[0].sharing.full
         ]
         for gpu in gpus:
             if any(attempt.pausing or attempt in chosen for attempt in gpu.attempts):
                 continue
-            if others := list(filter(movable, outlook.in_the_way(gpu))):
+            if others := list(filter(movable, lookahead.in_the_way(gpu))):
                 chosen.append(max(others, key=lambda attempt: attempt.load or 0.0))
                 gpu.sharing.cap(len(gpu.attempts) - 1)
                 gpu.sharing.making_way = True
         for attempt in chosen:
             attempt.pausing = True
-            attempt.job.pauses += 1
-        return [attempt.job.run.id for attempt in chosen]
+            attempt.task.pauses += 1
+        return [attempt.task.run.id for attempt in chosen]
 
     def observe(self, now: float, run_id: str, usage: Usage) -> None:
         attempt = self._running.get(run_id)
@@ -205,14 +209,14 @@ class Scheduler:
             attempt.observe(now, usage, attempt.stepped, 1)
         self._measured.watch(attempt)
 
-    def _gpus_of(self, attempt: Attempt) -> list[SharedGpu]:
+    def _gpus_of(self, attempt: TrackedAttempt) -> list[SharedGpu]:
         return self._hosts[attempt.machine].gpus_of(attempt)
 
-    def _most_sharing(self, attempt: Attempt, host: bool) -> int:
-        shared: Sequence[Host | SharedGpu] = (
+    def _most_sharing(self, attempt: TrackedAttempt, host: bool) -> int:
+        shared: Sequence[SharedMachine | SharedGpu] = (
             [self._hosts[attempt.machine]] if host else self._gpus_of(attempt)
         )
-        return max((one.peak.around(self._now, attempt, len(one.attempts)) for one in shared), default=1)
+        return max((one.peak.during(self._now, attempt, len(one.attempts)) for one in shared), default=1)
 
     def crowded(self, run_id: str, host: bool) -> bool:
         """Return whether a run that ran out of memory was sharing it with our other runs. Call it before `ended`.
@@ -233,11 +237,11 @@ class Scheduler:
         """
         attempt, nearly_free = self._running.get(run_id), gpu.memory_bytes * (1 - _TAKEN_SHARE)
         had = gpu.memory_bytes - gpu.used_bytes
-        if attempt is None or not attempt.gpus or had >= nearly_free or attempt.job.waits >= _MOST_WAITS:
+        if attempt is None or not attempt.gpus or had >= nearly_free or attempt.task.waits >= _MOST_WAITS:
             return False
-        attempt.job.waits += 1
+        attempt.task.waits += 1
         more = max(had * _MORE_ROOM, had + gpu.memory_bytes * _TAKEN_SHARE)
-        attempt.job.least_free_bytes = min(more, nearly_free)
+        attempt.task.least_free_bytes = min(more, nearly_free)
         return True
 
     def ended(self, now: float, run_id: str, reason: Reason, usage: Usage) -> Measurement | None:
@@ -260,16 +264,16 @@ class Scheduler:
             del self._unfinished[run_id]
         return self._measured.close(attempt, reason)
 
-    def _make_room(self, attempt: Attempt, host: bool) -> None:
-        job, sharing = attempt.job, self._most_sharing(attempt, host)
+    def _make_room(self, attempt: TrackedAttempt, host: bool) -> None:
+        task, sharing = attempt.task, self._most_sharing(attempt, host)
         if host:
-            job.most_on_machine = max(min(sharing, job.most_on_machine) * 2 // 3, 1)
+            task.most_on_machine = max(min(sharing, task.most_on_machine) * 2 // 3, 1)
             return
-        job.most_on_gpu = max(min(sharing, job.most_on_gpu) * 2 // 3, 1)
+        task.most_on_gpu = max(min(sharing, task.most_on_gpu) * 2 // 3, 1)
         gpu = self._gpus_of(attempt)[0]
-        job.gpu_shortages += 1
+        task.gpu_shortages += 1
         had = max(attempt.peak_gpu_bytes * _MORE_ROOM, gpu.room_for(attempt) if attempt.peak_gpu_bytes else 0)
-        job.least_gpu_bytes = max(job.least_gpu_bytes, had)
+        task.least_gpu_bytes = max(task.least_gpu_bytes, had)
         if not attempt.peak_gpu_bytes:
             # With no memory figures, only the number of runs can be cut.
             gpu.sharing.cap(min(sharing - 1, gpu.sharing.limit))
@@ -283,16 +287,16 @@ class Scheduler:
         if self._waiting or len(self._running) >= self.most_at_once:
             return False
         hosts = self._read(now, machines)
-        job = Job(replace(self._typical, id=""), 0)
-        self._waiting.renew(job)
-        return Placer(now, hosts, self._per_gpu, self._outlook(hosts)).find(job) is not None
+        task = Task(replace(self._typical, id=""), 0)
+        self._waiting.renew(task)
+        return Placer(now, hosts, self._per_gpu, self._lookahead(hosts)).find(task) is not None
 
     def seconds_left(self, now: float, machines: Sequence[Machine], end: End = "mid") -> float | None:
         """Estimate the time left, or an end of its range. It is None until something has been timed."""
         hosts = [self._hosts[machine.id] for machine in machines if machine.id in self._hosts]
         if not hosts:
             return None
-        at_once = sum(attempt.job.gpus for attempt in self._running.values())
+        at_once = sum(attempt.task.gpus for attempt in self._running.values())
         if self._per_gpu == "auto":
             # A GPU that a few heavy runs fill will take many light ones later.
             for host in hosts:
@@ -300,7 +304,7 @@ class Scheduler:
                 at_once += sum(
                     max(int(host.machine.cores / len(host.gpus)) - len(gpu.attempts), 0) for gpu in full
                 )
-        return self._outlook(hosts, end=end).seconds_left(at_once or len(hosts))
+        return self._lookahead(hosts, end=end).seconds_left(at_once or len(hosts))
 
     def running_seconds_left(self) -> float:
         """Estimate how long the running runs need, on average."""
@@ -313,16 +317,16 @@ class Scheduler:
             return None
         if not machines:
             return "No machine is available. The sweep goes on when one joins."
-        job = self._waiting.next_up()[0]
-        if never := never_fits(job.run, machines):
+        task = self._waiting.next_up()[0]
+        if never := never_fits(task.run, machines):
             return never
         gpus = [gpu for m in machines if m.id in self._hosts for gpu in self._hosts[m.id].gpus]
-        taken = [gpu for gpu in gpus if not gpu.has_memory(job, self._per_gpu == "auto")]
-        if not taken or job.run.gpus == 0 or len(gpus) - len(taken) >= job.gpus:
+        taken = [gpu for gpu in gpus if not gpu.has_memory(task, self._per_gpu == "auto")]
+        if not taken or task.run.gpus == 0 or len(gpus) - len(taken) >= task.gpus:
             return None
         gpu = min(taken, key=lambda gpu: gpu.foreign_bytes)
         return (
             f"Waiting for GPU memory: other processes hold {gpu.foreign_bytes / GIB:.1f} of "
             f"{gib(gpu.device.memory_bytes)} on GPU {gpu.device.id} ({gpu.device.card}), "
-            f"which leaves too little for run {label(job.run.params) or job.run.id}. nvidia-smi lists them."
+            f"which leaves too little for run {label(task.run.params) or task.run.id}. nvidia-smi lists them."
         )

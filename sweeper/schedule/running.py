@@ -7,7 +7,7 @@ from dataclasses import replace
 from sweeper.model import GIB, Measurement, Usage
 from sweeper.schedule.capacity import cores_needed
 from sweeper.schedule.forecast import Time
-from sweeper.schedule.waiting import Job
+from sweeper.schedule.waiting import Task
 
 LAG_S = 2.0  # a machine's readings may not show a change for this long
 _CORES_WINDOW_S = 2.0
@@ -24,12 +24,14 @@ _SETTLED_S = (
 )
 
 
-class Attempt:
-    def __init__(self, job: Job, now: float, machine: str, gpus: tuple[str, ...], model: str | None) -> None:
-        self.job, self.started, self.machine, self.gpus, self.gpu_model = job, now, machine, gpus, model
+class TrackedAttempt:
+    def __init__(
+        self, task: Task, now: float, machine: str, gpus: tuple[str, ...], model: str | None
+    ) -> None:
+        self.task, self.started, self.machine, self.gpus, self.gpu_model = task, now, machine, gpus, model
         self.usage = Usage()
         self.seen_at = now
-        self._busy_cores = job.size.cores
+        self._busy_cores = task.size.cores
         self.waits_on_gpu = False  # The GPU sets its pace, so most of one core only spins.
         self.cpu_idle = False  # It uses almost no processor time.
         self.working = False  # It is past its start-up, so the GPU's readings show it.
@@ -110,7 +112,7 @@ class Attempt:
 
     @property
     def cores(self) -> float:
-        return self.job.run.cpus or cores_needed(self._busy_cores, self.waits_on_gpu)
+        return self.task.run.cpus or cores_needed(self._busy_cores, self.waits_on_gpu)
 
     @property
     def stepped(self) -> bool:
@@ -125,12 +127,12 @@ class Attempt:
         """Return its present speed as a share of the speed that was forecast for it alone."""
         steps = (self.usage.total_steps or 0) - self.usage.first_step
         return (
-            self.rate * self.job.time.alone_s / steps if self.rate and self.job.time and steps > 0 else None
+            self.rate * self.task.time.alone_s / steps if self.rate and self.task.time and steps > 0 else None
         )
 
     @property
     def expected_load(self) -> float | None:
-        return self.load or (self.job.time.load if self.job.time else None)
+        return self.load or (self.task.time.load if self.task.time else None)
 
     @property
     def shown_gpu_bytes(self) -> int:
@@ -155,21 +157,21 @@ class Attempt:
 
     @property
     def margin(self) -> float:
-        return 1.0 if self.peak_seen or self.job.size.alike else _EARLY_MARGIN
+        return 1.0 if self.peak_seen or self.task.size.alike else _EARLY_MARGIN
 
     def most_on_gpu(self, measured: bool) -> float:
         """Return the most runs that its GPU may hold.
 
         A run that has run out of memory only once, and whose peak has since been seen, sets no limit.
         """
-        trusted = measured and self.job.gpu_shortages == 1 and self.peak_seen and self.peak_gpu_bytes
-        return math.inf if trusted else self.job.most_on_gpu
+        trusted = measured and self.task.gpu_shortages == 1 and self.peak_seen and self.peak_gpu_bytes
+        return math.inf if trusted else self.task.most_on_gpu
 
     def reserved_gpu_bytes(self) -> float:
-        job = self.job
-        expected = job.least_gpu_bytes if self.peak_seen and not job.size.alike else job.gpu_bytes
+        task = self.task
+        expected = task.least_gpu_bytes if self.peak_seen and not task.size.alike else task.gpu_bytes
         if (steady := self._steady_gpu_bytes()) < self.peak_gpu_bytes:
-            return max(steady, job.least_gpu_bytes, (job.run.gpu_memory_gib or 0) * GIB)
+            return max(steady, task.least_gpu_bytes, (task.run.gpu_memory_gib or 0) * GIB)
         return max(self.peak_gpu_bytes * self.margin, expected)
 
     def _steady_gpu_bytes(self) -> float:
@@ -181,19 +183,19 @@ class Attempt:
             return math.inf
         since, step, _ = self._start_up
         settled = self.seen_at - since >= _SETTLED_S and (self.usage.step or 0) - step >= _SPEED_STEPS
-        size = self.job.size
+        size = self.task.size
         to_come = size.alike and size.gpu_bytes > self.peak_gpu_bytes * _SAME_PEAK
         return self._later_gpu_bytes * _EARLY_MARGIN if settled and not to_come else math.inf
 
     def reserved_host_bytes(self) -> float:
-        size = self.job.size
+        size = self.task.size
         return max(
             self.peak_host_bytes * self.margin, 0 if self.peak_seen and not size.alike else size.host_bytes
         )
 
     def left(self) -> Time | None:
         """Return the time that it still needs, if that can be told."""
-        usage, expected = self.usage, self.job.time
+        usage, expected = self.usage, self.task.time
         rate = self.alone_rate
         if rate and usage.total_steps is not None and usage.step is not None:
             seconds = max(usage.total_steps - usage.step, 0) / rate
@@ -218,12 +220,12 @@ class Attempt:
             busy = alone * self.load if self.load else None
             if finished and not usage.first_step and age < 2 * _PEAK_SEEN_AFTER_S:
                 seconds, alone = age, age * alone / seconds  # start-up is a real part of a brief run
-        elif finished and age > 0 and self.job.progress < 0.5:
-            seconds = age / (1 - self.job.progress)
-            alone = (age - self.lost_s) / (1 - self.job.progress)
-            busy = self.busy_s / (1 - self.job.progress) or None
+        elif finished and age > 0 and self.task.progress < 0.5:
+            seconds = age / (1 - self.task.progress)
+            alone = (age - self.lost_s) / (1 - self.task.progress)
+            busy = self.busy_s / (1 - self.task.progress) or None
         return Measurement(
-            self.job.run.id,
+            self.task.run.id,
             self.gpu_model,
             self.peak_gpu_bytes,
             self.peak_host_bytes,
@@ -232,6 +234,6 @@ class Attempt:
             sharing,
             alone,
             busy,
-            self.job.run.extent if seconds else None,
+            self.task.run.extent if seconds else None,
             usage.sharing_mode,
         )

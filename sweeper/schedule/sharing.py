@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from sweeper.schedule.capacity import MOST, WAITING_CORES
-from sweeper.schedule.running import Attempt
+from sweeper.schedule.running import TrackedAttempt
 
 MOST_UNMEASURED = 4  # the most runs on a GPU when neither their speeds nor its use can be read
 SATURATED = 0.95
@@ -23,7 +23,7 @@ _NOISE_FLOOR = 0.95  # a pace above this is full speed
 
 @dataclass(frozen=True)
 class _Trial:
-    paces: dict[Attempt, float]  # before the newcomers came
+    paces: dict[TrackedAttempt, float]  # before the newcomers came
     use: float | None
 
     @property
@@ -43,7 +43,7 @@ class Sharing:
 
     def __init__(self, probes: Probes) -> None:
         self._probes = probes
-        self.attempts: list[Attempt] = []
+        self.attempts: list[TrackedAttempt] = []
         self.limit = 1
         self.making_way = False  # a run was paused for another's sake, and none has ended since
         self.use: float | None = None  # the mean since its runs last changed
@@ -80,13 +80,13 @@ class Sharing:
         """Return whether the limit may be about to rise."""
         return self.limit < self._ceiling and now - self._calm_at < _PATIENCE_S + 2 * _STALE_S
 
-    def join(self, now: float, attempt: Attempt) -> None:
+    def join(self, now: float, attempt: TrackedAttempt) -> None:
         self.attempts.append(attempt)
         for each in self.attempts:
             each.most_sharing = max(each.most_sharing, len(self.attempts))
         self._changed(now)
 
-    def leave(self, now: float, attempt: Attempt) -> None:
+    def leave(self, now: float, attempt: TrackedAttempt) -> None:
         self.attempts.remove(attempt)
         self._trial = None
         lasted = now - attempt.started
@@ -128,7 +128,7 @@ class Sharing:
         self._busy_since = min(self._busy_since, now) if (use or 0.0) >= SATURATED else math.inf
         if now - self._busy_since >= _STALE_S + _USE_WINDOW_S:
             for attempt in self.attempts:
-                expected = attempt.job.size.cores <= 2 * WAITING_CORES  # with its other threads
+                expected = attempt.task.size.cores <= 2 * WAITING_CORES  # with its other threads
                 attempt.waits_on_gpu |= attempt.working and (len(self.attempts) == 1 or expected)
 
     def read(self, now: float, use: float | None) -> None:
@@ -160,7 +160,7 @@ class Sharing:
             if self._watched_s >= _USE_WINDOW_S:
                 self.use = self._busy_s / self._watched_s
 
-    def review(self, now: float) -> list[Attempt]:
+    def review(self, now: float) -> list[TrackedAttempt]:
         """Move the limit, and return the new runs that added no throughput and had better wait."""
         if not self.attempts or any(attempt.pausing for attempt in self.attempts):
             return []
@@ -180,7 +180,7 @@ class Sharing:
                     return [attempt for attempt in self.attempts if attempt not in trial.paces]
         if self.use is not None and self.use < self._ceiling_use - 0.1:
             self._ceiling, self._ceiling_use = MOST, 0.0
-        if len(self.attempts) >= self.limit and self.attempts[0].job.gpus == 1:
+        if len(self.attempts) >= self.limit and self.attempts[0].task.gpus == 1:
             self._raise(now)
         return []
 
@@ -235,7 +235,7 @@ class Sharing:
             rest = use / len(paces) if self.use is None else (use - sum(shares.values())) / new
             for attempt in [attempt for attempt in paces if attempt not in shares]:
                 # A reading stuck at the top has no room to show a newcomer, so its like is the better guide.
-                like = (attempt.expected_load or 0.0) if self.full and attempt.job.size.alike else 0.0
+                like = (attempt.expected_load or 0.0) if self.full and attempt.task.size.alike else 0.0
                 shares[attempt] = max(rest, like * paces[attempt], _LEAST_LOAD)
         scale = use / sum(shares.values())
         if self.use is None:

@@ -17,7 +17,7 @@ Key = tuple[int, float, int]
 
 
 @dataclass
-class Job:
+class Task:
     """Holds a waiting or running run, and what is expected of it."""
 
     run: Run
@@ -45,12 +45,12 @@ class Job:
 
 
 class Waiting:
-    """Queues jobs. New measurements reorder a few at a time, so that no decision walks the whole queue."""
+    """Queues tasks. New measurements reorder a few at a time, so that no decision walks the whole queue."""
 
     def __init__(self, forecast: Forecast) -> None:
         self._forecast = forecast
         self._keys: list[Key] = []
-        self._jobs: dict[int, Job] = {}  # by `order`
+        self._tasks: dict[int, Task] = {}  # by `order`
         self._turns: list[int] = []  # whose forecast is renewed next, last first
         self._stale = False
         self._orders = count()
@@ -60,34 +60,34 @@ class Waiting:
     def __len__(self) -> int:
         return len(self._keys)
 
-    def job(self, run: Run) -> Job:
-        return Job(run, next(self._orders))
+    def task(self, run: Run) -> Task:
+        return Task(run, next(self._orders))
 
-    def put(self, job: Job) -> None:
-        left = 1 - job.progress
-        job.size = self._forecast.size(job.run)
-        time = self._forecast.time(job.run)
-        job.time = time and time.times(left)
-        expected = time or declared_time(job.run, _GUESSED_TFLOPS)
-        seconds = expected.alone_s if expected else job.run.min_seconds or 0.0
+    def put(self, task: Task) -> None:
+        left = 1 - task.progress
+        task.size = self._forecast.size(task.run)
+        time = self._forecast.time(task.run)
+        task.time = time and time.times(left)
+        expected = time or declared_time(task.run, _GUESSED_TFLOPS)
+        seconds = expected.alone_s if expected else task.run.min_seconds or 0.0
         # Runs that need several GPUs go first: later, small runs would have to drain to let them in.
-        job.key = -job.gpus, _rank(seconds * left, measured=time is not None), job.order
-        insort(self._keys, job.key)
-        self._jobs[job.order] = job
-        self._count(job, 1)
+        task.key = -task.gpus, _rank(seconds * left, measured=time is not None), task.order
+        insort(self._keys, task.key)
+        self._tasks[task.order] = task
+        self._count(task, 1)
 
-    def take(self, job: Job) -> None:
-        del self._keys[bisect_left(self._keys, job.key)]
-        del self._jobs[job.order]
-        self._count(job, -1)
+    def take(self, task: Task) -> None:
+        del self._keys[bisect_left(self._keys, task.key)]
+        del self._tasks[task.order]
+        self._count(task, -1)
 
-    def _count(self, job: Job, sign: int) -> None:
-        if job.time:
+    def _count(self, task: Task, sign: int) -> None:
+        if task.time:
             self._timed += sign
             for end in ENDS:
-                time = job.time.at(end)
-                self._alone_s[end] += sign * time.alone_s * job.gpus
-                self._busy_s[end] += sign * (time.busy_s if job.gpus == 1 else time.alone_s * job.gpus)
+                time = task.time.at(end)
+                self._alone_s[end] += sign * time.alone_s * task.gpus
+                self._busy_s[end] += sign * (time.busy_s if task.gpus == 1 else time.alone_s * task.gpus)
 
     def work(self, end: End = "mid") -> Time | None:
         """Return the time of all waiting runs together. Those not forecast yet count as average ones."""
@@ -95,8 +95,8 @@ class Waiting:
             return None if self._keys else Time(0.0, 0.0)
         return Time(self._alone_s[end], self._busy_s[end]).times(len(self) / self._timed)
 
-    def first(self, count: int) -> list[Job]:
-        return [self._jobs[key[2]] for key in self._keys[:count]]
+    def first(self, count: int) -> list[Task]:
+        return [self._tasks[key[2]] for key in self._keys[:count]]
 
     def outdate(self) -> None:
         self._stale = True
@@ -107,12 +107,12 @@ class Waiting:
                 if not (self._stale and self._keys):
                     return
                 self._stale = False
-                self._turns = list(reversed(self._jobs))
-            if job := self._jobs.get(self._turns.pop()):
-                self.take(job)
-                self.put(job)
+                self._turns = list(reversed(self._tasks))
+            if task := self._tasks.get(self._turns.pop()):
+                self.take(task)
+                self.put(task)
 
-    def next_up(self, within_s: float = math.inf) -> list[Job]:
+    def next_up(self, within_s: float = math.inf) -> list[Task]:
         """Return the candidates: the first runs, the first that may end in time, and the shortest."""
         keys = self._keys[:_WINDOW]
         if within_s < math.inf:
@@ -120,11 +120,11 @@ class Waiting:
             keys += self._keys[at : at + _WINDOW]
         if keys and self._keys[-1][:2] != keys[-1][:2]:
             keys.append(self._keys[bisect_left(self._keys, (*self._keys[-1][:2], 0))])
-        return [self._jobs[key[2]] for key in keys]
+        return [self._tasks[key[2]] for key in keys]
 
-    def renew(self, job: Job) -> None:
-        """Forecast the job's size again now. In a long queue its turn in `refresh` may be far off."""
-        job.size = self._forecast.size(job.run)
+    def renew(self, task: Task) -> None:
+        """Forecast the task's size again now. In a long queue its turn in `refresh` may be far off."""
+        task.size = self._forecast.size(task.run)
 
 
 def _rank(seconds: float, measured: bool) -> float:

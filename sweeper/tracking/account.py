@@ -81,7 +81,7 @@ def client_environment(scratch: Path) -> dict[str, str]:
 
 
 @dataclass(frozen=True)
-class Place:
+class RunGroup:
     """Says which entity, project and group a sweep's runs go to."""
 
     entity: str | None  # None: the key's default
@@ -91,7 +91,7 @@ class Place:
     redone: Mapping[str, int] = field(default_factory=dict)  # by run id; W&B's curves cannot be emptied
 
     @classmethod
-    def of(cls, folder: Folder, name: str, settings: Mapping[str, Any]) -> "Place":
+    def of(cls, folder: Folder, name: str, settings: Mapping[str, Any]) -> "RunGroup":
         own = re.sub(r"[/\\#?%:]", "-", name.removesuffix("-rehearsal"))[:NAME_LIMIT]
         return cls(
             settings["entity"] or os.environ.get("WANDB_ENTITY") or None,
@@ -119,7 +119,7 @@ def run_name(run: Run) -> str:
 
 def run_environment(folder: Folder, sweep: Sweep, run: Run) -> dict[str, str]:
     """Return the variables for an attempt's own `wandb.init`, whose client stays off the network."""
-    place = Place.of(folder, sweep.name, vars(sweep.settings.wandb))
+    place = RunGroup.of(folder, sweep.name, vars(sweep.settings.wandb))
     return {
         "WANDB_MODE": "offline",
         "WANDB_ERROR_REPORTING": os.environ.get("WANDB_ERROR_REPORTING", "false"),

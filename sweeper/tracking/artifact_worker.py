@@ -13,7 +13,7 @@ import wandb
 from sweeper.store import grids
 from sweeper.store.folder import Folder
 from sweeper.tracking import open_run, server
-from sweeper.tracking.account import Place, shortened
+from sweeper.tracking.account import RunGroup, shortened
 
 _TYPE = "sweeper-results"
 _RESULTS_RUN = "results"  # Only a run can log an artifact, and this is that run's id.
@@ -23,7 +23,7 @@ class ArtifactSet:
     def __init__(self, folder: Folder, name: str) -> None:
         grid = grids.newest(folder)
         self._folder = folder
-        self._place = server.with_entity(Place.of(folder, grid["name"], grid["settings"]["wandb"]))
+        self._place = server.with_entity(RunGroup.of(folder, grid["name"], grid["settings"]["wandb"]))
         self._name = re.sub(
             r"[^\w.-]", "-", shortened(f"{self._place.group}-{self._place.salt}-{name}"), flags=re.ASCII
         )
@@ -79,7 +79,7 @@ def main() -> None:
         reply = {"result": getattr(artifacts, request["action"])(**request["with"])}
     except Exception as error:
         trouble = server.as_trouble(error)
-        reply = {"trouble": str(trouble), "refused": isinstance(trouble, server.Refused)}
+        reply = {"trouble": str(trouble), "refused": isinstance(trouble, server.AccessRefused)}
     with open(channel, "w") as file:
         json.dump(reply, file)
     os._exit(0)  # an ordinary exit would wait for the client to flush

@@ -32,10 +32,10 @@ def main() -> None:
     threading.Thread(target=_watch_parent, args=[finishing], daemon=True).start()
     try:
         # The import is slow, so it waits until the parent is being watched.
-        from sweeper.tracking.sender import Sender
+        from sweeper.tracking.sender import RunSender
 
         fence.guard_sweep(str(folder.path))
-        Sender(folder, mode, tell, finishing).run()
+        RunSender(folder, mode, tell, finishing).run()
     except Exception as error:
         log_error(error)
         trouble = f"Sending to W&B failed ({type(error).__name__}); see {folder.wandb / 'follower.log'}."

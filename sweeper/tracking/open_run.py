@@ -13,7 +13,7 @@ from sweeper.store.folder import Folder
 from sweeper.store.results import Results, RunResult
 from sweeper.store.series.curves import Curve
 from sweeper.tracking import content
-from sweeper.tracking.account import Place, run_name
+from sweeper.tracking.account import RunGroup, run_name
 from sweeper.tracking.server import ROW, RemoteRun
 
 _STALE = "sweeper/stale_through_step"
@@ -52,7 +52,7 @@ _FEW_RETRIES: dict[str, Any] = {
 } | {"x_file_stream_timeout_seconds": 60}
 
 
-def start(folder: Folder, place: Place, run_id: str, online: bool, live: bool, **about: Any) -> wandb.Run:
+def start(folder: Folder, place: RunGroup, run_id: str, online: bool, live: bool, **about: Any) -> wandb.Run:
     """Open a run. Online it is continued. Offline runs cannot be continued, so their files are written afresh."""
     mode: Literal["online", "offline"] = "online" if online else "offline"
     if not online:
@@ -81,7 +81,7 @@ def start(folder: Folder, place: Place, run_id: str, online: bool, live: bool, *
     return client
 
 
-def delete_offline(folder: Folder, place: Place, run_id: str) -> None:
+def delete_offline(folder: Folder, place: RunGroup, run_id: str) -> None:
     for earlier in folder.wandb.glob(f"offline-run-*-{place.id(run_id)}"):
         shutil.rmtree(earlier)
 
@@ -89,7 +89,7 @@ def delete_offline(folder: Folder, place: Place, run_id: str) -> None:
 class OpenRun:
     """Sends each step once, in order. W&B's history can only grow."""
 
-    def __init__(self, results: Results, run: RunResult, place: Place, held: RemoteRun | None) -> None:
+    def __init__(self, results: Results, run: RunResult, place: RunGroup, held: RemoteRun | None) -> None:
         """Open the run in W&B. `held` is what the server has of it already, and None offline."""
         own = content.extras(results, run)
         self._config = content.config(results, run, own)

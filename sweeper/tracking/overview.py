@@ -11,7 +11,7 @@ import wandb
 from sweeper import axis_names
 from sweeper.store.results import Results
 from sweeper.tracking import content, open_run, server
-from sweeper.tracking.account import Place, log_error, run_name, shortened
+from sweeper.tracking.account import RunGroup, log_error, run_name, shortened
 
 SUMMARY = "summary"  # the id of the summary run
 
@@ -24,7 +24,7 @@ def stamp(results: Results) -> str:
     return content.stamp([runs, results.cost.bill, results.folder.figure.exists()])
 
 
-def write_summary(results: Results, place: Place, online: bool) -> None:
+def write_summary(results: Results, place: RunGroup, online: bool) -> None:
     name = shortened(f"{results.name} summary")
     client = open_run.start(results.folder, place, SUMMARY, online, live=False, name=name, job_type=SUMMARY)
     try:
@@ -86,15 +86,15 @@ def _cell(value: object) -> object:
     return json.dumps(value) if isinstance(value, list | dict) else value
 
 
-def _project_url(place: Place) -> str:
+def _project_url(place: RunGroup) -> str:
     return f"{wandb.setup().settings.app_url}/{quote(place.entity or '')}/{quote(place.project)}"
 
 
-def group_url(place: Place) -> str:
+def group_url(place: RunGroup) -> str:
     return f"{_project_url(place)}/groups/{quote(place.group, safe='')}"
 
 
-def workspace_url(results: Results, place: Place) -> str:
+def workspace_url(results: Results, place: RunGroup) -> str:
     """Return the view's address. Save the view only if it is missing, as the user may have rearranged it."""
     short = f"sweeper{place.salt}"
     if not server.has_view(place, f"nw-{short}-v"):
@@ -102,7 +102,7 @@ def workspace_url(results: Results, place: Place) -> str:
     return f"{_project_url(place)}?nw={short}"
 
 
-def _save_workspace(results: Results, place: Place, internal_name: str) -> None:
+def _save_workspace(results: Results, place: RunGroup, internal_name: str) -> None:
     # These are slow to import, and are imported by name because their annotations hide most exports.
     panels, ws = import_module("wandb_workspaces.reports.v2"), import_module("wandb_workspaces.workspaces")
 

@@ -27,7 +27,7 @@ from sweeper.tracking import account
 _SYNC_SILENCE_S = 300  # a sync that gets nowhere for this long is given up
 
 
-class Following:
+class FollowerProcess:
     """Gives the controller a handle to the follower. Nothing here raises or waits because of W&B."""
 
     def __init__(self, folder: Folder, mode: str) -> None:
@@ -116,10 +116,10 @@ def is_online(folder: Folder) -> bool:
 
 
 @contextmanager
-def follow(folder: Folder) -> Iterator[Following]:
+def follow(folder: Folder) -> Iterator[FollowerProcess]:
     """Send the folder's runs to W&B as they happen, until `finish` or the end of the block."""
     wanted, online = account.wanted_mode(grids.newest(folder)["settings"]["wandb"]), is_online(folder)
-    following = Following(folder, "online" if online else "offline")
+    following = FollowerProcess(folder, "online" if online else "offline")
     if wanted == "offline":
         following._messages.put("W&B is offline.")
     elif wanted != "disabled" and not online:
@@ -142,7 +142,7 @@ def follow(folder: Folder) -> Iterator[Following]:
 def sync(folder: Folder, say: Callable[[str], None]) -> None:
     """Ask W&B what it has of this folder, and send the rest."""
     grids.newest(folder)  # This raises the user's error for a folder that was never started.
-    following = Following(folder, "sync")
+    following = FollowerProcess(folder, "sync")
     if account.api_key() is None:
         raise SweeperError(f"There is no W&B key. {account.HOW_TO_LOG_IN}. Then: {following._sync_command}")
     try:

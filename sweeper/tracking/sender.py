@@ -9,8 +9,8 @@ from sweeper.model import State
 from sweeper.store.folder import Folder
 from sweeper.store.results import Results, RunResult
 from sweeper.tracking import content, overview, server
-from sweeper.tracking.account import Place, log_error
-from sweeper.tracking.server import Refused, Rejected, Trouble
+from sweeper.tracking.account import RunGroup, log_error
+from sweeper.tracking.server import AccessRefused, Rejected, Trouble
 from sweeper.tracking.uploads import Uploads
 
 _READ_EVERY_S = 2.0
@@ -25,14 +25,14 @@ def _departed(folder: Folder) -> list[RunResult]:
     return [run for run in Results(folder, all=True).runs if not run.in_grid]
 
 
-class Sender:
+class RunSender:
     def __init__(
         self, folder: Folder, mode: str, tell: Callable[..., None], finishing: threading.Event
     ) -> None:
         self._tell, self._finishing, self._syncing = tell, finishing, mode == "sync"
         self._results = Results(folder)
         self._departed = _departed(folder)
-        place = Place.of(folder, self._results.name, self._results.settings["wandb"])
+        place = RunGroup.of(folder, self._results.name, self._results.settings["wandb"])
         self._uploads = Uploads(folder, place, mode, self._say, self._progress)
         self._stamps: dict[str, tuple[object, str]] = {}
         self._failures, self._retry_at, self._left = 0, 0.0, 0
@@ -178,11 +178,11 @@ class Sender:
                 self._say(f"W&B would not save a workspace. The runs are at {overview.group_url(place)}")
 
     def _back_off(self, trouble: Trouble) -> None:
-        self._tell(trouble=str(trouble), refused=isinstance(trouble, Refused))
-        if not self._syncing and (isinstance(trouble, Refused) or not self._warned):
+        self._tell(trouble=str(trouble), refused=isinstance(trouble, AccessRefused))
+        if not self._syncing and (isinstance(trouble, AccessRefused) or not self._warned):
             self._warned = True  # the client's errors differ from run to run, and once is enough
             self._say(f"{trouble} Training is not affected, and nothing is lost.")
-        if isinstance(trouble, Refused):
+        if isinstance(trouble, AccessRefused):
             raise trouble
         self._failures += 1
         pause = max(trouble.wait_s, 0.25 * 2 ** min(self._failures, 8))

@@ -49,7 +49,7 @@ class Trouble(Exception):
         self.wait_s = wait_s
 
 
-class Refused(Trouble):
+class AccessRefused(Trouble):
     """No later try will work until the user changes something."""
 
 
@@ -86,7 +86,7 @@ def as_trouble(error: Exception) -> Trouble:
         return error
     text = _sentence(str(error))
     if isinstance(error, AuthenticationError):
-        return Refused(f"W&B refuses the key: {text}. {account.HOW_TO_LOG_IN}.")
+        return AccessRefused(f"W&B refuses the key: {text}. {account.HOW_TO_LOG_IN}.")
     if _DELETED in text:
         return Deleted(text)
     return Rejected(f"The W&B client failed: {text}.")
@@ -96,17 +96,17 @@ def _sentence(text: str) -> str:
     return " ".join(account.without_key(text).split())[:300].rstrip(".")
 
 
-def with_entity(place: account.Place) -> account.Place:
+def with_entity(place: account.RunGroup) -> account.RunGroup:
     """Check the key, and fill in its default entity."""
     viewer = _ask(_VIEWER).get("viewer")
     if not viewer:
-        raise Refused(f"W&B does not know this key. {account.HOW_TO_LOG_IN}.")
+        raise AccessRefused(f"W&B does not know this key. {account.HOW_TO_LOG_IN}.")
     if not (entity := place.entity or viewer["entity"]):
-        raise Refused("This W&B account has no default team. Set sweeper.wandb.entity.")
+        raise AccessRefused("This W&B account has no default team. Set sweeper.wandb.entity.")
     return replace(place, entity=entity)
 
 
-def held(place: account.Place, run_id: str) -> RemoteRun:
+def held(place: account.RunGroup, run_id: str) -> RemoteRun:
     reply = _ask(_RUN, entity=place.entity, project=place.project, name=place.id(run_id))
     bucket = (reply.get("model") or {}).get("bucket") or {}
     tail = json.loads(bucket.get("historyTail") or "[]")
@@ -114,7 +114,7 @@ def held(place: account.Place, run_id: str) -> RemoteRun:
     return RemoteRun(summary, json.loads(tail[-1]) if tail else {}, bucket.get("historyLineCount") or 0)
 
 
-def set_aside(place: account.Place, run_id: str, name: str) -> None:
+def set_aside(place: account.RunGroup, run_id: str, name: str) -> None:
     """Take a run out of its group and the saved view, and rename it and its final metrics. Its curves stay."""
     remote = held(place, run_id)
     if remote == RemoteRun() or remote.summary.get(_STATE) == _SET_ASIDE:
@@ -132,7 +132,7 @@ def set_aside(place: account.Place, run_id: str, name: str) -> None:
     )
 
 
-def was_deleted(place: account.Place, run_id: str) -> bool:
+def was_deleted(place: account.RunGroup, run_id: str) -> bool:
     """Return whether the user deleted the run, by trying to create it. The client's own try drops the reason."""
     try:
         if held(place, run_id) == RemoteRun():
@@ -142,12 +142,12 @@ def was_deleted(place: account.Place, run_id: str) -> bool:
     return False
 
 
-def has_view(place: account.Place, name: str) -> bool:
+def has_view(place: account.RunGroup, name: str) -> bool:
     project = _ask(_VIEWS, entity=place.entity, project=place.project, name=name).get("project")
     return bool(project and project["allViews"]["edges"])
 
 
-def has_artifact(place: account.Place, type: str, name: str) -> bool:
+def has_artifact(place: account.RunGroup, type: str, name: str) -> bool:
     reply = _ask(_ARTIFACT, entity=place.entity, project=place.project, type=type, collection=name)
     return bool(((reply.get("project") or {}).get("artifactType") or {}).get("artifactCollection"))
 
@@ -164,9 +164,11 @@ def _ask(query: str, **variables: str | None) -> dict[str, Any]:
     except requests.RequestException as error:
         raise Trouble(f"W&B does not answer at {url} ({type(error).__name__}).") from None
     if reply.status_code == 401:
-        raise Refused(f"W&B refuses the key. {account.HOW_TO_LOG_IN}.")
+        raise AccessRefused(f"W&B refuses the key. {account.HOW_TO_LOG_IN}.")
     if reply.status_code == 403:
-        raise Refused("W&B does not let this key into the project. Check sweeper.wandb.entity and project.")
+        raise AccessRefused(
+            "W&B does not let this key into the project. Check sweeper.wandb.entity and project."
+        )
     if reply.status_code == 429:
         asked = reply.headers.get("Retry-After") or reply.headers.get("RateLimit-Reset", "")
         raise Trouble("W&B is limiting our requests (HTTP 429).", float(asked) if asked.isdigit() else 2.0)

@@ -26,7 +26,7 @@ class Uploads:
     def __init__(
         self,
         folder: Folder,
-        place: account.Place,
+        place: account.RunGroup,
         mode: str,
         say: Callable[[str], None],
         progress: Callable[[], None],
@@ -181,9 +181,9 @@ def _is_ahead(held: RemoteRun, results: Results, run: RunResult) -> bool:
     """Return whether W&B has more of the run than this folder, as when a rented machine has sent it since."""
     if run.state is not State.WAITING:
         return False
-    theirs, ours = held.summary.get("sweeper/attempts", 0), len(results.history.attempts[run.id])
-    if theirs != ours:
-        return bool(theirs > ours)
+    more_attempts: int = held.summary.get("sweeper/attempts", 0) - len(results.history.attempts[run.id])
+    if more_attempts:
+        return more_attempts > 0
     ended = held.summary.get("sweeper/state") not in (State.RUNNING, State.WAITING)
     further = held.last_step > (-1 if run.step is None else run.step)
     return run.attempts[-1].ended is None and (ended or further)

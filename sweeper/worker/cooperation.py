@@ -49,7 +49,7 @@ class Cooperation:
         self._ledger, self._folder, self._history, self._sweep = ledger, ledger.folder, ledger.history, sweep
         self._start, self._sends_to_wandb, self._hurry = start, sends_to_wandb, hurry
         self._member: Member | None = None
-        self._following: tracking.Following | None = None
+        self._following: tracking.FollowerProcess | None = None
         self._follower, self._left = ExitStack(), threading.Event()
         self._beating = threading.Thread(target=self._beat, daemon=True)
         self._duty_due_at = 0.0

@@ -62,7 +62,7 @@ class FleetView:
             if len(self._seen - since._seen) <= batch:
                 self._seen = since._seen
                 return since.times
-        sweep = Sweep("", "", Path(), Settings.from_stored(results.settings), (), runs)
+        sweep = Sweep("", "", Path(), Settings.from_stored(dict(results.settings)), (), runs)
         return FleetTimes(sweep, offers, sessions)
 
     def is_unsettled(self, gone: Collection[str]) -> bool:

@@ -16,7 +16,7 @@ from sweeper.engine.messages import Ending, Status
 from sweeper.engine.ray.transfer import Disk, RunFiles
 from sweeper.errors import SweeperError
 from sweeper.model import Reason, Usage
-from sweeper.project.requirements import Needs
+from sweeper.project.requirements import Requirements
 from sweeper.report.ranking.leaderboard import ranked
 from sweeper.store import grids, lock, sources
 from sweeper.store.folder import Folder
@@ -287,7 +287,7 @@ def test_the_files_reach_a_rented_machine_and_one_in_a_cluster_and_do_not_come_b
     run(FOLDER, most=0, **second)
     results = Results.open("json")
     sources.copy_in(results.folder, grids.load(results.folder))
-    payload.pack_sweep(tmp_path / "a.tar", tmp_path, [], results, Needs([], [], []), "", {})
+    payload.pack_sweep(tmp_path / "a.tar", tmp_path, [], results, Requirements([], [], []), "", {})
     with tarfile.open(tmp_path / "a.tar") as tar:
         tar.extraction_filter = getattr(tarfile, "data_filter", None)
         tar.extractall(tmp_path / "rented", [one for one in tar if one.name.startswith(node_paths.SWEEP)])

@@ -87,7 +87,7 @@ def market(tmp_path, monkeypatch):
     monkeypatch.setattr(backend, "clouds", lambda: market)
     monkeypatch.setattr(cli, "_on_signals", lambda: nullcontext(market.stop_bench))
     monkeypatch.setattr(payload, "pack_sweep", lambda path, *_: path.touch())
-    monkeypatch.setattr(requirements, "needs", lambda *_: requirements.Needs([], [], []))
+    monkeypatch.setattr(requirements, "needs", lambda *_: requirements.Requirements([], [], []))
     monkeypatch.setattr(release, "PAUSES_S", ())
     for module, name in (
         (readiness, "POLL_S"),

@@ -75,7 +75,7 @@ def cloud(tmp_path, monkeypatch):
     monkeypatch.setattr(backend, "clouds", lambda: provider)
     monkeypatch.setattr(backend.CloudBackend, "write_report", lambda _: None)
     monkeypatch.setattr(payload, "pack_sweep", lambda path, *_: path.touch())
-    monkeypatch.setattr(requirements, "needs", lambda *_: requirements.Needs([], [], []))
+    monkeypatch.setattr(requirements, "needs", lambda *_: requirements.Requirements([], [], []))
     monkeypatch.setattr(release, "PAUSES_S", ())
     monkeypatch.setattr(sys, "stdin", io.StringIO())
     for module, name in (
@@ -303,7 +303,7 @@ def test_doctors_cap_pays_for_a_boot_where_only_dear_machines_are_to_be_had(clou
 def test_a_machine_gets_the_notify_url_and_an_unconfirmed_release_is_told_once(cloud, monkeypatch, capsys):
     modules = []
     monkeypatch.setattr(
-        requirements, "needs", lambda _, more: modules.extend(more) or requirements.Needs([], [], [])
+        requirements, "needs", lambda _, more: modules.extend(more) or requirements.Requirements([], [], [])
     )
     cloud.vanishes, cloud.failing_terminations = False, 99
     with Inbox() as inbox:

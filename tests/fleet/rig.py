@@ -216,7 +216,7 @@ def main():
 
     backend.clouds = lambda: Machines(Path.home().parent / "machines")
     ranking._MACHINES = ()  # as on a marketplace, a lease is one machine
-    requirements.needs = lambda *_: requirements.Needs([], [], [])
+    requirements.needs = lambda *_: requirements.Requirements([], [], [])
     readiness.POLL_S, follow.ROUND_S, follow.RECONNECT_S, fleet.REVIEW_S = 0.2, 1.0, 1.0, 2.0
     sys.argv[0] = "sweeper"
     sweeper()

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from sweeper.metrics.files import Files
+from sweeper.metrics.files import TableFiles
 from sweeper.metrics.rows import Subject
 from sweeper.store.folder import Folder
 from sweeper.store.series import curves
@@ -22,7 +22,7 @@ class Run:
             attempt, attempt, self.settings, {"lr": 0.1, "iou": 0.7}, [*self.names], told_to_resume
         )
         self.names.append(attempt.path.name)
-        self.files = Files(subject, self.folder.run_dir("r"))
+        self.files = TableFiles(subject, self.folder.run_dir("r"))
         self.files.follow(self.folder.path / "copies", str(self.folder.path))
 
     def write(self, name, content, mode="w"):

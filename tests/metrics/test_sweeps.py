@@ -232,7 +232,7 @@ def test_two_readings_rank_nothing_and_come_with_a_line_and_a_setting(project):
     results = swept(project, r'print(f"[0]\tvalidation_0-auc:0.{q}\tvalidation_1-auc:0.{9 - q}")')
     assert ranked(results).metric is None
     assert origins.candidates(results) == [
-        origins.Candidate(
+        origins.MetricCandidate(
             name,
             "[0] validation_0-auc:0.1 validation_1-auc:0.8",
             f"sweeper.metric.name={name} sweeper.metric.goal=maximize",

@@ -8,7 +8,7 @@ import pytest
 from sweeper.model import GIB, Reason
 from sweeper.offers import work
 from sweeper.report import advice
-from sweeper.report.estimates import Comparison, comparisons
+from sweeper.report.estimates import EstimateCheck, comparisons
 from sweeper.report.write import write_report
 from sweeper.store import grids, jsonl, leases
 from sweeper.store.journal import Journal
@@ -162,7 +162,7 @@ def test_a_sweep_over_the_number_of_gpus_shows_how_it_scales(tmp_path, seconds, 
 def test_a_lease_has_its_estimate_beside_its_bill(tmp_path, ending, verdict):
     estimate = {"est_hours": 0.5, "est_usd": 0.5, "basis": "spec"}
     assert comparisons(sweep(tmp_path, ONE_BY_ONE, lease=estimate, reason=ending)) == [
-        Comparison(
+        EstimateCheck(
             "1×A10 on lambda in east",
             "$0.50 in 30.0 min (rough, from tflop)",
             f"$0.35 in 21.0 min ({verdict})",
@@ -193,7 +193,7 @@ def test_your_own_machine_has_its_estimate_beside_its_time(tmp_path, outcome, ve
     writer = Writer(tmp_path / "s", [{"x": 1}])
     writer.journal.write("estimate", t=writer.t0, hours=2.0)
     assert comparisons(Results(writer.finish(at=7920, outcome=outcome))) == [
-        Comparison("this machine", "2.00 h (measured)", f"2.20 h ({verdict})")
+        EstimateCheck("this machine", "2.00 h (measured)", f"2.20 h ({verdict})")
     ]
 
 
@@ -204,7 +204,7 @@ def test_your_own_machines_time_runs_on_when_its_controller_starts_over(tmp_path
     writer.journal = Journal(writer.folder)
     writer.journal.write("start", t=writer.t0 + 7000, **where)
     assert comparisons(Results(writer.finish(at=7920))) == [
-        Comparison("this machine", "2.00 h (measured)", "2.20 h (+10%)")
+        EstimateCheck("this machine", "2.00 h (measured)", "2.20 h (+10%)")
     ]
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from sweeper.model import GIB, Gpu, Machine, Measurement, Reason, Run, Usage
-from sweeper.schedule.policy import Decision, Start
+from sweeper.schedule.policy import Decision, RunStart
 
 _CONTEXT_BYTES = GIB // 2
 _TRAINING_SHARE = 0.9  # of a run's peak memory; the rest comes with its first evaluation
@@ -56,7 +56,7 @@ class Outcome:
     done: dict[str, float] = field(default_factory=dict)  # when each run finished
     failed: list[str] = field(default_factory=list)
     endings: Counter[Reason] = field(default_factory=Counter)
-    starts: list[tuple[float, Start]] = field(default_factory=list)
+    starts: list[tuple[float, RunStart]] = field(default_factory=list)
     most_sharing: int = 0
     measurements: dict[str, Measurement] = field(default_factory=dict)
 
@@ -64,7 +64,7 @@ class Outcome:
 @dataclass
 class _Process:
     profile: RunProfile
-    start: Start
+    start: RunStart
     began: float
     first_step: int
     steps: float

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from sweeper.model import GIB, Measurement
-from sweeper.schedule.capacity import Resources, runs_that_fit
+from sweeper.schedule.capacity import Capacity, runs_that_fit
 from sweeper.schedule.estimate import SLICING, Estimate, Estimator, KnownOn, Shape
 from sweeper.schedule.forecast import Forecast
 from tests.schedule.worlds import alike, machine, run, simulation
@@ -164,23 +164,23 @@ def test_parameters_of_any_type_can_be_compared():
 @pytest.mark.parametrize(
     ("need", "gpus", "fit"),
     [
-        (Resources(0.1, GIB, 8 * GIB), 2, 2),  # A third would leave the GPU no headroom.
-        (Resources(0.1, 12 * GIB, GIB), 2, 2.5),
-        (Resources(2.05, GIB, GIB), 2, 2),  # Measured cores may exceed the machine's a little.
-        (Resources(0.1, 0, 0), 2, 32),
-        (Resources(0.1, GIB, 30 * GIB), 2, 1),
-        (Resources(9, GIB, GIB), 2, 0.5),
-        (Resources(1, GIB, 30 * GIB), 0, 8),
+        (Capacity(0.1, GIB, 8 * GIB), 2, 2),  # A third would leave the GPU no headroom.
+        (Capacity(0.1, 12 * GIB, GIB), 2, 2.5),
+        (Capacity(2.05, GIB, GIB), 2, 2),  # Measured cores may exceed the machine's a little.
+        (Capacity(0.1, 0, 0), 2, 32),
+        (Capacity(0.1, GIB, 30 * GIB), 2, 1),
+        (Capacity(9, GIB, GIB), 2, 0.5),
+        (Capacity(1, GIB, 30 * GIB), 0, 8),
     ],
 )
 def test_the_scarcest_resource_says_how_many_runs_fit(need, gpus, fit):
-    assert runs_that_fit(need, Resources(8, 64 * GIB, 24 * GIB), gpus) == fit
+    assert runs_that_fit(need, Capacity(8, 64 * GIB, 24 * GIB), gpus) == fit
 
 
 @pytest.mark.parametrize("need", [{"gib": 7}, {"gib": 1, "cores": 5}, {"gib": 1, "host_bytes": 70 * GIB}])
 def test_live_packing_reaches_the_number_that_estimates_assume(need):
     [one, *_] = profiles = alike(8, 300, 0.05, **need)
-    each = Resources(one.cores, one.host_bytes, one.gpu_bytes)
+    each = Capacity(one.cores, one.host_bytes, one.gpu_bytes)
     assert simulation(profiles).run().most_sharing == runs_that_fit(
-        each, Resources(16, 256 * GIB, 24 * GIB), 1
+        each, Capacity(16, 256 * GIB, 24 * GIB), 1
     )

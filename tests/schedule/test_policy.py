@@ -4,7 +4,7 @@ import pytest
 
 from sweeper.model import GIB, Measurement, Reason, Usage
 from sweeper.schedule.forecast import Forecast
-from sweeper.schedule.policy import Start, never_fits, threads
+from sweeper.schedule.policy import RunStart, never_fits, threads
 from tests.schedule.worlds import ids, machine, run, scheduler
 
 
@@ -17,7 +17,7 @@ def test_a_fixed_number_share_each_card_and_the_gpu_is_chosen_when_a_slot_frees(
     assert [start.gpus for start in policy.decide(0, here).starts] == [("0",), ("1",), ("0",), ("1",)]
     assert policy.decide(1, here).starts == []
     policy.ended(2, "1", Reason.DONE, Usage())
-    assert policy.decide(2, here).starts == [Start("4", "m", ("1",))]
+    assert policy.decide(2, here).starts == [RunStart("4", "m", ("1",))]
     assert policy.waiting == 1
 
 
@@ -64,10 +64,10 @@ def test_machines_come_and_go():
     policy = scheduler(runs(3), 1)
     assert policy.decide(0, []).starts == []
     assert "No machine" in policy.why_waiting([])
-    assert policy.decide(1, [machine(name="a")]).starts == [Start("0", "a", ("0",))]
+    assert policy.decide(1, [machine(name="a")]).starts == [RunStart("0", "a", ("0",))]
     assert policy.ended(2, "0", Reason.NODE_LOST, Usage()) is None
     policy.add(run(0))
-    assert policy.decide(2, [machine(name="b")]).starts == [Start("0", "b", ("0",))]
+    assert policy.decide(2, [machine(name="b")]).starts == [RunStart("0", "b", ("0",))]
 
 
 def test_a_gpu_that_someone_else_has_filled_is_waited_for():

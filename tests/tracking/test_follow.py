@@ -247,7 +247,7 @@ def test_sync_neither_repeats_rows_that_wandb_is_slow_to_show_nor_undoes_newer_r
 
 
 def test_a_failed_question_is_not_taken_for_no(server):
-    place, server.fail = account.Place("me", "s", "s", "1"), {"*": NULL}
+    place, server.fail = account.RunGroup("me", "s", "s", "1"), {"*": NULL}
     for ask in (lambda: held(place, "a"), lambda: has_artifact(place, "t", "a")):
         with pytest.raises(Trouble, match="no, for <key>"):
             ask()

@@ -18,7 +18,7 @@ import sweeper
 from sweeper.backends.remote import node_paths
 from sweeper.backends.remote.release import keep_urls
 from sweeper.project.packing import add_content, add_project, add_secrets
-from sweeper.project.requirements import Needs
+from sweeper.project.requirements import Requirements
 from sweeper.project.selection import Selection
 from sweeper.store import jsonl, leases, sources
 from sweeper.store.folder import Folder, start_name
@@ -69,7 +69,7 @@ def pack_sweep(
     root: Path,
     project: list[Path],
     results: Results | None,
-    needs: Needs,
+    needs: Requirements,
     setup: str,
     frozen: Mapping[str, bytes],
 ) -> None:

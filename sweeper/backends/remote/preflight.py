@@ -43,7 +43,7 @@ class Upload:
     sweep: Sweep
     project: Selection
     upload_bytes: int
-    needs: requirements.Needs
+    needs: requirements.Requirements
     setup: str
     results: str
     variables: dict[str, str]  # with their values: never to be printed

@@ -27,7 +27,7 @@ class QueueWatcher:
         self._seen: object = None
         self._asked_at, self._pause_s = 0.0, 0.0
         self._said: set[str] = set()
-        self._wandb: tracking.Following | None = None
+        self._wandb: tracking.FollowerProcess | None = None
 
     def is_over(self, results: Results) -> bool:
         """Say whether the queue is empty and no worker is left. It may be asked as often as one likes."""

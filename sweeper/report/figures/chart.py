@@ -14,7 +14,7 @@ from sweeper.formatting import count
 from sweeper.model import State
 from sweeper.report.figures.scales import Scale, scale, shades, spans_decades
 from sweeper.report.figures.series import DOLLARS, TIME, Array, Curves, drawable, mean_curve, over_label, thin
-from sweeper.report.figures.view import View
+from sweeper.report.figures.view import PlotSpec
 from sweeper.report.ranking.comparable import is_extended
 from sweeper.report.ranking.leaderboard import Config, summarize
 from sweeper.report.values import Key, distinct, is_number, key, shorten, show, show_params
@@ -27,7 +27,7 @@ _CURVE_POINTS = 60_000
 
 
 @dataclass
-class Line:
+class Polyline:
     """Holds all the lines of one colour in one panel, with NaN between them."""
 
     colour: str
@@ -52,7 +52,7 @@ class Line:
 class Panel:
     title: str
     x: Scale
-    lines: list[Line]
+    lines: list[Polyline]
     joined: bool
 
 
@@ -79,7 +79,7 @@ def title(config: Config, axes: Sequence[str]) -> str:
     return shorten(show_params({axis: config.params[axis] for axis in axes}), 60)
 
 
-def other_axes(view: View) -> list[str]:
+def other_axes(view: PlotSpec) -> list[str]:
     """Return the axes that vary at one value of x, which leaves out those that are zipped with x."""
     if view.along is None:
         return view.axes
@@ -107,14 +107,14 @@ class Colours:
         return tuple(key(config.params[axis]) for axis in self.axes)
 
 
-def figure(view: View, curves: Curves) -> Chart | None:
+def figure(view: PlotSpec, curves: Curves) -> Chart | None:
     """Return the chart of the final metric against x, or None until some run has finished with a value."""
     if view.x is None:
         return over_steps(view, curves) or _final(view, [""])
     return _final(view, view.scattered or [view.x])
 
 
-def _final(view: View, xs: list[str]) -> Chart | None:
+def _final(view: PlotSpec, xs: list[str]) -> Chart | None:
     others = [] if view.scattered else other_axes(view)
     few = len(split(view.configs, others)) <= 6
     colours = Colours(view.configs, view.group_by or (others if few else others[:1]), others)
@@ -124,7 +124,7 @@ def _final(view: View, xs: list[str]) -> Chart | None:
         x_scale, place = _x_scale(view, x)
         joined = x_scale.ordered and not view.scattered
         for configs in split(view.configs, panel_axes):
-            lines: dict[str, Line] = {}
+            lines: dict[str, Polyline] = {}
             members = _lines(configs, [*colours.axes, *rest])
             for number, group in enumerate(members):
                 group.sort(key=lambda config: (math.isnan(at := place(config)), at))
@@ -134,7 +134,9 @@ def _final(view: View, xs: list[str]) -> Chart | None:
                     np.array([(place(c) + dodge, c.mean, c.spread) for c in group], dtype=float)
                 )
                 colour = colours.of(group[0])
-                lines.setdefault(colour, Line(colour)).add(points[:, 0], points[:, 1], points[:, 2], group)
+                lines.setdefault(colour, Polyline(colour)).add(
+                    points[:, 0], points[:, 1], points[:, 2], group
+                )
             panels.append(Panel(title(configs[0], panel_axes), x_scale, list(lines.values()), joined))
     notes = [_averaging(view)]
     if not view.scattered and (along := [a for a in view.axes if a not in others and a not in xs]):
@@ -148,7 +150,7 @@ def _final(view: View, xs: list[str]) -> Chart | None:
     return _chart(view, panels, colours, rest, notes, over_steps=False)
 
 
-def _x_scale(view: View, x: str) -> tuple[Scale, Callable[[Config], float]]:
+def _x_scale(view: PlotSpec, x: str) -> tuple[Scale, Callable[[Config], float]]:
     if not x:
         return Scale("", ticks=[(0, "")], ordered=False), lambda config: 0.0
     if x in view.axes:
@@ -167,7 +169,7 @@ def _lines(configs: Sequence[Config], axes: Sequence[str]) -> list[list[Config]]
     ]
 
 
-def over_steps(view: View, curves: Curves) -> Chart | None:
+def over_steps(view: PlotSpec, curves: Curves) -> Chart | None:
     """Return the chart of the metric over the step or the view's counter, with a line for each config."""
     metric = view.ranking.metric
     if metric is None:
@@ -179,17 +181,19 @@ def over_steps(view: View, curves: Curves) -> Chart | None:
     shown = [config for config in logged if id(config) in means and len(means[id(config)].steps) > 1]
     if not shown:
         return None
-    others = [] if view.scattered else view.axes if view.x is None else other_axes(view)
+    others: list[str] = []
+    if not view.scattered:
+        others = view.axes if view.x is None else other_axes(view)
     coloured = [view.along] if view.along and view.x else view.group_by or view.axes[:1]
     colours = Colours(shown, coloured, others)
     panel_axes, rest = _panel_axes(shown, [axis for axis in others if axis not in colours.axes])
     panels = []
     for configs in split(shown, panel_axes):
-        lines: dict[str, Line] = {}
+        lines: dict[str, Polyline] = {}
         for config in configs:
             curve, colour = means[id(config)], colours.of(config)
             kept = thin(curve.mean, min(2000, _CURVE_POINTS // len(shown)))
-            line = lines.setdefault(colour, Line(colour))
+            line = lines.setdefault(colour, Polyline(colour))
             line.add(curve.steps[kept], curve.mean[kept], curve.spread[kept], [config] * len(kept))
         panels.append(
             Panel(title(configs[0], panel_axes), Scale(over_label(view.over)), list(lines.values()), True)
@@ -213,7 +217,7 @@ def _panel_axes(configs: Sequence[Config], axes: list[str]) -> tuple[list[str], 
     return taken, [axis for axis in axes if axis not in taken]
 
 
-def _averaging(view: View) -> str:
+def _averaging(view: PlotSpec) -> str:
     most = max((len(config.runs) for config in view.configs), default=0)
     if most < 2:
         return ""
@@ -223,7 +227,7 @@ def _averaging(view: View) -> str:
 
 
 def _chart(
-    view: View, panels: list[Panel], colours: Colours, rest: list[str], notes: list[str], over_steps: bool
+    view: PlotSpec, panels: list[Panel], colours: Colours, rest: list[str], notes: list[str], over_steps: bool
 ) -> Chart | None:
     lines = [line for panel in panels for line in panel.lines]
     points: list[Any] = [y for line in lines for x, y in zip(line.x, line.y, strict=True) if x + y == x + y]

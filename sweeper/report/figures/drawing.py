@@ -16,7 +16,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from sweeper.report.figures.chart import Chart, Line, Panel
+from sweeper.report.figures.chart import Chart, Panel, Polyline
 from sweeper.report.figures.heatmap import HeatMap
 from sweeper.report.figures.scales import Scale
 from sweeper.report.values import shorten
@@ -99,7 +99,7 @@ def _chart(figure: Figure, axes: Sequence[Axes], chart: Chart) -> None:
             figure.legend(handles, texts, loc="outside right upper", fontsize=8, labelspacing=0.25, **options)
 
 
-def _line(ax: Axes, chart: Chart, panel: Panel, line: Line, marker: str) -> None:
+def _line(ax: Axes, chart: Chart, panel: Panel, line: Polyline, marker: str) -> None:
     x, y, spread = np.array(line.x), np.array(line.y), np.array(line.spread)
     crowded = sum(len(other.x) for other in panel.lines) > 120 * len(chart.panels) ** -0.5
     if panel.joined:

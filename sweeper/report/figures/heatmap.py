@@ -8,7 +8,7 @@ from sweeper.model import State
 from sweeper.report.figures.chart import MAX_PANELS, other_axes, split, title
 from sweeper.report.figures.scales import Scale, slotted
 from sweeper.report.figures.series import Array, Curves, MeanCurve, mean_curve
-from sweeper.report.figures.view import View
+from sweeper.report.figures.view import PlotSpec
 from sweeper.report.values import distinct
 
 _MAX_ROWS = 150
@@ -29,7 +29,7 @@ class HeatMap:
     caption: str
 
 
-def heat_map(view: View, curves: Curves) -> HeatMap | None:
+def heat_map(view: PlotSpec, curves: Curves) -> HeatMap | None:
     metric, along = view.ranking.metric, view.along
     configs = [config for config in view.configs if not config.older]
     if metric is None or along is None or view.scattered or not configs:

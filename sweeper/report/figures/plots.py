@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from sweeper.metrics.names import is_counter
-from sweeper.report.figures.chart import Chart, Line, Panel
+from sweeper.report.figures.chart import Chart, Panel, Polyline
 from sweeper.report.figures.heatmap import HeatMap
 from sweeper.report.figures.scales import Scale, shades
 from sweeper.report.figures.series import DOLLARS, STEP, TIME, Array, Curves, over_label, thin
-from sweeper.report.figures.timeline import Timeline
-from sweeper.report.figures.view import View
+from sweeper.report.figures.timeline import GanttChart
+from sweeper.report.figures.view import PlotSpec
 from sweeper.report.ranking.source import Source
 from sweeper.report.values import distinct, is_number, key, shorten, show, show_number, show_params
 
@@ -72,7 +72,7 @@ def _range(reach: Array, scale: Scale) -> list[float] | None:
     return [reach.min() - margin, reach.max() + margin] if margin else None
 
 
-def _traces(chart: Chart, panel: Panel, line: Line) -> list[Plot]:
+def _traces(chart: Chart, panel: Panel, line: Polyline) -> list[Plot]:
     hover = [
         f"{text(config.label)}<br>{config.summary}"
         + (f"<br>leaves out {config.caveat}" if config.caveat else "")
@@ -96,7 +96,7 @@ def _traces(chart: Chart, panel: Panel, line: Line) -> list[Plot]:
     return [_band(line, chart.y.log), trace] if panel.joined else [trace]
 
 
-def _band(line: Line, log: bool) -> Plot:
+def _band(line: Polyline, log: bool) -> Plot:
     """Return the band of a line's spread, as a closed shape for each unbroken stretch."""
     x, y, spread = np.array(line.x), np.array(line.y), np.array(line.spread)
     low = np.where(log & (y <= spread), y, y - spread)
@@ -143,12 +143,12 @@ def heat_plots(heat: HeatMap) -> list[Plot]:
     ]
 
 
-def timeline_legend(timeline: Timeline) -> list[tuple[str, str]]:
+def timeline_legend(timeline: GanttChart) -> list[tuple[str, str]]:
     outcomes = dict.fromkeys(bar.outcome for bar in timeline.bars)
     return [(outcome, _OUTCOME_COLOURS.get(outcome, _INTERRUPTED)) for outcome in outcomes]
 
 
-def timeline_plot(timeline: Timeline) -> Plot:
+def timeline_plot(timeline: GanttChart) -> Plot:
     longest = max(bar.end for bar in timeline.bars)
     unit, seconds = (
         ("hours", 3600) if longest > 7200 else ("minutes", 60) if longest > 180 else ("seconds", 1)
@@ -191,7 +191,7 @@ def timeline_plot(timeline: Timeline) -> Plot:
     return {"data": traces, "layout": layout}
 
 
-def explorer(results: Source, view: View, curves: Curves) -> dict[str, Any] | None:
+def explorer(results: Source, view: PlotSpec, curves: Curves) -> dict[str, Any] | None:
     """Return every run's curves for the zoomable plot, thinned so that the page stays small."""
     logged = [run for config in view.ranking.configs for run in config.runs if len(curves[run.id].steps) > 1]
     runs = logged[:_MAX_RUNS]

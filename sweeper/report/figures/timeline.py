@@ -23,14 +23,14 @@ class Bar:
 
 
 @dataclass(frozen=True)
-class Timeline:
+class GanttChart:
     lanes: list[tuple[str, str]]  # the device's name, and its GPU or cores
     bars: list[Bar]
     restarts: list[float]
     caption: str
 
 
-def timeline(results: Results) -> Timeline | None:
+def timeline(results: Results) -> GanttChart | None:
     """Return the timeline of every attempt in the folder, which is also what the bill covers."""
     history = results.history
     set_aside = (attempt for tries in history.set_aside.values() for attempt in tries)
@@ -73,7 +73,7 @@ def timeline(results: Results) -> Timeline | None:
         notes.append("A dotted line is a restart; the time before it, when nothing ran, is left out.")
     if len(attempts) > _MAX_ATTEMPTS:
         notes.append(f"The last {_MAX_ATTEMPTS:,} of {len(attempts):,} attempts.")
-    return Timeline(lanes, bars, restarts[1:], " ".join(notes))
+    return GanttChart(lanes, bars, restarts[1:], " ".join(notes))
 
 
 def _devices(results: Results) -> dict[tuple[str, str, str], tuple[str, str]]:
@@ -86,7 +86,8 @@ def _devices(results: Results) -> dict[tuple[str, str, str], tuple[str, str]]:
         for span in session.spans:
             machines = twins[fleet or session.name, span.host]
             machine = (fleet and session.lease) or span.machine
-            machines += [machine] * (machine not in machines)
+            if machine not in machines:
+                machines.append(machine)
             twin = machines.index(machine)
             host = f"{span.host} ({twin + 1})" if twin else span.host
             for gpu in span.gpus:

@@ -13,7 +13,7 @@ from sweeper.report.values import Key, distinct, is_number, key
 
 
 @dataclass(frozen=True)
-class View:
+class PlotSpec:
     ranking: Ranking  # by the metric on the y axis
     configs: list[Config]  # in the order of the grid
     repeat: str | None  # None if there is no such axis, or the user asked to see its values apart
@@ -27,7 +27,7 @@ class View:
 
 def choose(
     results: Source, x: str | None, y: str | None, group_by: Sequence[str] | None, over: str | None = None
-) -> View:
+) -> PlotSpec:
     metrics = metric_names(results)
     stated = [metric["name"]] if (metric := results.settings.get("metric")) else []
     if y is not None:
@@ -59,9 +59,9 @@ def choose(
         free.sort(key=lambda axis: not _sets(results, axis, x))
     along = x if x in axes else next(iter(free), None)
     if x == "step" and x not in axes:
-        return View(ranking, points, repeat, axes, along, None, groups, [], over)
+        return PlotSpec(ranking, points, repeat, axes, along, None, groups, [], over)
     scattered = ([x] if x else free) if results.grid.get("space") else []
-    return View(ranking, points, repeat, axes, along, x or along, groups, scattered, over)
+    return PlotSpec(ranking, points, repeat, axes, along, x or along, groups, scattered, over)
 
 
 def _sets(results: Source, axis: str, metric: str) -> bool:

@@ -19,7 +19,7 @@ _QUANTITIES = names.LOWER | names.HIGHER
 
 
 @dataclass(frozen=True)
-class Choice:
+class MetricChoice:
     metric: str | None
     candidates: list[str]  # if there is no metric: those that it could be
 
@@ -43,7 +43,7 @@ def ranked_name(results: Source) -> str | None:
     return metric["name"] if (metric := results.settings.get("metric")) else guess(results)
 
 
-def choose(results: Source) -> Choice:
+def choose(results: Source) -> MetricChoice:
     """Choose the likeliest loss or score, or else the one recorded name that is not bookkeeping. No constant is."""
     seen = metric_names(results)
     likely = [name for name in seen if names.is_result(name) and not names.words(name) & {"std", "var"}]
@@ -55,26 +55,26 @@ def choose(results: Source) -> Choice:
     ]:
         likely = [name for name in likely if name not in partial]
         if not any(names.split_rank(name) > 0 for name in likely):
-            return Choice(None, likely + partial)
+            return MetricChoice(None, likely + partial)
     unclear: list[str] = []
     for _, equals in groupby(likely, promise.__getitem__):
         tier = [name for name in equals if not _has_twin(name, seen) and not _is_constant(results, name)]
         if tier and unclear and names.is_objective(tier[0]):
             break
         if tier and names.is_objective(tier[0]) and (tied := _tied_scores(results, likely)):
-            return Choice(None, [*tied, *tier])
+            return MetricChoice(None, [*tied, *tier])
         if tier and (others := _may_outrank(results, tier[0], seen, sources)):
-            return Choice(None, [*others, *tier])
+            return MetricChoice(None, [*others, *tier])
         for rivals in _by_quantity(results, tier):
             if plainest := _plainest(rivals):
-                return Choice(plainest, [])
+                return MetricChoice(plainest, [])
             if len(set(map(names.words, rivals))) < len(rivals):  # only a number tells them apart
-                return Choice(None, rivals)
+                return MetricChoice(None, rivals)
             unclear += rivals
         # The terms of a loss, such as `box_loss` and `cls_loss`, leave room for a score.
         if any("loss" not in names.words(name) for name in unclear):
             break
-    return Choice(None, unclear) if unclear else _among_the_rest(results, seen)
+    return MetricChoice(None, unclear) if unclear else _among_the_rest(results, seen)
 
 
 def _tied_scores(results: Source, likely: list[str]) -> list[str]:
@@ -116,15 +116,15 @@ def _unknown(results: Source, seen: list[str]) -> list[str]:
     return [name for name in rest if not _is_axis(results, name) and not _has_twin(name, seen)]
 
 
-def _among_the_rest(results: Source, seen: list[str]) -> Choice:
+def _among_the_rest(results: Source, seen: list[str]) -> MetricChoice:
     rest = ["result"] if "result" in seen else _unknown(results, seen)
     varying = list(islice((name for name in rest if not _is_constant(results, name)), 30))
     # A printed number with an unknown name is as likely to be a setting or a disk's speed.
     if len(varying) == 1:
         (name,) = varying
         if name == "result" or names.split_rank(name) > 0 or _sources(results, varying)[name] != PRINTED:
-            return Choice(name, [])
-    return Choice(None, sorted(varying, key=names.split_rank, reverse=True) or seen)
+            return MetricChoice(name, [])
+    return MetricChoice(None, sorted(varying, key=names.split_rank, reverse=True) or seen)
 
 
 def _promise(name: str, seen: list[str], source: str) -> tuple[int, ...]:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from enum import StrEnum
 
-from sweeper.formatting import count
+from sweeper.formatting import count, listed
 from sweeper.report.ranking.leaderboard import Config, Ranking
 from sweeper.report.values import shorten
 
@@ -107,14 +107,13 @@ def _verdict(ranking: Ranking, best: Config, others: list[Config], standings: li
         )
     if best.count < 2:
         few = f"Too few runs to say whether the best is really better: it has one. That takes several {repeats}."
-        return " ".join(said + [few] * (not tied and Standing.UNKNOWN in standings))
+        return " ".join([*said, few] if not tied and Standing.UNKNOWN in standings else said)
     close = [other.label for other, one in zip(others, standings, strict=True) if one is Standing.CLOSE]
     worse, unknown, same = map(standings.count, (Standing.WORSE, Standing.UNKNOWN, Standing.NO_NOISE))
     if close:
-        named = "; ".join(shorten(label, 80) for label in close[:_MOST_NAMED])
-        more = f" and {len(close) - _MOST_NAMED:,} more" if close[_MOST_NAMED:] else ""
+        named = listed([shorten(label, 80) for label in close], _MOST_NAMED, "; ")
         said.append(
-            f"At 95% confidence, {count(len(close), 'config')} cannot be told from the best: {named}{more}."
+            f"At 95% confidence, {count(len(close), 'config')} cannot be told from the best: {named}."
         )
     if worse and not tied:
         every = "every other config" if worse == len(others) else count(worse, "config")

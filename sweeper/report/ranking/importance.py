@@ -91,13 +91,16 @@ def importance(ranking: Ranking) -> Importance | None:
         return too_few
     shared = 1 - (left + within) / total - sum(one.share or 0 for one in effects)
     rest = [("interactions" if repeats > 1 else "interactions and noise", left / total)]
-    rest += [(f"noise between values of {ranking.repeat}", within / total)] * (repeats > 1)
-    rest += [("axes that vary together", shared)] * (shared >= 0.005)
+    if repeats > 1:
+        rest.append((f"noise between values of {ranking.repeat}", within / total))
+    if shared >= 0.005:
+        rest.append(("axes that vary together", shared))
     notes = [
         f"An analysis of variance of {'the logarithm of ' * log}{ranking.title} over {count(len(y), 'config')}.",
         "It speaks only of the values that were tried.",
     ]
-    notes += [f"Cut into {ranges} ranges: {', '.join(cut)}."] * bool(cut)
+    if cut:
+        notes.append(f"Cut into {ranges} ranges: {', '.join(cut)}.")
     if missing := len(ranking.configs) - len(configs):
         notes.append(
             f"Left out, which can hide an effect: {count(missing, 'config')} with a NaN or no result."

@@ -11,7 +11,7 @@ from sweeper.store.versions import Differences, Version, differences
 
 
 class Source(Protocol):
-    """Is a sweep's `Results`, or a `Comparison` of several."""
+    """Stands for a sweep's `Results`, or a `Comparison` of several."""
 
     runs: list[RunResult]
     axes: list[str]
