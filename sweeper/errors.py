@@ -13,6 +13,12 @@ class Unfinished(SweeperError):
     exit_status = 3
 
 
+class Stopped(SweeperError):
+    """A job came to join a sweep that `sweeper stop` had ended."""
+
+    exit_status = 130
+
+
 class RunsFailed(SweeperError):
     """A sweep that was run from Python has halted, or none of its runs has finished."""
 

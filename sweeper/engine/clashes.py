@@ -68,6 +68,9 @@ class Clashes:
     def __init__(self, sweep: Sweep, history: History, session: str) -> None:
         self._root, self._history, self._session = sweep.root.resolve(), history, session
         self._is_bench = sweep.bench is not None  # it runs copies of one run, and keeps no results
+        self._reset()
+
+    def _reset(self) -> None:
         self._uses: defaultdict[str, dict[str, _Use]] = defaultdict(dict)  # by run and attempt, in order
         self._writers: defaultdict[str, list[_Use]] = defaultdict(list)  # by path
         self._contested: set[str] = set()  # several runs write these, and one of them has read the file too
@@ -78,6 +81,7 @@ class Clashes:
 
     def recall(self, code: str, run_ids: Collection[str]) -> None:
         """Take in earlier sessions. Only their attempts at these runs with this code make runs go one at a time."""
+        self._reset()  # `end_unwatched` may have taken them in, without knowing which count
         for attempt in self._history.all_attempts():
             is_current = attempt.code == code and attempt.run_id in run_ids
             self._follow(attempt, is_current)
@@ -135,6 +139,7 @@ class Clashes:
     def end_unwatched(self, attempt: Attempt, ending: Ending) -> Ending:
         """Do as `end` does for an attempt whose controller has died."""
         self._follow_all()
+        self._read_running()
         use = self._uses[attempt.run_id].get(attempt.name)
         return self._judge(use, ending) if use else ending
 
@@ -254,6 +259,9 @@ class Clashes:
         if (own := self._history.sessions.get(self._session)) and own.start and not own.lease:
             self._history.refresh()
             self._follow_all()
+        self._read_running()
+
+    def _read_running(self) -> None:
         for use in (one for each in self._uses.values() for one in each.values() if one.ended == math.inf):
             self._read(use)
 

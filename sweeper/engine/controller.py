@@ -13,7 +13,7 @@ from sweeper import clock
 from sweeper.engine import disks
 from sweeper.engine import pool as events
 from sweeper.engine.agenda import Agenda
-from sweeper.engine.clashes import SPOILT, Clashes
+from sweeper.engine.clashes import SPOILT
 from sweeper.engine.heartbeat import Heartbeat
 from sweeper.engine.inventory import Inventory
 from sweeper.engine.ledger import HALT_AFTER, Ledger
@@ -51,24 +51,35 @@ class FleetMember(Protocol):
     def may_leave(self, waiting: Collection[Run]) -> bool: ...
 
 
-@dataclass
+@dataclass(frozen=True)
+class Limits:
+    """Holds how long a controller may run, and how much of a machine it may use."""
+
+    deadline: float | None = None  # when to have saved, in Unix time
+    idle_s: float = math.inf  # the sweep stops when it has got nowhere for this long
+    cores: float = math.inf
+    memory_bytes: float = math.inf
+
+    def share_of(self, machine: Machine, held_bytes: int) -> Machine:
+        """Return as much of a machine as may be used. The runs hold `held_bytes` of that."""
+        return replace(
+            machine,
+            cores=min(machine.cores, self.cores),
+            memory_bytes=int(min(machine.memory_bytes, self.memory_bytes)),
+            available_bytes=int(min(machine.available_bytes, max(0, self.memory_bytes - held_bytes))),
+        )
+
+
+@dataclass(frozen=True)
 class Hooks:
-    """Holds what the rest of the product adds to a sweep."""
+    """Holds the controller's calls to the process that it runs in."""
 
     stop_requested: Callable[[], bool]
-    environment: Callable[[Run], dict[str, str]]
-    messages: Callable[[], list[str]]
-    guide: Guide | None = None
-    new_guide: Callable[[Sweep], Guide | None] | None = None  # for after the user has steered the sweep
-    scheduler: Scheduler | None = None  # in place of the usual one
+    in_a_hurry: Callable[[], bool] = lambda: False  # every process has had SIGTERM, and SIGKILL comes soon
+    environment: Callable[[Run], dict[str, str]] = lambda run: {}
     on_beat: Callable[[], None] = lambda: None
-    idle_limit_s: float = math.inf  # the sweep stops when it has got nowhere for this long
     # This lets a lone controller become one of several workers. It is told whether a machine has been set up.
     cooperate: Callable[[bool], None] = lambda ready: None
-    in_a_hurry: Callable[[], bool] = lambda: False  # every process has had SIGTERM, and SIGKILL comes soon
-    # This returns the part of a machine that a job was given, and is told how much memory the runs hold.
-    limit: Callable[[Machine, int], Machine] | None = None
-    fleet: FleetMember | None = None
 
 
 @dataclass
@@ -82,29 +93,42 @@ class _Active:
 
 class Controller:
     def __init__(
-        self, sweep: Sweep, pool: Pool, ledger: Ledger, code: str, hooks: Hooks, deadline: float | None
+        self,
+        sweep: Sweep,
+        pool: Pool,
+        ledger: Ledger,
+        code: str,
+        hooks: Hooks,
+        limits: Limits,
+        new_guide: Callable[[Sweep], Guide | None] = lambda sweep: None,
+        scheduler: Scheduler | None = None,
+        fleet: FleetMember | None = None,
     ) -> None:
+        """`new_guide` is called again whenever the user has steered the sweep."""
+        assert ledger.clashes
         self._sweep, self._pool, self._ledger, self._hooks = sweep, pool, ledger, hooks
+        self._limits, self._new_guide, self._fleet = limits, new_guide, fleet
+        self._guide = None if ledger.claims else new_guide(sweep)  # a worker's is made as it begins
         # Stopping starts early enough for the slowest save to be over by the deadline.
-        self._stop_at = deadline and deadline - sweep.settings.stop_grace
+        self._stop_at = limits.deadline and limits.deadline - sweep.settings.stop_grace
         results = Results(ledger.folder)
         self._threads: dict[str, int] = {}
-        self._scheduler = hooks.scheduler or _scheduler(sweep, results)
+        self._scheduler = scheduler or _scheduler(sweep, results)
         self._agenda = Agenda(sweep, results, ledger, self._scheduler, code)
         fail = partial(self._stop, Outcome.ERROR)
         self._inventory = Inventory(pool, ledger, sweep.source, self._agenda.waiting, fail, self._limited)
-        self._stalls = Stalls(sweep.settings, hooks.idle_limit_s, ledger.warn, time.monotonic())
+        self._stalls = Stalls(sweep.settings, limits.idle_s, ledger.warn, time.monotonic())
         self._heartbeat = Heartbeat(ledger, self._scheduler, self._stop_at)
         self._code = code  # the digest of the project as it was when the sweep was started
-        self._clashes, self._silence = Clashes(sweep, ledger.history, ledger.session), Silence()
+        self._clashes, self._silence = ledger.clashes, Silence()
         self._clashes.recall(code, self._agenda.runs)
         self._active: dict[str, _Active] = {}
         self._end: tuple[Outcome, str] | None = None  # the outcome and its message, once stopping
         self._give_up_at = math.inf
         self._others: Others | None = None
         self._scheduler.claim = self._claim
-        if hooks.fleet:
-            self._scheduler.wanted = hooks.fleet.wants
+        if fleet:
+            self._scheduler.wanted = fleet.wants
 
     def run(self) -> tuple[Outcome, str]:
         """Run the sweep, and return its outcome and a message for the user."""
@@ -128,7 +152,7 @@ class Controller:
                 self._steer(machines)
             if self._ledger.claims:
                 self._follow_others()
-            enough = self._hooks.guide and self._hooks.guide.enough()
+            enough = self._guide and self._guide.enough()
             if enough and not self._active:
                 return self._end or (Outcome.FINISHED, enough)
             exhausted = (
@@ -136,7 +160,7 @@ class Controller:
             )
             if not self._active and (self._end or self._is_done(exhausted)):
                 return self._end or (Outcome.FINISHED, "")
-            is_busy = bool(self._active or (self._hooks.fleet and self._hooks.fleet.doing))
+            is_busy = bool(self._active or (self._fleet and self._fleet.doing))
             if why := self._stalls.check(time.monotonic(), is_busy, bool(self._inventory.ready_at)):
                 self._stop(Outcome.STALLED, f"{why} {self._why_idle(machines) or ''}".strip())
             if self._end and time.monotonic() > self._give_up_at:
@@ -151,17 +175,17 @@ class Controller:
                     self._handle(self._pool.events.get_nowait())
 
     def _limited(self, machine: Machine) -> Machine:
-        if not self._hooks.limit:
-            return machine
-        return self._hooks.limit(machine, sum(one.status.usage.host_bytes for one in self._active.values()))
+        return self._limits.share_of(
+            machine, sum(one.status.usage.host_bytes for one in self._active.values())
+        )
 
     def _is_done(self, exhausted: bool) -> bool:
         """Say whether a controller that has no run going can end."""
         if not (exhausted and not self._scheduler.waiting) and not self._scheduler.leaves_the_rest():
             return False
-        if self._others and not self._others.may_leave(self._hooks.guide):
+        if self._others and not self._others.may_leave(self._guide):
             return False
-        return not self._hooks.fleet or self._hooks.fleet.may_leave(self._agenda.waiting)
+        return not self._fleet or self._fleet.may_leave(self._agenda.waiting)
 
     def _claim(self, run: Run) -> bool:
         if not (claimed := self._agenda.claim(run)) and self._others:
@@ -172,15 +196,14 @@ class Controller:
         """Act on what the sweep's other workers have done."""
         if not self._others:
             self._others = Others(self._ledger, self._agenda)
-            if self._hooks.new_guide:
-                self._hooks.guide = self._hooks.new_guide(self._agenda.sweep)
-        self._others.follow(self._active, self._hooks.guide)
+            self._guide = self._new_guide(self._agenda.sweep)
+        self._others.follow(self._active, self._guide)
         for run_id in self._others.superseded():
             if (active := self._active.get(run_id)) and active.grace_s != 0:
                 text = "was taken over by another worker, which took this one for dead. It is ended here."
                 self._ledger.warn_of_run("taken over", active.assignment.run, text)
                 self._stop_attempt(active, Reason.NODE_LOST, 0)
-        for run_id in self._hooks.fleet.review(self._active) if self._hooks.fleet and not self._end else ():
+        for run_id in self._fleet.review(self._active) if self._fleet and not self._end else ():
             self._stop_attempt(self._active[run_id], Reason.PAUSED, math.inf)
 
     def _steer(self, machines: list[Machine]) -> None:
@@ -191,8 +214,7 @@ class Controller:
         if self._agenda.is_stopped():
             self._stop(Outcome.STOPPED, "")
         self._heartbeat.check_budget_again()
-        if self._hooks.new_guide:
-            self._hooks.guide = self._hooks.new_guide(self._agenda.sweep)
+        self._guide = self._new_guide(self._agenda.sweep)
         for run_id, active in self._active.items():
             if why := self._agenda.why_unwanted(run_id):
                 self._prune(active, why, self._sweep.settings.stop_grace)
@@ -205,7 +227,7 @@ class Controller:
 
     def _decide(self, now: float, machines: list[Machine], stop_at: float | None) -> bool:
         """Start what should start. Return True if there is no search, or it has nothing more to propose."""
-        stop_at = self._hooks.fleet.money_until if self._hooks.fleet else stop_at
+        stop_at = self._fleet.money_until if self._fleet else stop_at
         self._scheduler.most_at_once = self._most_at_once()
         while True:
             decision = self._scheduler.decide(now, machines, stop_at)
@@ -213,7 +235,7 @@ class Controller:
                 self._start(start, next(machine for machine in machines if machine.id == start.machine))
             for run_id in decision.pauses:
                 self._stop_attempt(self._active[run_id], Reason.PAUSED, math.inf)  # however long its step
-            guide = self._hooks.guide
+            guide = self._guide
             if guide is None:
                 return True
             if self._scheduler.waiting or (self._active and not self._scheduler.has_room(now, machines)):
@@ -230,7 +252,7 @@ class Controller:
             return math.inf
         self._ledger.warn_once(why)
         # Each machine of a fleet has its own disk.
-        claims = None if self._hooks.fleet else self._ledger.claims
+        claims = None if self._fleet else self._ledger.claims
         return 0 if claims and claims.elsewhere else 1
 
     def _start(self, start: Start, machine: Machine) -> None:
@@ -307,7 +329,7 @@ class Controller:
 
     def _observe(self, active: _Active, status: Status) -> None:
         advanced, active.status = status.step != active.status.step, status
-        run_id, guide = active.assignment.run.id, self._hooks.guide
+        run_id, guide = active.assignment.run.id, self._guide
         self._scheduler.observe(clock.now(), run_id, status.usage)
         self._warn_of(active.assignment, status)
         # Before its first step it may be filling a cache, which the next run would find half written.
@@ -391,9 +413,9 @@ class Controller:
             ):
                 text = restarts.outlook(self._sweep, self._ledger.folder, run, self._ledger.names(run.id))
                 self._ledger.warn_of_run("starts over", run, text)
-        elif self._hooks.guide and run.id in self._agenda.runs:
-            self._hooks.guide.ended(run.id)
-            self._agenda.revive(self._hooks.guide.returning(run.id))
+        elif self._guide and run.id in self._agenda.runs:
+            self._guide.ended(run.id)
+            self._agenda.revive(self._guide.returning(run.id))
         if ending.reason is Reason.DISK_FULL:
             self._stop_for_disk(ending.message)
         if not self._end and (len(self._agenda.runs) > HALT_AFTER or self._sweep.space):
@@ -403,8 +425,6 @@ class Controller:
 
     def _beat(self, now: float, machines: list[Machine]) -> None:
         self._hooks.on_beat()
-        for message in self._hooks.messages():
-            self._ledger.note(message)
         doing = self._why_idle(machines) if self._inventory.ready_at else "Starting"
         doing = "Saving and stopping" if self._end else self._stalls.describe(time.monotonic()) or doing
         running = {run_id: active.status for run_id, active in self._active.items()}
@@ -421,8 +441,8 @@ class Controller:
         """Return why nothing is running, once a machine has been set up."""
         if self._active or not self._inventory.ready_at:
             return None
-        if self._hooks.fleet and self._hooks.fleet.doing:
-            return self._hooks.fleet.doing
+        if self._fleet and self._fleet.doing:
+            return self._fleet.doing
         if self._others and machines and not self._scheduler.waiting:
             return "Waiting to hear from the other workers"
         return self._scheduler.why_waiting(machines) if machines else "Waiting for a machine"

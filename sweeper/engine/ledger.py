@@ -40,11 +40,11 @@ class Ledger:
         self._provenance = of and Provenance(of, folder, self.warn_of_run)
         # Each running attempt's code, and if it is remote.
         self._placed: dict[str, tuple[str | None, bool]] = {}
-        self.folder, self._sweep, self._retries = folder, sweep, retries
+        self.folder, self._sweep, self.retries = folder, sweep, retries
         self.history = History(folder)  # as it was at the start, until `recover` reads on
         self._journal = Journal(folder)
         self.session = self._journal.session
-        self._clashes = of and Clashes(of, self.history, self.session)
+        self.clashes = of and Clashes(of, self.history, self.session)
         self.started = clock.now()
         ahead_s = self.started - folder.journal(self.session).stat().st_mtime
         self._clock_ahead_s = round(ahead_s, 1) if abs(ahead_s) > 2 else 0.0  # some disks count in 2 s
@@ -119,7 +119,8 @@ class Ledger:
         earlier = [one for _, one in sessions if (one.pid, one.pid_space) == (here["pid"], here["pid_space"])]
         if restarted and earlier:
             about["continues"] = earlier[-1].continues or earlier[-1].name
-        self.write("start", t=self.started, clock_ahead_s=self._clock_ahead_s, **here, **about)
+        about |= {"clock_ahead_s": self._clock_ahead_s, "protocol": schema.PROTOCOL}
+        self.write("start", t=self.started, **here, **about)
 
     def write(self, event: str, **values: Any) -> None:
         self._backlog.append((event, {"t": clock.now(), **values}))
@@ -225,8 +226,8 @@ class Ledger:
         if own and own.start and session.start == own.start and session.lease != own.lease:
             # Its log may have left that machine without its files.
             ending = replace(ending, reason=Reason.NODE_LOST)
-        if self._clashes:
-            ending = self._clashes.end_unwatched(attempt, ending)
+        if self.clashes:
+            ending = self.clashes.end_unwatched(attempt, ending)
         state = NEXT_STATE[ending.reason]
         event = self._end_event(attempt.run_id, ending, state, session.last_seen, ending.message)
         return event | self._observed(attempt.run_id, attempt.name, attempt.code, bool(session.lease))
@@ -277,7 +278,7 @@ class Ledger:
             message = _out_of_memory(ending)  # it would happen again, so there is no retry
         elif state is State.FAILED:
             self._failures[run.id] += 1
-            if self._failed_to_resume(run, ending) or self._failures[run.id] <= self._retries:
+            if self._failed_to_resume(run, ending) or self._failures[run.id] <= self.retries:
                 state = State.WAITING
         if state is State.FAILED:  # only `--retry-failed` starts it again, with all its retries
             self._failures[run.id] = self._losses[run.id] = 0

@@ -15,6 +15,7 @@ from sweeper.store.storage import Disk, NoLinks
 FORMAT = 2  # only a folder that workers have shared has it; any other has format 1
 SWEEPS = Path("sweeps")
 _NUMBERED = re.compile("[0-9]{4}-.{6}")
+STARTS = "starts"
 GONE = "claims/gone"  # it holds a mark for each worker that is known to be dead
 
 
@@ -396,7 +397,7 @@ def once_name(key: str) -> str:
 
 
 def start_name(start: str) -> str:
-    return f"starts/{start}.json"
+    return f"{STARTS}/{start}.json"
 
 
 def shown(path: Path) -> str:

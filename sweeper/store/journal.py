@@ -87,6 +87,7 @@ class Session:
     joined: bool = False  # it claimed them from the first, and takes no lock
     job: str | None = None  # the scheduler's job that it runs in
     job_restarts: int = 0
+    protocol: int | None = None  # its `schema.PROTOCOL`
     spans: list[MachineSpan] = field(default_factory=list)
     outcome: Outcome | None = None  # docs/folder.md lists them; None if killed
     message: str = ""

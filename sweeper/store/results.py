@@ -5,6 +5,7 @@ import time
 from dataclasses import replace
 from functools import cached_property
 
+from sweeper.errors import SweeperError
 from sweeper.model import Outcome, Run, State
 from sweeper.store import grids, leases, lock, schema
 from sweeper.store.cost import Cost, cost
@@ -19,7 +20,7 @@ from sweeper.store.series import curves
 from sweeper.store.series.columns import Table
 from sweeper.store.series.finals import Finals
 from sweeper.store.sharing import heartbeats
-from sweeper.store.sharing.presence import DEFAULT_TIMEOUT_S, ReaderPresence
+from sweeper.store.sharing.presence import DEFAULT_TIMEOUT_S, ReaderPresence, has_exited_here
 from sweeper.store.versions import Version, Versions
 
 _EXIT_STATUS = {Outcome.HALTED: 1, Outcome.ERROR: 2, Outcome.STOPPED: 130}
@@ -204,6 +205,16 @@ class Results:
             )
             for one in self.runs
         ]
+
+
+def check_version(results: Results) -> None:
+    """Raise if a live session would not understand this version. Call it before joining or steering, never to stop."""
+    # A killed session passes for alive while the command that resumes it holds the lock.
+    if any(one.protocol != schema.PROTOCOL and not has_exited_here(one) for one in results.alive):
+        raise SweeperError(
+            f"{results.name} was started by another version of sweeper, so this one cannot join or steer it. "
+            f"Stop it first: sweeper stop {results.folder.name}"
+        )
 
 
 def _whole(number: float | None) -> float | None:

@@ -14,6 +14,10 @@ from sweeper.offer import Host, Offer
 
 _T = TypeVar("_T")
 
+# The version of how live processes talk to each other: requests, claims, heartbeats and changed grids. Raise it when
+# a running controller of the last release would misread or ignore what this one asks of it.
+PROTOCOL = 1
+
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -50,7 +54,8 @@ START = _names("name code requests retry")
 # journal/*.jsonl, by event. Every event, here and in a lease's journals, also has `event` and `t`.
 JOURNAL = {
     "start": _names(
-        "usd_per_hour lease cloud continues host pid pid_space timeout_s clock_ahead_s code start job job_restarts"
+        "usd_per_hour lease cloud continues host pid pid_space timeout_s clock_ahead_s code start job "
+        "job_restarts protocol"
     ),
     "sharing": _names("start"),
     "machine": _names("machine host cores memory_bytes gpus joined"),

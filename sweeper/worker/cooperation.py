@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from sweeper import notify, tracking
 from sweeper.engine.claiming import Duty, Leaving, Member
@@ -25,6 +25,9 @@ from sweeper.store.sharing.starts import Start
 from sweeper.store.storage import Disk
 from sweeper.worker import workers
 
+if TYPE_CHECKING:
+    from sweeper.worker.fleet_member import FleetMember
+
 _BEAT_S, _SYNC_S, _DUTY_EVERY_S = 0.6, 0.2, 2.0
 _MESSAGE_PATIENCE_S = 20.0  # a scheduler ends every process of a job with its worker
 _TROUBLES = (Outcome.HALTED, Outcome.ERROR, Outcome.BUG, Outcome.STALLED, Outcome.DISK_FULL)
@@ -33,7 +36,7 @@ _TROUBLES = (Outcome.HALTED, Outcome.ERROR, Outcome.BUG, Outcome.STALLED, Outcom
 class Cooperation:
     """`start` is that of a worker that joins. `hurry` is set once there is no time to wait for anything.
 
-    A fleet's worker brings its own view of the others in `in_fleet`. Its machine's job writes its heartbeat.
+    A worker of a `fleet` sees the others through that, and its machine's job writes its heartbeat.
     """
 
     def __init__(
@@ -43,9 +46,9 @@ class Cooperation:
         start: Start | None,
         sends_to_wandb: bool,
         hurry: threading.Event,
-        in_fleet: Member | None = None,
+        fleet: "FleetMember | None" = None,
     ) -> None:
-        self._in_fleet = in_fleet
+        self.fleet = fleet
         self._ledger, self._folder, self._history, self._sweep = ledger, ledger.folder, ledger.history, sweep
         self._start, self._sends_to_wandb, self._hurry = start, sends_to_wandb, hurry
         self._member: Member | None = None
@@ -71,7 +74,7 @@ class Cooperation:
                 self._reporting.release()
                 self._preparing.release()
             self._left.set()
-            if not self._in_fleet:
+            if not self.fleet:
                 self._beating.join()
             with suppress(OSError):
                 self._folder.live(self._ledger.session).unlink()
@@ -84,9 +87,9 @@ class Cooperation:
         self._history.refresh()
         session = self._history.sessions.get(ledger.session) or Session(ledger.session, 0, 0)
         self._start = start = self._start or starts.of_lone(self._history, session)
-        self._member = member = self._in_fleet or self._on_shared_disk()
+        self._member = member = self.fleet.member if self.fleet else self._on_shared_disk()
         self._reporting, self._preparing = Duty(member, "reporting"), Duty(member, f"prepare-{start.name}")
-        if not self._in_fleet:
+        if not self.fleet:
             self._beating.start()
         with ledger.noting_errors():
             if self._following:  # it has begun both, and those who join wait for it to share
@@ -126,8 +129,10 @@ class Cooperation:
         if self._sends_to_wandb and not self._following:
             self._following = self._follower.enter_context(tracking.follow(self._folder))
 
-    def messages(self) -> list[str]:
-        return self._following.messages() if self._following else []
+    def note_messages(self) -> None:
+        """Journal what the sender to W&B has to tell the user."""
+        for text in self._following.messages() if self._following else ():
+            self._ledger.note(text)
 
     def finish_tracking(self, patience_s: float) -> list[str]:
         return self._following.finish(patience_s) if self._following else []
@@ -140,7 +145,7 @@ class Cooperation:
     def wait_for_work(self, stopping: Callable[[], bool]) -> Outcome | None:
         """Return None once there may be a run to claim, or else how this worker ends without starting Ray."""
         ledger, began = self._ledger, time.monotonic()
-        if self._in_fleet:  # it may be of use although every run is taken
+        if self.fleet:  # it may be of use although every run is taken
             return Outcome.FINISHED if remaining(self._sweep, self._history).is_over else None
         while self._member and ledger.claims and not ledger.write_error:
             looked_at = time.monotonic()

@@ -4,8 +4,6 @@ It needs only the sweep folder and the project, so it is the same here and on a 
 has to say goes into the journal; `sweeper run` is one of the journal's readers.
 """
 
-import argparse
-import math
 import os
 import shutil
 import signal
@@ -16,6 +14,7 @@ import time
 import traceback
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
@@ -23,22 +22,24 @@ from typing import TYPE_CHECKING, cast
 from sweeper import clock, notify, processes, tracking
 from sweeper.bench.round_scheduler import RoundScheduler
 from sweeper.engine import hardware
-from sweeper.engine.controller import Controller, Hooks
+from sweeper.engine.controller import Controller, Hooks, Limits
 from sweeper.engine.ledger import Ledger
 from sweeper.engine.messages import Setup
 from sweeper.engine.ray import cleanup, cluster, restart
 from sweeper.errors import SweeperError
-from sweeper.model import Machine, Outcome, Sweep, secret_placeholder
+from sweeper.model import Guide, Outcome, Sweep, secret_placeholder
 from sweeper.project import code_version, interpreter
 from sweeper.project.imports import heavy_imports
 from sweeper.store import fence, grids, leases, lock, sources
 from sweeper.store.folder import Folder
 from sweeper.store.jsonl import write_json
-from sweeper.store.results import Results
+from sweeper.store.results import Results, check_version
 from sweeper.store.schema import StoredSettings
 from sweeper.store.sharing import starts
+from sweeper.store.sharing.starts import Start
 from sweeper.worker import searching, workers
 from sweeper.worker.cooperation import Cooperation
+from sweeper.worker.options import WorkerOptions
 
 if TYPE_CHECKING:
     from sweeper.worker.fleet_member import FleetMember
@@ -54,7 +55,7 @@ _terminated = threading.Event()
 
 
 def main() -> int:
-    options = _parse()
+    options = WorkerOptions.parse(sys.argv[1:])
     stop = threading.Event()
     _stop_on_signals(stop)
     if options.restarts:
@@ -64,12 +65,14 @@ def main() -> int:
     if options.follow_parent:
         processes.when_parent_ends(lambda: os.kill(os.getpid(), signal.SIGKILL))
     try:
-        options.start = options.join and starts.load(folder, options.join)
-        with nullcontext() if options.join else lock.held(folder, options.lock) as options.lock:
+        start = starts.load(folder, options.join) if options.join else None
+        if start and not options.lease:  # sweeper may have been upgraded while this job was queued
+            check_version(Results(folder))
+        with nullcontext() if options.join else lock.held(folder, options.lock) as held:
             sweep = grids.load(folder)
             fence.guard_sweep(str(folder.path))
             sweep = replace(sweep, root=(options.root or sweep.root).absolute())
-            outcome = _control(sweep, folder, private, options, stop)
+            outcome = _control(sweep, folder, private, replace(options, lock=held), start, stop)
         if options.join:
             return workers.exit_status(outcome, workers.is_stopped(folder, options.join))
         return Results(folder).exit_status
@@ -78,35 +81,6 @@ def main() -> int:
         return error.exit_status
     finally:
         shutil.rmtree(private, ignore_errors=True)
-
-
-def _parse() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--root", type=Path, help="the project, if it is not where the sweep was planned")
-    parser.add_argument("--python", help="the interpreter, if it is not where sweeper.python says")
-    parser.add_argument(
-        "--code", help="the digest of the stored code to run, if not of the code as it is now"
-    )
-    parser.add_argument("--address", help="a Ray cluster that this machine belongs to")
-    parser.add_argument("--deadline", type=float, help="when to have saved and exited, in Unix time")
-    parser.add_argument(
-        "--idle-limit", type=float, default=math.inf, help="stop after this many idle seconds"
-    )
-    parser.add_argument("--join", metavar="START", help="be one of the workers of this start")
-    parser.add_argument("--job", help="the scheduler's job that this worker runs in")
-    parser.add_argument("--job-restarts", type=int, default=0, help="how often that job has been requeued")
-    parser.add_argument("--cores", type=float, default=math.inf, help="the most that the job may use")
-    parser.add_argument("--memory-bytes", type=float, default=math.inf, help="the most that the job may use")
-    parser.add_argument("--no-wandb", action="store_true", help="leave W&B to another machine")
-    parser.add_argument("--lease")
-    parser.add_argument("--cloud")
-    parser.add_argument("--usd-per-hour", type=float, help="for each machine")
-    parser.add_argument("--apple", action="store_true", help="use Apple's GPU")
-    parser.add_argument("--lock", type=int, help="an inherited descriptor that holds the folder's lock")
-    parser.add_argument("--restarts", type=int, default=0, help="how often its Ray has died")
-    parser.add_argument("--follow-parent", action="store_true", help="end at once when standard input closes")
-    return parser.parse_args()
 
 
 def _stop_on_signals(stop: threading.Event) -> None:
@@ -120,7 +94,12 @@ def _stop_on_signals(stop: threading.Event) -> None:
 
 
 def _control(
-    sweep: Sweep, folder: Folder, private: Path, options: argparse.Namespace, stop: threading.Event
+    sweep: Sweep,
+    folder: Folder,
+    private: Path,
+    options: WorkerOptions,
+    start: Start | None,
+    stop: threading.Event,
 ) -> Outcome:
     ledger = Ledger(folder, folder.name, sweep.settings.retries, sweep)
     rate = sweep.settings.usd_per_hour if options.usd_per_hour is None else options.usd_per_hour
@@ -135,10 +114,9 @@ def _control(
     ledger.recover()
     _forget_dashboard(folder, options)  # a killed controller's
     hurry = _terminated if options.join else threading.Event()
-    options.fleet = fleet = _fleet_member(ledger, options, stop)
-    member = fleet.member if fleet else None
+    fleet = _fleet_member(ledger, options, stop)
     with (
-        Cooperation(ledger, sweep, options.start, not options.no_wandb, hurry, member) as cooperation,
+        Cooperation(ledger, sweep, start, not options.no_wandb, hurry, fleet) as cooperation,
         ExitStack() as with_ray,
     ):
         try:
@@ -172,7 +150,7 @@ def _control(
     return outcome
 
 
-def _fleet_member(ledger: Ledger, options: argparse.Namespace, stop: threading.Event) -> "FleetMember | None":
+def _fleet_member(ledger: Ledger, options: WorkerOptions, stop: threading.Event) -> "FleetMember | None":
     if not (options.join and options.lease):
         return None
     from sweeper.worker.fleet_member import FleetMember
@@ -180,7 +158,7 @@ def _fleet_member(ledger: Ledger, options: argparse.Namespace, stop: threading.E
     return FleetMember(leases.get(options.lease, ledger.folder), ledger, stop.is_set)
 
 
-def _forget_dashboard(folder: Folder, options: argparse.Namespace) -> None:
+def _forget_dashboard(folder: Folder, options: WorkerOptions) -> None:
     if not options.join:  # only the controller that holds the lock has one
         with suppress(OSError):
             folder.dashboard.unlink(missing_ok=True)
@@ -212,7 +190,7 @@ def _run_sweep(
     sweep: Sweep,
     ledger: Ledger,
     private: Path,
-    options: argparse.Namespace,
+    options: WorkerOptions,
     stop: threading.Event,
     cooperation: Cooperation,
     stack: ExitStack,
@@ -239,21 +217,23 @@ def _run_sweep(
             write_json(folder.dashboard, vars(board))
         where = "" if options.lease else f" at {board.url}"
         ledger.note(f"Ray's dashboard is starting{where}. To get in: sweeper dashboard {folder.name}")
-    hooks = Hooks(stop.is_set, lambda run: tracking.run_environment(folder, sweep, run), cooperation.messages)
-    hooks.new_guide = lambda newest: searching.guide(
-        newest, folder, ledger.proposed, ledger.warn, ledger.proposals
+    again = replace(options, restarts=options.restarts + 1).command()
+    check_ray = restart.when_ray_dies(again, env, options.lock, stop.is_set) if own else None
+
+    def on_beat() -> None:
+        if check_ray:
+            check_ray()
+        cooperation.note_messages()
+
+    hooks = Hooks(
+        stop_requested=stop.is_set,
+        in_a_hurry=lambda: bool(options.join) and _terminated.is_set(),
+        environment=lambda run: tracking.run_environment(folder, sweep, run),
+        on_beat=on_beat,
+        cooperate=cooperation.check,
     )
-    hooks.guide = None if ledger.claims else hooks.new_guide(sweep)  # a worker's is made as it begins
-    hooks.cooperate, hooks.fleet = cooperation.check, options.fleet
-    if options.join:
-        hooks.in_a_hurry = _terminated.is_set
-        hooks.limit = lambda machine, held: _within(machine, options.cores, options.memory_bytes, held)
-    hooks.idle_limit_s = options.idle_limit
-    if own:
-        hooks.on_beat = restart.when_ray_dies(env, options.lock, options.restarts, stop.is_set)
-    if sweep.bench:
-        hooks.scheduler = RoundScheduler(sweep, folder, ledger.write)
-    elif own and folder.benches() and not options.restarts and not ledger.claims:
+    scheduler = RoundScheduler(sweep, folder, ledger.write) if sweep.bench else None
+    if own and not sweep.bench and folder.benches() and not options.restarts and not ledger.claims:
         _estimate(sweep, ledger, [hardware.APPLE] if options.apple else gpus)
     code = options.code or code_version.take(sweep, folder)
     # A rented machine's copy of the project is frozen already, and its set-up may have added to it.
@@ -265,7 +245,11 @@ def _run_sweep(
         threading.Thread(target=import_module, args=["sweeper.report.write"], daemon=True).start()
     try:
         deadline = options.deadline and options.deadline - _WRAP_UP_S
-        return Controller(sweep, pool, ledger, code, hooks, deadline).run()
+        limits = Limits(deadline, options.idle_limit, options.cores, options.memory_bytes)
+        new_guide = partial(new_guide_of, ledger)
+        return Controller(
+            sweep, pool, ledger, code, hooks, limits, new_guide, scheduler, cooperation.fleet
+        ).run()
     finally:
         for text in pool.close():
             ledger.warn(text)
@@ -282,14 +266,8 @@ def _check_secrets(sweep: Sweep, env: dict[str, str]) -> None:
         )
 
 
-def _within(machine: Machine, cores: float, memory_bytes: float, held_bytes: int) -> Machine:
-    """Return as much of a machine as a job was given. Its runs hold `held_bytes` of that."""
-    return replace(
-        machine,
-        cores=min(machine.cores, cores),
-        memory_bytes=int(min(machine.memory_bytes, memory_bytes)),
-        available_bytes=int(min(machine.available_bytes, max(0, memory_bytes - held_bytes))),
-    )
+def new_guide_of(ledger: Ledger, sweep: Sweep) -> Guide | None:
+    return searching.guide(sweep, ledger.folder, ledger.proposed, ledger.warn, ledger.proposals)
 
 
 def machine_setup(

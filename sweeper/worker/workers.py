@@ -1,18 +1,18 @@
-"""Saves a sweep for several workers, and says how to start one and what became of it."""
+"""Saves a sweep for several workers, and says what became of one."""
 
+import shlex
 from contextlib import suppress
 from enum import IntEnum
 
-from sweeper import programs
 from sweeper.backends.slurm import commands as slurm
-from sweeper.errors import SweeperError, Unfinished
+from sweeper.errors import Stopped, SweeperError, Unfinished
 from sweeper.model import Outcome, State, Sweep
 from sweeper.project import code_version
 from sweeper.store import grids, leases, sources
-from sweeper.store.folder import Folder
+from sweeper.store.folder import Folder, shown
 from sweeper.store.journal import Attempt, History, Session
 from sweeper.store.remaining import remaining
-from sweeper.store.results import Results
+from sweeper.store.results import Results, check_version
 from sweeper.store.series import curves
 from sweeper.store.sharing import starts
 from sweeper.store.sharing.starts import Start
@@ -39,10 +39,12 @@ _EXITS = {
 }
 
 
-def prepare(sweep: Sweep, folder: Folder) -> Start | None:
+def prepare(sweep: Sweep, folder: Folder, *, resume: bool) -> Start | None:
     """Save the sweep for workers and return their start, or None if nothing is left to run.
 
-    If the sweep is running, the start is that of its workers, whose grid and code stay as they are.
+    If the sweep is running, the start is that of its workers, whose grid and code stay as they are. If `sweeper stop`
+    has ended it, this raises `Stopped` unless `resume` says that the user is asking now, and not a job that may have
+    been queued before the stop.
     """
     folder.create(sweep.root)
     if leases.unsettled(folder):
@@ -54,8 +56,11 @@ def prepare(sweep: Sweep, folder: Folder) -> Start | None:
         results = Results(folder) if grids.paths(folder) else None
         history = results.history if results else History(folder)
         if not (start := results and running_start(results)):
+            is_over = remaining(sweep, history).is_over
+            if not is_over and not resume:
+                check_not_stopped(history)
             grids.save(folder, sweep)
-            if remaining(sweep, history).is_over:
+            if is_over:
                 return None
             sources.copy_in(folder, sweep)
             start = starts.new(history, code_version.store(sweep, folder))
@@ -67,15 +72,21 @@ def prepare(sweep: Sweep, folder: Folder) -> Start | None:
     return start
 
 
+def check_not_stopped(history: History) -> None:
+    """Raise `Stopped` if nobody has started the sweep since the last `sweeper stop`."""
+    folder = history.folder
+    if stops := [shown(folder.request(name)) for name in starts.stops_in_force(history)]:
+        raise Stopped(
+            f"{folder.name} was stopped with `sweeper stop`, so this job does not start it again. To resume it, type "
+            f"this command in a terminal, or leave out --join. To let jobs resume it: rm {shlex.join(stops)}"
+        )
+
+
 def running_start(results: Results) -> Start | None:
     """Return the start of the sweep's workers or of its lone controller, unless they are being stopped."""
+    check_version(results)
     history = results.history
     for session in reversed(results.alive):
-        if session.pid is None:
-            raise SweeperError(
-                f"{results.name} was started by an earlier release of sweeper, which cannot share its runs. "
-                f"Stop it first: sweeper stop {results.folder.name}"
-            )
         start = start_of(history, session)
         if not start.is_stopped(history.steering) and not session.live.get("stopping"):
             return start
@@ -85,12 +96,6 @@ def running_start(results: Results) -> Start | None:
 def start_of(history: History, session: Session) -> Start:
     saved = starts.read(history.folder, session.start) if session.start else None
     return saved or starts.of_lone(history, session)
-
-
-def command(folder: Folder, start: Start) -> list[str]:
-    """Return the command line of a worker."""
-    code = [f"--code={start.code}"] if start.code else []
-    return programs.command("controller", folder.path, f"--join={start.name}", *code)
 
 
 def exit_status(outcome: Outcome, was_stopped: bool) -> Exit:

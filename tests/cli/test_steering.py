@@ -146,6 +146,6 @@ def test_a_damaged_request_is_not_passed_over(writer, content):
 
 
 def test_a_controller_of_an_earlier_release_is_not_taken_to_have_obeyed(writer):
-    with lock.held(writer.folder), pytest.raises(SweeperError, match="earlier release"):
+    with lock.held(writer.folder), pytest.raises(SweeperError, match="another version"):
         steer.stop_runs("s", ["lr=9"])
     assert not writer.folder.requests.exists()

@@ -3,6 +3,7 @@
 Its actors are the product's own `Runner`, on threads of this process. Attempts are real processes.
 """
 
+import math
 import queue
 import tempfile
 import threading
@@ -14,12 +15,12 @@ import psutil
 
 from sweeper.config import load_sweep
 from sweeper.engine import pool
-from sweeper.engine.controller import Controller, Hooks
+from sweeper.engine.controller import Controller, Hooks, Limits
 from sweeper.engine.device.runner import Runner, prepare_failure
 from sweeper.engine.ledger import Ledger
 from sweeper.model import GIB, Gpu, Reason
 from sweeper.project import code_version
-from sweeper.store import grids, lock, sources
+from sweeper.store import grids, lock, schema, sources
 from sweeper.store.journal import History
 from sweeper.worker.session import machine_setup
 from tests.standins import nvml
@@ -126,7 +127,15 @@ def planned(project):
     return sweep, machine_setup(sweep, project.folder, project.env, project.path.parent, apple=False)
 
 
-def control(project, gpus=0, stop_when=lambda: False, deadline=None, **hooks):
+def control(
+    project,
+    gpus=0,
+    stop_when=lambda: False,
+    deadline=None,
+    idle_limit_s=math.inf,
+    new_guide=lambda sweep: None,
+    **hooks,
+):
     """Run the project's sweep under the real controller, and return its outcome and all that it told the user."""
     sweep, setup = planned(project)
     ledger = Ledger(project.folder, "s", sweep.settings.retries, sweep)
@@ -136,11 +145,11 @@ def control(project, gpus=0, stop_when=lambda: False, deadline=None, **hooks):
     threads = ThreadPool(sweep, setup, [ClaimedGpu(n, project.env["STANDIN_NVML"]) for n in range(gpus)])
     with lock.held(project.folder):
         ledger.write(
-            "start", t=ledger.started, usd_per_hour=sweep.settings.usd_per_hour, lease=None, cloud=None
+            "start", t=ledger.started, usd_per_hour=sweep.settings.usd_per_hour, protocol=schema.PROTOCOL
         )
         try:
-            hooks = Hooks(stop_when, lambda run: {}, list, **hooks)
-            outcome, message = Controller(sweep, threads, ledger, code, hooks, deadline).run()
+            hooks, limits = Hooks(stop_when, **hooks), Limits(deadline, idle_limit_s)
+            outcome, message = Controller(sweep, threads, ledger, code, hooks, limits, new_guide).run()
         finally:
             threads.close()
         ledger.recover()

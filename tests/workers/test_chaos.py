@@ -17,6 +17,7 @@ import pytest
 
 from sweeper.store.series import curves
 from sweeper.worker import workers
+from sweeper.worker.options import WorkerOptions
 from tests.project import CHECKOUT, wait_for
 from tests.standins.inbox import Inbox
 
@@ -114,7 +115,9 @@ def test_the_manual_and_a_preempted_job(project):
         project.wait_until(lambda results: results.running)
         commands.append(project.start(*join))
         start = workers.start_of(project.results().history, project.wait_until(lambda r: r.alive[1:])[0])
-        words = [*workers.command(project.folder, start), "--job=test:1", "--cores=1000"]
+        words = WorkerOptions(
+            project.folder.path, join=start.name, code=start.code, job="test:1", cores=1000
+        ).command()
         job = subprocess.Popen(words, env=project.env, start_new_session=True)
         busy = project.wait_until(lambda results: len(at_work(results)) == 3 and at_work(results))
         assert project.sweeper(*status).count("Worker on") == 3

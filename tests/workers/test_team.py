@@ -1,6 +1,7 @@
 """Several workers on one sweep, with real runs and no Ray. Each worker has room for one run."""
 
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -10,11 +11,15 @@ from sweeper.app.regrid import regrid
 from sweeper.app.show import describe
 from sweeper.backends.local import controllers as local
 from sweeper.cli.status import document
+from sweeper.errors import Stopped, SweeperError
 from sweeper.model import NOTIFY_VARIABLE, Outcome
 from sweeper.report.figures.timeline import timeline
-from sweeper.store import steering
+from sweeper.store import lock, schema, steering
+from sweeper.store.journal import Journal
 from sweeper.store.jsonl import write_json
+from sweeper.store.sharing import presence
 from sweeper.worker import workers
+from sweeper.worker.options import WorkerOptions
 from tests.project import wait_for
 from tests.standins.inbox import Inbox
 from tests.standins.wandb_server import WandbServer
@@ -145,6 +150,64 @@ def test_a_live_sweep_gives_a_failed_run_all_its_retries_again_and_only_once(pro
     touch(project, "go")
     assert worker.result() is Outcome.FINISHED
     assert [(run.state, len(run.attempts)) for run in project.results().runs] == [("failed", 4), ("done", 1)]
+
+
+def test_a_queued_job_does_not_restart_a_stopped_sweep_and_the_user_can(project, team):
+    project.config({"x": 0}, grid={"x": [1, 2]}, **ONE_EACH)
+
+    def stop():
+        path, record = steering.draft(project.folder, "stop_sweep", (), project.results().history.sessions)
+        write_json(path, record)
+        return path
+
+    first = team.prepare()
+    stop()
+    assert team.add(first).result() is Outcome.STOPPED, "a session that only leaves resumes nothing"
+    project.config({"x": 0}, grid={"x": [1, 2, 3]}, **ONE_EACH)
+    with pytest.raises(Stopped, match=r"rm .*requests/0001") as refusal:
+        team.prepare()
+    assert refusal.value.exit_status == 130 and len(project.results().runs) == 2
+
+    assert team.prepare(resume=True) == team.prepare(), "jobs join what the user has resumed"
+    request = stop()
+    with pytest.raises(Stopped, match=f"rm [^ ]*{request.name}$"):
+        team.prepare()
+    request.unlink()
+    assert team.prepare()
+
+    stop()
+    alone = team.alone()
+    running(project, 1)
+    team.stop.set()
+    assert alone.result() is Outcome.STOPPED and team.prepare(), "a plain run has resumed it"
+
+
+@pytest.mark.parametrize("protocol", [None, schema.PROTOCOL + 1])
+def test_no_worker_joins_a_live_sweep_of_another_version(project, team, protocol):
+    project.config({"x": 0}, **ONE_EACH)
+    team.prepare()
+    journal = Journal(project.folder)
+    journal.write("start", protocol=protocol, **presence.this_process())
+    with lock.held(project.folder), pytest.raises(SweeperError, match="another version.*sweeper stop"):
+        team.prepare()
+    journal.write("finish", outcome="stopped", message="")
+    journal.close()
+    assert team.prepare()
+
+
+def test_a_workers_options_survive_its_command_line():
+    given = {
+        "root": Path("-a b"),
+        "deadline": 1.5e9,
+        "usd_per_hour": 0.0,
+        "lock": 0,
+        "apple": True,
+        "job": "1:2",
+    }
+    options = WorkerOptions(Path("s"), **given)
+    words = options.command()
+    assert WorkerOptions.parse(words[words.index("controller") + 1 :]) == options
+    assert words[-2:] == ["--usd-per-hour=0.0", "--lock=0"]
 
 
 def test_a_job_that_is_too_small_for_the_runs_says_so_and_leaves(project, team):

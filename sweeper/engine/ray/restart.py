@@ -5,7 +5,6 @@ may block for a minute and then end the process. To the folder it is a kill and 
 """
 
 import os
-import sys
 from collections.abc import Callable, Mapping
 
 import psutil
@@ -17,19 +16,16 @@ _CLEAN_UP_S = 15
 
 
 def when_ray_dies(
-    env: Mapping[str, str], lock: int | None, so_far: int, stopping: Callable[[], bool]
+    command: list[str], env: Mapping[str, str], lock: int | None, stopping: Callable[[], bool]
 ) -> Callable[[], None]:
-    """Return a check to call often, which restarts us if Ray is dead. `env` is as it was before Ray changed it."""
+    """Return a check to call often, which execs `command` if Ray is dead. `env` is as it was before Ray changed it."""
     died = cluster.watch_local()
 
     def check() -> None:
         if died() and not stopping():
-            dropped = ("--lock=", "--restarts=")
-            words = [sys.executable, *(word for word in sys.orig_argv[1:] if not word.startswith(dropped))]
             if lock is not None:  # a worker that has joined holds none
                 os.set_inheritable(lock, True)
-                words.append(f"--lock={lock}")
-            os.execve(sys.executable, [*words, f"--restarts={so_far + 1}"], env)
+            os.execve(command[0], command, env)
 
     return check
 

@@ -109,7 +109,7 @@ class Presence:
             return (session.start is None or bool(session.lease)) and session.name in self._history.begun
         if session.name in self._history.replaced:
             return True
-        return session.pid_space == pid_space() and not _is_running(session.pid)
+        return has_exited_here(session)
 
 
 class FleetPresence(Presence):
@@ -168,6 +168,11 @@ def _may_outlive_lock(session: Session) -> bool:
         return True
     in_container = session.host == socket.gethostname() and session.pid_space != pid_space()
     return session.pid is not None and session.outcome is None and not in_container
+
+
+def has_exited_here(session: Session) -> bool:
+    """Say whether a session's process was on this machine, and has ended."""
+    return session.pid is not None and session.pid_space == pid_space() and not _is_running(session.pid)
 
 
 def mark_gone(folder: Folder, session: str) -> None:

@@ -2,10 +2,11 @@
 
 import hashlib
 from dataclasses import dataclass
+from pathlib import Path
 
 from sweeper.errors import SweeperError
 from sweeper.store import steering
-from sweeper.store.folder import Folder, start_name
+from sweeper.store.folder import STARTS, Folder, start_name
 from sweeper.store.journal import History, Session
 from sweeper.store.steering import Steering
 from sweeper.store.storage import Disk
@@ -54,6 +55,16 @@ def read(folder: Folder, name: str) -> Start | None:
             f"{folder.path / start_name(name)} is damaged. Delete it, and run the sweep again."
         )
     return Start(name, code, record["requests"])
+
+
+def stops_in_force(history: History) -> list[str]:
+    """Return the names of the requests to stop the whole sweep after which nobody has started it again."""
+    folder, stops = history.folder, history.steering.sweep_stops
+    saved = (read(folder, Path(name).stem) for name in Disk(folder.path).list(STARTS))
+    overruled = {name for start in saved if start for name in start.requests}
+    return [
+        name for name, known in stops.items() if name not in overruled and set(history.unshared) <= set(known)
+    ]
 
 
 def load(folder: Folder, name: str) -> Start:
