@@ -1,6 +1,7 @@
-"""Gives a running sweep the grid that `sweeper run` has just been typed with."""
+"""Gives a running sweep the grid and the settings that `sweeper run` has just been typed with."""
 
 from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,70 +12,103 @@ from sweeper.errors import SweeperError
 from sweeper.formatting import count, listed
 from sweeper.model import State, Sweep
 from sweeper.project import code_version, scan, snapshot
+from sweeper.schedule.capacity import MOST
+from sweeper.settings import Resources, Settings
 from sweeper.store import grids, leases, sources
 from sweeper.store.remaining import remaining
-from sweeper.store.results import Results
+from sweeper.store.results import Results, check_version
 from sweeper.store.sharing.starts import Start
 from sweeper.worker import workers
 
 if TYPE_CHECKING:
     from sweeper.app.rented import Listener
 
-# A session runs all its runs with these, and they bear on results: points that were planned with others must wait.
-_FIXED = (
-    "entry",
-    "python",
-    "freeze",
-    "prepare",
-    "identity",
-    "metric",
-    "patterns",
-    "metric_files",
-    "resume_if",
+# A live controller takes these from a new grid: in its runs, or through `Controller._steer`.
+APPLIED = frozenset(
+    [
+        "grid",
+        "zip",
+        "exclude",
+        "include",
+        "from_best",
+        "repeat",
+        "rehearsal",
+        "command",
+        "args",
+        "flags",
+        "resume_args",
+        "search",
+        "early_stop",
+        "retries",
+        "timeout",
+        "tflop",
+        "min_seconds",
+        "min_seconds_busy",
+        "takes",
+        "resources.per_gpu",
+        "resources.gpus",
+        "resources.cpus",
+        "resources.gpu_memory_gib",
+    ]
 )
-# It keeps these too, which bear on no result.
-_KEPT = (
-    "cloud",
-    "hosts",
-    "usd_per_hour",
-    "wandb",
-    "notify",
-    "retries",
-    "stop_grace",
-    "heartbeat_timeout",
-    "checkpoint_every",
-    "dashboard",
-    "fork",
+# It keeps these, which bear on no result, and the user is warned. A change in any other setting is an error.
+KEPT = frozenset(
+    [
+        "name",
+        "cloud",
+        "hosts",
+        "slurm",
+        "usd_per_hour",
+        "wandb",
+        "notify",
+        "stop_grace",
+        "heartbeat_timeout",
+        "checkpoint_every",
+        "dashboard",
+        "fork",
+    ]
 )
+_KEYS = [name for name in Settings.model_fields if name != "resources"]
+_KEYS += [f"resources.{name}" for name in Resources.model_fields]
+# These may differ between two plans of one command, as with `${now:}`. What counts of them is in the run's id.
+_VOLATILE = {
+    "params": {},
+    "config": {},
+    "argv": None,
+    "env": {},
+    "identity": {},
+    "resume_args": None,
+    "sources": None,
+}
 
 
 def regrid(plan: Plan, listener: "Listener", start: Start | None = None) -> None:
-    """Hand the plan's grid to the session that is running, if it differs, and say what becomes of the rest.
+    """Hand the plan's grid and settings to the session that is running, or raise if they need a new start.
 
     `start` is that of workers which have yet to begin.
     """
     results, saved, name = Results(plan.folder), grids.load(plan.folder), plan.folder.name
     if not start and results.running and results.session and results.session.start:
         start = workers.start_of(results.history, results.session)
+    changed, edited = _changed(plan.sweep, saved), _edited(plan.sweep, results, start)
+    if is_new := _grid(plan.sweep) != _grid(saved) or changed - KEPT:
+        _check(plan.sweep, saved, edited, name)
+        check_version(results)
     restart = f"To use them now, run this again after: sweeper stop {name}"
-    if kept := _differing(plan.sweep, saved, _KEPT):
-        budget = ", and so its budget" if "sweeper.cloud" in kept else ""
-        listener.warn(f"It keeps the {', '.join(kept)} that it was started with{budget}. {restart}")
+    if kept := changed & KEPT:
+        budget = ", and so its budget" if "cloud" in kept else ""
+        listener.warn(f"It keeps the {_named(kept)} that it was started with{budget}. {restart}")
     if held := _held(plan, results, start):
         listener.warn(
             f"{count(len(held), 'run')} set aside since it was started will wait for its end, to get today's code. "
             f"To train them now, run this again after: sweeper stop {name}"
         )
-    edited = _edited(plan.sweep, results, start)
-    if _grid(plan.sweep) != _grid(saved):
+    if is_new:
         try:
-            _check(plan.sweep, saved, edited, name)
             _hand_over(plan, saved, results, listener)
-        except SweeperError as error:
-            listener.warn(f"It runs the grid that it was started with. {error}")
+        except SweeperError as error:  # its machine is out of reach, and may still be watched
+            listener.warn(f"It keeps the grid and the settings that it was started with. {error}")
             return
-    elif fixed := _differing(plan.sweep, saved, _FIXED):
-        listener.warn(f"It keeps the {', '.join(fixed)} that it was started with. {restart}")
     if edited and State.WAITING in plan.states.values():
         listener.warn(
             f"Its code is frozen as it was when this sweep was started, without your changes to "
@@ -83,21 +117,36 @@ def regrid(plan: Plan, listener: "Listener", start: Start | None = None) -> None
 
 
 def has_other_grid(plan: Plan) -> bool:
-    return _grid(plan.sweep) != _grid(grids.load(plan.folder))
+    """Say whether the plan's runs or settings differ from those of the folder."""
+    saved = grids.load(plan.folder)
+    return _grid(plan.sweep) != _grid(saved) or bool(_changed(plan.sweep, saved) - {"notify"})
 
 
 def _grid(sweep: Sweep) -> str:
-    """Return what says which runs a sweep has. It is text, because NaN equals no NaN."""
-    limit = sweep.recipe and sweep.recipe["more"]
-    return repr(([(run.id, run.extent) for run in sweep.runs], sweep.space, limit))
+    """Return what says which runs a sweep has, and what each may use. It is text, because NaN equals no NaN."""
+    runs = [vars(run) | _VOLATILE for run in sweep.runs]
+    return repr((runs, sweep.space, sweep.recipe and sweep.recipe["more"]))
 
 
-def _differing(new: Sweep, old: Sweep, keys: tuple[str, ...]) -> list[str]:
-    return [
-        f"sweeper.{key}"
-        for key in keys
-        if getattr(new.settings, key, None) != getattr(old.settings, key, None)
-    ]
+def _changed(new: Sweep, old: Sweep) -> set[str]:
+    """Return the keys of the settings that differ. `notify` is never stored, so it differs whenever it is set."""
+    values = {key: [attrgetter(key)(sweep.settings) for sweep in (new, old)] for key in _KEYS}
+    return {key for key, (now, then) in values.items() if now != then and repr(now) != repr(then)}
+
+
+def _named(keys: set[str]) -> str:
+    return ", ".join(f"sweeper.{key}" for key in sorted(keys))
+
+
+def _refused(new: Sweep, old: Sweep) -> set[str]:
+    """Return the keys of the changed settings that a live controller would not honour."""
+    now, then = new.settings, old.settings
+    goes_too_far = {  # for the actors, which were set up with the first value
+        "command": (now.command or [])[:1] != (then.command or [])[:1],
+        "resume_args": not now.resume_args,
+        "resources.per_gpu": now.resources.per_gpu != "auto" and now.resources.per_gpu > MOST,
+    }
+    return {key for key in _changed(new, old) - KEPT if key not in APPLIED or goes_too_far.get(key)}
 
 
 def _held(plan: Plan, results: Results, start: Start | None) -> list[str]:
@@ -155,7 +204,7 @@ def _upload_time(results: Results, lease_id: str) -> float:
 
 
 def _check(new: Sweep, old: Sweep, edited: list[str], name: str) -> None:
-    fixed = _differing(new, old, _FIXED)
+    fixed = [f"sweeper.{key}" for key in sorted(_refused(new, old))]
     fixed += ["the project's root"] * (new.root.resolve() != old.root.resolve())
     fixed += ["the need for a GPU"] * (new.takes_gpus != old.takes_gpus)
     fixed += [f"the secret {secret}" for secret in new.secrets if secret not in old.secrets]
@@ -170,7 +219,7 @@ def _check(new: Sweep, old: Sweep, edited: list[str], name: str) -> None:
     fixed += [file for file in edited if file in declared or file in new.app_configs]
     if fixed:
         raise SweeperError(
-            f"These have changed too, and need a new start: {', '.join(fixed)}. "
+            f"{name} is running, and is left as it is. These changes need a new start: {', '.join(fixed)}. "
             f"Run this again when it ends, or after: sweeper stop {name}"
         )
 
@@ -186,8 +235,8 @@ def _fingerprints(sweep: Sweep) -> dict[str, str]:
 def _hand_over(plan: Plan, saved: Sweep, results: Results, listener: "Listener") -> None:
     from sweeper.backends.remote.payload import state_files
 
-    kept = {key: getattr(saved.settings, key) for key in _KEPT if hasattr(saved.settings, key)}
-    sweep = replace(plan.sweep, settings=plan.sweep.settings.model_copy(update=kept))
+    kept = {key: getattr(saved.settings, key) for key in KEPT}
+    sweep = replace(plan.sweep, name=saved.name, settings=plan.sweep.settings.model_copy(update=kept))
     if not (new := grids.draft(plan.folder, sweep)):
         return
     left, before = remaining(sweep, results.history), {run.id for run in results.remaining().to_do}
@@ -209,7 +258,12 @@ def _hand_over(plan: Plan, saved: Sweep, results: Results, listener: "Listener")
     text = f"Changed its grid: {count(added, 'run')} added, {count(gone.count(State.WAITING), 'waiting run')} dropped."
     if running := gone.count(State.RUNNING):
         text += f" Left to finish, outside the grid: {count(running, 'running run')}."
-    listener.say(text)
+    if added or gone:
+        listener.say(text)
+    if others := _changed(sweep, saved) - {"grid", "command"}:
+        listener.say(f"Changed its {_named(others)}. Attempts that are running keep their limits.")
+    elif not added and not gone:
+        listener.say("Changed its grid.")
     try:
         steer.wait_until_taken(results, new[0].stem, listener)
     except SweeperError as error:

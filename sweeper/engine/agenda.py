@@ -28,7 +28,9 @@ class Agenda:
         self._too_large: set[str] = set()
         self._added: dict[str, list[Run]] = {}  # by run id: all that joined the grid with it
         self._files = [*self._steering.paths, results.grid_file]
-        if (tuple(results.planned), results.grid.get("recipe")) != (sweep.runs, sweep.recipe):
+        settings = sweep.settings.from_stored(results.grid["settings"]).model_dump_json()
+        saved = tuple(results.planned), results.grid.get("recipe"), settings
+        if saved != (sweep.runs, sweep.recipe, sweep.settings.model_dump_json()):
             self._files = []  # the grid changed while the session was starting
         else:
             self._journal_files()
@@ -113,7 +115,7 @@ class Agenda:
         self._added |= dict.fromkeys((run.id for run in added), added)
         self._ledger.forget_failures(run.id for run in added)
         if new_grid:
-            self._ledger.note(f"The grid has changed, and has {count(len(self.runs), 'run')} now.")
+            self._ledger.note(f"The sweep has changed, and has {count(len(self.runs), 'run')} now.")
         self._journal_files()
 
     def _fill(self, results: Results, running: Collection[str], machines: Sequence[Machine]) -> None:

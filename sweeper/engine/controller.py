@@ -207,14 +207,21 @@ class Controller:
             self._stop_attempt(self._active[run_id], Reason.PAUSED, math.inf)
 
     def _steer(self, machines: list[Machine]) -> None:
-        """Act on a changed grid and on the user's requests, if the folder has any that are new."""
+        """Act on a changed grid or settings and on the user's requests, if the folder has any that are new."""
         if self._end or self._sweep.bench or not self._agenda.has_news():
             return
         self._agenda.update(self._active, machines)
         if self._agenda.is_stopped():
             self._stop(Outcome.STOPPED, "")
         self._heartbeat.check_budget_again()
-        self._guide = self._new_guide(self._agenda.sweep)
+        sweep = self._agenda.sweep
+        self._ledger.retries, self._scheduler.per_gpu = (
+            sweep.settings.retries,
+            sweep.settings.resources.per_gpu,
+        )
+        self._guide = self._new_guide(sweep)
+        if sweep.space:  # the new guide has given its proposals the new settings
+            self._agenda.update(self._active, machines)
         for run_id, active in self._active.items():
             if why := self._agenda.why_unwanted(run_id):
                 self._prune(active, why, self._sweep.settings.stop_grace)
@@ -260,11 +267,10 @@ class Controller:
         owners = (one for one in node.actors if one.machine.gpus and one.machine.gpus[0].id in start.gpus[:1])
         actor = next(owners, node.actors[0])
         # A run keeps its thread count, or its sums would round differently after a resume.
-        per_gpu = self._sweep.settings.resources.per_gpu
         size = len(self._agenda.runs) if self._agenda.sweep.space is None else 2**20
         counts = (one.threads for one in reversed(self._ledger.history.attempts.get(run.id, [])))
         kept = next(filter(None, counts), self._threads.get(run.id))
-        count = kept or start.threads or threads(run, size, per_gpu, machine)
+        count = kept or start.threads or threads(run, size, self._scheduler.per_gpu, machine)
         self._threads[run.id] = count
         placement = {"machine": node.id, "gpus": start.gpus, "code": self._code, "threads": count}
         name, earlier = self._ledger.begin(run, node.remote, **placement)

@@ -5,6 +5,7 @@ The folder is the only state: a new guide replays what was proposed and how it e
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -165,9 +166,9 @@ class SearchGuide:
         for run, record in earlier:
             if run.id not in self._runs:
                 pick = Pick(record["draw"], record.get("repeat", 0))
-                # A key that is left out of ids, such as a path, may have been corrected since.
+                # A key that is left out of ids, such as a path or `timeout`, may have been corrected since.
                 fresh = self._made(pick)
-                if fresh and fresh.config != run.config and self._history.state(run) is not State.DONE:
+                if fresh and _stored(fresh) != _stored(run) and self._history.state(run) is not State.DONE:
                     self._record(run := fresh, record)
                 self._runs[run.id], self._drawn[run.id] = run, pick
         for pick in self._drawn.values():
@@ -359,6 +360,10 @@ class SearchGuide:
             else "Log, print or return it."
         )
         return f"{self._sweep.source}: the metric is {name}, and a finished run has no such number. {fix}"
+
+
+def _stored(run: Run) -> str:
+    return json.dumps(grids.run_record(run))
 
 
 def _number(value: Any) -> float | None:

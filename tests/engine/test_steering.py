@@ -5,12 +5,13 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 from sweeper.app.plan import Request, make_plan
-from sweeper.app.regrid import regrid
+from sweeper.app.regrid import APPLIED, regrid
 from sweeper.app.show import describe
 from sweeper.cli import steer
 from sweeper.cli.live import view
@@ -18,8 +19,12 @@ from sweeper.engine import silence
 from sweeper.engine.messages import Status
 from sweeper.errors import SweeperError
 from sweeper.model import Usage
+from sweeper.settings import Settings
+from sweeper.settings.base import Section
+from sweeper.store import steering
+from sweeper.store.jsonl import write_json
 from sweeper.store.results import Results
-from sweeper.worker import searching
+from tests.folders import Writer
 from tests.standins.pool import control, planned
 
 # A run ends once there is a file of its name, or `go`.
@@ -102,16 +107,13 @@ def test_a_run_that_diverges_is_pruned_if_asked(project, nan, state):
 
 def test_a_changed_grid_adds_and_drops_waiting_runs_and_leaves_the_running_one(project):
     waiter(project, [1, 2, 3], prepare="job:fetch", metric={"name": "loss", "target": -1})
-
-    def new_guide(sweep):
-        return searching.guide(sweep, project.folder, pytest.fail, pytest.fail)
-
-    with live(project, new_guide=new_guide):
+    with live(project):
         assert changed() == ""
-        said = changed("x=3,4,5", "sweeper.retries=7")
+        said = changed("x=3,4,5", "sweeper.stop_grace=7s")
         assert "2 runs added, 1 waiting run dropped. Left to finish, outside the grid: 1 running run" in said
-        assert "keeps the sweeper.retries" in said and project.results().settings["retries"] == 2
-        assert "need a new start: sweeper.identity" in changed("x=6", "sweeper.identity.version=2")
+        assert "keeps the sweeper.stop_grace" in said and project.results().settings["stop_grace"] == "30.0s"
+        with pytest.raises(SweeperError, match="need a new start: sweeper.identity"):
+            changed("x=6", "sweeper.identity.version=2")
         project.code(WAITER.replace('"version": 1', '"version": 2'))
         assert "without your changes to job.py" in changed("x=3,4,5,6")
     assert states(project, all=True) == dict.fromkeys([3, 4, 5, 6, 1], "done")
@@ -119,6 +121,89 @@ def test_a_changed_grid_adds_and_drops_waiting_runs_and_leaves_the_running_one(p
     assert len(project.results().history.attempts) == 5
     assert project.by("x")[6].metrics["version"] == 1
     assert (project.path / "fetched").read_text() == "[1, 2, 3][4, 5][6]"
+
+
+def setting_keys(section=Settings, prefix=()):
+    for name, field in section.model_fields.items():
+        if isinstance(field.default, Section):
+            yield from setting_keys(type(field.default), (*prefix, name))
+        else:
+            yield (*prefix, name)
+
+
+def with_other(section, path):
+    value = getattr(section, path[0])
+    other = with_other(value, path[1:]) if path[1:] else OTHER.get(path[0], 7)
+    return section.model_copy(update={path[0]: other})
+
+
+OTHER = {"command": ["other"], "resume_args": ["--again"], "ignore": ["y"]}
+
+
+@pytest.mark.filterwarnings("ignore:Pydantic serializer")
+@pytest.mark.parametrize("path", list(setting_keys()), ids=".".join)
+def test_no_changed_setting_is_passed_over(tmp_path, monkeypatch, path):
+    writer, said, sent = Writer(tmp_path / "s", [{"x": 1}]), [], []
+    monkeypatch.setattr("sweeper.app.regrid._hand_over", lambda plan, *_: sent.append(plan))
+    sweep = replace(writer.sweep, settings=with_other(writer.sweep.settings, path))
+    try:
+        regrid(
+            SimpleNamespace(sweep=sweep, folder=writer.folder, states={}), SimpleNamespace(warn=said.append)
+        )
+    except SweeperError as error:
+        said.append(str(error))
+    if sent:
+        assert {path[0], ".".join(path)} & APPLIED and not said
+    else:
+        assert f"sweeper.{path[0]}" in said[0] and "sweeper stop" in said[0]
+
+
+@pytest.mark.parametrize("search", [False, True])
+def test_a_live_sweep_takes_a_new_timeout_retries_and_per_gpu(project, search):
+    more = (
+        {"search": {"method": "tpe", "runs": 3, "startup_runs": 1}, "metric": {"name": "loss"}}
+        if search
+        else {}
+    )
+    waiter(project, "interval(0,1)" if search else [1, 2, 3], resources={"per_gpu": 1, "cpus": 0.1}, **more)
+
+    def failures(count):
+        return lambda results: (
+            [len(run.attempts) for run in results.runs[1:] if run.state == "failed"] == [count] * 2
+        )
+
+    with live(project):
+        before = sorted(project.folder.grids.iterdir())
+        with pytest.raises(SweeperError, match=r"sweeper.resources.bf16\. .*sweeper stop s"):
+            changed("sweeper.timeout=1s", "sweeper.resources.bf16=true")
+        assert sorted(project.folder.grids.iterdir()) == before
+        said = changed("sweeper.timeout=0.5s", "sweeper.retries=0", "sweeper.resources.per_gpu=3")
+        assert "Changed its sweeper.resources.per_gpu, sweeper.retries, sweeper.timeout." in said
+        project.wait_until(failures(1))
+        changed("sweeper.retries=0", "sweeper.resources.per_gpu=3", "sweeper.timeout=0.6s")
+        write_json(*steering.draft_retry(project.results()))
+        project.wait_until(failures(2))
+    first, *others = project.results().runs
+    assert first.state == "done" and {run.attempts[-1].message for run in others} == {
+        "ran past sweeper.timeout (0.6s)"
+    }
+
+
+def test_a_live_sweep_takes_a_new_early_stop(project):
+    project.code("""
+        import os, time, sweeper
+        def main(cfg):
+            while not os.path.exists("go"):
+                sweeper.log(loss=cfg.x)
+                time.sleep(0.05)
+    """)
+    project.config(
+        {"x": 0}, grid={"x": [1, 2]}, metric={"name": "loss"}, resources={"per_gpu": 2, "cpus": 0.1}
+    )
+    with live(project, logged=2):
+        assert "Changed its sweeper.early_stop" in changed("sweeper.early_stop.min_steps=2")
+        project.wait_until(lambda results: results.runs[1].state == "pruned")
+    assert states(project) == {1: "done", 2: "pruned"}
 
 
 @pytest.mark.slow
@@ -131,7 +216,8 @@ def test_a_live_hydra_app_takes_a_new_grid_only_while_the_rest_of_its_yaml_is_th
         path.write_text(path.read_text().replace("    - 1\n", "    - 1\n    - 2\n"))
         assert changed() == "Changed its grid: 1 run added, 0 waiting runs dropped."
         path.write_text(path.read_text().replace("epochs: 1", "epochs: 2"))
-        assert "need a new start: s.yaml" in changed()
+        with pytest.raises(SweeperError, match="need a new start: s.yaml"):
+            changed()
     assert [(run.run.config["epochs"], run.state) for run in project.results().runs] == [(1, "done")] * 2
 
 

@@ -9,6 +9,7 @@ import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import chdir
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -22,7 +23,8 @@ from sweeper.model import GIB, Gpu, Reason
 from sweeper.project import code_version
 from sweeper.store import grids, lock, schema, sources
 from sweeper.store.journal import History
-from sweeper.worker.session import machine_setup
+from sweeper.worker.searching import with_known_runs
+from sweeper.worker.session import machine_setup, new_guide_of
 from tests.standins import nvml
 
 POLL_S = 0.2
@@ -120,7 +122,7 @@ class ThreadPool:
 def planned(project):
     """Save the project's sweep in its folder, and return it with the `Setup` of this machine."""
     with chdir(project.path):
-        sweep = load_sweep("s.yaml", [])
+        sweep = with_known_runs(load_sweep("s.yaml", []))
     project.folder.create()
     grids.save(project.folder, sweep)
     sources.copy_in(project.folder, sweep)
@@ -133,7 +135,6 @@ def control(
     stop_when=lambda: False,
     deadline=None,
     idle_limit_s=math.inf,
-    new_guide=lambda sweep: None,
     **hooks,
 ):
     """Run the project's sweep under the real controller, and return its outcome and all that it told the user."""
@@ -149,7 +150,9 @@ def control(
         )
         try:
             hooks, limits = Hooks(stop_when, **hooks), Limits(deadline, idle_limit_s)
-            outcome, message = Controller(sweep, threads, ledger, code, hooks, limits, new_guide).run()
+            outcome, message = Controller(
+                sweep, threads, ledger, code, hooks, limits, partial(new_guide_of, ledger)
+            ).run()
         finally:
             threads.close()
         ledger.recover()

@@ -188,7 +188,7 @@ def test_no_worker_joins_a_live_sweep_of_another_version(project, team, protocol
     team.prepare()
     journal = Journal(project.folder)
     journal.write("start", protocol=protocol, **presence.this_process())
-    with lock.held(project.folder), pytest.raises(SweeperError, match="another version.*sweeper stop"):
+    with lock.held(project.folder), pytest.raises(SweeperError, match=r"another version.*sweeper stop"):
         team.prepare()
     journal.write("finish", outcome="stopped", message="")
     journal.close()
