@@ -3,9 +3,10 @@
 import os
 import socket
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
-from sweeper import notify, programs
+from sweeper import notify
 from sweeper.backends.base import Launch
 from sweeper.engine import disks, hardware
 from sweeper.engine.ray import cluster
@@ -14,6 +15,7 @@ from sweeper.schedule.policy import never_fits
 from sweeper.store import grids, lock, sources
 from sweeper.store.folder import Folder
 from sweeper.worker import stopping, workers
+from sweeper.worker.options import WorkerOptions
 
 _TEMP_BYTES = 4 << 20  # for Ray's logs
 
@@ -61,17 +63,21 @@ def start(launch: Launch) -> subprocess.Popen[bytes]:
             raise lock.AlreadyRunning(f"{folder.path} is already running.")
         grids.save(folder, sweep)
         sources.copy_in(folder, sweep)
-        command = programs.command("controller", folder.path, f"--lock={held}", f"--code={launch.code}")
-        command += ["--apple"] * launch.apple + [f"--address={launch.address}"] * bool(launch.address)
-        return _spawn(launch, command, held)
+        options = WorkerOptions(
+            folder.path, code=launch.code, address=launch.address, apple=launch.apple, lock=held
+        )
+        return _spawn(launch, options)
 
 
 def join(launch: Launch) -> subprocess.Popen[bytes] | None:
     """Start a worker, unless nothing is left for it. The sweep need not be running."""
-    if not (shared := workers.prepare(launch.sweep, launch.folder)):
+    # Only a command that is typed resumes a stopped sweep. A job may have been queued before the stop.
+    if not (shared := workers.prepare(launch.sweep, launch.folder, resume=os.isatty(0))):
         return None
     with writing_to(launch.folder.path):
-        return _spawn(launch, [*workers.command(launch.folder, shared), f"--root={launch.sweep.root}"])
+        return _spawn(
+            launch, WorkerOptions(launch.folder.path, launch.sweep.root, code=shared.code, join=shared.name)
+        )
 
 
 def log(launch: Launch) -> Path:
@@ -81,7 +87,7 @@ def log(launch: Launch) -> Path:
     )
 
 
-def _spawn(launch: Launch, command: list[str], *held: int) -> subprocess.Popen[bytes]:
+def _spawn(launch: Launch, options: WorkerOptions) -> subprocess.Popen[bytes]:
     """Start a controller in a session of its own, so that the terminal's signals reach only us.
 
     Unless detached, it ends at once when its standard input closes, which covers our being killed.
@@ -89,11 +95,11 @@ def _spawn(launch: Launch, command: list[str], *held: int) -> subprocess.Popen[b
     log(launch).parent.mkdir(exist_ok=True)
     with open(log(launch), "ab") as file:
         return subprocess.Popen(
-            command + ["--follow-parent"] * (not launch.detach),
+            replace(options, follow_parent=not launch.detach).command(),
             env=notify.environment(notify.variables(launch.sweep.settings)),
             stdin=subprocess.DEVNULL if launch.detach else subprocess.PIPE,
             stdout=file,
             stderr=file,
-            pass_fds=held,
+            pass_fds=() if options.lock is None else [options.lock],
             start_new_session=True,
         )
