@@ -108,7 +108,8 @@ class Machines:
         return self.is_alive(lease) and power_off(self.path / lease.id)
 
     def remote(self, lease):
-        shell = ["bash", "-c", 'export HOME=$0; test ! -e "$0/gone" && exec bash -c "$1"']
+        reach = 'test ! -e "$0/gone" && test ! -e "$0/../no-ssh"'
+        shell = ["bash", "-c", f'export HOME=$0; {reach} && exec bash -c "$1"']
         return Remote(shell, [str(self.path / lease.id)], lease.id)
 
 
@@ -187,6 +188,11 @@ class Rig:
 
         return wait_for(found, 120)
 
+    def cut_off_laptop(self):
+        """Leave it the provider's API, but neither SSH nor the bucket."""
+        (self.machines / "no-ssh").touch()
+        (self.path / "away-from-laptop").touch()
+
     def let_go(self, *xs):
         for x in xs:
             (self.path / f"go-{x}").touch()
@@ -217,6 +223,8 @@ def main():
     ranking._MACHINES = ()  # as on a marketplace, a lease is one machine
     requirements.needs = lambda *_: requirements.Needs([], [], [])
     rent.POLL_S, follow.ROUND_S, follow.RECONNECT_S, fleet_run.REVIEW_S = 0.2, 1.0, 1.0, 2.0
+    if (rented.provider.path / "no-ssh").exists():
+        follow.PATIENCE_S = 2.0
     sys.argv[0] = "sweeper"
     sweeper()
 
