@@ -1,5 +1,7 @@
 import shutil
+import subprocess
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -13,16 +15,27 @@ def pytest_runtest_makereport(item):
 
 
 @pytest.fixture
-def scene(request):
-    """A scene on Lambda, unless it is parametrized with another cloud. A failed scenario's disks and logs are kept."""
+def disks(request):
+    """Is a folder for the machines' disks and logs. A failed scenario's are kept."""
+    path = Path(tempfile.mkdtemp(prefix="standin-"))
+    # Each machine's environment is tens of thousands of links, which a disk can take a minute to delete.
+    subprocess.run(["mount", "-t", "tmpfs", "none", path], check=True)
+    yield path
+    if request.node.failed:
+        print(f"Disks and logs: {path}-kept")
+        with suppress(shutil.Error):  # sockets cannot be copied
+            shutil.copytree(path, f"{path}-kept", symlinks=True, ignore=shutil.ignore_patterns("env", "uv"))
+    subprocess.run(["umount", "--lazy", path], check=True)
+    path.rmdir()
+
+
+@pytest.fixture
+def scene(request, disks):
+    """Is a scene on Lambda, unless it is parametrized with another cloud."""
     from tests.standins.cloud.scene import Scene
 
-    path = Path(tempfile.mkdtemp(prefix="standin-"))
-    print(f"Disks and logs: {path}")
-    scene = Scene(path, getattr(request, "param", "lambda"))
+    scene = Scene(disks, getattr(request, "param", "lambda"))
     yield scene
     for one in scene.world.rentals:
         print(f"{one.machine.name}: billed ${one.usd:.4f}, ended by {one.ended_by}")
     scene.world.close()
-    if not request.node.failed:
-        shutil.rmtree(path)

@@ -12,10 +12,13 @@ import pwd
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
 from filelock import FileLock
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 
 from sweeper.project import requirements
 from sweeper.providers.accounts import autodown_pins
@@ -28,8 +31,10 @@ _DEBIAN = {
     "rsync": ["rsync", "libpopt0"],
     "sudo": ["sudo"],
 }
-_OPTIONAL = ["wandb", "wandb_workspaces"]  # the modules that a sweep can add to a machine's environment
-_STUDY = ["torch", "torchvision", "sklearn"]
+_LAPTOP_ONLY = {"skypilot", "vastai"}
+_TORCH = {"torch", "torchvision"}  # gigabytes, which one scenario needs
+# SkyPilot starts Python a dozen times in a launch, and the cycle collector takes a third of each `import sky`.
+RARE_COLLECTIONS = "import atexit, gc; gc.set_threshold(100_000); atexit.register(gc.freeze)\n"
 
 
 class Image:
@@ -41,14 +46,15 @@ class Image:
         CACHE.mkdir(parents=True, exist_ok=True)
         self._part(_tools, [_DEBIAN])
         self._part(_laptop_packages, [metadata.version("fsspec"), sys.version])
-        self._part(_sky_wheel, _sky_version())
-        self.add(*_OPTIONAL)
+        self._part(_sky_wheel, metadata.version("skypilot"))
+        self._part(_node_packages, [dependencies(), sys.version])
         self.weed = CACHE / "tools/bin/weed"
         self.laptop_packages = CACHE / "laptop-packages"  # for its import path
 
     def home(self, cloud):
         """Return a home folder that has SkyPilot's runtime for this cloud."""
-        self._part(_runtime, [_sky_version(), autodown_pins(cloud)], cloud)
+        [wheel] = CACHE.glob("laptop/.sky/wheels/*/*.whl")
+        self._part(_runtime, [wheel.parent.name, autodown_pins(cloud), RARE_COLLECTIONS], cloud)
         return CACHE / f"home-{cloud}"
 
     def moto(self):
@@ -56,30 +62,40 @@ class Image:
         return CACHE / "moto/bin/python"
 
     def add_torch(self):
-        self.add(*_STUDY)
-
-    def add(self, *modules):
-        """Let the machines install the packages behind these modules too."""
-        self._part(_node_packages, [_needs(modules).lines, sys.version], *modules)
+        self._part(_node_packages, [dependencies("torch"), sys.version], "torch")
 
     def _part(self, build, made_from, *arguments):
         name = "-".join([build.__name__[1:], *arguments])
         mark, digest = self.path / f"{name}.done", hashlib.sha256(json.dumps(made_from).encode()).hexdigest()
+
+        def is_built():
+            with suppress(FileNotFoundError):
+                return mark.read_text() == digest
+
+        if is_built():  # a scenario need not wait while another's part is built
+            return
         with FileLock(self.path / "lock"):
-            if not mark.exists() or mark.read_text() != digest:
+            if not is_built():
                 print(f"Preparing the stand-in's {name} in {self.path}", flush=True)
                 mark.unlink(missing_ok=True)  # a build that fails leaves the part damaged
                 build(self.path, *arguments)
                 mark.write_text(digest)
 
 
-def _sky_version():
-    sky = metadata.distribution("skypilot")
-    return [sky.version, os.stat(sky.locate_file("sky/__init__.py")).st_mtime]
+def dependencies(torch=False):
+    """Return all that sweeper can ask a machine to install for it: what it declares, at the installed versions."""
+    left_out = _LAPTOP_ONLY if torch else _LAPTOP_ONLY | _TORCH
+    lines = []
+    for declared in map(Requirement, metadata.requires("sweeper")):
+        if not declared.marker and declared.name not in left_out:
+            declared.specifier = SpecifierSet(f"=={metadata.version(declared.name).partition('+')[0]}")
+            lines.append(str(declared))
+    return lines
 
 
-def _needs(modules):
-    return requirements.needs(CACHE / "no-project", modules)
+def constraints():
+    """Return the versions to which sweeper holds the packages that those depend on."""
+    return "\n".join(requirements.needs(CACHE / "no-project", []).constraints)
 
 
 def _run(*argv, cwd=None, **env):
@@ -155,27 +171,38 @@ def _runtime(path, cloud):
     _run("bash", "-c", commands, cwd=home, HOME=str(home), UV_VENV_RELOCATABLE="1", **env)
     for name in ("python_path", "ray_path"):  # they name this folder, and a machine writes them again
         (home / ".sky" / name).unlink()
+    _lighten(home / "skypilot-runtime/lib/python3.10/site-packages")
     subprocess.run([python, "-m", "compileall", "-qq", "-j2", home / "skypilot-runtime/lib"])
     _run(python, "-m", "pip", "wheel", "-w", path / "wheels", "pip", *autodown_pins(cloud))
     _run("chown", "-hR", f"{UID}:{UID}", home)
 
 
-def _node_packages(path, *modules):
-    needs = _needs(modules)
+def _lighten(packages):
+    """Spare SkyPilot's runtime work that changes nothing for sweeper."""
+    (packages / "rare-collections.pth").write_text(RARE_COLLECTIONS)
+    # Nobody opens the pages of its Ray's dashboard, which take nine processes. The dashboard still holds its port.
+    module = packages / "ray/dashboard/subprocesses/module.py"
+    source = module.read_text()
+    module.unlink()  # it is a hard link into uv's cache
+    module.write_text(f"{source}\nSubprocessModule.__ray_dashboard_module_enable__ = False\n")
+
+
+def _node_packages(path, torch=False):
+    lines = dependencies(torch)
     # In two commands, because the two sets may hold different versions of one package.
     s3 = [
         f"{one.name}=={one.version}" for one in metadata.distributions(path=[str(path / "laptop-packages")])
     ]
-    (path / "constraints.txt").write_text("\n".join(needs.constraints))
+    (path / "constraints.txt").write_text(constraints())
     for wanted in (
         ["--no-deps", "pip", "setuptools", "wheel", "packaging", *s3],
-        ["-c", path / "constraints.txt", *needs.lines],
+        ["-c", path / "constraints.txt", *lines],
     ):
         _run(sys.executable, "-m", "pip", "wheel", "-w", path / "wheels", *wanted)
     scratch = path / "scratch"
     shutil.rmtree(scratch, ignore_errors=True)
     _uv(path, "venv", "--seed", "--python", sys.executable, scratch)
-    _uv(path, "pip", "install", "--link-mode=symlink", *needs.lines, "s3fs", VIRTUAL_ENV=str(scratch))
+    _uv(path, "pip", "install", "--link-mode=symlink", *lines, "s3fs", VIRTUAL_ENV=str(scratch))
     # Bytecode in the cache is linked along with the source, so that no machine has to compile it again.
     used = {
         link.resolve().relative_to(path / "uv").parts[:2]
@@ -197,8 +224,9 @@ def _node_packages(path, *modules):
     _run("chown", "-hR", f"{UID}:{UID}", path / "uv")
 
 
-if __name__ == "__main__":  # builds, ahead of time, what `make test-cloud` needs
+if __name__ == "__main__":  # builds everything ahead of time
     image = Image()
-    image.home("lambda")
-    image.home("vast")
+    for name in ("lambda", "vast", "runpod", "aws"):
+        image.home(name)
+    image.moto()
     image.add_torch()

@@ -5,13 +5,17 @@ import json
 import shutil
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import sweeper
+from tests.standins.cloud.image import RARE_COLLECTIONS
 from tests.standins.cloud.machine import Hardware
 from tests.standins.cloud.world import wait_for
 
 PROJECT = "project"
+_SITE = ".site/sitecustomize.py"
+_WHEELS = ".sweeper/skypilot/.sky/wheels"
 
 
 class Command:
@@ -59,12 +63,14 @@ class Laptop:
         env = {"PYTHONPATH": f"{packages}:{checkout}", "COLUMNS": "200", **(env or {})}
         self.machine = world.machine(Hardware(), mounts=[checkout, sys.prefix, packages], env=env)
         self.machine.env["PATH"] += f":{packages}/bin"
-        # SkyPilot's wheel is rebuilt unless it is newer than the package, and that needs the internet.
-        wheels = ".sky/wheels"
-        shutil.copytree(
-            world.image.path / "laptop" / wheels, self.machine.file(wheels), copy_function=shutil.copy
-        )
-        subprocess.run(["chown", "-R", str(self.machine.uid), self.machine.file(".sky")], check=True)
+        # Each of SkyPilot's processes gets this variable from sweeper.
+        self.machine.write(_SITE, f"import os\nif 'SKY_RUNTIME_DIR' in os.environ: {RARE_COLLECTIONS}")
+        self.machine.env["PYTHONPATH"] += f":{self.machine.home}/{Path(_SITE).parent}"
+        # SkyPilot builds its wheel again, unless that is newer than the package and was made from it.
+        for built in world.image.path.glob("laptop/.sky/wheels/*/*.whl"):
+            source = metadata.distribution("skypilot").locate_file("sky").resolve()
+            self.machine.write(f"{_WHEELS}/{built.parent.name}/.source_path", str(source))
+            shutil.copy(built, self.machine.file(f"{_WHEELS}/{built.parent.name}"))
         for path, text in files.items():
             self.machine.write(path, text)
         self._numbers = itertools.count(1)
@@ -76,7 +82,7 @@ class Laptop:
 
     def use_release(self, path=None):
         """Run the sweeper that lies at this path under the laptop's home, or with None this checkout's again."""
-        ours = self.machine.env["PYTHONPATH"].split(":")[-2:]
+        ours = self.machine.env["PYTHONPATH"].split(":")[-3:]
         self.machine.env["PYTHONPATH"] = ":".join([*([f"{self.machine.home}/{path}"] if path else []), *ours])
 
     def switch_off(self):
