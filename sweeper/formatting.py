@@ -54,3 +54,8 @@ def gib(size_bytes: float, decimals: int = 1) -> str:
 def listed(names: Sequence[str], most: int = 5, between: str = ", ") -> str:
     """Return "a, b and 3 more", with at most `most` names."""
     return between.join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def and_more(left_out: int, noun: str = "") -> str:
+    """Return "… and 3 more" or "… and 3 more runs"."""
+    return f"… and {count(left_out, f'more {noun}') if noun else f'{left_out:,} more'}"

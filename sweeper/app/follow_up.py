@@ -8,7 +8,7 @@ from typing import Any
 
 from sweeper.config import Sources, Top, joined, keep_ids
 from sweeper.errors import SweeperError
-from sweeper.formatting import count
+from sweeper.formatting import and_more, count
 from sweeper.model import FROM, FROM_CHECKPOINT, FROM_DIR, Run, State, Sweep, map_text
 from sweeper.report.notices import about_the_metric, tally
 from sweeper.report.ranking.leaderboard import Config, ranked
@@ -42,7 +42,7 @@ def _best(results: Results, wanted: int, flag: str) -> tuple[list[Config], list[
     goal = "lowest" if ranking.goal == "minimize" else "highest"
     guess = ", a guess: set sweeper.metric" if ranking.guessed else ""
     lines = [f"  {config.label}: {config.summary}  {config.note}".rstrip() for config in best[:_MOST_LISTED]]
-    lines += [f"  and {len(best) - _MOST_LISTED:,} more"] if len(best) > _MOST_LISTED else []
+    lines += [f"  {and_more(len(best) - _MOST_LISTED)}"] if len(best) > _MOST_LISTED else []
     few = ", which is all that it has ranked" if len(best) < wanted else ""
     heading = f"The best {count(len(best), 'config')} of {name}{few} ({goal} {ranking.title}{guess}):"
     notes = ["\n".join([heading, *lines])]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sweeper.errors import SweeperError
-from sweeper.formatting import count
+from sweeper.formatting import and_more, count
 from sweeper.model import State
 from sweeper.nested import flatten
 from sweeper.store.results import Results, RunResult
@@ -182,4 +182,4 @@ def listed(runs: Sequence[RunResult]) -> str:
     """Return a line for each of the first few runs."""
     lines = [f"  {run.id}  {run.label}" for run in runs[:_MOST_LISTED]]
     more = len(runs) - len(lines)
-    return "\n".join(lines + [f"  … and {more:,} more"] * (more > 0))
+    return "\n".join(lines + [f"  {and_more(more)}"] * (more > 0))

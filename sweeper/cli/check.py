@@ -14,7 +14,7 @@ from sweeper.app.plan import Request
 from sweeper.cli import terminal
 from sweeper.cli.terminal import number, one_line, say
 from sweeper.errors import SweeperError
-from sweeper.formatting import count, duration, listed
+from sweeper.formatting import and_more, count, duration, listed
 from sweeper.settings.base import seconds
 
 _MOST_METRICS, _MOST_FILES = 20, 8
@@ -128,7 +128,7 @@ def _show_metrics(out: Console, checked: Checked) -> None:
     out.print()
     terminal.table(out, ["Metric", "Last", "Source"], rows, styles, keep=3)
     if len(metrics) > len(rows):
-        say(out, f"… and {len(metrics) - len(rows):,} more, which --json lists")
+        say(out, f"{and_more(len(metrics) - len(rows))}, which --json lists")
 
 
 def _rows(checked: Checked) -> list[tuple[str, str]]:

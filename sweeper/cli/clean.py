@@ -7,7 +7,7 @@ from sweeper.cli import terminal
 from sweeper.cli.listener import refreshed
 from sweeper.cli.terminal import one_line, say
 from sweeper.errors import SweeperError
-from sweeper.formatting import count, size
+from sweeper.formatting import and_more, count, size
 
 _MOST_NAMED = 10
 
@@ -28,7 +28,7 @@ def clean(sweep: str, keep: int, yes: bool) -> None:
         for config in plan.best[:_MOST_NAMED]:
             say(out, one_line(f"  {config.label}  {config.summary}"))
         if more := len(plan.best[_MOST_NAMED:]):
-            say(out, f"  and {more:,} more")
+            say(out, f"  {and_more(more)}")
     for why, runs in plan.spared.items():
         say(out, f"Left alone: {count(runs, 'run')} {why}.")
     if keep and ranking.guessed:

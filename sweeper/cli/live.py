@@ -13,7 +13,7 @@ from rich.text import Text
 
 from sweeper.cli.status import metric_order, tally
 from sweeper.cli.terminal import STYLES, number, one_line, say
-from sweeper.formatting import count, dollars, duration, listed, span
+from sweeper.formatting import and_more, count, dollars, duration, listed, span
 from sweeper.model import GIB, State
 from sweeper.report.notices import fault
 from sweeper.report.origins import why_nothing_is_ranked
@@ -152,7 +152,7 @@ def view(
     if running:
         lines.append(_runs(results, running[:room], width, ranked))
     if len(running) > room:
-        lines.append(Text(f"… and {len(running) - room:,} more running", "dim"))
+        lines.append(Text(f"{and_more(len(running) - room)} running", "dim"))
     return Group(*lines)
 
 
@@ -203,7 +203,7 @@ def _gpus(results: Results, running: list[RunResult]) -> list[str]:
             f"{sharing} running",
         ]
         lines.append("  ".join(filter(None, figures)))
-    return lines + ([f"… and {len(gpus) - _MOST_GPUS} more GPUs"] if len(gpus) > _MOST_GPUS else [])
+    return lines + ([and_more(len(gpus) - _MOST_GPUS, "GPU")] if len(gpus) > _MOST_GPUS else [])
 
 
 def _runs(results: Results, running: list[RunResult], width: int, ranked: str | None) -> Table:

@@ -12,7 +12,7 @@ from sweeper.cli.listener import Printer
 from sweeper.cli.offers import offers_json, show_offers
 from sweeper.cli.terminal import one_line, say
 from sweeper.errors import SweeperError
-from sweeper.formatting import count, duration, span
+from sweeper.formatting import and_more, count, duration, span
 from sweeper.model import label
 from sweeper.offer import BASES, Fleet
 from sweeper.offers.ranking import Ranked
@@ -52,7 +52,7 @@ def plan(request: Request, as_json: bool) -> None:
             out, ["id", "state", "run"], rows, [terminal.STYLES.get(row[1]) for row in rows], keep=3
         )
     if len(listed) < len(runs):
-        say(out, f"… and {len(runs) - len(listed):,} more; --json lists them all.", "dim")
+        say(out, f"{and_more(len(runs) - len(listed))}; --json lists them all.", "dim")
     say(
         out,
         f"\n{made.sweep.name}: {count(len(made.states), 'run')} ({made.tally()}) in {shown(made.folder.path)}",

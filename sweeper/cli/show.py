@@ -11,7 +11,7 @@ from sweeper.cli import terminal
 from sweeper.cli.listener import refreshed
 from sweeper.cli.status import metrics_by_origin
 from sweeper.cli.terminal import number, one_line, say
-from sweeper.formatting import count, dollars, duration, gib, size, time_of_day
+from sweeper.formatting import and_more, count, dollars, duration, gib, size, time_of_day
 from sweeper.nested import flatten
 from sweeper.store.folder import shown
 from sweeper.store.results import Results
@@ -93,7 +93,7 @@ def _show_files(out: "Console", directory: str, files: dict[str, int]) -> None:
     for name in sorted(largest):
         say(out, f"  {size(files[name]):>10}  {one_line(name)}")
     if len(files) > len(largest):
-        say(out, f"  … and {count(len(files) - len(largest), 'smaller file')}")
+        say(out, f"  {and_more(len(files) - len(largest), 'file')}")
 
 
 def _memory(size_bytes: int) -> str:

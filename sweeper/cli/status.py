@@ -10,7 +10,7 @@ from sweeper.cli import terminal
 from sweeper.cli.listener import Printer, refreshed
 from sweeper.cli.terminal import number, one_line, say
 from sweeper.errors import SweeperError
-from sweeper.formatting import count, dollars, duration
+from sweeper.formatting import and_more, count, dollars, duration
 from sweeper.metrics.names import is_result
 from sweeper.model import State
 from sweeper.report.ranking.choice import ranked_name
@@ -132,7 +132,7 @@ def _show(
     if cut := len(every) - (columns - 5 - paid):
         say(
             out,
-            f"… and {count(cut, 'more metric')}: see --json, or sweeper show {results.folder.name} RUN",
+            f"{and_more(cut, 'metric')}: see --json, or sweeper show {results.folder.name} RUN",
             "dim",
         )
     spent = f", {dollars(results.cost.usd)}" if paid else ""
@@ -172,6 +172,6 @@ def show_failures(out: "Console", results: Results) -> None:
     for run in failed[:5]:
         say(out, f"{one_line(run.label)} failed: {one_line(run.attempts[-1].message)}", "red")
     if failed:
-        more = f"… and {len(failed) - 5:,} more. " if len(failed) > 5 else ""
+        more = f"{and_more(len(failed) - 5)}. " if len(failed) > 5 else ""
         say(out, f"{more}Log: sweeper logs {results.folder.name} {failed[0].id[:8]}")
         say(out, "To try failed runs again, add --retry-failed to `sweeper run`.")

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from sweeper.formatting import listed
+from sweeper.formatting import and_more, listed
 from sweeper.metrics import names
 from sweeper.metrics.printed import COLOUR
 from sweeper.model import State
@@ -160,7 +160,7 @@ def why_nothing_is_ranked(results: Results) -> list[str]:
             "form in sweeper.patterns: either also reads the finished runs. Or log, print or return a number."
         ]
     lines = [f"  {one.setting}  ({one.sample})" for one in found[:_MOST_SHOWN]]
-    more = [f"  … and {len(found) - _MOST_SHOWN:,} more"] if len(found) > _MOST_SHOWN else []
+    more = [f"  {and_more(len(found) - _MOST_SHOWN)}"] if len(found) > _MOST_SHOWN else []
     if any(not names.goal(one.name) for one in found[:_MOST_SHOWN]):
         more.append("If higher is better, the line must have sweeper.metric.goal=maximize.")
     return [

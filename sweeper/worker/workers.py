@@ -4,7 +4,6 @@ import shlex
 from contextlib import suppress
 from enum import IntEnum
 
-from sweeper.backends.slurm import commands as slurm
 from sweeper.errors import Stopped, SweeperError, Unfinished
 from sweeper.model import Outcome, State, Sweep
 from sweeper.project import code_version
@@ -107,16 +106,6 @@ def is_stopped(folder: Folder, start: str) -> bool:
     """Say whether `sweeper stop` has ended this start."""
     saved = starts.read(folder, start)
     return saved is not None and saved.is_stopped(Steering(folder))
-
-
-def is_busy(results: Results) -> bool:
-    """Say whether any controller is still at work, if only on the report."""
-    return bool(results.present)
-
-
-def job_is_over(job: str, restarts: int) -> bool:
-    """Say whether a scheduler knows for certain that this life of one of its jobs has ended."""
-    return slurm.is_over(job, restarts)
 
 
 def made_progress(folder: Folder, job: str, restarts: int) -> bool:

@@ -11,6 +11,7 @@ from sweeper.errors import Unfinished
 from sweeper.store import leases
 from sweeper.store.leases import Ending, Lease
 from sweeper.store.placeholders import Redactor
+from sweeper.waiting import retry
 
 PAUSES_S = (2.0, 5.0, 15.0, 30.0)  # between tries
 _URLS = "notify.json"  # in a lease's private folder, as the command that releases it may have no config
@@ -37,21 +38,22 @@ def release(lease: Lease, provider: Provider, reason: str) -> Lease:
         return leases.write(lease, "released", exact=False, reason=Ending.FOREIGN)
     with suppress(OSError):  # a full disk must not keep the machine
         lease = leases.write(lease, "cancelled")
-    pauses, failed = list(PAUSES_S), False
-    while True:
-        try:
-            found = provider.terminate(lease)
-        except NoAnswer as error:
-            if not pauses:
-                _tell_once(lease, _alarm(lease, error))
-                raise StillBilling(_alarm(lease, error)) from None
-            failed = True
-            time.sleep(pauses.pop(0))
-        else:
-            # A try that failed may be the one that ended it.
-            return leases.write(
-                lease, "released", exact=found or (failed and time.time() < lease.limit), reason=reason
-            )
+    tries = 0
+
+    def terminate() -> bool:
+        nonlocal tries
+        tries += 1
+        return provider.terminate(lease)
+
+    try:
+        found = retry(terminate, NoAnswer, PAUSES_S)
+    except NoAnswer as error:
+        _tell_once(lease, _alarm(lease, error))
+        raise StillBilling(_alarm(lease, error)) from None
+    # A try that failed may be the one that ended it.
+    return leases.write(
+        lease, "released", exact=found or (tries > 1 and time.time() < lease.limit), reason=reason
+    )
 
 
 def keep_urls(lease: Lease, variables: Mapping[str, str]) -> None:

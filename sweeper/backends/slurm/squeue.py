@@ -1,6 +1,5 @@
 """Finds a sweep's jobs in Slurm's queue, describes them, and cancels them."""
 
-import time
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,6 +14,7 @@ from sweeper.store.folder import Folder, shown
 from sweeper.store.results import Results
 from sweeper.store.sharing import presence
 from sweeper.store.slurm_files import Submitted, job_name, job_names
+from sweeper.waiting import wait_until
 
 _EMPTY_WITHIN_S = 180.0
 _LOG_LINES = 8
@@ -75,15 +75,11 @@ def _cancel(folder: Folder) -> int:
 
 def empty(folder: Folder) -> int:
     """Cancel the folder's jobs, wait until none is in the queue, and return how many there were."""
-    give_up, pause_s = time.monotonic() + _EMPTY_WITHIN_S, 0.25
-    at_first = left = _cancel(folder)
-    while left:
-        if time.monotonic() > give_up:
-            raise Unfinished(
-                f"Slurm has not yet removed all the cancelled jobs. Look: squeue --name={','.join(job_names(folder))}"
-            )
-        time.sleep(pause_s := min(2 * pause_s, 5))
-        left = _cancel(folder)  # one may have requeued itself meanwhile
+    # They are cancelled again and again, since one may have requeued itself meanwhile.
+    if (at_first := _cancel(folder)) and not wait_until(lambda: not _cancel(folder), _EMPTY_WITHIN_S, 2):
+        raise Unfinished(
+            f"Slurm has not yet removed all the cancelled jobs. Look: squeue --name={','.join(job_names(folder))}"
+        )
     return at_first
 
 

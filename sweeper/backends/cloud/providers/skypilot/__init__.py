@@ -26,6 +26,7 @@ from sweeper.backends.remote.payload import VARIABLES
 from sweeper.backends.remote.provider import BadHost, CloudUnusable, NoAnswer, NotLaunched, Unsuitable
 from sweeper.store import jsonl, leases
 from sweeper.store.leases import Lease
+from sweeper.waiting import wait_until
 
 # In a lease's private folder.
 TASK = "task.json"
@@ -155,11 +156,8 @@ class SkyPilot:
         return direct.head_status(api_of(lease), cluster.name, cluster.ids) is Status.GONE
 
     def terminate(self, lease: Lease) -> bool:
-        private, give_up = leases.private_dir(lease.id), time.monotonic() + _CANCEL_S
-        while (
-            busy := any(is_locked(private / name) for name in (LAUNCHING, RENTING))
-        ) and time.monotonic() < give_up:
-            time.sleep(0.2)
+        locks = [leases.private_dir(lease.id) / name for name in (LAUNCHING, RENTING)]
+        busy = not wait_until(lambda: not any(map(is_locked, locks)), _CANCEL_S, 0.2)
         lease = leases.get(lease.id, lease.folder)
         # A request that was answered with an error may still have gone through.
         asked = bool(lease.rented) and not _NO_STOCK.search(lease.refused)
