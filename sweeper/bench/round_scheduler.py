@@ -105,7 +105,7 @@ class RoundScheduler(Scheduler):
         metric = self._settings.metric.name if self._settings.metric else None
         copies = {run.id: _Replica([Trace(metric) for _ in SOURCES]) for run in runs}
         self._round = _OpenRound(step, now, gpus, copies)
-        count = threads(runs[0], self._script.sweep_size, self._per_gpu, machine)
+        count = threads(runs[0], self._script.sweep_size, self.per_gpu, machine)
         ids, mps = tuple(gpu.id for gpu in gpus), step.sharing_mode == "mps"
         return [RunStart(run.id, machine.id, ids, count, mps) for run in runs]
 
@@ -164,7 +164,7 @@ class RoundScheduler(Scheduler):
             self._write("round", **vars(ended))
             self._delete_files(current.copies)
             if not self._script.key:
-                for measurement in rounds.measurements(self._script.runs, self._rounds, self._per_gpu):
+                for measurement in rounds.measurements(self._script.runs, self._rounds, self.per_gpu):
                     self._write("measured", **vars(measurement))
         return None
 

@@ -49,7 +49,7 @@ class Scheduler:
         known: Iterable[Run] = (),
         mode: SharingMode = "time",
     ) -> None:
-        self._per_gpu, self._mode = per_gpu, mode
+        self.per_gpu, self._mode = per_gpu, mode
         self._kept_from_mps: set[str] = set()
         self._measured = MeasurementLog(measurements, known)
         self._waiting = Waiting(self._measured.forecast)
@@ -95,7 +95,7 @@ class Scheduler:
                     attempt.task.time = time.times(1 - attempt.task.progress)
         self._waiting.refresh()
         lookahead = self._lookahead(hosts, math.inf if deadline is None else deadline - now)
-        pauses = self._pause(gpus, useless, lookahead) if self._per_gpu == "auto" else []
+        pauses = self._pause(gpus, useless, lookahead) if self.per_gpu == "auto" else []
         starts = []
         while self._waiting and lookahead.budget_s > 0 and (chosen := self._choose(now, hosts, lookahead)):
             if self.claim(chosen[0].run):
@@ -133,7 +133,7 @@ class Scheduler:
         """Return the next run to start, its place, and whether it jumps the queue."""
         if len(self._running) >= self.most_at_once:
             return None
-        placer = Placer(now, hosts, self._per_gpu, lookahead)
+        placer = Placer(now, hosts, self.per_gpu, lookahead)
         tasks = self._next_up(lookahead.budget_s)
         if tasks:
             self._waiting.renew(tasks[0])
@@ -289,7 +289,7 @@ class Scheduler:
         hosts = self._read(now, machines)
         task = Task(replace(self._typical, id=""), 0)
         self._waiting.renew(task)
-        return Placer(now, hosts, self._per_gpu, self._lookahead(hosts)).find(task) is not None
+        return Placer(now, hosts, self.per_gpu, self._lookahead(hosts)).find(task) is not None
 
     def seconds_left(self, now: float, machines: Sequence[Machine], end: End = "mid") -> float | None:
         """Estimate the time left, or an end of its range. It is None until something has been timed."""
@@ -297,7 +297,7 @@ class Scheduler:
         if not hosts:
             return None
         at_once = sum(attempt.task.gpus for attempt in self._running.values())
-        if self._per_gpu == "auto":
+        if self.per_gpu == "auto":
             # A GPU that a few heavy runs fill will take many light ones later.
             for host in hosts:
                 full = [gpu for gpu in host.gpus if gpu.sharing.load >= SATURATED]
@@ -321,7 +321,7 @@ class Scheduler:
         if never := never_fits(task.run, machines):
             return never
         gpus = [gpu for m in machines if m.id in self._hosts for gpu in self._hosts[m.id].gpus]
-        taken = [gpu for gpu in gpus if not gpu.has_memory(task, self._per_gpu == "auto")]
+        taken = [gpu for gpu in gpus if not gpu.has_memory(task, self.per_gpu == "auto")]
         if not taken or task.run.gpus == 0 or len(gpus) - len(taken) >= task.gpus:
             return None
         gpu = min(taken, key=lambda gpu: gpu.foreign_bytes)
