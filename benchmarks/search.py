@@ -22,7 +22,7 @@ import torch
 
 from sweeper.search.asha import Asha
 from sweeper.search.proposer import Proposer
-from sweeper.settings.search import EarlyStop, Law, Search
+from sweeper.settings.search import Distribution, EarlyStop, Search
 from train import data, fast
 from train.feed import Feed
 from train.recipe import Recipe
@@ -96,7 +96,7 @@ def trained(seeds: range, cache: Path | None) -> Task:
 
 
 def search(task: Task, settings: Search, rule: EarlyStop | None) -> Iterator[Spent]:
-    laws = {"width": Law("ordered", b=len(WIDTHS)), "rate": Law("ordered", b=len(RATES))}
+    laws = {"width": Distribution("ordered", b=len(WIDTHS)), "rate": Distribution("ordered", b=len(RATES))}
     proposer: Proposer[Config] = Proposer(
         laws, settings, "minimize", lambda at, _: (WIDTHS[at["width"]], RATES[at["rate"]]), lambda one: one[0]
     )
@@ -105,8 +105,9 @@ def search(task: Task, settings: Search, rule: EarlyStop | None) -> Iterator[Spe
         config, pick = found
         curve = [(EVERY * (row + 1) - 1, error) for row, error in enumerate(task[config][pick.repeat])]
         for rows in range(1, len(curve) + 1):
-            goes_on = not asha or asha.keep(f"{config} {pick.repeat}", curve[:rows], pick.config)
-            if not (goes_on or proposer.leads(pick)):
+            name = f"{config} {pick.repeat}"
+            loses = asha and asha.enter(name, curve[:rows], pick.config) and asha.is_beaten(name)
+            if loses and not proposer.leads(pick):
                 break
         step, error = curve[rows - 1]
         is_done = rows == len(curve)

@@ -75,7 +75,7 @@ class Meter:
 class Worker:
     """Does a controller's bookkeeping for one run at a time."""
 
-    def __init__(self, sweep: Sweep, results: Results, start: starts.Start | None, meter: Meter) -> None:
+    def __init__(self, sweep: Sweep, results: Results, start: starts.SweepStart | None, meter: Meter) -> None:
         self.ledger = ledger = Ledger(results.folder, "s", 0)
         # Each worker is on a machine of its own.
         ledger.write("start", pid=1, pid_space=ledger.session, start=start and start.name)
@@ -110,7 +110,7 @@ def claim(workers: int, runs: int, meter: Meter, shared: bool = True) -> None:
         points = tuple(Run(f"{number:012x}", {"i": number}, {"i": number}) for number in range(runs))
         sweep = Sweep("s", "s.yaml", Path(scratch), Settings.model_validate({"entry": "a:b"}), ("i",), points)
         grids.save(folder, sweep)
-        start = starts.Start("start", None, []) if shared else None
+        start = starts.SweepStart("start", None, []) if shared else None
         if start:
             starts.save(folder, start)
         results, chance = Results(folder), random.Random(0)

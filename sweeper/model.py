@@ -121,6 +121,9 @@ class State(StrEnum):
     FAILED = "failed"
 
 
+ENDED = (State.DONE, State.PRUNED, State.FAILED)
+
+
 class Outcome(StrEnum):
     """How a session, which is one start of the controller, ended."""
 

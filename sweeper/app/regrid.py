@@ -17,7 +17,7 @@ from sweeper.settings import Resources, Settings
 from sweeper.store import grids, leases, sources
 from sweeper.store.remaining import remaining
 from sweeper.store.results import Results, check_version
-from sweeper.store.sharing.starts import Start
+from sweeper.store.sharing.starts import SweepStart
 from sweeper.worker import workers
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ _VOLATILE = {
 }
 
 
-def regrid(plan: Plan, listener: "Listener", start: Start | None = None) -> None:
+def regrid(plan: Plan, listener: "Listener", start: SweepStart | None = None) -> None:
     """Hand the plan's grid and settings to the session that is running, or raise if they need a new start.
 
     `start` is that of workers which have yet to begin.
@@ -149,7 +149,7 @@ def _refused(new: Sweep, old: Sweep) -> set[str]:
     return {key for key in _changed(new, old) - KEPT if key not in APPLIED or goes_too_far.get(key)}
 
 
-def _held(plan: Plan, results: Results, start: Start | None) -> list[str]:
+def _held(plan: Plan, results: Results, start: SweepStart | None) -> list[str]:
     history = results.history
     if start:
         later = (one for one, redos in history.steering.redos.items() if redos[-1].name not in start.requests)
@@ -162,7 +162,7 @@ def _held(plan: Plan, results: Results, start: Start | None) -> list[str]:
     ]
 
 
-def _edited(sweep: Sweep, results: Results, start: Start | None) -> list[str]:
+def _edited(sweep: Sweep, results: Results, start: SweepStart | None) -> list[str]:
     """Return the files of which the running session gives its runs an older version, or none."""
     session = None if start else results.session
     if not (code := start.code if start else session and session.code):

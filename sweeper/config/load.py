@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
+from sweeper import formatting
 from sweeper.config import launching, tree
 from sweeper.config.checking import cautions, checks, goal
 from sweeper.config.checking.shared_settings import SharedSettings
@@ -37,6 +38,52 @@ class Past:
     top: Callable[[str], Top] | None = None
 
 
+@dataclass(frozen=True)
+class _Overrides:
+    typed: list[Axis]  # with `--top`, those that the sweep was run with
+    top: Top | None = None
+    added: Sequence[str] = ()  # what was typed after `--top`, and the axes among that
+    new: Sequence[Axis] = ()
+
+
+@dataclass(frozen=True)
+class _Shape:
+    """Holds a sweep's axes, and gives its points: from its `space`, or with `--top` from `around`."""
+
+    own: Own
+    found: Sources | None  # by `from_best`, with the axes that they set and the point of each
+    inherited: list[Axis]
+    starts: dict[str, Point]
+    free: list[Axis]  # the axes that the sweep itself varies
+    axes: list[Axis]
+    space: Space | None = None
+    around: Around | None = None
+
+    @property
+    def is_search(self) -> bool:
+        return self.own.base["sweeper"].get("search") is not None
+
+    def points(self) -> list[Point]:
+        if self.around:
+            return self.around.points
+        assert self.space
+        source = self.own.layers.source
+        return (
+            [self.space.sample()]
+            if self.is_search
+            else sources.crossed(source, self.starts, self.space.points())
+        )
+
+    def labelled(self, sweep: Sweep, builder: RunBuilder, added: Sequence[str]) -> Sweep:
+        """Return the sweep with what its runs take from earlier ones."""
+        if self.around:
+            return self.around.finished(sweep, builder, list(added))
+        if not self.found:
+            return sweep
+        groups = {axis.key for axis in self.inherited if axis.group}
+        return sources.labelled(sweep, self.found, groups, "repeat" in self.own.base["sweeper"])
+
+
 def load(
     origin: Origin,
     overrides: Sequence[str],
@@ -47,98 +94,105 @@ def load(
     past: Past,
     slurm: bool = False,
 ) -> Sweep:
-    source, notes, world = origin.source, list(origin.notes), Environment(origin.source, str(origin.root))
+    notes, world = list(origin.notes), Environment(origin.source, str(origin.root))
     composer = Composer(origin.path, origin.file, origin.place) if origin.path and origin.file else None
-    bare, where = Layers(origin, composer, entry, command, rehearse), _typed_in(source)
-    layers, typed, base = _overridden(bare, overrides)
-    best, added, new = past.top and past.top(_name(layers, base, typed, world)), [], []
-    if best:
-        added, overrides, count = best.new(overrides, where), best.overrides, None
-        layers, typed, base = _overridden(bare, [*overrides, *added])
-        own_typed = len(typed) - sum(not section.is_ours(axes.parse(text, where)) for text in added)
-        typed, new = typed[:own_typed], typed[own_typed:]
-    shared = [
-        layers.placed(one) for one in axes.bounded(chain(origin.axes, hydra_app.sweeper_axes(base, source)))
-    ]
-    grids = _grids(layers, base, world, shared)
-
-    program = launching.find_program(layers, base, world)
-    resolver = Resolver(base, program.world)
-    launcher = submitit.settings(base, resolver, source, notes, slurm)
-    implied, sweepers_cap = hydra_app.as_settings(base, resolver, source, notes)
-    if implied and program.settings.command:
-        layers, program = launching.for_optuna(layers, program, base, notes)
-    implied |= launcher
-    layers, base = replace(layers, implied=implied), base | {"sweeper": tree.merge(implied, base["sweeper"])}
+    layers, base, given = _command_line(
+        Layers(origin, composer, entry, command, rehearse), overrides, world, past
+    )
+    count = None if given.top else count
     if count is not None and count < 1:
         raise SweeperError(f"--count is {count}. Give it a number above 0.")
+    written = axes.bounded(chain(origin.axes, hydra_app.sweeper_axes(base, origin.source)))
+    shared = [layers.placed(axis) for axis in written]
+    grids = _grids(layers, base, world, shared)
+    layers, base, program, hydra_cap = _with_hydra_plugins(layers, base, world, notes, slurm)
 
-    own = Own(layers, base, shared, grids, typed)
-    inherited: list[Axis] = []
-    starts: dict[str, Point] = {}
-    early = _early_settings(layers, base, program.world)
-    if found := past.sources and early.from_best and past.sources(early.from_best):
-        own, inherited, starts = sources.taken(own, found)
-    if own.base["sweeper"].get("search") is not None:
-        so_far = points.overridden([*own.written, *typed])
-        own = replace(own, typed=[*typed, *searches.repeat_axis(source, early, so_far, base)])
-    around = None
-    if best:
-        own = replace(own.without("search"), shared=[*inherited, *own.shared])
-        around = Around(best, own, new, starts)
-        merged, every, listed = around.free, around.axes, around.points
-    else:
-        merged, every, space = _space(own)
-        every = [*inherited, *every]
-    layers, base = own.layers, own.base
-    in_order = sorted(every, key=lambda axis: len(axis.values) == 1 and not axis.in_file)
-    recipe = Recipe(
-        program.world, every, [axis.key for axis in in_order if axis.swept], origin.passing, origin.holes
-    )
+    shape = _shape(Own(layers, base, shared, grids, given.typed), given, program.world, past)
+    layers, base, found, around = shape.own.layers, shape.own.base, shape.found, shape.around
+    in_order = sorted(shape.axes, key=lambda axis: len(axis.values) == 1 and not axis.in_file)
+    params = [axis.key for axis in in_order if axis.swept]
+    recipe = Recipe(program.world, shape.axes, params, origin.passing, origin.holes)
     layers, recipe = launching.choose_passing(layers, program, base, recipe)
 
-    searching = base["sweeper"].get("search") is not None
-    if not around:
-        listed = [space.sample()] if searching else sources.crossed(source, starts, space.points())
-    theirs = found.runs if found else None
-    draft = RunBuilder(recipe, program.settings, layers.compose, program.code, theirs)
-    settings = _settings(layers, draft, listed[0], count if searching else None)
-    checks.settings_agree(origin, settings, merged)
-
-    builder = RunBuilder(recipe, settings, layers.compose, program.code, theirs)
-    cap = None if around else count or (None if found else sweepers_cap or origin.cap)
+    listed, source_runs = shape.points(), found.runs if found else None
+    draft = RunBuilder(recipe, program.settings, layers.compose, program.code, source_runs)
+    settings = _settings(layers, draft, listed[0], count if shape.is_search else None)
+    checks.settings_agree(origin, settings, shape.free)
+    builder = RunBuilder(recipe, settings, layers.compose, program.code, source_runs)
+    cap = None if around else count or (None if found else hydra_cap or origin.cap)
     runs = _runs(layers, builder, listed[:cap], [] if around else notes)
     if cap and cap < len(listed):
         notes.append(f"Only the first {cap} of the grid's {len(listed)} points are run.")
     checks.code_exists(origin, program.code, settings, runs[0])
-    checks.identity_keys_exist(origin, builder, runs[0], [*inherited, *typed, *new])
+    checks.identity_keys_exist(origin, builder, runs[0], [*shape.inherited, *given.typed, *given.new])
+
     name = settings.name or origin.name
     sweep = Sweep(
         name=f"{name}-rehearsal" if rehearse else name,
-        source=source,
+        source=origin.source,
         root=program.code.root,
         settings=settings,
         axes=tuple(recipe.params),
         runs=tuple(runs),
-        overrides=tuple(overrides),
+        overrides=tuple(given.top.overrides if given.top else overrides),
         rehearsal=rehearse,
         bundled=origin.bundled,
     )
     sweep = goal.with_goal(sweep, is_wandb=origin.passing == "wandb")
-    if searching:
-        sweep = searches.prepared(sweep, builder, space)
-    checks.options_bring_no_axes(source, base, recipe.composed, [*typed, *new])
+    if shape.is_search and shape.space:
+        sweep = searches.prepared(sweep, builder, shape.space)
+    checks.options_bring_no_axes(origin.source, base, recipe.composed, [*given.typed, *given.new])
     if composer and recipe.passing == "overrides":
         sweep = replace(sweep, app_configs=composer.files_under(sweep.root))
     sweep = notify_urls.with_urls(replace(sweep, secrets=tuple(program.world.secrets)), base)
     notes += cautions.notes(sweep, builder, program.code, base)
-    sweep = replace(sweep, notes=tuple(dict.fromkeys(notes)))
-    if around:
-        return around.finished(sweep, builder, added)
-    if found:
-        groups = {axis.key for axis in inherited if axis.group}
-        return sources.labelled(sweep, found, groups, "repeat" in base["sweeper"])
-    return sweep
+    return shape.labelled(replace(sweep, notes=tuple(dict.fromkeys(notes))), builder, given.added)
+
+
+def _command_line(
+    bare: Layers, overrides: Sequence[str], world: Environment, past: Past
+) -> tuple[Layers, Tree, _Overrides]:
+    """Apply the overrides. With `--top`, those that the sweep was run with come first."""
+    layers, typed, base = _overridden(bare, overrides)
+    if not (top := past.top and past.top(_name(layers, base, typed, world))):
+        return layers, base, _Overrides(typed)
+    where = _typed_in(bare.source)
+    added = top.new(overrides, where)
+    layers, typed, base = _overridden(bare, [*top.overrides, *added])
+    own = len(typed) - sum(not section.is_ours(axes.parse(text, where)) for text in added)
+    return layers, base, _Overrides(typed[:own], top, added, typed[own:])
+
+
+def _with_hydra_plugins(
+    layers: Layers, base: Tree, world: Environment, notes: list[str], slurm: bool
+) -> tuple[Layers, Tree, launching.Program, int | None]:
+    """Find the program, and add the settings and the most runs that Hydra's launcher and sweeper imply."""
+    program = launching.find_program(layers, base, world)
+    resolver = Resolver(base, program.world)
+    launcher = submitit.settings(base, resolver, layers.source, notes, slurm)
+    implied, cap = hydra_app.as_settings(base, resolver, layers.source, notes)
+    if implied and program.settings.command:
+        layers, program = launching.for_optuna(layers, program, base, notes)
+    implied |= launcher
+    base = base | {"sweeper": tree.merge(implied, base["sweeper"])}
+    return replace(layers, implied=implied), base, program, cap
+
+
+def _shape(own: Own, given: _Overrides, world: Environment, past: Past) -> _Shape:
+    base, early = own.base, _early_settings(own.layers, own.base, world)
+    found = past.sources(early.from_best) if past.sources and early.from_best else None
+    own, inherited, starts = sources.taken(own, found) if found else (own, [], {})
+    if own.base["sweeper"].get("search") is not None:
+        so_far = points.overridden([*own.written, *given.typed])
+        own = replace(
+            own, typed=[*given.typed, *searches.repeat_axis(own.layers.source, early, so_far, base)]
+        )
+    if given.top:
+        own = replace(own.without("search"), shared=[*inherited, *own.shared])
+        around = Around(given.top, own, given.new, starts)
+        return _Shape(own, found, inherited, starts, around.free, around.axes, around=around)
+    free, every, space = _space(own)
+    return _Shape(own, found, inherited, starts, free, [*inherited, *every], space)
 
 
 def _typed_in(source: str) -> str:
@@ -270,7 +324,6 @@ def _runs(layers: Layers, builder: RunBuilder, listed: list[Point], notes: list[
                 f"{_MAX_SWEEP_VALUES:,} values in a sweep. Shorten an axis, or the config."
             )
     if repeats:
-        names = "; ".join(label(run.params) for run in repeats[:_SHOWN])
-        more = f" and {len(repeats) - _SHOWN} more" if len(repeats) > _SHOWN else ""
-        notes.append(f"These points repeat another's config, and are left out: {names}{more}.")
+        names = formatting.listed([label(run.params) for run in repeats], _SHOWN, "; ")
+        notes.append(f"These points repeat another's config, and are left out: {names}.")
     return list(runs.values())

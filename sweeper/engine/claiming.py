@@ -1,4 +1,4 @@
-"""Shares a sweep's runs, trial numbers and duties among workers. It has no clock or disk of its own.
+"""Shares a sweep's runs, trial numbers and tasks among workers. It has no clock or disk of its own.
 
 A run's claims are its `attempt` and `end` events. A worker adds each to the run's series, which only one can do, and
 journals it only if that worked. So a worker that was taken for dead cannot end an attempt that another has ended for
@@ -132,7 +132,7 @@ class RunClaims:
         self.elsewhere = {run_id: holder for run_id in runs if (holder := self._settle(run_id))}
         return runs
 
-    def are_in_good_hands(self, since: float) -> bool:
+    def all_owners_alive(self, since: float) -> bool:
         """Say whether each run that is elsewhere has a worker that has beaten after this time."""
         presence = self._member.presence
         return all(holder and presence.carries_on(holder, since) for holder in self.elsewhere.values())
@@ -229,7 +229,7 @@ class Proposals:
         self.unconfirmed = waiting
 
 
-class Duty:
+class ExclusiveTask:
     """Gives a job, such as writing the report, to one worker at a time."""
 
     def __init__(self, member: Member, key: str) -> None:
@@ -238,11 +238,11 @@ class Duty:
 
     @property
     def was_done(self) -> bool:
-        """Say whether the last worker that `take` saw with the duty carried it out."""
+        """Say whether the last worker that `take` saw with the task carried it out."""
         return bool(self._last.get("done"))
 
     def take(self, unless_done: bool = False) -> bool:
-        """Take the duty if it is free, and return whether this worker has it now."""
+        """Take the task if it is free, and return whether this worker has it now."""
         self._last = [self._last, *self._series.read()][-1]
         holder = self._last["session"] if self._last.get("held") else None
         if holder == self._member.session:

@@ -24,7 +24,7 @@ from sweeper.store.journal import Attempt, History, Journal
 from sweeper.store.jsonl import Record, write_json
 from sweeper.store.series import curves
 from sweeper.store.sharing import presence
-from sweeper.store.sharing.starts import Start
+from sweeper.store.sharing.starts import SweepStart
 
 HALT_AFTER = 5  # runs that fail the same way, when they are the first to start
 _MOST_LOSSES = 10  # deaths of a run's actor or machine with no new checkpoint, before the run is blamed
@@ -50,7 +50,9 @@ class Ledger:
         self._clock_ahead_s = round(ahead_s, 1) if abs(ahead_s) > 2 else 0.0  # some disks count in 2 s
         self.write_error = ""  # why the folder could not be written
         self._backlog: list[tuple[str, dict[str, Any]]] = []
-        self.start: Start | None = None  # these three are set once the sweep is shared with other workers
+        self.start: SweepStart | None = (
+            None  # these three are set once the sweep is shared with other workers
+        )
         self.claims: RunClaims | None = None
         self.proposals: Proposals | None = None
         self._claimed: dict[str, Record] = {}  # `attempt` events that are about to be journaled
@@ -83,7 +85,7 @@ class Ledger:
             elif attempt.reason and NEXT_STATE[attempt.reason] is State.FAILED:
                 self._failures[run_id] += 1
 
-    def share(self, member: Member, start: Start) -> None:
+    def share(self, member: Member, start: SweepStart) -> None:
         """Claim each run from now on, beginning with those that are running."""
         self.start, self.proposals = start, Proposals(member)
         self.claims = RunClaims(member, start.requests, self._end_of)

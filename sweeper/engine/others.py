@@ -51,7 +51,7 @@ class Others:
             self._proposals.settle()
             changed = self._claims.review()
             self._agenda.follow(guide.follow() if guide else [], changed, running, self._claims.elsewhere)
-            self._is_sure = not running and self._claims.are_in_good_hands(self._busy_at)
+            self._is_sure = not running and self._claims.all_owners_alive(self._busy_at)
         self._workers, self._most_running = 1 + len(set(self._claims.elsewhere.values())), len(running)
         self._looked_at = time.monotonic()
         self._look_s = self._looked_at - began

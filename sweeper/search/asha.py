@@ -31,10 +31,6 @@ class Asha:
         """Return whether a run at this step can have reached a new rung, and so is worth reading the curve of."""
         return step + 1 >= self._due.get(run_id, 0)
 
-    def keep(self, run_id: str, curve: Sequence[tuple[float, float]], config: str | None = None) -> bool:
-        """Return whether a run goes on, given its (step, value) pairs so far. It is judged once at each rung."""
-        return not (self.enter(run_id, curve, config) and self.is_beaten(run_id))
-
     def enter(
         self,
         run_id: str,

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 from sweeper.search.race import Race
 from sweeper.search.study import Draw, Study
 from sweeper.search.timing import Timing
-from sweeper.settings.search import Law, Search
+from sweeper.settings.search import Distribution, Search
 
 Made = TypeVar("Made")
 
@@ -30,15 +30,15 @@ class Proposer(Generic[Made]):
 
     def __init__(
         self,
-        laws: Mapping[str, Law],
+        distributions: Mapping[str, Distribution],
         search: Search,
         goal: str,
         make: Callable[[Draw, int], Made | None],
         tflop: Callable[[Made], float],
     ) -> None:
-        self.study = Study(laws, search, goal)
+        self.study = Study(distributions, search, goal)
         self._search, self._make = search, make
-        self._race, self._timing = Race(search.repeats, goal), Timing(laws)
+        self._race, self._timing = Race(search.repeats, goal), Timing(distributions)
         self._draws: dict[str, Draw] = {}
         self._cost = {
             "tflop": lambda made, draw: tflop(made),

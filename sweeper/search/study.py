@@ -15,9 +15,9 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
-from sweeper.settings.search import Law, Search
+from sweeper.settings.search import Distribution, Search
 
-Draw = dict[str, Any]  # a number for each law, in Optuna's terms
+Draw = dict[str, Any]  # a number for each distribution, in Optuna's terms
 Made = TypeVar("Made")
 
 _TPE_TRIES = 4  # then chance takes over: in a small space TPE keeps naming points that have been run
@@ -28,10 +28,12 @@ _EDGE = 1e-9  # a quantile of 0 or 1 is infinite
 class Study:
     """Proposes points. Each depends only on the seed and on what was told, so a resumed search goes on unchanged."""
 
-    def __init__(self, laws: Mapping[str, Law], search: Search, goal: str = "minimize") -> None:
+    def __init__(
+        self, distributions: Mapping[str, Distribution], search: Search, goal: str = "minimize"
+    ) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        self._laws, self._search = laws, search
-        self._space = {name: _distribution(law) for name, law in laws.items()}
+        self._distributions, self._search = distributions, search
+        self._space = {name: _for_optuna(dist) for name, dist in distributions.items()}
         self._direction = StudyDirection[goal.upper()]
         self._study = self._new_study()
         self._trials: dict[str, optuna.Trial] = {}
@@ -80,19 +82,19 @@ class Study:
         return found
 
     def values(self, draw: Draw) -> Draw:
-        return {name: _value(law, draw[name]) for name, law in self._laws.items()}
+        return {name: _value(dist, draw[name]) for name, dist in self._distributions.items()}
 
     def points(self, most: int) -> Iterator[Draw] | None:
         """Return every point that can be drawn, or None if there may be more than `most` of them."""
-        values = [_all_values(law) for law in self._laws.values()]
+        values = [_all_values(dist) for dist in self._distributions.values()]
         ranges = [one for one in values if one is not None]
         if len(ranges) < len(values) or math.prod(one.stop - one.start for one in ranges) > most:
             return None
         columns = [
-            [_multiple(law.q, number) for number in numbers] if law.q else numbers
-            for law, numbers in zip(self._laws.values(), ranges, strict=True)
+            [_multiple(dist.q, number) for number in numbers] if dist.q else numbers
+            for dist, numbers in zip(self._distributions.values(), ranges, strict=True)
         ]
-        return (dict(zip(self._laws, point, strict=True)) for point in itertools.product(*columns))
+        return (dict(zip(self._distributions, point, strict=True)) for point in itertools.product(*columns))
 
     def started(self, key: str, draw: Draw) -> None:
         """Record a started run. Until its result is told, TPE takes it for bad, which spreads parallel proposals."""
@@ -148,26 +150,26 @@ class Study:
         return trial.params
 
 
-def _distribution(law: Law) -> BaseDistribution:
-    if law.kind == "choice" and not law.weights:
-        return CategoricalDistribution(range(int(law.b)))
-    if law.kind == "ordered":
-        return IntDistribution(0, int(law.b) - 1)
-    if law.kind in ("int", "log_int"):
-        return IntDistribution(int(law.a), int(law.b), log=law.kind == "log_int")
-    if law.kind in ("uniform", "log_uniform"):
-        return FloatDistribution(law.a, law.b, log=law.kind == "log_uniform")
-    return FloatDistribution(_EDGE, 1 - _EDGE)  # a quantile of the law
+def _for_optuna(dist: Distribution) -> BaseDistribution:
+    if dist.kind == "choice" and not dist.weights:
+        return CategoricalDistribution(range(int(dist.b)))
+    if dist.kind == "ordered":
+        return IntDistribution(0, int(dist.b) - 1)
+    if dist.kind in ("int", "log_int"):
+        return IntDistribution(int(dist.a), int(dist.b), log=dist.kind == "log_int")
+    if dist.kind in ("uniform", "log_uniform"):
+        return FloatDistribution(dist.a, dist.b, log=dist.kind == "log_uniform")
+    return FloatDistribution(_EDGE, 1 - _EDGE)  # a quantile of the distribution
 
 
-def _all_values(law: Law) -> range | None:
-    """Return the values of a law that has finitely many, in multiples of its `q` if it has one."""
-    if law.kind in ("choice", "ordered"):
-        return range(int(law.b))
-    if law.q and "normal" not in law.kind:
-        low, high = (0, 1) if law.kind == "beta" else (law.a, law.b)
-        return range(_nearest(law.q, low), _nearest(law.q, high) + 1)
-    return range(int(law.a), int(law.b) + 1) if law.kind in ("int", "log_int") else None
+def _all_values(dist: Distribution) -> range | None:
+    """Return the values of a distribution that has finitely many, in multiples of its `q` if it has one."""
+    if dist.kind in ("choice", "ordered"):
+        return range(int(dist.b))
+    if dist.q and "normal" not in dist.kind:
+        low, high = (0, 1) if dist.kind == "beta" else (dist.a, dist.b)
+        return range(_nearest(dist.q, low), _nearest(dist.q, high) + 1)
+    return range(int(dist.a), int(dist.b) + 1) if dist.kind in ("int", "log_int") else None
 
 
 def _nearest(q: float, value: float) -> int:
@@ -178,25 +180,25 @@ def _multiple(q: float, count: int) -> float:
     return type(q)(count * Decimal(repr(q)))
 
 
-def _shortened(law: Law, drawn: float) -> float:
+def _shortened(dist: Distribution, drawn: float) -> float:
     """Round to six digits, which keeps labels readable. A narrow range far from zero gets more."""
-    width = law.b - law.a if "uniform" in law.kind else law.b if law.kind == "normal" else 1
-    far = 0 if law.kind == "log_normal" else abs(drawn) / width
+    width = dist.b - dist.a if "uniform" in dist.kind else dist.b if dist.kind == "normal" else 1
+    far = 0 if dist.kind == "log_normal" else abs(drawn) / width
     short = float(f"{drawn:.{6 + int(math.log10(max(1, far)))}g}")
-    return min(max(short, law.a), law.b) if "uniform" in law.kind else short
+    return min(max(short, dist.a), dist.b) if "uniform" in dist.kind else short
 
 
-def _value(law: Law, drawn: float) -> float:
-    if law.weights:
-        sums = itertools.accumulate(law.weights)
-        return next(index for index, total in enumerate(sums) if drawn * sum(law.weights) < total)
-    if law.kind == "beta":
+def _value(dist: Distribution, drawn: float) -> float:
+    if dist.weights:
+        sums = itertools.accumulate(dist.weights)
+        return next(index for index, total in enumerate(sums) if drawn * sum(dist.weights) < total)
+    if dist.kind == "beta":
         from scipy.special import betaincinv
 
-        drawn = float(betaincinv(law.a, law.b, drawn))
-    elif law.kind in ("normal", "log_normal"):
-        drawn = NormalDist(law.a, law.b).inv_cdf(drawn)
-        drawn = math.exp(min(drawn, 700)) if law.kind == "log_normal" else drawn
-    if law.q is None:
-        return drawn if isinstance(drawn, int) else _shortened(law, drawn)
-    return _multiple(law.q, _nearest(law.q, drawn))
+        drawn = float(betaincinv(dist.a, dist.b, drawn))
+    elif dist.kind in ("normal", "log_normal"):
+        drawn = NormalDist(dist.a, dist.b).inv_cdf(drawn)
+        drawn = math.exp(min(drawn, 700)) if dist.kind == "log_normal" else drawn
+    if dist.q is None:
+        return drawn if isinstance(drawn, int) else _shortened(dist, drawn)
+    return _multiple(dist.q, _nearest(dist.q, drawn))

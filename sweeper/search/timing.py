@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sweeper.settings.search import Law
+from sweeper.settings.search import Distribution
 
 _SHRINK = 0.1  # keeps a fit to a few runs close to their average
 
@@ -14,8 +14,8 @@ _SHRINK = 0.1  # keeps a fit to a few runs close to their average
 class Timing:
     """Fits the logarithm of a run's seconds as a sum of one term for each axis."""
 
-    def __init__(self, laws: Mapping[str, Law]) -> None:
-        self._laws = laws
+    def __init__(self, distributions: Mapping[str, Distribution]) -> None:
+        self._distributions = distributions
         self._rows: list[list[float]] = []
         self._logs: list[float] = []
         self._weights: Any = None
@@ -39,17 +39,17 @@ class Timing:
         return math.exp((self._features(draw) - centre) @ self._weights)
 
     def _features(self, draw: Mapping[str, Any]) -> list[float]:
-        return [one for name, law in self._laws.items() for one in _encoded(law, draw[name])]
+        return [one for name, dist in self._distributions.items() for one in _encoded(dist, draw[name])]
 
 
-def _encoded(law: Law, drawn: float) -> list[float]:
+def _encoded(dist: Distribution, drawn: float) -> list[float]:
     """Return what was drawn as numbers from 0 to 1."""
-    if law.kind == "choice" and not law.weights:
-        return [float(drawn == position) for position in range(int(law.b))]
-    if law.kind == "ordered":
-        return [drawn / law.b]
-    if law.kind in ("int", "uniform"):
-        return [(drawn - law.a) / (law.b - law.a or 1)]
-    if law.kind in ("log_int", "log_uniform"):
-        return [math.log(drawn / law.a) / (math.log(law.b / law.a) or 1)]
+    if dist.kind == "choice" and not dist.weights:
+        return [float(drawn == position) for position in range(int(dist.b))]
+    if dist.kind == "ordered":
+        return [drawn / dist.b]
+    if dist.kind in ("int", "uniform"):
+        return [(drawn - dist.a) / (dist.b - dist.a or 1)]
+    if dist.kind in ("log_int", "log_uniform"):
+        return [math.log(drawn / dist.a) / (math.log(dist.b / dist.a) or 1)]
     return [drawn]  # a quantile

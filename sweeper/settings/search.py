@@ -27,8 +27,8 @@ class EarlyStop(Section):
 
 
 @dataclass(frozen=True)
-class Law:
-    """A law is the probability distribution of one axis.
+class Distribution:
+    """Says how a search draws one axis. A folder stores it as `law`.
 
     `a` and `b` are its bounds, a normal's mean and deviation, or a beta's shapes. `choice` and `ordered` draw a
     position in the axis's `b` values, and `ordered` tells TPE that neighbours are alike. The `int` kinds include

@@ -1,6 +1,6 @@
 """Finds the reasons to doubt a sweep's numbers that lie in how its runs were resumed or recorded."""
 
-from sweeper.formatting import count
+from sweeper.formatting import count, listed
 from sweeper.model import State
 from sweeper.store.damage import fingerprint
 from sweeper.store.folder import shown
@@ -39,7 +39,7 @@ def _log_damage(results: Results) -> list[str]:
         return []
     return [
         f"{shown(next(iter(damaged.values())))} is damaged. Final metrics are safe in the journal, but do not "
-        f"trust the curve of: {_listed(list(damaged))}."
+        f"trust the curve of: {listed(list(damaged), _MOST_NAMED, '; ')}."
     ]
 
 
@@ -54,10 +54,5 @@ def _old_schedules(results: Results) -> list[str]:
         return []
     return [
         f"Extended with a scheduler for the old length ({next(iter(marked.values()))}), and so not comparable "
-        f"with a fresh run: {_listed(list(marked))}. To train afresh, raise sweeper.identity.version."
+        f"with a fresh run: {listed(list(marked), _MOST_NAMED, '; ')}. To train afresh, raise sweeper.identity.version."
     ]
-
-
-def _listed(labels: list[str]) -> str:
-    more = len(labels) - _MOST_NAMED
-    return "; ".join(labels[:_MOST_NAMED]) + (f" and {count(more, 'other run')}" if more > 0 else "")

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 from sweeper.errors import SweeperError
 from sweeper.store.folder import Folder
+from sweeper.waiting import wait_until
 
 
 class AlreadyRunning(SweeperError):
@@ -20,11 +21,8 @@ def held(folder: Folder, inherited: int | None = None) -> Iterator[int]:
     """Hold the lock and yield its descriptor. A child that inherits it can take the lock over with no gap."""
     with open(folder.lock if inherited is None else inherited, "ab", buffering=0) as file:
         os.set_inheritable(file.fileno(), False)
-        give_up = time.monotonic() + 0.5  # a reader holds the lock for an instant to look
-        while not _try(file.fileno(), fcntl.LOCK_EX):
-            if time.monotonic() > give_up:
-                raise AlreadyRunning(f"{folder.path} is already running.")
-            time.sleep(0.01)
+        if not wait_until(lambda: _try(file.fileno(), fcntl.LOCK_EX), 0.5, 0.01):  # a reader holds it to look
+            raise AlreadyRunning(f"{folder.path} is already running.")
         file.truncate(0)
         file.write(b"%d" % os.getpid())
         yield file.fileno()

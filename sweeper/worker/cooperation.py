@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Self
 
 from sweeper import notify, tracking
-from sweeper.engine.claiming import Duty, Leaving, Member
+from sweeper.engine.claiming import ExclusiveTask, Leaving, Member
 from sweeper.engine.ledger import Ledger
 from sweeper.engine.others import idle_pause_s
 from sweeper.model import Outcome, State, Sweep
@@ -21,14 +21,14 @@ from sweeper.store.journal import Session
 from sweeper.store.remaining import remaining
 from sweeper.store.results import Results
 from sweeper.store.sharing import claims, presence, starts
-from sweeper.store.sharing.starts import Start
+from sweeper.store.sharing.starts import SweepStart
 from sweeper.store.storage import Disk
 from sweeper.worker import workers
 
 if TYPE_CHECKING:
     from sweeper.worker.fleet_member import FleetMember
 
-_BEAT_S, _SYNC_S, _DUTY_EVERY_S = 0.6, 0.2, 2.0
+_BEAT_S, _SYNC_S, _CHECK_EVERY_S = 0.6, 0.2, 2.0
 _MESSAGE_PATIENCE_S = 20.0  # a scheduler ends every process of a job with its worker
 _TROUBLES = (Outcome.HALTED, Outcome.ERROR, Outcome.BUG, Outcome.STALLED, Outcome.DISK_FULL)
 
@@ -43,7 +43,7 @@ class Cooperation:
         self,
         ledger: Ledger,
         sweep: Sweep,
-        start: Start | None,
+        start: SweepStart | None,
         sends_to_wandb: bool,
         hurry: threading.Event,
         fleet: "FleetMember | None" = None,
@@ -55,7 +55,7 @@ class Cooperation:
         self._following: tracking.Following | None = None
         self._follower, self._left = ExitStack(), threading.Event()
         self._beating = threading.Thread(target=self._beat, daemon=True)
-        self._duty_due_at = 0.0
+        self._check_due_at = 0.0
         self.is_over = True  # as far as other workers go, no run needs the folder's copies of files any more
 
     def __enter__(self) -> Self:
@@ -88,7 +88,10 @@ class Cooperation:
         session = self._history.sessions.get(ledger.session) or Session(ledger.session, 0, 0)
         self._start = start = self._start or starts.of_lone(self._history, session)
         self._member = member = self.fleet.member if self.fleet else self._on_shared_disk()
-        self._reporting, self._preparing = Duty(member, "reporting"), Duty(member, f"prepare-{start.name}")
+        self._reporting, self._preparing = (
+            ExclusiveTask(member, "reporting"),
+            ExclusiveTask(member, f"prepare-{start.name}"),
+        )
         if not self.fleet:
             self._beating.start()
         with ledger.noting_errors():
@@ -157,7 +160,7 @@ class Cooperation:
                 free = (one for one in left.to_do if one.id not in theirs.elsewhere)
                 may_draw = left.undrawn != 0 and left.reached is None
                 if not may_draw and all(theirs.is_for_next_start(one.id) for one in free):
-                    if left.reached is not None or theirs.are_in_good_hands(began):
+                    if left.reached is not None or theirs.all_owners_alive(began):
                         return Outcome.FINISHED
                 elif not theirs.lone_controller() and self._may_prepare():
                     return None
@@ -166,16 +169,16 @@ class Cooperation:
 
     def _may_prepare(self) -> bool:
         """Let one worker run `prepare` first, since the others may find what it downloads on the same disk."""
-        duty = self._preparing
-        return not self._sweep.settings.prepare or duty.take(unless_done=True) or duty.was_done
+        task = self._preparing
+        return not self._sweep.settings.prepare or task.take(unless_done=True) or task.was_done
 
     def check(self, is_prepared: bool) -> None:
         """Begin to share if a worker has joined, and take up W&B if its worker has left. Call it often."""
         if not self._member and self._is_asked():
             self._share()
-        if not self._member or time.monotonic() < self._duty_due_at:
+        if not self._member or time.monotonic() < self._check_due_at:
             return
-        self._duty_due_at = time.monotonic() + _DUTY_EVERY_S
+        self._check_due_at = time.monotonic() + _CHECK_EVERY_S
         with self._ledger.noting_errors():
             if is_prepared:
                 self._preparing.release(done=True)

@@ -36,7 +36,7 @@ from sweeper.store.jsonl import write_json
 from sweeper.store.results import Results, check_version
 from sweeper.store.schema import StoredSettings
 from sweeper.store.sharing import starts
-from sweeper.store.sharing.starts import Start
+from sweeper.store.sharing.starts import SweepStart
 from sweeper.worker import searching, workers
 from sweeper.worker.cooperation import Cooperation
 from sweeper.worker.options import WorkerOptions
@@ -98,7 +98,7 @@ def _control(
     folder: Folder,
     private: Path,
     options: WorkerOptions,
-    start: Start | None,
+    start: SweepStart | None,
     stop: threading.Event,
 ) -> Outcome:
     ledger = Ledger(folder, folder.name, sweep.settings.retries, sweep)

@@ -6,7 +6,7 @@ from enum import IntEnum
 
 from sweeper.backends.slurm import commands as slurm
 from sweeper.errors import Stopped, SweeperError, Unfinished
-from sweeper.model import Outcome, State, Sweep
+from sweeper.model import ENDED, Outcome, Sweep
 from sweeper.project import code_version
 from sweeper.store import grids, leases, sources
 from sweeper.store.folder import Folder, shown
@@ -15,7 +15,7 @@ from sweeper.store.remaining import remaining
 from sweeper.store.results import Results, check_version
 from sweeper.store.series import curves
 from sweeper.store.sharing import starts
-from sweeper.store.sharing.starts import Start
+from sweeper.store.sharing.starts import SweepStart
 from sweeper.store.steering import Steering
 
 
@@ -39,7 +39,7 @@ _EXITS = {
 }
 
 
-def prepare(sweep: Sweep, folder: Folder, *, resume: bool) -> Start | None:
+def prepare(sweep: Sweep, folder: Folder, *, resume: bool) -> SweepStart | None:
     """Save the sweep for workers and return their start, or None if nothing is left to run.
 
     If the sweep is running, the start is that of its workers, whose grid and code stay as they are. If `sweeper stop`
@@ -82,7 +82,7 @@ def check_not_stopped(history: History) -> None:
         )
 
 
-def running_start(results: Results) -> Start | None:
+def running_start(results: Results) -> SweepStart | None:
     """Return the start of the sweep's workers or of its lone controller, unless they are being stopped."""
     check_version(results)
     history = results.history
@@ -93,7 +93,7 @@ def running_start(results: Results) -> Start | None:
     return None
 
 
-def start_of(history: History, session: Session) -> Start:
+def start_of(history: History, session: Session) -> SweepStart:
     saved = starts.read(history.folder, session.start) if session.start else None
     return saved or starts.of_lone(history, session)
 
@@ -130,7 +130,7 @@ def made_progress(folder: Folder, job: str, restarts: int) -> bool:
 
 
 def _kept_anything(folder: Folder, attempt: Attempt, resumes_itself: bool) -> bool:
-    if attempt.state in (State.DONE, State.PRUNED, State.FAILED) or attempt.kept_s:
+    if attempt.state in ENDED or attempt.kept_s:
         return True
     directory = folder.attempt(attempt.run_id, attempt.name)
     if attempt.ended is None and ((progress := curves.progress(directory)).saved_at or progress.returned):

@@ -174,7 +174,7 @@ def test_the_optuna_sweepers_settings_become_a_search(app):
     app.write("configs/experiment/tune.yaml", OPTUNA)
     options = {"config": "configs/train.yaml", "command": ["python", "app.py"]}
     sweep = app.load("experiment=tune", **options)
-    search, laws = sweep.settings.search, SearchSpace(sweep).laws
+    search, laws = sweep.settings.search, SearchSpace(sweep).distributions
     assert (search.method, search.runs, search.seed, sweep.settings.metric.goal) == ("tpe", 7, 3, "maximize")
     assert [(law.kind, law.a, law.b) for law in laws.values()] == [
         ("log_uniform", 1e-4, 1),
@@ -194,7 +194,7 @@ def test_the_optuna_sweepers_settings_become_a_search(app):
 @pytest.mark.skipif(not SAMPLES.exists(), reason="needs the samples from other projects")
 def test_files_from_other_projects(here):
     sphere = here.load(config=str(SAMPLES / "03_optuna_range_step.yaml"), entry="job:main")
-    assert {name: law.b for name, law in SearchSpace(sphere).laws.items()} == {"x": 23, "y": 3}
+    assert {name: law.b for name, law in SearchSpace(sphere).distributions.items()} == {"x": 23, "y": 3}
     here.write("s.yaml", (SAMPLES / "02_basic_glob.yaml").read_text())
     for name in ("mysql", "postgres"):
         here.write(f"db/{name}.yaml", f"name: {name}\ntimeout: 1")

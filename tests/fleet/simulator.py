@@ -321,7 +321,7 @@ class Machine(Reader):
             if self.running:
                 busy_at = world.now
             elif (
-                self.claims.are_in_good_hands(busy_at)
+                self.claims.all_owners_alive(busy_at)
                 and self.membership.may_leave(waiting)
                 and self.roster.leave()
             ):

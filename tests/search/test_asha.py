@@ -6,8 +6,13 @@ from sweeper.search.asha import Asha
 from sweeper.settings.search import EarlyStop
 
 
+class Rule(Asha):
+    def keep(self, run_id, curve, config=None):
+        return not (self.enter(run_id, curve, config) and self.is_beaten(run_id))
+
+
 def asha(goal="minimize", **rule):
-    return Asha(EarlyStop(**rule), goal)
+    return Rule(EarlyStop(**rule), goal)
 
 
 @pytest.mark.parametrize(("runs", "stopped"), [(1, 0), (2, 1), (3, 1), (9, 5)])

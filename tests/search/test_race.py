@@ -3,7 +3,7 @@ import math
 from sweeper.search.proposer import Pick, Proposer
 from sweeper.search.race import Race
 from sweeper.search.timing import Timing
-from sweeper.settings.search import Law, Search
+from sweeper.settings.search import Distribution, Search
 
 
 def race(goal="minimize", **configs):
@@ -43,7 +43,7 @@ def test_the_last_runs_go_to_known_configs_and_wait_for_results():
 
 def test_tpe_goes_by_the_mean_and_not_by_the_first_seed():
     def later_draws(second_seed):
-        laws, search = {"x": Law("uniform", 0, 1)}, Search(repeats=2, startup_runs=0)
+        laws, search = {"x": Distribution("uniform", 0, 1)}, Search(repeats=2, startup_runs=0)
         proposer = Proposer(laws, search, "minimize", lambda values, repeat: values, lambda made: 1)
         for x in (0.05 + step / 10 for step in range(10)):
             for repeat, value in enumerate([x, second_seed(x)]):
@@ -55,7 +55,7 @@ def test_tpe_goes_by_the_mean_and_not_by_the_first_seed():
 
 
 def test_time_is_predicted_from_each_kind_of_axis():
-    timing = Timing({"size": Law("log_uniform", 1, 1000), "net": Law("choice", b=2)})
+    timing = Timing({"size": Distribution("log_uniform", 1, 1000), "net": Distribution("choice", b=2)})
     assert timing.relative({"size": 5, "net": 0}) == 1
     for size in (1, 10, 100, 1000):
         for net in (0, 1):

@@ -22,7 +22,7 @@ from sweeper.model import Gpu, Measurement, Run, Sweep
 from sweeper.offer import Host, Offer
 from sweeper.offers.work import work_left
 from sweeper.report.write import write_report
-from sweeper.settings.search import Law
+from sweeper.settings.search import Distribution
 from sweeper.store import checkpoints, grids, schema
 from sweeper.store.folder import Folder
 from sweeper.store.journal import Attempt, History, MachineSpan, Note
@@ -176,7 +176,12 @@ def test_a_format_1_lease_is_read(kept):
     ("kind", "stored"),
     [
         *((Sweep, schema.GRID), (Run, schema.RUN), (Gpu, schema.GPU), (Script, schema.BENCH | {"spares"})),
-        *((Recipe, schema.RECIPE), (Environment, schema.WORLD), (Axis, schema.AXIS), (Law, schema.LAW)),
+        *(
+            (Recipe, schema.RECIPE),
+            (Environment, schema.WORLD),
+            (Axis, schema.AXIS),
+            (Distribution, schema.LAW),
+        ),
         *((Offer, schema.OFFER), (Host, schema.HOST)),
         *((Measurement, schema.JOURNAL["measured"]), (Round, schema.JOURNAL["round"])),
         (MachineSpan, schema.JOURNAL["machine"] | {"ready", "left"}),

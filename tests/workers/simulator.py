@@ -215,7 +215,7 @@ class Worker:
             is_sure = self.fill()
             if self.running or not is_sure:
                 busy_at = self.clock()
-            elif not self.proposals.unconfirmed and self.claims.are_in_good_hands(busy_at):
+            elif not self.proposals.unconfirmed and self.claims.all_owners_alive(busy_at):
                 return
             self.sleep(1)
 

@@ -44,7 +44,7 @@ class Unfenced(RunClaims):
 
 
 class Hasty(RunClaims):
-    def are_in_good_hands(self, since):
+    def all_owners_alive(self, since):
         return True
 
     def _unconfirmed(self, run_id):

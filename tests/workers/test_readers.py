@@ -123,7 +123,7 @@ def test_a_disk_without_links_serves_one_controller_and_refuses_workers(tmp_path
     monkeypatch.setattr(os, "link", refuse)
     (folder := Folder(tmp_path / "s")).create()
     with pytest.raises(SweeperError, match="has no hard links"):
-        starts.save(folder, starts.Start("a", None, []))
+        starts.save(folder, starts.SweepStart("a", None, []))
     assert folder.header()["format"] == 1 and not folder.is_shared()
 
 
@@ -140,7 +140,7 @@ def member(folder):
     ledger.open(False, start="a")
     watch = presence.Presence(disk, ledger.history)
     ledger.share(
-        Member(ledger.session, disk, ledger.history, watch, ledger.record), starts.Start("a", None, [])
+        Member(ledger.session, disk, ledger.history, watch, ledger.record), starts.SweepStart("a", None, [])
     )
     return ledger
 

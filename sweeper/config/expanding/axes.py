@@ -25,7 +25,7 @@ from hydra.errors import HydraException
 from sweeper.config.reading.files import MAX_EXPRESSION, MAX_NESTING, too_nested
 from sweeper.config.tree import plain, spelling, written
 from sweeper.errors import SweeperError
-from sweeper.settings.search import Law
+from sweeper.settings.search import Distribution
 from sweeper.store.literals import pack, unpack
 
 MAX_RUNS = 100_000
@@ -44,7 +44,7 @@ class Axis:
     where: str  # "conf/a.yaml: sweeper.grid", for messages
     prefix: str = ""  # +, ++ or ~
     swept: bool = False  # it is one of the runs' params
-    law: Law | None = None  # how a search draws it; None is an even choice
+    law: Distribution | None = None  # how a search draws it; None is an even choice
     group: bool = False
     in_file: bool = False
     glob: list[list[str]] = field(default_factory=list)  # patterns to include and to exclude, until expanded
@@ -171,13 +171,13 @@ def _spelled(values: list[Any], text: str) -> list[Any]:
     ]
 
 
-def _interval(found: IntervalSweep, where: str) -> Law:
+def _interval(found: IntervalSweep, where: str) -> Distribution:
     low, high, log = found.start or 0, found.end or 0, "log" in found.tags
     if not -MAX_BOUND <= low < high <= MAX_BOUND or (log and low <= 0):
         raise SweeperError(f"{where} needs finite bounds, the lower first{', and above 0' if log else ''}.")
     if isinstance(found.start, int) and isinstance(found.end, int):
-        return Law("log_int" if log else "int", low, high)
-    return Law("log_uniform" if log else "uniform", low, high)
+        return Distribution("log_int" if log else "int", low, high)
+    return Distribution("log_uniform" if log else "uniform", low, high)
 
 
 def _range(axis: Axis, found: RangeSweep, text: str) -> Axis:
@@ -199,7 +199,7 @@ def _range(axis: Axis, found: RangeSweep, text: str) -> Axis:
     kind = int if all(isinstance(number, int) for number in bounds) else float
     values = [kind(start + index * stride) for index in range(count)]
     lands = start + count * stride == stop
-    return replace(axis, values=values, law=Law("ordered"), stop=kind(stop) if lands else None)
+    return replace(axis, values=values, law=Distribution("ordered"), stop=kind(stop) if lands else None)
 
 
 def as_hydra(value: Any) -> str:

@@ -21,7 +21,7 @@ from sweeper.model import RUN_DIR, Run, map_text, secret_placeholder
 from sweeper.nested import leaves
 from sweeper.project.user_code import UserCode
 from sweeper.settings import Settings
-from sweeper.settings.search import Law
+from sweeper.settings.search import Distribution
 from sweeper.store import schema
 from sweeper.store.literals import LATER, escape
 
@@ -61,7 +61,9 @@ class Recipe:
     def restore(cls, record: dict[str, Any]) -> "Recipe":
         axes = [
             schema.known(
-                Axis, axis | {"law": axis["law"] and schema.known(Law, axis["law"], schema.LAW)}, schema.AXIS
+                Axis,
+                axis | {"law": axis["law"] and schema.known(Distribution, axis["law"], schema.LAW)},
+                schema.AXIS,
             )
             for axis in record["axes"]
         ]

@@ -15,7 +15,7 @@ from sweeper.config.tree import Tree, plain
 from sweeper.errors import SweeperError
 from sweeper.model import Run, Sweep
 from sweeper.settings import Settings
-from sweeper.settings.search import Law
+from sweeper.settings.search import Distribution
 from sweeper.store import schema
 
 _MAX_GROUP_COMBINATIONS = 200
@@ -84,7 +84,7 @@ def prepared(sweep: Sweep, builder: RunBuilder, space: Space) -> Sweep:
         elif len(rows) > 1:
             name = "/".join(rows[0])
             own = by_key[name].law if name in by_key else None
-            laws[name], choices[name] = replace(own or Law("choice"), b=len(rows)), rows
+            laws[name], choices[name] = replace(own or Distribution("choice"), b=len(rows)), rows
     if not laws:
         raise SweeperError(
             f"{sweep.source}: the search has nothing to draw. Give an axis several values or an interval(...), "
@@ -117,7 +117,7 @@ def prepared(sweep: Sweep, builder: RunBuilder, space: Space) -> Sweep:
     return replace(sweep, runs=tuple({run.id: run for run in extras}.values()), space=digest, recipe=record)
 
 
-def _in_words(law: Law, rows: list[Point] | None) -> str:
+def _in_words(law: Distribution, rows: list[Point] | None) -> str:
     if rows:
         values = ["/".join(str(plain(value)) for value in row.values()) for row in rows]
         return "one of " + ", ".join(values if len(values) <= 12 else [*values[:3], "...", values[-1]])
@@ -140,10 +140,12 @@ class SearchSpace:
         assert sweep.recipe
         self._record = sweep.recipe
         self._builder = RunBuilder(Recipe.restore(sweep.recipe["recipe"]), sweep.settings)
-        self.laws = {name: schema.known(Law, law, schema.LAW) for name, law in sweep.recipe["laws"].items()}
+        self.distributions = {
+            name: schema.known(Distribution, law, schema.LAW) for name, law in sweep.recipe["laws"].items()
+        }
 
     def run(self, drawn: dict[str, Any], number: int, repeat: int = 0) -> Run | None:
-        """Return the run for a number drawn from each law, or None if `sweeper.exclude` drops that point."""
+        """Return the run for a number drawn from each distribution, or None if `sweeper.exclude` drops that point."""
         point = self.point(drawn, repeat)
         return None if point is None else self._builder.run(point, number)
 

@@ -12,7 +12,7 @@ from sweeper.config.expanding.axes import MAX_BOUND, MAX_RUNS, Axis
 from sweeper.config.tree import Tree
 from sweeper.errors import SweeperError
 from sweeper.model import map_text
-from sweeper.settings.search import Law
+from sweeper.settings.search import Distribution
 
 _BOUNDED = ("min", "max")
 _KEYS = {
@@ -110,10 +110,10 @@ def _categorical(base: Axis, form: Tree, grid: bool, where: str) -> Axis:
     weights = [number({"probabilities": one}, "probabilities", f"{where}.") for one in listed]
     if len(weights) != len(values) or min(weights) < 0 or not math.isclose(sum(weights), 1, abs_tol=1e-6):
         raise SweeperError(f"{where}.probabilities must hold one number for each value, and add up to 1.")
-    return replace(base, values=values, law=Law("choice", weights=weights))
+    return replace(base, values=values, law=Distribution("choice", weights=weights))
 
 
-def _law(name: str, form: Tree, where: str, notes: list[str]) -> Law:
+def _law(name: str, form: Tree, where: str, notes: list[str]) -> Distribution:
     def read(key: str, default: float | None = None, positive: bool = False) -> float:
         value = number(form, key, f"{where}.", default)
         if positive and value <= 0:
@@ -123,9 +123,11 @@ def _law(name: str, form: Tree, where: str, notes: list[str]) -> Law:
     q = read("q", 1.0, positive=True) if name.startswith("q_") else None
     name = name.removeprefix("q_")
     if name in ("normal", "log_normal"):
-        return Law("normal" if name == "normal" else "log_normal", read("mu", 0), read("sigma", 1, True), q)
+        return Distribution(
+            "normal" if name == "normal" else "log_normal", read("mu", 0), read("sigma", 1, True), q
+        )
     if name == "beta":
-        return Law("beta", read("a", 1, True), read("b", 1, True), q)
+        return Distribution("beta", read("a", 1, True), read("b", 1, True), q)
     low, high = read("min", positive=name.endswith("_values")), read("max")
     if low >= high:
         raise SweeperError(
@@ -134,7 +136,7 @@ def _law(name: str, form: Tree, where: str, notes: list[str]) -> Law:
     if name == "int_uniform":
         if low != int(low) or high != int(high):
             raise SweeperError(f"{where} is int_uniform, and needs whole numbers for min and max.")
-        return Law("int", int(low), int(high))
+        return Distribution("int", int(low), int(high))
     if name in ("log_uniform", "inv_log_uniform"):
         if max(-low, high) > 700:
             raise SweeperError(f"{where} is {name}, whose bounds are exponents of e. Write {name}_values.")
@@ -145,4 +147,4 @@ def _law(name: str, form: Tree, where: str, notes: list[str]) -> Law:
                 f"{where} is {name}, whose bounds are exponents of e, so it draws from {low:.4g} to {high:.4g}. "
                 f"If min and max are the values, write {name}_values."
             )
-    return Law("uniform" if name == "uniform" else "log_uniform", low, high, q)
+    return Distribution("uniform" if name == "uniform" else "log_uniform", low, high, q)

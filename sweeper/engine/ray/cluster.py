@@ -6,7 +6,6 @@ import secrets
 import site
 import socket
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ import psutil
 
 from sweeper.engine.ray import quick_start
 from sweeper.errors import SweeperError
+from sweeper.waiting import wait_until
 
 _REAL_HOME = "SWEEPER_REAL_HOME"
 _VITAL = ("gcs_server", "raylet")
@@ -164,9 +164,7 @@ def _end(processes: list[psutil.Process]) -> None:
             with suppress(psutil.Error, OSError):
                 if last_call or os.getsid(process.pid) == os.getsid(0):
                     process.kill()
-        give_up = time.monotonic() + 1
-        while (processes := [one for one in processes if is_alive(one)]) and time.monotonic() < give_up:
-            time.sleep(0.01)
+        wait_until(lambda: not any(map(is_alive, processes)), 1, 0.01)
 
 
 def is_alive(process: psutil.Process) -> bool:

@@ -36,50 +36,39 @@ class Numbering:
 
     def place(self, values: Mapping[str, Any], at: Counters) -> int:
         """Return the step for a row. Pass it to `take` once the row is written."""
-        names = _names(values)
-        least = self._step + (not self._names.isdisjoint(names))
-        if not at:
+        return self._place(_names(values), _count(at))
+
+    def take(self, step: int, values: Mapping[str, Any], at: Counters) -> None:
+        self._take(step, _names(values), _count(at))
+
+    def repeat(self, values: Mapping[str, Any], at: Counters, counts: Sequence[int]) -> list[int]:
+        """Place and take more rows like the last one, at these counts, and return their steps."""
+        names, counted = _names(values), counts if at else [None] * len(counts)
+        return [self._take(self._place(names, count), names, count) for count in counted]
+
+    def _place(self, names: list[str], count: int | None) -> int:
+        least, first = self._step + (not self._names.isdisjoint(names)), names[0] if names else ""
+        if count is None:
             return least
-        count, first = _count(at), names[0] if names else ""
         if not self.counted and not self._repeated and self._all_names.isdisjoint(names):
             return count
         if count < self._last.get(first, 0):
             return max(least, self._step + count)
         return max(least, self._base.get(first, 0) + count)
 
-    def take(self, step: int, values: Mapping[str, Any], at: Counters) -> None:
-        names = _names(values)
+    def _take(self, step: int, names: list[str], count: int | None) -> int:
         if not self.counted and not self._repeated:
             self._repeated = not self._all_names.isdisjoint(names)
             self._all_names.update(names)
-        if at:
-            count, first = _count(at), names[0] if names else ""
+        if count is not None:
+            first = names[0] if names else ""
             if count < self._last.get(first, 0):
                 self._base[first] = step - count
             self._last[first], self.counted = count, True
         if step != self._step:
             self._step, self._names = step, set()
         self._names.update(names)
-
-    def repeat(self, values: Mapping[str, Any], at: Counters, counts: Sequence[int]) -> list[int]:
-        """Place and take more rows like the last one, at these counts. It is `place` and `take`, in bulk."""
-        names = _names(values)
-        step, steps = self._step, []
-        last, base = self._last.get(names[0], 0), self._base.get(names[0], 0)
-        for count in counts:
-            if not at:
-                step += 1
-            elif count < last:
-                step += max(1, count)
-                base = step - count
-            else:
-                step = max(step + 1, base + count)
-            last = count
-            steps.append(step)
-        if at:
-            self._last[names[0]], self._base[names[0]] = last, base
-        self._step, self._names = step, set(names)
-        return steps
+        return step
 
     def resume(
         self,
@@ -112,8 +101,8 @@ def _names(values: Mapping[str, Any]) -> list[str]:
     return [name for name in values if not counter_kind(str(name))]
 
 
-def _count(at: Counters) -> int:
-    return int(at["step"] if "step" in at else at["epoch"])
+def _count(at: Counters) -> int | None:
+    return int(at["step"] if "step" in at else at["epoch"]) if at else None
 
 
 def resume_line(earlier: Sequence[Path], reached: Callable[[Record], bool | None]) -> Record | None:

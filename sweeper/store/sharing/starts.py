@@ -16,7 +16,7 @@ _PATIENCE_S = 90.0  # NFS may show a folder as it was a minute ago
 
 
 @dataclass(frozen=True)
-class Start:
+class SweepStart:
     name: str
     code: str | None  # the digest of the frozen code
     requests: list[str]  # those made before it. A later `stop` ends it, and a later `redo` waits for the next
@@ -25,26 +25,26 @@ class Start:
         return not requests.sweep_stops.keys() <= set(self.requests)
 
 
-def new(history: History, code: str | None) -> Start:
+def new(history: History, code: str | None) -> SweepStart:
     """Return a start. Commands that are typed at once on several machines get the same one."""
     requests = sorted(history.steering.names)
     over = sorted(name for name, session in history.sessions.items() if session.outcome)
-    return Start(hashlib.sha256(repr((code, requests, over)).encode()).hexdigest()[:12], code, requests)
+    return SweepStart(hashlib.sha256(repr((code, requests, over)).encode()).hexdigest()[:12], code, requests)
 
 
-def of_lone(history: History, session: Session) -> Start:
+def of_lone(history: History, session: Session) -> SweepStart:
     """Return the start of a controller that began alone, which its workers come to share."""
     origin = session.continues or session.name
-    return Start(origin, session.code, history.steering.made_before(origin))
+    return SweepStart(origin, session.code, history.steering.made_before(origin))
 
 
-def save(folder: Folder, start: Start) -> None:
+def save(folder: Folder, start: SweepStart) -> None:
     """Save a start. From then on every controller of the folder claims its runs."""
     Disk(folder.path).create(start_name(start.name), vars(start) | {"retry": {}})  # the format requires it
     folder.share()
 
 
-def read(folder: Folder, name: str) -> Start | None:
+def read(folder: Folder, name: str) -> SweepStart | None:
     record = Disk(folder.path).read(start_name(name))
     if record is None:
         return None
@@ -54,7 +54,7 @@ def read(folder: Folder, name: str) -> Start | None:
         raise SweeperError(
             f"{folder.path / start_name(name)} is damaged. Delete it, and run the sweep again."
         )
-    return Start(name, code, record["requests"])
+    return SweepStart(name, code, record["requests"])
 
 
 def stops_in_force(history: History) -> list[str]:
@@ -67,7 +67,7 @@ def stops_in_force(history: History) -> list[str]:
     ]
 
 
-def load(folder: Folder, name: str) -> Start:
+def load(folder: Folder, name: str) -> SweepStart:
     """Return a start once it and its requests can be seen from this machine."""
     if not (start := wait_until(lambda: read(folder, name), _PATIENCE_S)):
         raise SweeperError(
