@@ -30,7 +30,7 @@ from sweeper.store.leases import Ending, FleetTerms, Lease
 from sweeper.store.placeholders import error_text
 from sweeper.store.results import Results
 from sweeper.store.sharing import starts
-from sweeper.store.sharing.starts import Start
+from sweeper.store.sharing.starts import SweepStart
 from sweeper.store.steering import Steering
 from sweeper.sync.fleet import FleetBucket
 from sweeper.worker.fleet_view import FleetView
@@ -44,7 +44,7 @@ _PATIENCE_S = 20.0
 
 def new_terms(folder: Folder, fleet: Fleet, budget_usd: float, code: str) -> FleetTerms:
     """Save the start that a new fleet's workers share, and return the fleet's terms."""
-    starts.save(folder, start := Start(os.urandom(6).hex(), code, sorted(Steering(folder).names)))
+    starts.save(folder, start := SweepStart(os.urandom(6).hex(), code, sorted(Steering(folder).names)))
     left_usd = budget_usd - leases.spent_usd(folder, now := time.time())
     return FleetTerms(
         start.name, left_usd, fleet.usd_per_hour, now, fleet.est_hours, fleet.est_usd, fleet.basis
