@@ -1,4 +1,4 @@
-"""Lets the machines of a fleet meet in a bucket, whose conditional writes take the place of a disk's hard links."""
+"""Keeps a fleet's claims and heartbeats in a bucket, whose conditional writes take the place of a disk's hard links."""
 
 import errno
 import json

@@ -28,9 +28,9 @@ from sweeper.store.leases import LAPTOP, FleetTerms, Lease
 from sweeper.sync import bucket, mirror
 from sweeper.sync.bucket_storage import BucketStorage
 from sweeper.sync.mirror import Changes, Index, Stamp
+from sweeper.waiting import retry
 
 _AT_ONCE = 16
-_TRIES = 3
 _ROUNDS_IN_TIMEOUT, _ROUNDS_FOR_LOGS = 8, 4
 _RANGE_BYTES = 8 << 20
 
@@ -57,8 +57,8 @@ class _Listing(NamedTuple):
     turns: dict[str, _Turn]  # by run id
 
 
-class Meeting:
-    """Is the fleet's part of the bucket, as seen from one copy of the sweep folder."""
+class FleetBucket:
+    """Reads and writes a fleet's files in the bucket, for one copy of the sweep folder."""
 
     def __init__(self, url: str, folder: Folder, fleet: FleetTerms) -> None:
         self.url, self.folder, self.fleet = url, folder, fleet
@@ -66,7 +66,7 @@ class Meeting:
         self.base = f"{base}/fleet-{fleet.start}"
 
     @classmethod
-    def of(cls, lease: Lease) -> "Meeting":
+    def of(cls, lease: Lease) -> "FleetBucket":
         assert lease.fleet
         return cls(lease.results, lease.folder, lease.fleet)
 
@@ -92,7 +92,7 @@ class Meeting:
         parts = [self.folder.requests, self.folder.grids, *(self.folder.lease(one.id) for one in ours)]
         leases.user_dir().mkdir(mode=0o700, exist_ok=True)
         with FileLock(leases.user_dir() / "publish.lock"):  # its index has one writer at a time
-            copy = _Copy(self, LAPTOP)
+            copy = _WriterCopy(self, LAPTOP)
             files = mirror.stamps(path, *names, *(str(part.relative_to(path)) for part in parts))
             due = {name: one for name, one in files.items() if mirror.differs(name, one, copy.have())}
             if runs := set(filter(None, map(mirror.run_of, due))):
@@ -104,17 +104,15 @@ class Meeting:
 
     def pull(self, history: History, reader: str, wanted: Callable[[str], bool] = lambda name: True) -> None:
         """Download the `wanted` files that the other writers have, and this folder lacks."""
-        for tries_left in reversed(range(_TRIES)):
+
+        def once() -> None:
             writers = [name for name in self.storage().list("indexes") if name != reader]
             with ThreadPoolExecutor(_AT_ONCE) as pool:
                 listings = dict(zip(writers, pool.map(self.listing, writers), strict=True))
                 history.refresh(heartbeats=False)
-                try:
-                    self._download(pool, *_choose(listings, history, wanted))
-                    break
-                except FileNotFoundError:  # a newer checkpoint has just taken its place
-                    if not tries_left:
-                        raise
+                self._download(pool, *_choose(listings, history, wanted))
+
+        retry(once, FileNotFoundError, pauses_s=(0, 0))  # a newer checkpoint may have just taken one's place
 
     def _download(self, pool: ThreadPoolExecutor, changes: Changes, writers: dict[str, str]) -> None:
         def stage(name: str) -> tuple[bool, ...]:
@@ -209,26 +207,26 @@ def _holders(run_id: str, listings: dict[str, _Listing], history: History) -> li
     return sorted((writer for writer, turn in turns.items() if turn >= least), key=turns.__getitem__)
 
 
-class _Copy(bucket.Bucket):
-    def __init__(self, meeting: Meeting, writer: str) -> None:
-        super().__init__(meeting.url, meeting.folder)
-        self._meeting, self._writer, self._base = meeting, writer, f"{meeting.base}/copies/{writer}"
+class _WriterCopy(bucket.Bucket):
+    def __init__(self, fleet_bucket: FleetBucket, writer: str) -> None:
+        super().__init__(fleet_bucket.url, fleet_bucket.folder)
+        self._bucket, self._writer, self._base = fleet_bucket, writer, f"{fleet_bucket.base}/copies/{writer}"
         self.turns: dict[str, _Turn] = {}
 
     def _read_index(self) -> Index:
-        files, self.turns = self._meeting.listing(self._writer)
+        files, self.turns = self._bucket.listing(self._writer)
         return files
 
     def _write_index(self, have: Index) -> None:
         listed = json.dumps({"files": have, "turns": self.turns}).encode()
-        self._fs.pipe_file(f"{self._meeting.base}/indexes/{self._writer}", gzip.compress(listed))
+        self._fs.pipe_file(f"{self._bucket.base}/indexes/{self._writer}", gzip.compress(listed))
 
 
-class MachineCopy(_Copy):
+class MachineCopy(_WriterCopy):
     """Is the destination of one machine's results. `history` is the one by which its uploads are chosen."""
 
     def __init__(self, lease: Lease, history: History) -> None:
-        super().__init__(Meeting.of(lease), lease.id)
+        super().__init__(FleetBucket.of(lease), lease.id)
         self._history = history
         self.every_s = timeout_s(lease.folder) / _ROUNDS_IN_TIMEOUT
         self._logs_at = 0.0
@@ -249,8 +247,8 @@ class MachineCopy(_Copy):
         super().push(changes)
 
     def pull(self) -> None:
-        self._meeting.pull(self._history, LAPTOP)
-        self._meeting.note_funds(self._meeting.funds())
+        self._bucket.pull(self._history, LAPTOP)
+        self._bucket.note_funds(self._bucket.funds())
 
 
 def timeout_s(folder: Folder) -> float:

@@ -13,6 +13,8 @@ from contextlib import suppress
 
 import psutil
 
+from sweeper import process_tree
+
 _SET_PDEATHSIG, _SET_CHILD_SUBREAPER = 1, 36
 
 
@@ -64,14 +66,12 @@ class ProcessTrees:
 
     def _note(self, pid: int) -> None:
         with suppress(psutil.Error):
-            alive = {process for process in self._seen[pid] if process.is_running()}
+            alive = set(filter(process_tree.is_alive, self._seen[pid]))
             self._seen[pid] = alive | set(psutil.Process(pid).children(recursive=True))
 
     def _end_tree(self, pid: int) -> None:
         _kill(-pid)
-        for process in self._seen.pop(pid):
-            with suppress(psutil.Error):
-                process.kill()  # psutil checks that the id has not been reused
+        process_tree.kill(self._seen.pop(pid))
         if self._adopts:
             end_orphans(spare=self._seen)
 

@@ -7,21 +7,28 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import fsspec.config
 import psutil
 import pytest
 
+from sweeper import notify
 from sweeper.backends.cloud import budget
-from sweeper.backends.cloud.machine import bootcheck, exchange, strays, uploader
+from sweeper.backends.cloud.machine import bootcheck, rented_machine, uploader
 from sweeper.backends.cloud.machine import job as node_job
+from sweeper.backends.cloud.machine.rented_machine import RentedMachine, move_deadline
 from sweeper.backends.remote import node_paths
-from sweeper.store import leases
+from sweeper.store import leases, lock
 from sweeper.store.folder import Folder
+from sweeper.store.journal import Journal
+from sweeper.store.sharing.presence import pid_space
+from sweeper.sync import stray_files
 from sweeper.sync.bucket import Bucket
+from sweeper.worker import supervisor
 from tests.cloud.folder_provider import Work, new_sweep, ordered
+from tests.fleet import simulator
 from tests.project import wait_for
 
 A10 = {"card": "A10", "gpus": 2, "gpu_memory_gib": 24}
@@ -34,7 +41,7 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setattr(node_job, "TICK_S", 0.01)
     monkeypatch.setattr(node_job, "_BALLAST_BYTES", 1000)
-    monkeypatch.setattr(node_job, "_bytes_sent", lambda: 0)
+    monkeypatch.setattr(rented_machine, "_bytes_sent", lambda: 0)
     monkeypatch.setattr(uploader, "RETRY_S", 0.01)
     monkeypatch.setitem(fsspec.config.conf, "file", {"auto_mkdir": True})  # a bucket needs no folders made
     (tmp_path / node_paths.BASE).mkdir(parents=True)
@@ -50,10 +57,9 @@ class Job:
         self.work = Work(self.folder, self._lease.id)
         self.work.start("a")
         self.work.finish("a")
-        command = ["sh", "-c", script, str(home / ".pid")]
-        self.thread = threading.Thread(
-            target=node_job.Supervisor(self._lease, home).run, args=[command], daemon=True
-        )
+        self.machine = RentedMachine(self._lease, home)
+        self.machine.command = lambda: ["sh", "-c", script, str(home / ".pid")]
+        self.thread = threading.Thread(target=node_job.CloudJob(self.machine).run, daemon=True)
 
     def start(self):
         self.thread.start()
@@ -98,7 +104,7 @@ def test_a_controller_that_outstays_the_deadline_is_killed(home):
 def test_a_silent_controller_is_killed_long_before_the_budget_ends(home, monkeypatch):
     job = Job(home, HUNG).start()
     controller = job.controller()
-    monkeypatch.setattr(node_job, "SILENCE_S", 0.0)
+    monkeypatch.setattr(supervisor, "CHECK_EVERY_S", 0.0)
     job.assert_saved_and_released()
     assert not controller.is_running()
 
@@ -111,10 +117,27 @@ def test_stop_ends_the_controller(home):
     assert job.lease.why == ""
 
 
+@pytest.mark.parametrize("in_fleet", [False, True])
+def test_a_job_that_starts_again_has_the_controller_of_the_dead_one_stop(home, in_fleet):
+    job = Job(home, "exit 0")
+    with subprocess.Popen(["sh", "-c", OBEDIENT, home / ".pid"]) as leftover, ExitStack() as stack:
+        stack.callback(leftover.kill)
+        pid = job.controller().pid
+        if in_fleet:
+            about = {"pid": pid, "pid_space": pid_space(), "timeout_s": 120.0, "start": "fleet"}
+            Journal(job.folder).write("start", lease=job.lease.id, **about)
+        else:
+            stack.enter_context(lock.held(job.folder))
+            job.folder.lock.write_text(str(pid))
+        node_job.CloudJob(job.machine).run("The job died.")
+        assert leftover.poll() in (0, 130)
+    assert job.deadline == 0 and job.lease.why == "The job died."
+
+
 def test_traffic_spends_the_budget(home, monkeypatch):
     job = Job(home, OBEDIENT, usd_per_gb_out=0.1).start()  # $1 pays for an hour, or for 10 GB
     job.controller()
-    monkeypatch.setattr(node_job, "_bytes_sent", lambda: 9.5e9)
+    monkeypatch.setattr(rented_machine, "_bytes_sent", lambda: 9.5e9)
     job.assert_saved_and_released()
     assert job.lease.why == "The budget is spent." and job.lease.traffic_usd == pytest.approx(0.95)
 
@@ -154,43 +177,60 @@ def test_results_for_the_laptop_wait_until_the_cutoff_and_no_longer(home):
     )
 
 
-@pytest.mark.parametrize("first", ["deadline", "cutoff", "release-now"])
-def test_the_watchdog_fires_at_its_deadline_at_the_cutoff_or_when_told(home, first):
-    base, later = home / node_paths.BASE, int(time.time()) + 3600
+@contextmanager
+def watchdog(home, cutoff):
+    """Run watchdog.sh, and yield a call that waits for its next look and says whether it has fired."""
+    base, fired = home / node_paths.BASE, home / "fired"
     shutil.copy(node_paths.SCRIPTS / "watchdog.sh", base)
-    (base / "release.sh").write_text(f'echo "$1" >>{home}/fired\n')
-    node_job.move_deadline(home, later)
-    argv = ["bash", base / "watchdog.sh", "wait", str(1 if first == "cutoff" else later)]
-    with subprocess.Popen(argv, start_new_session=True) as watchdog:
+    (base / "release.sh").write_text(f'[ "$1" = end ] && touch {fired}\n')
+    with subprocess.Popen(
+        ["bash", base / "watchdog.sh", "wait", str(cutoff)], start_new_session=True
+    ) as script:
+
+        def sleeps():
+            with suppress(psutil.Error):
+                return {one.pid for one in psutil.Process(script.pid).children() if one.name() == "sleep"}
+            return set()
+
+        def has_fired():
+            for _ in range(2):  # the first may have begun to look before the files were changed
+                before = sleeps()
+                wait_for(lambda before=before: fired.exists() or sleeps() - before)
+            return fired.exists()
+
         try:
-            if first != "cutoff":
-                wait_for(psutil.Process(watchdog.pid).children)
-                time.sleep(0.2)
-                assert not (home / "fired").exists()
-                node_job.move_deadline(home, 0) if first == "deadline" else (
-                    home / node_paths.RELEASE_NOW
-                ).touch()
-            assert wait_for(lambda: (home / "fired").exists() and (home / "fired").read_text()) == "end\n"
+            yield has_fired
         finally:
-            os.killpg(watchdog.pid, 9)
+            os.killpg(script.pid, 9)
 
 
-def test_the_watchdog_goes_by_the_cutoff_that_the_last_instalment_set(home):
-    base, later = home / node_paths.BASE, int(time.time()) + 3600
-    shutil.copy(node_paths.SCRIPTS / "watchdog.sh", base)
-    (base / "release.sh").write_text(f"touch {home}/fired\n")
-    node_job.move_deadline(home, later)
+@pytest.mark.parametrize(
+    ("deadline_in_s", "limit_in_s", "fires"),
+    [(60, budget.RELEASE_S + 60, False), (-1, 3600, True), (3600, budget.RELEASE_S - 1, True)],
+)
+def test_the_watchdog_and_the_simulators_fire_at_the_deadline_or_before_the_limit(
+    home, deadline_in_s, limit_in_s, fires
+):
     (home / node_paths.CUTOFF).touch()
-    timer = exchange.Watchdog(home)
-    timer.limit = later
-    with subprocess.Popen(["bash", base / "watchdog.sh", "wait", "1"], start_new_session=True) as watchdog:
-        try:
-            wait_for(lambda: any(one.name() == "sleep" for one in psutil.Process(watchdog.pid).children()))
-            assert not (home / "fired").exists()
-            timer.limit = time.time() + budget.RELEASE_S
-            wait_for((home / "fired").exists)
-        finally:
-            os.killpg(watchdog.pid, 9)
+    real, later = Job(home, "").machine, time.time() + 3600
+    simulated = simulator.Watchdog(time.time, later, later)
+    real.release_at(later)
+    real.limit = later
+    with watchdog(home, cutoff=1) as has_fired:  # the first cutoff is past, and an instalment has moved it
+        assert not has_fired()
+        for timer in (real, simulated):
+            timer.limit = time.time() + limit_in_s
+            timer.release_at(time.time() + deadline_in_s)
+        assert has_fired() is (simulated.fires_at <= time.time()) is fires
+
+
+@pytest.mark.parametrize("is_told", [False, True])
+def test_the_watchdog_fires_when_told_and_at_its_first_cutoff_if_that_file_is_gone(home, is_told):
+    move_deadline(home, later := int(time.time()) + 3600)
+    if is_told:
+        (home / node_paths.RELEASE_NOW).touch()
+    with watchdog(home, cutoff=later if is_told else 1) as has_fired:
+        assert has_fired()
 
 
 @pytest.mark.parametrize("has_results", [False, True])
@@ -205,7 +245,7 @@ def test_after_a_restart_the_watchdog_starts_again_and_results_get_time_to_leave
     (home / node_paths.STAGE).write_text("ready" if has_results else "install")
     env = os.environ | {"PATH": f"{home}/bin:{os.environ['PATH']}"}
     subprocess.run(["bash", base / "watchdog.sh", "start", "0", str(later), "one"], env=env, check=True)
-    node_job.move_deadline(home, later)
+    move_deadline(home, later)
 
     at_reboot = (home / "crontab.log").read_text().partition("@reboot ")[2]
     subprocess.run(at_reboot, shell=True, env=env, check=True)
@@ -228,8 +268,10 @@ def test_files_outside_run_dir_are_collected_or_named(home, monkeypatch):
         (home / ".key", 1),
     ):
         path.write_bytes(bytes(size))
-    monkeypatch.setattr(strays, "MOST_BYTES", 10)
-    said = strays.collect(home, (project / "train.py").stat().st_ctime + 0.001, folder, "one")
+    monkeypatch.setattr(stray_files, "MOST_BYTES", 10)
+    said = stray_files.collect_here(
+        project, (project / "train.py").stat().st_ctime + 0.001, folder, "one", home
+    )
     assert sorted(path.name for path in folder.strays("one").rglob("*") if path.is_file()) == [
         "notes",
         "plot.png",
@@ -267,17 +309,17 @@ def test_a_machine_that_is_still_there_long_after_its_job_says_so_once(home, mon
     job, sent, rounds = Job(home, "exit 0"), [], iter(range(3))
     monkeypatch.setattr(node_job, "LINGER_S", 0.001)
     monkeypatch.setattr(node_job, "OVERDUE_S", 0)
-    monkeypatch.setattr(node_job.notify, "send", lambda *message: sent.append(message))
+    monkeypatch.setattr(notify, "send", lambda *message: sent.append(message))
     monkeypatch.setattr(uploader.Uploader, "push", lambda *_, **__: next(rounds))
     with pytest.raises(StopIteration):
-        node_job.Supervisor(job.lease, home).linger()
+        node_job.CloudJob(job.machine).linger()
     [(title, body)] = sent
     assert title.endswith("a machine is still billing") and job.lease.id in body
 
 
 def test_a_machine_that_cannot_upload_says_so_once(home, monkeypatch):
     sent, troubles = [], iter(["403"] * 5)
-    monkeypatch.setattr(uploader.notify, "send", lambda *message: sent.append(message))
+    monkeypatch.setattr(notify, "send", lambda *message: sent.append(message))
     monkeypatch.setattr(uploader.Uploader, "push", lambda *_, **__: next(troubles, None))
     Job(home, "exit 0").start().thread.join(60)
     [(_, body)] = sent

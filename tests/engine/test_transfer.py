@@ -11,7 +11,7 @@ from tests.cloud.folder_provider import Work, new_sweep
 
 
 def lost_after(calls):
-    disk, made = transfer.Disk(), count()
+    disk, made = transfer.RemoteDisk(), count()
 
     def answer(method):
         def call(*arguments):

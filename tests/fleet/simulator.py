@@ -1,8 +1,9 @@
 """Plays a fleet on a simulated clock, through lost machines, pauses, outages and a laptop that comes and goes.
 
-The product's own code does the funds and instalments, the times that follow from them, the claims, the heartbeats'
-timing, and every choice of what to take, hand over, guard or add. The bucket, the provider's bill, the watchdog, the
-copying of files, the training, and the loops of the job, the controller and the laptop are simulated. A fault can
+The product's own code is each machine's job, with its supervisor, uploader, heartbeats and instalments, and does the
+funds, the claims, and every choice of what to take, hand over, guard or add. The bucket, the provider's bill, the
+copying of files, the training, and the loops of the controller and the laptop are simulated. So is the watchdog, as a
+shell script cannot run on this clock: tests/cloud/test_node.py holds it and watchdog.sh to one contract. A fault can
 strike before or after any call to the bucket.
 """
 
@@ -12,7 +13,7 @@ import math
 import random
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
@@ -21,6 +22,7 @@ from types import SimpleNamespace
 from greenlet import GreenletExit, getcurrent, greenlet
 
 from sweeper.backends.cloud import budget, instalments
+from sweeper.backends.cloud.machine.job import CloudJob
 from sweeper.engine.claiming import Member, Roster, RunClaims
 from sweeper.model import Run, State
 from sweeper.offer import Offer
@@ -31,7 +33,7 @@ from sweeper.schedule.forecast import spec_time
 from sweeper.schedule.membership import Membership
 from sweeper.settings.cloud import Cloud
 from sweeper.store import leases
-from sweeper.store.folder import GONE, Folder, heartbeat_name
+from sweeper.store.folder import Folder
 from sweeper.store.funds import Funds
 from sweeper.store.leases import FleetTerms, Lease
 from sweeper.store.remaining import Remaining, RunResult
@@ -40,24 +42,34 @@ from sweeper.worker.fleet_view import FleetView
 from tests.cloud.folder_provider import offer
 from tests.workers.simulator import SimulatedHistory
 
-TIMEOUT_S, ROUND_S, STOP_S = 120.0, 15.0, 120.0
-SETTING_UP_S, SETUP_S, SILENT_S = 2700.0, 420.0, 300.0
+TIMEOUT_S, ROUND_S = 120.0, 15.0
+SETTING_UP_S, SETUP_S = 2700.0, 420.0
+MOST_UNUSED_S = 2400.0  # without a controller at work: it may hang, and the bucket then be away
 SAVE_EVERY_S, MIRROR_EVERY_S, TRANSFER_S = 300.0, 1800.0, 15.0
 PROVIDER_S = 30.0  # from a machine's request to its end
+FAULTS = {"lose": 4, "pause": 2, "cut off": 4, "outage": 2}  # and how likely each is
+FAULTS |= dict.fromkeys(["controller dies", "controller hangs", "job dies", "job hangs"], 1)
 NOWHERE = Folder(Path("/nonexistent"))
 
 
 class Actor:
     """Is a process, which has its own connection to the bucket."""
 
-    def __init__(self, world, host, job, patience_s=0.0):
+    trouble = ""
+
+    def __init__(self, world, host, main, patience_s=0.0):
         self.world, self.host, self.patience_s, self.is_killed = world, host, patience_s, False
-        self.thread = greenlet(job, world.loop)
-        world.wake(self, 0)
+        self.spawn(main)
+
+    def spawn(self, task):
+        """Start a thread."""
+        thread = greenlet(lambda: (self.sleep(0), task()), self.world.loop)
+        self.world.wake(thread, 0)
+        return SimpleNamespace(is_alive=lambda: not thread.dead)
 
     def sleep(self, seconds):
         while seconds >= 0:
-            self.world.wake(self, seconds)
+            self.world.wake(getcurrent(), seconds)
             self.world.loop.switch()
             if self.is_killed or self.host.is_off:
                 raise GreenletExit
@@ -96,7 +108,7 @@ class Actor:
 class Reader:
     """Is a copy of the sweep folder: the laptop's, or a machine's."""
 
-    is_off, paused_until, cut_off_until, halting = False, 0.0, 0.0, ""
+    is_off, paused_until, cut_off_until, halting = False, 0.0, 0.0, False
 
     def __init__(self, world):
         self.world, self.history, self.offsets, self.leases = world, SimulatedHistory(NOWHERE), Counter(), {}
@@ -144,16 +156,19 @@ class Training:
         return self.share(now - (now - self.began) % SAVE_EVERY_S)
 
 
-class Machine(Reader):
-    def __init__(self, world, lease, slowness):
-        super().__init__(world)
-        self.lease, self.slowness, self.began, self.ended = lease, slowness, world.now, None
-        self._limit, self.deadline = lease.paid_until, world.now + SETTING_UP_S
-        self.journal, self.live, self.running, self.saved, self.finished = [], None, {}, {}, set()
-        self.session = self.controller = self.ready_at = None
-        self.is_asked_to_stop, self.busy_s, self.is_over = False, 0.0, True
-        self.beat_at, self.failing_since = math.inf, math.inf
-        self.job = Actor(world, self, self.run_job)
+class Watchdog:
+    """Stands for watchdog.sh. Once it has fired, nothing holds it back."""
+
+    def __init__(self, now, deadline, limit):
+        self._now, self._deadline, self._limit = now, deadline, limit
+
+    @property
+    def fires_at(self):
+        return min(self._deadline, self._limit - budget.RELEASE_S)
+
+    def release_at(self, t):
+        if self._now() < self.fires_at:
+            self._deadline = max(t, self._now())
 
     @property
     def limit(self):
@@ -161,22 +176,37 @@ class Machine(Reader):
 
     @limit.setter
     def limit(self, t):
-        self._limit = t
-        self.world.check_cap()
+        if self._now() < self.fires_at:
+            self._limit = t
 
-    @property
-    def fires_at(self):
-        return min(self.deadline, budget.cutoff(self.limit, self.lease.usd_per_hour))
+
+class Machine(Reader):
+    """Is what the product's job has for a `RentedMachine`, and for its `FleetBucket` and `ControllerProcess`."""
+
+    settings = SimpleNamespace(stop_grace=30.0, heartbeat_timeout=TIMEOUT_S)
+    sweep, destination = SimpleNamespace(name="simulated"), SimpleNamespace(every_s=ROUND_S)
+
+    def __init__(self, world, lease, slowness):
+        super().__init__(world)
+        self.lease, self.slowness, self.began, self.ended = lease, slowness, world.now, None
+        self.watchdog = Watchdog(self.now, world.now + SETTING_UP_S, lease.paid_until)
+        self.journal, self.live, self.running, self.saved, self.finished = [], None, {}, {}, set()
+        self.session = self.controller = self.ready_at = None
+        self.was_asked, self.busy_s, self.status, self.beat_at = False, 0.0, 0, world.now
+        self.job = Actor(world, self, self.set_up)
 
     @property
     def is_off(self):
-        if self.ended is None and self.world.now >= self.fires_at + PROVIDER_S:
-            self.power_off(self.fires_at + PROVIDER_S)
+        if self.ended is None and self.world.now >= self.watchdog.fires_at + PROVIDER_S:
+            self.power_off(self.watchdog.fires_at + PROVIDER_S)
             self.world.counts["released by the watchdog"] += bool(self.lease.left) is False
         return self.ended is not None
 
     def power_off(self, t):
         self.ended = t
+        self.end_runs(t)
+
+    def end_runs(self, t):
         self.busy_s += sum(max(0.0, t - one.began) for one in self.running.values())
         self.running = {}
 
@@ -184,82 +214,118 @@ class Machine(Reader):
         minutes = math.ceil((until - self.began) / 60 - 1e-9)
         return self.lease.offer.usd_to_start + minutes / 60 * self.lease.usd_per_hour
 
-    def ahead_s(self):
-        return budget.deadline(budget.cutoff(self.limit, self.lease.usd_per_hour)) - STOP_S - self.world.now
+    def set_up(self):
+        self.job.sleep(self.world.setup_s())
+        self.ready_at = self.beat_at = self.world.now
+        self.run_job()
 
-    def is_cut_off(self):
-        return self.world.now - min(self.beat_at, self.failing_since) > TIMEOUT_S
+    def run_job(self, earlier_job=""):
+        CloudJob(self).run(earlier_job)
+        self.job.is_killed = True
 
-    def run_job(self):
-        job, world = self.job, self.world
-        job.sleep(world.setup_s())
-        self.ready_at = self.beat_at = self.mirrored_at = world.now
-        self.allowance = world.allowance(self.lease, Funds(job, world.terms.usd), self)
-        while not (self.round() and self.ahead_s() > 0) or self.is_cut_off():
-            if self.ahead_s() < 0:
-                return self.leave()
-        while True:
-            self.halting, self.is_over = "", False
-            self.controller, kill_at = Actor(world, self, self.control, 2 * TIMEOUT_S), math.inf
-            while not self.is_over and world.now < kill_at:
-                self.round()
-                halt = "cut off" if self.is_cut_off() else "spent" if self.ahead_s() < 0 else ""
-                if not self.halting and (halt or self.is_asked_to_stop):
-                    self.halting, kill_at = halt or "asked", world.now + STOP_S
-                    world.counts[f"stopped: {self.halting}"] += 1
+    def strike(self, fault):
+        if fault == "lose":
+            self.power_off(self.world.now)
+        elif fault == "controller dies":
+            self.kill()
+        elif fault == "controller hangs":
             self.controller.is_killed = True
-            self.busy_s += sum(max(0.0, world.now - one.began) for one in self.running.values())
-            self.running = {}
-            while self.halting == "cut off" and self.is_cut_off() and self.ahead_s() > 0:
-                self.round()
-            if self.halting != "cut off" or self.is_cut_off():
-                return self.leave()
-            world.counts["rejoined"] += 1
+        else:
+            self.job.is_killed = True
+            if fault == "job dies":
+                self.job = Actor(self.world, self, lambda: self.run_job("The job died."))
 
-    def round(self, heavy=False):
-        """Beat, draw money, upload and download, and return whether the copying worked."""
-        job, world, began = self.job, self.world, self.world.now
-        self.deadline = began + SILENT_S
-        self.leases[self.lease.id] = self.lease = replace(self.lease, heard=began)
-        if began - self.failing_since <= TIMEOUT_S:
-            with suppress(OSError):
-                beat = {"t": began, "stopping": bool(self.halting) or self.is_over}
-                job.replace(heartbeat_name(self.session or self.lease.id), beat)
-                self.beat_at = began
-                self.allowance.renew(self.ahead_s())
-        try:
-            job.call(lambda: self.upload(heavy or began >= self.mirrored_at + MIRROR_EVERY_S))
-            job.call(self.pull)
-            self.failing_since = math.inf
-        except OSError:
-            self.failing_since = min(self.failing_since, began)
-        job.sleep(TRANSFER_S if heavy else world.round_s if self.running else ROUND_S / 3)
-        return self.failing_since == math.inf
+    # The rented machine.
+
+    def now(self):
+        return self.world.now
+
+    monotonic = now
+
+    def sleep(self, seconds):
+        """Oversleep, since the job's own pace would make the simulation slow."""
+        self.job.sleep(max(seconds, self.world.round_s if self.running else ROUND_S / 3))
+
+    def wait_until(self, condition, timeout_s):
+        give_up = self.world.now + timeout_s
+        while not (result := condition()) and self.world.now < give_up:
+            self.sleep(0)
+        return result
+
+    def in_background(self, task):
+        return self.job.spawn(task)
+
+    def release_at(self, t):
+        self.watchdog.release_at(t)
+
+    @property
+    def limit(self):
+        return self.watchdog.limit
+
+    @limit.setter
+    def limit(self, t):
+        self.watchdog.limit = t
+        self.world.check_cap()
+
+    def is_asked_to_stop(self):
+        return self.was_asked
+
+    def report(self, event, **values):
+        self.leases[self.lease.id] = self.lease = replace(self.lease)
+        leases._fold_machine(self.lease, {"event": event, "t": self.world.now, **values})
+        if event in ("halting", "rejoined", "ended"):
+            self.world.counts[f"{event}: {values['why']}" if values.get("why") else event] += 1
 
     def upload(self, heavy):
-        world = self.world
         if heavy:
-            self.mirrored_at = world.now
-            self.saved |= {run_id: one.saved(world.now) for run_id, one in self.running.items()}
-        world.copies[self.lease.id] = SimpleNamespace(
-            machine=self,
-            events=len(self.journal),
-            live=self.live,
-            lease=self.lease,
-            saved=dict(self.saved),
-            finished=set(self.finished),
+            self.saved |= {run_id: one.saved(self.world.now) for run_id, one in self.running.items()}
+            self.job.sleep(0 if self.lease.left else TRANSFER_S)
+        files = {"saved": dict(self.saved), "finished": set(self.finished), "live": self.live}
+        sent = SimpleNamespace(machine=self, events=len(self.journal), lease=self.lease, **files)
+        self.job.call(lambda: self.world.copies.update({self.lease.id: sent}))
+
+    def new_history(self):
+        return self.history
+
+    def ballast(self, size_bytes):
+        return nullcontext()
+
+    def nothing(self, *_):
+        return 0
+
+    notify = bytes_out = unsent_bytes = collect_strays = nothing
+
+    def fleet_bucket(self):
+        job = self.job
+        return SimpleNamespace(
+            storage=lambda: job,
+            funds=lambda: Funds(job, self.world.terms.usd),
+            pull=lambda *_: job.call(self.pull),
+            note_funds=self.nothing,
         )
 
-    def leave(self):
-        self.lease = replace(self.lease, ended=True)
-        while not self.round(heavy=True):
-            pass
-        self.lease = replace(self.lease, left=self.world.now)
-        with suppress(OSError):
-            self.job.call(lambda: self.upload(True))
-            self.job.replace(f"{GONE}/{self.session}", {"t": self.world.now})
-            self.allowance.give_back(self.ahead_s())
-        self.deadline = self.world.now
+    def start_controller(self, *flags):
+        self.halting, self.status = False, None
+        self.controller = Actor(self.world, self, self.control, 2 * TIMEOUT_S)
+        return self
+
+    def leftover_controller(self):
+        return self if self.status is None else None
+
+    # Its controller.
+
+    def poll(self):
+        return self.status
+
+    def send_signal(self, number):
+        self.halting = True
+
+    def kill(self):
+        self.controller.is_killed, self.status = True, -9 if self.status is None else self.status
+        self.end_runs(self.world.now)
+
+    def last_heartbeat(self):
+        return self.beat_at
 
     def write(self, event):
         self.journal.append((self.session, json.dumps({"t": self.world.now} | event)))
@@ -280,7 +346,7 @@ class Machine(Reader):
         self.write({"event": "machine", **where})
         self.write({"event": "ready", "machine": self.lease.id})
         presence = FleetPresence(me, self.history, "fleet", lambda: world.now)
-        member = Member(self.session, me, self.history, presence, self.write, world.fetch(self.fetch))
+        member = Member(self.session, me, self.history, presence, self.write, self.fetch)
         self.claims, self.roster = RunClaims(member, [], self.end_of), Roster(me, self.session, self.lease.id)
         self.membership, self.reviewed_at = Membership(self.lease.id), -math.inf
         with suppress(OSError):
@@ -288,11 +354,13 @@ class Machine(Reader):
             for run_id in list(self.running):
                 self.end(run_id, "stopped")
         self.write({"event": "finish", "outcome": "stopped" if self.halting else "finished", "message": ""})
-        self.is_over = True
+        self.end_runs(world.now)
+        self.status = 0
 
     def work(self):
         world, busy_at = self.world, self.world.now
         while not self.halting:
+            self.beat_at = world.now
             for run_id in self.claims.superseded():
                 world.counts["takeovers of a live machine"] += 1
                 self.end(run_id, "node_lost")
@@ -442,7 +510,7 @@ class Laptop(Reader):
         if change:
             world.counts["replaced as slow" if change.retire else "added"] += 1
             for old in (one for one in world.machines if change.retire and one.lease.id == change.retire.id):
-                old.is_asked_to_stop = True
+                old.was_asked = True
                 while not old.is_off:
                     self.command.sleep(ROUND_S)
             self.rent(offers[change.add.id])
@@ -466,8 +534,6 @@ class World:
     round_s: float = 2 * ROUND_S
     review_s: float = 120.0
     look_s: float = 120.0  # between the laptop's looks
-    allowance: type = instalments.Allowance
-    fetch: object = lambda fetch: fetch
 
     def __post_init__(self):
         self.chance, self.counts, self.numbers = random.Random(self.seed), Counter(), count(1)
@@ -488,8 +554,8 @@ class World:
     def setup_s(self):
         return SETUP_S * self.chance.uniform(0.7, 1.3)
 
-    def wake(self, actor, after_s):
-        heapq.heappush(self._queue, (self.now + after_s, next(self.numbers), actor))
+    def wake(self, thread, after_s):
+        heapq.heappush(self._queue, (self.now + after_s, next(self.numbers), thread))
 
     def maybe_strike(self, actor, weight=1):
         if not self.faults or self.chance.random() >= self.fault_rate * weight:
@@ -505,7 +571,7 @@ class World:
         elif isinstance(host, Laptop):
             self.laptop_until = 0
         else:
-            host.power_off(self.now)
+            host.strike(fault if host.controller else "lose")
         actor.sleep(0)
 
     def check_cap(self):
@@ -517,17 +583,22 @@ class World:
         Laptop(self)
         looked_at = self.now
         while self._queue:
-            self.now, _, actor = heapq.heappop(self._queue)
+            self.now, _, thread = heapq.heappop(self._queue)
             assert self.now < 1e6, "a machine is left billing"
-            if self.losses and self.now > looked_at + 60:
-                for machine in (one for one in self.machines if one.lease.offer.spot and not one.is_off):
-                    if self.chance.random() < self.losses * (self.now - looked_at) / 3600:
+            if self.now > looked_at + 60:
+                for machine in (one for one in self.machines if not one.is_off):
+                    assert self.now - machine.beat_at < MOST_UNUSED_S, "a machine is left billing"
+                    is_at_risk = self.losses and machine.lease.offer.spot
+                    if is_at_risk and self.chance.random() < self.losses * (self.now - looked_at) / 3600:
                         self.counts["lost"] += 1
                         machine.power_off(self.now)
                 looked_at = self.now
-            actor.thread.switch()
+            thread.switch()
         self.now += SETTING_UP_S + PROVIDER_S
         assert all(one.is_off for one in self.machines), "a machine is left billing"
+        assert all(one.ended - one.beat_at < MOST_UNUSED_S for one in self.machines), (
+            "a machine is left billing"
+        )
         assert self.usd <= self.cap_usd, "the cap was passed"
         (reader := Reader(self)).pull()
         done = [one for one in reader.history.all_attempts() if one.state is State.DONE]
@@ -556,7 +627,7 @@ class World:
         return total
 
 
-def schedule(seed: int, **changes) -> World:
+def schedule(seed: int) -> World:
     """Play a small fleet through this seed's faults, and return what happened."""
     chance = random.Random(seed)
     sizes = [chance.choice([2e4, 6e4, 2e5]) for _ in range(chance.randint(2, 8))]
@@ -574,9 +645,7 @@ def schedule(seed: int, **changes) -> World:
     offers = [machine(number) for number in range(10)]
     planned, is_short = offers[: chance.randint(2, 5)], chance.random() < 0.4
     hours = chance.uniform(0.1, 0.8) if is_short else 30
-    faults = chance.choices(
-        ["lose", "lose", "pause", "cut off", "cut off", "outage"], k=chance.choice([0, 1, 2, 5])
-    )
+    faults = chance.choices(list(FAULTS), FAULTS.values(), k=chance.choice([0, 1, 2, 5]))
     world = World(
         seed,
         runs,
@@ -589,7 +658,6 @@ def schedule(seed: int, **changes) -> World:
         faults=list(faults),
         fault_rate=chance.choice([0.002, 0.01]),
         review_s=60.0,
-        **changes,
     ).play()
     assert world.is_finished or faults or is_short, "nothing went wrong, and the sweep is not finished"
     world.counts.update(

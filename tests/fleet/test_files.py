@@ -12,7 +12,7 @@ from sweeper.store.journal import History, Journal
 from sweeper.store.jsonl import write_json
 from sweeper.store.leases import LAPTOP, FleetTerms
 from sweeper.sync import mirror
-from sweeper.sync.fleet import MachineCopy, Meeting
+from sweeper.sync.fleet import FleetBucket, MachineCopy
 from tests.cloud.folder_provider import Work, new_sweep, offer
 
 FLEET = FleetTerms("abc", 5.0, 2.0, 0.0)
@@ -37,7 +37,7 @@ class Machine(Work):
         copy.push(mirror.changes(history, self.lease.id, copy.have(), heavy))
 
     def pull(self):
-        Meeting.of(self.lease).pull(History(self.folder), self.lease.id)
+        FleetBucket.of(self.lease).pull(History(self.folder), self.lease.id)
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def fleet(url, tmp_path):
     terms |= dict.fromkeys(("limit", "boot_by", "paid_until"), time.time() + 3600)
     terms |= {"offer": asdict(offer()), "setup_s": 600.0, "checkpoints_every_s": 60.0}
     ordered = [leases.order(f"sweeper-{number}", folder, **terms) for number in (1, 2)]
-    return Meeting(url, folder, FLEET), *(Machine(one, tmp_path / one.id / "demo") for one in ordered)
+    return FleetBucket(url, folder, FLEET), *(Machine(one, tmp_path / one.id / "demo") for one in ordered)
 
 
 def brought_home(laptop):

@@ -1,5 +1,6 @@
 """The cap on a fleet: the bucket's conditional writes, the funds, and whole fleets under simulated faults."""
 
+import math
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -8,12 +9,14 @@ from unittest.mock import Mock
 import fsspec
 import pytest
 
-from sweeper.backends.cloud import instalments
+from sweeper.backends.cloud import budget, instalments
+from sweeper.backends.cloud.machine import job
 from sweeper.model import Run
 from sweeper.settings.cloud import Cloud
 from sweeper.store.funds import Funds
 from sweeper.sync import bucket_storage
 from sweeper.sync.bucket_storage import BucketStorage, race
+from sweeper.worker import supervisor
 from tests.cloud.folder_provider import offer
 from tests.fleet import simulator
 
@@ -74,10 +77,10 @@ def test_an_outage_in_the_middle_of_reading_the_funds_hides_no_grant(storage, mo
 
 def test_under_faults_the_cap_holds_and_nothing_is_left_billing():
     counts = sum((simulator.schedule(seed).counts for seed in SEEDS), Counter())
-    seen = ["lose", "pause", "outage", "rejoined", "resumed elsewhere", "stopped: spent", "stopped: cut off"]
-    assert all(counts[name] for name in [*seen, "hand-overs", "rounds of standing by", "replaced as slow"]), (
-        counts
-    )
+    seen = [*simulator.FAULTS, "rejoined", "resumed elsewhere", "hand-overs", "rounds of standing by"]
+    seen += ["replaced as slow", f"halting: {job._SPENT}", f"halting: {job._CUT_OFF}", "ended: The job died."]
+    seen += ["ended: The controller hung, and was ended.", "ended: The controller died, of signal 9."]
+    assert all(counts[name] for name in seen), counts
 
 
 @pytest.mark.parametrize("upload_lag_s", [0, 60])  # by which its last upload is older than its last heartbeat
@@ -101,20 +104,29 @@ def test_a_machine_that_stands_by_finishes_the_run_of_a_lost_one(upload_lag_s):
     assert world.play().is_finished and world.counts["resumed elsewhere"] == 1
 
 
-class SpendsWhatItAskedFor(instalments.Allowance):
-    def _hold_until(self, limit):
-        self._funds.hold(self._lease.id, self._lease.usd_until(limit))
-        self._timer.limit = limit
+def spend_what_was_asked_for(allowance, limit):
+    allowance._funds.hold(allowance._lease.id, allowance._lease.usd_until(limit))
+    allowance._timer.limit = limit
+
+
+def stay_for_ever(cloud_job, exit):
+    while True:
+        cloud_job.tick()
 
 
 @pytest.mark.parametrize(
-    ("mistake", "found"),
+    ("part", "name", "mistake", "found"),
     [
-        ({"allowance": SpendsWhatItAskedFor}, "the cap can be passed"),
-        ({"fetch": lambda fetch: None}, "counts as done without its files"),
+        (instalments.Allowance, "_hold_until", spend_what_was_asked_for, "the cap can be passed"),
+        (supervisor, "HUNG_AFTER_CHECKS", math.inf, "left billing"),
+        (job.CloudJob, "after", stay_for_ever, "left billing"),
+        (job, "_WATCHDOG_S", math.inf, "left billing"),
+        (simulator.Watchdog, "fires_at", property(lambda one: one.limit - budget.RELEASE_S), "left billing"),
+        (simulator.Machine, "fetch", None, "counts as done without its files"),
     ],
 )
-def test_the_schedules_find_a_mistake(mistake, found):
+def test_the_schedules_find_a_mistake(monkeypatch, part, name, mistake, found):
+    monkeypatch.setattr(part, name, mistake)
     with pytest.raises(AssertionError, match=found):
         for seed in range(1000):
-            simulator.schedule(seed, **mistake)
+            simulator.schedule(seed)

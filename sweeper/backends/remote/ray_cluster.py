@@ -8,16 +8,17 @@ import shutil
 import socket
 import subprocess
 import sys
-import time
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
+from sweeper import process_tree
 from sweeper.backends.remote import node_paths
 from sweeper.engine import hardware
 from sweeper.engine.ray import cluster
 from sweeper.errors import SweeperError
+from sweeper.waiting import wait_until
 
 _PORT = 6390
 _PATIENCE_S = 120
@@ -42,14 +43,13 @@ def join(head: str, address: str, home: Path) -> None:
 
 def is_up(head: str) -> bool:
     """Return whether the head answers. It counts as down only after a long silence."""
-    give_up = time.monotonic() + _PATIENCE_S
-    while time.monotonic() < give_up:
-        try:
-            socket.create_connection((head, _PORT), timeout=5).close()
+
+    def answers() -> bool:
+        with suppress(OSError), socket.create_connection((head, _PORT), timeout=5):
             return True
-        except OSError:
-            time.sleep(1)
-    return False
+        return False
+
+    return wait_until(answers, _PATIENCE_S, every_s=1)
 
 
 def _start(address: str, home: Path, private: Path, *options: str) -> dict[str, str]:
@@ -108,21 +108,21 @@ class SharedHostRay:
                 command, env=os.environ | env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
         self._watched: list[psutil.Process] = []
-        give_up = time.monotonic() + _PATIENCE_S
-        while not (private / "ray_current_cluster").exists():  # the last thing that `ray start` writes
-            if self._process.poll() is not None or time.monotonic() > give_up:
-                said = (private / "start.log").read_text(errors="replace").strip()
-                print(said, flush=True)
-                self.end()
-                raise NotStarted(said.rpartition("\n")[2] or f"it took over {_PATIENCE_S} s.")
-            time.sleep(0.1)
+        has_started = (private / "ray_current_cluster").exists  # the last thing that `ray start` writes
+        wait_until(lambda: has_started() or self._process.poll() is not None, _PATIENCE_S)
+        if not has_started():
+            said = (private / "start.log").read_text(errors="replace").strip()
+            print(said, flush=True)
+            self.end()
+            raise NotStarted(said.rpartition("\n")[2] or f"it took over {_PATIENCE_S} s.")
         with suppress(psutil.Error):
             self._watched = [child for child in self._process.children() if child.name() in self._vital]
 
     def died(self) -> bool:
-        return len(self._watched) < len(self._vital) or not all(map(cluster.is_alive, self._watched))
+        return len(self._watched) < len(self._vital) or not all(map(process_tree.is_alive, self._watched))
 
     def end(self) -> None:
-        cluster.end_with_descendants([self._process, *self._watched])
+        ours = [self._process, *self._watched]
+        process_tree.end([*ours, *process_tree.descendants(*ours)])
         self._process.wait()
         shutil.rmtree(self._private, ignore_errors=True)

@@ -14,13 +14,14 @@ import time
 import urllib.error
 import urllib.request
 from contextlib import suppress
+from functools import cache
 from http.client import HTTPException
 from pathlib import Path
 
 import psutil
 
-from sweeper import notify, tracking
-from sweeper.backends.slurm import commands, squeue
+from sweeper import notify, process_tree, tracking
+from sweeper.backends.slurm import commands
 from sweeper.backends.slurm.allocation import Allocation
 from sweeper.errors import SweeperError
 from sweeper.formatting import count
@@ -32,80 +33,96 @@ from sweeper.store.sharing import starts
 from sweeper.store.slurm_files import Submitted, margin_s
 from sweeper.tracking import account
 from sweeper.trial import reaping
-from sweeper.worker import workers
+from sweeper.worker import supervisor, workers
+from sweeper.worker.supervisor import ControllerExit, ControllerProcess, Next, Stop
 
 _ASK_EVERY_S = 600.0  # A time limit can be changed, and stands still while the job is suspended.
 _ASK_AGAIN_S = 15.0
-_CLEAN_UP_S, _AFTER_SIGTERM_S = 5.0, 12.0
+_CLEAN_UP_S = 5.0
+_SAVE = Stop(signal.SIGUSR1, math.inf)  # Slurm sees to the rest, at the time limit
+_HURRY = Stop(
+    signal.SIGTERM, 12.0
+)  # it has reached Ray too, which a worker whose runs have saved may wait long for
 _GAVE_UP = "gave up:"
 
 
-class _Job:
+class SlurmJob:
+    """Is the supervisor's environment in a Slurm job. Only Slurm starts another worker, by requeueing the job."""
+
     def __init__(self, submitted: Submitted, allocation: Allocation) -> None:
         self._submitted, self._folder, self._allocation = submitted, submitted.folder, allocation
         self._id, self._label = allocation.job_id, commands.label(allocation.job_id)
-        self._ended_by_slurm: str | None = None
-        self._terminated = self._out_of_time = False
+        self._why_terminated = cache(self._after_sigterm)
+        self._terminated = self._is_hurrying = self._out_of_time = False
+        self._ask_at, self._save_at = 0.0, math.inf
+        self._margin_s: float | None = None
+        self.trouble = ""
 
-    def run(self) -> int:
+    def start(self) -> ControllerProcess:
         signal.signal(signal.SIGTERM, self._on_sigterm)
         reaping.adopt_orphans()
+        allocation = self._allocation
         self._submitted.set_trouble(self._id, None)
-        _log(f"began on {socket.gethostname()}, after {count(self._allocation.restarts, 'requeue')}")
-        status = self._work()
-        trouble, again = self._verdict(status)
-        if again and not self._terminated:
-            _end_descendants()  # Slurm ends a job as it requeues it
-            if self._terminated:  # it may have been cancelled meanwhile
-                again = self._after_sigterm() is None
-        if again:
-            self._submitted.set_trouble(self._id, "")
-            trouble = self._requeue()
-        self._record(trouble, tell=not trouble.startswith(_GAVE_UP))  # a worker tells of its own troubles
-        is_ended = status in (workers.Exit.HALTED, workers.Exit.STOPPED)
-        if is_ended or not squeue.has_work(self._submitted, Results(self._folder)):
-            self._cancel_pending()
-        _end_descendants()
-        return 1 if trouble else 0
-
-    def _record(self, trouble: str, tell: bool) -> None:
-        self._submitted.set_trouble(self._id, trouble)
-        _log(trouble or "has done its part")
-        if trouble and tell:
-            notify.send(f"{self._folder.path.name}: a Slurm job has ended early", f"Job {self._id} {trouble}")
+        _log(f"began on {socket.gethostname()}, after {count(allocation.restarts, 'requeue')}")
+        command = workers.command(self._folder, starts.load(self._folder, self._submitted.start))
+        command += [f"--job={self._label}", f"--job-restarts={allocation.restarts}"]
+        command.append(f"--cores={allocation.cores}")
+        command += [f"--memory-bytes={allocation.memory_bytes}"] if allocation.memory_bytes else []
+        command += [] if self._worker_sees_to_wandb() else ["--no-wandb"]
+        env = os.environ | {"CUDA_VISIBLE_DEVICES": allocation.gpus}
+        worker = psutil.Popen(command, env=env, stdin=subprocess.DEVNULL, start_new_session=True)
+        return ControllerProcess(worker, self._folder)
 
     def _on_sigterm(self, *_: object) -> None:
         self._terminated = True
 
-    def _work(self) -> int:
-        """Run the worker until it leaves or the time is nearly up, and return its exit status."""
-        allocation = self._allocation
-        command = workers.command(self._folder, starts.load(self._folder, self._submitted.start))
-        command += [
-            f"--job={self._label}",
-            f"--job-restarts={allocation.restarts}",
-            f"--cores={allocation.cores}",
-        ]
-        command += [f"--memory-bytes={allocation.memory_bytes}"] if allocation.memory_bytes else []
-        command += [] if self._worker_sees_to_wandb() else ["--no-wandb"]
-        env = os.environ | {"CUDA_VISIBLE_DEVICES": allocation.gpus}
-        worker = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, start_new_session=True)
-        self._wait_for_limit(worker)
-        self._wait(worker, math.inf)
+    def should_stop(self) -> Stop | None:
         if self._terminated:
-            worker.terminate()
-            self._ended_by_slurm = self._after_sigterm()
-            # The signal has reached Ray too, and a worker whose runs have saved may still wait long for that.
-            with suppress(subprocess.TimeoutExpired):
-                worker.wait(_AFTER_SIGTERM_S)
-            worker.kill()
-        return worker.wait()
+            self._is_hurrying = True
+            return _HURRY
+        if not self._out_of_time and self._is_time_to_save():
+            self._out_of_time = True
+            _log("is near its time limit; its runs are saving")
+        return _SAVE if self._out_of_time else None
 
-    def _wait(self, worker: "subprocess.Popen[bytes]", seconds: float) -> None:
-        """Return after this long, or when the worker has left or Slurm is ending the job."""
-        give_up = time.monotonic() + seconds
-        while worker.poll() is None and not self._terminated and time.monotonic() < give_up:
-            time.sleep(0.1)
+    def _is_time_to_save(self) -> bool:
+        """Ask Slurm now and then, and once more before saving. Only lengths of time are compared."""
+        if time.monotonic() < min(self._ask_at, self._save_at):
+            return False
+        self._ask_at = time.monotonic() + _ASK_AGAIN_S
+        with suppress(commands.NoAnswer):
+            if job := commands.find(self._id, _ASK_AGAIN_S):
+                if self._margin_s is None:
+                    grace = grids.newest(self._folder)["settings"]["stop_grace"]
+                    self._margin_s = min(margin_s(float(grace.removesuffix("s"))), job.seconds_left / 2)
+                self._ask_at = time.monotonic() + _ASK_EVERY_S
+                self._save_at = time.monotonic() + job.seconds_left - self._margin_s
+        return self._save_at - time.monotonic() < 1
+
+    def tick(self) -> None:
+        if self._is_hurrying:
+            self._why_terminated()
+        time.sleep(0.1)
+
+    def after(self, exit: ControllerExit) -> Next:
+        trouble, requeue = self._verdict(exit)
+        if requeue and not self._terminated:
+            _end_descendants()  # Slurm ends a job as it requeues it
+            if self._terminated:  # it may have been cancelled meanwhile
+                requeue = self._why_terminated() is None
+        if requeue:
+            self._submitted.set_trouble(self._id, "")
+            trouble = self._requeue()
+        self.trouble = trouble
+        self._submitted.set_trouble(self._id, trouble)
+        _log(trouble or "has done its part")
+        if trouble and not trouble.startswith(_GAVE_UP):  # a worker tells of its own troubles
+            notify.send(f"{self._folder.path.name}: a Slurm job has ended early", f"Job {self._id} {trouble}")
+        is_ended = exit.status in (workers.Exit.HALTED, workers.Exit.STOPPED)
+        if is_ended or Results(self._folder).remaining().is_over:
+            self._cancel_pending()
+        _end_descendants()
+        return "done"
 
     def _after_sigterm(self) -> str | None:
         """Return why Slurm is ending the job: nothing if it is to come back, and None for its time limit.
@@ -124,23 +141,6 @@ class _Job:
         self._out_of_time = job.seconds_left <= 0
         return None if self._out_of_time else "was cancelled."
 
-    def _wait_for_limit(self, worker: "subprocess.Popen[bytes]") -> None:
-        """Return when the worker has left, or has been asked to save. Only lengths of time are compared."""
-        margin = margin_s(float(grids.newest(self._folder)["settings"]["stop_grace"].removesuffix("s")))
-        stop_at, first = math.inf, True
-        while worker.poll() is None and not self._terminated:
-            wait_s = _ASK_AGAIN_S
-            with suppress(commands.NoAnswer):
-                if job := commands.find(self._id, _ASK_AGAIN_S):
-                    margin = min(margin, job.seconds_left / 2) if first else margin
-                    stop_at, wait_s, first = time.monotonic() + job.seconds_left - margin, _ASK_EVERY_S, False
-            if (left_s := stop_at - time.monotonic()) < 1:
-                self._out_of_time = True
-                _log("is near its time limit; its runs are saving")
-                worker.send_signal(signal.SIGUSR1)
-                return
-            self._wait(worker, min(wait_s, left_s))
-
     def _worker_sees_to_wandb(self) -> bool:
         """Say whether this job may send to W&B. All the jobs agree, so that there is only one sender."""
         if not tracking.is_online(self._folder):
@@ -148,14 +148,15 @@ class _Job:
         settled = self._submitted.nodes_reach_wandb()
         return self._submitted.settle_wandb(_answers(account.base_url())) if settled is None else settled
 
-    def _verdict(self, status: int) -> tuple[str, bool]:
+    def _verdict(self, exit: ControllerExit) -> tuple[str, bool]:
         """Return why the job leaves work undone, if it does, and whether it is to be requeued."""
+        status = exit.status
         if status in (workers.Exit.NOTHING_LEFT, workers.Exit.STOPPED):
             return "", False
         if workers.is_stopped(self._folder, self._submitted.start):
             return "", False
-        if self._ended_by_slurm is not None:
-            return self._ended_by_slurm, False
+        if self._terminated and (why := self._why_terminated()) is not None:
+            return why, False
         if status in (workers.Exit.HALTED, workers.Exit.ERROR, workers.Exit.BROKEN):
             return self._failure(), False
         if workers.made_progress(self._folder, self._label, self._allocation.restarts):
@@ -165,6 +166,8 @@ class _Job:
                 "reached its time limit with no run finished and no checkpoint saved, so it was not requeued. "
                 "Raise sweeper.slurm.time, or have the runs save with sweeper.steps."
             ), False
+        if exit.was_hung:
+            return "had a worker that hung before any work was saved.", False
         hint = (
             " If it ran out of memory, raise sweeper.slurm.memory_gib." if status == -signal.SIGKILL else ""
         )
@@ -210,7 +213,7 @@ def _answers(url: str) -> bool:
 def _end_descendants() -> None:
     """Give the worker's helpers time to send their messages and clean up, and then kill whatever is left."""
     patience_s = notify.PATIENCE_S if notify.among(os.environ) else _CLEAN_UP_S
-    psutil.wait_procs(psutil.Process().children(), patience_s)
+    process_tree.end(process_tree.descendants(psutil.Process()), patience_s)
     with suppress(ChildProcessError):
         reaping.end_orphans(spare=())
 
@@ -223,7 +226,9 @@ def _log(text: str) -> None:
 def main() -> int:
     folder, name = Folder(Path(sys.argv[1])), sys.argv[2]
     try:
-        return _Job(Submitted(folder, name), Allocation.of(os.environ)).run()
+        job = SlurmJob(Submitted(folder, name), Allocation.of(os.environ))
+        supervisor.supervise(job)
+        return 1 if job.trouble else 0
     except SweeperError as error:
         print(error, file=sys.stderr)
         return error.exit_status

@@ -9,13 +9,13 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-from sweeper import processes, programs
+from sweeper import process_tree, processes, programs
+from sweeper.waiting import wait_until
 
 
 def start(private: Path) -> None:
@@ -26,30 +26,26 @@ def start(private: Path) -> None:
         os.close(watched)
 
 
-def _others() -> list[int]:
-    """Return live processes of this session, other than ours and the controller. None are left if it is empty."""
-    found: list[int] = []
+def _end_others() -> bool:
+    """Kill the processes of this session, other than ours and the controller, and say whether none was left."""
+    found: list[psutil.Process] = []
     seen = {os.getpid(), os.getsid(0)}  # the session's leader is the controller, which may be starting over
     # A listed process may start a child and end before we look at it, so one empty list proves nothing.
     while not found and (new := set(psutil.pids()) - seen):
         seen |= new
         for pid in new:
             with suppress(psutil.Error, OSError):
-                if os.getsid(pid) == os.getsid(0) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
-                    found.append(pid)
-    return found
+                if os.getsid(pid) == os.getsid(0) and process_tree.is_alive(process := psutil.Process(pid)):
+                    found.append(process)
+    process_tree.kill(found)
+    return not found
 
 
 def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     processes.wait_for_parent()
-    give_up = time.monotonic() + 10
-    while (others := _others()) and time.monotonic() < give_up:
-        for pid in others:
-            with suppress(OSError):
-                os.kill(pid, signal.SIGKILL)
-        time.sleep(0.01)
+    wait_until(_end_others, 10, every_s=0.01)
     shutil.rmtree(sys.argv[1], ignore_errors=True)
 
 

@@ -31,7 +31,7 @@ _MOST_CODE_BYTES = 1 << 30
 _SENDING_SOURCES = threading.Lock()
 
 
-class Disk:
+class RemoteDisk:
     """Reads and writes a remote machine's files. Its methods run in that machine's actor."""
 
     stamps = staticmethod(mirror.stamps)
@@ -89,7 +89,7 @@ def pack(sweep: Sweep) -> bytes:
     return buffer.getvalue()
 
 
-def _chunks(disk: Disk, folder: Folder, name: str, stamp: Stamp, offset: int = 0) -> Iterator[bytes]:
+def _chunks(disk: RemoteDisk, folder: Folder, name: str, stamp: Stamp, offset: int = 0) -> Iterator[bytes]:
     for start in range(offset, stamp.size, _CHUNK_BYTES):
         if (chunk := disk.read(folder, name, stamp, start)) is None:
             raise mirror.Changed(name)
@@ -99,7 +99,7 @@ def _chunks(disk: Disk, folder: Folder, name: str, stamp: Stamp, offset: int = 0
 class RunFiles:
     """Copies one run's files between the sweep folder and a remote machine. The last of `names` runs there."""
 
-    def __init__(self, disk: Disk, here: Folder, there: Folder, run_id: str, names: list[str]) -> None:
+    def __init__(self, disk: RemoteDisk, here: Folder, there: Folder, run_id: str, names: list[str]) -> None:
         self._disk, self._here, self._there, self._run_id = disk, here, there, run_id
         self._lineage = [here.attempt(run_id, name) for name in names]
         attempt = self._lineage[-1]
@@ -147,7 +147,7 @@ class RunFiles:
         self._disk.remove(self._there.run(self._run_id))
 
 
-def collect_strays(disk: Disk, root: Path, before: Index, folder: Folder, machine: str) -> str | None:
+def collect_strays(disk: RemoteDisk, root: Path, before: Index, folder: Folder, machine: str) -> str | None:
     """Bring home what runs wrote into a remote machine's project, and return what to tell the user."""
     new = {name: stamp for name, stamp in disk.stamps(root).items() if before.get(name) != stamp}
     return stray_files.collect(

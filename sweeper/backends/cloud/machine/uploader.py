@@ -1,99 +1,80 @@
 """Uploads a rented machine's results while it runs, and once more at the end."""
 
 import math
-import threading
-import time
-from contextlib import suppress
-from pathlib import Path
 
-from sweeper import notify
-from sweeper.backends.cloud.machine import strays
-from sweeper.model import State
-from sweeper.store import grids, leases
-from sweeper.store.journal import History
-from sweeper.store.leases import Lease
+from sweeper.backends.cloud.machine.rented_machine import RentedMachine
+from sweeper.backends.remote.lease_home import sessions_of
+from sweeper.store.journal import Attempt
 from sweeper.store.placeholders import error_text
-from sweeper.sync import destination, mirror
 
 RETRY_S = 20.0
 _TRIES_BEFORE_TELLING = 3
 _LOOK_S, _FLEET_LOOK_S = 5.0, 1.0
 
 
-class Uploader(threading.Thread):
-    """Uploads from a thread, so that an upload that hangs holds up nothing else."""
+class Uploader:
+    """Runs in a thread, so that an upload that hangs holds up nothing else."""
 
-    def __init__(self, lease: Lease, home: Path) -> None:
-        super().__init__(daemon=True)
-        self.saved = False
-        self.unsent_bytes = 0  # what a stop would add: a checkpoint of each unfinished run
+    def __init__(self, machine: RentedMachine) -> None:
+        self._machine, self._lease, self._history = machine, machine.lease, machine.history
+        self.is_to_finish = self.saved = False
+        self.unsent_bytes = 0
         self.failing_since = math.inf  # on the monotonic clock
-        self._lease, self._home = lease, home
-        self._pushed_at = 0.0
-        self._history = History(lease.folder)
-        self._destination = destination.of(lease, self._history)
-        self._finishing = threading.Event()
-
-    def finish(self) -> None:
-        """Have the thread end once the results are uploaded, or at once if they are to wait for the laptop."""
-        self._finishing.set()
 
     def run(self) -> None:
-        every_s = self._lease.checkpoints_every_s
-        light_at, heavy_at, failing, news = 0.0, time.time() + every_s, False, self._news()
-        while not self._finishing.wait(min(_FLEET_LOOK_S if self._lease.fleet else _LOOK_S, every_s)):
+        """Upload until `is_to_finish`, and then until all is saved, unless the results are to wait for the laptop."""
+        machine, every_s, destination = (
+            self._machine,
+            self._lease.checkpoints_every_s,
+            self._machine.destination,
+        )
+        look_s = min(_FLEET_LOOK_S if self._lease.fleet else _LOOK_S, every_s)
+        pushed_at, light_at, heavy_at, failing, news = 0.0, 0.0, machine.now() + every_s, False, self._news()
+        while not machine.wait_until(lambda: self.is_to_finish, look_s):
             self._measure()
             # The other machines may be waiting to hear that a run has ended.
             if self._lease.fleet and news != (news := self._news()):
-                light_at = min(light_at, self._pushed_at + _LOOK_S)
-            if heavy := time.time() >= heavy_at:
+                light_at = min(light_at, pushed_at + _LOOK_S)
+            if heavy := machine.now() >= heavy_at:
                 self._collect_strays()
-                heavy_at = time.time() + every_s
-            if self._destination and (heavy or time.time() >= light_at):
+                heavy_at = machine.now() + every_s
+            if destination and (heavy or machine.now() >= light_at):
                 trouble = self.push(heavy)
                 if trouble and not failing:
-                    self._report("warning", text=f"Results are not reaching {self._lease.results}: {trouble}")
-                self._pushed_at, failing = time.time(), bool(trouble)
-                light_at = self._pushed_at + self._destination.every_s
+                    machine.report(
+                        "warning", text=f"Results are not reaching {self._lease.results}: {trouble}"
+                    )
+                pushed_at, failing = machine.now(), bool(trouble)
+                light_at = pushed_at + destination.every_s
         self._measure()
         if warning := self._collect_strays():
-            self._report("warning", text=warning)
-        self._save()
-
-    def _news(self) -> tuple[int, int]:
-        """Count the attempts and the sessions that have ended here."""
-        own = {name: one for name, one in self._history.sessions.items() if one.lease == self._lease.id}
-        ended = sum(one.session in own and one.ended is not None for one in self._history.all_attempts())
-        return ended, sum(bool(one.outcome) for one in own.values())
+            machine.report("warning", text=warning)
+        if destination:
+            self._save()
+        else:
+            machine.report("waiting", why="its results are to be pulled")
 
     def _save(self) -> None:
-        if not self._destination:
-            self._report("waiting", why="its results are to be pulled")
-            return
-        tries = 0
+        machine, lease, tries = self._machine, self._lease, 0
         while trouble := self.push(heavy=True):
             if (tries := tries + 1) == _TRIES_BEFORE_TELLING:
-                name, lease = grids.newest(self._lease.folder)["name"], self._lease
-                notify.send(
-                    f"{name}: a machine is still billing",
+                machine.notify(
+                    "a machine is still billing",
                     f"{lease.title} cannot upload its results, so it stays, at ${lease.usd_per_hour:.2f} an hour: "
-                    f"{trouble}\nTo fetch them and release it: sweeper pull {name}",
+                    f"{trouble}\nTo fetch them and release it: sweeper pull {machine.sweep.name}",
                 )
-            self._report("waiting", why=f"the upload to {self._lease.results} failed: {trouble}")
-            time.sleep(RETRY_S)
-        self._report("left")
+            machine.report("waiting", why=f"the upload to {lease.results} failed: {trouble}")
+            machine.sleep(RETRY_S)
+        machine.report("left")
         self.push(heavy=True)  # only the line that says when the bill ended
         self.saved = True
 
     def push(self, heavy: bool) -> str | None:
         """Upload what has changed, and return what went wrong, if anything did."""
-        if not self._destination:
-            return None
-        began = time.monotonic()
+        began = self._machine.monotonic()
         try:
-            changes = mirror.changes(self._history, self._lease.id, self._destination.have(), heavy)
-            self._destination.push(changes if heavy else self._destination.thinned(changes))
-        except Exception as error:
+            self._machine.upload(heavy)
+        except Exception as error:  # each kind of bucket raises errors of its own
             self.failing_since = min(self.failing_since, began)
             return error_text(error)
         self.failing_since = math.inf
@@ -101,21 +82,17 @@ class Uploader(threading.Thread):
 
     def _measure(self) -> None:
         self._history.refresh()
-        unsent = 0
-        for run_id, attempts in self._history.attempts.items():
-            is_elsewhere = (
-                self._lease.fleet and self._history.sessions[attempts[-1].session].lease != self._lease.id
-            )
-            if attempts[-1].state in (State.RUNNING, State.WAITING) and not is_elsewhere:
-                saved = self._lease.folder.attempt(run_id, attempts[-1].name).checkpoints
-                with suppress(OSError):
-                    unsent += max((path.stat().st_size for path in saved.iterdir()), default=0)
-        self.unsent_bytes = unsent
+        self.unsent_bytes = self._machine.unsent_bytes()
+
+    def _own_attempts(self) -> list[Attempt]:
+        own = {session.name for session in sessions_of(self._history, self._lease.id)}
+        return [attempt for attempt in self._history.all_attempts() if attempt.session in own]
+
+    def _news(self) -> tuple[int, int]:
+        """Count the attempts and the sessions that have ended here."""
+        sessions = sum(bool(one.outcome) for one in sessions_of(self._history, self._lease.id))
+        return sum(one.ended is not None for one in self._own_attempts()), sessions
 
     def _collect_strays(self) -> str | None:
-        here = {name for name, session in self._history.sessions.items() if session.lease == self._lease.id}
-        starts = [attempt.started for attempt in self._history.all_attempts() if attempt.session in here]
-        return strays.collect(self._home, min(starts), self._lease.folder, self._lease.id) if starts else None
-
-    def _report(self, event: str, **values: str) -> None:
-        leases.report(self._lease.folder, self._lease.id, event, **values)
+        starts = [attempt.started for attempt in self._own_attempts()]
+        return self._machine.collect_strays(min(starts)) if starts else None

@@ -1,6 +1,6 @@
 """An SSH host's job. It needs no laptop, and when it ends the host is left running with none of our processes.
 
-On the head it runs Ray and the controller, and starts both again if either dies. On the other hosts it keeps
+On the head it runs Ray and the controller, and starts both again if either fails. On the other hosts it keeps
 a Ray joined to the head's. `host.sh` starts it in the lease's home, holding `job.lock`.
 """
 
@@ -10,7 +10,6 @@ import math
 import os
 import shutil
 import signal
-import subprocess
 import sys
 import tempfile
 import threading
@@ -18,16 +17,19 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from sweeper.backends.cloud.machine.job import controller_command
 from sweeper.backends.remote import node_paths
+from sweeper.backends.remote.lease_home import LeaseHome, sessions_of
 from sweeper.backends.remote.ray_cluster import NotStarted, SharedHostRay
 from sweeper.backends.ssh.host import link as host_link
 from sweeper.engine.ray import cleanup, restart, transfer
 from sweeper.model import Outcome
-from sweeper.store import grids, jsonl, leases
+from sweeper.store import jsonl, leases
 from sweeper.store.folder import Folder
-from sweeper.store.journal import History
-from sweeper.sync import mirror
+from sweeper.store.journal import History, Session
+from sweeper.sync import stray_files
+from sweeper.waiting import wait_until
+from sweeper.worker import supervisor
+from sweeper.worker.supervisor import ControllerExit, ControllerProcess, Next, Stop
 
 _TICK_S = 0.2
 _BEAT_S = 60.0
@@ -38,7 +40,7 @@ _ALONE_S = 120.0  # a host that has not reached the head for this long ends its 
 _GIVE_UP_S = 600.0  # and after this long, its job
 
 
-class Job:
+class _HostJob:
     def __init__(self, home: Path, lease_id: str) -> None:
         self._home, self._lease_id = home, lease_id
         self._folder = Folder(home / node_paths.SWEEP)
@@ -54,121 +56,117 @@ class Job:
                 self._state = text
 
 
-class Head(Job):
+class HeadJob(_HostJob):
+    """Is the supervisor's environment on the head. Without an address, the controller has a Ray of its own."""
+
     def __init__(self, home: Path, lease_id: str, address: str | None) -> None:
-        """Without an address, the controller has a Ray of its own that stays on loopback."""
         super().__init__(home, lease_id)
-        self._address, self._sweep = address, grids.load(self._folder)
-        self._link = host_link.Server(address, self._token, self._folder, lease_id) if address else None
+        self._address, self._host = address, LeaseHome(home, lease_id, leases.SSH)
+        self._link = host_link.LinkServer(address, self._token, self._folder, lease_id) if address else None
+        self._ray: SharedHostRay | None = None
         self._beat: tuple[float, list[str]] = (-math.inf, [])
+        self._earlier_sessions, self._restarts, self._why = 0, 0, ""
 
-    def run(self, retry_failed: bool) -> None:
-        ballast = self._home / node_paths.BALLAST
-        ballast.write_bytes(bytes(_BALLAST_BYTES))
-        self._tick()
+    def run(self) -> None:
         link = self._link.address if self._link else ""
-        self._set_state(f"leading {link}")
-        for tries_left in reversed(range(restart.MOST + 1)):
-            why = self._session(retry_failed and not self._sessions())
-            if not why or self._is_to_stop() or not tries_left:
-                break
-            self._report(
-                "warning", text=f"{why} It is being started again, and runs resume from their checkpoints."
-            )
+        with self._host.ballast(_BALLAST_BYTES):
+            self.tick()
+            self._set_state(f"leading {link}")
+            supervisor.supervise(self)
         if self._signalled.is_set():
-            why = "Something on the controller's host ended the sweep, as a shutdown does."
-        ballast.unlink()
+            self._why = "Something on the controller's host ended the sweep, as a shutdown does."
         if warning := self._collect_strays():
-            self._report("warning", text=warning)
-        self._report("ended", why=why)
-        self._report("waiting", why="the sweep is over")
+            self._host.report("warning", text=warning)
+        self._host.report("ended", why=self._why)
+        self._host.report("waiting", why="the sweep is over")
         self._set_state(f"over {link}")
-        if self._link and not self._signalled.is_set():
-            waiting = threading.Thread(target=self._link.wait_for_copy, args=[_LAST_COPY_S], daemon=True)
-            waiting.start()
-            while waiting.is_alive() and not self._signalled.is_set():
-                waiting.join(_TICK_S)
+        if server := self._link:
+            wait_until(lambda: self._signalled.is_set() or server.stop_copying(), _LAST_COPY_S)
 
-    def _session(self, retry_failed: bool) -> str:
-        """Run Ray and the controller, and return what went wrong if another try may do better."""
-        command = controller_command(self._home, self._sweep, self._lease_id, leases.SSH, retry_failed)
-        if not (self._address and self._link):
-            return self._supervise(command, None)
-        try:
-            ray = SharedHostRay(self._address, self._home, dashboard=self._sweep.settings.dashboard)
-        except NotStarted as error:
-            return f"Ray did not start: {error}"
-        try:
-            self._link.ray = ray.address
-            return self._supervise([*command, f"--address={ray.address}"], ray)
-        finally:
-            self._link.ray = None
-            ray.end()
-
-    def _supervise(self, command: list[str], ray: SharedHostRay | None) -> str:
+    def start(self) -> ControllerProcess | None:
+        while self._address and self._link and not self._ray and not self._is_to_stop():
+            try:
+                self._ray = SharedHostRay(
+                    self._address, self._home, None, self._host.sweep.settings.dashboard
+                )
+                self._link.ray = self._ray.address
+            except NotStarted as error:
+                if self._after_trouble(f"Ray did not start: {error}") == "done":
+                    return None
+        self._earlier_sessions, self._why = len(self._sessions()), ""
         if self._is_to_stop():
-            return ""
-        earlier, kill_at = self._sessions(), math.inf
-        with (
-            open(self._folder.lease_log(self._lease_id, "controller"), "ab") as log,
-            subprocess.Popen(
-                [*command, "--follow-parent"],
-                cwd=self._home / node_paths.BASE,
-                env=os.environ | (ray.variables if ray else {}),
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            ) as controller,
-        ):
-            while controller.poll() is None:
-                self._tick()
-                if kill_at == math.inf and self._is_to_stop():
-                    controller.terminate()
-                    kill_at = time.monotonic() + self._sweep.settings.stop_grace + _EXIT_S
-                if time.monotonic() > kill_at or (ray and ray.died()):
-                    controller.kill()
-        outcomes = [
-            one.outcome for name, one in History(self._folder).sessions.items() if name not in earlier
-        ]
-        if Outcome.FINISHED in outcomes or self._is_to_stop():
-            return ""
-        if ray and ray.died():
-            return "Ray died on the controller's host."
-        return "" if any(outcomes) else f"The controller died, with status {controller.returncode}."
-
-    def _sessions(self) -> set[str]:
-        return {name for name, one in History(self._folder).sessions.items() if one.lease == self._lease_id}
-
-    def _is_to_stop(self) -> bool:
-        return self._signalled.is_set() or (self._home / node_paths.STOP).exists()
-
-    def _collect_strays(self) -> str | None:
-        """Keep what runs wrote into this host's copy of the project. The controller has seen to the others'."""
-        sessions = [one for one in History(self._folder).sessions.values() if one.lease == self._lease_id]
-        here = [span for one in sessions for span in one.spans if span.host == os.uname().nodename]
-        if not (readies := [span.ready for span in here if span.ready]):
+            self._end_ray()
             return None
-        # The files' clock lags by a tick.
-        root, since_ms = self._home / node_paths.PROJECT, min(readies) * 1000 - 20
-        before = {name: one for name, one in mirror.stamps(root).items() if one.changed_ms < since_ms}
-        name = f"{here[0].host}-{here[0].machine}"
-        return transfer.collect_strays(transfer.Disk(), root, before, self._folder, name)
+        if not (ray := self._ray):
+            return self._host.start_controller("--follow-parent")
+        return self._host.start_controller(
+            "--follow-parent", f"--address={ray.address}", variables=ray.variables
+        )
 
-    def _tick(self) -> None:
+    def should_stop(self) -> Stop | None:
+        if self._ray and self._ray.died():
+            return supervisor.KILL
+        grace_s = self._host.sweep.settings.stop_grace + _EXIT_S
+        return Stop(signal.SIGTERM, grace_s) if self._is_to_stop() else None
+
+    def tick(self) -> None:
         joined = self._link.joined if self._link else []
         if time.monotonic() - self._beat[0] > _BEAT_S or joined != self._beat[1]:
             self._beat = time.monotonic(), joined
-            self._report("beat", joined=joined)
+            self._host.report("beat", joined=joined)
         time.sleep(_TICK_S)
 
-    def _report(self, event: str, **values: object) -> None:
-        leases.report(self._folder, self._lease_id, event, **values)
+    def after(self, exit: ControllerExit) -> Next:
+        outcomes = [session.outcome for session in self._sessions()[self._earlier_sessions :]]
+        has_ray_died = self._ray and self._ray.died()
+        self._end_ray()
+        if Outcome.FINISHED in outcomes or self._is_to_stop():
+            return "done"
+        if has_ray_died:
+            return self._after_trouble("Ray died on the controller's host.")
+        if any(outcomes):
+            return "done"
+        fate = "hung, and was ended" if exit.was_hung else f"died, with status {exit.status}"
+        return self._after_trouble(f"The controller {fate}.")
+
+    def _after_trouble(self, why: str) -> Next:
+        self._why, self._restarts = why, self._restarts + 1
+        if self._restarts > restart.MOST or self._is_to_stop():
+            return "done"
+        self._host.report(
+            "warning", text=f"{why} It is being started again, and runs resume from their checkpoints."
+        )
+        return "again"
+
+    def _end_ray(self) -> None:
+        if self._link and self._ray:
+            self._link.ray = None
+            self._ray.end()
+            self._ray = None
+
+    def _sessions(self) -> list[Session]:
+        return sessions_of(History(self._folder), self._lease_id)
+
+    def _is_to_stop(self) -> bool:
+        return self._signalled.is_set() or self._host.is_asked_to_stop()
+
+    def _collect_strays(self) -> str | None:
+        """Keep what runs wrote into this host's copy of the project. The controller has seen to the others'."""
+        here = [span for one in self._sessions() for span in one.spans if span.host == os.uname().nodename]
+        if not (readies := [span.ready for span in here if span.ready]):
+            return None
+        since, name = (
+            min(readies) - 0.02,
+            f"{here[0].host}-{here[0].machine}",
+        )  # the files' clock lags by a tick
+        return stray_files.collect_here(self._home / node_paths.PROJECT, since, self._folder, name)
 
 
-class Member(Job):
+class WorkerHostJob(_HostJob):
+    """Keeps this host's Ray joined to the head's, and a copy of the sweep folder if the head wants one."""
+
     def run(self, head: str, name: str, address: str | None) -> None:
-        link = host_link.Client(head, self._token, name)
+        link = host_link.LinkClient(head, self._token, name)
         ray: SharedHostRay | None = None
         copier, heard_at, failures = threading.Thread(), time.monotonic(), 0
         try:
@@ -211,7 +209,7 @@ class Member(Job):
             if ray:
                 ray.end()
 
-    def _copy(self, link: host_link.Client) -> None:
+    def _copy(self, link: host_link.LinkClient) -> None:
         try:
             link.copy(self._folder, self._lease_id)
         except host_link.BROKEN as error:
@@ -252,14 +250,13 @@ def main() -> None:
     parser.add_argument("--address", help="this host's, as the others reach it")
     parser.add_argument("--head", help="where the head's job listens, unless this is the head")
     parser.add_argument("--name", help="what the user calls this host")
-    parser.add_argument("--retry-failed", action="store_true")
     options, home = parser.parse_args(), Path.cwd()
     (home / node_paths.JOB_PID).write_text(f"{os.getpid()}\n")
     _keep_to(home)
     if options.head:
-        Member(home, options.lease).run(options.head, options.name, options.address)
+        WorkerHostJob(home, options.lease).run(options.head, options.name, options.address)
     else:
-        Head(home, options.lease, options.address).run(options.retry_failed)
+        HeadJob(home, options.lease, options.address).run()
 
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ class Answer:
     own_address: str  # the one by which this host has reached the head
 
 
-class Server:
+class LinkServer:
     """Answers the other hosts, on threads of its own."""
 
     def __init__(self, address: str, token: bytes, folder: Folder, lease_id: str) -> None:
@@ -54,9 +54,9 @@ class Server:
         """Return the names of the hosts whose Ray has joined ours."""
         return sorted(name for name, at in self._seen.copy().items() if time.monotonic() - at < _PRESENT_S)
 
-    def wait_for_copy(self, seconds: float) -> None:
-        """Wait until the host that keeps a copy has the sweep's end."""
-        self._copying.acquire(timeout=seconds)
+    def stop_copying(self) -> bool:
+        """Let no more copies begin, and return True, unless a host is still copying the sweep."""
+        return self._copying.acquire(blocking=False)
 
     def _accept(self) -> None:
         while True:
@@ -86,7 +86,7 @@ class Server:
 
 
 @dataclass(frozen=True)
-class Client:
+class LinkClient:
     """Its methods raise one of `BROKEN`, and ConnectionRefusedError once the head's job is over."""
 
     head: str  # ADDRESS:PORT
