@@ -9,7 +9,7 @@ import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, cast
 
 import psutil
 
@@ -51,7 +51,7 @@ class ControllerProcess:
 
     def poll(self) -> int | None:
         if isinstance(self._process, psutil.Popen):
-            return self._process.poll()
+            return cast("int | None", self._process.poll())
         return None if process_tree.is_alive(self._process) else 0
 
     def send_signal(self, number: signal.Signals) -> None:
