@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from sweeper import notify
+from sweeper import notify, process_tree
 from sweeper.formatting import count, dollars, duration
 from sweeper.model import Outcome, State
 from sweeper.report.notices import tally
@@ -143,14 +143,7 @@ def _watch(pid: int | None) -> Callable[[], bool]:
         process = psutil.Process(pid) if pid else None
     except psutil.Error:
         process = None
-
-    def is_alive() -> bool:
-        try:
-            return bool(process and process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
-        except psutil.Error:
-            return False
-
-    return is_alive
+    return lambda: bool(process and process_tree.is_alive(process))
 
 
 def main() -> None:

@@ -218,8 +218,8 @@ def test_a_rented_hydra_app_gets_no_point_whose_yaml_the_machine_lacks(cloud, mo
     leave_it_open(cloud, monkeypatch)
     cloud.vanishes = False
     Path("net/c.yaml").write_text("name: edited after the upload")
-    leave_it_open(cloud, monkeypatch, "net=a,c")
-    assert "need a new start: net/c.yaml" in capsys.readouterr().out
+    with pytest.raises(SweeperError, match=r"need a new start: net/c\.yaml"):
+        run("net=a,c")
     leave_it_open(cloud, monkeypatch, "net=a,b")
     assert "runs added" in capsys.readouterr().out
 

@@ -220,12 +220,12 @@ def test_a_host_copies_the_folder_only_with_the_token(tmp_path):
     work.start("a")
     work.save("a", 1)
     leases.report(work.folder, "sweeper-1", "waiting", why="")
-    server = link.Server("127.0.0.1", b"right", work.folder, "sweeper-1")
+    server = link.LinkServer("127.0.0.1", b"right", work.folder, "sweeper-1")
     server.ray = "127.0.0.1:1"
     with pytest.raises(link.BROKEN):
-        link.Client(server.address, b"wrong", "b").copy(copy, "sweeper-1")
+        link.LinkClient(server.address, b"wrong", "b").copy(copy, "sweeper-1")
     assert not copy.path.exists()
-    client = link.Client(server.address, b"right", "b")
+    client = link.LinkClient(server.address, b"right", "b")
     assert client.ask(None) == link.Answer(server.ray, True, "127.0.0.1") and server.joined == []
     assert client.ask(server.ray) and server.joined == ["b"]
     with pytest.MonkeyPatch.context() as patch:

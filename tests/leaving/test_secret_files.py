@@ -10,7 +10,6 @@ import pytest
 import yaml
 
 from sweeper.backends.cloud import checks
-from sweeper.backends.cloud.machine import strays
 from sweeper.backends.remote import node_paths, payload
 from sweeper.backends.ssh.connection import SCRIPT
 from sweeper.config import load_sweep
@@ -18,6 +17,7 @@ from sweeper.engine.ray import transfer
 from sweeper.project import scan
 from sweeper.project.selection import notes_for_cluster, select
 from sweeper.store.folder import Folder
+from sweeper.sync import stray_files
 from tests.leaving.projects import HEX, git, write
 
 KEY = f'api_key = "{HEX}"\n'
@@ -133,7 +133,8 @@ def test_a_machine_gets_them_apart_from_the_project_and_never_sends_them_back(wi
     assert scan.source_files(there) == scan.source_files(with_secrets.root) == ["job.py", "lib/tracked.py"]
     write(there, "result.txt .env")
     folder = Folder(tmp_path / "sweep")
-    assert "as they are secret: .env, token.json, mine.py." in strays.collect(home, 0, folder, "one")
+    said = stray_files.collect_here(there, 0, folder, "one", home)
+    assert "as they are secret: .env, token.json, mine.py." in said
     collected = {path.name for path in folder.path.rglob("*")}
     assert "result.txt" in collected and not collected & {"mine.py", "token.json", ".env"}
 
@@ -151,7 +152,7 @@ def test_an_ssh_host_deletes_them_when_the_sweep_ends(with_secrets, tmp_path):
 
 def test_a_cluster_gets_them_and_never_sends_them_back(with_secrets, tmp_path):
     assert "as secrets: mine.py, token.json." in notes_for_cluster(with_secrets)[0]
-    disk, there, folder = transfer.Disk(), tmp_path / "machine", Folder(tmp_path / "sweep")
+    disk, there, folder = transfer.RemoteDisk(), tmp_path / "machine", Folder(tmp_path / "sweep")
     disk.unpack(transfer.pack(with_secrets), there)
     assert stat.S_IMODE(os.stat(there / "token.json").st_mode) == 0o600
     assert not (there / "secrets.yaml").exists()

@@ -10,7 +10,6 @@ import re
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -23,6 +22,7 @@ from sky.server import daemons, plugins
 from sky.skylet import constants
 from sky.utils import registry
 
+from sweeper import process_tree
 from sweeper.backends.cloud import budget
 from sweeper.backends.cloud.providers import accounts, direct, skypilot
 from sweeper.backends.cloud.providers.skypilot import provisioner
@@ -150,9 +150,7 @@ def _end_when_idle() -> None:
         try:
             with skypilot.locked(in_use, fcntl.LOCK_EX | fcntl.LOCK_NB):
                 if time.monotonic() - used > _IDLE_S:
-                    for child in psutil.Process().children(recursive=True):
-                        with suppress(psutil.Error):
-                            child.kill()
+                    process_tree.kill(process_tree.descendants(psutil.Process()))
                     os._exit(0)  # holding the lock, so that the next launch waits and starts afresh
         except BlockingIOError:
             used = time.monotonic()
