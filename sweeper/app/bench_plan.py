@@ -22,7 +22,7 @@ from sweeper.offers.ranking import Ranked
 from sweeper.settings.cloud import Cloud
 from sweeper.store import grids, lock
 from sweeper.store.folder import Folder, next_name
-from sweeper.store.leases import LAPTOP
+from sweeper.store.remote.job import LAPTOP
 
 _ONE_POINT = ("search", "early_stop", "zip", "exclude", "include", "identity")
 

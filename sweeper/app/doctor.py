@@ -190,8 +190,10 @@ def check_leases() -> Iterator[Finding]:
             yield Finding(
                 "Leases", "fault", f"{what}, should have ended", f"sweeper down {folder or '--all'}"
             )
-        elif lease.waiting and folder:
-            yield Finding("Leases", "fault", f"{what}, is idle: {lease.waiting}", f"sweeper pull {folder}")
+        elif lease.machine.waiting and folder:
+            yield Finding(
+                "Leases", "fault", f"{what}, is idle: {lease.machine.waiting}", f"sweeper pull {folder}"
+            )
         else:
             text = f"{what}, is open, ${lease.usd(now):.2f} so far. To end it:"
             yield Finding("Leases", "note", text, f"sweeper down {folder or '--all'}")

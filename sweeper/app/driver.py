@@ -199,7 +199,7 @@ def _report_is_current(results: Results) -> bool:
     """Say whether the whole report was written after the last change to the sweep."""
     folder, session = results.folder, results.history.session
     # A rented machine's files arrive after the times that they record, and workers' clocks differ.
-    if not session or session.outcome is not Outcome.FINISHED or results.leases or session.start:
+    if not session or session.outcome is not Outcome.FINISHED or results.remote_jobs or session.start:
         return False
     changes = [attempt.ended or float("inf") for attempt in results.history.all_attempts()]
     try:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
+from typing import Any
 
 from sweeper.app import steer
 from sweeper.app.plan import Plan
@@ -69,7 +70,7 @@ KEPT = frozenset(
 _KEYS = [name for name in Settings.model_fields if name != "resources"]
 _KEYS += [f"resources.{name}" for name in Resources.model_fields]
 # These may differ between two plans of one command, as with `${now:}`. What counts of them is in the run's id.
-_VOLATILE = {
+_VOLATILE: dict[str, Any] = {
     "params": {},
     "config": {},
     "argv": None,
@@ -194,11 +195,11 @@ def _only_our_section_differs(old: bytes | None, path: Path) -> bool:
 def _upload_time(results: Results, lease_id: str) -> float:
     """Return when the project was packed for a lease, which was before any offers that were tried in vain."""
     packed = None
-    for lease in results.leases:
+    for lease in results.remote_jobs:
         packed = packed or lease.ordered
         if lease.id == lease_id:
             return packed
-        packed = None if lease.heard else packed
+        packed = None if lease.machine.heard else packed
     return 0.0
 
 

@@ -32,7 +32,8 @@ from sweeper.offers import gpu_specs, torch_builds
 from sweeper.settings.cloud import cloud_name
 from sweeper.store import leases
 from sweeper.store.folder import Folder
-from sweeper.store.leases import LAPTOP, WANDB, Ending, Lease
+from sweeper.store.remote.job import LAPTOP, WANDB, ReleaseReason
+from sweeper.store.remote.lease import Lease
 from sweeper.store.results import Results
 from sweeper.waiting import wait_until
 
@@ -113,17 +114,17 @@ class Trial:
         untried = (Finding(step, "note", "not tried") for step in _STEPS[:-1] if step not in tried)
         return [*found, *untried, _released(self._folder)]
 
-    def _check(self, lease: Lease, provider: Provider, say: Say) -> Lease:
+    def _check(self, lease: Lease, provider: Provider[Lease], say: Say) -> Lease:
         self._found += _gave_up(leases.of_sweep(self._folder)[:-1], "note")
         self._found.extend(_check(lease, provider, say))  # what it yields before an error is kept
-        return give_up(lease, provider, Ending.FINISHED)
+        return give_up(lease, provider, ReleaseReason.FINISHED)
 
 
 def _gave_up(failed: list[Lease], level: Literal["note", "fault"]) -> list[Finding]:
     return [Finding("Rent", level, f"gave up on {lease.title}: {lease.reason}") for lease in failed]
 
 
-def _check(lease: Lease, provider: Provider, say: Say) -> Iterator[Finding]:
+def _check(lease: Lease, provider: Provider[Lease], say: Say) -> Iterator[Finding]:
     if not lease.ready:
         raise Unreachable("it was lost during its set-up")
     took = duration(lease.ready - lease.ordered)
@@ -133,19 +134,19 @@ def _check(lease: Lease, provider: Provider, say: Say) -> Iterator[Finding]:
     say("Running one empty run.")
     lease = _wait_for_results(lease, provider)
     [run] = Results(lease.folder).runs
-    why = lease.why or (run.attempts[-1].message if run.attempts else "it did not start")
+    why = lease.machine.why or (run.attempts[-1].message if run.attempts else "it did not start")
     done = run.state is State.DONE
     yield Finding("Run", "ok", "it was given the GPU, and finished") if done else Finding("Run", "fault", why)
-    if lease.left or (lease.results == LAPTOP and done):
+    if lease.machine.left or (lease.results == LAPTOP and done):
         where = "this computer, over SSH" if lease.results == LAPTOP else lease.results.partition("://")[0]
         yield Finding("Upload", "ok", f"its results reached {where}")
     else:
-        yield Finding("Upload", "fault", lease.waiting or "nothing arrived")
+        yield Finding("Upload", "fault", lease.machine.waiting or "nothing arrived")
     say("Waiting for it to release itself.")
     yield _check_self_release(lease, provider)
 
 
-def _check_gpus(lease: Lease, provider: Provider) -> Iterator[Finding]:
+def _check_gpus(lease: Lease, provider: Provider[Lease]) -> Iterator[Finding]:
     probe = json.loads(provider.remote(lease).read(node_paths.FOUND))
     gpu, cuda = probe["gpus"][0], torch_builds.driver_cuda(probe["cuda"])
     text = f"{len(probe['gpus'])}×{gpu['name']} of {gib(gpu['bytes'])}, with CUDA {cuda}; memory was written and read"
@@ -162,25 +163,25 @@ def _check_gpus(lease: Lease, provider: Provider) -> Iterator[Finding]:
         )
 
 
-def _wait_for_results(lease: Lease, provider: Provider) -> Lease:
+def _wait_for_results(lease: Lease, provider: Provider[Lease]) -> Lease:
     """Mirror until the machine has uploaded its results or waits with them. Unlike `follow`, do not release it."""
     ends_at = time.monotonic() + RUN_S
     try:
         with provider.remote(lease).mirror(lease) as receiver:
             while time.monotonic() < ends_at and not lease.cancelled:
-                over = lease.waiting or lease.left
+                over = lease.machine.waiting or lease.machine.left
                 receiver.pull(True)
-                lease = leases.get(lease.id, lease.folder)
+                lease = leases.reread(lease)
                 if over:
                     break
                 time.sleep(POLL_S)
     except EOFError:  # it may have uploaded everything and gone already
         follow.fetch(lease)
-    return leases.get(lease.id, lease.folder)
+    return leases.reread(lease)
 
 
-def _check_self_release(lease: Lease, provider: Provider) -> Finding:
-    if not lease.left:
+def _check_self_release(lease: Lease, provider: Provider[Lease]) -> Finding:
+    if not lease.machine.left:
         with contextlib.suppress(Unreachable):  # it may go before it has answered
             provider.remote(lease).run(f"touch {node_paths.RELEASE_NOW}")
 

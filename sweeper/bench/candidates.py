@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from sweeper.backends.cloud import budget
 from sweeper.errors import SweeperError
 from sweeper.offer import Offer
-from sweeper.offers import gpu_specs
+from sweeper.offers import budget, gpu_specs
 from sweeper.offers.ranking import SETUP_S, Ranked
 from sweeper.store.folder import Folder
 

@@ -17,7 +17,7 @@ from sweeper.report import advice
 from sweeper.store import grids, schema
 from sweeper.store.folder import Folder, shown
 from sweeper.store.journal import History
-from sweeper.store.leases import Ending
+from sweeper.store.remote.job import ReleaseReason
 from sweeper.store.results import Results
 
 _IN_USE = 0.2  # a desktop takes less
@@ -146,10 +146,10 @@ def _why(benched: MachineBench, results: Results, failed: Round | None) -> str:
         return session.message
     if benched.stopped or (session and session.outcome == Outcome.STOPPED):
         return "It was stopped."
-    if lease and lease.reason in (Ending.DISCARDED, Ending.STOPPED, Ending.SETUP_FAILED):
+    if lease and lease.reason in (ReleaseReason.DISCARDED, ReleaseReason.STOPPED, ReleaseReason.SETUP_FAILED):
         return benched.trouble or "It was stopped."
     if lease:
-        return f"{lease.why or lease.reason or benched.trouble}\nLogs: {shown(benched.folder.leases)}"
+        return f"{lease.machine.why or lease.reason or benched.trouble}\nLogs: {shown(benched.folder.leases)}"
     if benched.candidate:
         return benched.trouble
     return f"Its controller ended unexpectedly.\nLog: {shown(benched.folder.controller_log)}"

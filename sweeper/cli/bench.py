@@ -12,7 +12,6 @@ from rich.console import Console
 from sweeper.app import bench_plan, bench_run
 from sweeper.app.bench_plan import Bench
 from sweeper.app.plan import Request
-from sweeper.backends.cloud import budget
 from sweeper.bench import rows
 from sweeper.bench.candidates import MachineBench
 from sweeper.bench.rounds import NO_MPS, Round
@@ -23,6 +22,7 @@ from sweeper.cli.terminal import number, one_line, say
 from sweeper.errors import ExitStatus
 from sweeper.formatting import count, dollars, duration
 from sweeper.model import GIB
+from sweeper.offers import budget
 from sweeper.offers.work import work_left
 from sweeper.store.journal import History
 

@@ -40,7 +40,7 @@ def refreshed(sweep: str | os.PathLike[str], keep_up: bool = False) -> Folder:
 
         for backend in backends.of(folder, Printer(terminal.console(stderr=True))):
             backend.refresh(keep_up)
-    for lease in (one for bench in folder.benches() for one in leases.unsettled(bench) if not one.released):
+    for lease in (one for bench in folder.benches() for one in leases.of_sweep(bench) if not one.released):
         text = (
             f"For a bench, {lease.title} is billing at ${lease.usd_per_hour:.2f} an hour, "
             f"{dollars(lease.usd(time.time()))} so far. To end it: sweeper stop {folder.name}"

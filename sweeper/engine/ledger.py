@@ -44,7 +44,7 @@ class Ledger:
         self.history = History(folder)  # as it was at the start, until `recover` reads on
         self._journal = Journal(folder)
         self.session = self._journal.session
-        self.clashes = of and Clashes(of, self.history, self.session)
+        self.clashes = Clashes(of, self.history, self.session) if of else None
         self.started = clock.now()
         ahead_s = self.started - folder.journal(self.session).stat().st_mtime
         self._clock_ahead_s = round(ahead_s, 1) if abs(ahead_s) > 2 else 0.0  # some disks count in 2 s

@@ -15,8 +15,8 @@ from sweeper.schedule.forecast import CORE_TFLOPS
 from sweeper.store import leases
 from sweeper.store.folder import Folder
 from sweeper.store.journal import History, Session
-from sweeper.store.leases import Lease
 from sweeper.store.remaining import remaining
+from sweeper.store.remote.lease import Lease
 
 
 @dataclass(frozen=True)

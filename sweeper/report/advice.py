@@ -8,8 +8,8 @@ from itertools import accumulate
 
 from sweeper.formatting import decimal_duration, dollars, gib
 from sweeper.model import GIB, Outcome, State
-from sweeper.store import leases
 from sweeper.store.journal import Attempt, Session
+from sweeper.store.remote.hosts import SSH
 from sweeper.store.results import Results, RunResult
 
 _BUSY_GPU = 0.8
@@ -207,7 +207,7 @@ def _tail(results: Results) -> str | None:
     if last.started - began > span_s * _LATE:
         declared = any(run.run.tflop for run in results.runs)
         fixes.append(f"{'correct' if declared else 'set'} sweeper.tflop, so that the long runs start first")
-    if session.lease and session.cloud != leases.SSH:
+    if session.lease and session.cloud != SSH:
         fixes.append(f"rent less, with sweeper.cloud.{'max_gpus' if on_gpus else 'max_usd_per_hour'}")
     elif paid:
         fixes.append("add runs, such as more seeds, to fill that time")
@@ -222,8 +222,10 @@ def _tail(results: Results) -> str | None:
 def _waiting(results: Results) -> str | None:
     """Return a line if machines went on billing while their results waited for the laptop."""
     over = {session.lease: session.last_seen for session in results.history.sessions.values()}
-    waited = [lease for lease in results.leases if lease.waiting and lease.released and lease.id in over]
-    spans = [(lease, lease.end(lease.released or 0.0)) for lease in waited if not lease.is_free]
+    waited = [
+        lease for lease in results.leases if lease.machine.waiting and lease.released and lease.id in over
+    ]
+    spans = [(lease, lease.end(lease.released or 0.0)) for lease in waited]
     idle_s = sum(end - over[lease.id] for lease, end in spans)
     if idle_s < max(_WORTH_S, _LARGE_SHARE * sum(end - (lease.start or end) for lease, end in spans)):
         return None

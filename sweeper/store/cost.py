@@ -11,7 +11,7 @@ from itertools import pairwise
 
 from sweeper.model import State
 from sweeper.store.journal import Attempt, History, MachineSpan, Session
-from sweeper.store.leases import Lease
+from sweeper.store.remote.lease import Lease
 
 PICO = 10**12
 _NEVER_KEPT = float("-inf")  # the time from which an attempt that was set aside is lost
@@ -75,7 +75,7 @@ def cost(history: History, leases: Sequence[Lease] = (), pieces: bool = False) -
         result.lines[SET_ASIDE] = 0
         for attempt in attempts:
             placed[attempt.session, attempt.machine].append((attempt, _NEVER_KEPT))
-    now, leases = time.time(), [lease for lease in leases if not lease.is_free]
+    now = time.time()
     bills = {lease.id: _bill(lease, now) for lease in leases}
     used: dict[str, list[Period]] = defaultdict(list)
     for session in history.sessions.values():

@@ -218,7 +218,7 @@ class History:
         # A copy of a rented machine's folder gets its journal last, so there it may only be late.
         # So may another worker's, and if that is lost the claims hold what it said.
         arriving = self.folder.is_shared() or any(
-            not lease.collected for lease in leases.of_sweep(self.folder)
+            not lease.collected for lease in leases.remote_jobs(self.folder)
         )
         key, sessions = damage.extend_key(self.folder), {name[5:]: one for name, one in self.sessions.items()}
         for run_id, name in lost:

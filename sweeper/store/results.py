@@ -15,6 +15,7 @@ from sweeper.store.journal import Attempt, History, Session
 from sweeper.store.jsonl import Record
 from sweeper.store.remaining import Remaining, informative, known_runs, reached, run_result, undrawn
 from sweeper.store.remaining import RunResult as RunResult
+from sweeper.store.remote.lease import Lease
 from sweeper.store.schema import StoredMetric, StoredSettings
 from sweeper.store.series import curves
 from sweeper.store.series.columns import Table
@@ -58,12 +59,13 @@ class Results:
         self._versions: Versions = since._versions if since else Versions(folder)
 
         session = self.history.session
-        self.leases = leases.of_sweep(folder)
+        self.remote_jobs = leases.remote_jobs(folder)
+        self.leases = [job for job in self.remote_jobs if isinstance(job, Lease)]
         timeout_s = (session and session.timeout_s) or DEFAULT_TIMEOUT_S
-        self.working = leases.working(self.leases, time.time(), timeout_s)
+        self.working = leases.working(self.remote_jobs, time.time(), timeout_s)
         self._working = [lease.id for lease in self.working]
         # A rented machine's controller holds no lock in our copy of the folder: go by its lease.
-        rented = session is not None and any(lease.id == session.lease for lease in self.leases)
+        rented = session is not None and any(lease.id == session.lease for lease in self.remote_jobs)
         self._presence: ReaderPresence = since._presence if since else ReaderPresence(self.history)
         # After its last event a controller is still present, while it writes the report.
         self.present = self._presence.alive(locked and not rented)
@@ -103,7 +105,8 @@ class Results:
     def state(self) -> str:
         session = self.history.session
         booting = self._working and not (session and session.lease in self._working)
-        if booting and self.working[0].fleet:  # the others may have done it all without this one
+        is_fleet = any(lease.fleet and lease.id in self._working for lease in self.leases)
+        if booting and is_fleet:  # the others may have done it all without this one
             booting = not self.remaining().is_over
         if self.running or booting:
             return "running"

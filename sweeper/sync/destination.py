@@ -4,11 +4,11 @@ import json
 import tempfile
 from pathlib import Path
 
-from sweeper.store import leases
 from sweeper.store.folder import Folder
 from sweeper.store.journal import History
 from sweeper.store.jsonl import write_json
-from sweeper.store.leases import Lease
+from sweeper.store.remote.job import LAPTOP, WANDB
+from sweeper.store.remote.lease import Lease
 from sweeper.sync import mirror
 from sweeper.sync.mirror import Changes, Destination, Index, Stamp
 from sweeper.tracking import artifacts
@@ -23,9 +23,9 @@ def of(lease: Lease, history: History | None = None) -> Destination | None:
         from sweeper.sync.fleet import MachineCopy
 
         return MachineCopy(lease, history or History(lease.folder))
-    if lease.results == leases.LAPTOP:
+    if lease.results == LAPTOP:
         return None
-    if lease.results == leases.WANDB:
+    if lease.results == WANDB:
         return Artifact(lease)
     from sweeper.sync.bucket import Bucket
 

@@ -24,7 +24,8 @@ from sweeper.store.folder import Folder
 from sweeper.store.funds import Funds
 from sweeper.store.journal import Attempt, History
 from sweeper.store.jsonl import write_json
-from sweeper.store.leases import LAPTOP, FleetTerms, Lease
+from sweeper.store.remote.job import LAPTOP
+from sweeper.store.remote.lease import FleetTerms, Lease
 from sweeper.sync import bucket, mirror
 from sweeper.sync.bucket_storage import BucketStorage
 from sweeper.sync.mirror import Changes, Index, Stamp

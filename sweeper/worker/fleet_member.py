@@ -10,7 +10,7 @@ from sweeper.model import Outcome, Run
 from sweeper.schedule.membership import Membership
 from sweeper.store import leases
 from sweeper.store.journal import History
-from sweeper.store.leases import Lease
+from sweeper.store.remote.lease import Lease
 from sweeper.store.results import Results
 from sweeper.store.sharing.presence import FleetPresence
 from sweeper.sync import fleet, mirror
@@ -91,9 +91,9 @@ class FleetMember:
 
     def explain(self, outcome: Outcome, message: str) -> tuple[Outcome, str]:
         """Return how the session really ended, if the machine's job or the bucket ended it."""
-        lease = leases.get(self._lease.id, self._lease.folder)
-        if outcome in (Outcome.STOPPED, Outcome.DISK_FULL) and lease.halting:
-            return Outcome(lease.halting_as), f"{lease.title}: {lease.halting}"
+        lease = leases.reread(self._lease)
+        if outcome in (Outcome.STOPPED, Outcome.DISK_FULL) and lease.machine.halting:
+            return Outcome(lease.machine.halting_as), f"{lease.title}: {lease.machine.halting}"
         if outcome is Outcome.DISK_FULL and self._storage.trouble:
             return Outcome.STALLED, f"{lease.title} could not use {lease.results}: {self._storage.trouble}"
         return outcome, message

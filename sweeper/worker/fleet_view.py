@@ -12,7 +12,7 @@ from sweeper.offers.ranking import SETUP_S
 from sweeper.schedule.fleet import Peer
 from sweeper.settings import Settings
 from sweeper.store.journal import Attempt
-from sweeper.store.leases import FleetTerms, Lease
+from sweeper.store.remote.lease import FleetTerms, Lease
 from sweeper.store.results import Results
 
 _MOST_MACHINES = 2  # a run that has been on more is not moved again
@@ -37,7 +37,7 @@ class FleetView:
         self._ready, self.setup_s = set(ready), median(ready.values()) if ready else SETUP_S
         self.times: FleetTimes = self._times(results, since)
         leaving = {one.lease for one in results.present if one.outcome or one.live.get("stopping")}
-        working = [one for one in results.working if one.id in self.leases and one.id not in leaving]
+        working = [self.leases[one.id] for one in results.working if one.id in self.leases.keys() - leaving]
         self._running: dict[str | None, list[Attempt]] = {lease.id: [] for lease in working}
         self.waiting: dict[str, float] = {}  # the share of each run that is left
         self._has_orphans = False

@@ -22,8 +22,9 @@ from sweeper.report.values import shorten
 from sweeper.store import fence, leases
 from sweeper.store.folder import Folder
 from sweeper.store.journal import History, Session
-from sweeper.store.leases import LAPTOP
 from sweeper.store.placeholders import Redactor
+from sweeper.store.remote.hosts import SSH
+from sweeper.store.remote.job import LAPTOP
 from sweeper.store.results import Results
 from sweeper.store.sharing import claims
 from sweeper.store.storage import Disk, Storage
@@ -107,10 +108,10 @@ def ending(results: Results, session: Session | None) -> tuple[str, str]:
         lines.append(f"Run {shorten(failed[0].label, 200)} failed: {why}")
     if outcome is not Outcome.FINISHED:
         lines.append("Finished runs are kept, and the same command resumes it.")
+    if session and session.cloud == SSH:
+        lines.append(f"To bring its results home: sweeper pull {results.name}")
     for lease in results.leases:
-        if session and lease.id == session.lease and lease.is_free:
-            lines.append(f"To bring its results home: sweeper pull {results.name}")
-        elif session and lease.id == session.lease:
+        if session and lease.id == session.lease:
             pull = f"waits, billing ${lease.usd_per_hour:.2f} an hour, for: sweeper pull {results.name}"
             goes = "releases itself once its results are uploaded."
             lines.append(f"{lease.title} {pull if lease.results == LAPTOP else goes}")

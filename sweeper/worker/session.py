@@ -206,7 +206,9 @@ def _run_sweep(
     own = options.address is None
     dashboard = sweep.settings.dashboard and not options.join
     board = stack.enter_context(
-        cluster.local(private, gpus, dashboard) if own else cluster.joined(options.address)
+        cluster.local(private, gpus, dashboard)
+        if options.address is None
+        else cluster.joined(options.address)
     )
     _stop_on_signals(stop)  # Ray has replaced the handler
     # Only now may Ray be imported: it reads its settings as it loads.

@@ -15,11 +15,11 @@ import psutil
 import pytest
 
 from sweeper import notify
-from sweeper.backends.cloud import budget
 from sweeper.backends.cloud.machine import bootcheck, rented_machine, uploader
 from sweeper.backends.cloud.machine import job as node_job
 from sweeper.backends.cloud.machine.rented_machine import RentedMachine, move_deadline
 from sweeper.backends.remote import node_paths
+from sweeper.offers import budget
 from sweeper.store import leases, lock
 from sweeper.store.folder import Folder
 from sweeper.store.journal import Journal
@@ -92,13 +92,13 @@ class Job:
 def test_however_the_controller_ends_results_leave_and_then_the_machine(home, script, why):
     job = Job(home, script).start()
     job.assert_saved_and_released()
-    assert why in job.lease.why and bool(why) == bool(job.lease.why)
+    assert why in job.lease.machine.why and bool(why) == bool(job.lease.machine.why)
 
 
 def test_a_controller_that_outstays_the_deadline_is_killed(home):
     job = Job(home, HUNG, lasts_s=budget.RELEASE_S + budget.SAVE_S + 0.5).start()
     job.assert_saved_and_released()
-    assert "hung" in job.lease.why
+    assert "hung" in job.lease.machine.why
 
 
 def test_a_silent_controller_is_killed_long_before_the_budget_ends(home, monkeypatch):
@@ -114,7 +114,7 @@ def test_stop_ends_the_controller(home):
     job.controller()
     (home / node_paths.STOP).touch()
     job.assert_saved_and_released()
-    assert job.lease.why == ""
+    assert job.lease.machine.why == ""
 
 
 @pytest.mark.parametrize("in_fleet", [False, True])
@@ -131,7 +131,7 @@ def test_a_job_that_starts_again_has_the_controller_of_the_dead_one_stop(home, i
             job.folder.lock.write_text(str(pid))
         node_job.CloudJob(job.machine).run("The job died.")
         assert leftover.poll() in (0, 130)
-    assert job.deadline == 0 and job.lease.why == "The job died."
+    assert job.deadline == 0 and job.lease.machine.why == "The job died."
 
 
 def test_traffic_spends_the_budget(home, monkeypatch):
@@ -139,7 +139,7 @@ def test_traffic_spends_the_budget(home, monkeypatch):
     job.controller()
     monkeypatch.setattr(rented_machine, "_bytes_sent", lambda: 9.5e9)
     job.assert_saved_and_released()
-    assert job.lease.why == "The budget is spent." and job.lease.traffic_usd == pytest.approx(0.95)
+    assert job.lease.machine.why == "The budget is spent." and job.lease.traffic_usd == pytest.approx(0.95)
 
 
 def test_results_leave_while_it_runs_and_the_deadline_stays_near(home):
@@ -161,7 +161,7 @@ def test_a_failed_last_upload_waits_and_is_tried_again(home):
     job = Job(home, "exit 0")
     (home / ".bucket").write_text("a file where the bucket should be")
     job.start()
-    assert "failed" in wait_for(lambda: job.lease.waiting)
+    assert "failed" in wait_for(lambda: job.lease.machine.waiting)
     assert job.deadline > time.time()
     (home / ".bucket").unlink()
     job.assert_saved_and_released()
@@ -170,7 +170,7 @@ def test_a_failed_last_upload_waits_and_is_tried_again(home):
 def test_results_for_the_laptop_wait_until_the_cutoff_and_no_longer(home):
     job = Job(home, "exit 0", results="laptop", lasts_s=budget.RELEASE_S + 1).start()
     job.thread.join(60)
-    assert wait_for(lambda: job.lease.waiting) and not job.lease.left
+    assert wait_for(lambda: job.lease.machine.waiting) and not job.lease.machine.left
     assert (
         job.deadline == pytest.approx(job.lease.limit - budget.RELEASE_S, abs=1e-3)
         and job.deadline <= time.time()

@@ -56,7 +56,7 @@ class Spot(FolderProvider):
         return work
 
     def pulled(self, lease):
-        if self.vanishes and not leases.get(lease.id, lease.folder).waiting:
+        if self.vanishes and not leases.get(lease.id, lease.folder).machine.waiting:
             del self.billing[lease.id]
 
 

@@ -17,10 +17,10 @@ from pathlib import Path
 import psutil
 import yaml
 
-from sweeper.backends.cloud import budget
 from sweeper.backends.remote import node_paths
 from sweeper.backends.remote.connection import Remote
 from sweeper.backends.remote.provider import NotLaunched
+from sweeper.offers import budget
 from sweeper.store import leases
 from sweeper.store.folder import Folder
 from sweeper.store.results import Results

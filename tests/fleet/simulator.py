@@ -20,10 +20,11 @@ from types import SimpleNamespace
 
 from greenlet import GreenletExit, getcurrent, greenlet
 
-from sweeper.backends.cloud import budget, instalments
+from sweeper.backends.cloud import instalments
 from sweeper.engine.claiming import Member, Roster, RunClaims
 from sweeper.model import Run, State
 from sweeper.offer import Offer
+from sweeper.offers import budget
 from sweeper.offers.fleets import fits
 from sweeper.offers.work import peak_tflops
 from sweeper.schedule.fleet import Outlook, best_change
@@ -33,8 +34,8 @@ from sweeper.settings.cloud import Cloud
 from sweeper.store import leases
 from sweeper.store.folder import GONE, Folder, heartbeat_name
 from sweeper.store.funds import Funds
-from sweeper.store.leases import FleetTerms, Lease
 from sweeper.store.remaining import Remaining, RunResult
+from sweeper.store.remote.lease import FleetTerms, Lease
 from sweeper.store.sharing.presence import FleetPresence
 from sweeper.worker.fleet_view import FleetView
 from tests.cloud.folder_provider import offer
@@ -173,7 +174,7 @@ class Machine(Reader):
     def is_off(self):
         if self.ended is None and self.world.now >= self.fires_at + PROVIDER_S:
             self.power_off(self.fires_at + PROVIDER_S)
-            self.world.counts["released by the watchdog"] += bool(self.lease.left) is False
+            self.world.counts["released by the watchdog"] += bool(self.lease.machine.left) is False
         return self.ended is not None
 
     def power_off(self, t):

@@ -10,7 +10,8 @@ from sweeper.store import leases, steering
 from sweeper.store.folder import Folder
 from sweeper.store.journal import History, Journal
 from sweeper.store.jsonl import write_json
-from sweeper.store.leases import LAPTOP, FleetTerms
+from sweeper.store.remote.job import LAPTOP
+from sweeper.store.remote.lease import FleetTerms
 from sweeper.sync import mirror
 from sweeper.sync.fleet import FleetBucket, MachineCopy
 from tests.cloud.folder_provider import Work, new_sweep, offer

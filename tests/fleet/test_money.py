@@ -9,9 +9,10 @@ from unittest.mock import Mock
 import fsspec
 import pytest
 
-from sweeper.backends.cloud import budget, instalments
+from sweeper.backends.cloud import instalments
 from sweeper.backends.cloud.machine import job
 from sweeper.model import Run
+from sweeper.offers import budget
 from sweeper.settings.cloud import Cloud
 from sweeper.store.funds import Funds
 from sweeper.sync import bucket_storage
@@ -98,7 +99,7 @@ def test_a_machine_that_stands_by_finishes_the_run_of_a_lost_one(upload_lag_s):
         provider.sleep(100)
         world.machines[1].power_off(world.now)
         copy = world.copies[world.machines[1].lease.id]
-        copy.lease = replace(copy.lease, heard=copy.lease.heard - upload_lag_s)
+        copy.lease = replace(copy.lease, heard=copy.lease.machine.heard - upload_lag_s)
 
     provider = simulator.Actor(world, simulator.Reader(world), lambda: (provider.sleep(1), lose_it()))
     assert world.play().is_finished and world.counts["resumed elsewhere"] == 1

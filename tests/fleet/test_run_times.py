@@ -10,7 +10,7 @@ from sweeper.settings import Settings
 from sweeper.store import grids, leases
 from sweeper.store.folder import Folder
 from sweeper.store.journal import Journal
-from sweeper.store.leases import FleetTerms
+from sweeper.store.remote.lease import FleetTerms
 from sweeper.store.results import Results
 from sweeper.worker.fleet_view import FleetView
 from tests.cloud.folder_provider import offer

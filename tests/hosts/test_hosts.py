@@ -18,7 +18,7 @@ from sweeper.model import GIB, Run
 from sweeper.settings.hosts import SshHost
 from sweeper.store import leases
 from sweeper.store.folder import Folder
-from sweeper.store.leases import Ending
+from sweeper.store.remote.job import ReleaseReason
 from sweeper.store.results import Results
 from tests.cloud.folder_provider import Work, new_sweep
 from tests.folders import Writer
@@ -193,26 +193,26 @@ def test_a_head_is_dead_only_on_evidence(lease, monkeypatch, head, other, alive)
             provider.Hosts(gives_up=True).is_alive(lease)
     else:
         assert provider.Hosts(gives_up=True).is_alive(lease) is alive
-    assert leases.get(lease.id).lost is (alive is False)
+    assert leases.reread(lease).lost is (alive is False)
 
 
 def test_a_release_by_another_command_is_no_death_to_recover_from(lease, monkeypatch):
     monkeypatch.setattr(provider, "_look", lambda *_: {})
     leases.write(lease, "cancelled")
-    assert not provider.Hosts(gives_up=True).is_alive(lease) and not leases.get(lease.id).lost
+    assert not provider.Hosts(gives_up=True).is_alive(lease) and not leases.reread(lease).lost
 
 
-def test_a_free_lease_is_not_among_those_that_bill(lease):
+def test_hosts_are_not_among_those_that_bill(lease):
     Work(lease.folder, lease.id).start("a")
     assert leases.unsettled(lease.folder) == [lease] and leases.open_of_user() == []
-    assert Results(lease.folder).running and lease.usd(2e9) == 0
+    assert Results(lease.folder).running and Results(lease.folder).leases == []
 
 
 def test_another_computers_hosts_are_never_contacted(lease, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "elsewhere"))
     with pytest.raises(Unfinished, match="from another computer"):
-        release(lease, None, Ending.OVERDUE)
-    assert release(lease, None, Ending.DISCARDED).released
+        release(lease, None, ReleaseReason.OVERDUE)
+    assert release(lease, None, ReleaseReason.DISCARDED).released
 
 
 def test_a_host_copies_the_folder_only_with_the_token(tmp_path):

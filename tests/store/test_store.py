@@ -206,4 +206,4 @@ def test_a_lease_event_after_a_torn_line_counts(tmp_path, monkeypatch):
         path.write_bytes(path.read_bytes() + b'{"event":"laun')
     leases.report(folder, lease.id, "ended", why="")
     lease = leases.write(lease, "released", exact=True, reason="down")
-    assert lease.released and lease.ended
+    assert lease.released and lease.machine.ended

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,11 +14,11 @@ from sweeper.backends.remote.backend import RemoteBackend, record
 from sweeper.backends.remote.provider import Provider
 from sweeper.errors import SweeperError, Unfinished
 from sweeper.formatting import dollars
-from sweeper.store import leases, steering
+from sweeper.store import steering
 from sweeper.store.journal import History
 from sweeper.store.jsonl import Record, write_json
-from sweeper.store.leases import Lease
 from sweeper.store.placeholders import error_text
+from sweeper.store.remote.lease import Lease
 from sweeper.store.results import Results
 
 if TYPE_CHECKING:
@@ -26,13 +26,14 @@ if TYPE_CHECKING:
 
 
 @cache
-def clouds() -> Provider:
+def clouds() -> Provider[Lease]:
     from sweeper.backends.cloud.providers.skypilot import SkyPilot
 
     return SkyPilot()
 
 
-class CloudBackend(RemoteBackend):
+class CloudBackend(RemoteBackend[Lease]):
+    kind = Lease
     _is_watching = False
 
     @classmethod
@@ -41,11 +42,18 @@ class CloudBackend(RemoteBackend):
 
         return bool(set_up_clouds())
 
-    def owns(self, lease: Lease) -> bool:
-        return not lease.is_free
-
-    def provider(self, gives_up: bool = False) -> Provider:
+    def provider(self, gives_up: bool = False) -> Provider[Lease]:
         return clouds()
+
+    def place(self, lease: Lease) -> str:
+        return "a fleet" if lease.fleet else lease.title
+
+    def dashboard(self) -> AbstractContextManager[tuple[str, str]] | None:
+        if self._of_fleet():
+            raise SweeperError(
+                f"A fleet has no dashboard. To see its machines: sweeper status {self.folder.name}"
+            )
+        return super().dashboard()
 
     @cached_property
     def renting(self) -> "Renting":
@@ -85,11 +93,13 @@ class CloudBackend(RemoteBackend):
         is_ours = session and (session.start == last.fleet.start if last.fleet else session.lease == last.id)
         self.point_to_logs(last, ours := session if is_ours else None)
         was_lost = self.renting.was_only_lost(last) and not self.renting.may_rent
-        return JobResult(ours, was_lost, bool(last.why))
+        return JobResult(ours, was_lost, bool(last.machine.why))
 
     def leave(self) -> None:
         open_ones = [lease for lease in self.unsettled() if not lease.released]
-        working = [lease for lease in open_ones if (lease.ready or lease.heard) and not lease.cancelled]
+        working = [
+            lease for lease in open_ones if (lease.ready or lease.machine.heard) and not lease.cancelled
+        ]
         if working:
             self.listener.warn(f"Detached. {billing.total_line(working)}")
             self.listener.say(f"Watch: the same command   {self.how_to_go_on}")
@@ -101,9 +111,9 @@ class CloudBackend(RemoteBackend):
             self.listener.say("Interrupted. Nothing is billing.")
 
     def status(self) -> Status:
-        ours, now = list(filter(self.owns, leases.of_sweep(self.folder))), time.time()
+        ours, now = self.all_jobs(), time.time()
         records = [
-            record(lease, lease.usd(now), billing.ssh_command(lease))
+            record(lease, vars(lease.offer), lease.usd(now), billing.ssh_command(lease))
             | ({"fleet": lease.fleet.start, "spot": lease.offer.spot} if lease.fleet else {})
             for lease in ours
         ]
@@ -136,12 +146,12 @@ class CloudBackend(RemoteBackend):
         return next((lease for lease in reversed(self.unsettled()) if lease.fleet), None)
 
     def announce_release(self, lease: Lease) -> None:
-        for text in filter(None, [*lease.warnings, lease.why]):
+        for text in filter(None, [*lease.machine.warnings, lease.machine.why]):
             self.listener.warn(text)
         if lease.vanished:
-            kept = "What it had mirrored is kept" if lease.heard else "It sent no results"
+            kept = "What it had mirrored is kept" if lease.machine.heard else "It sent no results"
             self.listener.warn(f"{lease.title} went away before the sweep was over. {kept}.")
-        cost = f"{'' if lease.exact or lease.left else 'at most about '}{dollars(lease.usd(time.time()))}"
+        cost = f"{'' if lease.exact or lease.machine.left else 'at most about '}{dollars(lease.usd(time.time()))}"
         name = f"{lease.id} ({lease.title})" if lease.fleet else lease.id
         self.listener.say(f"Released {name}, as {lease.offer.cloud} confirms. It cost {cost}.")
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from sweeper.formatting import count, dollars, time_of_day
 from sweeper.store import leases
-from sweeper.store.leases import Lease
+from sweeper.store.remote.lease import Lease
 from sweeper.store.results import Results
 
 
@@ -43,19 +43,19 @@ def status_lines(billing: Sequence[Lease]) -> list[str]:
     """Return what `status` shows for a sweep's open leases, and for the rest of their fleet."""
     first, pull = billing[0], f"Run: sweeper pull {billing[0].folder.name}"
     if not first.fleet:
-        state = "" if first.heard else "It is being set up."
-        state = f"It waits because {first.waiting}. {pull}" if first.waiting else state
+        state = "" if first.machine.heard else "It is being set up."
+        state = f"It waits because {first.machine.waiting}. {pull}" if first.machine.waiting else state
         return list(filter(None, [billing_line(first), state, *_details(first)]))
     results, lines = Results(first.folder), [total_line(billing)]
     for lease in leases.of_fleet(first.folder, first.fleet):
         if lease.start or not lease.released:
             lines += [f"  {_fleet_line(lease, results)}", *(f"    {line}" for line in _details(lease))]
-    return lines + [pull] * any(lease.waiting for lease in billing)
+    return lines + [pull] * any(lease.machine.waiting for lease in billing)
 
 
 def _details(lease: Lease) -> list[str]:
     shell = [f"Shell: {ssh_command(lease)}"] if lease.launched else []
-    return [] if lease.released else [*lease.warnings, *shell]
+    return [] if lease.released else [*lease.machine.warnings, *shell]
 
 
 def ssh_command(lease: Lease) -> str:
@@ -69,11 +69,17 @@ def ssh_command(lease: Lease) -> str:
 def _fleet_line(lease: Lease, results: Results) -> str:
     session = next((one for one in results.present if one.lease == lease.id), None)
     if lease.released:
-        state = "lost" if lease.vanished else "released" if lease.heard else f"released, as {lease.reason}"
-    elif lease.waiting:
-        state = f"waits because {lease.waiting}"
-    elif lease.halting or lease.ended or lease.cancelled or (session and session.outcome):
-        state = lease.halting.lower().rstrip(".") or "leaving"
+        state = (
+            "lost"
+            if lease.vanished
+            else "released"
+            if lease.machine.heard
+            else f"released, as {lease.reason}"
+        )
+    elif lease.machine.waiting:
+        state = f"waits because {lease.machine.waiting}"
+    elif lease.machine.halting or lease.machine.ended or lease.cancelled or (session and session.outcome):
+        state = lease.machine.halting.lower().rstrip(".") or "leaving"
     elif all(one.id != lease.id for one in results.working):
         state = "not heard from"
     elif session and session.live:

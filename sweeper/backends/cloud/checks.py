@@ -14,8 +14,8 @@ from sweeper.config import bundle_root
 from sweeper.errors import SweeperError
 from sweeper.model import Sweep
 from sweeper.settings.cloud import Cloud
-from sweeper.store.leases import LAPTOP, WANDB
 from sweeper.store.placeholders import Redactor
+from sweeper.store.remote.job import LAPTOP, WANDB
 from sweeper.tracking import account
 
 _NO_CREDENTIALS = (

@@ -26,8 +26,9 @@ from sweeper.schedule.fleet import Outlook, Peer, best_change
 from sweeper.settings.cloud import Cloud
 from sweeper.store import leases, lock
 from sweeper.store.folder import Folder
-from sweeper.store.leases import Ending, FleetTerms, Lease
 from sweeper.store.placeholders import error_text
+from sweeper.store.remote.job import ReleaseReason
+from sweeper.store.remote.lease import FleetTerms, Lease
 from sweeper.store.results import Results
 from sweeper.store.sharing import starts
 from sweeper.store.sharing.starts import SweepStart
@@ -99,7 +100,7 @@ class FleetManager:
         self._order = order and cache(lambda: replace(order(), funding=self._funding, partial=True))
         self._spares: Sequence[Offer] = []
         self._priced_at = self._reviewed_at = -math.inf
-        self._planned: list[Slot] = []
+        self._planned: list[Slot[Lease]] = []
         self._replacing: tuple[str, Offer] | None = None  # a lease that is stopping, and its successor
         self._failures = 0
         self._published: object = None
@@ -111,13 +112,13 @@ class FleetManager:
         self._funding.planned = list(fleet.leases)
         self._planned = [self._rent(offer) for offer in fleet.leases]
 
-    def _rent(self, offer: Offer) -> Slot:
+    def _rent(self, offer: Offer) -> Slot[Lease]:
         assert self._order
         # A catalog's type may have sold out meanwhile, and a live offer is gone.
         others = [one for one in self._spares if (offer.spot or not one.spot) and one.place != offer.place]
         return self._machines.rent([offer, *others], self._order())
 
-    def step(self, ended: Sequence[Slot]) -> None:
+    def step(self, ended: Sequence[Slot[Lease]]) -> None:
         """Settle the slots that have just ended, tell the machines what is new, and now and then review the fleet."""
         for slot in ended:
             for lease in slot.leases():
@@ -151,9 +152,9 @@ class FleetManager:
             for one in sessions
         )
         if results.remaining().is_over:
-            self._machines.give_back(Ending.NOT_NEEDED)
+            self._machines.give_back(ReleaseReason.NOT_NEEDED)
         elif halted or not start or start.is_stopped(results.history.steering):
-            self._machines.give_back(Ending.STOPPED)
+            self._machines.give_back(ReleaseReason.STOPPED)
         elif self._order and not self._machines.is_renting and self._failures < _MOST_FAILURES:
             try:
                 self._reinforce(FleetView(results, self._fleet, time.time()))
@@ -172,7 +173,7 @@ class FleetManager:
         if (
             not view.peers
             or not view.times.are_known
-            or any(one.halting for one in view.leases.values() if not one.released)
+            or any(one.machine.halting for one in view.leases.values() if not one.released)
         ):
             return
         if time.monotonic() > self._priced_at + _PRICES_S:

@@ -6,10 +6,10 @@ been granted more, and is moved back before it gives any up. tests/fleet/simulat
 
 from typing import Protocol
 
-from sweeper.backends.cloud import budget
 from sweeper.offer import Offer
+from sweeper.offers import budget
 from sweeper.store.funds import Funds
-from sweeper.store.leases import FleetTerms, Lease
+from sweeper.store.remote.lease import FleetTerms, Lease
 
 # A machine keeps between these two times paid for, besides what it needs to stop and be released. That is how long
 # it can wait for a bucket that is away, and how much a lost one can keep from the others.
@@ -34,8 +34,8 @@ def settle(funds: Funds, lease: Lease) -> None:
     assert lease.released
     if not lease.start:
         funds.close(lease.id, 0.0)
-    elif lease.left or not lease.launched or not lease.offer.usd_per_gb_out:
-        uploads_usd = lease.bytes_out / 1e9 * lease.offer.usd_per_gb_out
+    elif lease.machine.left or not lease.launched or not lease.offer.usd_per_gb_out:
+        uploads_usd = lease.machine.bytes_out / 1e9 * lease.offer.usd_per_gb_out
         funds.close(lease.id, lease.usd_until(lease.released + _ROUNDING_S) + uploads_usd)
 
 

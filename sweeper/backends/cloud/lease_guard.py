@@ -13,7 +13,8 @@ from pathlib import Path
 from sweeper import processes, programs
 from sweeper.store import leases
 from sweeper.store.folder import Folder
-from sweeper.store.leases import Ending, Lease
+from sweeper.store.remote.job import ReleaseReason
+from sweeper.store.remote.lease import Lease
 
 
 @contextmanager
@@ -49,7 +50,7 @@ def main() -> None:
         # A release that fails leaves its lease overdue, which every later command warns of.
         with ThreadPoolExecutor(len(left)) as pool:
             for lease in left:
-                pool.submit(give_up, lease, SkyPilot(), Ending.ABANDONED)
+                pool.submit(give_up, lease, SkyPilot(), ReleaseReason.ABANDONED)
 
 
 if __name__ == "__main__":

@@ -15,23 +15,24 @@ from sweeper.errors import SweeperError, Unfinished
 from sweeper.offer import Offer
 from sweeper.store import lock
 from sweeper.store.folder import Folder
-from sweeper.store.leases import Ending, Lease
+from sweeper.store.remote.job import ReleaseReason
+from sweeper.store.remote.lease import Lease
 from sweeper.waiting import side_by_side, wait_until
 
 _PATIENCE_S = 20.0  # for a launch to notice that its lease is released
-_launches: list[tuple[Slot, str]] = []  # of this process, each with its cloud
+_launches: list[tuple[Slot[Lease], str]] = []  # of this process, each with its cloud
 
 
 class Machines:
     """`released` is told of each machine that was set up, once it is gone."""
 
     def __init__(
-        self, folder: Folder, provider: Provider, listener: Listener, released: Callable[[Lease], None]
+        self, folder: Folder, provider: Provider[Lease], listener: Listener, released: Callable[[Lease], None]
     ) -> None:
         self._folder, self.provider, self._listener, self._released = folder, provider, listener, released
-        self.slots: list[Slot] = []
-        self.follows: Follow | None = None  # in place of following a lease to its release
-        self._ended: set[Slot] = set()
+        self.slots: list[Slot[Lease]] = []
+        self.follows: Follow[Lease] | None = None  # in place of following a lease to its release
+        self._ended: set[Slot[Lease]] = set()
         self._said: set[str] = set()
         self._lock: ExitStack | None = None
         self._scratch = ExitStack()
@@ -55,14 +56,14 @@ class Machines:
         """Return a path for the upload, which lasts until `close`."""
         return Path(self._scratch.enter_context(tempfile.TemporaryDirectory(prefix="sweeper-")), "sweep.tar")
 
-    def rent(self, offers: Sequence[Offer], order: rent.Order) -> Slot:
+    def rent(self, offers: Sequence[Offer], order: rent.Order) -> Slot[Lease]:
         """Begin to rent the first of these offers that works."""
         self.lock()
         cloud = offers[0].cloud
         # The first launch starts SkyPilot's server, and the first on a cloud registers an SSH key.
         ahead = [slot for slot, _ in _launches][:1] + [slot for slot, on in _launches if on == cloud][:1]
 
-        def in_turn(slot: Slot) -> Lease:
+        def in_turn(slot: Slot[Lease]) -> Lease:
             wait_until(lambda: slot.provider.is_cancelled or all(map(_has_asked, ahead)))
             if slot.provider.is_cancelled:
                 raise Unfinished("interrupted")
@@ -74,12 +75,12 @@ class Machines:
     def adopt(self, lease: Lease) -> None:
         self._add(Slot(self.provider, lease))
 
-    def _add(self, slot: Slot) -> Slot:
+    def _add(self, slot: Slot[Lease]) -> Slot[Lease]:
         self.slots.append(slot)
         slot.start()
         return slot
 
-    def step(self) -> list[Slot]:
+    def step(self) -> list[Slot[Lease]]:
         """Pass on what the slots have to say, and return those that have just ended. Raise if the sweep must."""
         ended = self._report()
         if self._lock and not self.is_renting:
@@ -90,7 +91,7 @@ class Machines:
                 self._fail(slot, slot.error)
         return ended
 
-    def _report(self) -> list[Slot]:
+    def _report(self) -> list[Slot[Lease]]:
         ended = [slot for slot in self.slots if slot.is_over and slot not in self._ended]
         for slot in self.slots:
             for text in slot.take_messages():
@@ -105,7 +106,7 @@ class Machines:
                     self._released(lease)
         return ended
 
-    def _fail(self, slot: Slot, error: Exception) -> None:
+    def _fail(self, slot: Slot[Lease], error: Exception) -> None:
         """Raise a slot's error, unless other machines can go on."""
         others = [other for other in self.slots if other is not slot]
         is_capacity = isinstance(error, Unfinished)  # a fault of the project's would fail the others too
@@ -116,7 +117,7 @@ class Machines:
         may_bill = isinstance(error, StillBilling) or (slot.lease and is_capacity)
         (self._listener.alarm if may_bill else self._listener.warn)(str(error))
 
-    def give_back(self, reason: Ending, everything: bool = False) -> None:
+    def give_back(self, reason: ReleaseReason, everything: bool = False) -> None:
         """Release the machines that are not set up yet, or all of them, and launch nothing in their place."""
         chosen = [
             slot for slot in self.slots if (everything or slot.is_renting) and not slot.provider.is_cancelled
@@ -145,12 +146,12 @@ class Machines:
     def close(self, everything: bool) -> None:
         """Leave no launch under way."""
         try:
-            self.give_back(Ending.DISCARDED if everything else Ending.INTERRUPTED, everything)
+            self.give_back(ReleaseReason.DISCARDED if everything else ReleaseReason.INTERRUPTED, everything)
         finally:
             if self._lock:
                 self._lock.close()
             self._scratch.close()
 
 
-def _has_asked(slot: Slot) -> bool:
+def _has_asked(slot: Slot[Lease]) -> bool:
     return not slot.is_renting or any(lease.rented for lease in slot.leases())

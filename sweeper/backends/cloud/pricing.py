@@ -18,7 +18,7 @@ from sweeper.project import interpreter
 from sweeper.settings.cloud import Cloud
 from sweeper.store.checkpoints import KEPT
 from sweeper.store.folder import Folder
-from sweeper.store.leases import LAPTOP, WANDB
+from sweeper.store.remote.job import LAPTOP, WANDB
 
 _DISK_GIB = 64
 _SYSTEM_GIB = 45  # an image with its drivers, and the install

@@ -3,7 +3,6 @@
 import time
 from dataclasses import dataclass, field
 
-from sweeper.backends.cloud import budget
 from sweeper.backends.cloud.pricing import rank
 from sweeper.backends.cloud.providers import accounts
 from sweeper.backends.cloud.rent import affordable
@@ -12,10 +11,12 @@ from sweeper.errors import SweeperError, Unfinished
 from sweeper.formatting import count, dollars, duration, size, span
 from sweeper.model import Sweep
 from sweeper.offer import BASES, Fleet, Offer
+from sweeper.offers import budget
 from sweeper.offers.clouds import TERMS
 from sweeper.offers.ranking import Ranked
 from sweeper.store import leases
 from sweeper.store.folder import Folder
+from sweeper.store.remote.job import LAPTOP
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,7 @@ def terms(upload: Upload, quoted: Quote, estimate: str = "unknown") -> list[tupl
     spent = f"{dollars(quoted.left_usd)}, what is left of " if quoted.spent_usd else ""
     lasts = duration(budget.seconds(quoted.left_usd, offer.usd_per_hour))
     results = upload.results
-    if results == leases.LAPTOP:
+    if results == LAPTOP:
         results += ": the machine waits, billing, until you pull or the budget ends"
     dearest = max((one.usd_per_hour for one in others), default=0.0)
     fallback = f"{count(len(others), 'more offer')}, at up to ${dearest:.2f} an hour, under the same cap"

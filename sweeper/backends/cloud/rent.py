@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any, Protocol
 
-from sweeper.backends.cloud import budget
 from sweeper.backends.remote.provider import (
     CloudUnusable,
     NotLaunched,
@@ -19,10 +18,11 @@ from sweeper.backends.remote.readiness import Say, blame, give_up, wait_until_re
 from sweeper.backends.remote.release import StillBilling, release
 from sweeper.errors import Unfinished
 from sweeper.offer import Offer
-from sweeper.offers import bad_hosts
+from sweeper.offers import bad_hosts, budget
 from sweeper.store import leases
 from sweeper.store.folder import Folder, shown
-from sweeper.store.leases import Ending, Lease
+from sweeper.store.remote.job import ReleaseReason
+from sweeper.store.remote.lease import Lease
 
 _MOST_TRIES = 30
 _MOST_PAID_FAILURES = 3
@@ -57,7 +57,7 @@ def affordable(offer: Offer, left_usd: float, partial: bool) -> bool:
     return lasts and (partial or (offer.cautious_usd or 0.0) <= left_usd)
 
 
-def rent(offers: Sequence[Offer], order: Order, provider: Provider, say: Say) -> Lease:
+def rent(offers: Sequence[Offer], order: Order, provider: Provider[Lease], say: Say) -> Lease:
     """Try the offers until one machine is set up, and return its lease. On any exception, no lease is open."""
     waiting, tried = list(offers), list[Lease]()
     while len(tried) < _MOST_TRIES and sum(bool(one.start) for one in tried) < _MOST_PAID_FAILURES:
@@ -75,14 +75,14 @@ def rent(offers: Sequence[Offer], order: Order, provider: Provider, say: Say) ->
             try:
                 say(f"Renting {lease.title}, at ${offer.usd_per_hour:.2f} an hour.")
                 provider.launch(lease, order.task(lease))
-                return wait_until_ready(leases.get(lease.id, lease.folder), provider, say)
+                return wait_until_ready(leases.reread(lease), provider, say)
             except NotLaunched as error:
-                if leases.get(lease.id, lease.folder).cancelled:
+                if leases.reread(lease).cancelled:
                     raise Unfinished(f"{lease.id} was released by another command.") from None
                 lease = release(lease, provider, str(error))
                 # If the laptop slept, a machine that is gone may have done the whole sweep meanwhile.
                 tried.append(leases.write(lease, "collected") if lease.exact else order.collect(lease))
-                if tried[-1].heard:
+                if tried[-1].machine.heard:
                     return tried[-1]
                 blame(lease, error)
                 if order.funding:
@@ -92,14 +92,14 @@ def rent(offers: Sequence[Offer], order: Order, provider: Provider, say: Say) ->
         except StillBilling:
             raise
         except BaseException as error:
-            if not leases.get(lease.id, lease.folder).released:
+            if not leases.reread(lease).released:
                 if isinstance(error, KeyboardInterrupt):
                     with suppress(OSError, SystemExit):  # as Rich raises when a pipe is broken
                         say(f"Releasing {lease.title}.")
                 give_up(
                     lease,
                     provider,
-                    Ending.SETUP_FAILED if isinstance(error, Exception) else Ending.INTERRUPTED,
+                    ReleaseReason.SETUP_FAILED if isinstance(error, Exception) else ReleaseReason.INTERRUPTED,
                 )
             raise
     logs = f" The logs are in {shown(order.folder.leases)}." if tried else ""

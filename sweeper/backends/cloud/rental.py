@@ -16,7 +16,8 @@ from sweeper.offer import Offer
 from sweeper.settings.cloud import Cloud
 from sweeper.store import grids, leases, lock, sources
 from sweeper.store.folder import Folder
-from sweeper.store.leases import WANDB, Lease
+from sweeper.store.remote.job import WANDB
+from sweeper.store.remote.lease import Lease
 from sweeper.store.results import Results
 from sweeper.tracking import artifacts
 

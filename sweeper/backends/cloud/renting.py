@@ -19,7 +19,8 @@ from sweeper.model import Outcome
 from sweeper.offer import Fleet
 from sweeper.store import grids, leases, sources
 from sweeper.store.journal import History
-from sweeper.store.leases import Lease
+from sweeper.store.remote.job import LAPTOP
+from sweeper.store.remote.lease import Lease
 from sweeper.store.results import Results
 from sweeper.store.sharing import starts
 from sweeper.sync.fleet import FleetBucket
@@ -32,7 +33,7 @@ OWNED_PATIENCE_S = 300.0  # for a machine that cannot be reached, where none may
 class Renting:
     """Holds what one command has rented or taken up."""
 
-    def __init__(self, backend: RemoteBackend, listener: Listener) -> None:
+    def __init__(self, backend: RemoteBackend[Lease], listener: Listener) -> None:
         self._backend, self._folder, self._listener = backend, backend.folder, listener
         self._machines = self._no_machines()
         self._fleet: FleetManager | None = None
@@ -71,7 +72,7 @@ class Renting:
             f"Rent {'them' if is_fleet else 'it'}, and spend at most {dollars(quoted.left_usd)}?",
         )
 
-    def start(self, rental: Rental, launch: Launch, follows: Follow | None = None) -> None:
+    def start(self, rental: Rental, launch: Launch, follows: Follow[Lease] | None = None) -> None:
         """Save the sweep, and begin to rent. For an owned launch, `follows` may take the place of mirroring."""
         self._launch, self._is_owned, code = launch, launch.owned, launch.code
         self.may_rent, self._is_announced = not launch.owned, launch.owned
@@ -142,7 +143,7 @@ class Renting:
             return
         self._is_announced, slots = True, self._machines.slots
         rented = [slot.lease for slot in slots if slot.lease]
-        unproven = [lease for lease in rented if not (lease.ready or lease.heard)]
+        unproven = [lease for lease in rented if not (lease.ready or lease.machine.heard)]
         for lease in unproven:
             self._listener.alarm(
                 f"{lease.id} cannot be reached, and has not shown that it can release itself. Keep this computer on. "
@@ -154,7 +155,7 @@ class Renting:
         if self._fleet:
             where = f"{len(rented)} of " * (len(rented) < len(slots)) + count(len(slots), "machine")
             then = "Each saves its results and releases itself."
-        elif rented[0].results == leases.LAPTOP:
+        elif rented[0].results == LAPTOP:
             then = "When it is done it waits, billing, until you pull."
         self._listener.reassure(f"The sweep is on {where}, and this computer may sleep. {then}")
         if any(lease.offer.cloud == "runpod" and lease.proof == "account-key" for lease in rented):
@@ -170,7 +171,12 @@ class Renting:
             ours = leases.of_fleet(self._folder, terms)
         return max(
             ours,
-            key=lambda one: (not one.released, bool(one.heard), one.vanished, one.heard or one.ordered),
+            key=lambda one: (
+                not one.released,
+                bool(one.machine.heard),
+                one.vanished,
+                one.machine.heard or one.ordered,
+            ),
             default=None,
         )
 
@@ -181,7 +187,7 @@ class Renting:
         if last.fleet:
             for lease in self._backend.unsettled():
                 follow.collect(lease)
-        if last.heard:
+        if last.machine.heard:
             self._backend.write_report()
         cloud = self._launch.sweep.settings.cloud
         if not (self.may_rent and cloud and cloud.spot and self.was_only_lost(last)):
@@ -196,11 +202,11 @@ class Renting:
     def was_only_lost(self, last: Lease) -> bool:
         """Say whether the work has ended for no other reason than that machines were taken away."""
         if not last.fleet:
-            return last.vanished and bool(last.heard)
+            return last.vanished and bool(last.machine.heard)
         own = [one for one in History(self._folder).sessions.values() if one.start == last.fleet.start]
         ended_well = all(one.outcome in (None, Outcome.FINISHED) for one in own)
         is_stopped = workers.is_stopped(self._folder, last.fleet.start)
-        return last.vanished and bool(last.heard) and ended_well and not is_stopped
+        return last.vanished and bool(last.machine.heard) and ended_well and not is_stopped
 
     def close(self) -> None:
         """Give back what is not set up yet, or everything if it is owned."""

@@ -5,62 +5,65 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import Any, Generic
 from urllib.parse import urlsplit
 
 from sweeper.backends.base import Backend, Job, Phase
 from sweeper.backends.remote import follow, node_paths
 from sweeper.backends.remote.connection import Unreachable
-from sweeper.backends.remote.provider import Provider
+from sweeper.backends.remote.provider import J, Provider
 from sweeper.backends.remote.slots import Slot
 from sweeper.errors import SweeperError, Unfinished
 from sweeper.store import grids, leases
 from sweeper.store.folder import Folder
 from sweeper.store.journal import Session
 from sweeper.store.jsonl import Record
-from sweeper.store.leases import Ending, Lease
+from sweeper.store.remote.job import LAPTOP, ReleaseReason, RemoteJob
 from sweeper.store.results import Results
 from sweeper.waiting import side_by_side
 
 
-class RemoteBackend(Backend):
+class RemoteBackend(Backend, Generic[J]):
     is_remote = True
+    kind: type[J]  # its records among those in the folder's leases/
 
     @abstractmethod
-    def owns(self, lease: Lease) -> bool:
-        """Say whether a record in the folder's leases/ is one of this back end's."""
-
-    @abstractmethod
-    def provider(self, gives_up: bool = False) -> Provider:
+    def provider(self, gives_up: bool = False) -> Provider[J]:
         """Return the provider. With `gives_up`, it may take a machine that does not answer for dead."""
 
     @abstractmethod
-    def announce_release(self, lease: Lease) -> None: ...
+    def announce_release(self, lease: J) -> None: ...
 
     @abstractmethod
-    def describe_open(self, lease: Lease) -> str:
+    def describe_open(self, lease: J) -> str:
         """Return a line that says what is still going on."""
 
     @abstractmethod
-    def describe_ending(self, lease: Lease, save: bool) -> str: ...
+    def describe_ending(self, lease: J, save: bool) -> str: ...
 
-    def if_it_is_down(self, lease: Lease) -> str:
+    def if_it_is_down(self, lease: J) -> str:
         """Return advice for a machine that cannot be reached."""
         return ""
 
-    def unsettled(self) -> list[Lease]:
-        return list(filter(self.owns, leases.unsettled(self.folder)))
+    def unsettled(self) -> list[J]:
+        return [job for job in leases.unsettled(self.folder) if isinstance(job, self.kind)]
+
+    def all_jobs(self) -> list[J]:
+        return [job for job in leases.remote_jobs(self.folder) if isinstance(job, self.kind)]
+
+    def place(self, lease: J) -> str:
+        return lease.title
 
     def find(self) -> Job | None:
         if not (unsettled := self.unsettled()):
             return None
-        place = "a fleet" if unsettled[-1].fleet else unsettled[-1].title
-        return Job(Phase.ENDING if are_over(unsettled) else Phase.WORKING, place)
+        return Job(Phase.ENDING if are_over(unsettled) else Phase.WORKING, self.place(unsettled[-1]))
 
-    def wind_up(self, released: Sequence[Lease]) -> None:
+    def wind_up(self, released: Sequence[J]) -> None:
         """Announce these leases, and write the report again now that the bill is known."""
         for lease in released:
             self.announce_release(lease)
-        if any(lease.heard for lease in released):
+        if any(lease.machine.heard for lease in released):
             self.write_report()
 
     def write_report(self) -> None:
@@ -69,12 +72,12 @@ class RemoteBackend(Backend):
 
             write_report(Results(self.folder))
 
-    def point_to_logs(self, lease: Lease, session: Session | None) -> None:
-        if lease.reason != Ending.STOPPED and not (session and session.outcome):
+    def point_to_logs(self, lease: J, session: Session | None) -> None:
+        if lease.reason != ReleaseReason.STOPPED and not (session and session.outcome):
             self.listener.say(f"The machine's logs, as far as they arrived, are in {self.folder.leases}.")
 
     def refresh(self, keep_up: bool = False) -> None:
-        def look(lease: Lease) -> tuple[Lease, bool] | None:
+        def look(lease: J) -> tuple[J, bool] | None:
             try:
                 return follow.refresh(lease, self.provider())
             except Unfinished as error:
@@ -97,7 +100,7 @@ class RemoteBackend(Backend):
             lambda lease: follow.refresh(lease, self.provider(), pull=True), self.unsettled()
         )
         for lease, fresh in found:
-            if not fresh and lease.results == leases.LAPTOP:
+            if not fresh and lease.results == LAPTOP:
                 self.listener.warn(f"{lease.name} cannot be reached.{self.if_it_is_down(lease)}")
             elif not fresh:
                 self.listener.warn(
@@ -107,8 +110,8 @@ class RemoteBackend(Backend):
             if not lease.released:
                 self.listener.say(self.describe_open(lease))
         self.wind_up([lease for lease, _ in found if lease.released])
-        if not found and (earlier := list(filter(self.owns, leases.of_sweep(self.folder)))):
-            follow.fetch(max(earlier, key=lambda one: (bool(one.start), one.ordered)))
+        if not found and (earlier := self.all_jobs()):
+            follow.fetch(max(earlier, key=lambda one: (bool(one.launched), one.ordered)))
         return all(fresh for _, fresh in found)
 
     def push(self, path: Path, record: Record, needs: Iterable[str] = ()) -> None:
@@ -118,7 +121,7 @@ class RemoteBackend(Backend):
                 raise Unfinished(
                     f"The results of {lease.id} are not home yet. First: sweeper pull {self.folder.name}"
                 )
-            if not lease.heard:
+            if not lease.machine.heard:
                 raise Unfinished(f"{lease.title} is still being set up. Try again once the sweep runs there.")
             try:
                 self.provider().remote(lease).send(self.folder, needs, name, json.dumps(record).encode())
@@ -132,7 +135,7 @@ class RemoteBackend(Backend):
         """Save, pull and release every machine. One's trouble does not hold up the rest."""
         troubles: list[str] = []
 
-        def end(lease: Lease) -> Lease | None:
+        def end(lease: J) -> J | None:
             self.listener.say(self.describe_ending(lease, save))
             try:
                 return follow.end(lease, self.provider(gives_up=True), self.listener.say, discard=not save)
@@ -159,13 +162,11 @@ class RemoteBackend(Backend):
         return self._tunnel(unsettled[-1]) if (unsettled := self.unsettled()) else None
 
     @contextmanager
-    def _tunnel(self, lease: Lease) -> Iterator[tuple[str, str]]:
+    def _tunnel(self, lease: J) -> Iterator[tuple[str, str]]:
         """Yield the dashboard's address and token. Leaving waits for the tunnel to close."""
         from sweeper.engine.ray.cluster import free_port
 
         name = self.folder.name
-        if lease.fleet:
-            raise SweeperError(f"A fleet has no dashboard. To see its machines: sweeper status {name}")
         if not lease.launched:
             raise SweeperError(f"{name} has no dashboard yet: its machines are being set up.")
         remote, port = self.provider().remote(lease), free_port()
@@ -182,15 +183,15 @@ class RemoteBackend(Backend):
             raise Unfinished(f"{lease.name} cannot be reached: {error}") from None
 
 
-def are_over(group: Sequence[Lease]) -> bool:
-    return all(lease.ended or lease.released for lease in group)
+def are_over(group: Sequence[RemoteJob]) -> bool:
+    return all(lease.machine.ended or lease.released for lease in group)
 
 
-def record(lease: Lease, spent_usd: float, ssh: str) -> dict[str, object]:
+def record(lease: RemoteJob, offer: dict[str, Any], spent_usd: float, ssh: str) -> dict[str, object]:
     """Return a lease as `status --json` gives it."""
     return {
         "id": lease.id,
-        **{key: getattr(lease.offer, key) for key in ("cloud", "region", "instance", "usd_per_hour")},
+        **{key: offer[key] for key in ("cloud", "region", "instance", "usd_per_hour")},
         "released": bool(lease.released),
         "spent_usd": spent_usd,
         "ssh": ssh if lease.launched and not lease.released else None,

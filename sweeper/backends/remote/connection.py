@@ -14,7 +14,7 @@ from pathlib import PurePosixPath
 from sweeper import processes
 from sweeper.backends.remote import node_paths
 from sweeper.store.folder import Folder
-from sweeper.store.leases import Lease
+from sweeper.store.remote.job import RemoteJob
 from sweeper.sync.stream import Receiver
 from sweeper.waiting import wait_until
 
@@ -78,14 +78,16 @@ class Remote:
                 raise Unreachable("it did not take the file")
 
     @contextmanager
-    def mirror(self, lease: Lease) -> Iterator[Receiver]:
+    def mirror(self, lease: RemoteJob) -> Iterator[Receiver]:
         """Open the mirror's connection. Raises EOFError when the connection is lost or the machine is not set up."""
-        with self._open([self.hosts[0], self._on_ours(self._start_mirror(lease))]) as process:
+        with self._open([self.hosts[0], self._on_ours(self._start_mirror())]) as process:
             assert process.stdin and process.stdout
             yield Receiver(lease.folder, process.stdin, process.stdout)
 
-    def _start_mirror(self, lease: Lease) -> str:
-        return f"exec {node_paths.PYTHON} -P -m sweeper.programs node-mirror {node_paths.SWEEP} {lease.id}"
+    def _start_mirror(self) -> str:
+        return (
+            f"exec {node_paths.PYTHON} -P -m sweeper.programs node-mirror {node_paths.SWEEP} {self.lease_id}"
+        )
 
     @contextmanager
     def tunnel(self, here: int, there: int) -> Iterator["subprocess.Popen[bytes]"]:

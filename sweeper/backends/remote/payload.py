@@ -22,7 +22,7 @@ from sweeper.project.requirements import Requirements
 from sweeper.project.selection import Selection
 from sweeper.store import jsonl, leases, sources
 from sweeper.store.folder import Folder, start_name
-from sweeper.store.leases import Lease
+from sweeper.store.remote.lease import Lease
 from sweeper.store.results import Results
 from sweeper.sync import mirror
 

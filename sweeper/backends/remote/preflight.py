@@ -20,7 +20,7 @@ from sweeper.project.interpreter import Interpreter
 from sweeper.project.selection import Selection, select
 from sweeper.settings.cloud import Cloud
 from sweeper.store.folder import Folder
-from sweeper.store.leases import LAPTOP, WANDB
+from sweeper.store.remote.job import LAPTOP, WANDB
 from sweeper.tracking import account
 
 CHECK_S = 300

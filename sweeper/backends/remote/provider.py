@@ -1,11 +1,14 @@
 """Defines what renting, following and releasing need from a provider, and how it can fail."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from sweeper.backends.remote.connection import Remote
 from sweeper.offer import Offer
-from sweeper.store.leases import Lease
+from sweeper.store.remote.job import RemoteJob
+
+J = TypeVar("J", bound=RemoteJob)
+J_contra = TypeVar("J_contra", bound=RemoteJob, contravariant=True)
 
 
 class NotLaunched(Exception):
@@ -32,18 +35,18 @@ class NoAnswer(Exception):
     """The provider could not be asked, or has not confirmed."""
 
 
-class Provider(Protocol):
-    def launch(self, lease: Lease, task: dict[str, Any]) -> None:
+class Provider(Protocol[J_contra]):
+    def launch(self, lease: J_contra, task: dict[str, Any]) -> None:
         """Return once the task is submitted. Writes `rented` first, and rents nothing for a cancelled lease."""
 
-    def is_alive(self, lease: Lease) -> bool:
+    def is_alive(self, lease: J_contra) -> bool:
         """Return whether the head machine is still there and has not stopped."""
 
-    def is_deleted(self, lease: Lease) -> bool:
+    def is_deleted(self, lease: J_contra) -> bool:
         """Return whether the head machine is gone with its disk, which a stopped machine still bills for."""
 
-    def terminate(self, lease: Lease) -> bool:
+    def terminate(self, lease: J_contra) -> bool:
         """End a cancelled lease's machines, and see them gone. Return whether its head was still there."""
 
-    def remote(self, lease: Lease) -> Remote:
+    def remote(self, lease: J_contra) -> Remote:
         """Return the SSH connection to a launched lease's machines."""

@@ -9,6 +9,7 @@ from sweeper.backends.remote.connection import Unreachable
 from sweeper.backends.remote.provider import (
     BadHost,
     CloudUnusable,
+    J,
     NoAnswer,
     NotLaunched,
     Provider,
@@ -19,7 +20,7 @@ from sweeper.errors import SweeperError
 from sweeper.offers import bad_hosts
 from sweeper.store import leases
 from sweeper.store.folder import shown
-from sweeper.store.leases import Lease
+from sweeper.store.remote.lease import Lease
 
 POLL_S = 2.0
 _MOST_CLOCK_ERROR_S = 30
@@ -41,12 +42,12 @@ def blame(lease: Lease, error: NotLaunched) -> None:
         bad_hosts.remember(host.machine_id, str(error))
 
 
-def give_up(lease: Lease, provider: Provider, reason: str) -> Lease:
+def give_up(lease: J, provider: Provider[J], reason: str) -> J:
     """Release a lease that has no results yet."""
     return leases.write(release(lease, provider, reason), "collected")
 
 
-def wait_until_ready(lease: Lease, provider: Provider, say: Say) -> Lease:
+def wait_until_ready(lease: Lease, provider: Provider[Lease], say: Say) -> Lease:
     """Wait for a launched lease's set-up, in which each machine proves that it can release itself.
 
     Raises NotLaunched if another machine may do better, and SweeperError if the fault is the project's. The lease
@@ -54,7 +55,7 @@ def wait_until_ready(lease: Lease, provider: Provider, say: Say) -> Lease:
     """
     assert lease.launched
     remote, said, clock_checked = provider.remote(lease), None, False
-    while not leases.get(lease.id, lease.folder).cancelled:
+    while not leases.reread(lease).cancelled:
         try:
             if not clock_checked and (error_s := remote.clock_error_s()) > _MOST_CLOCK_ERROR_S:
                 raise NotLaunched(

@@ -18,7 +18,8 @@ from sweeper.formatting import count, size
 from sweeper.model import Sweep
 from sweeper.store import leases
 from sweeper.store.folder import Folder
-from sweeper.store.leases import Lease
+from sweeper.store.remote.hosts import HEAD_DIED, SSH, HostSet
+from sweeper.store.remote.job import LAPTOP
 from sweeper.store.results import Results
 
 if TYPE_CHECKING:
@@ -28,7 +29,9 @@ _MOST_RESTARTS = 5
 _LOOK_EVERY_S = 0.25
 
 
-class SshBackend(RemoteBackend):
+class SshBackend(RemoteBackend[HostSet]):
+    kind = HostSet
+
     def __init__(self, folder: Folder, listener: Listener) -> None:
         super().__init__(folder, listener)
         self._upload: Upload | None = None
@@ -36,10 +39,7 @@ class SshBackend(RemoteBackend):
         self._said: set[str] = set()  # those of a lease's warnings that need no repeating
         self._away: set[str] = set()
 
-    def owns(self, lease: Lease) -> bool:
-        return lease.is_free
-
-    def provider(self, gives_up: bool = False) -> Provider:
+    def provider(self, gives_up: bool = False) -> Provider[HostSet]:
         return ssh.Hosts(gives_up)
 
     @classmethod
@@ -64,8 +64,8 @@ class SshBackend(RemoteBackend):
         usable = choosing.usable(sweep, found, [one.run for one in launch.remaining().to_do])
         if not self._upload:  # a restart sends what the first start did
             secrets = [name for name in sweep.secrets if os.environ.get(name)]
-            variables = preflight.variables_for(sweep, secrets, leases.LAPTOP)
-            self._upload = preflight.check(sweep, leases.LAPTOP, variables)
+            variables = preflight.variables_for(sweep, secrets, LAPTOP)
+            self._upload = preflight.check(sweep, LAPTOP, variables)
         return Proposal(partial(self._start, self._upload, found, usable), self._upload.warnings)
 
     def _start(self, upload: "Upload", found: list[Survey], usable: list[Survey], launch: Launch) -> None:
@@ -82,7 +82,7 @@ class SshBackend(RemoteBackend):
         self._follow(lease, launch)
 
     def attach(self, launch: Launch, may_start: bool) -> None:
-        lease = (self.unsettled() or leases.of_sweep(self.folder))[-1]
+        lease = (self.unsettled() or self.all_jobs())[-1]
         if may_start and not are_over([lease]):
             _ = launch.code  # as it is now, for a restart
         else:
@@ -91,7 +91,7 @@ class SshBackend(RemoteBackend):
             rejoining.start(lease, ssh.others(lease))
         self._follow(lease, launch)
 
-    def _follow(self, lease: Lease, launch: Launch) -> None:
+    def _follow(self, lease: HostSet, launch: Launch) -> None:
         self._launch, self._lease = launch, lease
         self._beat_before = Results(self.folder).live.get("t")  # a dead head's last one is no sign of life
         self._slot = Slot(self.provider(gives_up=True), lease)
@@ -103,7 +103,7 @@ class SshBackend(RemoteBackend):
             self.listener.say(text)
         if is_over or time.monotonic() > self._look_at:
             self._look_at = time.monotonic() + _LOOK_EVERY_S
-            self._tell_news(leases.get(self._lease.id, self.folder))
+            self._tell_news(leases.reread(self._lease))
         if not is_over:
             has_beaten = results.running and results.live.get("t", self._beat_before) != self._beat_before
             return Job(Phase.WORKING if has_beaten and results.live["attempts"] else Phase.STARTING)
@@ -116,31 +116,33 @@ class SshBackend(RemoteBackend):
         self.propose(self._launch).start(self._launch)
         return Job(Phase.STARTING)
 
-    def _tell_news(self, lease: Lease) -> None:
+    def _tell_news(self, lease: HostSet) -> None:
         before, self._lease = self._lease, lease
-        for text in lease.warnings[len(before.warnings) :]:
+        for text in lease.machine.warnings[len(before.machine.warnings) :]:
             self.listener.warn(text)
             self._said.add(text)
-        if lease.ended or lease.cancelled:
+        if lease.machine.ended or lease.cancelled:
             return
         for name, trouble in lease.troubles.items():
             if trouble and trouble != before.troubles.get(name):
                 self.listener.warn(f"{name} {trouble}")
                 self._away.add(name)
-        self._away.update(set(before.joined) - set(lease.joined))
-        for name in sorted(self._away & set(lease.joined) - set(before.joined)):
+        self._away.update(set(before.machine.joined) - set(lease.machine.joined))
+        for name in sorted(self._away & set(lease.machine.joined) - set(before.machine.joined)):
             self.listener.say(f"{name} is back.")
 
     def footer(self, results: Results) -> str:
         lease = self._lease
         away = [name for name, state in _host_states(lease).items() if state == "away"]
-        return f"On {', '.join([lease.head, *lease.joined])}" + f" · away: {', '.join(away)}" * bool(away)
+        return f"On {', '.join([lease.head, *lease.machine.joined])}" + f" · away: {', '.join(away)}" * bool(
+            away
+        )
 
     def finish(self, results: Results) -> JobResult:
         lease, session = self._lease, Results(self.folder, since=results).history.session
         ours = session if session and session.lease == lease.id else None
         self.point_to_logs(lease, ours)
-        return JobResult(ours, _was_cut_off(lease), bool(lease.why))
+        return JobResult(ours, _was_cut_off(lease), bool(lease.machine.why))
 
     def leave(self) -> None:
         if working := [lease for lease in self.unsettled() if lease.launched and not lease.cancelled]:
@@ -150,21 +152,30 @@ class SshBackend(RemoteBackend):
             self.listener.say("Interrupted. The same command resumes it.")
 
     def stop(self, save: bool = True) -> bool:
-        for lease in filter(self.owns, leases.of_sweep(self.folder)):
+        for lease in self.all_jobs():
             if lease.not_ended and leases.is_ours(lease):  # they did not answer when it was released
                 ssh.end_processes(lease, lease.not_ended)
-                for name in (lease := leases.get(lease.id, self.folder)).not_ended:
+                for name in (lease := leases.reread(lease)).not_ended:
                     self.listener.warn(f"{name} {lease.troubles[name]}")
         return super().stop(save)
 
     def status(self) -> Status:
-        ours = list(filter(self.owns, leases.of_sweep(self.folder)))
+        ours = self.all_jobs()
         lines = [line for lease in ours if not lease.released for line in _status_lines(lease)]
-        records = [record(lease, 0.0, f"ssh {lease.head}") | {"hosts": _host_states(lease)} for lease in ours]
+        records = [
+            record(
+                lease,
+                {"cloud": SSH, "region": "", "instance": lease.directory, "usd_per_hour": 0.0},
+                0.0,
+                f"ssh {lease.head}",
+            )
+            | {"hosts": _host_states(lease)}
+            for lease in ours
+        ]
         return Status(lines, records={"leases": records})
 
-    def announce_release(self, lease: Lease) -> None:
-        for text in filter(None, [*lease.warnings, lease.why]):
+    def announce_release(self, lease: HostSet) -> None:
+        for text in filter(None, [*lease.machine.warnings, lease.machine.why]):
             if text not in self._said:
                 self.listener.warn(text)
         if lease.lost:
@@ -178,42 +189,42 @@ class SshBackend(RemoteBackend):
                 f"{name} {lease.troubles[name]}\nOnce it answers again: sweeper stop {self.folder.name}"
             )
 
-    def describe_open(self, lease: Lease) -> str:
+    def describe_open(self, lease: HostSet) -> str:
         return f"It is still on {lease.title}."
 
-    def describe_ending(self, lease: Lease, save: bool) -> str:
+    def describe_ending(self, lease: HostSet, save: bool) -> str:
         return f"{'Saving and ending' if save else 'Ending'} {self.folder.name} on {lease.title}."
 
-    def if_it_is_down(self, lease: Lease) -> str:
+    def if_it_is_down(self, lease: HostSet) -> str:
         if lease.borrowed[1:]:
             return " If it is down, the command that started the sweep resumes it on the other hosts."
         return f" To go on without its newest results: sweeper down {self.folder.name} --discard"
 
 
-def _was_cut_off(lease: Lease) -> bool:
+def _was_cut_off(lease: HostSet) -> bool:
     """Say whether a lease is over because its head died or was restarted."""
-    gone = lease.lost and bool(lease.why or not lease.ended)
-    return bool(lease.released) and (gone or lease.why == leases.HEAD_DIED)
+    gone = lease.lost and bool(lease.machine.why or not lease.machine.ended)
+    return bool(lease.released) and (gone or lease.machine.why == HEAD_DIED)
 
 
-def _host_states(lease: Lease) -> dict[str, str]:
+def _host_states(lease: HostSet) -> dict[str, str]:
     """Return what each host does, as far as this computer has heard."""
-    if lease.ended or lease.released or not lease.launched:
+    if lease.machine.ended or lease.released or not lease.launched:
         return {host["name"]: "starting" if lease.is_working(0) else "over" for host in lease.hosts}
-    states = dict.fromkeys(lease.joined, "joined") | {lease.head: "head"}
+    states = dict.fromkeys(lease.machine.joined, "joined") | {lease.head: "head"}
     return {host["name"]: states.get(host["name"], "away") for host in lease.hosts}
 
 
-def _status_lines(lease: Lease) -> list[str]:
-    if lease.ended:
+def _status_lines(lease: HostSet) -> list[str]:
+    if lease.machine.ended:
         pull = f"To bring the last files home from {lease.head}: sweeper pull {lease.folder.name}"
-        return list(filter(None, [*lease.warnings, lease.why, pull]))
+        return list(filter(None, [*lease.machine.warnings, lease.machine.why, pull]))
     words = {"head": "runs the controller.", "joined": "takes runs.", "starting": "is being set up."}
     lines = [
         f"{name} {words.get(state) or lease.troubles.get(name) or 'is not connected at present.'}"
         for name, state in _host_states(lease).items()
     ]
-    return [*lines, *lease.warnings]
+    return [*lines, *lease.machine.warnings]
 
 
 def _describe(found: Sequence[Survey]) -> Iterator[tuple[Literal["note", "warning"], str]]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from sweeper import processes
 from sweeper.backends.remote import node_paths
 from sweeper.backends.remote.connection import Remote, Unreachable
-from sweeper.store.leases import Lease
+from sweeper.store.remote.hosts import HostSet
 
 SCRIPT = Path(__file__).parent / "host" / "host.sh"
 _OPTIONS = {
@@ -66,19 +66,19 @@ class HostRemote(Remote):
         mark = node_paths.mark(self.lease_id)
         return _in_bash(f"cd && cd {shlex.quote(self.home)} && test -e {mark} && {script}")
 
-    def _start_mirror(self, lease: Lease) -> str:
-        program = f"sweeper.programs host-mirror {lease.id} {'head' if self.is_head else 'copy'}"
+    def _start_mirror(self) -> str:
+        program = f"sweeper.programs host-mirror {self.lease_id} {'head' if self.is_head else 'copy'}"
         return f'exec env SWEEPER_HOST="$(pwd -P)" {node_paths.PYTHON} -P -m {program}'
 
 
 class Connection:
     """Reaches one of a lease's hosts. Its methods raise Unreachable."""
 
-    def __init__(self, lease: Lease, name: str) -> None:
+    def __init__(self, lease: HostSet, name: str) -> None:
         self._lease, self.name = lease, name
         self._dir = next(host["dir"] for host in lease.hosts if host["name"] == name)
         # Each host has a folder of its own, since they may share a disk.
-        self.home = os.path.join(self._dir, lease.offer.instance, name)
+        self.home = os.path.join(self._dir, lease.directory, name)
 
     def call(self, verb: str, *words: str, timeout_s: float | None = 90) -> str:
         return call(self.name, verb, self._dir, self.home, self._lease.id, *words, timeout_s=timeout_s)

@@ -19,7 +19,8 @@ from sweeper.backends.ssh.survey import Survey
 from sweeper.errors import SweeperError
 from sweeper.store import grids, leases, lock, sources
 from sweeper.store.folder import Folder
-from sweeper.store.leases import Ending, Lease
+from sweeper.store.remote.hosts import HostSet
+from sweeper.store.remote.job import ReleaseReason
 from sweeper.store.results import Results
 
 _T = TypeVar("_T")
@@ -31,7 +32,7 @@ class HostLauncher:
         self._provider = provider.Hosts(gives_up=True)
         self._hopeless: set[str] = set()  # the hosts that are not worth another try
 
-    def start(self, found: Sequence[Survey], usable: Sequence[Survey]) -> Lease:
+    def start(self, found: Sequence[Survey], usable: Sequence[Survey]) -> HostSet:
         """Return once every usable host has joined or failed. If no controller started, no lease is open."""
         folder, sweep = self._folder, self._upload.sweep
         self._hopeless = {one.host.name for one in found if one.problem and not one.may_return}
@@ -48,7 +49,9 @@ class HostLauncher:
                 setting_up = {one.host.name: _in_background(self._set_up, lease, one) for one in usable}
                 lease = self._start_head(lease, usable, setting_up)
             except BaseException as error:
-                reason = Ending.SETUP_FAILED if isinstance(error, Exception) else Ending.INTERRUPTED
+                reason = (
+                    ReleaseReason.SETUP_FAILED if isinstance(error, Exception) else ReleaseReason.INTERRUPTED
+                )
                 give_up(lease, self._provider, reason)
                 raise
             finally:
@@ -59,9 +62,9 @@ class HostLauncher:
                 joining.result()
         finally:
             rejoining.start(lease, [one for one in provider.others(lease) if one not in self._hopeless])
-        return leases.get(lease.id, folder)
+        return leases.reread(lease)
 
-    def _pack(self, lease: Lease) -> None:
+    def _pack(self, lease: HostSet) -> None:
         upload = self._upload
         try:
             frozen = preflight.frozen_files(upload, self._folder, self._code)
@@ -71,7 +74,7 @@ class HostLauncher:
         except OSError as error:
             raise SweeperError(f"Cannot pack the upload: {error}. Nothing was started.") from None
 
-    def _set_up(self, lease: Lease, found: Survey) -> bool:
+    def _set_up(self, lease: HostSet, found: Survey) -> bool:
         try:
             said = provider.set_up(lease, found)
         except (NotLaunched, Unreachable) as error:
@@ -81,8 +84,8 @@ class HostLauncher:
         return True
 
     def _start_head(
-        self, lease: Lease, usable: Sequence[Survey], setting_up: dict[str, Future[bool]]
-    ) -> Lease:
+        self, lease: HostSet, usable: Sequence[Survey], setting_up: dict[str, Future[bool]]
+    ) -> HostSet:
         with tempfile.TemporaryDirectory(prefix="sweeper-") as scratch:
             archive = Path(scratch, "sweep.tar")
             try:
@@ -104,7 +107,7 @@ class HostLauncher:
                     return leases.write(lease, "ready", note="")
         raise SweeperError("None of the hosts could be set up, so nothing was started.")
 
-    def _join(self, lease: Lease, name: str, setting_up: Future[bool]) -> None:
+    def _join(self, lease: HostSet, name: str, setting_up: Future[bool]) -> None:
         try:
             if setting_up.result() and (trouble := provider.join(lease, name)[1]):
                 self._listener.warn(f"{name} {trouble}.")
@@ -112,8 +115,8 @@ class HostLauncher:
         except Unreachable as error:
             self._fail(lease, name, error)
 
-    def _fail(self, lease: Lease, name: str, error: Exception) -> None:
-        if leases.get(lease.id, lease.folder).cancelled:  # its release has cut the set-up short
+    def _fail(self, lease: HostSet, name: str, error: Exception) -> None:
+        if leases.reread(lease).cancelled:  # its release has cut the set-up short
             return
         if isinstance(error, NotLaunched | Refused):
             self._hopeless.add(name)

@@ -25,34 +25,36 @@ from sweeper.backends.ssh.survey import Survey
 from sweeper.errors import Unfinished
 from sweeper.store import leases, steering
 from sweeper.store.folder import Folder
-from sweeper.store.leases import Lease
+from sweeper.store.remote.hosts import NOT_ENDED, SSH, HostSet
+from sweeper.store.remote.job import LAPTOP
 
 _SETUP_S, _START_S = 3600, 400
 _AT_ONCE = 8
 _KEEPER_S = 10
 
 
-def project_archive(lease: Lease) -> Path:
+def project_archive(lease: HostSet) -> Path:
     """Return the file that every host gets. It is kept for those that turn up late."""
     return leases.private_dir(lease.id) / "project.tar"
 
 
-def keeper_lock(lease: Lease) -> FileLock:
+def keeper_lock(lease: HostSet) -> FileLock:
     return FileLock(leases.private_dir(lease.id) / "keeper.lock")
 
 
-def write_down(folder: Folder, found: Sequence[Survey], gpus: int, checkpoints_every_s: float) -> Lease:
-    """Open a lease on these hosts. Its offer says only where the sweep lies on them, and whether it uses GPUs."""
+def write_down(folder: Folder, found: Sequence[Survey], gpus: int, checkpoints_every_s: float) -> HostSet:
+    """Journal these hosts. The format is a lease's, with an offer that says only their folder and GPUs."""
     unknown = dict.fromkeys(("gpu_memory_gib", "cores", "memory_gib", "disk_gib"), 0)
-    where = {"cloud": leases.SSH, "region": "", "instance": _folder_name(folder), "machines": len(found)}
-    lease = leases.order(
+    where = {"cloud": SSH, "region": "", "instance": _folder_name(folder), "machines": len(found)}
+    lease = leases.order_as(
+        HostSet,
         f"sweeper-{os.urandom(4).hex()}",
         folder,
         offer={**where, "card": None, "gpus": gpus, **unknown, "spot": False, "usd_per_hour": 0.0},
         limit=math.inf,
         boot_by=math.inf,
         setup_s=_SETUP_S,
-        results=leases.LAPTOP,
+        results=LAPTOP,
         checkpoints_every_s=checkpoints_every_s,
         hosts=[one.host.model_dump() for one in found],
     )
@@ -71,11 +73,11 @@ def _folder_name(folder: Folder) -> str:
     return f"{re.sub(r'[^A-Za-z0-9_]+', '-', folder.path.name).strip('-')[:40] or 'sweep'}-{digest}"
 
 
-def others(lease: Lease) -> list[str]:
+def others(lease: HostSet) -> list[str]:
     return [host["name"] for host in lease.hosts if host["name"] != lease.head]
 
 
-def set_up(lease: Lease, found: Survey) -> str:
+def set_up(lease: HostSet, found: Survey) -> str:
     """Send the project, and build or reuse the environment. Return what to tell the user, or raise NotLaunched."""
     host = Connection(lease, found.host.name)
     host.upload(project_archive(lease))
@@ -90,7 +92,7 @@ def set_up(lease: Lease, found: Survey) -> str:
     return f"{'has built its' if outcome == 'built' else 'reuses its'} environment. {details}".strip()
 
 
-def join(lease: Lease, name: str) -> tuple[str, str]:
+def join(lease: HostSet, name: str) -> tuple[str, str]:
     """Start a host's job unless it runs. Return its state, and what is wrong if it has not joined the head."""
     address = next(host["address"] for host in lease.hosts if host["name"] == name)
     words = [f"--head={lease.link}", f"--name={name}", *[f"--address={address}"] * bool(address)]
@@ -103,28 +105,28 @@ def join(lease: Lease, name: str) -> tuple[str, str]:
     return state, f"could not join: {details}" if state == "failed" else ""
 
 
-def _still_leads(lease: Lease) -> bool:
+def _still_leads(lease: HostSet) -> bool:
     with suppress(Unreachable):
         return "runs" in Connection(lease, lease.head).look()
     return False
 
 
-def record(lease: Lease, name: str, trouble: str) -> None:
+def record(lease: HostSet, name: str, trouble: str) -> None:
     """Journal what is wrong with a host, or that nothing is any more."""
-    if leases.get(lease.id, lease.folder).troubles.get(name, "") != trouble:
+    if leases.reread(lease).troubles.get(name, "") != trouble:
         leases.write(lease, "host", name=name, trouble=trouble)
 
 
-def end_processes(lease: Lease, names: list[str]) -> None:
+def end_processes(lease: HostSet, names: list[str]) -> None:
     """End the lease's processes on these hosts, and journal those that could not be told."""
 
     def end(name: str) -> None:
         # Until the results are home, the hosts keep their copies.
-        pulled = lease.collected and lease.waiting
+        pulled = lease.collected and lease.machine.waiting
         try:
             Connection(lease, name).call("end", "pulled" if pulled else "")
         except Unreachable as error:
-            record(lease, name, f"{leases.NOT_ENDED}: {error}")
+            record(lease, name, f"{NOT_ENDED}: {error}")
         else:
             if name in lease.not_ended:
                 record(lease, name, "")
@@ -138,7 +140,7 @@ class Hosts:
         """Only with `gives_up` is a head ever taken for dead. A command that just looks must not end a lease."""
         self._gives_up = gives_up
 
-    def launch(self, lease: Lease, task: dict[str, Any]) -> None:
+    def launch(self, lease: HostSet, task: dict[str, Any]) -> None:
         """Start the controller on the host `head`, which is set up, with the sweep folder in `archive`."""
         host = Connection(lease, task["head"])
         host.upload(task["archive"])
@@ -149,7 +151,7 @@ class Hosts:
             raise NotLaunched(f"could not start the controller: {details or state}")
         leases.write(lease, "launched", head=host.name, link=details)
 
-    def is_alive(self, lease: Lease) -> bool:
+    def is_alive(self, lease: HostSet) -> bool:
         """Return whether the head is there. Before it answers no, it brings home the other hosts' copy.
 
         The head is dead if it has lost its files, or if neither this computer nor any host that once joined it
@@ -180,28 +182,26 @@ class Hosts:
                     receiver.pull(heavy=True, may_be_older=True)
             except EOFError:
                 raise NoAnswer from None
-        if not leases.get(
-            lease.id, lease.folder
-        ).cancelled:  # or it is only another command's release that we see
+        if not leases.reread(lease).cancelled:  # or it is only another command's release that we see
             leases.write(lease, "lost")
         return False
 
-    def is_deleted(self, lease: Lease) -> bool:
+    def is_deleted(self, lease: HostSet) -> bool:
         return False
 
-    def terminate(self, lease: Lease) -> bool:
+    def terminate(self, lease: HostSet) -> bool:
         """End sweeper's processes on every host that answers. Those on the others end when they miss the head."""
         with suppress(Timeout, OSError), keeper_lock(lease).acquire(_KEEPER_S):
             pass  # the keeper has seen that the lease is cancelled, and starts nothing more
-        lease = leases.get(lease.id, lease.folder)
+        lease = leases.reread(lease)
         end_processes(lease, lease.borrowed)
-        return bool(lease.ended)
+        return bool(lease.machine.ended)
 
-    def remote(self, lease: Lease) -> Remote:
+    def remote(self, lease: HostSet) -> Remote:
         return Connection(lease, lease.head).remote()
 
 
-def _look(lease: Lease, name: str) -> dict[str, int] | None:
+def _look(lease: HostSet, name: str) -> dict[str, int] | None:
     try:
         return Connection(lease, name).look()
     except Unreachable as error:

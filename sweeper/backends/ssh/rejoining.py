@@ -20,14 +20,14 @@ from sweeper.backends.ssh import provider, survey
 from sweeper.backends.ssh.connection import Connection, Refused
 from sweeper.settings.hosts import SshHost
 from sweeper.store import leases
-from sweeper.store.leases import Lease
+from sweeper.store.remote.hosts import HostSet
 
 _PAUSES_S = 2.0, 60.0  # between tries: the first, and the longest
 
 
-def start(lease: Lease, names: list[str]) -> None:
+def start(lease: HostSet, names: list[str]) -> None:
     """Start a keeper for these hosts, unless the lease has one."""
-    if names and not leases.get(lease.id).cancelled:
+    if names and not leases.reread(lease).cancelled:
         process = subprocess.Popen(
             programs.command("hosts-keeper", lease.id, *names),
             stdin=subprocess.DEVNULL,
@@ -39,7 +39,7 @@ def start(lease: Lease, names: list[str]) -> None:
         threading.Thread(target=process.wait, daemon=True).start()
 
 
-def _keep(lease: Lease, host: SshHost) -> None:
+def _keep(lease: HostSet, host: SshHost) -> None:
     pause_s = _PAUSES_S[0]
     while True:
         began = time.monotonic()
@@ -56,7 +56,7 @@ def _keep(lease: Lease, host: SshHost) -> None:
             provider.record(lease, host.name, f"{'cannot be reached: ' * isinstance(error, Refused)}{error}")
             return
         except Unreachable as error:
-            if not leases.get(lease.id).troubles.get(host.name):
+            if not leases.reread(lease).troubles.get(host.name):
                 provider.record(lease, host.name, f"cannot be reached: {error}")
         pause_s = (
             _PAUSES_S[0] if time.monotonic() - began > _PAUSES_S[1] else min(1.5 * pause_s, _PAUSES_S[1])
@@ -64,14 +64,14 @@ def _keep(lease: Lease, host: SshHost) -> None:
         time.sleep(pause_s)
 
 
-def _set_up(lease: Lease, host: SshHost) -> None:
-    found = survey.survey(host, takes_gpus=bool(lease.offer.gpus))
-    if (found := survey.needing_a_gpu(found) if lease.offer.gpus else found).problem:
+def _set_up(lease: HostSet, host: SshHost) -> None:
+    found = survey.survey(host, takes_gpus=lease.takes_gpus)
+    if (found := survey.needing_a_gpu(found) if lease.takes_gpus else found).problem:
         raise Unreachable(found.problem) if found.may_return else NotLaunched(found.problem)
     provider.set_up(lease, found)
 
 
-def _watch_head(lease: Lease) -> None:
+def _watch_head(lease: HostSet) -> None:
     """Return once the head's job is over, since a host that never answers would keep this process for ever."""
     while True:
         try:
@@ -84,14 +84,14 @@ def _watch_head(lease: Lease) -> None:
 
 
 def main(lease_id: str, *names: str) -> None:
-    lease = leases.get(lease_id)
+    lease = leases.get_as(HostSet, lease_id)
     with suppress(Timeout), provider.keeper_lock(lease).acquire(timeout=0):
         for host in lease.hosts:
             if host["name"] in names:
                 threading.Thread(target=_keep, args=[lease, SshHost.from_stored(host)], daemon=True).start()
         head = threading.Thread(target=_watch_head, args=[lease], daemon=True)
         head.start()
-        while head.is_alive() and lease.folder.exists() and leases.get(lease_id).is_working(time.time()):
+        while head.is_alive() and lease.folder.exists() and leases.reread(lease).is_working(time.time()):
             head.join(0.5)
         os.killpg(os.getpid(), signal.SIGKILL)  # with its ssh processes
 

@@ -16,13 +16,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from sweeper import notify
-from sweeper.backends.cloud import budget
 from sweeper.backends.cloud.machine.fleet_link import FleetLink
 from sweeper.backends.cloud.machine.rented_machine import RentedMachine, move_deadline
 from sweeper.backends.cloud.machine.uploader import Uploader
 from sweeper.backends.remote import node_paths, ray_cluster
 from sweeper.engine.ray.cluster import without_ray
 from sweeper.model import Outcome
+from sweeper.offers import budget
 from sweeper.store import leases
 from sweeper.store.folder import Folder
 from sweeper.worker import supervisor
@@ -66,7 +66,7 @@ class CloudJob:
                 self._is_stopping = True
                 if leftover := machine.leftover_controller():
                     supervisor.watch(leftover, self, machine.monotonic)
-                self._why = self._lease.why if self._lease.ended else earlier_job
+                self._why = self._lease.machine.why if self._lease.machine.ended else earlier_job
             else:
                 supervisor.supervise(self, machine.monotonic)
         self._report("ended", why=self._why)
@@ -189,13 +189,13 @@ def main() -> None:
     _reset_environment(home)
     lease = leases.get(options.lease, Folder(home / node_paths.SWEEP))
     if options.restarted:
-        if not lease.ended:  # the notifier went down with the controller
+        if not lease.machine.ended:  # the notifier went down with the controller
             notify.start("notifier", lease.folder.path, env=os.environ)
         CloudJob(RentedMachine(lease, home)).run(
             "The machine was restarted, which ended the sweep. Any time for which it was stopped is counted as billed."
         )
     if options.linger or options.restarted:
-        CloudJob(RentedMachine(leases.get(lease.id, lease.folder), home)).linger()
+        CloudJob(RentedMachine(leases.reread(lease), home)).linger()
     rank, addresses = int(os.environ["SKYPILOT_NODE_RANK"]), os.environ["SKYPILOT_NODE_IPS"].split()
     if rank:
         move_deadline(home, time.time() + _WATCHDOG_S)
@@ -206,7 +206,7 @@ def main() -> None:
         move_deadline(home, 0)
         return
     machine = RentedMachine(lease, home)
-    if lease.heard:
+    if lease.machine.heard:
         CloudJob(machine).run("The machine's job died, and ended the sweep.")
         return
     if note := (home / node_paths.NOTE).read_text():

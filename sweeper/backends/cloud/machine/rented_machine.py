@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING
 import psutil
 
 from sweeper import notify, waiting
-from sweeper.backends.cloud import budget
 from sweeper.backends.remote import node_paths
 from sweeper.backends.remote.lease_home import LeaseHome, sessions_of
 from sweeper.model import State
+from sweeper.offers import budget
 from sweeper.store import lock
 from sweeper.store.journal import History
-from sweeper.store.leases import Lease
+from sweeper.store.remote.lease import Lease
 from sweeper.store.sharing.presence import pid_space
 from sweeper.sync import destination, mirror, stray_files
 from sweeper.worker.supervisor import ControllerProcess
@@ -38,7 +38,7 @@ class RentedMachine(LeaseHome):
         self.lease, self.settings = lease, self.sweep.settings
         self.history = self.new_history()  # the uploader's: each thread has its own
         self.destination = destination.of(lease, self.history)
-        self._sent_before = _bytes_sent() - lease.bytes_out
+        self._sent_before = _bytes_sent() - lease.machine.bytes_out
 
     def in_background(self, task: Callable[[], None]) -> threading.Thread:
         thread = threading.Thread(target=task, daemon=True)

@@ -23,9 +23,10 @@ from sweeper.backends.remote.ray_cluster import NotStarted, SharedHostRay
 from sweeper.backends.ssh.host import link as host_link
 from sweeper.engine.ray import cleanup, restart, transfer
 from sweeper.model import Outcome
-from sweeper.store import jsonl, leases
+from sweeper.store import jsonl
 from sweeper.store.folder import Folder
 from sweeper.store.journal import History, Session
+from sweeper.store.remote.hosts import SSH
 from sweeper.sync import stray_files
 from sweeper.waiting import wait_until
 from sweeper.worker import supervisor
@@ -61,7 +62,7 @@ class HeadJob(_HostJob):
 
     def __init__(self, home: Path, lease_id: str, address: str | None) -> None:
         super().__init__(home, lease_id)
-        self._address, self._host = address, LeaseHome(home, lease_id, leases.SSH)
+        self._address, self._host = address, LeaseHome(home, lease_id, SSH)
         self._link = host_link.LinkServer(address, self._token, self._folder, lease_id) if address else None
         self._ray: SharedHostRay | None = None
         self._beat: tuple[float, list[str]] = (-math.inf, [])

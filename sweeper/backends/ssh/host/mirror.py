@@ -9,15 +9,18 @@ from pathlib import Path
 from sweeper.backends.remote import node_paths
 from sweeper.store import leases
 from sweeper.store.folder import Folder
+from sweeper.store.remote.hosts import HEAD_DIED, HostSet
 from sweeper.sync import stream
 
 
 def _record_death(folder: Folder, lease_id: str, wait: bool) -> None:
     with suppress(BlockingIOError), open(node_paths.JOB_LOCK, "a+") as job:
         fcntl.flock(job, fcntl.LOCK_SH | (0 if wait else fcntl.LOCK_NB))
-        if not (lease := leases.get(lease_id, folder)).waiting:
+        if not (lease := leases.get_as(HostSet, lease_id, folder)).machine.waiting:
             Path(node_paths.BALLAST).unlink(missing_ok=True)
-            leases.report(folder, lease_id, "ended", why=lease.why if lease.ended else leases.HEAD_DIED)
+            leases.report(
+                folder, lease_id, "ended", why=lease.machine.why if lease.machine.ended else HEAD_DIED
+            )
             leases.report(folder, lease_id, "waiting", why="the sweep is over")
 
 

@@ -25,7 +25,7 @@ from sweeper.backends.remote.connection import Remote
 from sweeper.backends.remote.payload import VARIABLES
 from sweeper.backends.remote.provider import BadHost, CloudUnusable, NoAnswer, NotLaunched, Unsuitable
 from sweeper.store import jsonl, leases
-from sweeper.store.leases import Lease
+from sweeper.store.remote.lease import Lease
 from sweeper.waiting import wait_until
 
 # In a lease's private folder.
@@ -124,12 +124,12 @@ class SkyPilot:
             try:
                 process.wait(max(0.0, lease.boot_by - time.time()))
             except subprocess.TimeoutExpired:
-                kind = BadHost if leases.get(lease.id, lease.folder).start else NotLaunched
+                kind = BadHost if leases.reread(lease).start else NotLaunched
                 raise kind("it did not boot within sweeper.cloud.boot_timeout") from None
             finally:
                 log.seek(0)
                 lease.folder.lease_log(lease.id, "launch").write_text(plain(log.read()))
-        if not (lease := leases.get(lease.id, lease.folder)).launched:
+        if not (lease := leases.reread(lease)).launched:
             failure = jsonl.read_json(private / FAILURE) or {"why": "the launch was cut short"}
             if failure.get("cloud"):
                 raise CloudUnusable(failure["why"])
@@ -158,7 +158,7 @@ class SkyPilot:
     def terminate(self, lease: Lease) -> bool:
         locks = [leases.private_dir(lease.id) / name for name in (LAUNCHING, RENTING)]
         busy = not wait_until(lambda: not any(map(is_locked, locks)), _CANCEL_S, 0.2)
-        lease = leases.get(lease.id, lease.folder)
+        lease = leases.reread(lease)
         # A request that was answered with an error may still have gone through.
         asked = bool(lease.rented) and not _NO_STOCK.search(lease.refused)
         found = asked and not lease.released and _terminate(lease)

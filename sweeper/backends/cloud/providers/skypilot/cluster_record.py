@@ -9,7 +9,7 @@ from sweeper.backends.cloud.providers import accounts, direct
 from sweeper.backends.cloud.providers.rest import Api, ApiError, Call, Instance
 from sweeper.backends.remote.provider import NoAnswer
 from sweeper.store import jsonl, leases, schema
-from sweeper.store.leases import Lease
+from sweeper.store.remote.lease import Lease
 
 _RECORD = "cluster.json"
 FOR_MACHINE = "provider"  # the folder, in the lease's private one, that release.sh reads on the machine

@@ -17,7 +17,8 @@ from sweeper import processes
 from sweeper.backends.cloud.providers import skypilot
 from sweeper.backends.remote.readiness import give_up
 from sweeper.store import jsonl, leases
-from sweeper.store.leases import Ending, Lease
+from sweeper.store.remote.job import ReleaseReason
+from sweeper.store.remote.lease import Lease
 
 _CANCEL_S = 20
 
@@ -126,7 +127,7 @@ def main(lease_id: str) -> None:
             launch.cancel()
     lease = leases.get(lease_id)
     if orphaned.is_set() and (lease.cancelled or not lease.launched):
-        give_up(lease, skypilot.SkyPilot(), Ending.KILLED)
+        give_up(lease, skypilot.SkyPilot(), ReleaseReason.KILLED)
 
 
 if __name__ == "__main__":

@@ -23,11 +23,11 @@ from sky.skylet import constants
 from sky.utils import registry
 
 from sweeper import process_tree
-from sweeper.backends.cloud import budget
 from sweeper.backends.cloud.providers import accounts, direct, skypilot
 from sweeper.backends.cloud.providers.skypilot import provisioner
 from sweeper.backends.cloud.providers.skypilot.cluster_record import FOR_MACHINE, Cluster
 from sweeper.backends.remote import node_paths
+from sweeper.offers import budget
 from sweeper.settings.cloud import CLOUDS
 from sweeper.store import jsonl, leases
 

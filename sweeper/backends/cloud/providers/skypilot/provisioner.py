@@ -23,7 +23,7 @@ from sweeper.backends.cloud.providers.skypilot import cluster_record
 from sweeper.backends.cloud.providers.skypilot.cluster_record import Cluster
 from sweeper.offers import bad_hosts
 from sweeper.store import jsonl, leases
-from sweeper.store.leases import Lease
+from sweeper.store.remote.lease import Lease
 
 _BOOT_SHARE = 0.7  # of the time left to boot; the rest is for SkyPilot's runtime
 _COLUMNS = {

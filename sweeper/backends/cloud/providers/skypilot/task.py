@@ -12,7 +12,7 @@ from sweeper.backends.remote import node_paths
 from sweeper.errors import SweeperError
 from sweeper.offers.clouds import TERMS
 from sweeper.store.folder import Folder
-from sweeper.store.leases import Lease
+from sweeper.store.remote.lease import Lease
 
 _AUTODOWN = {"idle_minutes": 1, "down": True, "wait_for": "jobs"}  # not for logins: a shell must not hold it
 _ALLOWED = ("name", "resources", "setup", "envs", "file_mounts", "config")
