@@ -25,7 +25,7 @@ class Unfinished(SweeperError):
     exit_status = ExitStatus.UNFINISHED
 
 
-class Stopped(SweeperError):
+class SweepStopped(SweeperError):
     """A job came to join a sweep that `sweeper stop` had ended."""
 
     exit_status = ExitStatus.INTERRUPTED

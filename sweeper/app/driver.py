@@ -29,7 +29,7 @@ _LEFT = {
 }
 
 
-class View(Listener, Protocol):
+class Terminal(Listener, Protocol):
     """Is the terminal, as the driver uses it."""
 
     def confirm(self, proposal: Proposal) -> None:
@@ -76,7 +76,7 @@ class Monitor:
         return bool(self.job and self.job.phase is Phase.REPORTING)
 
 
-def run(plan: Plan, launch: Launch, view: View, plan_again: Callable[[], Plan]) -> int:
+def run(plan: Plan, launch: Launch, view: Terminal, plan_again: Callable[[], Plan]) -> int:
     """Return the exit status. Runs are only ever started on the back end that the plan names."""
     while True:
         asked = backends.load(plan.backend)(plan.folder, view)
@@ -142,7 +142,7 @@ def _already(job: Job, detach: bool) -> str:
     return f"It is already {f'on {job.place}' if job.place else 'running'}{watching}."
 
 
-def _steer(plan: Plan, launch: Launch, job: Job | None, view: View) -> None:
+def _steer(plan: Plan, launch: Launch, job: Job | None, view: Terminal) -> None:
     """Give the sweep what this command brings: its grid and settings if it is running, and a retry."""
     if job and job.phase is not Phase.ENDING:
         if not launch.join:
@@ -155,7 +155,7 @@ def _steer(plan: Plan, launch: Launch, job: Job | None, view: View) -> None:
         steer.retry(launch, view)
 
 
-def _watch(backend: Backend, monitor: Monitor, view: View) -> tuple[Results, bool]:
+def _watch(backend: Backend, monitor: Monitor, view: Terminal) -> tuple[Results, bool]:
     """Return the last look at the sweep, and whether its outcome has been shown already."""
     results = view.watch(
         backend.folder, lambda results: monitor.is_over(results) or monitor.is_reporting(), backend.footer
@@ -166,7 +166,7 @@ def _watch(backend: Backend, monitor: Monitor, view: View) -> tuple[Results, boo
     return view.watch(backend.folder, monitor.is_over, None), True
 
 
-def _goes_on(plan: Plan, launch: Launch, found: Job, ended: JobResult, view: View) -> bool:
+def _goes_on(plan: Plan, launch: Launch, found: Job, ended: JobResult, view: Terminal) -> bool:
     """Say whether, after a job that it only attached to, this command still has to start what it was asked to."""
     if launch.remaining().is_over:
         return found.phase is Phase.ENDING and has_other_grid(plan)
@@ -180,7 +180,7 @@ def _goes_on(plan: Plan, launch: Launch, found: Job, ended: JobResult, view: Vie
     return False
 
 
-def _nothing_left(plan: Plan, view: View) -> int:
+def _nothing_left(plan: Plan, view: Terminal) -> int:
     with writing_to(plan.folder.path):
         plan.folder.create(plan.sweep.root)
         with lock.held(plan.folder):
@@ -210,7 +210,7 @@ def _report_is_current(results: Results) -> bool:
     return min(written) > max(changes)
 
 
-def _sum_up(results: Results, ended: JobResult, view: View, monitor: Monitor, is_summed_up: bool) -> int:
+def _sum_up(results: Results, ended: JobResult, view: Terminal, monitor: Monitor, is_summed_up: bool) -> int:
     """Show how the sweep stands now that its job is over, and return the exit status."""
     session, is_finished = ended.session, results.state == "finished"
     if session and session.outcome is Outcome.ERROR:
@@ -226,7 +226,7 @@ def _sum_up(results: Results, ended: JobResult, view: View, monitor: Monitor, is
     return ExitStatus.INTERRUPTED if monitor.signals and not is_finished else status
 
 
-def _say_left(results: Results, session: Session, view: View) -> int:
+def _say_left(results: Results, session: Session, view: Terminal) -> int:
     is_done = session.outcome is Outcome.FINISHED
     view.say(session.message or ("Nothing is left to claim." if is_done else "This worker has stopped."))
     name, others = results.folder.name, count(len(results.alive), "other worker")

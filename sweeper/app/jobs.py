@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 
 from sweeper import backends
-from sweeper.backends.base import Backend, Listener, Status
+from sweeper.backends.base import Backend, BackendStatus, Listener
 from sweeper.errors import ExitStatus, SweeperError
 from sweeper.store.folder import Folder
 from sweeper.waiting import side_by_side
 
 
-def status(folder: Folder, listener: Listener) -> Status:
+def status(folder: Folder, listener: Listener) -> BackendStatus:
     found = [backend.status() for backend in backends.of(folder, listener)]
     records: dict[str, list[dict[str, object]]] = {}
     for name, rows in (item for one in found for item in one.records.items() if item[1]):
         records.setdefault(name, []).extend(rows)
-    return Status(
+    return BackendStatus(
         [line for one in found for line in one.lines],
         [line for one in found for line in one.warnings],
         records,

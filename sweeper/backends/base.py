@@ -100,7 +100,7 @@ class Preview:
 
 
 @dataclass(frozen=True)
-class Status:
+class BackendStatus:
     """Holds what `status` shows of a back end."""
 
     lines: Sequence[str] = ()
@@ -188,8 +188,8 @@ class Backend(ABC):
     def preview(self, launch: Launch) -> Preview:
         """Return what `plan` shows. It writes and spends nothing."""
 
-    def status(self) -> Status:
-        return Status()
+    def status(self) -> BackendStatus:
+        return BackendStatus()
 
     @abstractmethod
     def stop(self, save: bool = True) -> bool:

@@ -174,14 +174,14 @@ def run(
 
     Exit status: 0 all done, 1 some runs failed, 2 bad input, 3 unfinished, 130 interrupted.
     """
-    from sweeper.cli.run import Flags, run
+    from sweeper.cli.run import RunFlags, run
 
     where = {"local": local, "cloud": cloud, "address": address, "slurm": slurm, "rehearse": rehearse}
     best = {"top": top, "from_sweep": from_sweep}
     request = _request(
         context, words, dir=dir, entry=entry, count=count, hosts=hosts, join=join, **where, **best
     )
-    return run(request, Flags(retry_failed, detach, yes, partial, json))
+    return run(request, RunFlags(retry_failed, detach, yes, partial, json))
 
 
 @app.command()

@@ -24,7 +24,7 @@ from sweeper.worker.searching import describe
 
 
 @dataclass(frozen=True)
-class Flags:
+class RunFlags:
     retry_failed: bool
     detach: bool
     yes: bool
@@ -61,7 +61,7 @@ class RunView(Printer):
         summary.show_next(self._out, results, this_session)
 
 
-def run(request: Request, flags: Flags) -> int:
+def run(request: Request, flags: RunFlags) -> int:
     out = terminal.console(stderr=flags.json)
     plan = make_plan(replace(request, refresh=cache(refreshed)), to_run=True)
     if leases.unsettled(plan.folder):

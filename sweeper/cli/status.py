@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from sweeper.app import jobs, selecting
-from sweeper.backends.base import Status
+from sweeper.backends.base import BackendStatus
 from sweeper.cli import terminal
 from sweeper.cli.listener import Printer, refreshed
 from sweeper.cli.terminal import number, one_line, say
@@ -55,12 +55,12 @@ def status(
         print(f"There are no sweeps under {SWEEPS}/. Start one with: sweeper run CONFIG")
 
 
-def _look(folder: Folder, everything: bool) -> tuple[Results, Status]:
+def _look(folder: Folder, everything: bool) -> tuple[Results, BackendStatus]:
     status = jobs.status(refreshed(folder.path), Printer(terminal.console(stderr=True)))
     return Results(folder, everything), status
 
 
-def document(results: Results, status: Status, runs: list[RunResult] | None = None) -> dict[str, Any]:
+def document(results: Results, status: BackendStatus, runs: list[RunResult] | None = None) -> dict[str, Any]:
     workers = [
         {"session": one.name, "host": one.host, "job": one.job, "runs": list(one.live.get("attempts", ()))}
         for one in results.alive
@@ -109,7 +109,7 @@ def metrics_by_origin(metrics: dict[str, Any], origins: dict[str, str]) -> list[
 
 
 def _show(
-    out: "Console", results: Results, runs: list[RunResult], sorted_by: str | None, status: Status
+    out: "Console", results: Results, runs: list[RunResult], sorted_by: str | None, status: BackendStatus
 ) -> None:
     every = metric_order(ranked_name(results), {name: None for run in runs for name in run.metrics})
     names = sorted(every, key=lambda name: name != sorted_by)[:_MOST_METRICS]

@@ -37,7 +37,7 @@ _KILL_PATIENCE_S, _COPY_PATIENCE_S = 10, 120
 _HURRIED_GRACE_S, _HURRIED_PATIENCE_S = 3.0, 1.5
 
 
-class FleetMember(Protocol):
+class FleetRole(Protocol):
     """Makes the choices that a machine has only as one of a fleet."""
 
     doing: str | None  # why it stays although it has no run
@@ -102,7 +102,7 @@ class Controller:
         limits: Limits,
         new_guide: Callable[[Sweep], Guide | None] = lambda sweep: None,
         scheduler: Scheduler | None = None,
-        fleet: FleetMember | None = None,
+        fleet: FleetRole | None = None,
     ) -> None:
         """`new_guide` is called again whenever the user has steered the sweep."""
         assert ledger.clashes

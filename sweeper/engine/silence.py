@@ -11,7 +11,7 @@ _BUSY = 0.05  # of a GPU or a core
 
 
 @dataclass
-class _Watch:
+class _Activity:
     alive_at: float
     seen_at: float
     signs: object = None
@@ -22,11 +22,11 @@ class Silence:
     """Follows each running attempt's output, metrics and GPU use, and learns how long a usual pause is."""
 
     def __init__(self) -> None:
-        self._watches: dict[str, _Watch] = {}  # by run id
+        self._watches: dict[str, _Activity] = {}  # by run id
         self._longest_s: float | None = None
 
     def start(self, now: float, run_id: str) -> None:
-        self._watches[run_id] = _Watch(now, now, _signs(Status("")))
+        self._watches[run_id] = _Activity(now, now, _signs(Status("")))
 
     def observe(self, now: float, run_id: str, status: Status, gpu_use: float, shares_gpu: bool) -> None:
         """Take in a reading. A shared GPU's use counts only for a run that is also using the CPU to feed it."""
@@ -49,7 +49,7 @@ class Silence:
         quiet = {run_id: now - watch.alive_at for run_id, watch in self._watches.items()}
         return {run_id: seconds for run_id, seconds in quiet.items() if seconds > limit}
 
-    def _alive(self, now: float, watch: _Watch) -> None:
+    def _alive(self, now: float, watch: _Activity) -> None:
         self._longest_s, watch.alive_at = max(self._longest_s or 0.0, now - watch.alive_at), now
 
 

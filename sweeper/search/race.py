@@ -9,7 +9,7 @@ _SHARE = 0.25  # of a search's runs, the most that go to further seeds until its
 
 
 @dataclass
-class _Entry:
+class _Contender:
     started: int = 0
     busy: set[int] = field(default_factory=set)
     scores: dict[int, float] = field(default_factory=dict)  # by repeat; lower is better
@@ -26,14 +26,14 @@ class Race:
 
     def __init__(self, repeats: int, goal: str = "minimize") -> None:
         self._repeats, self._sign = repeats, -1 if goal == "maximize" else 1
-        self._entries: dict[str, _Entry] = {}
+        self._entries: dict[str, _Contender] = {}
 
     def started(self, config: str, repeat: int) -> None:
         self.skip(config, repeat)
         self._entries[config].busy.add(repeat)
 
     def skip(self, config: str, repeat: int) -> None:
-        entry = self._entries.setdefault(config, _Entry())
+        entry = self._entries.setdefault(config, _Contender())
         entry.started = max(entry.started, repeat + 1)
 
     def tell(self, config: str, repeat: int, value: float | None, pruned: bool = False) -> None:

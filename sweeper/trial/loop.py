@@ -15,7 +15,7 @@ from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.jsonl import swap_in
 from sweeper.trial import generators, lr_schedules, ranks, stages
 from sweeper.trial.recorder import Recorder, current, distributed, rank
-from sweeper.trial.state import State, hollow
+from sweeper.trial.state import TrainingState, hollow
 
 _PROGRESS_EVERY_S = 0.25
 
@@ -40,7 +40,7 @@ _loops = _Loops()
 def steps(n: Any, state: dict[str, Any]) -> Iterator[int]:
     if isinstance(n, bool) or not hasattr(n, "__float__") or not n >= 0 or n != int(n):
         raise TypeError(f"steps() needs a whole number of steps, not {n!r}.")
-    State(state)  # refuses what it cannot restore, outside a sweep too
+    TrainingState(state)  # refuses what it cannot restore, outside a sweep too
     recorder = current()
     if recorder.context is None:
         return iter(range(int(n)))
@@ -58,7 +58,9 @@ def _steps(
     if state and _loops.saved:
         print("sweeper: only a run's first steps() loop with state has checkpoints.", file=sys.stderr)
     saver = (
-        _Saver(State(state), recorder, context, _loops.base, n) if state and n and not _loops.saved else None
+        _Saver(TrainingState(state), recorder, context, _loops.base, n)
+        if state and n and not _loops.saved
+        else None
     )
     _loops.saver, _loops.saved = saver, _loops.saved or saver is not None
     first = (saver.resume(place) if saver else None) or _loops.base
@@ -125,7 +127,9 @@ def _gloo_group(world: object) -> Any:
 class _Saver:
     """Copies the state between steps, and writes it while the next steps run."""
 
-    def __init__(self, state: State, recorder: Recorder, context: AttemptContext, base: int, n: int) -> None:
+    def __init__(
+        self, state: TrainingState, recorder: Recorder, context: AttemptContext, base: int, n: int
+    ) -> None:
         self.state, self._recorder, self._context = state, recorder, context
         self.base, self._n = base, n  # the run's step at which the loop begins, and the loop's length
         self._writing: Future[None] | None = None

@@ -5,12 +5,12 @@ import re
 from typing import Any
 
 from sweeper.trial import objects
-from sweeper.trial.state import State, saved_state
+from sweeper.trial.state import TrainingState, saved_state
 
 _LENGTH = re.compile(r"T_max|T_0|t_initial|milestones|step_size|(total|max|training|decay)_(iter|step|epoch)")
 
 
-def built_for_old_length(state: State, snapshot: dict[str, Any], old: int, new: int) -> str | None:
+def built_for_old_length(state: TrainingState, snapshot: dict[str, Any], old: int, new: int) -> str | None:
     """Return the name of such a scheduler, if there is one. Call it before the snapshot is restored."""
     for name, thing in state.stateful().items():
         if name in snapshot["stateful"]:

@@ -21,7 +21,7 @@ from sweeper.trial.objects import Kind, kind_of
 _BOXED = "<state>"  # the key of a state that is not itself a dict
 
 
-class State:
+class TrainingState:
     def __init__(self, state: dict[str, Any]) -> None:
         """Name the objects in `state`, and raise a TypeError if one of them cannot be restored in place."""
         for name, thing in state.items():

@@ -24,13 +24,13 @@ def install() -> None:
     path = os.environ.get("PYTHONPATH", "")
     if site not in path.split(os.pathsep):
         os.environ["PYTHONPATH"] = site + os.pathsep + path if path else site
-    sys.meta_path.insert(0, _Finder())
+    sys.meta_path.insert(0, _WandbFinder())
     for name, patch in _PATCHES.items():
         if name in sys.modules:
             patch(sys.modules[name])
 
 
-class _Finder:
+class _WandbFinder:
     awaits_wandb = True
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
@@ -42,11 +42,11 @@ class _Finder:
         finally:
             self.awaits_wandb = True
         if spec and spec.loader and spec.origin:  # a project's wandb/ folder of logs has no origin
-            spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
+            spec.loader = _WandbLoader(spec.loader)  # type: ignore[assignment]
         return spec
 
 
-class _Loader:
+class _WandbLoader:
     def __init__(self, real: Any) -> None:
         self._real = real
 

@@ -211,7 +211,9 @@ class Cooperation:
         results = Results(self._folder)
         is_over = results.remaining().is_over and not any(run.state is State.RUNNING for run in results.runs)
         is_job = bool(self._session and self._session.job)
-        comes_back = is_job and workers.exit_status(outcome, self.was_stopped()) is workers.Exit.WORK_LEFT
+        comes_back = (
+            is_job and workers.exit_status(outcome, self.was_stopped()) is workers.WorkerExit.WORK_LEFT
+        )
         if not is_over and (results.running or comes_back):
             return None
         state = [results.grid_file.stem, *((run.id, run.state, len(run.attempts)) for run in results.runs)]

@@ -4,7 +4,7 @@ import shlex
 from contextlib import suppress
 from enum import IntEnum
 
-from sweeper.errors import Stopped, SweeperError, Unfinished
+from sweeper.errors import SweeperError, SweepStopped, Unfinished
 from sweeper.model import ENDED, Outcome, Sweep
 from sweeper.project import code_version
 from sweeper.store import grids, leases, sources
@@ -18,7 +18,7 @@ from sweeper.store.sharing.starts import SweepStart
 from sweeper.store.steering import Steering
 
 
-class Exit(IntEnum):
+class WorkerExit(IntEnum):
     """Says how a worker ended, to whatever started it."""
 
     NOTHING_LEFT = 0  # to claim; other workers may still be running theirs
@@ -30,11 +30,11 @@ class Exit(IntEnum):
 
 
 _EXITS = {
-    Outcome.FINISHED: Exit.NOTHING_LEFT,
-    Outcome.HALTED: Exit.HALTED,
-    Outcome.ERROR: Exit.ERROR,
-    Outcome.STOPPED: Exit.WORK_LEFT,
-    Outcome.DEADLINE: Exit.WORK_LEFT,
+    Outcome.FINISHED: WorkerExit.NOTHING_LEFT,
+    Outcome.HALTED: WorkerExit.HALTED,
+    Outcome.ERROR: WorkerExit.ERROR,
+    Outcome.STOPPED: WorkerExit.WORK_LEFT,
+    Outcome.DEADLINE: WorkerExit.WORK_LEFT,
 }
 
 
@@ -42,8 +42,8 @@ def prepare(sweep: Sweep, folder: Folder, *, resume: bool) -> SweepStart | None:
     """Save the sweep for workers and return their start, or None if nothing is left to run.
 
     If the sweep is running, the start is that of its workers, whose grid and code stay as they are. If `sweeper stop`
-    has ended it, this raises `Stopped` unless `resume` says that the user is asking now, and not a job that may have
-    been queued before the stop.
+    has ended it, this raises `SweepStopped` unless `resume` says that the user is asking now, and not a job that may
+    have been queued before the stop.
     """
     folder.create(sweep.root)
     if leases.unsettled(folder):
@@ -72,10 +72,10 @@ def prepare(sweep: Sweep, folder: Folder, *, resume: bool) -> SweepStart | None:
 
 
 def check_not_stopped(history: History) -> None:
-    """Raise `Stopped` if nobody has started the sweep since the last `sweeper stop`."""
+    """Raise `SweepStopped` if nobody has started the sweep since the last `sweeper stop`."""
     folder = history.folder
     if stops := [shown(folder.request(name)) for name in starts.stops_in_force(history)]:
-        raise Stopped(
+        raise SweepStopped(
             f"{folder.name} was stopped with `sweeper stop`, so this job does not start it again. To resume it, type "
             f"this command in a terminal, or leave out --join. To let jobs resume it: rm {shlex.join(stops)}"
         )
@@ -97,9 +97,9 @@ def start_of(history: History, session: Session) -> SweepStart:
     return saved or starts.of_lone(history, session)
 
 
-def exit_status(outcome: Outcome, was_stopped: bool) -> Exit:
-    status = _EXITS.get(outcome, Exit.BROKEN)
-    return Exit.STOPPED if was_stopped and status is Exit.WORK_LEFT else status
+def exit_status(outcome: Outcome, was_stopped: bool) -> WorkerExit:
+    status = _EXITS.get(outcome, WorkerExit.BROKEN)
+    return WorkerExit.STOPPED if was_stopped and status is WorkerExit.WORK_LEFT else status
 
 
 def is_stopped(folder: Folder, start: str) -> bool:

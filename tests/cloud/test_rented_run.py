@@ -92,7 +92,7 @@ def cloud(tmp_path, monkeypatch):
 
 def run(*overrides, local=False, **flags):
     given = {"retry_failed": False, "detach": False, "yes": True, "partial": False, "json": False} | flags
-    return cli.run(Request("s.yaml", list(overrides), local=local), cli.Flags(**given))
+    return cli.run(Request("s.yaml", list(overrides), local=local), cli.RunFlags(**given))
 
 
 def run_and_close_the_lid(monkeypatch, run):
@@ -201,7 +201,7 @@ def test_the_best_of_a_rented_sweep_are_chosen_from_what_the_machine_has_by_now(
     leave_it_open(cloud, monkeypatch)
     cloud.vanishes = False
     assert not Results.open("s").history.attempts
-    flags = cli.Flags(False, False, True, False, False)
+    flags = cli.RunFlags(False, False, True, False, False)
     run_and_close_the_lid(monkeypatch, lambda: cli.run(Request("s.yaml", words, **flag), flags))
     *_, machine = cloud.billing.values()
     assert [one.label for one in grids.load(machine.folder).runs] == labels

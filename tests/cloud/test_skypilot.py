@@ -141,11 +141,11 @@ def test_a_cancelled_lease_rents_nothing(plugged, folder):
 
 
 def machines(folder, **record):
-    from sweeper.backends.cloud.providers.skypilot.machines import Machines
+    from sweeper.backends.cloud.providers.skypilot.machines import SkyPilotCluster
 
     lease = ordered(folder, cloud="fluidstack")
     Cluster("ours", {}, head="ours", **record).save(lease.id)
-    return Machines(lease.id)
+    return SkyPilotCluster(lease.id)
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.folder import Folder
 from sweeper.store.series import curves
 from sweeper.trial import loop, recorder
-from sweeper.trial.state import State
+from sweeper.trial.state import TrainingState
 
 
 class Killed(BaseException):
@@ -236,10 +236,10 @@ def test_values_and_objects_that_pickle_themselves_come_back(tmp_path):
         return {"values": values, "cfg": OmegaConf.create({"opt": {"lr": 1}, "copy": "${opt.lr}"})}
 
     first, second = make(), make()
-    cfg, state = second["cfg"], State({"s": first})
+    cfg, state = second["cfg"], TrainingState({"s": first})
     first["cfg"].opt.lr = 2
     (tmp_path / "c").write_bytes(state.dumps(state.get_states()))
-    state = State({"s": second})
+    state = TrainingState({"s": second})
     state.restore(state.load(tmp_path / "c"))
     assert second["cfg"] is cfg and cfg["copy"] == 2
     assert repr(second["values"]) == repr(first["values"])
@@ -261,7 +261,7 @@ def test_a_checkpoint_without_named_objects_is_restored_by_place(tmp_path):
     (tmp_path / "c").write_bytes(pickle.dumps({"state": saved}))
     counted, w, best = Counted(), np.zeros(2), {"loss": 9}
     nets, progress = [counted, w], {"best": best, "seen": np.ones(0)}
-    state = State({"nets": nets, "progress": progress})
+    state = TrainingState({"nets": nets, "progress": progress})
     state.restore(state.load(tmp_path / "c"))
     assert nets[0] is counted and nets[1] is w and progress["best"] is best
     assert (counted.count, list(w), best, len(progress["seen"])) == (3, [1, 1], {"loss": 0}, 3)

@@ -124,7 +124,7 @@ def test_the_manual_and_a_preempted_job(project):
 
         preempted = next(one for one in busy if one.job)
         signal_all(reversed(family(preempted)), signal.SIGTERM)  # as Slurm does
-        assert job.wait(60) == workers.Exit.WORK_LEFT
+        assert job.wait(60) == workers.WorkerExit.WORK_LEFT
         (attempt,) = (
             one for one in project.results().history.all_attempts() if one.session == preempted.name
         )

@@ -9,9 +9,9 @@ from sweeper import notify
 from sweeper.app import steer
 from sweeper.app.regrid import regrid
 from sweeper.app.show import describe
-from sweeper.backends.base import Status
+from sweeper.backends.base import BackendStatus
 from sweeper.cli.status import document
-from sweeper.errors import Stopped, SweeperError
+from sweeper.errors import SweeperError, SweepStopped
 from sweeper.model import NOTIFY_VARIABLE, Outcome
 from sweeper.report.figures.timeline import timeline
 from sweeper.store import lock, schema, steering
@@ -80,7 +80,7 @@ def test_a_lone_controller_is_joined_and_steered_from_afar(project, team):
     assert project.folder.header()["format"] == 1
     second = team.add(team.prepare())
     assert running(project, 2) == [1, 2] and project.folder.header()["format"] == 2
-    assert [one["runs"] for one in document(project.results(), Status())["workers"]] == [
+    assert [one["runs"] for one in document(project.results(), BackendStatus())["workers"]] == [
         [project.by("x")[x].id] for x in (1, 2)
     ]
     results = project.results()
@@ -164,13 +164,13 @@ def test_a_queued_job_does_not_restart_a_stopped_sweep_and_the_user_can(project,
     stop()
     assert team.add(first).result() is Outcome.STOPPED, "a session that only leaves resumes nothing"
     project.config({"x": 0}, grid={"x": [1, 2, 3]}, **ONE_EACH)
-    with pytest.raises(Stopped, match=r"rm .*requests/0001") as refusal:
+    with pytest.raises(SweepStopped, match=r"rm .*requests/0001") as refusal:
         team.prepare()
     assert refusal.value.exit_status == 130 and len(project.results().runs) == 2
 
     assert team.prepare(resume=True) == team.prepare(), "jobs join what the user has resumed"
     request = stop()
-    with pytest.raises(Stopped, match=f"rm [^ ]*{request.name}$"):
+    with pytest.raises(SweepStopped, match=f"rm [^ ]*{request.name}$"):
         team.prepare()
     request.unlink()
     assert team.prepare()

@@ -8,7 +8,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sweeper.backends.base import Backend, Job, JobResult, Launch, Preview, Proposal, Status
+from sweeper.backends.base import Backend, BackendStatus, Job, JobResult, Launch, Preview, Proposal
 from sweeper.backends.cloud import billing
 from sweeper.backends.remote.backend import RemoteBackend, record
 from sweeper.backends.remote.provider import Provider
@@ -110,7 +110,7 @@ class CloudBackend(RemoteBackend[Lease]):
         if not open_ones:
             self.listener.say("Interrupted. Nothing is billing.")
 
-    def status(self) -> Status:
+    def status(self) -> BackendStatus:
         ours, now = self.all_jobs(), time.time()
         records = [
             record(lease, vars(lease.offer), lease.usd(now), billing.ssh_command(lease))
@@ -118,7 +118,9 @@ class CloudBackend(RemoteBackend[Lease]):
             for lease in ours
         ]
         open_ones = [lease for lease in ours if not lease.released]
-        return Status(billing.status_lines(open_ones) if open_ones else [], records={"leases": records})
+        return BackendStatus(
+            billing.status_lines(open_ones) if open_ones else [], records={"leases": records}
+        )
 
     def push(self, path: Path, record: Record, needs: Iterable[str] = ()) -> None:
         if not (lease := self._of_fleet()):

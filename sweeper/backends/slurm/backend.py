@@ -4,7 +4,17 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING
 
-from sweeper.backends.base import Backend, Job, JobResult, Launch, Listener, Phase, Preview, Proposal, Status
+from sweeper.backends.base import (
+    Backend,
+    BackendStatus,
+    Job,
+    JobResult,
+    Launch,
+    Listener,
+    Phase,
+    Preview,
+    Proposal,
+)
 from sweeper.backends.slurm import commands, squeue
 from sweeper.errors import SweeperError
 from sweeper.store import leases
@@ -111,17 +121,17 @@ class SlurmBackend(Backend):
             if line := squeue.about_wandb(self._submitted):
                 self.listener.say(line)
 
-    def status(self) -> Status:
+    def status(self) -> BackendStatus:
         if not (submitted := Submitted.newest(self.folder)) or not commands.is_installed():
-            return Status()
+            return BackendStatus()
         results = Results(self.folder)
         try:
             jobs = squeue.queued(self.folder)
-        except commands.NoAnswer as error:
-            return Status(warnings=[f"It may have Slurm jobs that are not shown. {error}"])
+        except commands.SlurmUnreachable as error:
+            return BackendStatus(warnings=[f"It may have Slurm jobs that are not shown. {error}"])
         squeue.bury(results, jobs)
         goes_on_elsewhere = results.session is not None and not results.session.job and not jobs
-        return Status(
+        return BackendStatus(
             [*squeue.describe(jobs), *filter(None, [squeue.about_wandb(submitted)])],
             [] if results.state == "finished" or goes_on_elsewhere else squeue.troubles(submitted, jobs),
             {"jobs": list(map(squeue.record, jobs))},

@@ -41,16 +41,16 @@ _IN_THE_WAY = (
 )
 
 
-class NoAnswer(Unfinished):
+class SlurmUnreachable(Unfinished):
     """Slurm could not be asked, so nothing is known about the jobs."""
 
 
-class Refused(Exception):
+class JobRefused(Exception):
     """sbatch did not take a job. The message is all that it said."""
 
 
 @dataclass(frozen=True)
-class Job:
+class QueueEntry:
     id: str
     state: str  # Slurm's word, such as PENDING or RUNNING
     reason: str = ""  # why it is pending, in Slurm's words
@@ -86,34 +86,34 @@ def submit(script: Path, env: Mapping[str, str]) -> str:
     try:
         output = processes.output(["sbatch", "--parsable", *options, str(script)], _PATIENCE_S, env=own)
     except (processes.Failed, OSError) as error:
-        raise Refused(getattr(error, "stderr", "").strip() or f"sbatch: {error}") from None
+        raise JobRefused(getattr(error, "stderr", "").strip() or f"sbatch: {error}") from None
     # A site's wrapper may print more than the id.
     if not (ids := re.findall(r"^(?:Submitted batch job )?(\d+)(?:;.*)?$", output, re.MULTILINE)):
-        raise Refused(output.strip() or "sbatch printed no job id")
+        raise JobRefused(output.strip() or "sbatch printed no job id")
     return str(ids[-1])
 
 
-def named(name: str) -> list[Job]:
+def named(name: str) -> list[QueueEntry]:
     """Return this user's jobs of that name that are in the queue."""
     return sorted(
         _squeue([f"--name={name}", f"--user={os.getuid()}"], _PATIENCE_S), key=lambda job: int(job.id)
     )
 
 
-def find(job_id: str, patience_s: float = _PATIENCE_S) -> Job | None:
+def find(job_id: str, patience_s: float = _PATIENCE_S) -> QueueEntry | None:
     """Return a job, or None if it has left the queue."""
     try:
         return next(iter(_squeue([f"--jobs={job_id}"], patience_s)), None)
-    except NoAnswer as error:
+    except SlurmUnreachable as error:
         if "Invalid job id" in str(error):
             return None
         raise
 
 
-def cancel(name: str, jobs: Sequence[Job], only_pending: bool = False) -> None:
+def cancel(name: str, jobs: Sequence[QueueEntry], only_pending: bool = False) -> None:
     """Cancel those of the jobs that have this name and are this user's. One that has just ended is no error."""
 
-    def ids(among: Sequence[Job]) -> set[str]:  # scancel fails on a job that is ending already
+    def ids(among: Sequence[QueueEntry]) -> set[str]:  # scancel fails on a job that is ending already
         return {job.id for job in among if (job.is_pending if only_pending else job.state != "COMPLETING")}
 
     if not ids(jobs):
@@ -121,7 +121,7 @@ def cancel(name: str, jobs: Sequence[Job], only_pending: bool = False) -> None:
     filters = [f"--name={name}", f"--user={os.getuid()}", *(["--state=PENDING"] if only_pending else [])]
     try:
         _ask(["scancel", *filters, *sorted(ids(jobs))])
-    except NoAnswer:
+    except SlurmUnreachable:
         if ids(jobs) & ids(named(name)):
             raise
 
@@ -146,7 +146,7 @@ def is_over(job_label: str, restarts: int) -> bool:
         if not (job_id.isdigit() and is_installed() and job_label == label(job_id)):
             return False
         job = find(job_id, _BRIEFLY_S)
-    except NoAnswer:
+    except SlurmUnreachable:
         return False
     # While it is completing, its runs may still be saving.
     return job is None or job.state in _ENDED or (job.restarts > restarts and job.state != "COMPLETING")
@@ -170,19 +170,21 @@ def _ask(argv: list[str], patience_s: float = _PATIENCE_S) -> str:
     try:
         return processes.output(argv, patience_s, env=_clean(os.environ), start_new_session=True)
     except (processes.Failed, OSError) as error:
-        raise NoAnswer(f"{argv[0]} failed: {error}. Check that Slurm answers, and try again.") from None
+        raise SlurmUnreachable(
+            f"{argv[0]} failed: {error}. Check that Slurm answers, and try again."
+        ) from None
 
 
-def _squeue(filters: list[str], patience_s: float) -> list[Job]:
+def _squeue(filters: list[str], patience_s: float) -> list[QueueEntry]:
     columns = ":|,".join(_FIELDS) + ":"
     output = _ask(["squeue", "--all", "--noheader", f"--Format={columns}", *filters], patience_s)
     rows = (line.split("|", len(_FIELDS) - 1) for line in output.splitlines())
     return [_job(*row) for row in rows if len(row) == len(_FIELDS) and row[0].isdigit()]
 
 
-def _job(*row: str) -> Job:
+def _job(*row: str) -> QueueEntry:
     job_id, state, reason, restarts, preempted, left, starts_at, node, script = row
-    return Job(
+    return QueueEntry(
         job_id,
         state,
         "" if reason == "None" else reason,

@@ -97,7 +97,7 @@ class SlurmJob:
         if time.monotonic() < min(self._ask_at, self._save_at):
             return False
         self._ask_at = time.monotonic() + _ASK_AGAIN_S
-        with suppress(commands.NoAnswer):
+        with suppress(commands.SlurmUnreachable):
             if job := commands.find(self._id, _ASK_AGAIN_S):
                 if self._margin_s is None:
                     grace = grids.newest(self._folder)["settings"]["stop_grace"]
@@ -125,7 +125,7 @@ class SlurmJob:
         _log(trouble or "has done its part")
         if trouble and not trouble.startswith(_GAVE_UP):  # a worker tells of its own troubles
             notify.send(f"{self._folder.path.name}: a Slurm job has ended early", f"Job {self._id} {trouble}")
-        is_ended = exit.status in (workers.Exit.HALTED, workers.Exit.STOPPED)
+        is_ended = exit.status in (workers.WorkerExit.HALTED, workers.WorkerExit.STOPPED)
         if is_ended or Results(self._folder).remaining().is_over:
             self._cancel_pending()
         _end_descendants()
@@ -137,7 +137,7 @@ class SlurmJob:
         A preempted job is requeued at once, since SIGKILL may follow at any moment.
         """
         job = None
-        with suppress(commands.NoAnswer):
+        with suppress(commands.SlurmUnreachable):
             job = commands.find(self._id, _ASK_AGAIN_S)
         if job is None:
             return "was ended by Slurm, which did not say why."
@@ -158,13 +158,13 @@ class SlurmJob:
     def _verdict(self, exit: ControllerExit) -> tuple[str, bool]:
         """Return why the job leaves work undone, if it does, and whether it is to be requeued."""
         status = exit.status
-        if status in (workers.Exit.NOTHING_LEFT, workers.Exit.STOPPED):
+        if status in (workers.WorkerExit.NOTHING_LEFT, workers.WorkerExit.STOPPED):
             return "", False
         if workers.is_stopped(self._folder, self._submitted.start):
             return "", False
         if self._terminated and (why := self._why_terminated()) is not None:
             return why, False
-        if status in (workers.Exit.HALTED, workers.Exit.ERROR, workers.Exit.BROKEN):
+        if status in (workers.WorkerExit.HALTED, workers.WorkerExit.ERROR, workers.WorkerExit.BROKEN):
             return self._failure(), False
         if workers.made_progress(self._folder, self._label, self._allocation.restarts):
             return "", True
@@ -188,7 +188,7 @@ class SlurmJob:
 
     def _cancel_pending(self) -> None:
         name = os.environ["SLURM_JOB_NAME"]
-        with suppress(commands.NoAnswer):  # then they start, find nothing to do, and end
+        with suppress(commands.SlurmUnreachable):  # then they start, find nothing to do, and end
             ours = [job for job in commands.named(name) if job.script.parent.name == self._submitted.name]
             commands.cancel(name, [job for job in ours if job.is_pending], only_pending=True)
 
@@ -197,11 +197,11 @@ class SlurmJob:
         _log("is being requeued")
         try:
             commands.requeue(self._id)
-        except commands.NoAnswer as error:
+        except commands.SlurmUnreachable as error:
             _log(f"could not be requeued, so another is being submitted: {error}")
             try:
                 commands.submit(self._submitted.scripts()[-1], os.environ)
-            except commands.Refused as refusal:
+            except commands.JobRefused as refusal:
                 return f"could be neither requeued nor submitted again: {refusal}"
         return ""
 

@@ -6,8 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from sweeper.backends.slurm import commands, reasons
-from sweeper.backends.slurm.commands import Job as Job
-from sweeper.backends.slurm.commands import NoAnswer as NoAnswer
+from sweeper.backends.slurm.commands import QueueEntry, SlurmUnreachable
 from sweeper.errors import Unfinished
 from sweeper.formatting import duration, listed
 from sweeper.store.folder import Folder, shown
@@ -21,12 +20,12 @@ _LOG_LINES = 8
 _MOST_IDS = 4
 
 
-def queued(folder: Folder) -> list[Job]:
+def queued(folder: Folder) -> list[QueueEntry]:
     """Return the folder's jobs, or raise NoAnswer. There are none on a machine without Slurm."""
     return [job for jobs in _by_name(folder).values() for job in jobs]
 
 
-def _by_name(folder: Folder) -> dict[str, list[Job]]:
+def _by_name(folder: Folder) -> dict[str, list[QueueEntry]]:
     if not folder.slurm.is_dir() or not commands.is_installed():
         return {}
     return {
@@ -34,7 +33,7 @@ def _by_name(folder: Folder) -> dict[str, list[Job]]:
     }
 
 
-def _is_of(folder: Folder, name: str, job: Job) -> bool:
+def _is_of(folder: Folder, name: str, job: QueueEntry) -> bool:
     """Say whether a job is this folder's, and not that of a deleted one in its place or of one that it copies."""
     submitted = job.script.parent
     if submitted.parent.name != folder.slurm.name:
@@ -42,7 +41,7 @@ def _is_of(folder: Folder, name: str, job: Job) -> bool:
     return (folder.slurm / submitted.name).is_dir() and (name == job_name(folder) or not submitted.exists())
 
 
-def bury(results: Results, jobs: Sequence[Job]) -> None:
+def bury(results: Results, jobs: Sequence[QueueEntry]) -> None:
     """Record that the workers whose jobs have ended are gone, so that nobody waits for their heartbeats."""
     at_work = {(job.id, job.restarts) for job in jobs}
     for session in results.alive:
@@ -55,7 +54,7 @@ def bury(results: Results, jobs: Sequence[Job]) -> None:
 
 def cancel_pending(folder: Folder) -> bool:
     """Cancel the jobs that have not started, if Slurm answers, and say whether the sweep had any jobs."""
-    with suppress(NoAnswer):
+    with suppress(SlurmUnreachable):
         jobs = []
         for name, named in _by_name(folder).items():
             commands.cancel(name, named, only_pending=True)
@@ -83,7 +82,7 @@ def empty(folder: Folder) -> int:
     return at_first
 
 
-def tally(jobs: Sequence[Job]) -> str:
+def tally(jobs: Sequence[QueueEntry]) -> str:
     """Count the jobs by state, as in "2 running, 1 pending (Resources)"."""
     groups: dict[str, int] = defaultdict(int)
     for job in jobs:
@@ -92,7 +91,7 @@ def tally(jobs: Sequence[Job]) -> str:
     return ", ".join(f"{number} {state}" for state, number in groups.items())
 
 
-def describe(jobs: Sequence[Job]) -> list[str]:
+def describe(jobs: Sequence[QueueEntry]) -> list[str]:
     """Return a sentence for each running job, and one for all the jobs that are pending for the same reason."""
     lines, waiting = [], defaultdict(list)
     for job in jobs:
@@ -111,7 +110,7 @@ def describe(jobs: Sequence[Job]) -> list[str]:
     return lines
 
 
-def record(job: Job) -> dict[str, Any]:
+def record(job: QueueEntry) -> dict[str, Any]:
     pending = {"reason": job.reason, "node": None} if job.is_pending else {"reason": None, "node": job.node}
     return {"id": job.id, "state": job.state.lower(), "restarts": job.restarts, **pending}
 
@@ -123,7 +122,7 @@ def about_wandb(submitted: Submitted) -> str | None:
     return f"The compute nodes cannot reach W&B. `run` sends the curves as it watches, as does: sweeper sync {name}"
 
 
-def troubles(submitted: Submitted, jobs: Sequence[Job]) -> list[str]:
+def troubles(submitted: Submitted, jobs: Sequence[QueueEntry]) -> list[str]:
     """Return what went wrong with the jobs that have left the queue. Jobs that say the same share a line."""
     found: dict[str, list[str]] = defaultdict(list)
     in_queue = {job.id for job in jobs}

@@ -7,7 +7,7 @@ import filelock
 from sweeper import notify
 from sweeper.backends.base import Listener
 from sweeper.backends.slurm import commands, reasons, squeue
-from sweeper.backends.slurm.commands import Job
+from sweeper.backends.slurm.commands import QueueEntry
 from sweeper.backends.slurm.sizing import SlurmPlan
 from sweeper.errors import SweeperError, writing_to
 from sweeper.formatting import count
@@ -50,7 +50,7 @@ def submit(planned: SlurmPlan, newest: Submitted | None, listener: Listener) -> 
         return submitted
 
 
-def _lacking(planned: SlurmPlan, jobs: list[Job]) -> int:
+def _lacking(planned: SlurmPlan, jobs: list[QueueEntry]) -> int:
     """Return how many more jobs the waiting runs can fill, once each job in the queue has taken its share."""
     results = Results(planned.folder)
     left, sessions = results.remaining(), results.history.sessions
@@ -79,7 +79,7 @@ def _submit(
     try:
         for _ in range(wanted):
             ids.append(commands.submit(script, notify.environment(notify.variables(sweep.settings))))
-    except commands.Refused as refusal:
+    except commands.JobRefused as refusal:
         said = "".join(f"  {line}\n" for line in str(refusal).splitlines())
         advice = reasons.after_refusal(str(refusal), planned.settings.options)
         if not ids and not has_jobs:

@@ -8,7 +8,7 @@ import filelock
 from sweeper import tracking
 from sweeper.backends.base import Listener
 from sweeper.backends.slurm import commands, reasons, squeue
-from sweeper.backends.slurm.commands import Job
+from sweeper.backends.slurm.commands import QueueEntry
 from sweeper.store.results import Results
 from sweeper.store.slurm_files import Submitted
 
@@ -23,7 +23,7 @@ class QueueWatcher:
     def __init__(self, submitted: Submitted, listener: Listener, stack: ExitStack) -> None:
         self._submitted, self._folder = submitted, submitted.folder
         self._listener, self._stack = listener, stack
-        self.jobs: list[Job] | None = None  # None while Slurm does not answer
+        self.jobs: list[QueueEntry] | None = None  # None while Slurm does not answer
         self._seen: object = None
         self._asked_at, self._pause_s = 0.0, 0.0
         self._said: set[str] = set()
@@ -50,7 +50,7 @@ class QueueWatcher:
             unneeded = results.state == "finished" and any(job.is_pending for job in self.jobs)
             if unneeded and Results(self._folder).remaining().is_over:
                 squeue.cancel_pending(self._folder)
-        except commands.NoAnswer as error:
+        except commands.SlurmUnreachable as error:
             self.jobs = None
             if str(error) not in self._said:
                 self._said.add(str(error))

@@ -6,7 +6,17 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Literal
 
-from sweeper.backends.base import Finding, Job, JobResult, Launch, Listener, Phase, Preview, Proposal, Status
+from sweeper.backends.base import (
+    BackendStatus,
+    Finding,
+    Job,
+    JobResult,
+    Launch,
+    Listener,
+    Phase,
+    Preview,
+    Proposal,
+)
 from sweeper.backends.remote.backend import RemoteBackend, are_over, record
 from sweeper.backends.remote.provider import Provider
 from sweeper.backends.remote.slots import Slot
@@ -159,7 +169,7 @@ class SshBackend(RemoteBackend[HostSet]):
                     self.listener.warn(f"{name} {lease.troubles[name]}")
         return super().stop(save)
 
-    def status(self) -> Status:
+    def status(self) -> BackendStatus:
         ours = self.all_jobs()
         lines = [line for lease in ours if not lease.released for line in _status_lines(lease)]
         records = [
@@ -172,7 +182,7 @@ class SshBackend(RemoteBackend[HostSet]):
             | {"hosts": _host_states(lease)}
             for lease in ours
         ]
-        return Status(lines, records={"leases": records})
+        return BackendStatus(lines, records={"leases": records})
 
     def announce_release(self, lease: HostSet) -> None:
         for text in filter(None, [*lease.machine.warnings, lease.machine.why]):

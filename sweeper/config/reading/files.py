@@ -39,7 +39,7 @@ def read(path: Path) -> File:
     text = _read_text(name, path)
     try:
         values = _measure(name, text)
-        data = yaml.load(text, _Loader)
+        data = yaml.load(text, _YamlLoader)
     except yaml.MarkedYAMLError as error:
         raise SweeperError(_explain(name, text, error)) from None
     except (yaml.YAMLError, ValueError, KeyError, AttributeError, TypeError) as error:
@@ -126,7 +126,7 @@ def too_nested(text: str) -> bool:
     return False
 
 
-class _Loader(_Parser):  # type: ignore[misc]
+class _YamlLoader(_Parser):  # type: ignore[misc]
     """Reads scalars as OmegaConf does, remembers their spelling, and refuses a key given twice."""
 
     yaml_implicit_resolvers = _OMEGACONF.yaml_implicit_resolvers

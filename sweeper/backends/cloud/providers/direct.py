@@ -13,8 +13,8 @@ from sweeper.backends.cloud.providers.rest import (
     ApiError,
     Boot,
     Instance,
+    InstanceStatus,
     NotRented,
-    Status,
     check_price,
 )
 from sweeper.backends.cloud.providers.runpod import RunPod
@@ -75,13 +75,16 @@ def _wait_for_boot(api: Api, offer: Offer, instance_id: str, give_up: float, boo
             failure = NotRented(str(error))
         else:
             check_price(instance.usd_per_hour, offer, 30)
-            if instance.status is Status.GONE and time.monotonic() - began >= _LISTED_S:
+            if instance.status is InstanceStatus.GONE and time.monotonic() - began >= _LISTED_S:
                 raise NotRented("it disappeared before it had booted", 1)
-            if instance.status in (Status.STOPPED, Status.SILENT):  # Vast's manual: it will never boot
+            if instance.status in (
+                InstanceStatus.STOPPED,
+                InstanceStatus.SILENT,
+            ):  # Vast's manual: it will never boot
                 if offer.spot and instance.word in ("stopped", "exited"):
                     raise NotRented("our bid was beaten", 1)
                 raise NotRented(f"it was {instance.word} before it had booted", 30)
-            if instance.status is Status.RUNNING:
+            if instance.status is InstanceStatus.RUNNING:
                 if instance.ssh_host and instance.ssh_port:
                     return instance
                 running_since = running_since or time.monotonic()
@@ -93,9 +96,11 @@ def _wait_for_boot(api: Api, offer: Offer, instance_id: str, give_up: float, boo
         time.sleep(POLL_S)
 
 
-def head_status(api: Api, cluster: str, ids: Sequence[str]) -> Status:
+def head_status(api: Api, cluster: str, ids: Sequence[str]) -> InstanceStatus:
     heads = [api.instance(ids[0])] if ids else api.named(names(cluster)[0])
-    return next((head.status for head in heads if head.status is not Status.GONE), Status.GONE)
+    return next(
+        (head.status for head in heads if head.status is not InstanceStatus.GONE), InstanceStatus.GONE
+    )
 
 
 def terminate(api: Api, cluster: str, ids: Sequence[str], all_known: bool) -> bool:
@@ -105,11 +110,14 @@ def terminate(api: Api, cluster: str, ids: Sequence[str], all_known: bool) -> bo
     """
     alive = False
     with suppress(ApiError):  # a machine whose status cannot be read can be ended all the same
-        alive = bool(ids) and head_status(api, cluster, ids) not in (Status.STOPPED, Status.GONE)
+        alive = bool(ids) and head_status(api, cluster, ids) not in (
+            InstanceStatus.STOPPED,
+            InstanceStatus.GONE,
+        )
     _end(api, ids)
     if not all_known:
         time.sleep(LATE_S)
-        unknown = [one.id for one in api.named(*names(cluster)) if one.status is not Status.GONE]
+        unknown = [one.id for one in api.named(*names(cluster)) if one.status is not InstanceStatus.GONE]
         _end(api, unknown)
         alive |= bool(unknown)
     return alive
@@ -120,7 +128,7 @@ def _end(api: Api, ids: Sequence[str]) -> None:
         api.terminate(instance_id)
     give_up = time.monotonic() + _CONFIRM_S
     for instance_id in ids:
-        while api.instance(instance_id).status is not Status.GONE:
+        while api.instance(instance_id).status is not InstanceStatus.GONE:
             if time.monotonic() > give_up:
                 raise ApiError(f"{api.title} still lists {instance_id}")
             time.sleep(POLL_S)

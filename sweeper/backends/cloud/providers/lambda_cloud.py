@@ -4,13 +4,13 @@ import hashlib
 from dataclasses import replace
 from typing import Any
 
-from sweeper.backends.cloud.providers.rest import Api, Boot, Call, Instance, Row, Status, rows
+from sweeper.backends.cloud.providers.rest import Api, Boot, Call, Instance, InstanceStatus, Row, rows
 from sweeper.offer import Offer
 from sweeper.offers.needs import Needs
 
 # A status that is not listed here is taken for a machine that is there and billing.
-_STATUSES = {"active": Status.RUNNING, "preempted": Status.STOPPED} | dict.fromkeys(
-    ("terminating", "terminated"), Status.GONE
+_STATUSES = {"active": InstanceStatus.RUNNING, "preempted": InstanceStatus.STOPPED} | dict.fromkeys(
+    ("terminating", "terminated"), InstanceStatus.GONE
 )
 
 
@@ -73,7 +73,7 @@ class Lambda(Api):
 def _read(row: Row) -> Instance:
     return Instance(
         str(row["id"]),
-        _STATUSES.get(row["status"], Status.BOOTING),
+        _STATUSES.get(row["status"], InstanceStatus.BOOTING),
         row["status"],
         (row.get("instance_type") or {}).get("price_cents_per_hour", 0) / 100,
         row.get("ip"),

@@ -43,7 +43,7 @@ class NotRented(Exception):
         return self.reason
 
 
-class Status(Enum):
+class InstanceStatus(Enum):
     BOOTING = auto()
     RUNNING = auto()
     SILENT = auto()  # the provider has lost touch with its host, which may come back
@@ -54,7 +54,7 @@ class Status(Enum):
 @dataclass(frozen=True)
 class Instance:
     id: str
-    status: Status
+    status: InstanceStatus
     word: str = ""  # the provider's own for the status
     usd_per_hour: float = 0.0  # 0: not said
     ssh_host: str | None = None
@@ -137,7 +137,7 @@ class Api(ABC):
         with self._unless_gone(), self.reading():
             if found := self._shown(self.send(self.show_call(instance_id))):
                 return found
-        return Instance(instance_id, Status.GONE)
+        return Instance(instance_id, InstanceStatus.GONE)
 
     def terminate(self, instance_id: str) -> None:
         """Return once the provider has accepted the request, or has said that there is no such machine."""

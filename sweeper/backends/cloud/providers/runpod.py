@@ -9,7 +9,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from sweeper.backends.cloud.providers.container import start_script
-from sweeper.backends.cloud.providers.rest import Api, Boot, Call, Instance, Row, Status, printable, rows
+from sweeper.backends.cloud.providers.rest import (
+    Api,
+    Boot,
+    Call,
+    Instance,
+    InstanceStatus,
+    Row,
+    printable,
+    rows,
+)
 from sweeper.offer import Offer
 from sweeper.offers import gpu_specs, torch_builds
 from sweeper.offers.clouds import HOURS_A_MONTH, TERMS
@@ -18,8 +27,8 @@ from sweeper.offers.needs import Needs
 ANYWHERE = "any region"  # the region of a pod that RunPod places itself
 _COUNTS = (1, 2, 4, 8)
 _CORES, _MEMORY_GIB = 4, 16  # assumed for each GPU where no catalog says, since the API does not
-_STATUSES = {"RUNNING": Status.RUNNING, "TERMINATED": Status.GONE} | dict.fromkeys(
-    ("EXITED", "ERROR"), Status.STOPPED
+_STATUSES = {"RUNNING": InstanceStatus.RUNNING, "TERMINATED": InstanceStatus.GONE} | dict.fromkeys(
+    ("EXITED", "ERROR"), InstanceStatus.STOPPED
 )
 # An image need not have any of these. The guard comes first, as the install may hang.
 _SERVE_SSH = (
@@ -109,7 +118,7 @@ class RunPod(Api):
 
 def _read(row: Row) -> Instance:
     ssh = (row.get("ssh") or {}).get("direct") or {}
-    status = _STATUSES.get(row["status"], Status.BOOTING)
+    status = _STATUSES.get(row["status"], InstanceStatus.BOOTING)
     return Instance(
         str(row["id"]), status, row["status"].lower(), row["cost"], ssh.get("host"), ssh.get("port")
     )

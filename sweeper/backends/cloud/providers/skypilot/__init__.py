@@ -19,7 +19,7 @@ from typing import Any
 
 from sweeper import processes, programs
 from sweeper.backends.cloud.providers import accounts, direct, runpod
-from sweeper.backends.cloud.providers.rest import Status
+from sweeper.backends.cloud.providers.rest import InstanceStatus
 from sweeper.backends.cloud.providers.skypilot.cluster_record import Cluster, api_of
 from sweeper.backends.remote.connection import Remote
 from sweeper.backends.remote.payload import VARIABLES
@@ -144,16 +144,20 @@ class SkyPilot:
         cluster = Cluster.of(lease.id)
         status = direct.head_status(api_of(lease), cluster.name, cluster.ids)
         # A host that reboots or loses its network goes silent, and may hold the only copy of the results.
-        since = (cluster.silent_since or time.time()) if status is Status.SILENT else None
+        since = (cluster.silent_since or time.time()) if status is InstanceStatus.SILENT else None
         if since != cluster.silent_since:
             replace(cluster, silent_since=since).save(lease.id)
-        return time.time() - since < _SILENT_S if since else status in (Status.BOOTING, Status.RUNNING)
+        return (
+            time.time() - since < _SILENT_S
+            if since
+            else status in (InstanceStatus.BOOTING, InstanceStatus.RUNNING)
+        )
 
     def is_deleted(self, lease: Lease) -> bool:
         if lease.offer.cloud not in direct.APIS:
             return _ask("deleted", lease)
         cluster = Cluster.of(lease.id)
-        return direct.head_status(api_of(lease), cluster.name, cluster.ids) is Status.GONE
+        return direct.head_status(api_of(lease), cluster.name, cluster.ids) is InstanceStatus.GONE
 
     def terminate(self, lease: Lease) -> bool:
         locks = [leases.private_dir(lease.id) / name for name in (LAUNCHING, RENTING)]

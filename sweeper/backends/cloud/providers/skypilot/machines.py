@@ -20,7 +20,7 @@ from sweeper.store import leases
 _PATIENCE_S = 90
 
 
-class Machines:
+class SkyPilotCluster:
     def __init__(self, lease_id: str) -> None:
         self._lease, self._cluster = leases.get(lease_id), Cluster.of(lease_id)
         self._cloud = self._lease.offer.cloud
@@ -90,4 +90,4 @@ class Machines:
 
 
 if __name__ == "__main__":
-    print(f"\n{json.dumps(getattr(Machines(sys.argv[1]), sys.argv[2])())}")
+    print(f"\n{json.dumps(getattr(SkyPilotCluster(sys.argv[1]), sys.argv[2])())}")

@@ -18,7 +18,7 @@ from sky.utils import auth_utils, registry
 from sky.utils.status_lib import ClusterStatus
 
 from sweeper.backends.cloud.providers import direct, skypilot
-from sweeper.backends.cloud.providers.rest import Boot, NotRented, Status
+from sweeper.backends.cloud.providers.rest import Boot, InstanceStatus, NotRented
 from sweeper.backends.cloud.providers.skypilot import cluster_record
 from sweeper.backends.cloud.providers.skypilot.cluster_record import Cluster
 from sweeper.offers import bad_hosts
@@ -36,10 +36,10 @@ _COLUMNS = {
     "SpotPrice": "usd_per_hour",
 }
 _STATUSES = {
-    Status.BOOTING: ClusterStatus.INIT,
-    Status.SILENT: ClusterStatus.INIT,
-    Status.RUNNING: ClusterStatus.UP,
-    Status.STOPPED: ClusterStatus.STOPPED,
+    InstanceStatus.BOOTING: ClusterStatus.INIT,
+    InstanceStatus.SILENT: ClusterStatus.INIT,
+    InstanceStatus.RUNNING: ClusterStatus.UP,
+    InstanceStatus.STOPPED: ClusterStatus.STOPPED,
 }
 
 
@@ -107,7 +107,7 @@ def get_cluster_info(region: str, cluster_name_on_cloud: str, provider_config: A
     machines = {
         one.id: [InstanceInfo(one.id, one.private_address, one.ssh_host, {}, one.ssh_port or 22)]
         for one in map(api.instance, ids)
-        if one.status is Status.RUNNING
+        if one.status is InstanceStatus.RUNNING
     }
     # In a RunPod container, SkyPilot's Ray would count all of the host's cores and start a worker for each.
     ray = {"num-cpus": str(int(lease.offer.cores))} if lease.offer.cloud == "runpod" else None
@@ -118,7 +118,9 @@ def get_cluster_info(region: str, cluster_name_on_cloud: str, provider_config: A
 def query_instances(cluster_name: str, *args: Any, **kwargs: Any) -> dict[str, tuple[ClusterStatus, None]]:
     lease = leases.get(cluster_name)
     machines = map(cluster_record.api_of(lease).instance, Cluster.of(lease.id).ids)
-    return {one.id: (_STATUSES[one.status], None) for one in machines if one.status is not Status.GONE}
+    return {
+        one.id: (_STATUSES[one.status], None) for one in machines if one.status is not InstanceStatus.GONE
+    }
 
 
 def terminate_instances(cluster_name_on_cloud: str, *args: Any, **kwargs: Any) -> None:

@@ -11,9 +11,9 @@ from sweeper.backends.cloud.providers.rest import (
     Boot,
     Call,
     Instance,
+    InstanceStatus,
     NotRented,
     Row,
-    Status,
     check_price,
     rows,
 )
@@ -23,11 +23,11 @@ from sweeper.offer import Offer
 from sweeper.offers.needs import Needs
 
 _STATUSES = {
-    "running": Status.RUNNING,
-    "exited": Status.STOPPED,
-    "stopped": Status.STOPPED,
-    "offline": Status.SILENT,
-    "unknown": Status.SILENT,
+    "running": InstanceStatus.RUNNING,
+    "exited": InstanceStatus.STOPPED,
+    "stopped": InstanceStatus.STOPPED,
+    "offline": InstanceStatus.SILENT,
+    "unknown": InstanceStatus.SILENT,
 }
 _RENTABLE = {"verified": True, "external": False, "rentable": True, "rented": False}
 _NEW_KEY = "create a new key at cloud.vast.ai/manage-keys, and run: vastai set api-key KEY"
@@ -148,7 +148,7 @@ class Vast(Api):
 
 def _read(row: Row) -> Instance:
     word = "stopped" if row.get("intended_status") == "stopped" else row.get("actual_status") or "new"
-    status = _STATUSES.get(word, Status.BOOTING)
+    status = _STATUSES.get(word, InstanceStatus.BOOTING)
     address = [*(row.get("local_ipaddrs") or "").split(), "127.0.0.1"][0]
     return Instance(
         str(row["id"]),
