@@ -3,7 +3,7 @@
 import signal
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import replace
 from typing import Protocol
 
@@ -49,17 +49,23 @@ class Terminal(Listener, Protocol):
 
 
 class Monitor:
-    """Polls a back end, and turns Ctrl-C into the end of what this command owns."""
+    """Polls a back end, and handles Ctrl-C.
+
+    A job that this command owns is stopped, and watched to its end. Otherwise Ctrl-C raises, as it does before the
+    watching begins, and the back end's `close` gives back the machines that are not set up yet.
+    """
 
     def __init__(self, backend: Backend, detach: bool) -> None:
         self._backend, self._detach = backend, detach
-        self.job: Job | None = Job(Phase.STARTING, owned=True)
+        self.job: Job | None = Job(Phase.STARTING, owned=not backend.is_remote)
         self.signals: list[int] = []
         self._handled = 0
 
     def on_signal(self, number: int) -> None:
         self.signals.append(number)
-        if not (self.job and self.job.owned):  # a poll may be waiting on the network
+        if (
+            not (self.job and self.job.owned) and not self.signals[1:]
+        ):  # a second must not cut a release short
             raise KeyboardInterrupt
 
     def is_over(self, results: Results) -> bool:
@@ -85,7 +91,7 @@ def run(plan: Plan, launch: Launch, view: Terminal, plan_again: Callable[[], Pla
         backend = busy if busy and attaches else asked
         monitor, is_summed_up = Monitor(backend, launch.detach), False
         try:
-            with closing(backend):
+            with ExitStack() as signals, closing(backend):
                 if not job and launch.remaining().is_over:
                     return _nothing_left(plan, view)
                 if proposal := None if attaches else asked.propose(launch):
@@ -99,8 +105,8 @@ def run(plan: Plan, launch: Launch, view: Terminal, plan_again: Callable[[], Pla
                     proposal.start(launch)
                 else:
                     backend.attach(launch, may_start=type(backend) is type(asked))
-                with view.on_interrupt(monitor.on_signal):
-                    results, is_summed_up = _watch(backend, monitor, view)
+                signals.enter_context(view.on_interrupt(monitor.on_signal))
+                results, is_summed_up = _watch(backend, monitor, view)
         except lock.AlreadyRunning:  # another command was quicker
             time.sleep(TICK_S)
             continue
@@ -120,7 +126,9 @@ def run(plan: Plan, launch: Launch, view: Terminal, plan_again: Callable[[], Pla
             is_left_out = attaches and not launch.remaining().is_over  # its grid was not taken up
             return status or (ExitStatus.UNFINISHED if is_left_out else ExitStatus.DONE)
         plan = plan_again()
-        launch = replace(launch, sweep=plan.sweep)
+        launch = replace(
+            plan.launch, retry_failed=launch.retry_failed, detach=launch.detach, partial=launch.partial
+        )
 
 
 def run_owned(backend: Backend, start: Callable[[], object], is_interrupted: Callable[[], bool]) -> bool:
@@ -170,7 +178,7 @@ def _goes_on(plan: Plan, launch: Launch, found: Job, ended: JobResult, view: Ter
     """Say whether, after a job that it only attached to, this command still has to start what it was asked to."""
     if launch.remaining().is_over:
         return found.phase is Phase.ENDING and has_other_grid(plan)
-    if found.phase is Phase.ENDING or ended.was_lost or backends.running(launch.folder, view)[1]:
+    if found.phase is Phase.ENDING or ended.was_lost:
         return True
     results, session = Results(launch.folder), ended.session
     has_our_grid = {run.id for run in results.runs} >= {run.id for run in launch.sweep.runs}

@@ -1,5 +1,6 @@
 """Lists the places where a sweep can run. Each is a folder here, and is imported only when a sweep needs it."""
 
+import os
 from collections.abc import Callable
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -15,16 +16,17 @@ HERE = "local"
 
 
 def _has_leases(folder: Folder) -> bool:
-    return folder.leases.is_dir() or bool(leases.unsettled(folder))
+    return os.path.isdir(folder.leases) or bool(leases.unsettled(folder))
 
 
 # By the name of its flag and its settings: a back end's class, and a quick test of whether it has used a folder.
+# The tests never raise, since a folder that cannot be read must not keep `down` from releasing its machines.
 # Local comes last, since a launch elsewhere holds the folder's lock, and Slurm's workers look like any others.
 _TABLE: dict[str, tuple[str, Callable[[Folder], bool]]] = {
     "cloud": ("cloud.backend.CloudBackend", _has_leases),
     "hosts": ("ssh.backend.SshBackend", _has_leases),
-    "slurm": ("slurm.backend.SlurmBackend", lambda folder: folder.slurm.is_dir()),
-    HERE: ("local.backend.LocalBackend", Folder.exists),
+    "slurm": ("slurm.backend.SlurmBackend", lambda folder: os.path.isdir(folder.slurm)),
+    HERE: ("local.backend.LocalBackend", lambda folder: os.path.isdir(folder.path)),
 }
 
 

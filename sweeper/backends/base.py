@@ -75,7 +75,7 @@ class Job:
 
     phase: Phase
     place: str = ""  # for messages; nothing means this machine
-    owned: bool = False  # Ctrl-C ends it, where otherwise it would only detach
+    owned: bool = False  # Ctrl-C stops it, where otherwise it would only detach
     start: str | None = None  # the start of workers that may have yet to begin
 
 
@@ -166,13 +166,11 @@ class Backend(ABC):
         """Return lines for the foot of the live view."""
         return ""
 
-    def interrupt(self, at_once: bool) -> None:
-        """Begin to end what is owned. Unless `at_once`, runs may save. Raise if nothing is left to watch."""
-        self.close()
-        raise KeyboardInterrupt
+    def interrupt(self, at_once: bool) -> None:  # noqa: B027
+        """Begin to stop a job that is owned. Unless `at_once`, its runs may save first."""
 
     def close(self) -> None:  # noqa: B027
-        """End what is owned, and let go of the rest. It is called however the command ends, maybe twice."""
+        """End what cannot go on without this command, such as a launch. It is called however the command ends."""
 
     @abstractmethod
     def finish(self, results: Results) -> JobResult:

@@ -47,8 +47,8 @@ class Watcher:
         live = Live(console=self._out, auto_refresh=False, transient=True)
         with live if self._out.is_interactive and footer else nullcontext():
             while True:
-                began = time.monotonic()
                 over = until(self.results)  # asked first, so that the last look sees everything
+                began = time.monotonic()
                 self._look(live, footer)
                 if over:
                     return self.results

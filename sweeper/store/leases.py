@@ -94,7 +94,10 @@ def of_sweep(folder: Folder) -> list[Lease]:
 
 def unsettled(folder: Folder) -> list[RemoteJob]:
     """Return the jobs that may be at work or billing, or whose results are not home yet, oldest first."""
-    found = {job.id: job for job in (*remote_jobs(folder), *open_of_user()) if job.folder == folder}
+    found: dict[str, RemoteJob] = {}
+    with suppress(OSError):  # an open lease is known without its folder
+        found = {job.id: job for job in remote_jobs(folder)}
+    found |= {lease.id: lease for lease in open_of_user() if lease.folder == folder}
     return [job for job in found.values() if not (job.released and job.collected)]
 
 

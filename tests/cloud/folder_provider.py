@@ -16,7 +16,7 @@ from sweeper.backends.remote.provider import NoAnswer, NotLaunched
 from sweeper.model import Run, Sweep
 from sweeper.offer import Offer
 from sweeper.settings import Settings
-from sweeper.store import grids, leases, steering
+from sweeper.store import grids, leases, schema, steering
 from sweeper.store.folder import Folder
 from sweeper.store.journal import History, Journal
 from sweeper.store.jsonl import Appender, swap_in
@@ -60,7 +60,9 @@ class Work:
 
     def __init__(self, folder, lease_id):
         self.folder, self.journal = folder, Journal(folder)
-        self.journal.write("start", usd_per_hour=1.0, lease=lease_id, cloud="lambda")
+        self.journal.write(
+            "start", usd_per_hour=1.0, lease=lease_id, cloud="lambda", protocol=schema.PROTOCOL
+        )
         self.name = f"1-{self.journal.session[5:]}"
         self.take_requests()
 

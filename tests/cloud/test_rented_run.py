@@ -1,11 +1,14 @@
 """`sweeper run` and `doctor --cloud`, from the catalog to the summary, on a provider whose machines are folders."""
 
+import errno
 import io
 import json
+import os
+import shutil
 import sys
 import tarfile
 import threading
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 import pytest
@@ -17,14 +20,15 @@ from sweeper.backends.cloud import backend, lease_guard, renting
 from sweeper.backends.local.backend import LocalBackend
 from sweeper.backends.remote import follow, node_paths, payload, readiness, release
 from sweeper.cli import run as cli
-from sweeper.cli import steer
+from sweeper.cli import steer, stop
 from sweeper.cli.doctor import doctor
 from sweeper.cli.show import show
 from sweeper.errors import SweeperError
 from sweeper.model import State
 from sweeper.project import requirements
-from sweeper.store import grids, leases
+from sweeper.store import grids, leases, lock
 from sweeper.store.journal import History
+from sweeper.store.remote.job import ReleaseReason
 from sweeper.store.results import Results
 from tests.cloud.folder_provider import FolderProvider, Work
 from tests.cloud.markets import row, sell, sign_up
@@ -101,7 +105,7 @@ def run_and_close_the_lid(monkeypatch, run):
 
     def poll(self, results, poll=backend.CloudBackend.poll):
         job = poll(self, results)
-        if job and not job.owned:
+        if job and self.renting._is_announced:
             raise KeyboardInterrupt
         return job
 
@@ -319,3 +323,31 @@ def test_a_machine_gets_the_notify_url_and_an_unconfirmed_release_is_told_once(c
     monkeypatch.setattr(release.notify, "send", lambda *_: pytest.fail("a second message"))
     with pytest.raises(release.StillBilling):
         release.release(lease, cloud, "")
+
+
+def test_down_releases_a_machine_whose_folder_cannot_be_read(cloud, monkeypatch):
+    leave_it_open(cloud, monkeypatch)
+    shutil.rmtree("sweeps")
+    stat = os.stat
+
+    def stale(path, *more, **options):
+        if "/sweeps/" in str(path):
+            raise OSError(errno.ESTALE, "Stale file handle")
+        return stat(path, *more, **options)
+
+    monkeypatch.setattr(os, "stat", stale)
+    stop.down(None, everything=True, discard=True)
+    assert not cloud.billing
+
+
+def test_a_command_that_watches_does_not_rent_again_after_a_stop(cloud, monkeypatch):
+    leave_it_open(cloud, monkeypatch)
+    cloud.vanishes, launching = False, ExitStack()
+
+    def stopped(lease, provider, say):
+        launching.enter_context(lock.held(lease.folder))  # as the command that rented it still may
+        threading.Timer(1, launching.close).start()
+        return follow.close(lease, provider, ReleaseReason.STOPPED)
+
+    monkeypatch.setattr(follow, "follow", stopped)
+    assert run() == 3 and len(cloud.rented) == 1

@@ -135,11 +135,11 @@ class CloudBackend(RemoteBackend[Lease]):
 
     def stop(self, save: bool = True) -> bool:
         """Stop a fleet as a whole first, so that no machine takes up another's runs and none is replaced."""
-        if (lease := self._of_fleet()) and lease.fleet and self.folder.exists():
+        if (lease := self._of_fleet()) and lease.fleet:
             from sweeper.worker import workers
 
             with suppress(OSError, SweeperError):  # each machine is told over SSH too
-                if not workers.is_stopped(self.folder, lease.fleet.start):
+                if self.folder.exists() and not workers.is_stopped(self.folder, lease.fleet.start):
                     write_json(*steering.draft(self.folder, "stop_sweep", (), History(self.folder).sessions))
                 threading.Thread(target=_publish_quietly, args=[lease], daemon=True).start()
         return super().stop(save)

@@ -120,16 +120,19 @@ class FleetManager:
 
     def step(self, ended: Sequence[Slot[Lease]]) -> None:
         """Settle the slots that have just ended, tell the machines what is new, and now and then review the fleet."""
+        self.settle(ended)
         for slot in ended:
-            for lease in slot.leases():
-                if lease.released:
-                    self._funding.settle(lease)
             has_failed = slot.error is not None and not slot.provider.is_cancelled
             self._failures += has_failed and slot not in self._planned
         self._publish()
         if ended or time.monotonic() > self._reviewed_at + REVIEW_S:
             self._review()
             self._reviewed_at = time.monotonic()
+
+    def settle(self, slots: Sequence[Slot[Lease]]) -> None:
+        """Give the fleet back the money that these slots' released leases have not spent."""
+        for lease in (lease for slot in slots for lease in slot.leases() if lease.released):
+            self._funding.settle(lease)
 
     def _publish(self) -> None:
         """Let the machines know of leases that have been ordered or released."""

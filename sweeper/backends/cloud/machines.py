@@ -73,7 +73,9 @@ class Machines:
         return self._add(slot)
 
     def adopt(self, lease: Lease) -> None:
-        self._add(Slot(self.provider, lease))
+        """Follow a lease that another command rented, unless a slot has had it."""
+        if all(one.id != lease.id for slot in self.slots for one in slot.leases()):
+            self._add(Slot(self.provider, lease))
 
     def _add(self, slot: Slot[Lease]) -> Slot[Lease]:
         self.slots.append(slot)
@@ -117,17 +119,17 @@ class Machines:
         may_bill = isinstance(error, StillBilling) or (slot.lease and is_capacity)
         (self._listener.alarm if may_bill else self._listener.warn)(str(error))
 
-    def give_back(self, reason: ReleaseReason, everything: bool = False) -> None:
-        """Release the machines that are not set up yet, or all of them, and launch nothing in their place."""
-        chosen = [
-            slot for slot in self.slots if (everything or slot.is_renting) and not slot.provider.is_cancelled
-        ]
+    def give_back(self, reason: ReleaseReason) -> None:
+        """Release the machines that are not set up yet, and launch nothing in their place."""
+        self._release([slot for slot in self.slots if slot.is_renting], reason, everything=False)
+
+    def _release(self, chosen: list[Slot[Lease]], reason: ReleaseReason, everything: bool) -> None:
         for slot in chosen:
             slot.provider.is_cancelled = True
         unsettled = [one for slot in chosen for one in slot.leases() if not (one.released and one.collected)]
         unwanted = [lease for lease in unsettled if everything or not lease.ready]
 
-        def give_up(lease: Lease) -> str:
+        def release(lease: Lease) -> str:
             try:
                 follow.close(lease, self.provider, reason)
             except (SweeperError, OSError) as error:
@@ -137,7 +139,7 @@ class Machines:
         with suppress(OSError, SystemExit):  # as Rich raises when a pipe is broken
             for lease in unwanted:
                 self._listener.say(f"Releasing {lease.title}.")
-        for trouble in filter(None, side_by_side(give_up, unwanted)):
+        for trouble in filter(None, side_by_side(release, unwanted)):
             self._listener.alarm(trouble)
         wait_until(
             lambda: all(slot.is_over or (slot.lease and not everything) for slot in chosen), _PATIENCE_S
@@ -146,7 +148,10 @@ class Machines:
     def close(self, everything: bool) -> None:
         """Leave no launch under way."""
         try:
-            self.give_back(ReleaseReason.DISCARDED if everything else ReleaseReason.INTERRUPTED, everything)
+            chosen = [slot for slot in self.slots if everything or not slot.lease]
+            self._release(
+                chosen, ReleaseReason.DISCARDED if everything else ReleaseReason.INTERRUPTED, everything
+            )
         finally:
             if self._lock:
                 self._lock.close()

@@ -4,7 +4,6 @@ import os
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any, Protocol
 
@@ -93,9 +92,6 @@ def rent(offers: Sequence[Offer], order: Order, provider: Provider[Lease], say: 
             raise
         except BaseException as error:
             if not leases.reread(lease).released:
-                if isinstance(error, KeyboardInterrupt):
-                    with suppress(OSError, SystemExit):  # as Rich raises when a pipe is broken
-                        say(f"Releasing {lease.title}.")
                 give_up(
                     lease,
                     provider,

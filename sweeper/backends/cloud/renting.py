@@ -130,10 +130,14 @@ class Renting:
             self._fleet.step(ended)
         if not (is_renting := self._machines.is_renting):
             self._announce()
+        if self._machines.is_over and self._fleet:  # another command may have added to it
+            for lease in self._backend.unsettled():
+                if not lease.released:
+                    self._machines.adopt(lease)
         if self._machines.is_over:
             return self._job if self._rent_again() else None
         is_working = not is_renting and results.running and results.live.get("attempts")
-        self._job = Job(Phase.WORKING if is_working else Phase.STARTING, owned=is_renting or self._is_owned)
+        self._job = Job(Phase.WORKING if is_working else Phase.STARTING)
         self._step_at = time.monotonic() + TICK_S
         return self._job
 
@@ -210,6 +214,7 @@ class Renting:
 
     def close(self) -> None:
         """Give back what is not set up yet, or everything if it is owned."""
-        self._is_announced, self._step_at = True, 0.0
         with self._guard:
             self._machines.close(everything=self._is_owned)
+        if self._fleet:
+            self._fleet.settle(self._machines.slots)

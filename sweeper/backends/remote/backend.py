@@ -133,16 +133,15 @@ class RemoteBackend(Backend, Generic[J]):
 
     def stop(self, save: bool = True) -> bool:
         """Save, pull and release every machine. One's trouble does not hold up the rest."""
-        troubles: list[str] = []
 
         def end(lease: J) -> J | None:
             self.listener.say(self.describe_ending(lease, save))
             try:
                 return follow.end(lease, self.provider(gives_up=True), self.listener.say, discard=not save)
             except SweeperError as error:
-                troubles.append(str(error))
+                self.listener.alarm(str(error))
             except OSError as error:
-                troubles.append(
+                self.listener.alarm(
                     f"{error}. {self.describe_open(lease)}\n"
                     f"To end it without its newest results: sweeper down {self.folder.name} --discard"
                 )
@@ -150,12 +149,9 @@ class RemoteBackend(Backend, Generic[J]):
 
         chosen = self.unsettled()
         ended = list(filter(None, side_by_side(end, chosen)))
-        try:
-            self.wind_up(ended)
-        except OSError as error:
-            troubles.append(f"The report could not be written: {error}")
-        if troubles:
-            raise Unfinished("\n".join(troubles))
+        self.wind_up(ended)
+        if len(ended) < len(chosen):
+            raise Unfinished(f"{self.folder.name} has not been ended everywhere.")
         return bool(chosen)
 
     def dashboard(self) -> AbstractContextManager[tuple[str, str]] | None:

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 class SlurmBackend(Backend):
     def __init__(self, folder: Folder, listener: Listener) -> None:
         super().__init__(folder, listener)
-        self._stack = ExitStack()
+        self._stack, self._phase = ExitStack(), Phase.WORKING
         self._submitted: Submitted | None = None
 
     @classmethod
@@ -73,6 +73,7 @@ class SlurmBackend(Backend):
         submitted = Submitted.newest(self.folder)
         assert submitted
         if workers.is_stopped(self.folder, submitted.start):
+            self._phase = Phase.ENDING
             squeue.empty(self.folder)
         self._follow(submitted)
 
@@ -83,7 +84,7 @@ class SlurmBackend(Backend):
 
     def poll(self, results: Results) -> Job | None:
         if not self._queue.is_over(results):
-            return Job(Phase.WORKING)
+            return Job(self._phase)
         self._queue.finish()
         return None
 
@@ -144,6 +145,7 @@ class SlurmBackend(Backend):
         try:
             if had_jobs:
                 stopping.stop(self.folder)
-        finally:
-            had_jobs |= bool(squeue.empty(self.folder))
-        return had_jobs
+        except SweeperError:
+            squeue.empty(self.folder)
+            raise
+        return bool(squeue.empty(self.folder)) or had_jobs

@@ -53,7 +53,7 @@ def bury(results: Results, jobs: Sequence[QueueEntry]) -> None:
 
 
 def cancel_pending(folder: Folder) -> bool:
-    """Cancel the jobs that have not started, if Slurm answers, and say whether the sweep had any jobs."""
+    """Cancel the jobs that have not started, if Slurm answers, and say whether the sweep may have jobs."""
     with suppress(SlurmUnreachable):
         jobs = []
         for name, named in _by_name(folder).items():
@@ -62,7 +62,7 @@ def cancel_pending(folder: Folder) -> bool:
         if folder.slurm.is_dir():
             bury(Results(folder), jobs)
         return bool(jobs)
-    return False
+    return True
 
 
 def _cancel(folder: Folder) -> int:
