@@ -197,7 +197,7 @@ def _estimated(row: BenchRow, work: Work, offer: Offer | None, machine: Machine)
     if offer:
         priced = pricer(work, live=offer.host is not None).priced(offer)
         return replace(row, est_hours=priced.est_hours, est_usd=priced.est_usd)
-    if (hours := work.hours_here(machine)) is None:
+    if (hours := work.estimate_here(machine).hours) is None:
         return row
     hours += (row.setup_s or 0.0) / 3600
     return replace(row, est_hours=hours, est_usd=hours * (row.usd_per_hour or 0.0))

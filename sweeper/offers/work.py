@@ -54,9 +54,6 @@ class Work:
             Shape(label, tflops, size, len(gpus), 1, machine.cores, machine.memory_bytes)
         )
 
-    def hours_here(self, machine: Machine) -> float | None:
-        return self.estimate_here(machine).hours
-
     def shape(self, offer: Offer) -> Shape:
         return shape_of(offer, self.sweep.settings.resources.bf16)
 

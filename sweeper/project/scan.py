@@ -24,17 +24,6 @@ _OUTPUTS = ("wandb", "outputs", "multirun", "lightning_logs")  # runs copy their
 _ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
 
 
-def project_files(
-    root: Path, suffixes: Collection[str] = (), secrets: Redactor | None = None
-) -> Iterator[Path]:
-    """Yield the files that may leave the project, relative to `root`. With `suffixes`, only those that end so.
-
-    `secrets` finds the values that no file may hold. By default they are those of plainly secret variables.
-    """
-    rule = HoldingRule(root, secrets)
-    return (path for path in Tree(root).files(suffixes) if not rule.reason(path))
-
-
 def source_files(root: Path, secrets: Redactor | None = None) -> list[str]:
     rule = HoldingRule(root, secrets)
     sources = (path for path in Tree(root).files(_SOURCE) if path.parts[0] not in _OUTPUTS)
@@ -42,7 +31,7 @@ def source_files(root: Path, secrets: Redactor | None = None) -> list[str]:
 
 
 def allowed(root: Path, names: Iterable[str], secrets: Redactor | None = None) -> list[str]:
-    """Return those of the named files that `project_files` would yield, without opening any others."""
+    """Return those of the named files that may leave the project. `secrets` finds values that no file may hold."""
     tree, rule = Tree(root), HoldingRule(root, secrets)
     return [name for name in names if tree.has(Path(name)) and not rule.reason(Path(name))]
 

@@ -95,16 +95,15 @@ def timed(run: Run, seen: Measurement) -> Time:
     """Return a run's measured time, scaled if the run has been extended since."""
     seconds = seen.seconds or 0.0
     alone, busy = seen.alone_seconds or seconds, seen.busy_seconds or seconds / seen.sharing
-    return Time(alone, min(busy, alone)).times(
-        run.extent / seen.extent if run.extent and seen.extent else 1.0
-    )
+    extended = run.extent / seen.extent if run.extent and seen.extent else 1.0
+    return Time(alone, min(busy, alone)).times(extended)
 
 
-def declared_time(run: Run, tflops: float) -> Time | None:
+def declared_time(run: Run) -> Time | None:
     """Return the time that the config gives the run, which is good enough to put runs in order."""
     if run.takes_s:
         return Time(run.takes_s, run.takes_s)
-    spec = spec_time(run, tflops)
+    spec = spec_time(run, _SOME_GPU_TFLOPS)
     return spec[0] if spec else None
 
 
@@ -195,13 +194,8 @@ class Forecast:
         work, their_work = ((one.tflop or 0.0) / _length(one) for one in (run, other))
         declared = bool(run.min_seconds), bool(run.min_seconds) and run.min_seconds_busy is not None
         found = []
-        for curve, seconds, floor, whole in zip(
-            curves,
-            (neighbour_time.alone_s, neighbour_time.busy_s),
-            _known_floors(other, neighbour_time),
-            declared,
-            strict=True,
-        ):
+        times, floors = (neighbour_time.alone_s, neighbour_time.busy_s), _known_floors(other, neighbour_time)
+        for curve, seconds, floor, whole in zip(curves, times, floors, declared, strict=True):
             floor /= _length(other)
             scale = seconds / curve.at(their_work, floor).mid * _length(run) / _length(other)
             found.append(Range(*(one * scale for one in curve.at(work, floor, whole))))

@@ -10,7 +10,6 @@ from sweeper.schedule.forecast import ENDS, End, Forecast, Size, Time, declared_
 
 _WINDOW = 12  # how far past a blocked run a decision looks
 _REFRESHED = 16  # forecasts renewed in one decision
-_GUESSED_TFLOPS = 150.0  # only weighs `tflop` against `min_seconds`, until something is measured
 _BRIEF_S = 5.0  # runs this short keep the order of the grid
 
 Key = tuple[int, float, int]
@@ -68,7 +67,7 @@ class Waiting:
         task.size = self._forecast.size(task.run)
         time = self._forecast.time(task.run)
         task.time = time and time.times(left)
-        expected = time or declared_time(task.run, _GUESSED_TFLOPS)
+        expected = time or declared_time(task.run)
         seconds = expected.alone_s if expected else task.run.min_seconds or 0.0
         # Runs that need several GPUs go first: later, small runs would have to drain to let them in.
         task.key = -task.gpus, _rank(seconds * left, measured=time is not None), task.order

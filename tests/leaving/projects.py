@@ -2,6 +2,10 @@
 
 import subprocess
 
+from sweeper.model import Sweep
+from sweeper.project.selection import select
+from sweeper.settings import Settings
+
 HEX = "3f9a1c7e" * 5
 
 
@@ -13,3 +17,8 @@ def write(root, files):
 
 def git(where, *arguments):
     subprocess.run(["git", "-c", "user.name=a", "-c", "user.email=a@b", *arguments], cwd=where, check=True)
+
+
+def sent_files(root):
+    """Return the files that another machine gets of a project, without the secret ones."""
+    return select(Sweep("s", "s.yaml", root, Settings(), (), ())).files

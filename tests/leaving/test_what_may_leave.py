@@ -8,13 +8,13 @@ import pytest
 from sweeper.project import scan
 from sweeper.store.folder import Folder
 from sweeper.store.key_contents import in_text
-from tests.leaving.projects import HEX, git, write
+from tests.leaving.projects import HEX, git, sent_files, write
 
 RANDOM = "q7Rk2LmZ9xW4" + "vB8nT3cY6hJ1" + "dF5gS0aPeUoI"
 
 
 def leaving(root):
-    found = set(map(str, scan.project_files(root)))
+    found = set(map(str, sent_files(root)))
     everything = [str(path.relative_to(root)) for path in root.rglob("*")]
     assert set(scan.allowed(root, [*everything, "../.gitignore", __file__, "missing/a.py"])) == found
     return {name for name in found if not name.endswith("ignore")}

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 
 from sweeper.errors import SweeperError
 from sweeper.model import Reason
-from sweeper.project.scan import project_files
 from sweeper.store import grids, jsonl, leases, lock
 from sweeper.store.folder import Folder
 from sweeper.store.placeholders import Redactor
 from sweeper.store.results import Results
 from tests.folders import Writer
+from tests.leaving.projects import sent_files
 
 
 def test_a_torn_line_is_ignored_until_it_is_whole(tmp_path):
@@ -177,7 +177,7 @@ def test_only_the_projects_own_files_may_leave(tmp_path):
     (root / "sub/.gitignore").write_text("!keep.log\n")
     (root / "link").symlink_to(tmp_path / "outside")
     (root / "innocent").symlink_to(root / ".env")
-    assert sorted(map(str, project_files(root))) == sent
+    assert sorted(map(str, sent_files(root))) == sent
 
 
 @pytest.mark.parametrize("torn", [b'{"b":', b'{"b":"x', b'{"b":[1', b"\0\0\0", '{"b":"é'.encode()[:-1]])
