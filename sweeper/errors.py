@@ -25,6 +25,12 @@ class Unfinished(SweeperError):
     exit_status = ExitStatus.UNFINISHED
 
 
+class Stopped(SweeperError):
+    """A job came to join a sweep that `sweeper stop` had ended."""
+
+    exit_status = ExitStatus.INTERRUPTED
+
+
 class RunsFailed(SweeperError):
     """A sweep that was run from Python has halted, or none of its runs has finished."""
 

@@ -17,7 +17,7 @@ from sweeper.project import used
 from sweeper.store import grids, steering
 from sweeper.store.folder import Folder
 from sweeper.store.jsonl import Record
-from sweeper.store.results import Results, RunResult
+from sweeper.store.results import Results, RunResult, check_version
 
 _PATIENCE_S = 60.0  # after `stop_grace`
 
@@ -106,6 +106,7 @@ def deliver(
     results: Results, path: Path, record: Record, listener: Listener, needs: Iterable[str] = ()
 ) -> None:
     """Add a file to the sweep folder. Machines with their own disks get it after the files that it `needs`."""
+    check_version(results)
     jobs.holder(results.folder, listener).push(path, record, needs)
 
 

@@ -24,7 +24,7 @@ from sweeper.store.journal import Attempt, History, Journal
 from sweeper.store.jsonl import Record, write_json
 from sweeper.store.series import curves
 from sweeper.store.sharing import presence
-from sweeper.store.sharing.starts import Start
+from sweeper.store.sharing.starts import SweepStart
 
 HALT_AFTER = 5  # runs that fail the same way, when they are the first to start
 _MOST_LOSSES = 10  # deaths of a run's actor or machine with no new checkpoint, before the run is blamed
@@ -40,17 +40,19 @@ class Ledger:
         self._provenance = of and Provenance(of, folder, self.warn_of_run)
         # Each running attempt's code, and if it is remote.
         self._placed: dict[str, tuple[str | None, bool]] = {}
-        self.folder, self._sweep, self._retries = folder, sweep, retries
+        self.folder, self._sweep, self.retries = folder, sweep, retries
         self.history = History(folder)  # as it was at the start, until `recover` reads on
         self._journal = Journal(folder)
         self.session = self._journal.session
-        self._clashes = of and Clashes(of, self.history, self.session)
+        self.clashes = Clashes(of, self.history, self.session) if of else None
         self.started = clock.now()
         ahead_s = self.started - folder.journal(self.session).stat().st_mtime
         self._clock_ahead_s = round(ahead_s, 1) if abs(ahead_s) > 2 else 0.0  # some disks count in 2 s
         self.write_error = ""  # why the folder could not be written
         self._backlog: list[tuple[str, dict[str, Any]]] = []
-        self.start: Start | None = None  # these three are set once the sweep is shared with other workers
+        self.start: SweepStart | None = (
+            None  # these three are set once the sweep is shared with other workers
+        )
         self.claims: RunClaims | None = None
         self.proposals: Proposals | None = None
         self._claimed: dict[str, Record] = {}  # `attempt` events that are about to be journaled
@@ -83,7 +85,7 @@ class Ledger:
             elif attempt.reason and NEXT_STATE[attempt.reason] is State.FAILED:
                 self._failures[run_id] += 1
 
-    def share(self, member: Member, start: Start) -> None:
+    def share(self, member: Member, start: SweepStart) -> None:
         """Claim each run from now on, beginning with those that are running."""
         self.start, self.proposals = start, Proposals(member)
         self.claims = RunClaims(member, start.requests, self._end_of)
@@ -119,7 +121,8 @@ class Ledger:
         earlier = [one for _, one in sessions if (one.pid, one.pid_space) == (here["pid"], here["pid_space"])]
         if restarted and earlier:
             about["continues"] = earlier[-1].continues or earlier[-1].name
-        self.write("start", t=self.started, clock_ahead_s=self._clock_ahead_s, **here, **about)
+        about |= {"clock_ahead_s": self._clock_ahead_s, "protocol": schema.PROTOCOL}
+        self.write("start", t=self.started, **here, **about)
 
     def write(self, event: str, **values: Any) -> None:
         self._backlog.append((event, {"t": clock.now(), **values}))
@@ -225,8 +228,8 @@ class Ledger:
         if own and own.start and session.start == own.start and session.lease != own.lease:
             # Its log may have left that machine without its files.
             ending = replace(ending, reason=Reason.NODE_LOST)
-        if self._clashes:
-            ending = self._clashes.end_unwatched(attempt, ending)
+        if self.clashes:
+            ending = self.clashes.end_unwatched(attempt, ending)
         state = NEXT_STATE[ending.reason]
         event = self._end_event(attempt.run_id, ending, state, session.last_seen, ending.message)
         return event | self._observed(attempt.run_id, attempt.name, attempt.code, bool(session.lease))
@@ -277,7 +280,7 @@ class Ledger:
             message = _out_of_memory(ending)  # it would happen again, so there is no retry
         elif state is State.FAILED:
             self._failures[run.id] += 1
-            if self._failed_to_resume(run, ending) or self._failures[run.id] <= self._retries:
+            if self._failed_to_resume(run, ending) or self._failures[run.id] <= self.retries:
                 state = State.WAITING
         if state is State.FAILED:  # only `--retry-failed` starts it again, with all its retries
             self._failures[run.id] = self._losses[run.id] = 0

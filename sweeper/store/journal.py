@@ -87,6 +87,7 @@ class Session:
     joined: bool = False  # it claimed them from the first, and takes no lock
     job: str | None = None  # the scheduler's job that it runs in
     job_restarts: int = 0
+    protocol: int | None = None  # its `schema.PROTOCOL`
     spans: list[MachineSpan] = field(default_factory=list)
     outcome: Outcome | None = None  # docs/folder.md lists them; None if killed
     message: str = ""
@@ -217,7 +218,7 @@ class History:
         # A copy of a rented machine's folder gets its journal last, so there it may only be late.
         # So may another worker's, and if that is lost the claims hold what it said.
         arriving = self.folder.is_shared() or any(
-            not lease.collected for lease in leases.of_sweep(self.folder)
+            not lease.collected for lease in leases.remote_jobs(self.folder)
         )
         key, sessions = damage.extend_key(self.folder), {name[5:]: one for name, one in self.sessions.items()}
         for run_id, name in lost:

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 import psutil
 
-from sweeper import programs
+from sweeper import process_tree, programs
 from sweeper.store.attempt_context import AttemptContext
 from sweeper.trial import devices
 from sweeper.trial.recorder import current
@@ -68,9 +68,7 @@ class Preloaded:
         pid, needs_fresh = os.getpid(), Path(context.stop_file).with_name(f"no-fork-{context.entry}")
 
         def start_afresh() -> NoReturn:
-            for child in psutil.Process().children(recursive=True):
-                with suppress(psutil.Error):
-                    child.kill()
+            process_tree.kill(process_tree.descendants(psutil.Process()))
             os.chdir(cwd)
             os.execve(
                 sys.executable, programs.command_in(sys.executable, "attempt"), {**self._first_env, **env}

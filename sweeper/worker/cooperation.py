@@ -10,10 +10,10 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
-from sweeper import notify, tracking
-from sweeper.engine.claiming import Duty, Leaving, Member
+from sweeper import backends, notify, tracking
+from sweeper.engine.claiming import ExclusiveTask, Leaving, Member
 from sweeper.engine.ledger import Ledger
 from sweeper.engine.others import idle_pause_s
 from sweeper.model import Outcome, State, Sweep
@@ -21,11 +21,14 @@ from sweeper.store.journal import Session
 from sweeper.store.remaining import remaining
 from sweeper.store.results import Results
 from sweeper.store.sharing import claims, presence, starts
-from sweeper.store.sharing.starts import Start
+from sweeper.store.sharing.starts import SweepStart
 from sweeper.store.storage import Disk
 from sweeper.worker import workers
 
-_BEAT_S, _SYNC_S, _DUTY_EVERY_S = 0.6, 0.2, 2.0
+if TYPE_CHECKING:
+    from sweeper.worker.fleet_member import FleetMember
+
+_BEAT_S, _SYNC_S, _CHECK_EVERY_S = 0.6, 0.2, 2.0
 _MESSAGE_PATIENCE_S = 20.0  # a scheduler ends every process of a job with its worker
 _TROUBLES = (Outcome.HALTED, Outcome.ERROR, Outcome.BUG, Outcome.STALLED, Outcome.DISK_FULL)
 
@@ -33,26 +36,26 @@ _TROUBLES = (Outcome.HALTED, Outcome.ERROR, Outcome.BUG, Outcome.STALLED, Outcom
 class Cooperation:
     """`start` is that of a worker that joins. `hurry` is set once there is no time to wait for anything.
 
-    A fleet's worker brings its own view of the others in `in_fleet`. Its machine's job writes its heartbeat.
+    A worker of a `fleet` sees the others through that, and its machine's job writes its heartbeat.
     """
 
     def __init__(
         self,
         ledger: Ledger,
         sweep: Sweep,
-        start: Start | None,
+        start: SweepStart | None,
         sends_to_wandb: bool,
         hurry: threading.Event,
-        in_fleet: Member | None = None,
+        fleet: "FleetMember | None" = None,
     ) -> None:
-        self._in_fleet = in_fleet
+        self.fleet = fleet
         self._ledger, self._folder, self._history, self._sweep = ledger, ledger.folder, ledger.history, sweep
         self._start, self._sends_to_wandb, self._hurry = start, sends_to_wandb, hurry
         self._member: Member | None = None
         self._following: tracking.FollowerProcess | None = None
         self._follower, self._left = ExitStack(), threading.Event()
         self._beating = threading.Thread(target=self._beat, daemon=True)
-        self._duty_due_at = 0.0
+        self._check_due_at = 0.0
         self.is_over = True  # as far as other workers go, no run needs the folder's copies of files any more
 
     def __enter__(self) -> Self:
@@ -71,7 +74,7 @@ class Cooperation:
                 self._reporting.release()
                 self._preparing.release()
             self._left.set()
-            if not self._in_fleet:
+            if not self.fleet:
                 self._beating.join()
             with suppress(OSError):
                 self._folder.live(self._ledger.session).unlink()
@@ -84,9 +87,12 @@ class Cooperation:
         self._history.refresh()
         session = self._history.sessions.get(ledger.session) or Session(ledger.session, 0, 0)
         self._start = start = self._start or starts.of_lone(self._history, session)
-        self._member = member = self._in_fleet or self._on_shared_disk()
-        self._reporting, self._preparing = Duty(member, "reporting"), Duty(member, f"prepare-{start.name}")
-        if not self._in_fleet:
+        self._member = member = self.fleet.member if self.fleet else self._on_shared_disk()
+        self._reporting, self._preparing = (
+            ExclusiveTask(member, "reporting"),
+            ExclusiveTask(member, f"prepare-{start.name}"),
+        )
+        if not self.fleet:
             self._beating.start()
         with ledger.noting_errors():
             if self._following:  # it has begun both, and those who join wait for it to share
@@ -111,7 +117,7 @@ class Cooperation:
             self._history.read_heartbeat(session)
             if session.name in old and old[session.name] == session.live.get("t"):
                 return True
-            return bool(session.job and workers.job_is_over(session.job, session.job_restarts))
+            return bool(session.job) and any(one.has_ended(session) for one in backends.used_by(self._folder))
 
         return is_gone
 
@@ -126,8 +132,10 @@ class Cooperation:
         if self._sends_to_wandb and not self._following:
             self._following = self._follower.enter_context(tracking.follow(self._folder))
 
-    def messages(self) -> list[str]:
-        return self._following.messages() if self._following else []
+    def note_messages(self) -> None:
+        """Journal what the sender to W&B has to tell the user."""
+        for text in self._following.messages() if self._following else ():
+            self._ledger.note(text)
 
     def finish_tracking(self, patience_s: float) -> list[str]:
         return self._following.finish(patience_s) if self._following else []
@@ -140,7 +148,7 @@ class Cooperation:
     def wait_for_work(self, stopping: Callable[[], bool]) -> Outcome | None:
         """Return None once there may be a run to claim, or else how this worker ends without starting Ray."""
         ledger, began = self._ledger, time.monotonic()
-        if self._in_fleet:  # it may be of use although every run is taken
+        if self.fleet:  # it may be of use although every run is taken
             return Outcome.FINISHED if remaining(self._sweep, self._history).is_over else None
         while self._member and ledger.claims and not ledger.write_error:
             looked_at = time.monotonic()
@@ -152,7 +160,7 @@ class Cooperation:
                 free = (one for one in left.to_do if one.id not in theirs.elsewhere)
                 may_draw = left.undrawn != 0 and left.reached is None
                 if not may_draw and all(theirs.is_for_next_start(one.id) for one in free):
-                    if left.reached is not None or theirs.are_in_good_hands(began):
+                    if left.reached is not None or theirs.all_owners_alive(began):
                         return Outcome.FINISHED
                 elif not theirs.lone_controller() and self._may_prepare():
                     return None
@@ -161,16 +169,16 @@ class Cooperation:
 
     def _may_prepare(self) -> bool:
         """Let one worker run `prepare` first, since the others may find what it downloads on the same disk."""
-        duty = self._preparing
-        return not self._sweep.settings.prepare or duty.take(unless_done=True) or duty.was_done
+        task = self._preparing
+        return not self._sweep.settings.prepare or task.take(unless_done=True) or task.was_done
 
     def check(self, is_prepared: bool) -> None:
         """Begin to share if a worker has joined, and take up W&B if its worker has left. Call it often."""
         if not self._member and self._is_asked():
             self._share()
-        if not self._member or time.monotonic() < self._duty_due_at:
+        if not self._member or time.monotonic() < self._check_due_at:
             return
-        self._duty_due_at = time.monotonic() + _DUTY_EVERY_S
+        self._check_due_at = time.monotonic() + _CHECK_EVERY_S
         with self._ledger.noting_errors():
             if is_prepared:
                 self._preparing.release(done=True)

@@ -6,11 +6,10 @@ from contextlib import chdir
 import pytest
 
 from sweeper import notify
-from sweeper.app import changes
 from sweeper.config import load_sweep
 from sweeper.errors import SweeperError
 from sweeper.model import Reason
-from sweeper.project import snapshot
+from sweeper.project import code_version, snapshot
 from sweeper.store import grids
 from sweeper.store.journal import Journal
 from sweeper.worker import notifier
@@ -65,7 +64,7 @@ def test_however_the_url_is_given_it_is_not_stored_and_changes_no_id(
     sweep = load(project, *overrides)
     assert notify.variables(sweep.settings) == {"SWEEPER_NOTIFY_1": URL}
     assert (sweep.space, sweep.secrets) == (plain.space, ()) and TOKEN not in repr(sweep)
-    changes.store_code(sweep, project.folder)
+    code_version.store(sweep, project.folder)
     grids.save(project.folder, sweep)
     assert leaks(project.folder) == []
 
@@ -96,7 +95,7 @@ def test_a_url_in_a_file_that_the_runs_read_is_not_stored_even_if_it_is_overridd
     project.code("def main(cfg): pass")
     config = "base: s.yaml\nnotify: https://their.own\nsweeper:\n  entry: job:main\n  notify:{}\n"
     project.code(config.format(written), "s.yaml")
-    changes.store_code(load(project, "sweeper.notify=null"), project.folder)
+    code_version.store(load(project, "sweeper.notify=null"), project.folder)
     assert leaks(project.folder) == []
 
     project.code("import hydra\n@hydra.main(config_path='.', config_name='s')\ndef main(cfg): pass")
@@ -106,7 +105,7 @@ def test_a_url_in_a_file_that_the_runs_read_is_not_stored_even_if_it_is_overridd
         load(project, "sweeper.notify=null")
     project.code(config.format(" ${oc.env:UNSET,null}  # such as ntfys://topic"), "s.yaml")
     assert "s.yaml" in snapshot.read(
-        project.folder.snapshot(changes.store_code(load(project), project.folder))
+        project.folder.snapshot(code_version.store(load(project), project.folder))
     )
 
 

@@ -40,7 +40,7 @@ def submit(planned: SlurmPlan, newest: Submitted | None, listener: Listener) -> 
             listener.say(f"It has jobs already: {squeue.tally(jobs)}.")
             _compare_scripts(planned, submitted, listener)
             wanted = min(planned.jobs - len(jobs), _lacking(planned, jobs))
-        elif start := workers.prepare(planned.sweep, folder):
+        elif start := workers.prepare(planned.sweep, folder, resume=True):
             with writing_to(folder.slurm):
                 submitted, wanted = Submitted.new(folder, start.name), max(1, planned.jobs)
         else:  # the last of the work has just been done

@@ -10,7 +10,7 @@ from sweeper import processes
 from sweeper.engine import hardware
 from sweeper.engine.device.runner import Runner
 from sweeper.engine.messages import ActorInfo, Setup
-from sweeper.engine.ray.transfer import Disk
+from sweeper.engine.ray.transfer import RemoteDisk
 from sweeper.store import fence
 from sweeper.store.folder import Folder
 
@@ -32,5 +32,5 @@ class Worker(Runner):
         return self._title  # Ray's dashboard shows this
 
     def disk(self, method: str, *args: Any) -> Any:
-        """Call a method of `Disk` on this machine."""
-        return getattr(Disk(), method)(*args)
+        """Call a method of `RemoteDisk` on this machine."""
+        return getattr(RemoteDisk(), method)(*args)

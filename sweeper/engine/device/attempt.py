@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+from sweeper import process_tree
 from sweeper.engine import hardware
 from sweeper.engine.device.endings import Verdict, judge, usage_of
 from sweeper.engine.device.warm import Child
@@ -160,9 +161,7 @@ class RunningAttempt:
 
     def _kill_family(self, child: Child) -> None:
         child.signal(signal.SIGKILL)
-        for process in self.family:
-            with suppress(psutil.Error):
-                process.kill()
+        process_tree.kill(self.family)
 
     def progress(self) -> Progress:
         with self._lock:

@@ -25,7 +25,8 @@ from sweeper.backends.remote.connection import Remote
 from sweeper.backends.remote.payload import VARIABLES
 from sweeper.backends.remote.provider import BadHost, CloudUnusable, NoAnswer, NotLaunched, Unsuitable
 from sweeper.store import jsonl, leases
-from sweeper.store.leases import Lease
+from sweeper.store.remote.lease import Lease
+from sweeper.waiting import wait_until
 
 # In a lease's private folder.
 TASK = "task.json"
@@ -123,12 +124,12 @@ class SkyPilot:
             try:
                 process.wait(max(0.0, lease.boot_by - time.time()))
             except subprocess.TimeoutExpired:
-                kind = BadHost if leases.get(lease.id, lease.folder).start else NotLaunched
+                kind = BadHost if leases.reread(lease).start else NotLaunched
                 raise kind("it did not boot within sweeper.cloud.boot_timeout") from None
             finally:
                 log.seek(0)
                 lease.folder.lease_log(lease.id, "launch").write_text(plain(log.read()))
-        if not (lease := leases.get(lease.id, lease.folder)).launched:
+        if not (lease := leases.reread(lease)).launched:
             failure = jsonl.read_json(private / FAILURE) or {"why": "the launch was cut short"}
             if failure.get("cloud"):
                 raise CloudUnusable(failure["why"])
@@ -155,12 +156,9 @@ class SkyPilot:
         return direct.head_status(api_of(lease), cluster.name, cluster.ids) is Status.GONE
 
     def terminate(self, lease: Lease) -> bool:
-        private, give_up = leases.private_dir(lease.id), time.monotonic() + _CANCEL_S
-        while (
-            busy := any(is_locked(private / name) for name in (LAUNCHING, RENTING))
-        ) and time.monotonic() < give_up:
-            time.sleep(0.2)
-        lease = leases.get(lease.id, lease.folder)
+        locks = [leases.private_dir(lease.id) / name for name in (LAUNCHING, RENTING)]
+        busy = not wait_until(lambda: not any(map(is_locked, locks)), _CANCEL_S, 0.2)
+        lease = leases.reread(lease)
         # A request that was answered with an error may still have gone through.
         asked = bool(lease.rented) and not _NO_STOCK.search(lease.refused)
         found = asked and not lease.released and _terminate(lease)
