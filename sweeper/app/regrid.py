@@ -24,62 +24,21 @@ if TYPE_CHECKING:
     from sweeper.app.rented import Listener
 
 # A live controller takes these from a new grid: in its runs, or through `Controller._steer`.
-APPLIED = frozenset(
-    [
-        "grid",
-        "zip",
-        "exclude",
-        "include",
-        "from_best",
-        "repeat",
-        "rehearsal",
-        "command",
-        "args",
-        "flags",
-        "resume_args",
-        "search",
-        "early_stop",
-        "retries",
-        "timeout",
-        "tflop",
-        "min_seconds",
-        "min_seconds_busy",
-        "takes",
-        "resources.per_gpu",
-        "resources.gpus",
-        "resources.cpus",
-        "resources.gpu_memory_gib",
-    ]
-)
+APPLIED = {
+    *("grid", "zip", "exclude", "include", "from_best", "rehearsal", "repeat", "search", "early_stop"),
+    *("command", "args", "flags", "resume_args", "retries", "timeout"),
+    *("tflop", "min_seconds", "min_seconds_busy", "takes"),
+    *("resources.per_gpu", "resources.gpus", "resources.cpus", "resources.gpu_memory_gib"),
+}
 # It keeps these, which bear on no result, and the user is warned. A change in any other setting is an error.
-KEPT = frozenset(
-    [
-        "name",
-        "cloud",
-        "hosts",
-        "slurm",
-        "usd_per_hour",
-        "wandb",
-        "notify",
-        "stop_grace",
-        "heartbeat_timeout",
-        "checkpoint_every",
-        "dashboard",
-        "fork",
-    ]
-)
+KEPT = {
+    *("name", "cloud", "hosts", "slurm", "usd_per_hour", "wandb", "notify", "dashboard"),
+    *("stop_grace", "heartbeat_timeout", "checkpoint_every", "fork"),
+}
 _KEYS = [name for name in Settings.model_fields if name != "resources"]
 _KEYS += [f"resources.{name}" for name in Resources.model_fields]
 # These may differ between two plans of one command, as with `${now:}`. What counts of them is in the run's id.
-_VOLATILE = {
-    "params": {},
-    "config": {},
-    "argv": None,
-    "env": {},
-    "identity": {},
-    "resume_args": None,
-    "sources": None,
-}
+_VOLATILE = dict.fromkeys(("params", "config", "argv", "env", "identity", "resume_args", "sources"))
 
 
 def regrid(plan: Plan, listener: "Listener", start: SweepStart | None = None) -> None:

@@ -206,7 +206,9 @@ def _run_sweep(
     own = options.address is None
     dashboard = sweep.settings.dashboard and not options.join
     board = stack.enter_context(
-        cluster.local(private, gpus, dashboard) if own else cluster.joined(options.address)
+        cluster.local(private, gpus, dashboard)
+        if options.address is None
+        else cluster.joined(options.address)
     )
     _stop_on_signals(stop)  # Ray has replaced the handler
     # Only now may Ray be imported: it reads its settings as it loads.
@@ -246,10 +248,8 @@ def _run_sweep(
     try:
         deadline = options.deadline and options.deadline - _WRAP_UP_S
         limits = Limits(deadline, options.idle_limit, options.cores, options.memory_bytes)
-        new_guide = partial(new_guide_of, ledger)
-        return Controller(
-            sweep, pool, ledger, code, hooks, limits, new_guide, scheduler, cooperation.fleet
-        ).run()
+        new_guide, fleet = partial(new_guide_of, ledger), cooperation.fleet
+        return Controller(sweep, pool, ledger, code, hooks, limits, new_guide, scheduler, fleet).run()
     finally:
         for text in pool.close():
             ledger.warn(text)
