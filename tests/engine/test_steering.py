@@ -112,7 +112,7 @@ def test_a_changed_grid_adds_and_drops_waiting_runs_and_leaves_the_running_one(p
         said = changed("x=3,4,5", "sweeper.stop_grace=7s")
         assert "2 runs added, 1 waiting run dropped. Left to finish, outside the grid: 1 running run" in said
         assert "keeps the sweeper.stop_grace" in said and project.results().settings["stop_grace"] == "30.0s"
-        with pytest.raises(SweeperError, match="need a new start: sweeper.identity"):
+        with pytest.raises(SweeperError, match=r"need a new start: sweeper\.identity"):
             changed("x=6", "sweeper.identity.version=2")
         project.code(WAITER.replace('"version": 1', '"version": 2'))
         assert "without your changes to job.py" in changed("x=3,4,5,6")
@@ -216,7 +216,7 @@ def test_a_live_hydra_app_takes_a_new_grid_only_while_the_rest_of_its_yaml_is_th
         path.write_text(path.read_text().replace("    - 1\n", "    - 1\n    - 2\n"))
         assert changed() == "Changed its grid: 1 run added, 0 waiting runs dropped."
         path.write_text(path.read_text().replace("epochs: 1", "epochs: 2"))
-        with pytest.raises(SweeperError, match="need a new start: s.yaml"):
+        with pytest.raises(SweeperError, match=r"need a new start: s\.yaml"):
             changed()
     assert [(run.run.config["epochs"], run.state) for run in project.results().runs] == [(1, "done")] * 2
 
