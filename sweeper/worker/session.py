@@ -248,10 +248,8 @@ def _run_sweep(
     try:
         deadline = options.deadline and options.deadline - _WRAP_UP_S
         limits = Limits(deadline, options.idle_limit, options.cores, options.memory_bytes)
-        new_guide = partial(new_guide_of, ledger)
-        return Controller(
-            sweep, pool, ledger, code, hooks, limits, new_guide, scheduler, cooperation.fleet
-        ).run()
+        new_guide, fleet = partial(new_guide_of, ledger), cooperation.fleet
+        return Controller(sweep, pool, ledger, code, hooks, limits, new_guide, scheduler, fleet).run()
     finally:
         for text in pool.close():
             ledger.warn(text)

@@ -33,12 +33,14 @@ def stop(folder: Folder) -> bool:
     others = presence.ReaderPresence(history)
     at_first = others.alive(locked=False)
     is_here = lock.holder(folder) and all(one.pid_space == presence.pid_space() for one in at_first)
-    if not folder.is_shared() and (is_here or not at_first):
-        return _stop_here(folder)
+    takes_a_signal = not folder.is_shared() and (is_here or not at_first)
     try:  # also if none is running, as a job that is still queued must not go on
         write_json(*steering.draft(folder, "stop_sweep", (), history.sessions), durable=True)
     except OSError as error:
-        raise SweeperError(f"Cannot write to {folder.requests}: {error.strerror}.") from None
+        if not takes_a_signal:
+            raise SweeperError(f"Cannot write to {folder.requests}: {error.strerror}.") from None
+    if takes_a_signal:
+        return _stop_here(folder) or bool(at_first)
     asked = {one.start or one.name for one in at_first}
 
     def left() -> list[Session]:

@@ -38,7 +38,6 @@ def submit(planned: SlurmPlan, newest: Submitted | None, listener: Listener) -> 
             jobs = []
         if jobs and submitted:
             listener.say(f"It has jobs already: {squeue.tally(jobs)}.")
-            _compare_scripts(planned, submitted, listener)
             wanted = min(planned.jobs - len(jobs), _lacking(planned, jobs))
         elif start := workers.prepare(planned.sweep, folder, resume=True):
             with writing_to(folder.slurm):
@@ -59,15 +58,6 @@ def _lacking(planned: SlurmPlan, jobs: list[QueueEntry]) -> int:
     waiting = [one.run for one in left.to_do if one.state is State.WAITING]
     filled = planned.jobs_for(waiting) if left.undrawn == 0 else planned.jobs
     return filled - sum(job.id not in busy for job in jobs)
-
-
-def _compare_scripts(planned: SlurmPlan, submitted: Submitted, listener: Listener) -> None:
-    scripts = submitted.scripts()
-    if scripts and scripts[-1].read_text(errors="surrogateescape") != planned.script(submitted.name):
-        listener.warn(
-            "Those keep the sweeper.slurm that they were submitted with. "
-            f"To change that, run this again after: sweeper stop {planned.folder.name}"
-        )
 
 
 def _submit(
