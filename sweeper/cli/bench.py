@@ -3,28 +3,27 @@
 import math
 import textwrap
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 
 from rich.console import Console
 
-from sweeper.app import bench_plan, bench_run, rented
+from sweeper.app import bench_plan, bench_run
 from sweeper.app.bench_plan import Bench
 from sweeper.app.plan import Request
 from sweeper.backends.cloud import budget
-from sweeper.backends.remote import preflight
-from sweeper.backends.remote.preflight import Upload
 from sweeper.bench import rows
 from sweeper.bench.candidates import MachineBench
 from sweeper.bench.rounds import NO_MPS, Round
-from sweeper.bench.rows import Row
+from sweeper.bench.rows import BenchRow
 from sweeper.bench.sample import Script
 from sweeper.cli import terminal
 from sweeper.cli.terminal import number, one_line, say
+from sweeper.errors import ExitStatus
 from sweeper.formatting import count, dollars, duration
 from sweeper.model import GIB
 from sweeper.offers.work import work_left
-from sweeper.store import leases
 from sweeper.store.journal import History
 
 
@@ -42,21 +41,19 @@ def bench(
     what = f"Finding the largest {fit}" if fit else f"Timing {'; '.join(run.label for run in script.runs)}"
     say(out, f"{what}, {'on rented machines' if made.choice else 'on this machine'}.")
     if made.choice:
-        upload = preflight.check(made.small, results=leases.LAPTOP)
-        _show_price(out, made, upload)
+        _show_price(out, made)
         machine_count = count(len(made.choice.candidates), "machine")
         terminal.confirm(f"Rent {machine_count}, and spend at most {dollars(made.budget_usd)} in all?", yes)
-        stop = _on_signals()
-        machines_benched = bench_run.rented(made, upload, rented.provider, stop, _Narrator(out, script, stop))
-    else:
-        stop = _on_signals()
-        machines_benched = [bench_run.here(made, stop, _Narrator(out, script, stop))]
+    with _on_signals() as stop:
+        machines_benched = bench_run.run(made, stop, _Narrator(out, script, stop))
     alarms = [benched.alarm for benched in machines_benched if benched.alarm]
     for alarm in alarms:
         say(terminal.console(stderr=True), alarm, "bold red")
     work = work_left(made.plan.sweep, made.plan.folder, whole=True)
     table = rows.marked([rows.read(benched, work) for benched in machines_benched])
-    table += [Row(name, "failed", why) for name, why in (made.choice.missing if made.choice else {}).items()]
+    table += [
+        BenchRow(name, "failed", why) for name, why in (made.choice.missing if made.choice else {}).items()
+    ]
     show(out, table, fit)
     if made.choice and not alarms:
         spent = dollars(sum(row.spent_usd for row in table))
@@ -65,19 +62,23 @@ def bench(
         say(out, "This was the rehearsal. To time the real sweep, rent GPUs with --cloud.", "bold yellow")
     if as_json:
         terminal.print_json({"rows": list(map(asdict, table))})
-    return 3 if alarms else 130 if stop.is_set() else int(all(row.status == "failed" for row in table))
+    if alarms or stop.is_set():
+        return ExitStatus.UNFINISHED if alarms else ExitStatus.INTERRUPTED
+    return ExitStatus.FAILED if all(row.status == "failed" for row in table) else ExitStatus.DONE
 
 
-def _on_signals() -> threading.Event:
-    """Return an event that signals set. None raises any more, so a second Ctrl-C cannot cut a release short."""
+@contextmanager
+def _on_signals() -> Iterator[threading.Event]:
+    """Yield an event that signals set. None raises any more, so a second Ctrl-C cannot cut a release short."""
     stop = threading.Event()
     # It is set from another thread, because the interrupted one may be holding the event's lock.
-    terminal.on_interrupt(lambda _: threading.Thread(target=stop.set).start())
-    return stop
+    with terminal.on_interrupt(lambda _: threading.Thread(target=stop.set).start()):
+        yield stop
 
 
-def _show_price(out: Console, made: Bench, upload: Upload) -> None:
-    assert made.choice
+def _show_price(out: Console, made: Bench) -> None:
+    assert made.choice and made.checked
+    upload, _ = made.checked
     missing = [f"{name} cannot be had: {why}." for name, why in made.choice.missing.items()]
     for text in (*upload.warnings, *made.choice.notes, *missing):
         say(out, text, "yellow")
@@ -146,10 +147,10 @@ def _two_digits(value: float) -> str:
     return f"{value:.{max(0, 1 - math.floor(math.log10(value)))}f}" if value > 0 else "0"
 
 
-def show(out: Console, table: list[Row], fit: str | None) -> None:
+def show(out: Console, table: list[BenchRow], fit: str | None) -> None:
     """Print one table where it fits, and otherwise two, so that no figure is dropped."""
     on_gpus = any(row.peak_gpu_gib or row.gpu_use is not None for row in table)
-    usage: dict[str, Callable[[Row], str]] = (
+    usage: dict[str, Callable[[BenchRow], str]] = (
         {
             "GPU GiB": lambda row: _cell(row.peak_gpu_gib, "{:.1f}".format),
             "GPU use": lambda row: _cell(row.gpu_use, "{:.0%}".format),
@@ -157,7 +158,7 @@ def show(out: Console, table: list[Row], fit: str | None) -> None:
         if on_gpus
         else {"Peak GiB": lambda row: _cell(row.peak_host_gib, _two_digits)}
     )
-    columns: list[dict[str, Callable[[Row], str]]] = [
+    columns: list[dict[str, Callable[[BenchRow], str]]] = [
         {
             "Status": lambda row: row.status,
             "Duration": lambda row: _cell(row.duration_s, duration),
@@ -177,7 +178,7 @@ def show(out: Console, table: list[Row], fit: str | None) -> None:
         },
     ]
     styles = ["red" if row.status == "failed" else "green" if row.cheapest else None for row in table]
-    name: dict[str, Callable[[Row], str]] = {"Resources": lambda row: one_line(row.resources)}
+    name: dict[str, Callable[[BenchRow], str]] = {"Resources": lambda row: one_line(row.resources)}
     columns = columns[: 1 + any(row.status == "finished" for row in table)]
     whole = name | columns[0] | columns[-1]
     width = sum(2 + max(len(title), *(len(cell(row)) for row in table)) for title, cell in whole.items()) - 2

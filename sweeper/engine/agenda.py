@@ -1,4 +1,4 @@
-"""Keeps the scheduler's queue in step with the folder, in which the user may change the grid, or stop and redo runs."""
+"""Keeps the scheduler's queue in step with the folder, in which the user may change the grid, or steer single runs."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -28,7 +28,9 @@ class Agenda:
         self._too_large: set[str] = set()
         self._added: dict[str, list[Run]] = {}  # by run id: all that joined the grid with it
         self._files = [*self._steering.paths, results.grid_file]
-        if (tuple(results.planned), results.grid.get("recipe")) != (sweep.runs, sweep.recipe):
+        settings = sweep.settings.from_stored(results.grid["settings"]).model_dump_json()
+        saved = tuple(results.planned), results.grid.get("recipe"), settings
+        if saved != (sweep.runs, sweep.recipe, sweep.settings.model_dump_json()):
             self._files = []  # the grid changed while the session was starting
         else:
             self._journal_files()
@@ -111,8 +113,9 @@ class Agenda:
         self._fill(results, running, machines)
         added = [run for run in self._queued.values() if run.id not in before]
         self._added |= dict.fromkeys((run.id for run in added), added)
+        self._ledger.forget_failures(run.id for run in added)
         if new_grid:
-            self._ledger.note(f"The grid has changed, and has {count(len(self.runs), 'run')} now.")
+            self._ledger.note(f"The sweep has changed, and has {count(len(self.runs), 'run')} now.")
         self._journal_files()
 
     def _fill(self, results: Results, running: Collection[str], machines: Sequence[Machine]) -> None:

@@ -19,7 +19,7 @@ from sweeper.engine.messages import Ending
 from sweeper.model import ROOT, Reason, Run, Sweep
 from sweeper.nested import flatten
 from sweeper.project import scan
-from sweeper.project.used import Log
+from sweeper.project.used import AccessLog
 from sweeper.store import jsonl, leftovers
 from sweeper.store.folder import AttemptDir
 from sweeper.store.journal import Attempt, History
@@ -60,7 +60,7 @@ class _Use:
     is_spoilt: bool = False
     is_final: bool = False  # its logs were read after its end
     wrote: set[str] = field(default_factory=set)
-    log: Log = field(default_factory=Log)
+    log: AccessLog = field(default_factory=AccessLog)
     log_bytes: int = 0
 
 
@@ -68,6 +68,9 @@ class Clashes:
     def __init__(self, sweep: Sweep, history: History, session: str) -> None:
         self._root, self._history, self._session = sweep.root.resolve(), history, session
         self._is_bench = sweep.bench is not None  # it runs copies of one run, and keeps no results
+        self._reset()
+
+    def _reset(self) -> None:
         self._uses: defaultdict[str, dict[str, _Use]] = defaultdict(dict)  # by run and attempt, in order
         self._writers: defaultdict[str, list[_Use]] = defaultdict(list)  # by path
         self._contested: set[str] = set()  # several runs write these, and one of them has read the file too
@@ -78,6 +81,7 @@ class Clashes:
 
     def recall(self, code: str, run_ids: Collection[str]) -> None:
         """Take in earlier sessions. Only their attempts at these runs with this code make runs go one at a time."""
+        self._reset()  # `end_unwatched` may have taken them in, without knowing which count
         for attempt in self._history.all_attempts():
             is_current = attempt.code == code and attempt.run_id in run_ids
             self._follow(attempt, is_current)
@@ -135,6 +139,7 @@ class Clashes:
     def end_unwatched(self, attempt: Attempt, ending: Ending) -> Ending:
         """Do as `end` does for an attempt whose controller has died."""
         self._follow_all()
+        self._read_running()
         use = self._uses[attempt.run_id].get(attempt.name)
         return self._judge(use, ending) if use else ending
 
@@ -254,6 +259,9 @@ class Clashes:
         if (own := self._history.sessions.get(self._session)) and own.start and not own.lease:
             self._history.refresh()
             self._follow_all()
+        self._read_running()
+
+    def _read_running(self) -> None:
         for use in (one for each in self._uses.values() for one in each.values() if one.ended == math.inf):
             self._read(use)
 
@@ -267,8 +275,8 @@ class Clashes:
         if self._writers and (use.wrote or not use.is_final):  # most write nothing outside their folder
             size = use.directory.used.stat().st_size if use.directory.used.exists() else 0
             if size != use.log_bytes:
-                log = Log.of(use.directory)
-                use.log, use.log_bytes = Log(reread=log.reread, found=log.found), size
+                log = AccessLog.of(use.directory)
+                use.log, use.log_bytes = AccessLog(reread=log.reread, found=log.found), size
         if not use.is_current:
             return
         self._updated |= {path for path in use.wrote if use.log.found.get(path, 0.0) < 0}

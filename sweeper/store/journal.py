@@ -87,6 +87,7 @@ class Session:
     joined: bool = False  # it claimed them from the first, and takes no lock
     job: str | None = None  # the scheduler's job that it runs in
     job_restarts: int = 0
+    protocol: int | None = None  # its `schema.PROTOCOL`
     spans: list[MachineSpan] = field(default_factory=list)
     outcome: Outcome | None = None  # docs/folder.md lists them; None if killed
     message: str = ""
@@ -142,6 +143,8 @@ class History:
     def refresh(self, heartbeats: bool = True) -> None:
         if self.steering.refresh():
             self.apply_redos()
+        for run_id, attempt in self.steering.retries - self._retried:
+            self.revive({run_id: attempt})
         for name in numbered_names(self.folder.journals, ".jsonl"):
             if name not in self._closed:
                 session = self.sessions.get(name)

@@ -10,9 +10,9 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
-from sweeper import notify, tracking
+from sweeper import backends, notify, tracking
 from sweeper.engine.claiming import Duty, Leaving, Member
 from sweeper.engine.ledger import Ledger
 from sweeper.engine.others import idle_pause_s
@@ -25,6 +25,9 @@ from sweeper.store.sharing.starts import Start
 from sweeper.store.storage import Disk
 from sweeper.worker import workers
 
+if TYPE_CHECKING:
+    from sweeper.worker.fleet_member import FleetMember
+
 _BEAT_S, _SYNC_S, _DUTY_EVERY_S = 0.6, 0.2, 2.0
 _MESSAGE_PATIENCE_S = 20.0  # a scheduler ends every process of a job with its worker
 _TROUBLES = (Outcome.HALTED, Outcome.ERROR, Outcome.BUG, Outcome.STALLED, Outcome.DISK_FULL)
@@ -33,7 +36,7 @@ _TROUBLES = (Outcome.HALTED, Outcome.ERROR, Outcome.BUG, Outcome.STALLED, Outcom
 class Cooperation:
     """`start` is that of a worker that joins. `hurry` is set once there is no time to wait for anything.
 
-    A fleet's worker brings its own view of the others in `in_fleet`. Its machine's job writes its heartbeat.
+    A worker of a `fleet` sees the others through that, and its machine's job writes its heartbeat.
     """
 
     def __init__(
@@ -43,13 +46,13 @@ class Cooperation:
         start: Start | None,
         sends_to_wandb: bool,
         hurry: threading.Event,
-        in_fleet: Member | None = None,
+        fleet: "FleetMember | None" = None,
     ) -> None:
-        self._in_fleet = in_fleet
+        self.fleet = fleet
         self._ledger, self._folder, self._history, self._sweep = ledger, ledger.folder, ledger.history, sweep
         self._start, self._sends_to_wandb, self._hurry = start, sends_to_wandb, hurry
         self._member: Member | None = None
-        self._following: tracking.Following | None = None
+        self._following: tracking.FollowerProcess | None = None
         self._follower, self._left = ExitStack(), threading.Event()
         self._beating = threading.Thread(target=self._beat, daemon=True)
         self._duty_due_at = 0.0
@@ -71,7 +74,7 @@ class Cooperation:
                 self._reporting.release()
                 self._preparing.release()
             self._left.set()
-            if not self._in_fleet:
+            if not self.fleet:
                 self._beating.join()
             with suppress(OSError):
                 self._folder.live(self._ledger.session).unlink()
@@ -84,9 +87,9 @@ class Cooperation:
         self._history.refresh()
         session = self._history.sessions.get(ledger.session) or Session(ledger.session, 0, 0)
         self._start = start = self._start or starts.of_lone(self._history, session)
-        self._member = member = self._in_fleet or self._on_shared_disk()
+        self._member = member = self.fleet.member if self.fleet else self._on_shared_disk()
         self._reporting, self._preparing = Duty(member, "reporting"), Duty(member, f"prepare-{start.name}")
-        if not self._in_fleet:
+        if not self.fleet:
             self._beating.start()
         with ledger.noting_errors():
             if self._following:  # it has begun both, and those who join wait for it to share
@@ -95,9 +98,6 @@ class Cooperation:
             ledger.share(member, start)
             if not session.joined:
                 starts.save(self._folder, start)
-            attempts = ((run_id, self._history.find(run_id, name)) for run_id, name in start.retry.items())
-            if failed := {run_id: one.name for run_id, one in attempts if one and not one.retried}:
-                ledger.write("retry", runs=list(failed), attempts=failed)
 
     def _on_shared_disk(self) -> Member:
         storage = Disk(self._folder.path)
@@ -114,7 +114,7 @@ class Cooperation:
             self._history.read_heartbeat(session)
             if session.name in old and old[session.name] == session.live.get("t"):
                 return True
-            return bool(session.job and workers.job_is_over(session.job, session.job_restarts))
+            return bool(session.job) and any(one.has_ended(session) for one in backends.used_by(self._folder))
 
         return is_gone
 
@@ -129,25 +129,27 @@ class Cooperation:
         if self._sends_to_wandb and not self._following:
             self._following = self._follower.enter_context(tracking.follow(self._folder))
 
-    def messages(self) -> list[str]:
-        return self._following.messages() if self._following else []
+    def note_messages(self) -> None:
+        """Journal what the sender to W&B has to tell the user."""
+        for text in self._following.messages() if self._following else ():
+            self._ledger.note(text)
 
     def finish_tracking(self, patience_s: float) -> list[str]:
         return self._following.finish(patience_s) if self._following else []
 
     def was_stopped(self) -> bool:
-        self._history.steering.refresh()
+        """Read what is new in the folder, and say whether `sweeper stop` has ended this worker's start."""
+        self._history.refresh(heartbeats=False)
         return bool(self._start and self._start.is_stopped(self._history.steering))
 
     def wait_for_work(self, stopping: Callable[[], bool]) -> Outcome | None:
         """Return None once there may be a run to claim, or else how this worker ends without starting Ray."""
         ledger, began = self._ledger, time.monotonic()
-        if self._in_fleet:  # it may be of use although every run is taken
+        if self.fleet:  # it may be of use although every run is taken
             return Outcome.FINISHED if remaining(self._sweep, self._history).is_over else None
         while self._member and ledger.claims and not ledger.write_error:
             looked_at = time.monotonic()
-            self._history.refresh(heartbeats=False)
-            if stopping() or self.was_stopped():
+            if self.was_stopped() or stopping():
                 return Outcome.STOPPED
             with ledger.noting_errors():
                 ledger.claims.review()

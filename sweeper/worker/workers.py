@@ -1,27 +1,21 @@
-"""Saves a sweep for several workers, and says how to start one and what became of it."""
+"""Saves a sweep for several workers, and says what became of one."""
 
-from __future__ import annotations
-
+import shlex
 from contextlib import suppress
 from enum import IntEnum
-from typing import TYPE_CHECKING
 
-from sweeper import programs
-from sweeper.backends.slurm import commands as slurm
-from sweeper.errors import SweeperError, Unfinished
-from sweeper.model import Outcome, State
+from sweeper.errors import Stopped, SweeperError, Unfinished
+from sweeper.model import Outcome, State, Sweep
+from sweeper.project import code_version
 from sweeper.store import grids, leases, sources
-from sweeper.store.folder import Folder
+from sweeper.store.folder import Folder, shown
 from sweeper.store.journal import Attempt, History, Session
 from sweeper.store.remaining import remaining
-from sweeper.store.results import Results
+from sweeper.store.results import Results, check_version
 from sweeper.store.series import curves
 from sweeper.store.sharing import starts
 from sweeper.store.sharing.starts import Start
 from sweeper.store.steering import Steering
-
-if TYPE_CHECKING:
-    from sweeper.app.plan import Plan
 
 
 class Exit(IntEnum):
@@ -44,15 +38,14 @@ _EXITS = {
 }
 
 
-def prepare(plan: Plan, retry_failed: bool) -> Start | None:
+def prepare(sweep: Sweep, folder: Folder, *, resume: bool) -> Start | None:
     """Save the sweep for workers and return their start, or None if nothing is left to run.
 
-    If the sweep is running, the start is that of its workers, whose grid and code stay as they are.
+    If the sweep is running, the start is that of its workers, whose grid and code stay as they are. If `sweeper stop`
+    has ended it, this raises `Stopped` unless `resume` says that the user is asking now, and not a job that may have
+    been queued before the stop.
     """
-    from sweeper.app import changes
-
-    folder = plan.folder
-    folder.create(plan.sweep.root)
+    folder.create(sweep.root)
     if leases.unsettled(folder):
         raise SweeperError(
             f"{folder.name} is running on machines with a disk of their own, so no worker can join it. "
@@ -62,15 +55,14 @@ def prepare(plan: Plan, retry_failed: bool) -> Start | None:
         results = Results(folder) if grids.paths(folder) else None
         history = results.history if results else History(folder)
         if not (start := results and running_start(results)):
-            grids.save(folder, plan.sweep)
-            if remaining(plan.sweep, history, retry_failed).is_over:
+            is_over = remaining(sweep, history).is_over
+            if not is_over and not resume:
+                check_not_stopped(history)
+            grids.save(folder, sweep)
+            if is_over:
                 return None
-            sources.copy_in(folder, plan.sweep)
-            start = starts.new(
-                history, changes.store_code(plan.sweep, folder), sorted(history.steering.names), {}
-            )
-        if retry := failed_attempts(Results(folder, since=results)) if retry_failed else None:
-            start = starts.new(history, start.code, start.requests, retry)
+            sources.copy_in(folder, sweep)
+            start = starts.new(history, code_version.store(sweep, folder))
         starts.save(folder, start)
     except OSError as error:
         raise Unfinished(
@@ -79,15 +71,21 @@ def prepare(plan: Plan, retry_failed: bool) -> Start | None:
     return start
 
 
+def check_not_stopped(history: History) -> None:
+    """Raise `Stopped` if nobody has started the sweep since the last `sweeper stop`."""
+    folder = history.folder
+    if stops := [shown(folder.request(name)) for name in starts.stops_in_force(history)]:
+        raise Stopped(
+            f"{folder.name} was stopped with `sweeper stop`, so this job does not start it again. To resume it, type "
+            f"this command in a terminal, or leave out --join. To let jobs resume it: rm {shlex.join(stops)}"
+        )
+
+
 def running_start(results: Results) -> Start | None:
     """Return the start of the sweep's workers or of its lone controller, unless they are being stopped."""
+    check_version(results)
     history = results.history
     for session in reversed(results.alive):
-        if session.pid is None:
-            raise SweeperError(
-                f"{results.name} was started by an earlier release of sweeper, which cannot share its runs. "
-                f"Stop it first: sweeper stop {results.folder.name}"
-            )
         start = start_of(history, session)
         if not start.is_stopped(history.steering) and not session.live.get("stopping"):
             return start
@@ -99,16 +97,6 @@ def start_of(history: History, session: Session) -> Start:
     return saved or starts.of_lone(history, session)
 
 
-def failed_attempts(results: Results) -> dict[str, str]:
-    return {run.id: run.attempts[-1].name for run in results.runs if run.state is State.FAILED}
-
-
-def command(folder: Folder, start: Start) -> list[str]:
-    """Return the command line of a worker."""
-    code = [f"--code={start.code}"] if start.code else []
-    return programs.command("controller", folder.path, f"--join={start.name}", *code)
-
-
 def exit_status(outcome: Outcome, was_stopped: bool) -> Exit:
     status = _EXITS.get(outcome, Exit.BROKEN)
     return Exit.STOPPED if was_stopped and status is Exit.WORK_LEFT else status
@@ -118,16 +106,6 @@ def is_stopped(folder: Folder, start: str) -> bool:
     """Say whether `sweeper stop` has ended this start."""
     saved = starts.read(folder, start)
     return saved is not None and saved.is_stopped(Steering(folder))
-
-
-def is_busy(results: Results) -> bool:
-    """Say whether any controller is still at work, if only on the report."""
-    return bool(results.present)
-
-
-def job_is_over(job: str, restarts: int) -> bool:
-    """Say whether a scheduler knows for certain that this life of one of its jobs has ended."""
-    return slurm.is_over(job, restarts)
 
 
 def made_progress(folder: Folder, job: str, restarts: int) -> bool:

@@ -232,7 +232,7 @@ def test_two_readings_rank_nothing_and_come_with_a_line_and_a_setting(project):
     results = swept(project, r'print(f"[0]\tvalidation_0-auc:0.{q}\tvalidation_1-auc:0.{9 - q}")')
     assert ranked(results).metric is None
     assert origins.candidates(results) == [
-        origins.Candidate(
+        origins.MetricCandidate(
             name,
             "[0] validation_0-auc:0.1 validation_1-auc:0.8",
             f"sweeper.metric.name={name} sweeper.metric.goal=maximize",
@@ -283,7 +283,7 @@ def test_a_sweep_without_metrics_says_so_at_its_first_finished_run(tmp_path):
         watcher = Watcher(out, writer.folder)
         writer.attempt(writer.runs[0], [])
         for _ in range(2):
-            watcher.watch(lambda results: True)
+            watcher.watch(lambda _: True, lambda _: "")
     assert (
         out.file.getvalue().count("No metric was found in run q=1. Name a file in sweeper.metric_files") == 1
     )

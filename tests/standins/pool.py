@@ -3,25 +3,28 @@
 Its actors are the product's own `Runner`, on threads of this process. Attempts are real processes.
 """
 
+import math
 import queue
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import chdir
+from functools import partial
 from pathlib import Path
 
 import psutil
 
 from sweeper.config import load_sweep
 from sweeper.engine import pool
-from sweeper.engine.controller import Controller, Hooks
+from sweeper.engine.controller import Controller, Hooks, Limits
 from sweeper.engine.device.runner import Runner, prepare_failure
 from sweeper.engine.ledger import Ledger
 from sweeper.model import GIB, Gpu, Reason
 from sweeper.project import code_version
-from sweeper.store import grids, lock, sources
+from sweeper.store import grids, lock, schema, sources
 from sweeper.store.journal import History
-from sweeper.worker.session import machine_setup
+from sweeper.worker.searching import with_known_runs
+from sweeper.worker.session import machine_setup, new_guide_of
 from tests.standins import nvml
 
 POLL_S = 0.2
@@ -119,14 +122,21 @@ class ThreadPool:
 def planned(project):
     """Save the project's sweep in its folder, and return it with the `Setup` of this machine."""
     with chdir(project.path):
-        sweep = load_sweep("s.yaml", [])
+        sweep = with_known_runs(load_sweep("s.yaml", []))
     project.folder.create()
     grids.save(project.folder, sweep)
     sources.copy_in(project.folder, sweep)
     return sweep, machine_setup(sweep, project.folder, project.env, project.path.parent, apple=False)
 
 
-def control(project, gpus=0, stop_when=lambda: False, deadline=None, **hooks):
+def control(
+    project,
+    gpus=0,
+    stop_when=lambda: False,
+    deadline=None,
+    idle_limit_s=math.inf,
+    **hooks,
+):
     """Run the project's sweep under the real controller, and return its outcome and all that it told the user."""
     sweep, setup = planned(project)
     ledger = Ledger(project.folder, "s", sweep.settings.retries, sweep)
@@ -136,11 +146,13 @@ def control(project, gpus=0, stop_when=lambda: False, deadline=None, **hooks):
     threads = ThreadPool(sweep, setup, [ClaimedGpu(n, project.env["STANDIN_NVML"]) for n in range(gpus)])
     with lock.held(project.folder):
         ledger.write(
-            "start", t=ledger.started, usd_per_hour=sweep.settings.usd_per_hour, lease=None, cloud=None
+            "start", t=ledger.started, usd_per_hour=sweep.settings.usd_per_hour, protocol=schema.PROTOCOL
         )
         try:
-            hooks = Hooks(stop_when, lambda run: {}, list, **hooks)
-            outcome, message = Controller(sweep, threads, ledger, code, hooks, deadline).run()
+            hooks, limits = Hooks(stop_when, **hooks), Limits(deadline, idle_limit_s)
+            outcome, message = Controller(
+                sweep, threads, ledger, code, hooks, limits, partial(new_guide_of, ledger)
+            ).run()
         finally:
             threads.close()
         ledger.recover()

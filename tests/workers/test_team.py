@@ -1,6 +1,7 @@
 """Several workers on one sweep, with real runs and no Ray. Each worker has room for one run."""
 
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -8,11 +9,17 @@ from sweeper import notify
 from sweeper.app import steer
 from sweeper.app.regrid import regrid
 from sweeper.app.show import describe
-from sweeper.backends.local import controllers as local
+from sweeper.backends.base import Status
 from sweeper.cli.status import document
+from sweeper.errors import Stopped, SweeperError
 from sweeper.model import NOTIFY_VARIABLE, Outcome
 from sweeper.report.figures.timeline import timeline
-from sweeper.worker import workers
+from sweeper.store import lock, schema, steering
+from sweeper.store.journal import Journal
+from sweeper.store.jsonl import write_json
+from sweeper.store.sharing import presence
+from sweeper.worker import stopping, workers
+from sweeper.worker.options import WorkerOptions
 from tests.project import wait_for
 from tests.standins.inbox import Inbox
 from tests.standins.wandb_server import WandbServer
@@ -73,7 +80,7 @@ def test_a_lone_controller_is_joined_and_steered_from_afar(project, team):
     assert project.folder.header()["format"] == 1
     second = team.add(team.prepare())
     assert running(project, 2) == [1, 2] and project.folder.header()["format"] == 2
-    assert [one["runs"] for one in document(project.results())["workers"]] == [
+    assert [one["runs"] for one in document(project.results(), Status())["workers"]] == [
         [project.by("x")[x].id] for x in (1, 2)
     ]
     results = project.results()
@@ -111,7 +118,7 @@ def test_a_run_moves_to_another_worker_and_a_stop_reaches_them_all(project, team
     touch(project, f"go-{3 - moved.run.params['x']}")
     project.wait_until(lambda results: (results.result(moved.run).step or 0) > moved.step)
 
-    assert local.stop(project.folder) and staying.result() is Outcome.STOPPED
+    assert stopping.stop(project.folder) and staying.result() is Outcome.STOPPED
     results = project.results()
     counts = [row["count"] for row in results.curve(results.result(moved.run)).values()]
     assert counts == list(range(1, len(counts) + 1)) and results.exit_status == 130
@@ -123,11 +130,84 @@ def test_retries_are_spent_once_for_all_workers(project, team):
     project.config({"x": 0}, grid={"x": [1]}, retries=1, **ONE_EACH)
     touch(project, "go", "fail-1")
     for retry_failed, attempts in ((False, 2), (True, 4)):
-        start = team.prepare(retry_failed)
+        if retry_failed:
+            write_json(*steering.draft_retry(project.results()))
+        start = team.prepare()
         assert {one.result() for one in [team.add(start), team.add(start)]} == {Outcome.FINISHED}
         assert team.add(start).result() is Outcome.FINISHED
         assert (project.by("x")[1].state, len(project.by("x")[1].attempts)) == ("failed", attempts)
     assert team.prepare() is None
+
+
+@pytest.mark.parametrize("joined", [False, True])
+def test_a_live_sweep_gives_a_failed_run_all_its_retries_again_and_only_once(project, team, joined):
+    project.config({"x": 0}, grid={"x": [1, 2]}, retries=1, resources={"cpus": 0.5, "per_gpu": 2, "gpus": 0})
+    touch(project, "go-1", "fail-1")
+    worker = team.add(team.prepare()) if joined else team.alone()
+    project.wait_until(lambda results: results.runs[0].state == "failed")
+    write_json(*steering.draft_retry(project.results()))
+    project.wait_until(lambda results: results.runs[0].state == "failed")
+    touch(project, "go")
+    assert worker.result() is Outcome.FINISHED
+    assert [(run.state, len(run.attempts)) for run in project.results().runs] == [("failed", 4), ("done", 1)]
+
+
+def test_a_queued_job_does_not_restart_a_stopped_sweep_and_the_user_can(project, team):
+    project.config({"x": 0}, grid={"x": [1, 2]}, **ONE_EACH)
+
+    def stop():
+        path, record = steering.draft(project.folder, "stop_sweep", (), project.results().history.sessions)
+        write_json(path, record)
+        return path
+
+    first = team.prepare()
+    stop()
+    assert team.add(first).result() is Outcome.STOPPED, "a session that only leaves resumes nothing"
+    project.config({"x": 0}, grid={"x": [1, 2, 3]}, **ONE_EACH)
+    with pytest.raises(Stopped, match=r"rm .*requests/0001") as refusal:
+        team.prepare()
+    assert refusal.value.exit_status == 130 and len(project.results().runs) == 2
+
+    assert team.prepare(resume=True) == team.prepare(), "jobs join what the user has resumed"
+    request = stop()
+    with pytest.raises(Stopped, match=f"rm [^ ]*{request.name}$"):
+        team.prepare()
+    request.unlink()
+    assert team.prepare()
+
+    stop()
+    alone = team.alone()
+    running(project, 1)
+    team.stop.set()
+    assert alone.result() is Outcome.STOPPED and team.prepare(), "a plain run has resumed it"
+
+
+@pytest.mark.parametrize("protocol", [None, schema.PROTOCOL + 1])
+def test_no_worker_joins_a_live_sweep_of_another_version(project, team, protocol):
+    project.config({"x": 0}, **ONE_EACH)
+    team.prepare()
+    journal = Journal(project.folder)
+    journal.write("start", protocol=protocol, **presence.this_process())
+    with lock.held(project.folder), pytest.raises(SweeperError, match=r"another version.*sweeper stop"):
+        team.prepare()
+    journal.write("finish", outcome="stopped", message="")
+    journal.close()
+    assert team.prepare()
+
+
+def test_a_workers_options_survive_its_command_line():
+    given = {
+        "root": Path("-a b"),
+        "deadline": 1.5e9,
+        "usd_per_hour": 0.0,
+        "lock": 0,
+        "apple": True,
+        "job": "1:2",
+    }
+    options = WorkerOptions(Path("s"), **given)
+    words = options.command()
+    assert WorkerOptions.parse(words[words.index("controller") + 1 :]) == options
+    assert words[-2:] == ["--usd-per-hour=0.0", "--lock=0"]
 
 
 def test_a_job_that_is_too_small_for_the_runs_says_so_and_leaves(project, team):

@@ -1,70 +1,24 @@
 """Finds a sweep's jobs in Slurm's queue, describes them, and cancels them."""
 
-import time
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 from sweeper.backends.slurm import commands, reasons
 from sweeper.backends.slurm.commands import Job as Job
 from sweeper.backends.slurm.commands import NoAnswer as NoAnswer
-from sweeper.errors import SweeperError, Unfinished
-from sweeper.formatting import duration
-from sweeper.model import State
+from sweeper.errors import Unfinished
+from sweeper.formatting import duration, listed
 from sweeper.store.folder import Folder, shown
 from sweeper.store.results import Results
-from sweeper.store.sharing import presence, starts
+from sweeper.store.sharing import presence
 from sweeper.store.slurm_files import Submitted, job_name, job_names
+from sweeper.waiting import wait_until
 
 _EMPTY_WITHIN_S = 180.0
 _LOG_LINES = 8
 _MOST_IDS = 4
-
-
-@dataclass(frozen=True)
-class Status:
-    """Holds what `status` shows of Slurm."""
-
-    jobs: Sequence[Job] = ()
-    lines: Sequence[str] = ()
-    warnings: Sequence[str] = ()
-    awaited: bool = False  # there are jobs, and work for them
-
-    def state(self, results: Results) -> str:
-        """Return the sweep's state, which is `queued` while it only waits for Slurm."""
-        return "queued" if self.awaited and not results.running else results.state
-
-
-def status(folder: Folder) -> Status:
-    if not (submitted := Submitted.newest(folder)) or not commands.is_installed():
-        return Status()
-    results = Results(folder)
-    try:
-        jobs = queued(folder)
-    except NoAnswer as error:
-        return Status(warnings=[f"It may have Slurm jobs that are not shown. {error}"])
-    bury(results, jobs)
-    goes_on_elsewhere = results.session is not None and not results.session.job and not jobs
-    warnings = [] if results.state == "finished" or goes_on_elsewhere else troubles(submitted, jobs)
-    return Status(
-        jobs,
-        [*describe(jobs), *filter(None, [about_wandb(submitted)])],
-        warnings,
-        bool(jobs) and has_work(submitted, results),
-    )
-
-
-def has_work(submitted: Submitted, results: Results) -> bool:
-    """Say whether anything is left for the jobs. The runs that they are to retry stay failed until one starts."""
-    if not results.remaining().is_over:
-        return True
-    start = starts.read(submitted.folder, submitted.start)
-    retry = start.retry if start else {}
-    return any(
-        run.state is State.FAILED and retry.get(run.id) == run.attempts[-1].name for run in results.runs
-    )
 
 
 def queued(folder: Folder) -> list[Job]:
@@ -99,15 +53,6 @@ def bury(results: Results, jobs: Sequence[Job]) -> None:
                 presence.mark_gone(results.folder, session.name)
 
 
-def check_empty(folder: Folder) -> None:
-    """Raise if the sweep has jobs, which would do the runs that are about to be started elsewhere."""
-    if jobs := queued(folder):
-        raise SweeperError(
-            f"{folder.name} has Slurm jobs: {tally(jobs)}. To watch them, run this with --slurm. "
-            f"To go on elsewhere, first: sweeper stop {folder.name}"
-        )
-
-
 def cancel_pending(folder: Folder) -> bool:
     """Cancel the jobs that have not started, if Slurm answers, and say whether the sweep had any jobs."""
     with suppress(NoAnswer):
@@ -130,15 +75,11 @@ def _cancel(folder: Folder) -> int:
 
 def empty(folder: Folder) -> int:
     """Cancel the folder's jobs, wait until none is in the queue, and return how many there were."""
-    give_up, pause_s = time.monotonic() + _EMPTY_WITHIN_S, 0.25
-    at_first = left = _cancel(folder)
-    while left:
-        if time.monotonic() > give_up:
-            raise Unfinished(
-                f"Slurm has not yet removed all the cancelled jobs. Look: squeue --name={','.join(job_names(folder))}"
-            )
-        time.sleep(pause_s := min(2 * pause_s, 5))
-        left = _cancel(folder)  # one may have requeued itself meanwhile
+    # They are cancelled again and again, since one may have requeued itself meanwhile.
+    if (at_first := _cancel(folder)) and not wait_until(lambda: not _cancel(folder), _EMPTY_WITHIN_S, 2):
+        raise Unfinished(
+            f"Slurm has not yet removed all the cancelled jobs. Look: squeue --name={','.join(job_names(folder))}"
+        )
     return at_first
 
 
@@ -162,7 +103,7 @@ def describe(jobs: Sequence[Job]) -> list[str]:
         left = f", with {duration(job.seconds_left)} until its time limit" if limited else ""
         lines.append(f"Job {job.id} is {job.state.lower()}{f' on {job.node}' if job.node else ''}{left}.")
     for (reason, why), alike in waiting.items():
-        ids = ", ".join([*(job.id for job in alike[:_MOST_IDS]), *(["…"] if alike[_MOST_IDS:] else [])])
+        ids = listed([job.id for job in alike], _MOST_IDS)
         who = f"{len(alike)} jobs ({ids}) are" if alike[1:] else f"Job {ids} is"
         starts = min((job.starts_at for job in alike if job.starts_at), default="")
         when = f" Slurm expects a start at {starts.replace('T', ' ')}." if starts else ""
