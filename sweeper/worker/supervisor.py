@@ -5,11 +5,14 @@ up to the back end's `JobEnvironment`. tests/fleet/simulator.py runs this code u
 """
 
 import math
+import os
 import signal
+import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Literal, NamedTuple, Protocol, cast
+from pathlib import Path
+from typing import IO, Literal, NamedTuple, Protocol, Self, cast
 
 import psutil
 
@@ -17,6 +20,7 @@ from sweeper import process_tree
 from sweeper.store.folder import Folder
 from sweeper.store.journal import History
 from sweeper.store.sharing.presence import pid_space
+from sweeper.worker.options import WorkerOptions
 
 # A controller is hung once this many checks in a row, ten minutes' worth, have found no new heartbeat. Checks are
 # counted, and not seconds, because a job that was suspended wakes up with its controller and finds it long silent.
@@ -48,6 +52,25 @@ class ControllerProcess:
     def __init__(self, process: psutil.Process, folder: Folder) -> None:
         self._process, self._folder = process, folder
         self._history: History | None = None
+
+    @classmethod
+    def start(
+        cls,
+        options: WorkerOptions,
+        variables: Mapping[str, str],
+        log: IO[bytes] | None = None,
+        cwd: Path = Path(),
+    ) -> Self:
+        process = psutil.Popen(
+            options.command(),
+            cwd=cwd,
+            env={**os.environ, **variables},
+            stdin=subprocess.PIPE if options.follow_parent else subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+        return cls(process, Folder(cwd / options.folder))
 
     def poll(self) -> int | None:
         if isinstance(self._process, psutil.Popen):

@@ -27,13 +27,14 @@ from sweeper.store.sharing.presence import pid_space
 from sweeper.sync import stray_files
 from sweeper.sync.bucket import Bucket
 from sweeper.worker import supervisor
+from sweeper.worker.options import WorkerOptions
 from tests.cloud.folder_provider import Work, new_sweep, ordered
 from tests.fleet import simulator
 from tests.project import wait_for
 
 A10 = {"card": "A10", "gpus": 2, "gpu_memory_gib": 24}
-HUNG = "trap '' TERM; echo $$ >$0; while sleep 0.05; do :; done"
-OBEDIENT = "trap 'exit 130' TERM; echo $$ >$0; while sleep 0.05; do :; done"
+HUNG = "trap '' TERM; echo $$ >~/.pid; while sleep 0.05; do :; done"
+OBEDIENT = "trap 'exit 130' TERM; echo $$ >~/.pid; while sleep 0.05; do :; done"
 
 
 @pytest.fixture
@@ -42,6 +43,7 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setattr(node_job, "TICK_S", 0.01)
     monkeypatch.setattr(node_job, "_BALLAST_BYTES", 1000)
     monkeypatch.setattr(rented_machine, "_bytes_sent", lambda: 0)
+    monkeypatch.setattr(WorkerOptions, "command", lambda _: ["sh", tmp_path / ".controller"])
     monkeypatch.setattr(uploader, "RETRY_S", 0.01)
     monkeypatch.setitem(fsspec.config.conf, "file", {"auto_mkdir": True})  # a bucket needs no folders made
     (tmp_path / node_paths.BASE).mkdir(parents=True)
@@ -58,7 +60,7 @@ class Job:
         self.work.start("a")
         self.work.finish("a")
         self.machine = RentedMachine(self._lease, home)
-        self.machine.command = lambda: ["sh", "-c", script, str(home / ".pid")]
+        (home / ".controller").write_text(script)
         self.thread = threading.Thread(target=node_job.CloudJob(self.machine).run, daemon=True)
 
     def start(self):
@@ -120,7 +122,7 @@ def test_stop_ends_the_controller(home):
 @pytest.mark.parametrize("in_fleet", [False, True])
 def test_a_job_that_starts_again_has_the_controller_of_the_dead_one_stop(home, in_fleet):
     job = Job(home, "exit 0")
-    with subprocess.Popen(["sh", "-c", OBEDIENT, home / ".pid"]) as leftover, ExitStack() as stack:
+    with subprocess.Popen(["sh", "-c", OBEDIENT]) as leftover, ExitStack() as stack:
         stack.callback(leftover.kill)
         pid = job.controller().pid
         if in_fleet:

@@ -1,10 +1,10 @@
 """Plays a fleet on a simulated clock, through lost machines, pauses, outages and a laptop that comes and goes.
 
-The product's own code is each machine's job, with its supervisor, uploader, heartbeats and instalments, and does the
-funds, the claims, and every choice of what to take, hand over, guard or add. The bucket, the provider's bill, the
-copying of files, the training, and the loops of the controller and the laptop are simulated. So is the watchdog, as a
-shell script cannot run on this clock: tests/cloud/test_node.py holds it and watchdog.sh to one contract. A fault can
-strike before or after any call to the bucket.
+The product's own code is each machine's job, with its supervisor, uploader, heartbeats and instalments, and the
+laptop's `FleetManager`. It also does the funds, the claims, and every choice of what to take, hand over or guard. The
+bucket, the provider, the copying of files, the training, and the controller's loop are simulated. So is the watchdog,
+as a shell script cannot run on this clock: tests/cloud/test_node.py holds it and watchdog.sh to one contract. A fault
+can strike before or after any call to the bucket.
 """
 
 import heapq
@@ -21,14 +21,14 @@ from types import SimpleNamespace
 
 from greenlet import GreenletExit, getcurrent, greenlet
 
-from sweeper.backends.cloud import budget, instalments
+from sweeper.backends.cloud import budget, rent
+from sweeper.backends.cloud.fleet import FleetManager
 from sweeper.backends.cloud.machine.job import CloudJob
 from sweeper.engine.claiming import Member, Roster, RunClaims
+from sweeper.errors import Unfinished
 from sweeper.model import Run, State
 from sweeper.offer import Offer
-from sweeper.offers.fleets import fits
 from sweeper.offers.work import peak_tflops
-from sweeper.schedule.fleet import Outlook, best_change
 from sweeper.schedule.forecast import spec_time
 from sweeper.schedule.membership import Membership
 from sweeper.settings.cloud import Cloud
@@ -45,6 +45,7 @@ from tests.workers.simulator import SimulatedHistory
 TIMEOUT_S, ROUND_S = 120.0, 15.0
 SETTING_UP_S, SETUP_S = 2700.0, 420.0
 MOST_UNUSED_S = 2400.0  # without a controller at work: it may hang, and the bucket then be away
+MOST_SILENT_S = 360.0  # after its job's last sign of life
 SAVE_EVERY_S, MIRROR_EVERY_S, TRANSFER_S = 300.0, 1800.0, 15.0
 PROVIDER_S = 30.0  # from a machine's request to its end
 FAULTS = {"lose": 4, "pause": 2, "cut off": 4, "outage": 2}  # and how likely each is
@@ -113,6 +114,11 @@ class Reader:
     def __init__(self, world):
         self.world, self.history, self.offsets, self.leases = world, SimulatedHistory(NOWHERE), Counter(), {}
 
+    def now(self):
+        return self.world.now
+
+    monotonic = now
+
     def reaches_bucket(self):
         return self.world.now >= max(self.cut_off_until, self.world.away_until)
 
@@ -124,12 +130,18 @@ class Reader:
                 if copy.live:
                     self.history.sessions[copy.live[0]].live = copy.live[1]
                 self.offsets[name], self.leases[name] = copy.events, copy.lease
-        for name, known in self.world.published.items():
-            heard = self.leases.get(name, known)
-            self.leases[name] = replace(heard, released=known.released) if known.released else heard
+        self.take_in(self.world.published)
 
-    def view(self):
-        """Return the fleet as `Results` would give it to the product."""
+    def take_in(self, laptops_leases):
+        for name, known in laptops_leases.items():
+            heard = self.leases.get(name, known)
+            is_news = (heard.ready, heard.released) != (known.ready, known.released)
+            self.leases[name] = (
+                replace(heard, ready=known.ready, released=known.released) if is_news else heard
+            )
+
+    def results(self):
+        """Return what `Results` would give the product."""
         history, now = self.history, self.world.now
         working = leases.working(list(self.leases.values()), now, TIMEOUT_S)
         newest = {one.lease: one for _, one in sorted(history.sessions.items())}
@@ -138,7 +150,10 @@ class Reader:
         results = SimpleNamespace(history=history, leases=self.leases.values(), runs=runs, working=working)
         results.present, results.settings = present, {"resources": {"bf16": True}}
         results.remaining = lambda: Remaining(runs, 0, None)
-        self.last_view = FleetView(results, self.world.terms, now, since=self.last_view)
+        return results
+
+    def view(self):
+        self.last_view = FleetView(self.results(), self.world.terms, self.world.now, since=self.last_view)
         return self.last_view
 
 
@@ -211,6 +226,10 @@ class Machine(Reader):
         self.busy_s += sum(max(0.0, t - one.began) for one in self.running.values())
         self.running = {}
 
+    def check_use(self, t):
+        assert t - self.beat_at < MOST_UNUSED_S, "a machine is left billing without a controller"
+        assert t - (self.lease.heard or t) < MOST_SILENT_S, "a machine is left billing without a job"
+
     def usd(self, until):
         minutes = math.ceil((until - self.began) / 60 - 1e-9)
         return self.lease.offer.usd_to_start + minutes / 60 * self.lease.usd_per_hour
@@ -223,6 +242,9 @@ class Machine(Reader):
     def run_job(self, earlier_job=""):
         CloudJob(self).run(earlier_job)
         self.job.is_killed = True
+
+    def ask_to_stop(self):
+        self.was_asked = True
 
     def strike(self, fault):
         if fault == "lose":
@@ -237,11 +259,6 @@ class Machine(Reader):
                 self.job = Actor(self.world, self, lambda: self.run_job("The job died."))
 
     # The rented machine.
-
-    def now(self):
-        return self.world.now
-
-    monotonic = now
 
     def sleep(self, seconds):
         """Oversleep, since the job's own pace would make the simulation slow."""
@@ -305,7 +322,7 @@ class Machine(Reader):
             note_funds=self.nothing,
         )
 
-    def start_controller(self, *flags):
+    def start_controller(self, variables, **options):
         self.halting, self.status = False, None
         self.controller = Actor(self.world, self, self.control, 2 * TIMEOUT_S)
         return self
@@ -450,71 +467,115 @@ class Machine(Reader):
         return {"event": "end", "run_id": run_id, "name": name, **state, **saved}
 
 
+@dataclass(eq=False)
+class Slot:
+    laptop: "Laptop"
+    machine: Machine | None = None
+    error: Exception | None = None
+    provider = SimpleNamespace(is_cancelled=False)
+
+    def leases(self):
+        return [self.laptop.leases[self.machine.lease.id]] if self.machine else []
+
+
 class Laptop(Reader):
+    """Is what the product's `FleetManager` has for a `Laptop`, and for its `Machines` and `Listener`."""
+
     def __init__(self, world):
         super().__init__(world)
         self.command = Actor(world, self, self.attend, 20.0)
-        self.funds, self.settled = Funds(self.command, world.terms.usd), set()
+        self.provider, self.slots, self.own = self, [], {}  # its own leases have only what it wrote itself
 
     @property
     def is_off(self):
         return self.world.now > self.world.laptop_until
 
-    def rent(self, wanted):
-        world, name = self.world, f"lease-{next(self.world.numbers)}"
-        if seconds := instalments.first(self.funds, world.terms, name, wanted, SETTING_UP_S):
-            times = world.now + budget.seconds(world.terms.usd, wanted.usd_per_hour), world.now + 900, 1800.0
-            lease = Lease(
-                name, NOWHERE, world.now, wanted, *times, "bucket", MIRROR_EVERY_S, rented=world.now
-            )
-            lease.fleet, lease.paid_until, lease.launched = world.terms, world.now + seconds, world.now
-            world.machines.append(Machine(world, lease, world.slowness(wanted)))
-            world.check_cap()
-            self.command.call(lambda: world.published.update({name: lease}))
-
     def attend(self):
-        world = self.world
-        for wanted in world.planned:
-            with suppress(OSError):
-                self.rent(wanted)
-        while True:
-            self.command.sleep(world.look_s)
-            with suppress(OSError):
-                self.command.call(self.pull)
-                for machine in [one for one in world.machines if one.is_off and one not in self.settled]:
-                    name = machine.lease.id
-                    lease = replace(self.leases.get(name, machine.lease), released=world.now)
-                    self.command.call(lambda lease=lease: world.published.update({lease.id: lease}))
-                    instalments.settle(self.funds, lease)
-                    self.settled.add(machine)
-                if len(self.settled) == len(world.machines):
-                    return
-                self.reinforce()
-
-    def reinforce(self):
-        world, view = self.world, self.view()
-        if not view.peers or any(peer.ready_in_s for peer in view.peers) or len(world.machines) > 40:
-            return
-        used = {one.lease.offer.instance for one in world.machines}
-        offers = {name: lease.offer for name, lease in view.leases.items()}
-        for spot in (False, True):
-            fresh = [one for one in world.spares if one.spot == spot and one.instance not in used]
-            offers |= {f"spare {one.instance} {spot}": one for one in fresh[:8]}
-        candidates = [view.candidate(name, one) for name, one in offers.items() if name not in view.leases]
-        change = best_change(
-            Outlook(view.peers, view.waiting),
-            candidates,
-            lambda peers: fits([offers[peer.id] for peer in peers], world.limits),
-            view.left_usd,
-            (world.limits.finish_within or math.inf) - world.now,
+        world, command = self.world, self.command
+        bucket = SimpleNamespace(
+            url="bucket", fleet=world.terms, funds=lambda _: Funds(command, world.terms.usd)
         )
-        if change:
-            world.counts["replaced as slow" if change.retire else "added"] += 1
-            for old in (one for one in world.machines if change.retire and one.lease.id == change.retire.id):
-                old.was_asked = True
-                while not old.is_off:
-                    self.command.sleep(ROUND_S)
-            self.rent(offers[change.add.id])
+        bucket.publish = lambda: command.call(lambda: world.published.update(self.own))
+        order = rent.Order(NOWHERE, world.cap_usd, True, "bucket", 900.0, 1800.0, MIRROR_EVERY_S, None, None)
+        sweep = SimpleNamespace(settings=SimpleNamespace(cloud=world.limits))
+        manager = FleetManager(sweep, bucket, self, self, lambda: order, laptop=self)
+        manager.rent(SimpleNamespace(leases=world.planned), world.spares)
+        while self.slots:
+            with suppress(OSError):
+                command.call(self.pull)
+            ended = [slot for slot in self.slots if self.is_over(slot)]
+            self.slots = [slot for slot in self.slots if slot not in ended]
+            self.take_in(self.own)
+            manager.step(ended)
+            command.sleep(world.look_s)
+
+    def is_over(self, slot):
+        if machine := slot.machine:
+            released = self.world.now if machine.is_off else None
+            self.own[machine.lease.id] = replace(
+                self.own[machine.lease.id], ready=machine.ready_at, released=released
+            )
+        return not machine or machine.is_off
+
+    # The laptop.
+
+    def new_id(self):
+        return f"lease-{next(self.world.numbers)}"
+
+    def write_down(self, name, offer, left_usd, order, fleet, paid_until):
+        now = self.world.now
+        times = now + budget.seconds(left_usd - offer.usd_to_start, offer.usd_per_hour), now + order.boot_s
+        lease = Lease(name, NOWHERE, now, offer, *times, order.setup_s, order.results, MIRROR_EVERY_S)
+        lease.fleet, lease.paid_until, lease.rented, lease.launched = self.world.terms, paid_until, now, now
+        self.own[name] = self.leases[name] = lease
+        return lease
+
+    def fleet_leases(self):
+        return list(self.leases.values())
+
+    def is_stopped(self, results):
+        return False
+
+    def spares(self):
+        return self.world.spares
+
+    # Its machines.
+
+    @property
+    def is_renting(self):
+        return any(not slot.machine or not slot.machine.ready_at for slot in self.slots)
+
+    def rent(self, offers, order):
+        world, slot = self.world, Slot(self)
+        self.slots.append(slot)
+        taken = [one.lease.offer.host for one in world.machines if one.lease.offer.host and not one.is_off]
+        try:
+            tries = (order.funding.write_down(one, order) for one in offers[:3] if one.host not in taken)
+            if not (lease := next(filter(None, tries), None)):
+                raise Unfinished("No machine could be had.")
+        except Unfinished as error:
+            slot.error = error
+        else:
+            slot.machine = Machine(world, lease, world.slowness(lease.offer))
+            world.machines.append(slot.machine)
+            world.check_cap()
+        return slot
+
+    def give_back(self, reason):
+        for machine in self.world.machines:
+            if not machine.ready_at and not machine.is_off:
+                machine.power_off(self.world.now)
+
+    def remote(self, lease):
+        return next(one for one in self.world.machines if one.lease.id == lease.id)
+
+    # Its listener.
+
+    def say(self, text):
+        self.world.counts["added" if text.startswith("Adding") else "replaced as slow"] += 1
+
+    def warn(self, text):
+        self.world.counts["warnings"] += 1
 
 
 @dataclass
@@ -588,7 +649,7 @@ class World:
             assert self.now < 1e6, "a machine is left billing"
             if self.now > looked_at + 60:
                 for machine in (one for one in self.machines if not one.is_off):
-                    assert self.now - machine.beat_at < MOST_UNUSED_S, "a machine is left billing"
+                    machine.check_use(self.now)
                     is_at_risk = self.losses and machine.lease.offer.spot
                     if is_at_risk and self.chance.random() < self.losses * (self.now - looked_at) / 3600:
                         self.counts["lost"] += 1
@@ -597,9 +658,8 @@ class World:
             thread.switch()
         self.now += SETTING_UP_S + PROVIDER_S
         assert all(one.is_off for one in self.machines), "a machine is left billing"
-        assert all(one.ended - one.beat_at < MOST_UNUSED_S for one in self.machines), (
-            "a machine is left billing"
-        )
+        for machine in self.machines:
+            machine.check_use(machine.ended)
         assert self.usd <= self.cap_usd, "the cap was passed"
         (reader := Reader(self)).pull()
         done = [one for one in reader.history.all_attempts() if one.state is State.DONE]

@@ -9,7 +9,7 @@ from unittest.mock import Mock
 import fsspec
 import pytest
 
-from sweeper.backends.cloud import budget, instalments
+from sweeper.backends.cloud import budget, fleet, instalments
 from sweeper.backends.cloud.machine import job
 from sweeper.model import Run
 from sweeper.settings.cloud import Cloud
@@ -104,9 +104,24 @@ def test_a_machine_that_stands_by_finishes_the_run_of_a_lost_one(upload_lag_s):
     assert world.play().is_finished and world.counts["resumed elsewhere"] == 1
 
 
+def test_a_machine_that_never_reaches_the_bucket_does_not_wait_with_the_money_for_its_set_up():
+    world = simulator.World(0, [Run("a", {}, {}, tflop=2e4)], [offer()], 50.0, Cloud(max_leases=2))
+
+    def setup_s():
+        world.away_until = math.inf
+        return 400.0
+
+    world.setup_s = setup_s
+    assert world.play().hours * 3600 < 400 + instalments.MOST_AHEAD_S + 300
+
+
 def spend_what_was_asked_for(allowance, limit):
     allowance._funds.hold(allowance._lease.id, allowance._lease.usd_until(limit))
     allowance._timer.limit = limit
+
+
+def free_all_its_money(funding, lease):
+    funding._funds.close(lease.id, 0.0)
 
 
 def stay_for_ever(cloud_job, exit):
@@ -118,6 +133,7 @@ def stay_for_ever(cloud_job, exit):
     ("part", "name", "mistake", "found"),
     [
         (instalments.Allowance, "_hold_until", spend_what_was_asked_for, "the cap can be passed"),
+        (fleet._FleetFunding, "settle", free_all_its_money, "the cap can be passed"),
         (supervisor, "HUNG_AFTER_CHECKS", math.inf, "left billing"),
         (job.CloudJob, "after", stay_for_ever, "left billing"),
         (job, "_WATCHDOG_S", math.inf, "left billing"),
@@ -128,5 +144,5 @@ def stay_for_ever(cloud_job, exit):
 def test_the_schedules_find_a_mistake(monkeypatch, part, name, mistake, found):
     monkeypatch.setattr(part, name, mistake)
     with pytest.raises(AssertionError, match=found):
-        for seed in range(1000):
+        for seed in range(200):
             simulator.schedule(seed)

@@ -51,20 +51,45 @@ def new_terms(folder: Folder, fleet: Fleet, budget_usd: float, code: str) -> Fle
     )
 
 
+class Laptop:
+    """Gives a fleet's manager its clock, the sweep folder and the market. tests/fleet/simulator.py has another."""
+
+    now, monotonic = staticmethod(time.time), staticmethod(time.monotonic)
+    new_id, write_down = staticmethod(rent.new_id), staticmethod(rent.write_down)
+
+    def __init__(self, sweep: Sweep, bucket: FleetBucket) -> None:
+        self._sweep, self._folder, self._fleet = sweep, bucket.folder, bucket.fleet
+        self._results: Results | None = None
+
+    def fleet_leases(self) -> list[Lease]:
+        return leases.of_fleet(self._folder, self._fleet)
+
+    def results(self) -> Results:
+        self._results = Results(self._folder, since=self._results)
+        return self._results
+
+    def is_stopped(self, results: Results) -> bool:
+        start = starts.read(self._folder, self._fleet.start)
+        return not start or start.is_stopped(results.history.steering)
+
+    def spares(self) -> Sequence[Offer]:
+        return rank(self._sweep, self._folder, to_rent=True, fleets=True).spares
+
+
 class _FleetFunding:
     """Writes a fleet's leases down, one at a time, within its money and the config's limits."""
 
-    def __init__(self, bucket: FleetBucket, limits: Cloud) -> None:
-        self._bucket, self._limits = bucket, limits
+    def __init__(self, bucket: FleetBucket, limits: Cloud, laptop: Laptop) -> None:
+        self._bucket, self._limits, self._laptop = bucket, limits, laptop
         self._funds, self._lock = bucket.funds(_PATIENCE_S), threading.Lock()
         self.planned: list[Offer] = []  # those whose own slots have yet to try them
 
     def write_down(self, offer: Offer, order: rent.Order) -> Lease | None:
-        fleet, lease_id = self._bucket.fleet, rent.new_id()
+        fleet, lease_id = self._bucket.fleet, self._laptop.new_id()
         with self._lock:
             if (at := next((at for at, one in enumerate(self.planned) if one is offer), None)) is not None:
                 del self.planned[at]
-            billing = [one.offer for one in leases.of_fleet(order.folder, fleet) if not one.released]
+            billing = [one.offer for one in self._laptop.fleet_leases() if not one.released]
             if not fits([*billing, *self.planned, offer], self._limits):
                 return None
             try:
@@ -73,8 +98,8 @@ class _FleetFunding:
                 raise Unfinished(
                     f"{self._bucket.url} cannot be reached, so no more is rented: {error.strerror}"
                 ) from None
-            terms = {"fleet": asdict(fleet), "paid_until": time.time() + seconds}
-            return rent.write_down(lease_id, offer, fleet.usd, order, **terms) if seconds else None
+            terms = {"fleet": asdict(fleet), "paid_until": self._laptop.now() + seconds}
+            return self._laptop.write_down(lease_id, offer, fleet.usd, order, **terms) if seconds else None
 
     def settle(self, lease: Lease) -> None:
         with self._lock, suppress(OSError):  # it then holds more than it needs, which is safe
@@ -91,11 +116,12 @@ class FleetManager:
         machines: Machines,
         listener: Listener,
         order: Callable[[], rent.Order] | None,
+        laptop: Laptop | None = None,
     ) -> None:
-        self._sweep, self._bucket, self._machines, self._listener = sweep, bucket, machines, listener
-        self._folder, self._fleet = bucket.folder, bucket.fleet
+        self._bucket, self._machines, self._listener = bucket, machines, listener
+        self._laptop, self._fleet = laptop or Laptop(sweep, bucket), bucket.fleet
         self._limits = sweep.settings.cloud or Cloud()
-        self._funding = _FleetFunding(bucket, self._limits)
+        self._funding = _FleetFunding(bucket, self._limits, self._laptop)
         self._order = order and cache(lambda: replace(order(), funding=self._funding, partial=True))
         self._spares: Sequence[Offer] = []
         self._priced_at = self._reviewed_at = -math.inf
@@ -104,10 +130,10 @@ class FleetManager:
         self._failures = 0
         self._published: object = None
         self._has_warned = False
-        self._results: Results | None = None
+        self._view: FleetView | None = None
 
     def rent(self, fleet: Fleet, spares: Sequence[Offer]) -> None:
-        self._spares, self._priced_at = spares, time.monotonic()
+        self._spares, self._priced_at = spares, self._laptop.monotonic()
         self._funding.planned = list(fleet.leases)
         self._planned = [self._rent(offer) for offer in fleet.leases]
 
@@ -126,13 +152,13 @@ class FleetManager:
             has_failed = slot.error is not None and not slot.provider.is_cancelled
             self._failures += has_failed and slot not in self._planned
         self._publish()
-        if ended or time.monotonic() > self._reviewed_at + REVIEW_S:
+        if ended or self._laptop.monotonic() > self._reviewed_at + REVIEW_S:
             self._review()
-            self._reviewed_at = time.monotonic()
+            self._reviewed_at = self._laptop.monotonic()
 
     def _publish(self) -> None:
         """Let the machines know of leases that have been ordered or released."""
-        state = [(one.id, one.rented, one.released) for one in leases.of_fleet(self._folder, self._fleet)]
+        state = [(one.id, one.rented, one.released) for one in self._laptop.fleet_leases()]
         if state == self._published:
             return
         self._published = state
@@ -144,19 +170,19 @@ class FleetManager:
             self._has_warned = True
 
     def _review(self) -> None:
-        results = self._results = Results(self._folder, since=self._results)
-        start, sessions = starts.read(self._folder, self._fleet.start), results.history.sessions.values()
+        results = self._laptop.results()
         halted = any(
             one.start == self._fleet.start and one.outcome in (Outcome.HALTED, Outcome.ERROR)
-            for one in sessions
+            for one in results.history.sessions.values()
         )
         if results.remaining().is_over:
             self._machines.give_back(Ending.NOT_NEEDED)
-        elif halted or not start or start.is_stopped(results.history.steering):
+        elif halted or self._laptop.is_stopped(results):
             self._machines.give_back(Ending.STOPPED)
         elif self._order and not self._machines.is_renting and self._failures < _MOST_FAILURES:
             try:
-                self._reinforce(FleetView(results, self._fleet, time.time()))
+                self._view = FleetView(results, self._fleet, self._laptop.now(), since=self._view)
+                self._reinforce(self._view)
             except lock.AlreadyRunning:
                 pass  # another command is at it
             except SweeperError as error:
@@ -175,9 +201,9 @@ class FleetManager:
             or any(one.halting for one in view.leases.values() if not one.released)
         ):
             return
-        if time.monotonic() > self._priced_at + _PRICES_S:
-            self._priced_at = time.monotonic()
-            self._spares = rank(self._sweep, self._folder, to_rent=True, fleets=True).spares
+        if self._laptop.monotonic() > self._priced_at + _PRICES_S:
+            self._priced_at = self._laptop.monotonic()
+            self._spares = self._laptop.spares()
         # Where a machine has been taken away or was slow, the next one would be too.
         tried = [one.offer for one in view.leases.values() if one.vanished or one.offer.host or not one.ready]
         used = {one.place for one in tried}
@@ -193,7 +219,7 @@ class FleetManager:
             retired = {peer.id for peer in view.peers} - names
             return fits([offers[name] for name in {*names, *billing} - retired], self._limits)
 
-        within_s = (self._limits.finish_within or math.inf) - (time.time() - self._fleet.began)
+        within_s = (self._limits.finish_within or math.inf) - (self._laptop.now() - self._fleet.began)
         candidates = [
             view.candidate(name, offer) for name, offer in offers.items() if name not in view.leases
         ]

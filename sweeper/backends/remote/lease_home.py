@@ -1,18 +1,15 @@
 """Holds what a job does in its lease's home, whether on a rented machine or on the head of SSH hosts."""
 
-import os
-import subprocess
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-import psutil
-
-from sweeper import programs
 from sweeper.backends.remote import node_paths
 from sweeper.store import grids, leases
 from sweeper.store.folder import SWEEPS, Folder
 from sweeper.store.journal import History, Session
+from sweeper.worker.options import WorkerOptions
 from sweeper.worker.supervisor import ControllerProcess
 
 
@@ -22,8 +19,8 @@ def sessions_of(history: History, lease_id: str) -> list[Session]:
 
 
 class LeaseHome:
-    def __init__(self, home: Path, lease_id: str, cloud: str) -> None:
-        self.home, self.lease_id, self._cloud = home, lease_id, cloud
+    def __init__(self, home: Path, lease_id: str) -> None:
+        self.home, self.lease_id = home, lease_id
         self.folder = Folder(home / node_paths.SWEEP)
         self.sweep = grids.load(self.folder)
 
@@ -41,31 +38,14 @@ class LeaseHome:
         yield
         (self.home / node_paths.BALLAST).unlink(missing_ok=True)
 
-    def command(self) -> list[str]:
-        """Return the controller's command line, which is to be started in `node_paths.BASE`."""
+    def start_controller(self, variables: Mapping[str, str], **options: Any) -> ControllerProcess:
+        """Start the lease's controller, with these `WorkerOptions` besides the ones that every lease has."""
         # Under sweeps/, so that the commands which the controller suggests name it as the user does.
-        named = self.home / node_paths.BASE / SWEEPS / self.sweep.name
-        named.parent.mkdir(exist_ok=True)
-        if not named.exists():
-            named.symlink_to(self.folder.path)
-        flags = [
-            f"--root={self.home / node_paths.PROJECT}",
-            f"--lease={self.lease_id}",
-            f"--cloud={self._cloud}",
-        ]
-        if self.sweep.settings.python:
-            flags.append(f"--python={self.home / node_paths.PROJECT_PYTHON}")
-        return programs.command("controller", SWEEPS / self.sweep.name, *flags)
-
-    def start_controller(self, *flags: str, variables: Mapping[str, str] | None = None) -> ControllerProcess:
+        base, named = self.home / node_paths.BASE, SWEEPS / self.sweep.name
+        (base / SWEEPS).mkdir(exist_ok=True)
+        if not (base / named).exists():
+            (base / named).symlink_to(self.folder.path)
+        python = str(self.home / node_paths.PROJECT_PYTHON) if self.sweep.settings.python else None
+        whole = WorkerOptions(named, self.home / node_paths.PROJECT, python, lease=self.lease_id, **options)
         with open(self.folder.lease_log(self.lease_id, "controller"), "ab") as log:
-            process = psutil.Popen(
-                [*self.command(), *flags],
-                cwd=self.home / node_paths.BASE,
-                env=os.environ | dict(variables or {}),
-                stdin=subprocess.PIPE if "--follow-parent" in flags else subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
-        return ControllerProcess(process, self.folder)
+            return ControllerProcess.start(whole, variables, log, cwd=base)

@@ -8,7 +8,6 @@ import math
 import os
 import signal
 import socket
-import subprocess
 import sys
 import time
 import urllib.error
@@ -34,6 +33,7 @@ from sweeper.store.slurm_files import Submitted, margin_s
 from sweeper.tracking import account
 from sweeper.trial import reaping
 from sweeper.worker import supervisor, workers
+from sweeper.worker.options import WorkerOptions
 from sweeper.worker.supervisor import ControllerExit, ControllerProcess, Next, Stop
 
 _ASK_EVERY_S = 600.0  # A time limit can be changed, and stands still while the job is suspended.
@@ -64,14 +64,18 @@ class SlurmJob:
         allocation = self._allocation
         self._submitted.set_trouble(self._id, None)
         _log(f"began on {socket.gethostname()}, after {count(allocation.restarts, 'requeue')}")
-        command = workers.command(self._folder, starts.load(self._folder, self._submitted.start))
-        command += [f"--job={self._label}", f"--job-restarts={allocation.restarts}"]
-        command.append(f"--cores={allocation.cores}")
-        command += [f"--memory-bytes={allocation.memory_bytes}"] if allocation.memory_bytes else []
-        command += [] if self._worker_sees_to_wandb() else ["--no-wandb"]
-        env = os.environ | {"CUDA_VISIBLE_DEVICES": allocation.gpus}
-        worker = psutil.Popen(command, env=env, stdin=subprocess.DEVNULL, start_new_session=True)
-        return ControllerProcess(worker, self._folder)
+        start = starts.load(self._folder, self._submitted.start)
+        options = WorkerOptions(
+            self._folder.path,
+            join=start.name,
+            code=start.code or None,
+            job=self._label,
+            job_restarts=allocation.restarts,
+            cores=allocation.cores,
+            memory_bytes=allocation.memory_bytes or math.inf,
+            no_wandb=not self._worker_sees_to_wandb(),
+        )
+        return ControllerProcess.start(options, {"CUDA_VISIBLE_DEVICES": allocation.gpus})
 
     def _on_sigterm(self, *_: object) -> None:
         self._terminated = True

@@ -56,6 +56,9 @@ class FleetLink:
         self._machine.wait_until(lambda: self._has_left, _LEAVE_S)
 
     def _keep_beating(self) -> None:
+        # This gives up what is left of the set-up's money, which it would otherwise spend waiting for the bucket.
+        with suppress(OSError):
+            self._allowance.renew(self._ahead_s())
         while True:
             with suppress(OSError):
                 if not self._cannot_copy():  # or it would keep its runs from the others, and bill for nothing

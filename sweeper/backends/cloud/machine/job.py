@@ -12,7 +12,6 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Sequence
 from pathlib import Path
 
 from sweeper import notify
@@ -42,10 +41,10 @@ _OUTCOMES = {_SPENT: Outcome.DEADLINE, _CUT_OFF: Outcome.STALLED}
 
 
 class CloudJob:
-    """Is the supervisor's environment on a rented machine. `flags` are for its controllers."""
+    """Is the supervisor's environment on a rented machine. `address` is that of the lease's Ray, if it has one."""
 
-    def __init__(self, machine: RentedMachine, flags: Sequence[str] = ()) -> None:
-        self._machine, self._lease, self._flags = machine, machine.lease, flags
+    def __init__(self, machine: RentedMachine, address: str | None = None) -> None:
+        self._machine, self._lease, self._address = machine, machine.lease, address
         self._uploader = Uploader(machine)
         self._fleet = FleetLink(machine, self._uploader, self._ahead_s) if self._lease.fleet else None
         self._stop_s = machine.settings.stop_grace + _EXIT_S
@@ -105,8 +104,16 @@ class CloudJob:
         if self._why == _CUT_OFF:
             self._report("rejoined")
         self._is_stopping, self._why, self._deadline = False, "", budget.deadline(self._cutoff())
-        terms = f"--join={self._lease.fleet.start}" if self._lease.fleet else f"--deadline={self._deadline}"
-        return self._machine.start_controller(*self._flags, terms, f"--idle-limit={IDLE_S}")
+        lease = self._lease
+        return self._machine.start_controller(
+            {},
+            cloud=lease.offer.cloud,
+            usd_per_hour=lease.usd_per_hour / lease.offer.machines,
+            address=self._address,
+            join=lease.fleet and lease.fleet.start,
+            deadline=None if lease.fleet else self._deadline,
+            idle_limit=IDLE_S,
+        )
 
     def should_stop(self) -> Stop | None:
         if self._fleet:
@@ -212,11 +219,11 @@ def main() -> None:
     if note := (home / node_paths.NOTE).read_text():
         machine.report("warning", text=note)
     os.chdir(home / node_paths.BASE)
-    flags = [f"--usd-per-hour={lease.usd_per_hour / len(addresses)}"]
+    address = None
     if len(addresses) > 1:
         move_deadline(home, time.time() + _WATCHDOG_S)
-        flags.append(f"--address={ray_cluster.lead(addresses[0], home, machine.settings.dashboard)}")
-    CloudJob(machine, flags).run()
+        address = ray_cluster.lead(addresses[0], home, machine.settings.dashboard)
+    CloudJob(machine, address).run()
 
 
 if __name__ == "__main__":

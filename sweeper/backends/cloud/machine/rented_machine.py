@@ -34,7 +34,7 @@ class RentedMachine(LeaseHome):
     sleep, wait_until = staticmethod(time.sleep), staticmethod(waiting.wait_until)
 
     def __init__(self, lease: Lease, home: Path) -> None:
-        super().__init__(home, lease.id, lease.offer.cloud)
+        super().__init__(home, lease.id)
         self.lease, self.settings = lease, self.sweep.settings
         self.history = self.new_history()  # the uploader's: each thread has its own
         self.destination = destination.of(lease, self.history)

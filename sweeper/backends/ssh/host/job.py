@@ -61,7 +61,7 @@ class HeadJob(_HostJob):
 
     def __init__(self, home: Path, lease_id: str, address: str | None) -> None:
         super().__init__(home, lease_id)
-        self._address, self._host = address, LeaseHome(home, lease_id, leases.SSH)
+        self._address, self._host = address, LeaseHome(home, lease_id)
         self._link = host_link.LinkServer(address, self._token, self._folder, lease_id) if address else None
         self._ray: SharedHostRay | None = None
         self._beat: tuple[float, list[str]] = (-math.inf, [])
@@ -97,11 +97,8 @@ class HeadJob(_HostJob):
         if self._is_to_stop():
             self._end_ray()
             return None
-        if not (ray := self._ray):
-            return self._host.start_controller("--follow-parent")
-        return self._host.start_controller(
-            "--follow-parent", f"--address={ray.address}", variables=ray.variables
-        )
+        variables, address = (self._ray.variables, self._ray.address) if self._ray else ({}, None)
+        return self._host.start_controller(variables, cloud=leases.SSH, address=address, follow_parent=True)
 
     def should_stop(self) -> Stop | None:
         if self._ray and self._ray.died():
