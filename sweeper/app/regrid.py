@@ -3,6 +3,7 @@
 from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
+from typing import Any
 
 from sweeper.app import steer
 from sweeper.app.plan import Plan
@@ -18,7 +19,7 @@ from sweeper.store import grids, leases, sources
 from sweeper.store.remaining import remaining
 from sweeper.store.results import Results, check_version
 from sweeper.store.sharing import starts
-from sweeper.store.sharing.starts import Start
+from sweeper.store.sharing.starts import SweepStart
 from sweeper.worker import workers
 
 # A live controller takes these from a new grid: in its runs, or through `Controller._steer`.
@@ -69,7 +70,7 @@ KEPT = frozenset(
 _KEYS = [name for name in Settings.model_fields if name != "resources"]
 _KEYS += [f"resources.{name}" for name in Resources.model_fields]
 # These may differ between two plans of one command, as with `${now:}`. What counts of them is in the run's id.
-_VOLATILE = {
+_VOLATILE: dict[str, Any] = {
     "params": {},
     "config": {},
     "argv": None,
@@ -148,7 +149,7 @@ def _refused(new: Sweep, old: Sweep) -> set[str]:
     return {key for key in _changed(new, old) - KEPT if key not in APPLIED or goes_too_far.get(key)}
 
 
-def _held(plan: Plan, results: Results, start: Start | None) -> list[str]:
+def _held(plan: Plan, results: Results, start: SweepStart | None) -> list[str]:
     history = results.history
     if start:
         later = (one for one, redos in history.steering.redos.items() if redos[-1].name not in start.requests)
@@ -161,7 +162,7 @@ def _held(plan: Plan, results: Results, start: Start | None) -> list[str]:
     ]
 
 
-def _edited(sweep: Sweep, results: Results, start: Start | None) -> list[str]:
+def _edited(sweep: Sweep, results: Results, start: SweepStart | None) -> list[str]:
     """Return the files of which the running session gives its runs an older version, or none."""
     session = None if start else results.session
     if not (code := start.code if start else session and session.code):
@@ -194,11 +195,11 @@ def _only_our_section_differs(old: bytes | None, path: Path) -> bool:
 def _upload_time(results: Results, lease_id: str) -> float:
     """Return when the project was packed for a lease, which was before any offers that were tried in vain."""
     packed = None
-    for lease in results.leases:
+    for lease in results.remote_jobs:
         packed = packed or lease.ordered
         if lease.id == lease_id:
             return packed
-        packed = None if lease.heard else packed
+        packed = None if lease.machine.heard else packed
     return 0.0
 
 

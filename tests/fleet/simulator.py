@@ -21,13 +21,14 @@ from types import SimpleNamespace
 
 from greenlet import GreenletExit, getcurrent, greenlet
 
-from sweeper.backends.cloud import budget, rent
+from sweeper.backends.cloud import rent
 from sweeper.backends.cloud.fleet import FleetManager
 from sweeper.backends.cloud.machine.job import CloudJob
 from sweeper.engine.claiming import Member, Roster, RunClaims
 from sweeper.errors import Unfinished
 from sweeper.model import Run, State
 from sweeper.offer import Offer
+from sweeper.offers import budget
 from sweeper.offers.work import peak_tflops
 from sweeper.schedule.forecast import spec_time
 from sweeper.schedule.membership import Membership
@@ -35,8 +36,8 @@ from sweeper.settings.cloud import Cloud
 from sweeper.store import leases
 from sweeper.store.folder import Folder
 from sweeper.store.funds import Funds
-from sweeper.store.leases import FleetTerms, Lease
 from sweeper.store.remaining import Remaining, RunResult
+from sweeper.store.remote.lease import FleetTerms, Lease
 from sweeper.store.sharing.presence import FleetPresence
 from sweeper.worker.fleet_view import FleetView
 from tests.cloud.folder_provider import offer
@@ -215,7 +216,7 @@ class Machine(Reader):
     def is_off(self):
         if self.ended is None and self.world.now >= self.watchdog.fires_at + PROVIDER_S:
             self.power_off(self.watchdog.fires_at + PROVIDER_S)
-            self.world.counts["released by the watchdog"] += bool(self.lease.left) is False
+            self.world.counts["released by the watchdog"] += bool(self.lease.machine.left) is False
         return self.ended is not None
 
     def power_off(self, t):
@@ -228,7 +229,7 @@ class Machine(Reader):
 
     def check_use(self, t):
         assert t - self.beat_at < MOST_UNUSED_S, "a machine is left billing without a controller"
-        assert t - (self.lease.heard or t) < MOST_SILENT_S, "a machine is left billing without a job"
+        assert t - (self.lease.machine.heard or t) < MOST_SILENT_S, "a machine is left billing without a job"
 
     def usd(self, until):
         minutes = math.ceil((until - self.began) / 60 - 1e-9)
@@ -289,15 +290,15 @@ class Machine(Reader):
         return self.was_asked
 
     def report(self, event, **values):
-        self.leases[self.lease.id] = self.lease = replace(self.lease)
-        leases._fold_machine(self.lease, {"event": event, "t": self.world.now, **values})
+        self.leases[self.lease.id] = self.lease = replace(self.lease, machine=replace(self.lease.machine))
+        self.lease.machine.add({"event": event, "t": self.world.now, **values})
         if event in ("halting", "rejoined", "ended"):
             self.world.counts[f"{event}: {values['why']}" if values.get("why") else event] += 1
 
     def upload(self, heavy):
         if heavy:
             self.saved |= {run_id: one.saved(self.world.now) for run_id, one in self.running.items()}
-            self.job.sleep(0 if self.lease.left else TRANSFER_S)
+            self.job.sleep(0 if self.lease.machine.left else TRANSFER_S)
         files = {"saved": dict(self.saved), "finished": set(self.finished), "live": self.live}
         sent = SimpleNamespace(machine=self, events=len(self.journal), lease=self.lease, **files)
         self.job.call(lambda: self.world.copies.update({self.lease.id: sent}))
@@ -407,7 +408,7 @@ class Machine(Reader):
             if self.running:
                 busy_at = world.now
             elif (
-                self.claims.are_in_good_hands(busy_at)
+                self.claims.all_owners_alive(busy_at)
                 and self.membership.may_leave(waiting)
                 and self.roster.leave()
             ):
@@ -524,9 +525,19 @@ class Laptop(Reader):
 
     def write_down(self, name, offer, left_usd, order, fleet, paid_until):
         now = self.world.now
-        times = now + budget.seconds(left_usd - offer.usd_to_start, offer.usd_per_hour), now + order.boot_s
-        lease = Lease(name, NOWHERE, now, offer, *times, order.setup_s, order.results, MIRROR_EVERY_S)
-        lease.fleet, lease.paid_until, lease.rented, lease.launched = self.world.terms, paid_until, now, now
+        lease = Lease(
+            id=name,
+            folder=NOWHERE,
+            offer=offer,
+            results=order.results,
+            checkpoints_every_s=order.checkpoints_every_s,
+            limit=now + budget.seconds(left_usd - offer.usd_to_start, offer.usd_per_hour),
+            boot_by=now + order.boot_s,
+            setup_s=order.setup_s,
+            fleet=self.world.terms,
+            paid_until=paid_until,
+            **dict.fromkeys(["ordered", "rented", "launched"], now),
+        )
         self.own[name] = self.leases[name] = lease
         return lease
 

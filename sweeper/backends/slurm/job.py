@@ -68,7 +68,7 @@ class SlurmJob:
         options = WorkerOptions(
             self._folder.path,
             join=start.name,
-            code=start.code or None,
+            code=start.code,
             job=self._label,
             job_restarts=allocation.restarts,
             cores=allocation.cores,

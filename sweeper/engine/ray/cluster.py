@@ -6,7 +6,6 @@ import secrets
 import site
 import socket
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+from sweeper import process_tree
 from sweeper.engine.ray import quick_start
 from sweeper.errors import SweeperError
 
@@ -98,9 +98,8 @@ def local(private: Path, gpus: Sequence[str], dashboard: bool) -> Iterator[Dashb
                 late = _start(private, len(gpus), port)
                 break
             except Exception as error:  # Ray raises the base class when a busy machine misses its 30 s limit
-                _end(
-                    _with_descendants([child for child in psutil.Process().children() if child not in others])
-                )
+                ours = [child for child in psutil.Process().children() if child not in others]
+                process_tree.end([*ours, *process_tree.descendants(*ours)])
                 ray.shutdown()
                 if not tries_left:
                     raise SweeperError(f"Ray did not start: {error}\nIs this machine overloaded?") from None
@@ -111,9 +110,9 @@ def local(private: Path, gpus: Sequence[str], dashboard: bool) -> Iterator[Dashb
         with quick_start.started_later(late, private, ours):
             yield Dashboard(f"http://127.0.0.1:{port}", env["RAY_AUTH_TOKEN_PATH"]) if dashboard else None
     finally:
-        family = _with_descendants(ours)
+        family = [*ours, *process_tree.descendants(*ours)]
         ray.shutdown()
-        _end(family)
+        process_tree.end(family)
 
 
 def _start(private: Path, gpus: int, port: int | None) -> list[Callable[[], None]]:
@@ -140,40 +139,9 @@ def watch_local() -> Callable[[], bool]:
     vital = {}
     for child in psutil.Process().children():
         with suppress(psutil.Error):
-            if child.name() in _VITAL and is_alive(child):
+            if child.name() in _VITAL and process_tree.is_alive(child):
                 vital[child.name()] = child
-    return lambda: not all(name in vital and is_alive(vital[name]) for name in _VITAL)
-
-
-def _with_descendants(parents: list[psutil.Process]) -> list[psutil.Process]:
-    family = list(parents)
-    for parent in parents:
-        with suppress(psutil.Error):
-            family += parent.children(recursive=True)
-    return family
-
-
-def end_with_descendants(parents: list[psutil.Process]) -> None:
-    _end(_with_descendants(parents))
-
-
-def _end(processes: list[psutil.Process]) -> None:
-    """Kill the processes and wait for them. The warm servers, in sessions of their own, get a moment to clean up."""
-    for last_call in (False, True):
-        for process in processes:
-            with suppress(psutil.Error, OSError):
-                if last_call or os.getsid(process.pid) == os.getsid(0):
-                    process.kill()
-        give_up = time.monotonic() + 1
-        while (processes := [one for one in processes if is_alive(one)]) and time.monotonic() < give_up:
-            time.sleep(0.01)
-
-
-def is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
+    return lambda: not all(name in vital and process_tree.is_alive(vital[name]) for name in _VITAL)
 
 
 @contextmanager

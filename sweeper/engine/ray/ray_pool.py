@@ -52,14 +52,14 @@ def _ask(method: Any, *args: object, timeout_s: float | None = None) -> Any:
     return ray.get(method.options(enable_task_events=False).remote(*args), timeout=timeout_s)
 
 
-def _disk(handle: Any, timeout_s: float | None = None) -> transfer.Disk:
+def _disk(handle: Any, timeout_s: float | None = None) -> transfer.RemoteDisk:
     """Return the disk of an actor's machine."""
 
     class Remote:
         def __getattr__(self, method: str) -> Callable[..., Any]:
             return partial(_ask, handle.disk, method, timeout_s=timeout_s)
 
-    return cast(transfer.Disk, Remote())
+    return cast(transfer.RemoteDisk, Remote())
 
 
 class RayPool:

@@ -23,9 +23,10 @@ from sweeper.backends.remote.ray_cluster import NotStarted, SharedHostRay
 from sweeper.backends.ssh.host import link as host_link
 from sweeper.engine.ray import cleanup, restart, transfer
 from sweeper.model import Outcome
-from sweeper.store import jsonl, leases
+from sweeper.store import jsonl
 from sweeper.store.folder import Folder
 from sweeper.store.journal import History, Session
+from sweeper.store.remote.hosts import SSH
 from sweeper.sync import stray_files
 from sweeper.waiting import wait_until
 from sweeper.worker import supervisor
@@ -98,7 +99,7 @@ class HeadJob(_HostJob):
             self._end_ray()
             return None
         variables, address = (self._ray.variables, self._ray.address) if self._ray else ({}, None)
-        return self._host.start_controller(variables, cloud=leases.SSH, address=address, follow_parent=True)
+        return self._host.start_controller(variables, cloud=SSH, address=address, follow_parent=True)
 
     def should_stop(self) -> Stop | None:
         if self._ray and self._ray.died():
