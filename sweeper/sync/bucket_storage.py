@@ -63,7 +63,11 @@ class BucketStorage:
             return record
         content = self.patiently(lambda: self._get(name))
         try:
-            record = None if content is None else dict(json.loads(content.partition(b"\n")[0]))
+            record = (
+                None
+                if content is None or content == b"null"
+                else dict(json.loads(content.partition(b"\n")[0]))
+            )
         except (ValueError, TypeError):
             record = {}
         self._seen[name] = now, record
@@ -77,7 +81,7 @@ class BucketStorage:
 
         return self.patiently(names)
 
-    def replace(self, name: str, record: Record) -> None:
+    def replace(self, name: str, record: Record | None) -> None:
         self._seen.pop(name, None)
         self.patiently(lambda: self._fs.pipe_file(f"{self._base}/{name}", json.dumps(record).encode()))
 

@@ -20,7 +20,7 @@ from sweeper.worker import supervisor
 from tests.cloud.folder_provider import offer
 from tests.fleet import simulator
 
-SEEDS = range(60)
+SEEDS = [*range(60), 893]  # in the last, a machine leaves before the others have its journal
 
 
 @pytest.fixture
@@ -49,6 +49,12 @@ def test_a_call_outlasts_a_short_outage_and_a_long_one_is_no_answer(storage, tmp
             call(storage())
     monkeypatch.setattr(bucket_storage.time, "sleep", lambda _: away.unlink())
     assert storage(patience_s=60).create("a", {})
+
+
+def test_a_record_that_is_replaced_by_none_is_gone(storage):
+    for record in ({"t": 1.0}, None):
+        storage().replace("beat", record)
+        assert storage().read("beat") == record
 
 
 def test_leases_that_draw_at_once_get_the_cap_between_them(storage):

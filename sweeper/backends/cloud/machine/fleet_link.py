@@ -66,7 +66,10 @@ class FleetLink:
             if self._machine.wait_until(lambda: self._is_leaving, self._timeout_s / _BEATS_IN_TIMEOUT):
                 break
         with suppress(OSError):
-            if session := self._session():
+            if (session := self._session()) and session.outcome:
+                # The others heed this only once they have its whole journal, and so take no finished run for lost.
+                self._storage.replace(heartbeat_name(session.name), None)
+            elif session:
                 self._storage.replace(f"{GONE}/{session.name}", {"t": self._machine.now()})
             self._allowance.give_back(self._ahead_s())
         self._has_left = True
