@@ -3,13 +3,12 @@
 import math
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from unittest.mock import Mock
 
 import fsspec
 import pytest
 
-from sweeper.backends.cloud import instalments
+from sweeper.backends.cloud import fleet, instalments
 from sweeper.backends.cloud.machine import job
 from sweeper.model import Run
 from sweeper.offers import budget
@@ -21,7 +20,7 @@ from sweeper.worker import supervisor
 from tests.cloud.folder_provider import offer
 from tests.fleet import simulator
 
-SEEDS = range(60)
+SEEDS = [*range(60), 893]  # in the last, a machine leaves before the others have its journal
 
 
 @pytest.fixture
@@ -50,6 +49,12 @@ def test_a_call_outlasts_a_short_outage_and_a_long_one_is_no_answer(storage, tmp
             call(storage())
     monkeypatch.setattr(bucket_storage.time, "sleep", lambda _: away.unlink())
     assert storage(patience_s=60).create("a", {})
+
+
+def test_a_record_that_is_replaced_by_none_is_gone(storage):
+    for record in ({"t": 1.0}, None):
+        storage().replace("beat", record)
+        assert storage().read("beat") == record
 
 
 def test_leases_that_draw_at_once_get_the_cap_between_them(storage):
@@ -99,15 +104,30 @@ def test_a_machine_that_stands_by_finishes_the_run_of_a_lost_one(upload_lag_s):
         provider.sleep(100)
         world.machines[1].power_off(world.now)
         copy = world.copies[world.machines[1].lease.id]
-        copy.lease = replace(copy.lease, heard=copy.lease.machine.heard - upload_lag_s)
+        copy.lease.machine.heard -= upload_lag_s
 
     provider = simulator.Actor(world, simulator.Reader(world), lambda: (provider.sleep(1), lose_it()))
     assert world.play().is_finished and world.counts["resumed elsewhere"] == 1
 
 
+def test_a_machine_that_never_reaches_the_bucket_does_not_wait_with_the_money_for_its_set_up():
+    world = simulator.World(0, [Run("a", {}, {}, tflop=2e4)], [offer()], 50.0, Cloud(max_leases=2))
+
+    def setup_s():
+        world.away_until = math.inf
+        return 400.0
+
+    world.setup_s = setup_s
+    assert world.play().hours * 3600 < 400 + instalments.MOST_AHEAD_S + 300
+
+
 def spend_what_was_asked_for(allowance, limit):
     allowance._funds.hold(allowance._lease.id, allowance._lease.usd_until(limit))
     allowance._timer.limit = limit
+
+
+def free_all_its_money(funding, lease):
+    funding._funds.close(lease.id, 0.0)
 
 
 def stay_for_ever(cloud_job, exit):
@@ -119,6 +139,7 @@ def stay_for_ever(cloud_job, exit):
     ("part", "name", "mistake", "found"),
     [
         (instalments.Allowance, "_hold_until", spend_what_was_asked_for, "the cap can be passed"),
+        (fleet._FleetFunding, "settle", free_all_its_money, "the cap can be passed"),
         (supervisor, "HUNG_AFTER_CHECKS", math.inf, "left billing"),
         (job.CloudJob, "after", stay_for_ever, "left billing"),
         (job, "_WATCHDOG_S", math.inf, "left billing"),
@@ -129,5 +150,5 @@ def stay_for_ever(cloud_job, exit):
 def test_the_schedules_find_a_mistake(monkeypatch, part, name, mistake, found):
     monkeypatch.setattr(part, name, mistake)
     with pytest.raises(AssertionError, match=found):
-        for seed in range(1000):
+        for seed in range(200):
             simulator.schedule(seed)

@@ -8,7 +8,6 @@ import math
 import os
 import signal
 import socket
-import subprocess
 import sys
 import time
 import urllib.error
@@ -66,19 +65,17 @@ class SlurmJob:
         self._submitted.set_trouble(self._id, None)
         _log(f"began on {socket.gethostname()}, after {count(allocation.restarts, 'requeue')}")
         start = starts.load(self._folder, self._submitted.start)
-        command = WorkerOptions(
+        options = WorkerOptions(
             self._folder.path,
-            code=start.code,
             join=start.name,
+            code=start.code,
             job=self._label,
             job_restarts=allocation.restarts,
             cores=allocation.cores,
             memory_bytes=allocation.memory_bytes or math.inf,
             no_wandb=not self._worker_sees_to_wandb(),
-        ).command()
-        env = os.environ | {"CUDA_VISIBLE_DEVICES": allocation.gpus}
-        worker = psutil.Popen(command, env=env, stdin=subprocess.DEVNULL, start_new_session=True)
-        return ControllerProcess(worker, self._folder)
+        )
+        return ControllerProcess.start(options, {"CUDA_VISIBLE_DEVICES": allocation.gpus})
 
     def _on_sigterm(self, *_: object) -> None:
         self._terminated = True
