@@ -5,11 +5,11 @@ they ran, so what a test learns of runs and machines does not rest on sweeper's 
 """
 
 import json
-import os
 import signal
 import subprocess
 import sys
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import psutil
 
@@ -17,33 +17,8 @@ from tests.fleet.rig import Rig, power_off
 from tests.project import SWEEPER, Project, wait_for
 from tests.standins.slurm import Cluster
 
-STEPS, HELD_AT = 4, 2
 PATIENCE_S = 150
-JOB = f"""
-    import json, os, pathlib, socket, time
-    import sweeper
-
-    def main(cfg):
-        gates, state, first = pathlib.Path(os.environ["GATES"]), {{"total": 0}}, None
-        where = {{"host": socket.gethostname(), "home": os.environ["HOME"], "worker": os.environ.get("WORKER")}}
-
-        def leave_word(event):
-            path = gates / f"{{event}}-{{time.time_ns()}}-{{cfg.x}}"
-            path.write_text(json.dumps({{"x": cfg.x, "first_step": first, **where}}))
-            path.rename(f"{{path}}.word")
-
-        leave_word("began")
-        if (gates / f"broken-{{cfg.x}}").exists():
-            raise ValueError("no good")
-        for step in sweeper.steps({STEPS}, state=state):
-            first = step if first is None else first
-            if step == {HELD_AT}:
-                leave_word("held")
-                while not (gates / f"go-{{cfg.x}}").exists():
-                    time.sleep(0.1)
-            state["total"] += cfg.x * step
-            sweeper.log(total=state["total"], score=min(cfg.x, 1))
-"""
+JOB = Path(__file__).with_name("job.py")
 
 
 class Command:
@@ -78,6 +53,7 @@ class Command:
 class Place(ExitStack):
     """A user's project, and the machines of one back end. Leaving it ends them all."""
 
+    name = "s"  # the sweep's
     flags = ()  # those of `run` that choose it
     per_gpu = 1
     lingers_s = 30  # how long its processes may take to go, after the command that ended them
@@ -103,7 +79,7 @@ class Place(ExitStack):
             self.project = self._set_up()
             self.callback(self._end_commands)
             self.project.env["GATES"] = str(self.gates[0])
-            self.project.code(JOB)
+            self.project.code(JOB.read_text())
             undo.pop_all()
         return self
 
@@ -147,6 +123,7 @@ class Place(ExitStack):
 
     def grid(self, *xs):
         self.project.config({"x": 0}, grid={"x": list(xs)}, **self.settings)
+        (self.project.path / "s.yaml").rename(self.project.path / f"{self.name}.yaml")
 
     def sweeper(self, *words, under=(), env=None):
         """Start a command, with the program `under` in front of it."""
@@ -156,10 +133,10 @@ class Place(ExitStack):
         return self.commands[-1]
 
     def run(self, *words):
-        return self.sweeper("run", "s.yaml", *self.flags, *words)
+        return self.sweeper("run", f"{self.name}.yaml", *self.flags, *words)
 
     def status(self):
-        return self.sweeper("status", "s", "--json").json()
+        return self.sweeper("status", self.name, "--json").json()
 
     def runs(self, key):
         """Return one field of each run in `status`, by its x."""
@@ -222,7 +199,7 @@ class SharedFolder(Place):
         return not word["worker"]
 
     def join(self, worker, *words):
-        return self.sweeper("run", "s.yaml", "--join", *words, env={"WORKER": worker})
+        return self.sweeper("run", f"{self.name}.yaml", "--join", *words, env={"WORKER": worker})
 
     def start_sweep(self, *words):
         for worker in [self.join(name, "--detach", *words) for name in ("w1", "w2")]:
@@ -330,7 +307,7 @@ class Lease(Place):
 
     def lose_machine(self):
         word = self.words("held")[-1]
-        power_off(self.rig.machines / os.path.basename(word["home"]))
+        power_off(Path(word["home"]))
         return word["x"]
 
 

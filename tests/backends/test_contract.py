@@ -16,7 +16,8 @@ from contextlib import contextmanager
 import pytest
 
 import sweeper
-from tests.backends.places import HELD_AT, PATIENCE_S, STEPS, Fleet, Hosts, Lease, Local, SharedFolder, Slurm
+from tests.backends.job import HELD_AT, STEPS
+from tests.backends.places import PATIENCE_S, Fleet, Hosts, Lease, Local, SharedFolder, Slurm
 from tests.project import wait_for
 
 pytestmark = pytest.mark.timeout(600)
@@ -46,18 +47,26 @@ def tries(place):
 
 
 def assert_exact(place, *xs):
-    """The folder has each step of these runs once, with the right sums."""
+    """The folder has each step of these runs once, with the right sums, and their files."""
     curves = sweeper.load(place.project.folder.path).curves()
     for x in xs:
-        curve = curves[curves.x == x]
-        assert list(zip(curve.step, curve.total, strict=True)) == [
-            (step, x * step * (step + 1) // 2) for step in range(STEPS)
-        ]
+        curve, totals = curves[curves.x == x], [x * step * (step + 1) // 2 for step in range(STEPS)]
+        assert (list(curve.step), list(curve.total)) == (list(range(STEPS)), totals)
+        answer = place.project.folder.path / "runs" / curve.run_id.iloc[0] / "files/answer.txt"
+        assert answer.read_text() == str(totals[-1])
 
 
 def assert_ran_there(place, words):
     if not isinstance(place, Local):
         assert [word for word in words if place.is_laptop(word)] == []
+
+
+def attach_with_grid(place, *xs):
+    """Return a `run` that watches the sweep, once `status` shows the last of these points, which is new."""
+    place.grid(*xs)
+    watching = place.run()
+    wait_for(lambda: xs[-1] in place.runs("state"), PATIENCE_S, watching, pause=0.5)
+    return watching
 
 
 @everywhere
@@ -74,9 +83,7 @@ def test_a_sweep_is_detached_attached_steered_and_finished(place, subtests):
         place.run("--detach").ends()
         assert place.in_use() == machines and tries(place) == {1: 1, 2: 1, 3: 1, 4: 1}
 
-    place.grid(1, 2, 3, 4, 5, 7)
-    watching = place.run()
-    wait_for(lambda: 7 in place.runs("state"), PATIENCE_S, "the new grid", pause=0.5)
+    watching = attach_with_grid(place, 1, 2, 3, 4, 5, 7)
     place.sweeper("stop", "s", "x=4,5").ends()
     place.wait_until_held(7)
     place.wait_until(7, "running")
@@ -115,7 +122,7 @@ def test_a_sweep_is_detached_attached_steered_and_finished(place, subtests):
 @everywhere
 def test_a_sweep_outlives_a_machine_and_is_stopped_and_goes_on_elsewhere(place, subtests):
     place.grid(1, 2, 3, 4)
-    place.let_go(1, 4)
+    place.let_go(1, 4, 5)
     place.start_sweep()
     place.wait_until_held(2, 3)
     place.wait_until(1, "done")
@@ -125,10 +132,9 @@ def test_a_sweep_outlives_a_machine_and_is_stopped_and_goes_on_elsewhere(place, 
     other = {2: 3, 3: 2}[lost]
     place.status()
     place.run("--detach").ends()
-    watching = place.run()
+    watching = attach_with_grid(place, 1, 2, 3, 4, 5)
     place.let_go(other)
     place.wait_until_held(lost, times=2)
-    place.wait_until(other, "done")
 
     place.sweeper("stop", "s").ends()
     with subtests.test("a command that watches ends with the sweep"):
@@ -143,7 +149,7 @@ def test_a_sweep_outlives_a_machine_and_is_stopped_and_goes_on_elsewhere(place, 
     last = place.words("held", lost)[-1]
     assert place.is_laptop(last) and last["first_step"] == HELD_AT
     assert tries(place)[1] == 1 and tries(place)[lost] == 3
-    assert_exact(place, 1, 2, 3, 4)
+    assert_exact(place, 1, 2, 3, 4, 5)
     place.assert_released()
 
 
