@@ -314,3 +314,9 @@ class Lease(Place):
 class Fleet(Lease):
     per_gpu = 1
     max_leases = 2
+
+    def lose_machine(self):
+        x = super().lose_machine()
+        [other] = self.rig.billing  # until it has noticed, it would leave with its last run
+        wait_for(lambda: [one.id for one in self.rig.there(other).working] == [other.name], PATIENCE_S)
+        return x

@@ -318,10 +318,10 @@ def test_a_worker_that_comes_after_stop_does_not_start_the_sweep_again(place, fi
         place.join("late", "--detach").wait()
         assert place.status()["state"] == "stopped" and tries(place) == {1: 1}
 
+    place.sweeper("stop", "s").ends()
     place.run("--detach").ends()
-    place.wait_until_held(1, times=2)
     worker = place.join("welcome")
-    place.wait_until_held(2)
+    wait_for(lambda: "welcome" in [word["worker"] for word in place.words("held")], PATIENCE_S, worker)
     place.let_go(1, 2)
     worker.ends()
     place.run().ends()
