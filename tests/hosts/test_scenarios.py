@@ -142,6 +142,7 @@ def test_the_manual(lab):
         assert not any((root_of(host) / "dev/shm").iterdir())
 
 
+@pytest.mark.ci
 def test_a_host_that_restarts_is_taken_back_and_the_sweep_outlives_its_head(lab):
     lab1, lab2 = lab.add("lab1"), lab.add("lab2")
     stranger = lab.add("stranger", known=False)

@@ -43,6 +43,10 @@ def see_it_end_by_itself(scene, rental):
     scene.assert_whole()
 
 
+def kill_the_watchdog(rental):
+    rental.machine.run("kill -9 $(lsof -t ~/.sweeper/node/watchdog.lock)").check_returncode()
+
+
 def keys_that_ended_it(scene):
     return [
         request.key
@@ -51,6 +55,7 @@ def keys_that_ended_it(scene):
     ]
 
 
+@pytest.mark.ci
 @on("vast")
 def test_a_vast_machine_releases_itself_with_its_own_key(scene):
     """The API ignores every filter, the best hosts fail, and the user has a SkyPilot server running."""
@@ -77,6 +82,7 @@ def test_a_vast_machine_releases_itself_with_its_own_key(scene):
     assert {one["instance"] for one in rejected if "avoided" in one["reason"]} == {"1", "2", "3"}
 
 
+@pytest.mark.ci
 @on("runpod")
 def test_a_runpod_machine_releases_itself_with_its_own_key(scene):
     """The cheapest pod has no public address, the next type is sold out, and one host's driver is too old."""
@@ -92,6 +98,7 @@ def test_a_runpod_machine_releases_itself_with_its_own_key(scene):
     assert all(request.path.startswith("/v2/") for request, *_ in scene.api.exchanges)
 
 
+@pytest.mark.ci
 @on("aws")
 def test_an_aws_spot_machine_releases_itself_with_its_role(scene):
     scene.cloud["spot"] = True
@@ -110,16 +117,13 @@ def test_an_aws_spot_machine_releases_itself_with_its_role(scene):
     see_it_end_by_itself(scene, rental)
 
 
-@on("vast", "runpod")
+@on("runpod")
 def test_autodown_is_the_second_guard(scene):
-    if hasattr(scene.api, "asks"):
-        sell(scene, ask(1, 0.30))
-    else:
-        scene.api.pod_keys_work = False
+    scene.api.pod_keys_work = False
     _, rental = leave_the_sweep_alone(scene)
-    rental.machine.run("kill -9 $(lsof -t ~/.sweeper/node/watchdog.lock)").check_returncode()
+    kill_the_watchdog(rental)
     see_it_end_by_itself(scene, rental)
-    assert keys_that_ended_it(scene) in ([vast_api.KEY], [runpod_api.KEY])
+    assert keys_that_ended_it(scene) == [runpod_api.KEY]
 
 
 @on("runpod", "aws")
@@ -140,6 +144,8 @@ def test_a_hung_run_ends_at_the_budget_with_the_laptop_off(scene):
 
 @on("vast")
 def test_an_outbid_instance_is_destroyed_and_the_sweep_goes_on_elsewhere(scene):
+    """There the watchdog dies with the laptop off, and autodown is the second guard."""
+    scene.use_bucket()
     vast = scene.api
     sell(scene, ask(1, 0.30), ask(2, 0.40))
     scene.cloud["spot"] = True
@@ -151,13 +157,14 @@ def test_an_outbid_instance_is_destroyed_and_the_sweep_goes_on_elsewhere(scene):
     vast.machines.end(*vast.instances)
     run.until(lambda: len(scene.world.rentals) == 2, "another machine")
     assert [instance["ask_contract_id"] for instance in vast.instances.values()] == [2]
-    scene.let_go()
-    run.ends(0)
+    run.until(lambda: run.text.count("this computer may sleep") == 2, "it to be set up")
+    scene.laptop.switch_off()
+    kill_the_watchdog(scene.world.rentals[1])
+    see_it_end_by_itself(scene, scene.world.rentals[1])
 
+    assert keys_that_ended_it(scene) == [vast_api.KEY] * 2
     assert [(order["id"], order["price"]) for order in vast.orders] == [(1, 0.18), (2, 0.24)]
     assert vast.instances == {}
-    scene.assert_settled()
-    scene.assert_whole()
 
 
 @on("vast")

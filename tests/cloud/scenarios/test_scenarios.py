@@ -117,6 +117,7 @@ def test_a_plain_sweep(scene):
     assert "Nothing is left to run" in scene.run().ends(0).text
 
 
+@pytest.mark.ci
 def test_failover(scene):
     """With results in W&B, and a provider whose first answers to a release are errors."""
     with (
@@ -148,44 +149,44 @@ def test_failover(scene):
         scene.assert_whole()
 
 
-def test_a_failed_runtime_install(scene):
-    scene.api.flaws.append({"broken_runtime": True})
-    assert "SkyPilot could not set it up" in scene.run().ends(0).text
-    first, second = scene.world.rentals
-    assert first.ended <= second.started
+def test_each_machine_that_fails_its_set_up_is_given_back(scene):
+    """In turn it cannot release itself, the user's setup fails, SkyPilot's does, and its GPU is the wrong one."""
+    laptop, rentals = scene.laptop, scene.world.rentals
+    scene.api.allowed = laptop.machine.address
+    said = scene.run().ends(3).text
+    assert "could not have released itself" in said and "401" in said and "may sleep" not in said
+    [rental] = rentals  # the key would fare no better on another
+    assert rental.ended_by == laptop.machine.address
+    assert not rental.machine.file(".sweeper/node/env").exists()
     scene.assert_settled()
-    scene.assert_whole()
 
-
-def test_a_failed_user_setup(scene):
-    scene.cloud["task"] = "task.yaml"
-    scene.files["project/task.yaml"] = "setup: |\n  echo the mirror is down\n  exit 7\n"
-    said = scene.run().ends(2).text
+    scene.api.allowed = None
+    laptop.machine.write("project/task.yaml", "setup: |\n  echo the mirror is down\n  exit 7\n")
+    said = scene.run("sweeper.cloud.task=task.yaml").ends(2).text
     assert "the mirror is down" in said and "setup failed" in said
-    assert len(scene.world.rentals) == 1  # another machine would fail alike
+    assert len(rentals) == 2  # another machine would fail alike
     scene.assert_settled()
 
-    scene.laptop.machine.write(
+    laptop.machine.write(
         "project/task.yaml",
         "envs: {WORD: mended}\nsetup: python -c 'import sweeper' && echo $WORD >/tmp/set-up\n",
     )
-    scene.run().ends(0)
-    assert (scene.machines[1].disk / "tmp/set-up").read_text() == "mended\n"
-    scene.assert_settled()
-    scene.assert_whole()
-
-
-def test_the_wrong_gpu(scene):
-    scene.api.flaws.append({"card": "Tesla T4", "gpu_mib": 15360})
-    assert "its GPU is Tesla T4, not A10" in scene.run().ends(0).text
-    assert not scene.machines[0].file(".sweeper/node/env").exists()  # nothing was installed on paid time
-    assert {span.gpus[0].card for one in scene.results().history.sessions.values() for span in one.spans} == {
-        "NVIDIA A10"
+    scene.api.flaws += [{"broken_runtime": True}, {"card": "Tesla T4", "gpu_mib": 15360}]
+    said = scene.run("sweeper.cloud.task=task.yaml").ends(0).text
+    assert "SkyPilot could not set it up" in said and "its GPU is Tesla T4, not A10" in said
+    broken, wrong, good = rentals[2:]
+    assert broken.ended <= wrong.started and wrong.ended <= good.started
+    assert not wrong.machine.file(".sweeper/node/env").exists()  # nothing was installed on paid time
+    assert (good.machine.disk / "tmp/set-up").read_text() == "mended\n"
+    sessions = scene.results().history.sessions.values()
+    assert {span.gpus[0].card for session in sessions for span in session.spans} == {
+        good.machine.hardware.card
     }
     scene.assert_settled()
     scene.assert_whole()
 
 
+@pytest.mark.ci
 def test_the_laptop_is_killed_mid_launch(scene):
     """First only sweeper is killed. Then the whole laptop goes, on a machine where autodown is never armed."""
     run = scene.run()
@@ -213,12 +214,17 @@ def test_the_laptop_is_killed_mid_launch(scene):
     scene.assert_whole()
 
 
-def test_the_laptop_is_killed_mid_sweep(scene, tmp_path):
+@pytest.mark.ci
+def test_a_lambda_machine_releases_itself_though_its_ray_dies_with_the_laptop_gone(scene, tmp_path):
     scene.use_bucket()
     scene.config["held"] = [1, 2, 3]
     run = scene.run()
-    run.until(lambda: scene.printed("step 4"), "a run to be under way")
+    run.until(lambda: scene.printed("step 4") == 3, "the runs to be under way")
     scene.laptop.switch_off()
+    ours = "ps -o pid=,comm= --ppid $(cat ~/.sweeper/node/sweep/.lock) | awk '$2 == \"raylet\" {print $1}'"
+    scene.machines[0].run(f"kill -9 $({ours})").check_returncode()
+    there = Folder(scene.machines[0].file(".sweeper/node/sweep"))
+    wait_for(lambda: len(list(there.journals.glob("*.jsonl"))) == 2, "the controller to start over")
     scene.let_go()
     wait_for(lambda: not scene.world.billing, "the machine to release itself")
     [rental] = scene.world.rentals
@@ -267,10 +273,11 @@ def test_a_vanished_machine(scene):
     scene.assert_whole()
 
 
+@pytest.mark.ci
 def test_a_hung_run_at_the_budgets_end(scene):
     """The controller hangs too, with the laptop gone. A higher budget then continues from the checkpoint."""
     scene.use_bucket()
-    scene.cloud["budget_usd"] = 0.11  # under nine minutes
+    scene.cloud["budget_usd"] = 0.10  # eight minutes
     scene.config |= {"held": [3], "step_s": 0.5}
     run = scene.run()
     run.until(
@@ -298,25 +305,6 @@ def test_a_hung_run_at_the_budgets_end(scene):
     run.ends(0)
     assert scene.printed(f"step {step} on {scene.machines[1].name}") == 1 and scene.printed("step 0 ") == 3
     scene.assert_settled(0.5)
-    scene.assert_whole()
-
-
-def test_ray_dies_with_the_laptop_gone(scene):
-    scene.use_bucket()
-    scene.config["held"] = [1, 2, 3]
-    run = scene.run()
-    run.until(lambda: scene.printed("step 4") == 3, "the runs to be under way")
-    scene.laptop.switch_off()
-    ours = "ps -o pid=,comm= --ppid $(cat ~/.sweeper/node/sweep/.lock) | awk '$2 == \"raylet\" {print $1}'"
-    scene.machines[0].run(f"kill -9 $({ours})").check_returncode()
-    there = Folder(scene.machines[0].file(".sweeper/node/sweep"))
-    wait_for(lambda: len(list(there.journals.glob("*.jsonl"))) == 2, "the controller to start over")
-    scene.let_go()
-    wait_for(lambda: not scene.world.billing, "the machine to release itself")
-
-    scene.laptop.switch_on()
-    assert "3 done" in scene.laptop.sweeper("pull", "demo").text
-    assert scene.assert_settled() < 0.01
     scene.assert_whole()
 
 
@@ -370,16 +358,6 @@ def test_two_machines(scene):
     scene.assert_whole()
 
 
-def test_a_machine_that_cannot_release_itself_is_given_back(scene):
-    scene.api.allowed = scene.laptop.machine.address
-    said = scene.run().ends(3).text
-    assert "could not have released itself" in said and "401" in said and "may sleep" not in said
-    [rental] = scene.world.rentals  # the key would fare no better on another
-    assert rental.ended_by == scene.laptop.machine.address
-    assert not rental.machine.file(".sweeper/node/env").exists()
-    scene.assert_settled()
-
-
 def test_a_lease_of_the_first_release_is_watched_pulled_and_released(scene):
     checkout = Path(__file__).parents[3]
     archive = subprocess.run(
@@ -388,8 +366,6 @@ def test_a_lease_of_the_first_release_is_watched_pulled_and_released(scene):
     if archive.returncode:
         pytest.skip("the first release is not in this checkout's history")
     scene.config["held"] = [3]
-    # The first release goes by the installed sweeper's list of dependencies, which is today's.
-    scene.world.image.add("apprise", "tensorboard")
     (first := scene.laptop.machine.file("first")).mkdir()
     subprocess.run(["tar", "-x", "-C", first], input=archive.stdout, check=True)
     scene.laptop.use_release("first")
