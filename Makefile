@@ -1,8 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Scenarios spend much of their time waiting for real timers, so more run at once than there are cores.
+AT_ONCE ?= 5
+SCENARIOS = $(BIN)/pytest -n $(AT_ONCE) --maxschedchunk 1 -v --durations=0
 
-.PHONY: compiled run test test-slow test-cloud test-slurm test-hosts test-gpu gpu-report lint
+.PHONY: compiled cloud-image lab-image run test test-slow test-cloud test-slurm test-hosts test-scenarios test-gpu gpu-report lint
 
 run: $(VENV)/installed
 	$(BIN)/sweeper run conf/ddd.yaml
@@ -13,17 +16,25 @@ test: compiled
 test-slow: compiled
 	$(BIN)/pytest -m slow -n 2 --dist loadfile
 
-# Needs root and micromamba. ALL=1 runs every scenario.
-test-cloud: compiled
-	$(BIN)/pytest tests/cloud/scenarios tests/fleet -m '$(if $(ALL),cloud,cloud and ci)' -n 2 --maxschedchunk 1 -v --durations=0
+# Needs root and micromamba. These are the scenarios that CI runs.
+test-cloud: compiled cloud-image
+	$(SCENARIOS) tests/cloud/scenarios -m 'cloud and ci'
 
 # Needs root, and Debian's slurmctld, slurmd, slurm-client and munge.
 test-slurm: compiled
 	$(BIN)/pytest tests/slurm -m slurm -v --durations=0
 
-# Needs root, for the namespaces. ALL=1 runs every scenario.
-test-hosts: compiled
-	$(BIN)/pytest tests/hosts -m '$(if $(ALL),hosts,hosts and ci)' -v --durations=0
+# Needs root, for the namespaces. These are the scenarios that CI runs.
+test-hosts: compiled lab-image
+	$(SCENARIOS) tests/hosts -m 'hosts and ci' -n 2
+
+# Needs root and micromamba. The short scenarios come last, so that no worker is left with a long one.
+test-scenarios: compiled cloud-image lab-image
+	$(SCENARIOS) tests/cloud/scenarios tests/fleet tests/hosts -m 'cloud or hosts'
+
+# Built first, because a scenario's clocks would run while another builds.
+cloud-image lab-image: %-image: $(VENV)/installed-dev
+	SKYPILOT_DISABLE_USAGE_COLLECTION=1 $(BIN)/python -m tests.standins.$*.image
 
 test-gpu: $(VENV)/installed-dev
 	$(BIN)/pytest -m gpu -rs
