@@ -277,7 +277,7 @@ def test_a_vanished_machine(scene):
 def test_a_hung_run_at_the_budgets_end(scene):
     """The controller hangs too, with the laptop gone. A higher budget then continues from the checkpoint."""
     scene.use_bucket()
-    scene.cloud["budget_usd"] = 0.10  # eight minutes
+    scene.cloud["budget_usd"] = 0.11  # under nine minutes
     scene.config |= {"held": [3], "step_s": 0.5}
     run = scene.run()
     run.until(
