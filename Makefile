@@ -22,11 +22,11 @@ test-cloud: compiled cloud-image
 
 # Needs root, and Debian's slurmctld, slurmd, slurm-client and munge.
 test-slurm: compiled
-	$(BIN)/pytest tests/slurm -m slurm -v --durations=0
+	$(BIN)/pytest tests/slurm tests/backends -m slurm -v --durations=0
 
 # Needs root, for the namespaces. These are the scenarios that CI runs.
 test-hosts: compiled lab-image
-	$(SCENARIOS) tests/hosts -m 'hosts and ci' -n 2
+	$(SCENARIOS) tests/hosts tests/backends -m 'hosts and ci' -n 2
 
 # Needs root and micromamba. The short scenarios come last, so that no worker is left with a long one.
 test-scenarios: compiled cloud-image lab-image
