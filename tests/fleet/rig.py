@@ -165,7 +165,8 @@ class Rig:
 
     @property
     def homes(self):
-        return sorted(self.machines.glob("sweeper-*"), key=lambda home: (home / "bill.json").stat().st_mtime)
+        bills = sorted(self.machines.glob("sweeper-*/bill.json"), key=lambda bill: bill.stat().st_mtime)
+        return [bill.parent for bill in bills]
 
     @property
     def billing(self):

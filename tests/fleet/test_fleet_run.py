@@ -1,6 +1,6 @@
 """Whole fleets, with the real jobs and controllers on machines that are folders.
 
-The two longest run with the cloud scenarios, under ALL=1.
+The two longest run with the cloud scenarios, in `make test-scenarios`.
 """
 
 import json

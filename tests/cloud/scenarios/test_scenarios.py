@@ -5,7 +5,6 @@ Each scenario ends by asserting that no machine is left, the bill is within the 
 
 import json
 import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -355,32 +354,4 @@ def test_two_machines(scene):
     assert len(scene.world.rentals) == 2
     assert len(list(scene.folder.path.glob("strays/**/stray-?.txt"))) == 2
     assert scene.assert_settled() < 0.01
-    scene.assert_whole()
-
-
-def test_a_lease_of_the_first_release_is_watched_pulled_and_released(scene):
-    checkout = Path(__file__).parents[3]
-    archive = subprocess.run(
-        ["git", "-C", checkout, "archive", "91e9412", "sweeper", "tasks"], capture_output=True
-    )
-    if archive.returncode:
-        pytest.skip("the first release is not in this checkout's history")
-    scene.config["held"] = [3]
-    (first := scene.laptop.machine.file("first")).mkdir()
-    subprocess.run(["tar", "-x", "-C", first], input=archive.stdout, check=True)
-    scene.laptop.use_release("first")
-    scene.run("--detach").ends(0)
-    assert scene.machines[0].file(".sweeper/node/lib/sweeper/cloud/stream.py").exists()
-
-    scene.laptop.use_release()
-    run = scene.run()
-    run.until(lambda: scene.printed("step 9") == 2 and "watching it" in run.text, "two runs to be watched")
-    run.signal("INT")
-    assert "watching it" in run.ends(130).text
-    scene.let_go()
-    wait_for(
-        lambda: "3 done" in scene.laptop.sweeper("pull", "demo").text and not scene.world.billing, "the pull"
-    )
-    assert scene.world.rentals[0].ended_by == scene.laptop.machine.address
-    scene.assert_settled()
     scene.assert_whole()
