@@ -188,6 +188,12 @@ class Rig:
 
         return wait_for(found, 120)
 
+    def add_idle_machine(self, lease_id):
+        """Add one that bills and answers, and on which nothing runs."""
+        home = self.machines / lease_id
+        put(home / node_paths.BASE / f"is-{lease_id}", b"")
+        (home / "bill.json").write_text(json.dumps({"from": time.time(), "usd_per_hour": 1.0}))
+
     def cut_off_laptop(self):
         """Leave it the provider's API, but neither SSH nor the bucket."""
         (self.machines / "no-ssh").touch()

@@ -1,0 +1,29 @@
+x: 0
+sweeper:
+  entry: job:main
+  dashboard: false
+  wandb:
+    mode: disabled
+  grid:
+    x:
+    - 1
+    - 2
+    - 3
+  resources:
+    gpus: 0
+    per_gpu: 1
+  metric:
+    name: total
+    goal: maximize
+  takes:
+    gpu: cpu
+    time: 10m
+  checkpoint_every: 0s
+  stop_grace: 1s
+  heartbeat_timeout: 15s
+  retries: 0
+  slurm:
+    jobs: 2
+    gpus: 0
+    cpus: 2
+    memory_gib: 9
