@@ -80,11 +80,6 @@ class Laptop:
         self.machine.boot()
         wait_for(self.machine.is_up, "the laptop to boot")
 
-    def use_release(self, path=None):
-        """Run the sweeper that lies at this path under the laptop's home, or with None this checkout's again."""
-        ours = self.machine.env["PYTHONPATH"].split(":")[-3:]
-        self.machine.env["PYTHONPATH"] = ":".join([*([f"{self.machine.home}/{path}"] if path else []), *ours])
-
     def switch_off(self):
         self.machine.power_off()
 
