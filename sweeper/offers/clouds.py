@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 
+from sweeper.offer import Offer
+
 HOURS_A_MONTH = 730
+_OWN_KEY = "a key for that machine alone"
 
 
 @dataclass(frozen=True)
@@ -15,14 +18,21 @@ class Terms:
     disk_usd_per_gib_month: float = 0.0  # 0: included in the price, or not known
     fixed_disk_gib: int | None = None  # where no size can be asked for, the least that a machine has
     usd_per_gb_out: float = 0.0
+    identity: str | None = None  # what the provider gives each machine, with which it can end itself
 
 
 TERMS = {
     "lambda": Terms("Lambda", ("~/.lambda_cloud/lambda_keys",), fixed_disk_gib=512),
     "runpod": Terms(
-        "RunPod", ("~/.runpod/config.toml",), several_machines=False, disk_usd_per_gib_month=0.10
+        "RunPod",
+        ("~/.runpod/config.toml",),
+        several_machines=False,
+        disk_usd_per_gib_month=0.10,
+        identity=_OWN_KEY,
     ),
-    "vast": Terms("Vast", ("~/.config/vastai/vast_api_key",), spot=True, several_machines=False),
+    "vast": Terms(
+        "Vast", ("~/.config/vastai/vast_api_key",), spot=True, several_machines=False, identity=_OWN_KEY
+    ),
     "aws": Terms(
         "AWS",
         ("~/.aws/credentials", "~/.aws/config"),
@@ -30,6 +40,7 @@ TERMS = {
         spot=True,
         disk_usd_per_gib_month=0.08,
         usd_per_gb_out=0.09,
+        identity="the instance's role",
     ),
     "gcp": Terms(
         "GCP",
@@ -64,3 +75,16 @@ TERMS = {
     "fluidstack": Terms("Fluidstack", ("~/.fluidstack/api_key",)),
     "cudo": Terms("Cudo", ("~/.config/cudo/cudo.yml",), "cudo_compute"),
 }
+
+
+def is_marketplace(offer: Offer) -> bool:
+    """Return whether the machine belongs to a third party, who can read its disk."""
+    return offer.cloud == "vast" or (offer.cloud == "runpod" and offer.instance.endswith("_COMMUNITY"))
+
+
+def gets_account_key(offer: Offer) -> bool:
+    """Return whether the machine needs the account's key to release itself.
+
+    RunPod does not say what a pod's own key may do, so in its own data centres the account's is the fallback.
+    """
+    return not is_marketplace(offer) and (offer.cloud == "runpod" or not TERMS[offer.cloud].identity)

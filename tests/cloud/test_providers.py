@@ -168,6 +168,7 @@ def test_a_lease_of_the_first_release_is_released(account, tmp_path):
     one = ranked(tmp_path, "lambda").rentable[0]
     lease = rent(tmp_path, "lambda", replace(one, machines=2, usd_per_hour=2 * one.usd_per_hour))
     shutil.rmtree(leases.private_dir(lease.id) / cluster_record.FOR_MACHINE)
+    (leases.private_dir(lease.id) / "account-key").unlink()
     record = {"name": lease.id, "provider": {}, "aws_profile": None, "head": next(iter(api.instances))}
     jsonl.write_json(leases.private_dir(lease.id) / "cluster.json", record)
     assert skypilot.SkyPilot().terminate(lease) is True and api.instances == {}
@@ -263,7 +264,8 @@ def test_a_machine_sees_and_ends_itself_with_the_narrowest_key_that_works(
     account, tmp_path, cloud, works, key
 ):
     api = account(cloud)
-    lease = rent(tmp_path, cloud)
+    offers = ranked(tmp_path, cloud, to_rent=True).rentable
+    lease = rent(tmp_path, cloud, next(one for one in offers if not runpod.is_community(one)))
     [instance], api.pod_keys_work = api.instances, works
     release = on_the_machine(tmp_path, lease, None if cloud == "lambda" else f"only-for-{instance}")
     api.clock.sleep(60)
@@ -273,12 +275,27 @@ def test_a_machine_sees_and_ends_itself_with_the_narrowest_key_that_works(
     assert api.exchanges[-1][0].key.startswith("only-for") is works
 
 
+@pytest.mark.parametrize("cloud", ["runpod", "vast"])
+def test_a_marketplace_host_never_gets_the_accounts_key(account, tmp_path, cloud):
+    api = account(cloud)
+    if cloud == "runpod":
+        api.types[RTX4090].hosts += [("COMMUNITY", None, "13.0", True)]
+    offers = ranked(tmp_path, cloud, to_rent=True).rentable
+    lease = rent(tmp_path, cloud, next(one for one in offers if cloud == "vast" or runpod.is_community(one)))
+    release, key = on_the_machine(tmp_path, lease, "revoked"), cluster_record.api_of(lease).key
+    assert not [path for path in (tmp_path / node_paths.PROVIDER).iterdir() if key in path.read_text()]
+    # SkyPilot's client has no key there, and may take the refusal for a machine that is gone.
+    (python := tmp_path / "skypilot-runtime/bin/python").parent.mkdir(parents=True)
+    python.symlink_to(shutil.which("true"))
+    assert release("end").returncode and api.instances
+
+
 @pytest.mark.parametrize(
     "answer", [(200, {"instances": None}), (200, b"<html>"), (401, {"msg": "no"}), (410, b"")]
 )
 def test_a_machine_that_cannot_see_itself_says_so(account, tmp_path, answer):
     api = account("vast")
-    release = on_the_machine(tmp_path, rent(tmp_path, "vast"))
+    release = on_the_machine(tmp_path, rent(tmp_path, "vast"), "only-for-9000001")
     api.failure = answer
     done = release("see")
     assert done.returncode and done.stderr and vast_api.KEY not in done.stderr

@@ -125,12 +125,16 @@ def test_the_plugin_sends_one_key_and_marks_the_machine(plugged, folder):
         )
 
 
-def test_a_machine_on_aws_gets_no_key_file(plugged, tmp_path):
+@pytest.mark.parametrize(
+    ("cloud", "login"),
+    [("aws", ".aws/credentials"), ("vast", ".config/vastai/vast_api_key"), ("runpod", ".runpod/config.toml")],
+)
+def test_a_machine_with_an_identity_of_its_own_gets_no_key_file(plugged, tmp_path, cloud, login):
     from sweeper.backends.cloud.providers.skypilot import plugin
 
-    (tmp_path / ".aws").mkdir()
-    (tmp_path / ".aws/credentials").write_text("[default]\n")
-    assert plugin.key_files("aws") == {}
+    (tmp_path / login).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / login).write_text("[default]\n")
+    assert plugin.key_files(cloud) == {}
 
 
 def test_a_cancelled_lease_rents_nothing(plugged, folder):

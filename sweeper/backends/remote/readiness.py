@@ -18,6 +18,7 @@ from sweeper.backends.remote.provider import (
 from sweeper.backends.remote.release import release
 from sweeper.errors import SweeperError
 from sweeper.offers import bad_hosts
+from sweeper.offers.clouds import is_marketplace
 from sweeper.store import leases
 from sweeper.store.folder import shown
 from sweeper.store.remote.lease import Lease
@@ -101,7 +102,11 @@ def _failure(lease: Lease, stage: str, log: str) -> Exception:
     if stage == "release":
         why = f"it could not see itself at its provider, so it could not have released itself ({lines[-1].strip()})"
         # On a marketplace it may be one host's network. Elsewhere it is the key or the role.
-        return BadHost(why) if lease.offer.host else CloudUnusable(why)
+        if lease.offer.host:
+            return BadHost(why)
+        if is_marketplace(lease.offer):  # RunPod's own data centres have the account's key to fall back on
+            return Unsuitable(why, lambda offer: offer.cloud == lease.offer.cloud and is_marketplace(offer))
+        return CloudUnusable(why)
     if stage == "driver":  # it comes with the type's image
         return Unsuitable(lines[-1], lambda offer: offer.kind == lease.offer.kind)
     return BadHost(lines[-1] if stage == "check" else f"its {stage} step failed ({lines[-1].strip()})")

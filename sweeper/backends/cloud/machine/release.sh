@@ -7,7 +7,7 @@
 cd ~/.sweeper/node || exit 1
 action=$1 uv=~/.local/bin/uv
 
-# The key that is good for this machine alone is tried before the account's.
+# The key that is good for this machine alone is tried before the account's, which a marketplace host lacks.
 direct() {
   for key in own-key provider/account-key; do
     [ -n "$(cat $key 2>/dev/null)" ] || continue
@@ -49,4 +49,5 @@ if [ "$action" = end ] && [ "$me" = "$head" ]; then
 fi
 [ -n "$me" ] || echo "none of its addresses is one that the provider lists" >&2
 [ -n "$me" ] && direct "$me" && exit
-[ "$action" = end ] && through_skypilot
+# A container has no key file for SkyPilot's client.
+[ "$action" = end ] && [ ! -e own-key ] && through_skypilot

@@ -21,7 +21,7 @@ from sweeper.backends.cloud.providers.rest import (
 )
 from sweeper.offer import Offer
 from sweeper.offers import gpu_specs, torch_builds
-from sweeper.offers.clouds import HOURS_A_MONTH, TERMS
+from sweeper.offers.clouds import HOURS_A_MONTH, TERMS, is_marketplace
 from sweeper.offers.needs import Needs
 
 ANYWHERE = "any region"  # the region of a pod that RunPod places itself
@@ -42,7 +42,7 @@ _SERVE_SSH = (
 
 
 def is_community(offer: Offer) -> bool:
-    return offer.cloud == "runpod" and offer.instance.endswith("_COMMUNITY")
+    return offer.cloud == "runpod" and is_marketplace(offer)
 
 
 class RunPod(Api):

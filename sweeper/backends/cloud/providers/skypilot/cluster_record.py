@@ -8,10 +8,11 @@ from typing import Any
 from sweeper.backends.cloud.providers import accounts, direct
 from sweeper.backends.cloud.providers.rest import Api, ApiError, Call, Instance
 from sweeper.backends.remote.provider import NoAnswer
+from sweeper.offers.clouds import gets_account_key
 from sweeper.store import jsonl, leases, schema
 from sweeper.store.remote.lease import Lease
 
-_RECORD = "cluster.json"
+_RECORD, _KEY = "cluster.json", "account-key"
 FOR_MACHINE = "provider"  # the folder, in the lease's private one, that release.sh reads on the machine
 
 
@@ -40,7 +41,7 @@ class Cluster:
 
 def api_of(lease: Lease) -> Api:
     """Return a client for the account that rented the lease. Another account would say that it is gone."""
-    kind, saved = direct.APIS[lease.offer.cloud], leases.private_dir(lease.id) / FOR_MACHINE / "account-key"
+    kind, saved = direct.APIS[lease.offer.cloud], leases.private_dir(lease.id) / _KEY
     if not saved.exists():
         return kind()
     then = kind(saved.read_text())
@@ -59,9 +60,11 @@ def _is_revoked(api: Api) -> bool:
 
 
 def write_key(lease: Lease, api: Api) -> None:
-    path = leases.private_dir(lease.id) / FOR_MACHINE / "account-key"
-    path.touch(mode=0o600)
-    path.write_text(api.key)
+    """Keep the key that rents a lease for its release from here, and for its machines if they need it."""
+    private = leases.private_dir(lease.id)
+    for folder in (private, private / FOR_MACHINE) if gets_account_key(lease.offer) else (private,):
+        (folder / _KEY).touch(mode=0o600)
+        (folder / _KEY).write_text(api.key)
 
 
 def write_calls(lease: Lease, api: Api, machines: list[Instance]) -> None:

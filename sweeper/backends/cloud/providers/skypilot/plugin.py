@@ -28,6 +28,7 @@ from sweeper.backends.cloud.providers.skypilot import provisioner
 from sweeper.backends.cloud.providers.skypilot.cluster_record import FOR_MACHINE, Cluster
 from sweeper.backends.remote import node_paths
 from sweeper.offers import budget
+from sweeper.offers.clouds import TERMS
 from sweeper.settings.cloud import CLOUDS
 from sweeper.store import jsonl, leases
 
@@ -56,13 +57,11 @@ class Plugin(plugins.BasePlugin):
 
 def key_files(cloud: str) -> dict[str, str]:
     """Return the key files that SkyPilot's autodown needs on a machine, by their paths there."""
-    if cloud in ("aws", "runpod"):  # AWS has the instance's role, and on RunPod autodown calls release.sh
+    if TERMS[cloud].identity:
         return {}
     known = registry.CLOUD_REGISTRY.from_str(cloud)
     assert known
     paths = {there: Path(here).expanduser() for there, here in known.get_credential_file_mounts().items()}
-    if cloud == "vast":
-        paths = {there: accounts.key_file(cloud) or here for there, here in paths.items()}
     # Nebius would add the whole of ~/.aws, for its buckets.
     return {
         there: str(here.resolve())

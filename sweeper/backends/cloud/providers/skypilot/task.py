@@ -106,7 +106,7 @@ class TaskFile:
         job = f"~/{node_paths.PYTHON} -P -m sweeper.programs node-job {lease.id} >>{log} 2>&1 </dev/null"
         python = "{}.{}.{}".format(*sys.version_info)
         config = dict(self.config.get("config", {}))
-        if offer.cloud == "runpod":  # autodown's own call goes to the API that RunPod is retiring
+        if offer.cloud in ("runpod", "vast"):  # autodown's own call would need the account's key file
             release = {"run": f"bash ~/{node_paths.BASE}/release.sh end", "events": ["down"], "timeout": 300}
             config["hooks"] = [*config.get("hooks", []), release]
         return self.config | {
