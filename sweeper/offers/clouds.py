@@ -49,6 +49,7 @@ TERMS = {
         spot=True,
         disk_usd_per_gib_month=0.10,
         usd_per_gb_out=0.12,
+        identity="the instance's service account",
     ),
     "azure": Terms(
         "Azure",
@@ -60,7 +61,7 @@ TERMS = {
     ),
     "nebius": Terms(
         "Nebius",
-        ("~/.nebius/credentials.json", "~/.nebius/NEBIUS_IAM_TOKEN.txt"),
+        ("~/.nebius/credentials.json",),
         "nebius",
         spot=True,
         disk_usd_per_gib_month=0.071,

@@ -56,6 +56,20 @@ def test_refusals(root, cloud, error):
         checks.check(sweep(root, **cloud))
 
 
+@pytest.mark.parametrize(
+    ("results", "name", "value"),
+    [
+        ("s3://bucket", "AWS_SESSION_TOKEN", "for-an-hour"),
+        ("gs://bucket", "GOOGLE_APPLICATION_CREDENTIALS", "login.json"),
+    ],
+)
+def test_a_login_that_can_expire_is_refused_for_the_bucket(root, monkeypatch, results, name, value):
+    (root / "login.json").write_text('{"type": "authorized_user", "refresh_token": "mine"}')
+    monkeypatch.setenv(name, value)
+    with pytest.raises(SweeperError, match=f"{name}.* can expire"):
+        checks.check(sweep(root, results=results, results_env=[name]))
+
+
 def test_an_entry_that_does_not_import(root):
     (root / "job.py").write_text("import no_such_package\ndef main(cfg): pass\n")
     with pytest.raises(

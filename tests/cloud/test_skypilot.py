@@ -127,7 +127,12 @@ def test_the_plugin_sends_one_key_and_marks_the_machine(plugged, folder):
 
 @pytest.mark.parametrize(
     ("cloud", "login"),
-    [("aws", ".aws/credentials"), ("vast", ".config/vastai/vast_api_key"), ("runpod", ".runpod/config.toml")],
+    [
+        ("aws", ".aws/credentials"),
+        ("gcp", ".config/gcloud/credentials.db"),
+        ("vast", ".config/vastai/vast_api_key"),
+        ("runpod", ".runpod/config.toml"),
+    ],
 )
 def test_a_machine_with_an_identity_of_its_own_gets_no_key_file(plugged, tmp_path, cloud, login):
     from sweeper.backends.cloud.providers.skypilot import plugin
@@ -135,6 +140,17 @@ def test_a_machine_with_an_identity_of_its_own_gets_no_key_file(plugged, tmp_pat
     (tmp_path / login).parent.mkdir(parents=True, exist_ok=True)
     (tmp_path / login).write_text("[default]\n")
     assert plugin.key_files(cloud) == {}
+
+
+def test_a_token_that_expires_is_no_account_on_nebius_and_is_not_sent(plugged, tmp_path):
+    from sweeper.backends.cloud.providers import accounts
+    from sweeper.backends.cloud.providers.skypilot import plugin
+
+    (tmp_path / ".nebius").mkdir()
+    (tmp_path / ".nebius/NEBIUS_IAM_TOKEN.txt").write_text("good for hours")
+    assert not accounts.has_key("nebius")
+    (tmp_path / ".nebius/credentials.json").write_text("{}")
+    assert list(plugin.key_files("nebius")) == ["~/.nebius/credentials.json"]
 
 
 def test_a_cancelled_lease_rents_nothing(plugged, folder):

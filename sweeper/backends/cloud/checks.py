@@ -16,6 +16,7 @@ from sweeper.model import Sweep
 from sweeper.settings.cloud import Cloud
 from sweeper.store.placeholders import Redactor
 from sweeper.store.remote.job import LAPTOP, WANDB
+from sweeper.text import decode
 from sweeper.tracking import account
 
 _NO_CREDENTIALS = (
@@ -43,6 +44,7 @@ def check(sweep: Sweep, results: str | None = None) -> tuple[Upload, TaskFile]:
             f"{sweep.source}: the config reads {', '.join(withheld)}, and a rented machine gets no secret unless it is "
             "named. Add it to sweeper.cloud.results_env."
         )
+    _refuse_expiring_login(sweep, results, variables)
     task = TaskFile.read(_task_path(sweep, cloud), sweep.root)
     upload = preflight.check(sweep, results, variables, task.setup, list(task.local_mounts))
     if results not in (LAPTOP, WANDB):
@@ -60,6 +62,25 @@ def _results(sweep: Sweep, cloud: Cloud) -> str:
         "  sweeper.cloud.results=s3://BUCKET/PATH   a bucket; name its keys' variables in sweeper.cloud.results_env\n"
         "  sweeper.cloud.results=wandb              W&B artifacts; the default after `wandb login`\n"
         "  sweeper.cloud.results=laptop             the machine waits, billing, until you pull or the budget ends"
+    )
+
+
+def _refuse_expiring_login(sweep: Sweep, results: str, variables: dict[str, str]) -> None:
+    """Raise if the bucket's login can end before the sweep does. The machine would then wait, billing."""
+    google = "GOOGLE_APPLICATION_CREDENTIALS"
+    if results.startswith("s3") and "AWS_SESSION_TOKEN" in variables:
+        what, fix = "AWS_SESSION_TOKEN", "an IAM user's access key"
+    elif (
+        results.startswith(("gs:", "gcs:"))
+        and names_a_key_file(google, variables.get(google, ""))
+        and '"service_account"' not in decode(Path(variables[google]).read_bytes())
+    ):
+        what, fix = f"{google}, a login", "a service account's key file"
+    else:
+        return
+    raise SweeperError(
+        f"{sweep.source}: sweeper.cloud.results_env names {what}, which can expire before the results are saved. "
+        f"Use {fix} that is limited to the bucket."
     )
 
 

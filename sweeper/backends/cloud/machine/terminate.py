@@ -9,12 +9,13 @@ import sys
 
 
 def main(action: str) -> None:
-    # As in autodown, AWS is asked with the instance's role, whatever keys the user has put on the machine.
+    # As in autodown, AWS and GCP are asked as the instance, whatever keys the user has put on the machine.
     for name in (
         "AWS_ACCESS_KEY_ID",
         "AWS_SECRET_ACCESS_KEY",
         "AWS_SESSION_TOKEN",
         "AWS_PROFILE",
+        "GOOGLE_APPLICATION_CREDENTIALS",
     ):
         os.environ.pop(name, None)
     os.environ["AWS_SHARED_CREDENTIALS_FILE"] = os.environ["AWS_CONFIG_FILE"] = os.devnull
@@ -31,7 +32,7 @@ def main(action: str) -> None:
     if action == "see":
         if not any(status for status, _ in provision.query_instances(cloud, name, name, settings).values()):
             sys.exit("the provider's list of machines does not have it")
-        print("role" if cloud == "aws" else "account-key")
+        print("role" if cloud in ("aws", "gcp") else "account-key")
         return
     if config["max_workers"]:
         with contextlib.suppress(Exception):  # there may be none left

@@ -62,11 +62,11 @@ def key_files(cloud: str) -> dict[str, str]:
     known = registry.CLOUD_REGISTRY.from_str(cloud)
     assert known
     paths = {there: Path(here).expanduser() for there, here in known.get_credential_file_mounts().items()}
-    # Nebius would add the whole of ~/.aws, for its buckets.
+    # Nebius would add the whole of ~/.aws, for its buckets, and would prefer a token that expires to the key.
     return {
         there: str(here.resolve())
         for there, here in paths.items()
-        if here.exists() and not there.startswith("~/.aws/")
+        if here.exists() and not there.startswith("~/.aws/") and not there.endswith("IAM_TOKEN.txt")
     }
 
 
