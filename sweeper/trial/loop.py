@@ -13,7 +13,7 @@ from typing import Any
 from sweeper.store import checkpoints
 from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.jsonl import swap_in
-from sweeper.trial import generators, lr_schedules, ranks, stages
+from sweeper.trial import generators, lr_schedules, ranks, stages, untrusted
 from sweeper.trial.recorder import Recorder, current, distributed, rank
 from sweeper.trial.state import TrainingState, hollow
 
@@ -169,7 +169,9 @@ class _Saver:
         return None
 
     def _restore(self, checkpoint: checkpoints.Checkpoint, base: int) -> None:
-        snapshot = self.state.load(checkpoint.path, rank())
+        snapshot = self.state.load(
+            checkpoint.path, rank(), trusted=not untrusted.is_from_elsewhere(checkpoint.path)
+        )
         old = checkpoint.end - base if checkpoint.end else self._n
         if 0 < old != self._n and (
             name := lr_schedules.built_for_old_length(self.state, snapshot, old, self._n)

@@ -15,7 +15,7 @@ from pathlib import Path
 from types import MethodType, SimpleNamespace
 from typing import IO, Any
 
-from sweeper.trial import objects, ranks
+from sweeper.trial import objects, ranks, untrusted
 from sweeper.trial.objects import Kind, kind_of
 
 _BOXED = "<state>"  # the key of a state that is not itself a dict
@@ -63,12 +63,13 @@ class TrainingState:
         by_id.clear()  # the pickler's class holds it until the next garbage collection
         return buffer.getvalue()
 
-    def load(self, path: Path, rank: int = 0) -> dict[str, Any]:
-        """Return a rank's part of a checkpoint, for `restore`."""
+    def load(self, path: Path, rank: int = 0, trusted: bool = True) -> dict[str, Any]:
+        """Return a rank's part of a checkpoint, for `restore`. Unless it is `trusted`, it can run no code."""
+        unpickler = pickle.Unpickler if trusted else untrusted.unpickler(list(self._named.values()))
         with ranks.file_of(path, rank) as file:
-            snapshot: dict[str, Any] = _read(file)
+            snapshot: dict[str, Any] = _read(file, unpickler)
         if borrowed := snapshot.get("from_rank_0"):
-            first = self.load(path)["objects"]
+            first = self.load(path, trusted=trusted)["objects"]
             for name in first.keys() & borrowed:
                 snapshot["objects"][name].clear()
                 snapshot["objects"][name].update(first[name])
@@ -249,12 +250,17 @@ def _match_by_place(thing: Any, saved: Any, names: dict[int, str], found: dict[s
     return saved
 
 
-def _read(file: IO[bytes]) -> Any:
-    is_torchs = file.read(2) == b"PK"  # it writes a zip file
+def _read(file: IO[bytes], unpickler: type[pickle.Unpickler]) -> Any:
+    is_torchs = file.read(4) == b"PK\x03\x04"  # it writes a zip file
     file.seek(0)
     if not is_torchs:
-        return pickle.load(file)
+        return unpickler(file).load()
     import torch
+
+    reader: Any = torch._C.PyTorchFileReader(file)
+    if reader.has_record("constants.pkl"):
+        raise pickle.UnpicklingError("it is a TorchScript program, which torch.load would run")
+    file.seek(0)
 
     def place(storage: Any, location: str) -> Any:
         if not location.startswith("cuda"):
@@ -263,4 +269,5 @@ def _read(file: IO[bytes]) -> Any:
             return storage
         return storage.cuda() if location == "cuda:0" else None  # each rank's own GPU, not rank 0's
 
-    return torch.load(file, map_location=place, weights_only=False)
+    module = SimpleNamespace(__name__="pickle", Unpickler=unpickler)
+    return torch.load(file, map_location=place, pickle_module=module, weights_only=False)
