@@ -259,24 +259,31 @@ def test_after_a_restart_the_watchdog_starts_again_and_results_get_time_to_leave
 def test_files_outside_run_dir_are_collected_or_named(home, monkeypatch):
     folder, project = new_sweep(home / node_paths.SWEEP), home / node_paths.PROJECT
     (project / "out").mkdir(parents=True)
+    (project / "data").mkdir()
     (project / "train.py").write_text("uploaded")
     time.sleep(0.02)
     for path, size in (
         (project / "out/plot.png", 5),
-        (project / "huge.pt", 50),
+        (project / "out/model.bin", 50),
+        (project / "data/best.pt", 50),
+        (project / "data/images.tar", 50),
         (home / "notes", 1),
         (home / ".key", 1),
     ):
         path.write_bytes(bytes(size))
-    monkeypatch.setattr(stray_files, "MOST_BYTES", 10)
+    monkeypatch.setattr(stray_files, "MOST_DATA_BYTES", 10)
+    monkeypatch.setattr(stray_files, "LINKED_BYTES", 10)
     said = stray_files.collect_here(
         project, (project / "train.py").stat().st_ctime + 0.001, folder, "one", home
     )
     assert sorted(path.name for path in folder.strays("one").rglob("*") if path.is_file()) == [
+        "best.pt",
+        "model.bin",
         "notes",
         "plot.png",
     ]
-    assert "out/plot.png" in said and "NOT collected, for lack of room: huge.pt" in said
+    assert "out/plot.png" in said and "NOT collected, for lack of room: data/images.tar" in said
+    assert (folder.strays("one") / "out/model.bin").samefile(project / "out/model.bin")
 
 
 @pytest.fixture(scope="module")
