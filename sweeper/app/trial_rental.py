@@ -159,7 +159,9 @@ def _check_gpus(lease: Lease, provider: Provider[Lease]) -> Iterator[Finding]:
         )
     else:
         yield Finding(
-            "torch", "note", f"{build.torch} may have no build for this driver; an older one would be used"
+            "torch",
+            "note",
+            f"{build.torch} may have no build for this driver; a sweep would then try another machine",
         )
 
 

@@ -58,24 +58,15 @@ def _release(version: str) -> tuple[int, ...]:
     return tuple(int(part) for part in re.findall(r"\d+", version)[:2])
 
 
-def alternatives(version: str, driver_cuda: float, capability: int) -> list[tuple[str, float]]:
-    """List the (version, CUDA) pairs to try on a machine: this version's builds, and then older releases'.
+def alternatives(version: str, driver_cuda: float, capability: int) -> list[float]:
+    """List the CUDA builds of this version to try on a machine, the nearest to its driver first.
 
     For a release that is not in the table every known CUDA is listed, and the index says which exist.
     """
-
-    def suitable(builds: tuple[float, ...]) -> list[float]:
-        usable = [cuda for cuda in builds if runs(cuda, driver_cuda, capability)]
-        return sorted(usable, key=lambda cuda: (cuda > driver_cuda, abs(driver_cuda - cuda)))
-
     release = _release(version)
     own = next((builds for known, builds in _RELEASES.items() if known == release), (13.0, 12.9, 12.8, 12.6))
-    older = {
-        f"{major}.{minor}.*": builds
-        for (major, minor), builds in _RELEASES.items()
-        if (major, minor) < release
-    }
-    return [(name, cuda) for name, builds in ({version: own} | older).items() for cuda in suitable(builds)]
+    usable = [cuda for cuda in own if runs(cuda, driver_cuda, capability)]
+    return sorted(usable, key=lambda cuda: (cuda > driver_cuda, abs(driver_cuda - cuda)))
 
 
 @dataclass(frozen=True)
@@ -84,9 +75,7 @@ class Build:
 
     torch: str
     cudas: tuple[float, ...]  # of its builds, the usual one first
-    known: bool = (
-        True  # False: it is newer than the table, and `cudas` is only what a machine can fall back on
-    )
+    known: bool = True  # False: it is not in the table, and `cudas` is the least driver for PyPI's build
 
     @property
     def capabilities(self) -> tuple[int, ...]:
@@ -114,4 +103,6 @@ def node_build(version: str | None = None) -> Build:
             return Build(number, builds)
     # A CUDA wheel names its own CUDA. On a Mac or with a CPU build, nothing does.
     here = None if version else cuda_in("\n".join(metadata.requires("torch") or []))
-    return Build(number, (here,) if here else _RELEASES[_NEWEST], known=False)
+    # A driver runs every CUDA of its own major version. CUDA 12's minor ones differ in their GPUs.
+    cuda = here or _RELEASES[_NEWEST][0]
+    return Build(number, (float(int(cuda)) if cuda >= 13 else cuda,), known=False)

@@ -86,9 +86,9 @@ def test_the_cuda_of_an_unknown_torch_is_read_from_its_wheel_and_never_guessed(m
     monkeypatch.setattr(
         metadata, "requires", lambda _: ['cuda-toolkit[cublas,cudart]==14.1.2; platform_system == "Linux"']
     )
-    assert (node_build().known, node_build().least_cuda()) == (False, 14.1)
+    assert (node_build().known, node_build().least_cuda()) == (False, 14.0)
     monkeypatch.setattr(metadata, "requires", lambda _: ["filelock"])
-    assert (node_build().known, node_build().least_cuda()) == (False, node_build("2.14.1").least_cuda())
+    assert (node_build().known, node_build().least_cuda()) == (False, 13.0)
 
 
 def test_an_older_torch_runs_on_older_cards_and_not_on_newer():

@@ -112,9 +112,8 @@ def choose(proxy, tmp_path, monkeypatch):
         ("2.14.1", 13.0, 89, "2.14.1", ""),
         ("2.14.1", 12.8, 86, "2.14.1+cu126", "the CUDA 12.6 build of torch 2.14.1"),
         ("2.14.1", 12.4, 86, "2.14.1+cu126", "the CUDA 12.6 build of torch 2.14.1"),
-        ("2.14.1", 12.8, 120, "2.11.0+cu128", "It has torch 2.11.0 instead"),
+        ("2.11.0", 12.8, 120, "2.11.0+cu128", "the CUDA 12.8 build of torch 2.11.0"),
         ("2.16.0", 13.0, 89, "2.16.0", ""),
-        ("2.16.0", 12.8, 86, "2.14.1+cu126", "torch 2.16.0 has no build for it. It has torch 2.14.1 instead"),
         ("2.14.1", None, 0, "2.14.1+cpu", ""),
         ("2.16.0", None, 0, "2.16.0", ""),
     ],
@@ -125,6 +124,13 @@ def test_a_machine_gets_a_torch_that_it_can_run(choose, torch, driver_cuda, capa
     assert note in said and bool(said) == bool(note)
 
 
-def test_a_driver_that_no_torch_can_use_is_named(choose):
-    chosen, said = choose("2.14.1", 11.8, 86)
-    assert chosen is None and "its driver stops at CUDA 11.8" in said
+@pytest.mark.parametrize("machine", [("2.14.1", 11.8, 86), ("2.14.1", 12.8, 120), ("2.16.0", 12.8, 86)])
+def test_a_machine_never_gets_another_version(choose, machine):
+    chosen, said = choose(*machine)
+    assert chosen is None and f"its driver stops at CUDA {machine[1]}" in said
+
+
+def test_torch_keeps_its_version_when_the_other_versions_cannot_be_had(choose, tmp_path):
+    (tmp_path / "requirements.txt").write_text("torchvision")
+    (tmp_path / "constraints.txt").write_text("torch==2.14.1\ntorchvision==0.0.1")
+    assert install.choose(tmp_path, 13.0, 89)[0].torch == "2.14.1"

@@ -131,7 +131,7 @@ def _notes(offers: list[Offer], needs: Needs, work: Work, set_up: frozenset[str]
     if needs.gpus and not needs.build.known:
         notes.append(
             f"sweeper does not know which builds torch {needs.build.torch} has. A machine finds that out, "
-            "and installs an older torch if its driver can run none of them."
+            "and is given back if its driver can run none of them."
         )
     if best.basis == "unknown":
         unit = "unit of GPU throughput" if needs.gpus else "core"

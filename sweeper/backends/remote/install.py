@@ -1,4 +1,4 @@
-"""Installs the sweep's packages, with a build of torch that this machine's driver and GPUs can run.
+"""Installs the sweep's packages, with a build of the user's torch that this machine's driver and GPUs can run.
 
 It runs in SkyPilot's Python before anything of ours is installed, so it uses only the standard library.
 """
@@ -13,11 +13,9 @@ from pathlib import Path
 
 from sweeper.offers import gpu_specs, torch_builds
 
-NO_BUILD = 3  # the exit status when no torch can run here
+NO_BUILD = 3  # the exit status when no build can run here
 _NO_SOLUTION = "No solution found"
-_TORCH_PIN = re.compile(
-    r"^(torch|torchvision|torchaudio)(\[.*\])?\s*[=<>~!@].*$", re.MULTILINE | re.IGNORECASE
-)
+_TORCH_PIN = re.compile(r"^torch==.*$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -32,17 +30,14 @@ class Resolution:
         return found[1] if found else None
 
 
-def _resolve(base: Path, backend: str | None = None, torch: str | None = None) -> Resolution:
-    """Ask uv what it would install. With `torch`, that version replaces every pin of torch and its companions."""
+def _resolve(base: Path, backend: str | None = None) -> Resolution:
+    """Ask uv what it would install."""
     options = [f"--torch-backend={backend}"] if backend else []
-    for flag, name in (("-r", "requirements.txt"), ("-c", "constraints.txt")):
-        path = base / name
-        if torch:
-            text = _TORCH_PIN.sub(r"\1", path.read_text()) + f"\ntorch=={torch}\n"
-            (path := base / f"other-{name}").write_text(text)
-        options += [flag, str(path)]
-    # The laptop's versions need not agree with each other. Then only those that are named directly are kept.
-    for tried in (options, options[:-2]):
+    options += ["-r", str(base / "requirements.txt")]
+    (base / "torch.txt").write_text("\n".join(_TORCH_PIN.findall((base / "constraints.txt").read_text())))
+    # The laptop's versions need not agree with each other. Then only torch's and those named directly are kept.
+    for constraints in ("constraints.txt", "torch.txt"):
+        tried = [*options, "-c", str(base / constraints)]
         done = subprocess.run(["uv", "pip", "install", "--dry-run", *tried], capture_output=True, text=True)
         if not done.returncode:
             break
@@ -60,21 +55,16 @@ def choose(base: Path, driver_cuda: float | None, capability: int) -> tuple[Reso
     cuda = torch_builds.cuda_in(usual.said)
     if cuda and torch_builds.runs(cuda, driver_cuda, capability):
         return usual, ""
-    why = f"The machine's driver stops at CUDA {driver_cuda}"
-    for version, cuda in torch_builds.alternatives(usual.torch, driver_cuda, capability):
-        other = _resolve(base, f"cu{cuda * 10:.0f}", None if version == usual.torch else version)
+    for cuda in torch_builds.alternatives(usual.torch, driver_cuda, capability):
+        other = _resolve(base, f"cu{cuda * 10:.0f}")
         if other.ok and other.torch == usual.torch:
+            why = f"The machine's driver stops at CUDA {driver_cuda}"
             return other, f"{why}, so it has the CUDA {cuda} build of torch {usual.torch}."
-        if other.ok:
-            return (
-                other,
-                f"{why}, and torch {usual.torch} has no build for it. It has torch {other.torch} instead.",
-            )
-        if _NO_SOLUTION not in other.said:  # the network's fault is no reason to change the version
+        if not other.ok and _NO_SOLUTION not in other.said:  # the network's fault, not the driver's
             return other, ""
-    return (
-        None,
-        f"its driver stops at CUDA {driver_cuda}, and no torch up to {usual.torch} can use its GPU with that",
+    return None, (
+        f"its driver stops at CUDA {driver_cuda}, and torch {usual.torch} has no build for that and its GPU. "
+        "To use such machines, install an older torch here"
     )
 
 
