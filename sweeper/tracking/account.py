@@ -20,6 +20,7 @@ from sweeper.store.steering import Steering
 
 NAME_LIMIT = 128  # projects, groups and runs
 HOW_TO_LOG_IN = "Run `wandb login`, or set WANDB_API_KEY"
+_PUBLIC_SERVER = ("api.wandb.ai", "api.forge.coreweave.com")  # a newer `wandb login` saves its second name
 
 # These would make every run that the client opens the same run, or somebody else's.
 _ABOUT_ONE_RUN = re.compile(
@@ -42,8 +43,9 @@ def api_key() -> str | None:
     with suppress(OSError, ValueError, netrc.NetrcParseError):
         hosts = netrc.netrc(os.path.expanduser(os.environ.get("NETRC") or "~/.netrc")).hosts
         # `authenticators` would fall back on the `default` entry, which is some other service's password.
-        if entry := hosts.get(urlsplit(base_url()).netloc):
-            return entry[2] or None
+        server = urlsplit(base_url()).netloc
+        names = [server, *_PUBLIC_SERVER] if server in _PUBLIC_SERVER else [server]
+        return next((hosts[name][2] for name in names if name in hosts and hosts[name][2]), None)
     return None
 
 

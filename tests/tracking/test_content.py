@@ -63,6 +63,14 @@ def test_names_keep_to_the_limits_and_ids_to_their_folder(tmp_path):
         Wandb(project="team/x")
 
 
+def test_a_login_under_the_public_servers_new_name_counts_for_that_server(tmp_path, monkeypatch):
+    (netrc := tmp_path / "netrc").write_text(f"machine api.forge.coreweave.com login user password {KEY}")
+    monkeypatch.setenv("NETRC", str(netrc))
+    assert tracking.api_key() is None
+    monkeypatch.setenv("WANDB_BASE_URL", "https://api.wandb.ai")
+    assert tracking.api_key() == KEY
+
+
 def test_the_key_comes_from_wandb_login_for_this_server_only(tmp_path, monkeypatch):
     netrc = tmp_path / "netrc"
     monkeypatch.setenv("NETRC", str(netrc))
