@@ -160,10 +160,14 @@ def test_an_interruptible_offer_gets_a_real_bid(api, ranked):
     ]
 
 
-def test_an_offer_gets_its_share_of_the_hosts_memory(ranked):
-    found = ranked(ask(1, 0.3), ask(2, 0.2, cpu_cores_effective=4.0, cpu_ram=65536))
-    assert [round(offer.memory_gib) for offer in found.offers] == [63]
-    assert "too little memory" in found.rejected[0].reason
+def test_the_ssh_key_is_registered_so_that_it_outlasts_vasts_rewriting(api, ranked):
+    instance = rent(ranked(ask(1, 0.3)).rentable[0])
+    assert api.attached == {instance: BOOT.public_key}
+
+
+def test_an_offers_memory_is_already_its_share_of_the_hosts(ranked):
+    found = ranked(ask(1, 0.3), ask(2, 0.2, cpu_cores_effective=4.0, cpu_ram=16384))
+    assert sorted(round(offer.memory_gib) for offer in found.offers) == [16, 63]
 
 
 def test_an_older_driver_will_do_where_torch_has_a_build_for_it_and_the_gpu(api, ranked):

@@ -23,6 +23,7 @@ _ENDPOINTS = {
     ("GET", "v1/instances"): ("instance_read", 1, 1),
     ("GET", "v0/instances/ID"): ("instance_read", 1, 2),
     ("DELETE", "v0/instances/ID"): ("instance_write", 1, 3),
+    ("POST", "v0/instances/ID/ssh"): ("instance_write", 1, 1),
     ("GET", "v0/ssh"): ("instance_read", 1, 1),
     ("POST", "v0/ssh"): ("user_write", 1, 1),
 }
@@ -52,6 +53,7 @@ def ask(number, price, card="RTX 4090", gpus=1, **changes):
         "ask_contract_id": number,
         "machine_id": 1000 + number,
         "host_id": 7,
+        "hosting_type": 0,  # [cli]: 1 is a data centre, and the filter `datacenter` asks for that
         "gpu_name": card,
         "num_gpus": gpus,
         "gpu_ram": mib,
@@ -65,7 +67,7 @@ def ask(number, price, card="RTX 4090", gpus=1, **changes):
         "cpu_arch": "amd64",
         "cpu_cores": 64,
         "cpu_cores_effective": 16.0,
-        "cpu_ram": 257572,  # the whole host's, of which an offer gets its share of the cores (dstack's gpuhunt)
+        "cpu_ram": 64393,  # the offer's own share: [cli]'s self-test compares it with the offer's GPU memory
         "disk_space": 500.0,
         "dph_base": price,
         "min_bid": price / 2,
@@ -102,6 +104,7 @@ class VastApi(ProviderApi):
         self.lost_answers = 0  # how many of the next rentals go through, and are answered with a 502
         self.permissions = {"misc", "instance_read", "instance_write"}
         self.two_factor = False  # the account has it, and the key was made without it
+        self.attached = {}  # by instance: Vast rewrites authorized_keys with only these (skypilot#10730)
         self.searches, self.orders = [], []
         self._numbers = itertools.count(9_000_001)
 
@@ -110,8 +113,8 @@ class VastApi(ProviderApi):
 
     def _answer(self, request):
         path = request.path.removeprefix("/api/").rstrip("/")
-        number = int(found[1]) if (found := re.search(r"/(\d+)$", path)) else None
-        endpoint = request.method, re.sub(r"/\d+$", "/ID", path)
+        number = int(found[1]) if (found := re.search(r"/(\d+)(/|$)", path)) else None
+        endpoint = request.method, re.sub(r"/\d+(?=/|$)", "/ID", path)
         if endpoint == ("GET", "v0/instances"):  # skypilot-org/skypilot#10517
             return _error(410, "deprecated_endpoint", "Use /api/v1/instances/")
         if endpoint not in _ENDPOINTS:
@@ -147,6 +150,9 @@ class VastApi(ProviderApi):
                 self._end(number, request.sender)
                 del self.instances[number]
                 return 200, {"success": True, "msg": "Instance destroyed successfully"}
+            case "POST", "v0/instances/ID/ssh" if number in self.instances:
+                self.attached[number] = request.body["ssh_key"]
+                return 200, {"success": True, "msg": "SSH key attached successfully"}
             case "GET", "v0/ssh":
                 return 200, []
             case "POST", "v0/ssh":
@@ -252,6 +258,7 @@ def _field(row, name):
         "id": None,  # [spec] lists this filter, and it matches nothing. ask_contract_id does
         "verified": row["verification"] == "verified",
         "external": bool(row["external"]),
+        "datacenter": row.get("hosting_type") == 1,
         "geolocation": row["geolocation"][-2:],
     }
     return derived[name] if name in derived else row[name]

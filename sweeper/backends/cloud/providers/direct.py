@@ -48,10 +48,13 @@ def rent(
         for rank in range(offer.machines):
             ids.append(_create(api, offer, names(cluster)[rank > 0], boot, ids))
             remember(ids[-1])
+        machines = [_wait_for_boot(api, offer, instance_id, give_up, boot_s) for instance_id in ids]
+        for instance_id in ids:
+            api.register_key(instance_id, boot.public_key)
     except ApiError as error:
         of_account = error.status in (401, 402) or "credit" in str(error) or "account" in error.code
         raise NotRented(str(error), of_account=of_account) from None
-    return [_wait_for_boot(api, offer, instance_id, give_up, boot_s) for instance_id in ids]
+    return machines
 
 
 def _create(api: Api, offer: Offer, name: str, boot: Boot, earlier: list[str]) -> str:

@@ -123,6 +123,9 @@ class Api(ABC):
     _NOT_FOUND: ClassVar[tuple[str, ...]]  # the codes with which a 404 means that there is no such machine
     _NO_SUCH_ID: ClassVar[str] = ""  # an id that no machine has, on a cloud whose keys can have fewer rights
 
+    def register_key(self, instance_id: str, public_key: str) -> None:  # noqa: B027 (most need nothing)
+        """Make sure that the SSH key which a booted machine was created with keeps working."""
+
     def check_key(self) -> None:
         """Raise ApiError, with the fix, if the key cannot be used to rent. This rents nothing."""
         self.named()

@@ -86,6 +86,10 @@ class Vast(Api):
         except ApiError as error:
             raise NotRented("its offer was gone", 1) if error.status in (404, 410) else error from None
 
+    def register_key(self, instance_id: str, public_key: str) -> None:
+        """Attach the key, since Vast rewrites authorized_keys after some hours with only the keys that it knows."""
+        self.send(Call("POST", f"/v0/instances/{instance_id}/ssh/", {"ssh_key": public_key.strip()}))
+
     def _check_listing(self, shown: Offer) -> None:
         """Look the offer up once more, since a request to rent takes no highest price."""
         row, now = self._look_up(shown)

@@ -94,8 +94,6 @@ def offer_from(row: Row, bid: bool, disk_gib: int) -> Offer | None:
     usd_per_hour = price + disk_usd_per_hour(row, disk_gib)
     name, reported_gib = printable(row.get("gpu_name")), number(row, "gpu_ram") / 1024
     spec = gpu_specs.find(name, reported_gib)
-    # cpu_ram is the whole host's. An offer gets the same share of it as of the cores.
-    share = min(1.0, number(row, "cpu_cores_effective") / (number(row, "cpu_cores") or math.inf))
     return Offer(
         cloud="vast",
         region=printable(row.get("geolocation")).strip(", "),
@@ -105,7 +103,7 @@ def offer_from(row: Row, bid: bool, disk_gib: int) -> Offer | None:
         machines=1,
         gpu_memory_gib=gpu_specs.memory_as_sold(spec, reported_gib) if spec else round(reported_gib),
         cores=number(row, "cpu_cores_effective"),
-        memory_gib=number(row, "cpu_ram") / 1024 * share,
+        memory_gib=number(row, "cpu_ram") / 1024,  # already the offer's share of the host's
         disk_gib=disk_gib,
         spot=bid,
         usd_per_hour=usd_per_hour if bid else max(usd_per_hour, number(row, "dph_total")),
