@@ -27,6 +27,7 @@ class Host:
     usd_per_gb_in: float
     speed: float = 1.0  # against the usual host of its GPU
     bid_usd_per_hour: float | None = None  # without the disk; None when it is rented on demand
+    datacenter: bool = False  # Vast has vetted it as one
 
 
 @dataclass(frozen=True)

@@ -98,7 +98,10 @@ def _show_price(out: Console, made: Bench) -> None:
         ),
         ("Upload", f"{count(len(upload.files), 'file')}, {upload.upload_bytes / 1e6:,.1f} MB"),
         ("Results", "pulled to this computer: keep it awake, or the machines wait, billing, up to the cap"),
-        ("Credentials", ", ".join(["the key of the cloud that each is rented from", *upload.credentials])),
+        (
+            "Credentials",
+            ", ".join(["its cloud's key, unless the machine has one of its own", *upload.credentials]),
+        ),
     ]
     terminal.labelled(out, lines)
 

@@ -83,6 +83,10 @@ def is_marketplace(offer: Offer) -> bool:
     return offer.cloud == "vast" or (offer.cloud == "runpod" and offer.instance.endswith("_COMMUNITY"))
 
 
+def is_datacenter(offer: Offer) -> bool:
+    return offer.host.datacenter if offer.host else not is_marketplace(offer)
+
+
 def gets_account_key(offer: Offer) -> bool:
     """Return whether the machine needs the account's key to release itself.
 

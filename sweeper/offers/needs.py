@@ -8,6 +8,7 @@ from sweeper.errors import SweeperError
 from sweeper.model import GIB
 from sweeper.offer import Host, Offer
 from sweeper.offers import gpu_specs
+from sweeper.offers.clouds import is_datacenter
 from sweeper.offers.torch_builds import Build
 from sweeper.offers.work import Work, usable_gib
 from sweeper.settings.cloud import Cloud
@@ -117,6 +118,8 @@ class Needs:
         limits = self.limits
         if limits.regions and not any(_lies_in(offer.region, wanted) for wanted in limits.regions):
             yield "outside sweeper.cloud.regions"
+        if limits.datacenter_only and not is_datacenter(offer):
+            yield "not in a data centre (datacenter_only)"
         if limits.max_gpus and offer.gpus * offer.machines > limits.max_gpus:
             yield f"more GPUs than max_gpus ({limits.max_gpus})"
         if limits.max_usd_per_hour and round(offer.usd_per_hour, 6) > limits.max_usd_per_hour:

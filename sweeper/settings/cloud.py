@@ -116,6 +116,7 @@ class Cloud(Section):
     max_usd_per_hour: PositiveFloat | None = None  # for the whole cluster
     finish_within: Annotated[Duration, Field(gt=0)] | None = None
     spot: bool = False
+    datacenter_only: bool = False
     max_leases: Annotated[int, Field(ge=1, le=64)] = 1  # at once; above 1, a fleet may be rented
     min_on_demand: NonNegativeInt = 1  # of a fleet's machines
 

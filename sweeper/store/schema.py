@@ -129,7 +129,7 @@ OFFER = _names(
 )
 HOST = _names(
     "machine_id reliability download_mbps dlperf cuda nvlink free_disk_gib hours_left usd_per_gb_in speed "
-    "bid_usd_per_hour"
+    "bid_usd_per_hour datacenter"
 )
 
 # leases/ID.machine.jsonl, which the rented machine writes.

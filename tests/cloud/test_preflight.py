@@ -70,6 +70,23 @@ def test_a_login_that_can_expire_is_refused_for_the_bucket(root, monkeypatch, re
         checks.check(sweep(root, results=results, results_env=[name]))
 
 
+def test_the_terms_name_each_secret_and_whose_machine_may_get_it(root, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "a-secret")
+    upload, _ = checks.check(sweep(root, results_env=["HF_TOKEN"]))
+
+    def terms(*offers):
+        return dict(quote.terms(upload, quote.Quote(list(offers), 5, 0, [])))
+
+    assert (
+        terms(offer(cloud="gcp")).items() >= {"Credentials": "HF_TOKEN", "Goes to": "a data centre"}.items()
+    )
+    community = offer(cloud="runpod", instance="1x_A10_COMMUNITY")
+    assert terms(community)["Credentials"] == "HF_TOKEN"
+    with_fallback = terms(offer(cloud="lambda"), community)
+    assert "your Lambda key" in with_fallback["Credentials"]
+    assert "or a stranger's machine on RunPod" in with_fallback["Goes to"]
+
+
 def test_an_entry_that_does_not_import(root):
     (root / "job.py").write_text("import no_such_package\ndef main(cfg): pass\n")
     with pytest.raises(

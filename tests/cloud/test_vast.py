@@ -70,13 +70,14 @@ FLAWS = [
     ({"num_gpus": 4}, {"max_gpus": 2}, "max_gpus"),
     ({"dph_base": 2.0}, {"max_usd_per_hour": 1}, "max_usd_per_hour"),
     ({"bw_nvlink": 0.0}, {"nvlink": True}, "NVLink"),
+    ({"hosting_type": 0}, {"datacenter_only": True}, "data centre"),
     ({"geolocation": "Norway, NO"}, {"regions": ["us"]}, "regions"),
 ]
 
 
 @pytest.mark.parametrize(("flaw", "limits", "reason"), FLAWS)
 def test_each_limit_is_sent_as_a_filter_and_checked_again(api, ranked, flaw, limits, reason):
-    good = ask(1, 0.4, gpus=2, bw_nvlink=50.0)
+    good = ask(1, 0.4, gpus=2, bw_nvlink=50.0, hosting_type=1)
     result = ranked(good | {"id": 2} | flaw, good, **limits)
     assert (order(result), result.rejected) == ([1], [])
     api.ignores_filters = True

@@ -1,6 +1,7 @@
 """Works out what the user is asked to agree to: the offers that fit what is left of the budget."""
 
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from sweeper.backends.cloud.pricing import rank
@@ -12,7 +13,7 @@ from sweeper.formatting import count, dollars, duration, size, span
 from sweeper.model import Sweep
 from sweeper.offer import BASES, Fleet, Offer
 from sweeper.offers import budget
-from sweeper.offers.clouds import TERMS
+from sweeper.offers.clouds import TERMS, gets_account_key, is_datacenter
 from sweeper.offers.ranking import Ranked
 from sweeper.store import leases
 from sweeper.store.folder import Folder
@@ -105,14 +106,10 @@ def terms(upload: Upload, quoted: Quote, estimate: str = "unknown") -> list[tupl
         results += ": the machine waits, billing, until you pull or the budget ends"
     dearest = max((one.usd_per_hour for one in others), default=0.0)
     fallback = f"{count(len(others), 'more offer')}, at up to ${dearest:.2f} an hour, under the same cap"
-    clouds = ", ".join(TERMS[cloud].title for cloud in sorted(offer.clouds))
     if isinstance(offer, Fleet):
-        key = f"each machine gets only its own cloud's key or role ({clouds})"
         offers = [("Offer", f"a {offer.shape}, ${offer.usd_per_hour:.2f} an hour")]
         offers += [("", _offer_line(one)) for one in offer.leases]
     else:
-        key = f"the key of the cloud it is rented from ({clouds})"
-        key = "the instance's role on AWS" if offer.cloud == "aws" else key
         offers = [("Offer", _offer_line(offer))]
     return [
         *offers,
@@ -121,8 +118,27 @@ def terms(upload: Upload, quoted: Quote, estimate: str = "unknown") -> list[tupl
         ("Cap", f"{spent}{dollars(quoted.budget_usd)}, which pays for {lasts}"),
         ("Upload", f"{count(len(upload.files), 'file')}, {size(upload.upload_bytes)}"),
         ("Results", results),
-        ("Credentials", ", ".join([key, *upload.credentials])),
+        *exposure(upload, [*quoted.offers, *quoted.spares]),
     ]
+
+
+def exposure(upload: Upload, offers: Iterable[Offer]) -> list[tuple[str, str]]:
+    """Return the terms that say which secrets go, and to whose machine, if any of these offers may be rented."""
+    machines = [one for offer in offers for one in (offer.leases if isinstance(offer, Fleet) else [offer])]
+    keyed = sorted({TERMS[one.cloud].title for one in machines if gets_account_key(one)})
+    secrets = [
+        *(f"your {title} key (to {title}'s own machines only)" for title in keyed),
+        *upload.credentials,
+    ]
+    strangers = sorted({TERMS[one.cloud].title for one in machines if not is_datacenter(one)})
+    place = "a data centre"
+    if strangers:
+        place = (
+            f"{'a data centre, or ' * any(map(is_datacenter, machines))}a stranger's machine on "
+            f"{' or '.join(strangers)}, whose owner can read all of it. "
+            "To avoid that: sweeper.cloud.datacenter_only=true"
+        )
+    return [("Credentials", ", ".join(secrets) or "none"), ("Goes to", place)]
 
 
 def _offer_line(offer: Offer) -> str:

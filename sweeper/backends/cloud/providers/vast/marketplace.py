@@ -41,6 +41,8 @@ def filters(needs: Needs) -> Row:
         query["dph_total"] = {"lte": limits.max_usd_per_hour}
     if limits.min_dlperf:
         query["dlperf"] = {"gte": limits.min_dlperf}
+    if limits.datacenter_only:
+        query["datacenter"] = {"eq": True}
     if limits.nvlink:
         query["bw_nvlink"] = {"gt": 0}
     countries = sorted(region.upper() for region in limits.regions)
@@ -121,6 +123,7 @@ def offer_from(row: Row, bid: bool, disk_gib: int) -> Offer | None:
             hours_left=number(row, "duration") / 3600 or 24 * 365,  # no end date is set
             usd_per_gb_in=number(row, "inet_down_cost"),
             bid_usd_per_hour=price if bid else None,
+            datacenter=row.get("hosting_type") == 1,
         ),
     )
 
