@@ -18,16 +18,18 @@ class Terms:
     disk_usd_per_gib_month: float = 0.0  # 0: included in the price, or not known
     fixed_disk_gib: int | None = None  # where no size can be asked for, the least that a machine has
     usd_per_gb_out: float = 0.0
+    more_boot_s: float = 0.0  # on top of the default `boot_timeout`, 70% of which is the provider's
     identity: str | None = None  # what the provider gives each machine, with which it can end itself
 
 
 TERMS = {
-    "lambda": Terms("Lambda", ("~/.lambda_cloud/lambda_keys",), fixed_disk_gib=512),
+    "lambda": Terms("Lambda", ("~/.lambda_cloud/lambda_keys",), fixed_disk_gib=512, more_boot_s=1800),
     "runpod": Terms(
         "RunPod",
         ("~/.runpod/config.toml",),
         several_machines=False,
         disk_usd_per_gib_month=0.10,
+        more_boot_s=900,
         identity=_OWN_KEY,
     ),
     "vast": Terms(

@@ -17,6 +17,7 @@ from sweeper.settings.cloud import Cloud
 
 # Assumptions, which docs/offers.md lists. No catalog gives these.
 SETUP_S = 420.0  # boot, SkyPilot's runtime and the install
+_LARGE_LAMBDA_SETUP_S = 1500.0  # its 8-GPU machines are reported to take 15 to 25 minutes to boot
 ENDING_S = 60.0  # the last upload and the teardown
 INSTALL_GB = 5.0  # an image, and torch with its CUDA libraries
 _USUAL_MBPS = 1000.0  # the speed that SETUP_S allows for
@@ -96,7 +97,8 @@ class Pricer:
         return hours, usd + (1 + interruptions) * offer.usd_to_start
 
     def setup_s(self, offer: Offer) -> float:
-        seconds = self.work.setup_s.get(offer.cloud, SETUP_S)
+        usual_s = _LARGE_LAMBDA_SETUP_S if offer.cloud == "lambda" and offer.gpus >= 8 else SETUP_S
+        seconds = self.work.setup_s.get(offer.cloud, usual_s)
         if offer.host:
             megabits = (INSTALL_GB + self.project_gb) * 8000
             allowed_s = min(INSTALL_GB * 8000 / _USUAL_MBPS, seconds / 2)

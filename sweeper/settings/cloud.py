@@ -30,6 +30,7 @@ CLOUDS = (
     "fluidstack",
     "cudo",
 )
+BOOT_TIMEOUT_S = 900.0  # while `boot_timeout` has this value, the clouds that boot slowly get longer
 _NO_AUTODOWN = ("hyperbolic", "primeintellect", "verda", "yotta")
 _SPELLINGS = {
     "vastai": "vast",
@@ -103,7 +104,7 @@ class Cloud(Section):
     results: Annotated[Name, AfterValidator(_destination)] | None = None
     results_env: Annotated[list[Variable], _AS_LIST] = Field(default_factory=list)
     mirror_checkpoints_every: Annotated[Duration, Field(gt=0)] = 1800.0
-    boot_timeout: Annotated[Duration, Field(gt=0)] = 900.0
+    boot_timeout: Annotated[Duration, Field(gt=0)] = BOOT_TIMEOUT_S
     setup_timeout: Annotated[Duration, Field(gt=0)] = 1800.0
 
     # Which offers qualify. An empty list allows all.

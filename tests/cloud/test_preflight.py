@@ -4,15 +4,17 @@ import json
 import re
 import stat
 import tarfile
+import time
 from importlib.metadata import version
 
 import jinja2
 import pytest
 import yaml
 
-from sweeper.backends.cloud import checks, quote
+from sweeper.backends.cloud import checks, quote, rent
 from sweeper.backends.cloud.providers import accounts, skypilot
 from sweeper.backends.cloud.providers.skypilot.task import TaskFile
+from sweeper.backends.cloud.rental import Rental
 from sweeper.backends.remote import node_paths, payload
 from sweeper.config import bundle_root, load_sweep
 from sweeper.errors import SweeperError
@@ -255,3 +257,14 @@ def test_every_clouds_template_starts_the_watchdog_first_and_sends_no_ssh_key(cl
 def test_a_key_in_a_providers_error_is_hidden():
     said = skypilot.plain("\x1b[31m400 for url: https://host/api?api_key=abc123&x=1\x1b[0m")
     assert said == "400 for url: https://host/api?api_key=<hidden>&x=1"
+
+
+@pytest.mark.parametrize(
+    ("cloud", "asked", "minutes"),
+    [("lambda", {}, 45), ("vast", {}, 15), ("lambda", {"boot_timeout": "2m"}, 2)],
+)
+def test_each_cloud_has_its_own_time_to_boot_unless_the_user_sets_one(root, cloud, asked, minutes):
+    upload, task = checks.check(sweep(root, budget_usd=50, **asked))
+    rental = Rental(upload, task, new_sweep(root.parent / "s"), [], 50)
+    lease = rent.write_down("sweeper-1", offer(cloud=cloud), 50, rental.order(root.parent / "a.tar", ""))
+    assert round((lease.boot_by - time.time()) / 60) == minutes

@@ -69,7 +69,9 @@ class _FleetFunding:
             if not fits([*billing, *self.planned, offer], self._limits):
                 return None
             try:
-                seconds = instalments.first(self._funds, fleet, lease_id, offer, order.boot_s + order.setup_s)
+                seconds = instalments.first(
+                    self._funds, fleet, lease_id, offer, order.boot_limit_s(offer) + order.setup_s
+                )
             except OSError as error:
                 raise Unfinished(
                     f"{self._bucket.url} cannot be reached, so no more is rented: {error.strerror}"

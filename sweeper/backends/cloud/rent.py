@@ -19,6 +19,7 @@ from sweeper.backends.remote.release import StillBilling, release
 from sweeper.errors import Unfinished
 from sweeper.offer import Offer
 from sweeper.offers import bad_hosts, budget
+from sweeper.offers.clouds import TERMS
 from sweeper.store import leases
 from sweeper.store.folder import Folder, shown
 from sweeper.store.remote.job import ReleaseReason
@@ -50,6 +51,10 @@ class Order:
     task: Callable[[Lease], dict[str, Any]]  # what SkyPilot is to launch
     collect: Callable[[Lease], Lease]  # fetches what a released lease left at its destination
     funding: Funding | None = None
+    allows_slow_boots: bool = False  # the user has left `boot_timeout` as it is
+
+    def boot_limit_s(self, offer: Offer) -> float:
+        return self.boot_s + (TERMS[offer.cloud].more_boot_s if self.allows_slow_boots else 0.0)
 
 
 def affordable(offer: Offer, left_usd: float, partial: bool) -> bool:
@@ -150,7 +155,9 @@ def write_down(lease_id: str, offer: Offer, left_usd: float, order: Order, **fle
         order.folder,
         offer=asdict(offer),
         limit=limit,
-        boot_by=min(now + order.boot_s, budget.cutoff(fleet.get("paid_until", limit), offer.usd_per_hour)),
+        boot_by=min(
+            now + order.boot_limit_s(offer), budget.cutoff(fleet.get("paid_until", limit), offer.usd_per_hour)
+        ),
         setup_s=order.setup_s,
         results=order.results,
         checkpoints_every_s=order.checkpoints_every_s,

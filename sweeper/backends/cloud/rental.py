@@ -13,7 +13,7 @@ from sweeper.backends.remote.follow import collect
 from sweeper.backends.remote.preflight import Upload
 from sweeper.errors import SweeperError, Unfinished
 from sweeper.offer import Offer
-from sweeper.settings.cloud import Cloud
+from sweeper.settings.cloud import BOOT_TIMEOUT_S, Cloud
 from sweeper.store import grids, leases, lock, sources
 from sweeper.store.folder import Folder
 from sweeper.store.remote.job import WANDB
@@ -97,4 +97,5 @@ class Rental:
             cloud.mirror_checkpoints_every,
             task,
             collect,
+            allows_slow_boots=cloud.boot_timeout == BOOT_TIMEOUT_S,
         )
