@@ -5,6 +5,8 @@ It is a reader like any other, so the controller never waits for it, and it can 
 
 import argparse
 import os
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -12,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from sweeper import notify, process_tree
+from sweeper import notify, process_tree, programs
 from sweeper.formatting import count, dollars, duration
 from sweeper.model import Outcome, State
 from sweeper.report.notices import tally
@@ -152,9 +154,12 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--session")
     parser.add_argument("--pid", type=int, help="the controller, unless it is gone")
+    parser.add_argument("--detached", action="store_true")
     options = parser.parse_args()
     # A hung controller is killed with all its descendants, and one that starts over waits for its children.
-    if os.fork():
+    # It starts anew, since on macOS a fork that makes a request can crash.
+    if not options.detached:
+        subprocess.Popen(programs.command("notifier", *sys.argv[1:], "--detached"))
         os._exit(0)
     with suppress(FileNotFoundError):  # it then has only the sweep's end to tell of
         fence.guard_sweep(str(options.folder))

@@ -132,6 +132,6 @@ def command_line(
                 for word in argv
             ]
         return fill_arguments(conda.unbuffered(argv), context.run_dir, context.root)
-    # Metal does not survive a fork.
-    forks = settings["fork"] and context.device != "mps"
+    # On macOS a fork crashes in Metal, and in the system's libraries that urllib calls.
+    forks = settings["fork"] and context.device != "mps" and sys.platform != "darwin"
     return None if forks else programs.command_in(python or sys.executable, "attempt")

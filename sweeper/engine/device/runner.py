@@ -61,7 +61,7 @@ class Runner:
         self._signals.mkdir(parents=True, exist_ok=True)
         if setup.snapshot:
             snapshot.unpack(Path(setup.snapshot), attempt_env.frozen_copy(setup), setup.app_configs)
-        forks = setup.settings["fork"] and setup.settings["entry"] and not setup.apple
+        forks = setup.settings["fork"] and setup.settings["entry"] and sys.platform != "darwin"
         self._server = Server(setup.preload if forks else [], self._env, setup.python or sys.executable)
         self._mps = Mps(self._gpu, self._server, self._env, self._signals, self._host)
         self._has_mps = hardware.has_mps(self._env)
