@@ -2,8 +2,10 @@
 
 import os
 import runpy
+import shlex
 import sys
 from collections.abc import Mapping
+from importlib.util import find_spec
 from pathlib import Path
 
 SITE = Path(__file__).parent / "trial" / "site"  # goes on the PYTHONPATH of every process of a run
@@ -48,6 +50,12 @@ def command_in(python: str, name: str, *arguments: object) -> list[str]:
     """Return the command line that starts a program in any Python that has `SITE` on its PYTHONPATH."""
     assert name in MODULES
     return [python, str(SITE / "_sweeper_start.py"), name, *map(str, arguments)]
+
+
+def pip() -> str:
+    """Return the words with which a user runs pip on sweeper's environment. That of a uv tool has no pip."""
+    python = shlex.quote(sys.executable)
+    return f"{python} -m pip" if find_spec("pip") else f"UV_PYTHON={python} uv pip"
 
 
 def with_site(*paths: str | None) -> str:

@@ -30,7 +30,7 @@ from sweeper.tracking import account
 
 _PATIENCE_S = 120
 _LEAST_GIB = 2
-_PIP = f"{shlex.quote(sys.executable)} -m pip"
+_PIP = programs.pip()
 _TORCH = "import json; from sweeper.trial.probe import torch_build; print('\\n' + json.dumps(torch_build()))"
 _WHEELS = {11: "cu118", 12: "cu126", 13: "cu130"}  # by the newest CUDA that a driver runs
 

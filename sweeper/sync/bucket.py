@@ -13,6 +13,7 @@ from typing import Any
 
 import fsspec
 
+from sweeper import programs
 from sweeper.errors import SweeperError
 from sweeper.store import grids
 from sweeper.store.folder import Folder
@@ -42,7 +43,7 @@ def module_for(url: str) -> str:
     except ImportError as error:
         # With boto3 named too, pip picks a botocore that suits both.
         package = _PACKAGES.get(protocol, "").replace("s3fs", '"s3fs>=2024.6" boto3')
-        fix = f"pip install {package}" if package else str(error)
+        fix = f"{programs.pip()} install {package}" if package else str(error)
         raise SweeperError(f"sweeper.cloud.results: {protocol}:// needs another package: {fix}") from None
 
 

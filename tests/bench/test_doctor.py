@@ -47,7 +47,7 @@ def test_every_fault_comes_with_the_command_that_mends_it(vast, project, tmp_pat
     assert list(fixes) == ["torch", "ssh", "rsync", "Vast", "Leases"] and lines[-1] == "5 faults."
     assert "pip install --force-reinstall torch" in fixes["torch"] and fixes["torch"].endswith("cu118")
     assert fixes["rsync"].endswith("install rsync")
-    assert (fixes["Vast"], fixes["Leases"]) == ("vastai set api-key KEY", "sweeper down s")
+    assert (fixes["Vast"], fixes["Leases"]) == ("uvx vastai set api-key KEY", "sweeper down s")
     assert "Vast answered 401" in output and "a-revoked-key" not in output
 
 
@@ -91,7 +91,7 @@ def test_a_broken_driver_is_one_finding_and_does_not_end_the_examination(monkeyp
 def test_a_package_that_is_missing_or_too_old_is_named(monkeypatch):
     assert next(doctor.check_python()).level == "ok"
     monkeypatch.setattr(metadata, "requires", lambda _: ["pytest>=999", "not-there", "other; extra == 'aws'"])
-    assert next(doctor.check_python()).fix.endswith(" -m pip install 'pytest>=999' not-there")
+    assert next(doctor.check_python()).fix.endswith(" pip install 'pytest>=999' not-there")
 
 
 @pytest.mark.parametrize(("free_gib", "level"), [(1, "fault"), (50, "ok")])

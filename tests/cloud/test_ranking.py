@@ -317,7 +317,9 @@ def test_a_cloud_is_set_up_when_it_has_a_key_and_its_package(monkeypatch):
     sign_up("nebius")
     monkeypatch.setitem(sys.modules, "nebius", None)
     assert accounts.set_up_clouds() == {"lambda"}
-    assert accounts.how_to_set_up("nebius") == 'pip install "sweeper[nebius]"'
+    monkeypatch.setitem(sys.modules, "pip", None)  # as in a uv tool's environment
+    hint = f"UV_PYTHON={sys.executable} uv pip install 'skypilot[nebius]'"
+    assert accounts.how_to_set_up("nebius") == hint
     assert set(TERMS) == set(CLOUDS)
 
 

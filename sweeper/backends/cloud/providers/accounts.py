@@ -2,12 +2,14 @@
 
 import os
 import re
+import shlex
 import tomllib
 from contextlib import suppress
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
+from sweeper import programs
 from sweeper.offers.clouds import TERMS
 from sweeper.text import decode
 
@@ -17,8 +19,8 @@ QUIET = {
 }  # for SkyPilot's processes
 _LOG_IN = {
     "lambda": "mkdir -p ~/.lambda_cloud && echo 'api_key = KEY' > ~/.lambda_cloud/lambda_keys",
-    "runpod": "runpod config",
-    "vast": "vastai set api-key KEY",
+    "runpod": "uvx runpod config",
+    "vast": "uvx vastai set api-key KEY",
     "aws": "aws configure",
     "gcp": "gcloud init && gcloud auth application-default login",
     "azure": "az login",
@@ -75,10 +77,19 @@ def is_installed(cloud: str) -> bool:
 
 def how_to_set_up(cloud: str) -> str:
     """Return the steps that are still missing, or nothing."""
-    steps = [] if is_installed(cloud) else [f'pip install "sweeper[{cloud}]"']
+    steps = [] if is_installed(cloud) else [_how_to_install(cloud)]
     if not has_key(cloud):
         steps.append(how_to_log_in(cloud))
     return ", then ".join(steps)
+
+
+def _how_to_install(cloud: str) -> str:
+    """Name the packages in the cloud's extra, since the index's `sweeper` is another project."""
+    declared = (line.partition(";") for line in metadata.requires("sweeper") or [])
+    packages = [
+        package.strip() for package, _, marker in declared if re.search(f"""['"]{cloud}['"]""", marker)
+    ]
+    return f"{programs.pip()} install {shlex.join(packages)}"
 
 
 def how_to_log_in(cloud: str) -> str:

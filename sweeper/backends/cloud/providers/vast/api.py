@@ -30,7 +30,7 @@ _STATUSES = {
     "unknown": InstanceStatus.SILENT,
 }
 _RENTABLE = {"verified": True, "external": False, "rentable": True, "rented": False}
-_NEW_KEY = "create a new key at cloud.vast.ai/manage-keys, and run: vastai set api-key KEY"
+_NEW_KEY = "create a new key at cloud.vast.ai/manage-keys, and run: uvx vastai set api-key KEY"
 
 
 class Vast(Api):
