@@ -30,6 +30,7 @@ CLOUDS = (
     "fluidstack",
     "cudo",
 )
+BOOT_TIMEOUT_S = 900.0  # while `boot_timeout` has this value, the clouds that boot slowly get longer
 _NO_AUTODOWN = ("hyperbolic", "primeintellect", "verda", "yotta")
 _SPELLINGS = {
     "vastai": "vast",
@@ -103,7 +104,7 @@ class Cloud(Section):
     results: Annotated[Name, AfterValidator(_destination)] | None = None
     results_env: Annotated[list[Variable], _AS_LIST] = Field(default_factory=list)
     mirror_checkpoints_every: Annotated[Duration, Field(gt=0)] = 1800.0
-    boot_timeout: Annotated[Duration, Field(gt=0)] = 900.0
+    boot_timeout: Annotated[Duration, Field(gt=0)] = BOOT_TIMEOUT_S
     setup_timeout: Annotated[Duration, Field(gt=0)] = 1800.0
 
     # Which offers qualify. An empty list allows all.
@@ -116,6 +117,7 @@ class Cloud(Section):
     max_usd_per_hour: PositiveFloat | None = None  # for the whole cluster
     finish_within: Annotated[Duration, Field(gt=0)] | None = None
     spot: bool = False
+    datacenter_only: bool = False
     max_leases: Annotated[int, Field(ge=1, le=64)] = 1  # at once; above 1, a fleet may be rented
     min_on_demand: NonNegativeInt = 1  # of a fleet's machines
 

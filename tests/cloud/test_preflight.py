@@ -4,15 +4,17 @@ import json
 import re
 import stat
 import tarfile
+import time
 from importlib.metadata import version
 
 import jinja2
 import pytest
 import yaml
 
-from sweeper.backends.cloud import checks, quote
+from sweeper.backends.cloud import checks, quote, rent
 from sweeper.backends.cloud.providers import accounts, skypilot
 from sweeper.backends.cloud.providers.skypilot.task import TaskFile
+from sweeper.backends.cloud.rental import Rental
 from sweeper.backends.remote import node_paths, payload
 from sweeper.config import bundle_root, load_sweep
 from sweeper.errors import SweeperError
@@ -54,6 +56,37 @@ def sweep(root, values=None, **cloud):
 def test_refusals(root, cloud, error):
     with pytest.raises(SweeperError, match=error):
         checks.check(sweep(root, **cloud))
+
+
+@pytest.mark.parametrize(
+    ("results", "name", "value"),
+    [
+        ("s3://bucket", "AWS_SESSION_TOKEN", "for-an-hour"),
+        ("gs://bucket", "GOOGLE_APPLICATION_CREDENTIALS", "login.json"),
+    ],
+)
+def test_a_login_that_can_expire_is_refused_for_the_bucket(root, monkeypatch, results, name, value):
+    (root / "login.json").write_text('{"type": "authorized_user", "refresh_token": "mine"}')
+    monkeypatch.setenv(name, value)
+    with pytest.raises(SweeperError, match=f"{name}.* can expire"):
+        checks.check(sweep(root, results=results, results_env=[name]))
+
+
+def test_the_terms_name_each_secret_and_whose_machine_may_get_it(root, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "a-secret")
+    upload, _ = checks.check(sweep(root, results_env=["HF_TOKEN"]))
+
+    def terms(*offers):
+        return dict(quote.terms(upload, quote.Quote(list(offers), 5, 0, [])))
+
+    assert (
+        terms(offer(cloud="gcp")).items() >= {"Credentials": "HF_TOKEN", "Goes to": "a data centre"}.items()
+    )
+    community = offer(cloud="runpod", instance="1x_A10_COMMUNITY")
+    assert terms(community)["Credentials"] == "HF_TOKEN"
+    with_fallback = terms(offer(cloud="lambda"), community)
+    assert "your Lambda key" in with_fallback["Credentials"]
+    assert "or a stranger's machine on RunPod" in with_fallback["Goes to"]
 
 
 def test_an_entry_that_does_not_import(root):
@@ -224,3 +257,14 @@ def test_every_clouds_template_starts_the_watchdog_first_and_sends_no_ssh_key(cl
 def test_a_key_in_a_providers_error_is_hidden():
     said = skypilot.plain("\x1b[31m400 for url: https://host/api?api_key=abc123&x=1\x1b[0m")
     assert said == "400 for url: https://host/api?api_key=<hidden>&x=1"
+
+
+@pytest.mark.parametrize(
+    ("cloud", "asked", "minutes"),
+    [("lambda", {}, 45), ("vast", {}, 15), ("lambda", {"boot_timeout": "2m"}, 2)],
+)
+def test_each_cloud_has_its_own_time_to_boot_unless_the_user_sets_one(root, cloud, asked, minutes):
+    upload, task = checks.check(sweep(root, budget_usd=50, **asked))
+    rental = Rental(upload, task, new_sweep(root.parent / "s"), [], 50)
+    lease = rent.write_down("sweeper-1", offer(cloud=cloud), 50, rental.order(root.parent / "a.tar", ""))
+    assert round((lease.boot_by - time.time()) / 60) == minutes

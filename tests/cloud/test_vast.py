@@ -70,13 +70,14 @@ FLAWS = [
     ({"num_gpus": 4}, {"max_gpus": 2}, "max_gpus"),
     ({"dph_base": 2.0}, {"max_usd_per_hour": 1}, "max_usd_per_hour"),
     ({"bw_nvlink": 0.0}, {"nvlink": True}, "NVLink"),
+    ({"hosting_type": 0}, {"datacenter_only": True}, "data centre"),
     ({"geolocation": "Norway, NO"}, {"regions": ["us"]}, "regions"),
 ]
 
 
 @pytest.mark.parametrize(("flaw", "limits", "reason"), FLAWS)
 def test_each_limit_is_sent_as_a_filter_and_checked_again(api, ranked, flaw, limits, reason):
-    good = ask(1, 0.4, gpus=2, bw_nvlink=50.0)
+    good = ask(1, 0.4, gpus=2, bw_nvlink=50.0, hosting_type=1)
     result = ranked(good | {"id": 2} | flaw, good, **limits)
     assert (order(result), result.rejected) == ([1], [])
     api.ignores_filters = True
@@ -160,10 +161,14 @@ def test_an_interruptible_offer_gets_a_real_bid(api, ranked):
     ]
 
 
-def test_an_offer_gets_its_share_of_the_hosts_memory(ranked):
-    found = ranked(ask(1, 0.3), ask(2, 0.2, cpu_cores_effective=4.0, cpu_ram=65536))
-    assert [round(offer.memory_gib) for offer in found.offers] == [63]
-    assert "too little memory" in found.rejected[0].reason
+def test_the_ssh_key_is_registered_so_that_it_outlasts_vasts_rewriting(api, ranked):
+    instance = rent(ranked(ask(1, 0.3)).rentable[0])
+    assert api.attached == {instance: BOOT.public_key}
+
+
+def test_an_offers_memory_is_already_its_share_of_the_hosts(ranked):
+    found = ranked(ask(1, 0.3), ask(2, 0.2, cpu_cores_effective=4.0, cpu_ram=16384))
+    assert sorted(round(offer.memory_gib) for offer in found.offers) == [16, 63]
 
 
 def test_an_older_driver_will_do_where_torch_has_a_build_for_it_and_the_gpu(api, ranked):

@@ -41,6 +41,8 @@ def filters(needs: Needs) -> Row:
         query["dph_total"] = {"lte": limits.max_usd_per_hour}
     if limits.min_dlperf:
         query["dlperf"] = {"gte": limits.min_dlperf}
+    if limits.datacenter_only:
+        query["datacenter"] = {"eq": True}
     if limits.nvlink:
         query["bw_nvlink"] = {"gt": 0}
     countries = sorted(region.upper() for region in limits.regions)
@@ -94,8 +96,6 @@ def offer_from(row: Row, bid: bool, disk_gib: int) -> Offer | None:
     usd_per_hour = price + disk_usd_per_hour(row, disk_gib)
     name, reported_gib = printable(row.get("gpu_name")), number(row, "gpu_ram") / 1024
     spec = gpu_specs.find(name, reported_gib)
-    # cpu_ram is the whole host's. An offer gets the same share of it as of the cores.
-    share = min(1.0, number(row, "cpu_cores_effective") / (number(row, "cpu_cores") or math.inf))
     return Offer(
         cloud="vast",
         region=printable(row.get("geolocation")).strip(", "),
@@ -105,7 +105,7 @@ def offer_from(row: Row, bid: bool, disk_gib: int) -> Offer | None:
         machines=1,
         gpu_memory_gib=gpu_specs.memory_as_sold(spec, reported_gib) if spec else round(reported_gib),
         cores=number(row, "cpu_cores_effective"),
-        memory_gib=number(row, "cpu_ram") / 1024 * share,
+        memory_gib=number(row, "cpu_ram") / 1024,  # already the offer's share of the host's
         disk_gib=disk_gib,
         spot=bid,
         usd_per_hour=usd_per_hour if bid else max(usd_per_hour, number(row, "dph_total")),
@@ -123,6 +123,7 @@ def offer_from(row: Row, bid: bool, disk_gib: int) -> Offer | None:
             hours_left=number(row, "duration") / 3600 or 24 * 365,  # no end date is set
             usd_per_gb_in=number(row, "inet_down_cost"),
             bid_usd_per_hour=price if bid else None,
+            datacenter=row.get("hosting_type") == 1,
         ),
     )
 
