@@ -167,6 +167,9 @@ NEXT_STATE = {
 }
 
 
+UNMONITORED = "unmonitored GPU"  # the `card` of one that NVML does not see, such as AMD's
+
+
 @dataclass(frozen=True)
 class Gpu:
     """Describes one GPU as it was last read. Figures that the driver does not give are None."""

@@ -13,10 +13,13 @@ import psutil
 import pynvml
 
 from sweeper.errors import SweeperError
-from sweeper.model import Gpu, Machine
+from sweeper.model import UNMONITORED, Gpu, Machine
 
 APPLE = "mps"
 MPS_CONTROL = "nvidia-cuda-mps-control"
+# AMD's runtime obeys CUDA_VISIBLE_DEVICES only without these.
+AMD_VISIBLE = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+VISIBLE = ("CUDA_VISIBLE_DEVICES", *AMD_VISIBLE)
 # There is a GPU, so running without one would surprise. The first follows a driver update with no reboot.
 _BROKEN = (pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH, pynvml.NVML_ERROR_GPU_IS_LOST)
 
@@ -56,13 +59,29 @@ def _has_driver() -> bool:
     return True
 
 
+def job_gpus(env: Mapping[str, str]) -> list[str]:
+    """Return the GPUs, of any make, that Slurm has given to this job. Outside a job there are none."""
+    # Where cgroups hide the other GPUs, SLURM_JOB_GPUS does not have the numbers that the job sees.
+    listed = next((env[name] for name in (*VISIBLE, "SLURM_JOB_GPUS") if name in env), "")
+    return listed.split(",") if "SLURM_JOB_ID" in env and listed not in ("", "-1", "NoDevFiles") else []
+
+
 def visible_gpus() -> list[str]:
-    """Return the CUDA GPUs that the user allows, numbered as `nvidia-smi` numbers them."""
-    allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    """Return the GPUs that the user allows, numbered as `nvidia-smi` numbers them.
+
+    A Slurm job's GPUs count even without NVML, so that its runs never fall back to the CPU.
+    """
+    given = job_gpus(os.environ)
+    allowed = ",".join(given) or os.environ.get("CUDA_VISIBLE_DEVICES")
     if allowed in ("", "-1") or not _has_driver():
-        return []
+        return given
     indices = [str(index) for index in range(_ask(pynvml.nvmlDeviceGetCount) or 0)]
     gpus = indices if allowed is None else _chosen(allowed, indices)
+    if given and not gpus:
+        raise SweeperError(
+            f"Slurm gave this job GPU {allowed}, which NVIDIA's driver on {platform.node()} does not list. "
+            "Check nvidia-smi there, or leave out that node with sbatch's --exclude."
+        )
     if gpus:  # Ray opens GPU 0 when it starts, whether or not that is used
         _require_answer("0", "every GPU", rest=[])
     for gpu in sorted(set(gpus) & set(indices) - {"0"}):
@@ -111,7 +130,8 @@ class Device:
         named = None if gpu == APPLE else _handle(gpu)
         self._handle = named and (_first_slice(named) or named)
         whole = named and (_ask(pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle, named) or named)
-        self.name: str = self._get(pynvml.nvmlDeviceGetName) or ("Apple GPU" if gpu == APPLE else "GPU")
+        unnamed = "Apple GPU" if gpu == APPLE else "GPU" if named else UNMONITORED
+        self.name: str = self._get(pynvml.nvmlDeviceGetName) or unnamed
         self.capability: tuple[int, int] | None = whole and _ask(
             pynvml.nvmlDeviceGetCudaComputeCapability, whole
         )

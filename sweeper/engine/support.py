@@ -46,3 +46,10 @@ def unsupported(build: TorchBuild, gpu: Device, bf16: bool) -> str | None:
             "Train in another precision and set sweeper.resources.bf16=false, or use a newer GPU."
         )
     return None
+
+
+def not_found(gpu: Device, host: str) -> str:
+    return (
+        f"Neither torch nor NVML finds GPU {gpu.id} on {host}, so runs would train on the CPU. Install a torch "
+        f"built for that GPU, such as ROCm's for AMD ({_WHERE}), or give a container the GPU, as with --nv."
+    )

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sweeper.model import GIB
+from sweeper.model import GIB, UNMONITORED
 from sweeper.schedule.capacity import MOST, PerGpu
 from sweeper.schedule.hosts import SharedGpu, SharedMachine
 from sweeper.schedule.lookahead import Lookahead
@@ -105,7 +105,11 @@ class Placer:
             return False
         if isinstance(self._per_gpu, int):
             return len(attempts) < self._per_gpu
-        if len(attempts) >= MOST or any(attempt.pausing for attempt in attempts):
+        if (
+            len(attempts) >= MOST
+            or gpu.device.card == UNMONITORED
+            or any(attempt.pausing for attempt in attempts)
+        ):
             return False
         return (
             (

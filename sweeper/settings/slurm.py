@@ -73,6 +73,11 @@ class Slurm(Section):
     setup: Annotated[list[str], BeforeValidator(_lines)] = Field(default=[])
     options: dict[str, StrictBool | Word] = Field(default={})
 
+    @property
+    def shares_a_gpu(self) -> bool:
+        """Say whether each job asks for a share of one GPU, in place of whole ones."""
+        return re.search(r"(^|,)(shard|mps)(:|,|$)", str(self.options.get("gres"))) is not None
+
     @field_validator("time")
     @classmethod
     def _is_a_minute_or_more(cls, time: float | None) -> float | None:

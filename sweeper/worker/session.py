@@ -27,7 +27,7 @@ from sweeper.engine.ledger import Ledger
 from sweeper.engine.messages import Setup
 from sweeper.engine.ray import cleanup, cluster, restart
 from sweeper.errors import SweeperError
-from sweeper.model import Guide, Outcome, Sweep, secret_placeholder
+from sweeper.model import UNMONITORED, Guide, Outcome, Sweep, secret_placeholder
 from sweeper.project import code_version, interpreter
 from sweeper.project.imports import heavy_imports
 from sweeper.store import fence, grids, leases, lock, sources
@@ -203,6 +203,11 @@ def _run_sweep(
         ledger.warn("Ray died, and is being started again. Runs that have checkpoints resume from them.")
     _check_secrets(sweep, env)
     gpus = hardware.visible_gpus() if sweep.takes_gpus else []
+    if any(hardware.Device(gpu).name == UNMONITORED for gpu in gpus):
+        ledger.warn(
+            "NVML does not see this job's GPUs: they are not NVIDIA's, or a container hides the driver. Each takes "
+            "one run, unless sweeper.resources.per_gpu says more. Check in a run's log that it uses its GPU."
+        )
     own = options.address is None
     dashboard = sweep.settings.dashboard and not options.join
     board = stack.enter_context(

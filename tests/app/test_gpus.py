@@ -98,3 +98,23 @@ def test_a_gpu_that_torch_cannot_use_stops_the_sweep_before_any_run(project, tmp
     assert project.results().runs[0].attempts == []
     project.config(command=["/bin/true", "job.py"])  # another environment may have another torch
     project.run("--dir", "other")
+
+
+@pytest.mark.slow
+def test_a_slurm_jobs_gpus_that_nvml_does_not_see_take_a_run_each_unless_torch_finds_none(project):
+    project.env.pop("CUDA_VISIBLE_DEVICES", None)
+    project.env |= {"SLURM_JOB_ID": "7", "ROCR_VISIBLE_DEVICES": "2,3"}
+    code = """
+        import os, time
+        def main(cfg):
+            time.sleep(0.5)
+            return {"sees": os.environ["CUDA_VISIBLE_DEVICES"] + os.environ.get("ROCR_VISIBLE_DEVICES", "")}
+    """
+    project.code(code)
+    project.config({"x": 0}, grid={"x": "range(6)"})
+    assert "NVML does not see this job's GPUs" in project.run()
+    results = project.results()
+    assert {run.metrics["sees"] for run in results.runs} == {"2", "3"}
+    assert [most_at_once(results, gpu) for gpu in "23"] == [1, 1]
+    project.code(code.replace("import os, time", "import os, time, torch"))
+    assert "so runs would train on the CPU" in project.run("x=9", status=2)

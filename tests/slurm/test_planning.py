@@ -10,9 +10,11 @@ import pytest
 from sweeper.app.plan import Request, make_plan
 from sweeper.backends.slurm import commands, reasons
 from sweeper.backends.slurm.allocation import Allocation
+from sweeper.backends.slurm.job import with_gpus
 from sweeper.backends.slurm.script import JobSize, job_script
 from sweeper.backends.slurm.sizing import slurm_plan
 from sweeper.cli import plan as cli
+from sweeper.engine import hardware
 from sweeper.errors import SweeperError
 from sweeper.settings.slurm import Slurm
 from tests.config.conftest import Here
@@ -193,3 +195,40 @@ def test_times_and_allocations_are_read_as_slurm_writes_them():
     assert Allocation.of(job | {"SLURM_MEM_PER_CPU": "2"}).memory_bytes == 6 << 20
     hidden = {"SLURM_MEM_PER_GPU": "5", "SLURM_JOB_GPUS": "4,5", "CUDA_VISIBLE_DEVICES": "0,1"}
     assert Allocation.of(job | hidden) == Allocation("7", 0, 3, 10 << 20, "0,1")
+
+
+@pytest.mark.parametrize(
+    ("slurm", "gres", "gpus"),
+    [("{gpus: 3, options: {gres: false}}", [], 3), ("{options: {gres: 'shard:2'}}", ["gres=shard:2"], 1)],
+)
+def test_a_whole_node_or_a_shard_asks_for_no_gpu_and_the_job_expects_one(here, slurm, gres, gpus):
+    here.config(section=f"slurm: {slurm}")
+    script = planned().script()
+    assert [line for line in directives(script) if line.startswith("gres")] == gres
+    assert script.endswith(f" NUMBER {gpus}\n")
+
+
+@pytest.fixture
+def node(monkeypatch):
+    """Be in a job on a node without NVML."""
+    for name in (*hardware.VISIBLE, "SLURM_JOB_GPUS"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setattr(hardware, "_has_driver", lambda: False)
+    return monkeypatch
+
+
+@pytest.mark.parametrize("name", ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "SLURM_JOB_GPUS"])
+def test_a_jobs_gpus_count_without_nvml(node, name):
+    node.setenv(name, "2,3")
+    assert hardware.visible_gpus() == ["2", "3"]
+    node.delenv("SLURM_JOB_ID")
+    assert hardware.visible_gpus() == []
+
+
+def test_a_job_that_is_to_have_gpus_takes_its_nodes_or_ends(node):
+    allocation = Allocation.of(os.environ)
+    with pytest.raises(SweeperError, match="was to have 2 GPUs"):
+        with_gpus(allocation, 2)
+    node.setattr(hardware, "visible_gpus", lambda: ["0", "1"])
+    assert [with_gpus(allocation, wanted).gpus for wanted in (2, 0)] == ["0,1", ""]

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from sweeper.engine.hardware import job_gpus
+
 
 @dataclass(frozen=True)
 class Allocation:
@@ -18,11 +20,12 @@ class Allocation:
             return int(env[name]) if env.get(name, "").isdigit() else 0
 
         cores = number("SLURM_CPUS_ON_NODE") or number("SLURM_CPUS_PER_TASK") or 1
-        # Where cgroups hide the other GPUs, only CUDA_VISIBLE_DEVICES has the numbers that the job sees.
-        gpus = env.get("CUDA_VISIBLE_DEVICES", env.get("SLURM_JOB_GPUS", "")).replace("NoDevFiles", "")
+        gpus = job_gpus(env)
         mib = (
             number("SLURM_MEM_PER_NODE")
-            or number("SLURM_MEM_PER_GPU") * len(list(filter(None, gpus.split(","))))
+            or number("SLURM_MEM_PER_GPU") * len(gpus)
             or number("SLURM_MEM_PER_CPU") * cores
         )
-        return cls(env["SLURM_JOB_ID"], number("SLURM_RESTART_COUNT"), cores, mib << 20 or None, gpus)
+        return cls(
+            env["SLURM_JOB_ID"], number("SLURM_RESTART_COUNT"), cores, mib << 20 or None, ",".join(gpus)
+        )

@@ -12,6 +12,7 @@ from functools import cache
 from pathlib import Path
 
 from sweeper import processes
+from sweeper.engine.hardware import VISIBLE
 from sweeper.errors import Unfinished
 
 _PATIENCE_S, _BRIEFLY_S = 60.0, 5.0
@@ -82,7 +83,7 @@ def submit(script: Path, env: Mapping[str, str]) -> str:
     # Directives yield to SBATCH_ variables, which many sites set. The command line does not.
     head = itertools.takewhile(lambda line: line.startswith("#"), script.read_text().splitlines())
     options = [word for line in head if line.startswith("#SBATCH ") for word in shlex.split(line)[1:]]
-    own = {name: value for name, value in _clean(env).items() if name != "CUDA_VISIBLE_DEVICES"}
+    own = {name: value for name, value in _clean(env).items() if name not in VISIBLE}
     try:
         output = processes.output(["sbatch", "--parsable", *options, str(script)], _PATIENCE_S, env=own)
     except (processes.Failed, OSError) as error:

@@ -1,4 +1,4 @@
-"""Is all that a Slurm job runs: `python -m sweeper.programs slurm-job FOLDER SUBMITTED`.
+"""Is all that a Slurm job runs: `python -m sweeper.programs slurm-job FOLDER SUBMITTED GPUS`.
 
 It starts one worker within the allocation, has it save before the time limit, and then requeues the job or lets
 it end. So nothing has to stay alive on the login node.
@@ -14,6 +14,7 @@ import time
 import urllib.error
 import urllib.request
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from http.client import HTTPException
 from pathlib import Path
@@ -23,6 +24,7 @@ import psutil
 from sweeper import notify, process_tree, tracking
 from sweeper.backends.slurm import commands
 from sweeper.backends.slurm.allocation import Allocation
+from sweeper.engine import hardware
 from sweeper.errors import SweeperError
 from sweeper.formatting import count
 from sweeper.store import grids
@@ -230,10 +232,23 @@ def _log(text: str) -> None:
         print(f"{time.strftime('%F %T')} This job {text}", file=sys.stderr, flush=True)
 
 
+def with_gpus(allocation: Allocation, wanted: int) -> Allocation:
+    """Return the allocation with the node's GPUs, if it is to have some and Slurm names none. Raise if it has none."""
+    if allocation.gpus or not wanted:
+        return allocation
+    if not (gpus := hardware.visible_gpus()):
+        raise SweeperError(
+            f"This job was to have {count(wanted, 'GPU')}, and neither Slurm nor NVML names one on "
+            f"{socket.gethostname()}. Choose a sweeper.slurm.partition with GPUs. If they are not NVIDIA's, "
+            "list them in sweeper.slurm.setup, as in: export CUDA_VISIBLE_DEVICES=0,1"
+        )
+    return replace(allocation, gpus=",".join(gpus))
+
+
 def main() -> int:
-    folder, name = Folder(Path(sys.argv[1])), sys.argv[2]
+    folder, name, wanted = Folder(Path(sys.argv[1])), sys.argv[2], int("".join(sys.argv[3:]) or 0)
     try:
-        job = SlurmJob(Submitted(folder, name), Allocation.of(os.environ))
+        job = SlurmJob(Submitted(folder, name), with_gpus(Allocation.of(os.environ), wanted))
         supervisor.supervise(job)
         return 1 if job.trouble else 0
     except SweeperError as error:

@@ -51,6 +51,8 @@ def after_refusal(words: str, options: Iterable[str]) -> str:
         return "Check that Slurm answers, with sinfo, and run this again."
     if own := next((name for name in options if re.search(rf"--{name}(?![\w-])", words)), None):
         return f"Change sweeper.slurm.options.{own}."
+    if re.search(r"Invalid generic resource|--gres", words):
+        return "Change sweeper.slurm.gpus. If the cluster hands out whole nodes, set sweeper.slurm.options.gres=false."
     # Neither the user's own word, as in "partition specified: gpu", nor the list of all limits tells the cause.
     cause = re.sub(r"specified: .*|Job violates accounting.*", "", words)
     return f"Change {_setting(cause) or 'the sweeper.slurm section'}."

@@ -24,7 +24,8 @@ def job_script(
 ) -> str:
     """Return a script that runs `command` in `root`, after the user's `setup`."""
     more = dict(settings.options)
-    gpus = size.gpus and ":".join(filter(None, ["gpu", size.gpu_type, str(size.gpus)]))
+    asks_for_gpus = size.gpus and more.get("gres") is not False and not settings.shares_a_gpu
+    gpus = asks_for_gpus and ":".join(filter(None, ["gpu", size.gpu_type, str(size.gpus)]))
     options = {
         "job-name": name,
         "partition": settings.partition,

@@ -34,7 +34,7 @@ class SlurmPlan:
     def script(self, submitted: str = "NUMBER") -> str:
         """Return the script of the jobs. The folder for their logs gets its name only when they are submitted."""
         folder, sweep = self.folder, self.sweep
-        command = programs.command("slurm-job", folder.path, submitted)
+        command = programs.command("slurm-job", folder.path, submitted, str(self.size.gpus))
         logs = slurm_files.Submitted(folder, submitted).path
         return job_script(self.settings, self.size, slurm_files.job_name(folder), logs, sweep.root, command)
 
@@ -82,6 +82,7 @@ def _size(sweep: Sweep, settings: Slurm) -> JobSize:
     declared = [run.gpus for run in sweep.runs] or [sweep.settings.resources.gpus]
     kind, _, number = (settings.gpus or "").rpartition(":")
     gpus = int(number) if number else max(1 if one is None else one for one in declared)
+    gpus = 1 if settings.shares_a_gpu else gpus
     if (needed := max(one or 0 for one in declared)) > gpus:
         raise SweeperError(
             f"{sweep.source}: a run needs {count(needed, 'GPU')}, and sweeper.slurm.gpus gives each job {gpus}. "

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sweeper import programs
 from sweeper.engine.device.warm import THREAD_VARIABLES
-from sweeper.engine.hardware import APPLE
+from sweeper.engine.hardware import AMD_VISIBLE, APPLE, job_gpus
 from sweeper.engine.messages import Assignment, Setup
 from sweeper.engine.ray.cluster import free_port
 from sweeper.model import CONFIG_FILE
@@ -27,7 +27,8 @@ _JAX_SHARES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")  # h
 
 def base_environment(env: Mapping[str, str], setup: Setup) -> dict[str, str]:
     base = {**env, **setup.secrets, "PYTHONUNBUFFERED": "1", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-    base.pop("RANK", None)
+    for name in ("RANK", *(AMD_VISIBLE if job_gpus(env) else ())):
+        base.pop(name, None)
     # A library that saw these would take the job for the run's own. Lightning, for one, would requeue it.
     if Path((setup.settings["command"] or [""])[0]).name != "srun":
         base = {name: value for name, value in base.items() if not _OF_A_SLURM_JOB.fullmatch(name)}

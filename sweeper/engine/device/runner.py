@@ -10,6 +10,7 @@ import socket
 import sys
 import tempfile
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import version
@@ -27,8 +28,8 @@ from sweeper.engine.device.mps import Mps
 from sweeper.engine.device.warm import Server
 from sweeper.engine.messages import Activity, ActorInfo, Assignment, Ending, Reading, Setup, Status
 from sweeper.engine.ray.cluster import without_ray
-from sweeper.engine.support import TorchBuild, unsupported
-from sweeper.model import Reason, Run, Sweep
+from sweeper.engine.support import TorchBuild, not_found, unsupported
+from sweeper.model import UNMONITORED, Reason, Run, Sweep
 from sweeper.project import interpreter, snapshot, used
 from sweeper.store import checkpoints
 from sweeper.store.attempt_context import AttemptContext
@@ -83,9 +84,13 @@ class Runner:
         """Return why the installed torch cannot use this GPU, or None if it can."""
         if not self._gpu or self._gpu.id == hardware.APPLE or not self._uses_the_servers_python():
             return None
-        ending = self._call("sweeper.trial.probe:torch_build", {}, prepare=False)
+        gpus = [self._gpu.id] if self._gpu.name == UNMONITORED else []  # only torch can tell of such a GPU
+        probe = "torch_finds_gpu" if gpus else "torch_build"
+        ending = self._call(f"sweeper.trial.probe:{probe}", {}, prepare=False, gpus=gpus)
         if ending.reason is not Reason.DONE:
             return f"torch does not import on {self._host}: {ending.message}. Install it again."
+        if gpus:
+            return None if ending.status.metrics["found"] else not_found(self._gpu, self._host)
         bf16 = self._setup.settings["resources"]["bf16"]
         return unsupported(TorchBuild(**ending.status.metrics), self._gpu, bf16)
 
@@ -121,12 +126,12 @@ class Runner:
         _measure_hosts([running])
         return running.activity()
 
-    def _call(self, entry: str, config: Any, prepare: bool) -> Ending:
+    def _call(self, entry: str, config: Any, prepare: bool, gpus: Sequence[str] = ()) -> Ending:
         """Run a function as an attempt is run, in a folder that is thrown away."""
         scratch = Path(tempfile.mkdtemp(dir=self._signals))
         try:
             threads = max(1, int(hardware.cores()))
-            assignment = Assignment(Run(_HELPER, {}, config), scratch.name, threads=threads)
+            assignment = Assignment(Run(_HELPER, {}, config), scratch.name, gpus=list(gpus), threads=threads)
             context = attempt_env.context(self._setup, assignment, AttemptDir(scratch), scratch)
             return self._run(assignment, replace(context, entry=entry, prepare=prepare))
         finally:

@@ -78,6 +78,7 @@ def local(private: Path, gpus: Sequence[str], dashboard: bool) -> Iterator[Dashb
         | {
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # read on import; the one way to stay on loopback
             "CUDA_VISIBLE_DEVICES": ",".join(gpus),
+            "HIP_VISIBLE_DEVICES": ",".join(gpus),  # Ray reads this one where the GPUs are AMD's
             "RAY_enable_metrics_collection": "0",  # only Prometheus reads them, and they keep 17 kB for each run's name
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
@@ -86,8 +87,13 @@ def local(private: Path, gpus: Sequence[str], dashboard: bool) -> Iterator[Dashb
     )
     port = _port(8265) if dashboard else None
     home, others = os.environ.get("HOME"), psutil.Process().children()
-    # These would belong to another cluster.
-    for name in ("RAY_AUTH_TOKEN", "RAY_JOB_CONFIG_JSON_ENV_VAR", "RAY_RUNTIME_ENV_HOOK"):
+    # The first three would belong to another cluster, and Ray refuses the last.
+    for name in (
+        "RAY_AUTH_TOKEN",
+        "RAY_JOB_CONFIG_JSON_ENV_VAR",
+        "RAY_RUNTIME_ENV_HOOK",
+        "ROCR_VISIBLE_DEVICES",
+    ):
         os.environ.pop(name, None)
     os.environ.update(env)
     try:
