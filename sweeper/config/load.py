@@ -169,7 +169,8 @@ def _with_hydra_plugins(
     """Find the program, and add the settings and the most runs that Hydra's launcher and sweeper imply."""
     program = launching.find_program(layers, base, world)
     resolver = Resolver(base, program.world)
-    launcher = submitit.settings(base, resolver, layers.source, notes, slurm)
+    on_slurm = slurm or base["sweeper"].get("slurm") is not None
+    launcher = submitit.settings(base, resolver, layers.source, notes, on_slurm)
     implied, cap = hydra_app.as_settings(base, resolver, layers.source, notes)
     if implied and program.settings.command:
         layers, program = launching.for_optuna(layers, program, base, notes)

@@ -40,6 +40,17 @@ def spelling(value: Any) -> str | None:
     return value.split(WRITTEN)[2] if isinstance(value, str) and value[:1] == WRITTEN else None
 
 
+def as_typed(node: Any, keys: Iterable[str]) -> Any:
+    """Return a section in which the numbers under these keys are text, as typed. YAML reads 16:00 as 960."""
+
+    def typed(text: str) -> str:
+        return str(spelling(text)) if type(plain(text)) in (int, float) else text
+
+    if not isinstance(node, dict):
+        return node
+    return node | {key: map_text(node[key], typed) for key in keys if key in node}
+
+
 def step(node: Any, part: str | int) -> str | int | None:
     """Return the key or index of `node` that one part of a dotted key means."""
     if isinstance(node, dict):

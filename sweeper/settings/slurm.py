@@ -7,7 +7,7 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
-    PositiveFloat,
+    NonNegativeFloat,
     PositiveInt,
     StrictBool,
     field_validator,
@@ -15,12 +15,10 @@ from pydantic import (
 
 from sweeper.settings.base import Duration, Section
 
+NAMES = ("partition", "account", "qos", "constraint")  # they are text, even if made of digits
 # These options of sbatch have a setting of their own.
 SETTING_OF = {
-    "partition": "partition",
-    "account": "account",
-    "qos": "qos",
-    "constraint": "constraint",
+    **{name: name for name in NAMES},
     "time": "time",
     "gpus": "gpus",
     "gpus-per-node": "gpus",
@@ -68,7 +66,7 @@ class Slurm(Section):
     time: Duration | None = None
     gpus: str | None = None  # of each job: a count, or TYPE:COUNT
     cpus: PositiveInt | None = None
-    memory_gib: PositiveFloat | None = None
+    memory_gib: NonNegativeFloat | None = None  # 0 is all of a node's
     jobs: Annotated[int, Field(ge=1, le=1000)] = 4
     setup: Annotated[list[str], BeforeValidator(_lines)] = Field(default=[])
     options: dict[str, StrictBool | Word] = Field(default={})

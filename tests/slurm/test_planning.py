@@ -232,3 +232,58 @@ def test_a_job_that_is_to_have_gpus_takes_its_nodes_or_ends(node):
         with_gpus(allocation, 2)
     node.setattr(hardware, "visible_gpus", lambda: ["0", "1"])
     assert [with_gpus(allocation, wanted).gpus for wanted in (2, 0)] == ["0,1", ""]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"lab": "defaults: [submitit_slurm]\nLINES"},
+        {"lab": "defaults: [site]", "site": "defaults: [submitit_slurm, _self_]\nLINES"},
+        {"lab": "_target_: our_plugins.PackedSlurmLauncher\nLINES"},
+    ],
+)
+def test_a_launcher_file_may_build_on_the_plugins(here, files):
+    lines = "partition: p\naccount: 0123\ntimeout_min: 45\nadditional_parameters: {begin: 16:00}"
+    for name, text in files.items():
+        here.write(f"hydra/launcher/{name}.yaml", text.replace("LINES", lines))
+    here.config("x: 0")
+    found = directives(planned("hydra/launcher=lab", slurm=True).script())
+    assert {"partition=p", "account=0123", "time=0:45:00", "begin=16:00"} <= set(found)
+
+
+@pytest.mark.parametrize(
+    ("launcher", "wanted"),
+    [
+        ("{additional_parameters: {exclusive: '', mem: 0}}", ["--exclusive\n", "--mem=0\n"]),
+        ("{tasks_per_node: 2, additional_parameters: {gpus-per-task: 'a40:1'}}", ["--gres=gpu:a40:2\n"]),
+        ("{gpus_per_node: 0, gpus_per_task: 1}", ["--gres=gpu:1\n"]),
+        ("{gres: 'shard:1'}", ["--gres=shard:1\n", " NUMBER 1\n"]),
+        ("{additional_parameters: {time: 1:30:00}}", ["--time=1:30:00\n"]),
+        ("{setup: ['export DATA=\\${SLURM_TMPDIR}/data']}", ["\nexport DATA=${SLURM_TMPDIR}/data\n"]),
+    ],
+)
+def test_a_launchers_values_reach_the_script(here, launcher, wanted):
+    here.config(LAUNCHER + launcher)
+    script = planned(slurm=True).script()
+    assert [text for text in wanted if text not in script] == []
+
+
+def test_what_a_launcher_says_and_the_jobs_do_not_get_is_named(here):
+    here.config(LAUNCHER + "{signal_delay_s: 9, nodes: 2, gres: 'gpu:1', gpus_per_node: 4}")
+    assert "not used: signal_delay_s, nodes, gpus_per_node (for gres)." in str(here.load(slurm=True).notes)
+    here.config(LAUNCHER.replace("_slurm", "_local") + "{timeout_min: 5}")
+    assert "these are not used: timeout_min." in str(here.load(slurm=True).notes)
+
+
+def test_options_reach_sbatch_as_they_were_typed(here):
+    here.config(section="slurm: {account: 012345, options: {begin: 16:00, time-min: 1:30:00, hold: yes}}")
+    assert {"account=012345", "begin=16:00", "time-min=1:30:00", "hold"} <= set(
+        directives(planned().script())
+    )
+
+
+def test_runs_under_a_submitit_launcher_are_each_a_job_of_its_own_to_submitit(here):
+    here.config(LAUNCHER + "{}")
+    first, second = (run.env for run in here.load("x=1,2").runs)
+    assert first["SUBMITIT_EXECUTOR"] == "local"
+    assert first["SUBMITIT_LOCAL_JOB_ID"] != second["SUBMITIT_LOCAL_JOB_ID"]

@@ -37,7 +37,7 @@ def job_script(
         "ntasks": 1,
         "gres": ",".join(str(one) for one in (gpus, more.pop("gres", None)) if one),
         "cpus-per-task": size.cpus,
-        "mem": settings.memory_gib and f"{math.ceil(settings.memory_gib * 1024)}M",
+        "mem": _memory(settings.memory_gib),
         "output": f"{str(logs).replace('%', '%%')}/%j.log",
         "open-mode": "append",
         "requeue": True,
@@ -52,6 +52,10 @@ def job_script(
     setup = [re.sub(r"<secret:(\w+)>", r"${\1}", line) for line in settings.setup]
     body = ["set -e", f"cd {shlex.quote(str(root))}", *setup, f"exec {shlex.join(command)}"]
     return "\n".join(["#!/bin/bash", *directives, *body, ""])
+
+
+def _memory(gib: float | None) -> str | None:
+    return None if gib is None else f"{math.ceil(gib * 1024)}M" if gib else "0"
 
 
 def _time(seconds: float) -> str:

@@ -11,7 +11,7 @@ from sweeper.config.checking import late_values
 from sweeper.config.expanding import arguments
 from sweeper.config.expanding.axes import Axis, as_hydra
 from sweeper.config.expanding.points import SOURCE, Point
-from sweeper.config.importers import hydra_app, inline
+from sweeper.config.importers import hydra_app, inline, submitit
 from sweeper.config.reading import section
 from sweeper.config.reading.variables import Environment
 from sweeper.config.resolve import Resolver, file_of
@@ -138,7 +138,7 @@ class RunBuilder:
             params={key: self._param(key, point, raw, config) for key in self.recipe.params},
             config=shown,
             argv=argv,
-            env=self._env(raw, resolver),
+            env=self._env(raw, resolver) | submitit.environment(raw, run_id),
             gpus=needs.resources.gpus,
             cpus=needs.resources.cpus,
             gpu_memory_gib=needs.resources.gpu_memory_gib,

@@ -9,7 +9,6 @@ from typing import Any
 from sweeper.config import tree
 from sweeper.config.expanding import axes
 from sweeper.config.expanding.axes import Axis
-from sweeper.config.importers import submitit
 from sweeper.config.resolve import Resolver, file_of
 from sweeper.config.tree import Tree
 from sweeper.errors import SweeperError
@@ -140,13 +139,6 @@ def _sampler(raw: Tree, source: str) -> str:
 
 def as_settings(raw: Tree, resolver: Resolver, source: str, notes: list[str]) -> tuple[Tree, int | None]:
     """Return the `sweeper:` section that Hydra's sweeper amounts to, and its cap on a grid."""
-    if "job" not in raw["hydra"]:
-        return {}, None
-    choices = raw["hydra"]["runtime"]["choices"]
-    if choices.get("hydra/launcher", "basic") != "basic" and not submitit.is_used(raw):
-        notes.append(
-            f"Hydra's {choices['hydra/launcher']} launcher is not used: sweeper starts the runs itself."
-        )
     if not uses_optuna(raw):
         return {}, None
     given: dict[str, Any] = {

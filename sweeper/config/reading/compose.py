@@ -22,6 +22,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
 from sweeper.config.expanding.axes import Axis
+from sweeper.config.importers import submitit
 from sweeper.config.importers.hydra_command import Place
 from sweeper.config.reading import files
 from sweeper.config.reading.files import MAX_VALUES
@@ -116,6 +117,7 @@ class Composer:
         data = file.data
         if isinstance(data, str | int | float) or (isinstance(data, list) and path == self.path):
             raise SweeperError(f"{file.name} holds no keys. A config is lines of key: value.")
+        data = submitit.as_typed(data, config_path, file.text)
         if self._typed or config_path.startswith("hydra/"):
             data = plain(data)
         elif isinstance(data, dict):
@@ -217,7 +219,8 @@ class _Repository(ConfigRepository):
         result = None if unused else super().load_config(config_path)
         if result is None and (unused or _PLUGIN.fullmatch(config_path)):
             defaults = OmegaConf.create([{"sampler": "tpe"}] if config_path == "hydra/sweeper/optuna" else [])
-            result = ConfigResult("sweeper", "", OmegaConf.create(), {"package": None})
+            own = OmegaConf.create(submitit.STAND_INS.get(config_path, {}))
+            result = ConfigResult("sweeper", "", own, {"package": None})
             result.defaults_list = self._create_defaults_list(config_path, defaults)
         return result
 

@@ -17,7 +17,7 @@ from sweeper.config.tree import Tree
 from sweeper.errors import SweeperError
 from sweeper.project import interpreter
 from sweeper.project.user_code import UserCode
-from sweeper.settings import Settings
+from sweeper.settings import Settings, slurm
 
 _NOT_IN_REHEARSAL = ("cloud", "hosts", "tflop", "min_seconds", "min_seconds_busy", "takes")
 
@@ -69,6 +69,8 @@ class Layers:
                 raise SweeperError(
                     f"{self.source}: sweeper.command has an open quote. Write a list."
                 ) from None
+        if "slurm" in own:
+            own["slurm"] = tree.as_typed(own["slurm"], (*slurm.NAMES, "options"))
         if self.rehearse:
             own = {key: value for key, value in own.items() if key not in _NOT_IN_REHEARSAL}
             own = tree.put(own, ("resources", "gpus"), 0)
