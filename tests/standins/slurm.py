@@ -52,6 +52,7 @@ GresTypes=gpu
 {nodes}
 PartitionName=gpu Nodes=n[1-2] Default=YES PriorityTier=1 MaxTime=1-0
 PartitionName=scavenge Nodes=n[1-2] PriorityTier=1 PreemptMode=CANCEL
+PartitionName=grace Nodes=n[1-2] PriorityTier=1 PreemptMode=CANCEL GraceTime=600
 PartitionName=owner Nodes=n[1-2] PriorityTier=2 PreemptMode=OFF
 PartitionName=short Nodes=n3 MaxTime=1
 """
@@ -74,7 +75,7 @@ def _wait_for(condition, what, seconds=60):
 
 
 class Cluster:
-    """n1 and n2 are in the partitions `gpu`, `scavenge` and `owner`, which preempts those two. n3 is in `short`."""
+    """n1 and n2 are in the partitions `gpu`, `scavenge`, `grace` and `owner`, which preempts those. n3 is in `short`."""
 
     def __init__(self, path: Path, cpus: int = 4, gpus: int = 2) -> None:
         self.path, self._cpus, self._gpus = path, cpus, gpus

@@ -59,6 +59,8 @@ class SlurmJob:
         self._terminated = self._is_hurrying = self._out_of_time = False
         self._ask_at, self._save_at = 0.0, math.inf
         self._margin_s: float | None = None
+        self._step: subprocess.Popen[bytes] | None = None
+        self._is_preempted = False
         self.trouble = ""
 
     def start(self) -> ControllerProcess:
@@ -80,7 +82,20 @@ class SlurmJob:
         ).command()
         env = os.environ | {"CUDA_VISIBLE_DEVICES": allocation.gpus}
         worker = psutil.Popen(command, env=env, stdin=subprocess.DEVNULL, start_new_session=True)
+        self._step = self._idle_step()
         return ControllerProcess(worker, self._folder)
+
+    def _idle_step(self) -> "subprocess.Popen[bytes] | None":
+        """Start a job step that ends as a preemption's grace time begins, of which Slurm tells only steps."""
+        command = grids.newest(self._folder)["settings"]["command"] or [""]
+        if Path(command[0]).name != "srun":  # before Slurm 22.05, the runs' own steps would wait for this one
+            with suppress(OSError):
+                return subprocess.Popen(
+                    ["srun", "--overlap", "--ntasks=1", "sleep", "infinity"],
+                    stdin=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                )
+        return None
 
     def _on_sigterm(self, *_: object) -> None:
         self._terminated = True
@@ -91,11 +106,13 @@ class SlurmJob:
             return _HURRY
         if not self._out_of_time and self._is_time_to_save():
             self._out_of_time = True
-            _log("is near its time limit; its runs are saving")
+            _log(f"is {'preempted' if self._is_preempted else 'near its time limit'}; its runs are saving")
         return _SAVE if self._out_of_time else None
 
     def _is_time_to_save(self) -> bool:
         """Ask Slurm now and then, and once more before saving. Only lengths of time are compared."""
+        if self._step and self._step.poll() is not None:
+            self._step, self._ask_at = None, 0.0
         if time.monotonic() < min(self._ask_at, self._save_at):
             return False
         self._ask_at = time.monotonic() + _ASK_AGAIN_S
@@ -106,7 +123,8 @@ class SlurmJob:
                     self._margin_s = min(margin_s(float(grace.removesuffix("s"))), job.seconds_left / 2)
                 self._ask_at = time.monotonic() + _ASK_EVERY_S
                 self._save_at = time.monotonic() + job.seconds_left - self._margin_s
-        return self._save_at - time.monotonic() < 1
+                self._is_preempted = job.preempted
+        return self._is_preempted or self._save_at - time.monotonic() < 1
 
     def tick(self) -> None:
         if self._is_hurrying:
@@ -114,6 +132,8 @@ class SlurmJob:
         time.sleep(0.1)
 
     def after(self, exit: ControllerExit) -> Next:
+        if self._step:
+            self._step.terminate()
         trouble, requeue = self._verdict(exit)
         if requeue and not self._terminated:
             _end_descendants()  # Slurm ends a job as it requeues it
@@ -168,7 +188,7 @@ class SlurmJob:
             return why, False
         if status in (workers.WorkerExit.HALTED, workers.WorkerExit.ERROR, workers.WorkerExit.BROKEN):
             return self._failure(), False
-        if workers.made_progress(self._folder, self._label, self._allocation.restarts):
+        if self._is_preempted or workers.made_progress(self._folder, self._label, self._allocation.restarts):
             return "", True
         if self._out_of_time:
             return (
