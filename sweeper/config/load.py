@@ -1,5 +1,6 @@
 """Turns a config and its overrides into a sweep, one step after another."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -176,6 +177,9 @@ def _with_hydra_plugins(
         layers, program = launching.for_optuna(layers, program, base, notes)
     implied |= launcher
     base = base | {"sweeper": tree.merge(implied, base["sweeper"])}
+    if on_slurm:
+        exported = re.findall(r"\bexport\s+(\w+)=", str(tree.get(base, "sweeper.slurm.setup")))
+        program.world.node_variables = ["SLURM_*", "SLURMD_*", *exported]
     return replace(layers, implied=implied), base, program, cap
 
 

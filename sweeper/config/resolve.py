@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Callable, Collection
 from datetime import datetime
+from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import Any
 
@@ -55,10 +56,12 @@ class Resolver:
         masked: Collection[KeyPath] | None = None,
         extend: KeyPath | None = None,
         lenient: bool = False,
+        lazy: bool = False,
     ) -> None:
         self._raw, self._world, self._supplies = raw, world, supplies
         self._masked, self._extend = masked, extend
         self._lenient = lenient  # a ??? in the run's config is left to the code
+        self._lazy = lazy  # and so is a reference to no key, as Hydra leaves it
         self.missing: set[str] = set()
         self.sources: set[str] = set()  # what it has named under FROM
         self._known: dict[KeyPath, Any] = {}
@@ -173,6 +176,9 @@ class Resolver:
             if isinstance(node, str) and node.startswith((LATER, MASK)):
                 return f"{node}.{part}"
             if (found := tree.step(node, part)) is None:
+                if self._lazy and self._lenient and self._open[0][0] not in ("sweeper", "hydra"):
+                    self.missing.add(f"{key} (for {tree.dotted(here)})")
+                    return LATER
                 known = tree.keys({key: one for key, one in self._raw.items() if key != "hydra"})
                 hint = tree.suggest(name, known, "Add that key, or correct the name")
                 raise _NoKey(f"refers to ${{{key}}}, which the config does not have. {hint}")
@@ -208,6 +214,10 @@ class Resolver:
         value = self._world.getenv(name)
         if value is None and self._supplies(f"${name}"):
             return LATER
+        if self._is_the_nodes(name) and not (value and is_secret(name)):
+            self.volatile = True  # a run has the same id on Slurm as elsewhere
+            if self._masked is None or (value is None and default is ABSENT):
+                return LATER
         if value is None and default is ABSENT:
             raise _Problem(f"reads ${name}, which is not set. Export it, or write ${{oc.env:{name},DEFAULT}}")
         if value is None and is_secret(name):
@@ -215,6 +225,11 @@ class Resolver:
             if self._masked is not None:
                 return secret_placeholder(name)
         return value if value is not None or default is None else str(default)
+
+    def _is_the_nodes(self, name: str) -> bool:
+        """Say whether a variable is to be read in the job. Settings are needed before there is one."""
+        for_the_run = self._open[0][0] not in ("sweeper", "hydra") or self._open[0][1:2] == ("command",)
+        return for_the_run and any(fnmatchcase(name, glob) for glob in self._world.node_variables)
 
     def _select(self, key: str, default: Any = None) -> Any:
         depth, lenient, self._lenient = len(self._open), self._lenient, False

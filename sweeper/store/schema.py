@@ -41,7 +41,7 @@ SEARCH = _names("laws choices first words exclusions recipe drawn more repeats")
 RECIPE = _names(
     "world axes params passing holes lead tail hydra_job as_script composed"
 )  # the `recipe` within that
-WORLD = _names("source root now env theirs files fingerprints")
+WORLD = _names("source root now env theirs files fingerprints node_variables")
 AXIS = _names("key values where prefix swept law group in_file glob stop")
 LAW = _names("kind a b q weights")
 

@@ -56,7 +56,7 @@ def jobs(project):
 
 
 def ours(cluster, *filters):
-    return cluster.queue("--partition=gpu,scavenge,owner", *filters)
+    return cluster.queue("--partition=gpu,scavenge,grace,owner", *filters)
 
 
 def until(condition):
@@ -163,6 +163,20 @@ def test_preempted_jobs_come_back_whether_slurm_requeues_them_cancels_them_or_fo
     for project in projects:
         assert_every_step_counts_once(project)
         assert len(project.results().runs[0].attempts) == 2
+
+
+def test_a_preempted_job_saves_in_its_grace_time_and_its_config_reads_the_nodes_variables(cluster, tmp_path):
+    code = COUNTER.replace("state, first =", 'open(f"job{cfg.job}", "w"); state, first =')
+    common = {"values": {"job": "${oc.env:SLURM_JOB_ID}"}, "settings": {"checkpoint_every": "1h"}}
+    project = on(cluster, tmp_path, code, partition="grace", options={"nodelist": "n1"}, **common)
+    job_id = re.search(r"Submitted 1 job.*: (\d+)", project.run("--detach"))[1]
+    until((tmp_path / f"job{job_id}").exists)
+    project.wait_until(lambda results: results.curve(results.runs[0]))
+    owner = cluster.occupy("--partition=owner", "--nodelist=n1", "--exclusive")
+    until(lambda: ours(cluster)[owner] == "RUNNING")
+    assert [(job["state"], job["restarts"]) for job in jobs(project)] == [("pending", 1)]
+    results = project.results()
+    assert any(results.attempt_dir(results.runs[0].attempts[0]).checkpoints.glob("*.ckpt"))
 
 
 def test_the_runs_of_a_cancelled_job_and_of_a_dead_node_are_taken_over(cluster, tmp_path):

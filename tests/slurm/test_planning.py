@@ -17,6 +17,7 @@ from sweeper.cli import plan as cli
 from sweeper.engine import hardware
 from sweeper.errors import SweeperError
 from sweeper.settings.slurm import Slurm
+from sweeper.trial.entry import as_dictconfig
 from tests.config.conftest import Here
 
 LAUNCHER = "defaults: [_self_, {override hydra/launcher: submitit_slurm}]\nx: 0\nhydra:\n  launcher: "
@@ -287,3 +288,18 @@ def test_runs_under_a_submitit_launcher_are_each_a_job_of_its_own_to_submitit(he
     first, second = (run.env for run in here.load("x=1,2").runs)
     assert first["SUBMITIT_EXECUTOR"] == "local"
     assert first["SUBMITIT_LOCAL_JOB_ID"] != second["SUBMITIT_LOCAL_JOB_ID"]
+
+
+def test_a_nodes_variables_are_left_for_the_node_and_change_no_id(here, monkeypatch):
+    monkeypatch.setenv("DISK", "/login")
+    top = "a: ${oc.env:SLURM_TMPDIR,shared}/data\nb: ${oc.env:DISK}"
+    here.config(top)
+    at_home = here.one()
+    on_slurm = here.one("sweeper.slurm.setup=['export DISK=/node']")
+    assert (at_home.config, on_slurm.id) == ({"a": "shared/data", "b": "/login"}, at_home.id)
+    for name, value in {"DISK": "/node", "SLURM_TMPDIR": "/local"}.items():
+        monkeypatch.setenv(name, value)
+    cfg = as_dictconfig(on_slurm.config)
+    assert (cfg.a, cfg.b) == ("/local/data", "/node")
+    here.config("a: ${oc.env:SLURM_NO_DEFAULT}")
+    assert here.one(slurm=True).config == {"a": "<sweeper:later>${oc.env:SLURM_NO_DEFAULT}"}

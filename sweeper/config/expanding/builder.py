@@ -121,7 +121,8 @@ class RunBuilder:
     def resolver(self, raw: Tree, **masks: Any) -> Resolver:
         # Code that is handed the config as a whole may fill in a ???. An argument would be that text.
         lenient = bool(self.settings.entry) or self.recipe.passing == "overrides"
-        return Resolver(raw, self.recipe.world, self._supplies, lenient=lenient, **masks)
+        lazy = bool(self.recipe.hydra_job) or self.recipe.passing == "overrides"
+        return Resolver(raw, self.recipe.world, self._supplies, lenient=lenient, lazy=lazy, **masks)
 
     def run(self, point: Point, number: int) -> Run:
         raw = self.raw(point, number)

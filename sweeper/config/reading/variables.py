@@ -29,6 +29,7 @@ class Environment:
     theirs: dict[str, bool] = field(default_factory=dict)  # resolvers and $VARIABLES that the code supplies
     files: dict[str, str] = field(default_factory=dict)  # the hashes of `sweeper.identity.files`
     fingerprints: dict[str, str] = field(default_factory=dict)  # see `late_values.py`
+    node_variables: list[str] = field(default_factory=list)  # globs of those that a Slurm job sets
 
     @property
     def secrets(self) -> list[str]:

@@ -21,6 +21,7 @@ from sweeper.store.schema import StoredSettings
 
 _PYTHON = re.compile(r"python(3[\d.]*)?")
 _OF_A_SLURM_JOB = re.compile(r"SLURMD?_(?!(CONF|CONF_SERVER|TMPDIR)$).*")
+_ASIDE = "SWEEPER_JOB_"
 _MOST_TITLE = 200
 _JAX_SHARES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")  # how much it is to preallocate
 
@@ -31,7 +32,7 @@ def base_environment(env: Mapping[str, str], setup: Setup) -> dict[str, str]:
         base.pop(name, None)
     # A library that saw these would take the job for the run's own. Lightning, for one, would requeue it.
     if Path((setup.settings["command"] or [""])[0]).name != "srun":
-        base = {name: value for name, value in base.items() if not _OF_A_SLURM_JOB.fullmatch(name)}
+        base = {_ASIDE + name if _OF_A_SLURM_JOB.fullmatch(name) else name: base[name] for name in base}
     # Otherwise JAX takes 75% of a GPU as it starts, and TensorFlow nearly all, and no second run would fit.
     if base.keys().isdisjoint(_JAX_SHARES):
         base.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -97,6 +98,8 @@ def titled(argv: list[str], assignment: Assignment) -> list[str]:
 
 def environment(base: Mapping[str, str], assignment: Assignment, context: AttemptContext) -> dict[str, str]:
     env = dict.fromkeys(THREAD_VARIABLES, str(assignment.threads)) | dict(base)
+    read = re.findall(r"oc\.env:\s*(\w+)", str(assignment.run.config))  # of the job's, a config gets these
+    env |= {name: base[_ASIDE + name] for name in read if _ASIDE + name in base}
     port = str(free_port())
     env |= {
         "CUDA_VISIBLE_DEVICES": ",".join(assignment.gpus) if context.device == "cuda" else "",
