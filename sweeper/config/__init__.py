@@ -15,7 +15,7 @@ from sweeper.config.expanding.searches import SearchSpace
 from sweeper.config.expanding.sources import Sources
 from sweeper.config.expanding.top import Top, joined
 from sweeper.config.identity import keep_ids
-from sweeper.config.importers import Origin, bundle_root, inline
+from sweeper.config.importers import Origin, bundle_root, hydra_app, inline
 from sweeper.config.load import Past, load
 from sweeper.config.reading import apps, locate, notify_urls, variables
 from sweeper.config.reading.section import validated
@@ -116,16 +116,21 @@ def _load(
         return as_typed(apps.unknown_note(command or (), _hidden(str(unknown))))
     if app is None:
         return as_typed()
+    may_be_typed = app.asked and bool(command or (app.origin.place and not app.origin.place.file))
     try:
         sweep = loaded(app.origin, app.overrides, app.command)
     except SweeperError as error:
-        if not (app.asked and command) or past.top:
+        is_final = isinstance(error, hydra_app.UnsupportedSweeper) and not app.is_optional
+        if is_final or not may_be_typed or past.top:
             raise
         # The app may still compose it, with resolvers or structured configs that only its own process has.
         return as_typed(apps.unknown_note(command or (), _hidden(str(error)).partition("\n")[0].rstrip(".")))
-    if app.asked and command:
+    if may_be_typed:
         with suppress(SweeperError):
-            sweep = identity.with_typed_ids(sweep, as_typed())
+            plain = as_typed()
+            if app.is_optional and len(plain.runs) == len(sweep.runs):
+                return plain
+            sweep = identity.with_typed_ids(sweep, plain)
     return sweep
 
 

@@ -66,7 +66,9 @@ def with_typed_ids(sweep: Sweep, typed: Sweep) -> Sweep:
     """
 
     def meaning(run: Run) -> tuple[str, ...]:
-        words = (word for word in run.argv or () if not re.match(r"(-m|--multirun|~sweeper)$|hydra\.", word))
+        if run.argv is None:
+            return (tree.canonical(run.params),)
+        words = (word for word in run.argv if not re.match(r"(-m|--multirun|~sweeper)$|hydra\.", word))
         return tuple(sorted(words))
 
     ids = {meaning(run): run.id for run in typed.runs}

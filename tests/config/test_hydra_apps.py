@@ -1,10 +1,12 @@
 """Hydra apps that are really started: to ask where their config is, and to see what a run gets."""
 
+import os
 import subprocess
 import sys
 
 import pytest
 
+from sweeper import programs
 from sweeper.config import keep_ids
 from sweeper.config.importers import hydra_command
 from sweeper.processes import Failed
@@ -124,3 +126,64 @@ def test_a_rank_that_is_started_as_lightning_does_calls_the_entry_and_records_no
     (run,) = project.results().runs
     assert run.metrics == {"seen": 0, "returned": 0}
     assert (project.folder.run_dir(run.id) / "rank1").read_text() == "0.1"
+
+
+def test_a_run_composes_a_launcher_that_is_not_installed(app):
+    app.write("app.py", PLAIN)
+    launcher = "defaults: [_self_, {override hydra/launcher: submitit_local}]"
+    app.write("conf/cfg.yaml", f"{launcher}\nhydra: {{launcher: {{timeout_min: 5}}}}")
+    (run,) = load(app, "python app.py -m").runs
+    _, *words = fill_arguments(run.argv, str(app.path / "out"), str(app.path))
+    env = os.environ | {"PYTHONPATH": programs.with_site(str(app.path))}
+    subprocess.run([sys.executable, *words], env=env, check=True)
+    assert (app.path / "trained").exists()
+
+
+def test_an_installed_program_is_swept_by_its_config_without_m(app, monkeypatch):
+    app.write("bin/trainer", f"#!{sys.executable}\nfrom app import main\nmain()")
+    (app.path / "bin/trainer").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{app.path / 'bin'}:{os.environ['PATH']}")
+    assert [run.params for run in load(app, "trainer").runs] == [{"n": 1}, {"n": 2}]
+
+
+def test_another_sweeper_is_an_error_in_an_app_that_is_asked(app):
+    app.write("conf/cfg.yaml", "hydra: {sweeper: {_target_: plugin.Other}}")
+    assert "Other is not supported" in app.refusal(config=None, command=["python", "app.py", "-m"])
+
+
+def test_a_reference_to_no_key_is_left_to_the_app_and_named(app):
+    app.write("app.py", PLAIN)
+    app.write("conf/cfg.yaml", "n: 0\nplanner: {horizon: '${task.horizon}'}")
+    sweep = load(app, "python app.py -m n=1,2")
+    assert len(sweep.runs) == 2 and "task.horizon (for planner.horizon)" in sweep.notes[0]
+
+
+def test_an_entry_gets_its_structured_config_with_a_group_that_is_added(here):
+    here.write(
+        "stored_app.py",
+        """
+        import hydra
+        from hydra.core.config_store import ConfigStore
+        ConfigStore.instance().store(name="stored_base", node={"epochs": 3})
+        for name, lr in {"sgd": 0.1, "adam": 0.001}.items():
+            ConfigStore.instance().store(group="stored_optim", name=name, node={"lr": lr})
+        @hydra.main(version_base=None, config_name="stored_base")
+        def main(cfg): pass
+        """,
+    )
+    runs = here.load("+stored_optim=sgd,adam", config=None, entry="stored_app:main").runs
+    assert [run.config for run in runs] == [{"epochs": 3, "stored_optim": {"lr": lr}} for lr in (0.1, 0.001)]
+
+
+def test_callbacks_that_are_not_called_are_named(app):
+    app.write("app.py", PLAIN)
+    app.write("conf/cfg.yaml", "hydra: {callbacks: {collect: {_target_: app.Collect}}}")
+    assert "(collect) get no on_multirun_start" in load(app, "python app.py -m").notes[0]
+
+
+def test_a_group_that_only_the_code_stores_is_added_to_a_config_file(app):
+    store = "from hydra.core.config_store import ConfigStore"
+    store += "; ConfigStore.instance().store(group='stored_loss', name='l1', node={'power': 1})"
+    app.write("storing_app.py", PLAIN.replace("import pathlib, hydra", f"import hydra; {store}"))
+    (run,) = load(app, "python storing_app.py -m n=1 +stored_loss=l1").runs
+    assert run.config["stored_loss"] == {"power": 1}

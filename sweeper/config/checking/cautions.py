@@ -30,6 +30,15 @@ def notes(sweep: Sweep, builder: RunBuilder, code: UserCode, base: Tree) -> Iter
             f"Still ???: {listed(sorted(builder.missing))}. That is fine where the code fills it in or never "
             "reads it. Otherwise the runs fail: set it, as in KEY=VALUE."
         )
+    if callbacks := tree.get(base, "hydra.callbacks"):
+        yield (
+            f"Hydra's callbacks ({listed(list(callbacks))}) get no on_multirun_start or on_multirun_end. "
+            + (
+                "Each run calls their other methods."
+                if sweep.settings.command
+                else "An entry calls none of them."
+            )
+        )
     if sweep.secrets:
         yield (
             f"Taken for a secret: {', '.join(sweep.secrets)}. Such a variable's value is hidden and is no part of "

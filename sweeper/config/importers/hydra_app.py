@@ -26,6 +26,10 @@ _NOT_USED = {
 }
 
 
+class UnsupportedSweeper(SweeperError):
+    """The app's multirun would choose its runs in a way that sweeper cannot."""
+
+
 def for_job(hydra: Tree, overrides: list[str], number: int, name: str | None) -> Tree:
     style = hydra["job"]["config"]["override_dirname"]
     kept = [one for one in overrides if one.partition("=")[0].lstrip("+~") not in style["exclude_keys"]]
@@ -102,7 +106,7 @@ def _check_sweeper(raw: Tree, source: str) -> None:
     unread = isinstance(params, dict) and any(isinstance(one, dict | list) for one in params.values())
     if unread or not tree.get(raw, "sweeper.search"):
         name = target if chosen == "basic" else str(chosen).capitalize()
-        raise SweeperError(
+        raise UnsupportedSweeper(
             f"{source}: {name} is not supported: of Hydra's sweepers, sweeper reads only basic and optuna. "
             "Move the axes from hydra.sweeper to sweeper.grid, and add sweeper.search: {method: tpe, runs: 50}."
         )
@@ -131,7 +135,7 @@ def _sampler(raw: Tree, source: str) -> str:
     chosen = tree.get(raw, "hydra.runtime.choices.hydra/sweeper/sampler") or "tpe"
     name = str(_SAMPLERS.get(target, target) or chosen)
     if name not in _SAMPLERS.values():
-        raise SweeperError(
+        raise UnsupportedSweeper(
             f"{source}: hydra.sweeper.sampler is {name}, and sweeper has tpe, random and grid. Choose one of those."
         )
     return name

@@ -1,7 +1,10 @@
 """Finds the config of a Hydra app that a command line names no file for."""
 
+import os
 import re
+import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,6 +13,7 @@ from sweeper.config.importers import Origin, hydra_command, inline
 from sweeper.config.importers.hydra_command import MULTIRUN, Line, Place
 from sweeper.config.reading import files, locate
 from sweeper.errors import SweeperError
+from sweeper.project import interpreter
 from sweeper.project.interpreter import Interpreter
 from sweeper.project.user_code import UserCode
 from sweeper.store.folder import shown
@@ -25,6 +29,7 @@ class App:
     command: list[str] | None  # without Hydra's arguments
     overrides: list[str]
     asked: bool = False  # its source did not tell
+    is_optional: bool = False  # its config counts only if that adds runs to those that were typed
 
 
 def find(entry: str | None, command: Sequence[str] | None, python: Interpreter) -> App | None:
@@ -38,7 +43,8 @@ def find(entry: str | None, command: Sequence[str] | None, python: Interpreter) 
     written = _as_written(code, line)
     if written and _is_certain(code, line):
         return _from_source(written, line)
-    if not (code.hydra_main or (command and _looks_like_one(code, line))):
+    is_optional = not (code.hydra_main or (command and _looks_like_one(code, line)))
+    if is_optional and not (command and _is_console_script(command[0], code)):
         return None
     if any("," in value for value in line.given.values()):
         raise Unknown("the config's name or folder is an axis")
@@ -53,10 +59,10 @@ def find(entry: str | None, command: Sequence[str] | None, python: Interpreter) 
         if written and "--config-dir" not in line.given:
             return _from_source(written, line)
         raise Unknown(f"asking it with --info failed: {str(error).rstrip('.')}") from None
-    if entry and not place.file:
+    if entry and not place.name:
         return None
     name = written.stem if written else entry.partition(":")[0] if entry else inline.name(command or [])
-    return App(_origin(place, name, line.flags), line.program or None, line.overrides, asked=True)
+    return App(_origin(place, name, line.flags), line.program or None, line.overrides, True, is_optional)
 
 
 def without_multirun(command: Sequence[str]) -> list[str]:
@@ -101,6 +107,18 @@ def _looks_like_one(code: UserCode, line: Line) -> bool:
     if code.main and re.search(r"hydra[._]main\(", code.sources.get(code.main, "")):
         return True
     return line.multirun and bool(line.overrides or line.flags or "hydra" in code.text)
+
+
+def _is_console_script(program: str, code: UserCode) -> bool:
+    """Return whether an installed program calls a function that `hydra.main` decorates."""
+    env = interpreter.activated(os.environ, None if code.python.is_ours else code.python.executable)
+    if code.main or not (path := shutil.which(program, path=env.get("PATH"))):
+        return False
+    with suppress(OSError, SweeperError), open(path, errors="replace") as file:
+        head = file.read(1000)
+        called = re.findall(r"(?m)^from (\w[\w.]*) import (\w+)", head) if head.startswith("#!") else []
+        return any(UserCode(code.root, ":".join(one), None, code.python).hydra_main for one in called)
+    return False
 
 
 def _origin(place: Place, name: str, flags: list[str]) -> Origin:

@@ -3,6 +3,7 @@
 import os
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -42,9 +43,15 @@ class Layers:
         The base has the first option of each group and no other axis. The `sweeper:` section is read from it.
         """
         layers = replace(self, edits=[axis for axis in typed if section.is_ours(axis)])
-        if self.origin.file and "searchpath" in self.origin.file.text:
-            layers.compose([], partial=True)  # Hydra learns of the groups on its search path by composing.
+        place = self.origin.place
+        if self.origin.file and ("searchpath" in self.origin.file.text or (place and not place.file)):
+            layers.compose(
+                [], partial=True
+            )  # Groups on the search path or in the code show only by composing.
         rest = [layers.placed(axis) for axis in typed if not section.is_ours(axis)]
+        if self.composer and any(map(_may_name_stored_group, rest)):
+            with suppress(SweeperError):  # each run says why its code does not import
+                rest = [layers.placed(axis) for axis in rest] if layers._import_code() else rest
         groups = [axis.override(axis.values[0]) for axis in points.overridden(rest) if axis.group]
         return layers, rest, layers.compose(groups, partial=True)
 
@@ -126,3 +133,9 @@ class Layers:
         root = Path(os.path.expanduser(str(own["root"]))).resolve() if own.get("root") else self.origin.root
         python = interpreter.chosen(own.get("python") and str(own["python"]), root, self.source)
         return structured.store(UserCode(root, entry, command, python), entry)
+
+
+def _may_name_stored_group(axis: Axis) -> bool:
+    """Say whether an override such as `+optim=sgd` could mean a group that only the code's ConfigStore has."""
+    are_names = all(isinstance(value, str) and value.isidentifier() for value in axis.values)
+    return axis.prefix == "+" and not axis.group and "." not in axis.key and bool(axis.values) and are_names
