@@ -75,7 +75,7 @@ def _wait_for(condition, what, seconds=60):
 
 
 class Cluster:
-    """n1 and n2 are in the partitions `gpu`, `scavenge`, `grace` and `owner`, which preempts those. n3 is in `short`."""
+    """n1 and n2 are in the partitions `gpu`, `scavenge`, `grace` and `owner`, which preempts. n3 is in `short`."""
 
     def __init__(self, path: Path, cpus: int = 4, gpus: int = 2) -> None:
         self.path, self._cpus, self._gpus = path, cpus, gpus
