@@ -1,5 +1,6 @@
 """Turns a config and its overrides into a sweep, one step after another."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -169,12 +170,16 @@ def _with_hydra_plugins(
     """Find the program, and add the settings and the most runs that Hydra's launcher and sweeper imply."""
     program = launching.find_program(layers, base, world)
     resolver = Resolver(base, program.world)
-    launcher = submitit.settings(base, resolver, layers.source, notes, slurm)
+    on_slurm = slurm or base["sweeper"].get("slurm") is not None
+    launcher = submitit.settings(base, resolver, layers.source, notes, on_slurm)
     implied, cap = hydra_app.as_settings(base, resolver, layers.source, notes)
     if implied and program.settings.command:
         layers, program = launching.for_optuna(layers, program, base, notes)
     implied |= launcher
     base = base | {"sweeper": tree.merge(implied, base["sweeper"])}
+    if on_slurm:
+        exported = re.findall(r"\bexport\s+(\w+)=", str(tree.get(base, "sweeper.slurm.setup")))
+        program.world.node_variables = ["SLURM_*", "SLURMD_*", *exported]
     return replace(layers, implied=implied), base, program, cap
 
 

@@ -10,11 +10,14 @@ import pytest
 from sweeper.app.plan import Request, make_plan
 from sweeper.backends.slurm import commands, reasons
 from sweeper.backends.slurm.allocation import Allocation
+from sweeper.backends.slurm.job import with_gpus
 from sweeper.backends.slurm.script import JobSize, job_script
 from sweeper.backends.slurm.sizing import slurm_plan
 from sweeper.cli import plan as cli
+from sweeper.engine import hardware
 from sweeper.errors import SweeperError
 from sweeper.settings.slurm import Slurm
+from sweeper.trial.entry import as_dictconfig
 from tests.config.conftest import Here
 
 LAUNCHER = "defaults: [_self_, {override hydra/launcher: submitit_slurm}]\nx: 0\nhydra:\n  launcher: "
@@ -193,3 +196,110 @@ def test_times_and_allocations_are_read_as_slurm_writes_them():
     assert Allocation.of(job | {"SLURM_MEM_PER_CPU": "2"}).memory_bytes == 6 << 20
     hidden = {"SLURM_MEM_PER_GPU": "5", "SLURM_JOB_GPUS": "4,5", "CUDA_VISIBLE_DEVICES": "0,1"}
     assert Allocation.of(job | hidden) == Allocation("7", 0, 3, 10 << 20, "0,1")
+
+
+@pytest.mark.parametrize(
+    ("slurm", "gres", "gpus"),
+    [("{gpus: 3, options: {gres: false}}", [], 3), ("{options: {gres: 'shard:2'}}", ["gres=shard:2"], 1)],
+)
+def test_a_whole_node_or_a_shard_asks_for_no_gpu_and_the_job_expects_one(here, slurm, gres, gpus):
+    here.config(section=f"slurm: {slurm}")
+    script = planned().script()
+    assert [line for line in directives(script) if line.startswith("gres")] == gres
+    assert script.endswith(f" NUMBER {gpus}\n")
+
+
+@pytest.fixture
+def node(monkeypatch):
+    """Be in a job on a node without NVML."""
+    for name in (*hardware.VISIBLE, "SLURM_JOB_GPUS"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setattr(hardware, "_has_driver", lambda: False)
+    return monkeypatch
+
+
+@pytest.mark.parametrize("name", ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "SLURM_JOB_GPUS"])
+def test_a_jobs_gpus_count_without_nvml(node, name):
+    node.setenv(name, "2,3")
+    assert hardware.visible_gpus() == ["2", "3"]
+    node.delenv("SLURM_JOB_ID")
+    assert hardware.visible_gpus() == []
+
+
+def test_a_job_that_is_to_have_gpus_takes_its_nodes_or_ends(node):
+    allocation = Allocation.of(os.environ)
+    with pytest.raises(SweeperError, match="was to have 2 GPUs"):
+        with_gpus(allocation, 2)
+    node.setattr(hardware, "visible_gpus", lambda: ["0", "1"])
+    assert [with_gpus(allocation, wanted).gpus for wanted in (2, 0)] == ["0,1", ""]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"lab": "defaults: [submitit_slurm]\nLINES"},
+        {"lab": "defaults: [site]", "site": "defaults: [submitit_slurm, _self_]\nLINES"},
+        {"lab": "_target_: our_plugins.PackedSlurmLauncher\nLINES"},
+    ],
+)
+def test_a_launcher_file_may_build_on_the_plugins(here, files):
+    lines = "partition: p\naccount: 0123\ntimeout_min: 45\nadditional_parameters: {begin: 16:00}"
+    for name, text in files.items():
+        here.write(f"hydra/launcher/{name}.yaml", text.replace("LINES", lines))
+    here.config("x: 0")
+    found = directives(planned("hydra/launcher=lab", slurm=True).script())
+    assert {"partition=p", "account=0123", "time=0:45:00", "begin=16:00"} <= set(found)
+
+
+@pytest.mark.parametrize(
+    ("launcher", "wanted"),
+    [
+        ("{additional_parameters: {exclusive: '', mem: 0}}", ["--exclusive\n", "--mem=0\n"]),
+        ("{tasks_per_node: 2, additional_parameters: {gpus-per-task: 'a40:1'}}", ["--gres=gpu:a40:2\n"]),
+        ("{gpus_per_node: 0, gpus_per_task: 1}", ["--gres=gpu:1\n"]),
+        ("{gres: 'shard:1'}", ["--gres=shard:1\n", " NUMBER 1\n"]),
+        ("{additional_parameters: {time: 1:30:00}}", ["--time=1:30:00\n"]),
+        ("{setup: ['export DATA=\\${SLURM_TMPDIR}/data']}", ["\nexport DATA=${SLURM_TMPDIR}/data\n"]),
+    ],
+)
+def test_a_launchers_values_reach_the_script(here, launcher, wanted):
+    here.config(LAUNCHER + launcher)
+    script = planned(slurm=True).script()
+    assert [text for text in wanted if text not in script] == []
+
+
+def test_what_a_launcher_says_and_the_jobs_do_not_get_is_named(here):
+    here.config(LAUNCHER + "{signal_delay_s: 9, nodes: 2, gres: 'gpu:1', gpus_per_node: 4}")
+    assert "not used: signal_delay_s, nodes, gpus_per_node (for gres)." in str(here.load(slurm=True).notes)
+    here.config(LAUNCHER.replace("_slurm", "_local") + "{timeout_min: 5}")
+    assert "these are not used: timeout_min." in str(here.load(slurm=True).notes)
+
+
+def test_options_reach_sbatch_as_they_were_typed(here):
+    here.config(section="slurm: {account: 012345, options: {begin: 16:00, time-min: 1:30:00, hold: yes}}")
+    assert {"account=012345", "begin=16:00", "time-min=1:30:00", "hold"} <= set(
+        directives(planned().script())
+    )
+
+
+def test_runs_under_a_submitit_launcher_are_each_a_job_of_its_own_to_submitit(here):
+    here.config(LAUNCHER + "{}")
+    first, second = (run.env for run in here.load("x=1,2").runs)
+    assert first["SUBMITIT_EXECUTOR"] == "local"
+    assert first["SUBMITIT_LOCAL_JOB_ID"] != second["SUBMITIT_LOCAL_JOB_ID"]
+
+
+def test_a_nodes_variables_are_left_for_the_node_and_change_no_id(here, monkeypatch):
+    monkeypatch.setenv("DISK", "/login")
+    top = "a: ${oc.env:SLURM_TMPDIR,shared}/data\nb: ${oc.env:DISK}"
+    here.config(top)
+    at_home = here.one()
+    on_slurm = here.one("sweeper.slurm.setup=['export DISK=/node']")
+    assert (at_home.config, on_slurm.id) == ({"a": "shared/data", "b": "/login"}, at_home.id)
+    for name, value in {"DISK": "/node", "SLURM_TMPDIR": "/local"}.items():
+        monkeypatch.setenv(name, value)
+    cfg = as_dictconfig(on_slurm.config)
+    assert (cfg.a, cfg.b) == ("/local/data", "/node")
+    here.config("a: ${oc.env:SLURM_NO_DEFAULT}")
+    assert here.one(slurm=True).config == {"a": "<sweeper:later>${oc.env:SLURM_NO_DEFAULT}"}

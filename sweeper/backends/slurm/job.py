@@ -1,4 +1,4 @@
-"""Is all that a Slurm job runs: `python -m sweeper.programs slurm-job FOLDER SUBMITTED`.
+"""Is all that a Slurm job runs: `python -m sweeper.programs slurm-job FOLDER SUBMITTED GPUS`.
 
 It starts one worker within the allocation, has it save before the time limit, and then requeues the job or lets
 it end. So nothing has to stay alive on the login node.
@@ -13,6 +13,7 @@ import time
 import urllib.error
 import urllib.request
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from http.client import HTTPException
 from pathlib import Path
@@ -22,6 +23,7 @@ import psutil
 from sweeper import notify, process_tree, tracking
 from sweeper.backends.slurm import commands
 from sweeper.backends.slurm.allocation import Allocation
+from sweeper.engine import hardware
 from sweeper.errors import SweeperError
 from sweeper.formatting import count
 from sweeper.store import grids
@@ -56,6 +58,8 @@ class SlurmJob:
         self._terminated = self._is_hurrying = self._out_of_time = False
         self._ask_at, self._save_at = 0.0, math.inf
         self._margin_s: float | None = None
+        self._step: subprocess.Popen[bytes] | None = None
+        self._is_preempted = False
         self.trouble = ""
 
     def start(self) -> ControllerProcess:
@@ -75,7 +79,21 @@ class SlurmJob:
             memory_bytes=allocation.memory_bytes or math.inf,
             no_wandb=not self._worker_sees_to_wandb(),
         )
-        return ControllerProcess.start(options, {"CUDA_VISIBLE_DEVICES": allocation.gpus})
+        worker = ControllerProcess.start(options, {"CUDA_VISIBLE_DEVICES": allocation.gpus})
+        self._step = self._idle_step()
+        return worker
+
+    def _idle_step(self) -> "subprocess.Popen[bytes] | None":
+        """Start a job step that ends as a preemption's grace time begins, of which Slurm tells only steps."""
+        command = grids.newest(self._folder)["settings"]["command"] or [""]
+        if Path(command[0]).name != "srun":  # before Slurm 22.05, the runs' own steps would wait for this one
+            with suppress(OSError):
+                return subprocess.Popen(
+                    ["srun", "--overlap", "--ntasks=1", "sleep", "infinity"],
+                    stdin=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                )
+        return None
 
     def _on_sigterm(self, *_: object) -> None:
         self._terminated = True
@@ -86,11 +104,13 @@ class SlurmJob:
             return _HURRY
         if not self._out_of_time and self._is_time_to_save():
             self._out_of_time = True
-            _log("is near its time limit; its runs are saving")
+            _log(f"is {'preempted' if self._is_preempted else 'near its time limit'}; its runs are saving")
         return _SAVE if self._out_of_time else None
 
     def _is_time_to_save(self) -> bool:
         """Ask Slurm now and then, and once more before saving. Only lengths of time are compared."""
+        if self._step and self._step.poll() is not None:
+            self._step, self._ask_at = None, 0.0
         if time.monotonic() < min(self._ask_at, self._save_at):
             return False
         self._ask_at = time.monotonic() + _ASK_AGAIN_S
@@ -101,7 +121,8 @@ class SlurmJob:
                     self._margin_s = min(margin_s(float(grace.removesuffix("s"))), job.seconds_left / 2)
                 self._ask_at = time.monotonic() + _ASK_EVERY_S
                 self._save_at = time.monotonic() + job.seconds_left - self._margin_s
-        return self._save_at - time.monotonic() < 1
+                self._is_preempted = job.preempted
+        return self._is_preempted or self._save_at - time.monotonic() < 1
 
     def tick(self) -> None:
         if self._is_hurrying:
@@ -109,6 +130,8 @@ class SlurmJob:
         time.sleep(0.1)
 
     def after(self, exit: ControllerExit) -> Next:
+        if self._step:
+            self._step.terminate()
         trouble, requeue = self._verdict(exit)
         if requeue and not self._terminated:
             _end_descendants()  # Slurm ends a job as it requeues it
@@ -163,7 +186,7 @@ class SlurmJob:
             return why, False
         if status in (workers.WorkerExit.HALTED, workers.WorkerExit.ERROR, workers.WorkerExit.BROKEN):
             return self._failure(), False
-        if workers.made_progress(self._folder, self._label, self._allocation.restarts):
+        if self._is_preempted or workers.made_progress(self._folder, self._label, self._allocation.restarts):
             return "", True
         if self._out_of_time:
             return (
@@ -227,10 +250,23 @@ def _log(text: str) -> None:
         print(f"{time.strftime('%F %T')} This job {text}", file=sys.stderr, flush=True)
 
 
+def with_gpus(allocation: Allocation, wanted: int) -> Allocation:
+    """Return the allocation with the node's GPUs, if it is to have some and Slurm names none. Raise if it has none."""
+    if allocation.gpus or not wanted:
+        return allocation
+    if not (gpus := hardware.visible_gpus()):
+        raise SweeperError(
+            f"This job was to have {count(wanted, 'GPU')}, and neither Slurm nor NVML names one on "
+            f"{socket.gethostname()}. Choose a sweeper.slurm.partition with GPUs. If they are not NVIDIA's, "
+            "list them in sweeper.slurm.setup, as in: export CUDA_VISIBLE_DEVICES=0,1"
+        )
+    return replace(allocation, gpus=",".join(gpus))
+
+
 def main() -> int:
-    folder, name = Folder(Path(sys.argv[1])), sys.argv[2]
+    folder, name, wanted = Folder(Path(sys.argv[1])), sys.argv[2], int("".join(sys.argv[3:]) or 0)
     try:
-        job = SlurmJob(Submitted(folder, name), Allocation.of(os.environ))
+        job = SlurmJob(Submitted(folder, name), with_gpus(Allocation.of(os.environ), wanted))
         supervisor.supervise(job)
         return 1 if job.trouble else 0
     except SweeperError as error:

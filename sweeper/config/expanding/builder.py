@@ -11,7 +11,7 @@ from sweeper.config.checking import late_values
 from sweeper.config.expanding import arguments
 from sweeper.config.expanding.axes import Axis, as_hydra
 from sweeper.config.expanding.points import SOURCE, Point
-from sweeper.config.importers import hydra_app, inline
+from sweeper.config.importers import hydra_app, inline, submitit
 from sweeper.config.reading import section
 from sweeper.config.reading.variables import Environment
 from sweeper.config.resolve import Resolver, file_of
@@ -121,7 +121,8 @@ class RunBuilder:
     def resolver(self, raw: Tree, **masks: Any) -> Resolver:
         # Code that is handed the config as a whole may fill in a ???. An argument would be that text.
         lenient = bool(self.settings.entry) or self.recipe.passing == "overrides"
-        return Resolver(raw, self.recipe.world, self._supplies, lenient=lenient, **masks)
+        lazy = bool(self.recipe.hydra_job) or self.recipe.passing == "overrides"
+        return Resolver(raw, self.recipe.world, self._supplies, lenient=lenient, lazy=lazy, **masks)
 
     def run(self, point: Point, number: int) -> Run:
         raw = self.raw(point, number)
@@ -138,7 +139,7 @@ class RunBuilder:
             params={key: self._param(key, point, raw, config) for key in self.recipe.params},
             config=shown,
             argv=argv,
-            env=self._env(raw, resolver),
+            env=self._env(raw, resolver) | submitit.environment(raw, run_id),
             gpus=needs.resources.gpus,
             cpus=needs.resources.cpus,
             gpu_memory_gib=needs.resources.gpu_memory_gib,

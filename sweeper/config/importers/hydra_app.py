@@ -9,7 +9,6 @@ from typing import Any
 from sweeper.config import tree
 from sweeper.config.expanding import axes
 from sweeper.config.expanding.axes import Axis
-from sweeper.config.importers import submitit
 from sweeper.config.resolve import Resolver, file_of
 from sweeper.config.tree import Tree
 from sweeper.errors import SweeperError
@@ -25,6 +24,10 @@ _NOT_USED = {
     "max_failure_rate": "a failed run fails alone",
     "max_batch_size": "sweeper runs as many at once as fit",
 }
+
+
+class UnsupportedSweeper(SweeperError):
+    """The app's multirun would choose its runs in a way that sweeper cannot."""
 
 
 def for_job(hydra: Tree, overrides: list[str], number: int, name: str | None) -> Tree:
@@ -103,7 +106,7 @@ def _check_sweeper(raw: Tree, source: str) -> None:
     unread = isinstance(params, dict) and any(isinstance(one, dict | list) for one in params.values())
     if unread or not tree.get(raw, "sweeper.search"):
         name = target if chosen == "basic" else str(chosen).capitalize()
-        raise SweeperError(
+        raise UnsupportedSweeper(
             f"{source}: {name} is not supported: of Hydra's sweepers, sweeper reads only basic and optuna. "
             "Move the axes from hydra.sweeper to sweeper.grid, and add sweeper.search: {method: tpe, runs: 50}."
         )
@@ -132,7 +135,7 @@ def _sampler(raw: Tree, source: str) -> str:
     chosen = tree.get(raw, "hydra.runtime.choices.hydra/sweeper/sampler") or "tpe"
     name = str(_SAMPLERS.get(target, target) or chosen)
     if name not in _SAMPLERS.values():
-        raise SweeperError(
+        raise UnsupportedSweeper(
             f"{source}: hydra.sweeper.sampler is {name}, and sweeper has tpe, random and grid. Choose one of those."
         )
     return name
@@ -140,13 +143,6 @@ def _sampler(raw: Tree, source: str) -> str:
 
 def as_settings(raw: Tree, resolver: Resolver, source: str, notes: list[str]) -> tuple[Tree, int | None]:
     """Return the `sweeper:` section that Hydra's sweeper amounts to, and its cap on a grid."""
-    if "job" not in raw["hydra"]:
-        return {}, None
-    choices = raw["hydra"]["runtime"]["choices"]
-    if choices.get("hydra/launcher", "basic") != "basic" and not submitit.is_used(raw):
-        notes.append(
-            f"Hydra's {choices['hydra/launcher']} launcher is not used: sweeper starts the runs itself."
-        )
     if not uses_optuna(raw):
         return {}, None
     given: dict[str, Any] = {

@@ -162,7 +162,7 @@ def test_an_outbid_instance_is_destroyed_and_the_sweep_goes_on_elsewhere(scene):
     kill_the_watchdog(scene.world.rentals[1])
     see_it_end_by_itself(scene, scene.world.rentals[1])
 
-    assert keys_that_ended_it(scene) == [vast_api.KEY] * 2
+    assert keys_that_ended_it(scene) == [vast_api.KEY, vast_api.container(9_000_002)["CONTAINER_API_KEY"]]
     assert [(order["id"], order["price"]) for order in vast.orders] == [(1, 0.18), (2, 0.24)]
     assert vast.instances == {}
 
