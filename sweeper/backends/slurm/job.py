@@ -8,6 +8,7 @@ import math
 import os
 import signal
 import socket
+import subprocess
 import sys
 import time
 import urllib.error
