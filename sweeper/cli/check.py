@@ -46,8 +46,7 @@ def check(request: Request, limit: str, as_json: bool) -> int:
     point = checking.choose_point(request, view.warn)
     which = one_line(point.run.label) if point.run.params else "one run"
     say(out, f"Checking {which} of {point.sweep.name} here, for up to {duration(limit_s)}.", "bold")
-    terminal.on_interrupt(view.interrupt)
-    with view.live if out.is_terminal else nullcontext():
+    with terminal.on_interrupt(view.interrupt), view.live if out.is_terminal else nullcontext():
         checked = checking.check(point, limit_s, view)
     if as_json:
         terminal.print_json(_document(point, checked))

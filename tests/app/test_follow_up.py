@@ -13,7 +13,7 @@ from sweeper.cli import terminal
 from sweeper.cli.summary import show_best
 from sweeper.engine.ledger import Ledger
 from sweeper.engine.messages import Ending, Status
-from sweeper.engine.ray.transfer import Disk, RunFiles
+from sweeper.engine.ray.transfer import RemoteDisk, RunFiles
 from sweeper.errors import SweeperError
 from sweeper.model import Reason, Usage
 from sweeper.project.requirements import Requirements
@@ -293,7 +293,7 @@ def test_the_files_reach_a_rented_machine_and_one_in_a_cluster_and_do_not_come_b
         tar.extractall(tmp_path / "rented", [one for one in tar if one.name.startswith(node_paths.SWEEP)])
     rented, joined = Folder(tmp_path / "rented" / node_paths.SWEEP), Folder(tmp_path / "joined")
     for one in results.runs:
-        RunFiles(Disk(), results.folder, joined, one.id, ["1-a"]).push_sources(one.run.sources)
+        RunFiles(RemoteDisk(), results.folder, joined, one.id, ["1-a"]).push_sources(one.run.sources)
         for there in (rented, joined):
             path = Path(fill(one.run.config["weights"], str(there.run_dir(one.id)), "", (), {}))
             assert path.is_relative_to(there.path) and path.read_text() == one.label

@@ -6,6 +6,7 @@ import subprocess
 import psutil
 import pytest
 
+from sweeper import process_tree
 from sweeper.engine.ray import cleanup
 from tests.project import wait_for
 
@@ -39,7 +40,10 @@ def test_the_cleanup_sees_the_child(heir, monkeypatch):
     getsid = os.getsid
     # The session is shared with the test runner, whose other processes would end the search at once.
     monkeypatch.setattr(os, "getsid", lambda pid: getsid(pid) if pid in (0, *heir) else -1)
-    assert cleanup._others() == heir != []
+    assert not cleanup._end_others()
+    wait_for(
+        lambda: not process_tree.is_alive(psutil.Process(heir[0])) if psutil.pid_exists(heir[0]) else True
+    )
 
 
 def test_a_command_killed_while_its_controller_starts_leaves_nothing(project):

@@ -195,7 +195,7 @@ def test_a_live_sweep_takes_a_new_early_stop(project):
         def main(cfg):
             while not os.path.exists("go"):
                 sweeper.log(loss=cfg.x)
-                time.sleep(0.05)
+                time.sleep(0.01 if cfg.x == 1 else 0.05)  # the first to reach a rung is kept
     """)
     project.config(
         {"x": 0}, grid={"x": [1, 2]}, metric={"name": "loss"}, resources={"per_gpu": 2, "cpus": 0.1}
