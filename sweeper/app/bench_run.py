@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from functools import partial
 
-from sweeper import backends
 from sweeper.app import driver
 from sweeper.app.bench_plan import Bench, new_folder
+from sweeper.backends import registry
 from sweeper.backends.base import Backend, Launch
 from sweeper.backends.cloud.backend import CloudBackend
 from sweeper.backends.cloud.rental import Rental
@@ -87,7 +87,7 @@ def _here(bench: Bench, stack: ExitStack) -> Iterator[_Machine]:
         names = listed(sorted(map(str, linked)))
         machine.say(f"Too large for the bench's copy of the project, and used in place: {names}.")
     launch = Launch(small, folder, owned=True, apple=bench.plan.launch.apple)
-    machine.backend = backends.load(backends.HERE)(folder, machine)
+    machine.backend = registry.load(registry.HERE)(folder, machine)
     machine.start = partial(machine.backend.propose(launch).start, launch)
     yield machine
 

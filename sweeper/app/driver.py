@@ -7,10 +7,10 @@ from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import replace
 from typing import Protocol
 
-from sweeper import backends
 from sweeper.app import steer
 from sweeper.app.plan import Plan
 from sweeper.app.regrid import has_other_grid, regrid
+from sweeper.backends import registry
 from sweeper.backends.base import Backend, Job, JobResult, Launch, Listener, Phase, Proposal
 from sweeper.errors import ExitStatus, SweeperError, writing_to
 from sweeper.formatting import count
@@ -85,8 +85,8 @@ class Monitor:
 def run(plan: Plan, launch: Launch, view: Terminal, plan_again: Callable[[], Plan]) -> int:
     """Return the exit status. Runs are only ever started on the back end that the plan names."""
     while True:
-        asked = backends.load(plan.backend)(plan.folder, view)
-        busy, job = backends.running(plan.folder, view)
+        asked = registry.load(plan.backend)(plan.folder, view)
+        busy, job = registry.running(plan.folder, view)
         attaches = busy is not None and not asked.joins(launch)
         backend = busy if busy and attaches else asked
         monitor, is_summed_up = Monitor(backend, launch.detach), False

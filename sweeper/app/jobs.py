@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from sweeper import backends
+from sweeper.backends import registry
 from sweeper.backends.base import Backend, BackendStatus, Listener
 from sweeper.errors import ExitStatus, SweeperError
 from sweeper.store.folder import Folder
@@ -10,7 +10,7 @@ from sweeper.waiting import side_by_side
 
 
 def status(folder: Folder, listener: Listener) -> BackendStatus:
-    found = [backend.status() for backend in backends.of(folder, listener)]
+    found = [backend.status() for backend in registry.of(folder, listener)]
     records: dict[str, list[dict[str, object]]] = {}
     for name, rows in (item for one in found for item in one.records.items() if item[1]):
         records.setdefault(name, []).extend(rows)
@@ -23,18 +23,18 @@ def status(folder: Folder, listener: Listener) -> BackendStatus:
 
 
 def remote(folder: Folder, listener: Listener) -> list[Backend]:
-    return [backend for backend in backends.of(folder, listener) if backend.is_remote]
+    return [backend for backend in registry.of(folder, listener) if backend.is_remote]
 
 
 def holder(folder: Folder, listener: Listener) -> Backend:
     """Return the back end whose machines have the sweep's newest files."""
     elsewhere = (backend for backend in remote(folder, listener) if backend.find())
-    return next(elsewhere, None) or backends.load(backends.HERE)(folder, listener)
+    return next(elsewhere, None) or registry.load(registry.HERE)(folder, listener)
 
 
 def stop(folder: Folder, listener: Listener) -> tuple[list[Folder], int]:
     """Stop a sweep and its benches. Return those that were running, and the exit status."""
-    places = [backend for one in (folder, *folder.benches()) for backend in backends.of(one, listener)]
+    places = [backend for one in (folder, *folder.benches()) for backend in registry.of(one, listener)]
     # Stopping what is on this disk also ends a launch, which holds the folder's lock.
     stopped = [_stop(backend, listener) for backend in places if not backend.is_remote]
     ended, worst = release([backend for backend in places if backend.is_remote], listener)

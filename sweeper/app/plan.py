@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from sweeper import backends
 from sweeper.app import changes, follow_up
+from sweeper.backends import registry
 from sweeper.backends.base import Launch
 from sweeper.config import (
     Past,
@@ -109,7 +109,7 @@ class Plan:
 
     @property
     def backend(self) -> str:
-        return backends.HERE if self.mode == "rehearsal" else self.mode
+        return registry.HERE if self.mode == "rehearsal" else self.mode
 
     def state(self, run_id: str) -> State:
         return self.states.get(run_id, State.WAITING)
@@ -232,7 +232,7 @@ def _mode(request: Request, sweep: Sweep) -> Mode:
                 f"Say where to run, with --{own[0]}, --{own[1]} or --local."
             )
         return own[0]
-    return "cloud" if sweep.settings.cloud and backends.load("cloud").is_set_up() else "local"
+    return "cloud" if sweep.settings.cloud and registry.load("cloud").is_set_up() else "local"
 
 
 def _no_gpu(sweep: Sweep) -> str:

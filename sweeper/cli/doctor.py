@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from rich.console import Console
 
-from sweeper import backends
 from sweeper.app.doctor import examine
+from sweeper.backends import registry
 from sweeper.backends.base import Finding
 from sweeper.cli import terminal
 from sweeper.cli.terminal import one_line, say
@@ -24,7 +24,7 @@ def doctor(cloud: str | None, overrides: list[str], yes: bool, hosts: str | None
         from sweeper.app.plan import Request
 
         named = Request(hosts).load(rehearse=False) if hosts.endswith((".yaml", ".yml")) else hosts
-        found = list(backends.load("hosts").examine(named))
+        found = list(registry.load("hosts").examine(named))
         return _show(out, found, max(len(finding.subject) for finding in found))
     if cloud is None:
         if overrides:

@@ -36,9 +36,9 @@ def refreshed(sweep: str | os.PathLike[str], keep_up: bool = False) -> Folder:
     """Find a sweep's folder, and bring it up to date if it is on other machines. `keep_up` goes on mirroring."""
     folder = Folder.find(sweep)
     if leases.unsettled(folder):
-        from sweeper import backends
+        from sweeper.backends import registry
 
-        for backend in backends.of(folder, Printer(terminal.console(stderr=True))):
+        for backend in registry.of(folder, Printer(terminal.console(stderr=True))):
             backend.refresh(keep_up)
     for lease in (one for bench in folder.benches() for one in leases.of_sweep(bench) if not one.released):
         text = (

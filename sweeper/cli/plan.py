@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from sweeper import backends
 from sweeper.app.own_estimate import OwnEstimate, own_estimate
 from sweeper.app.plan import Plan, Request, make_plan
+from sweeper.backends import registry
 from sweeper.backends.cloud.pricing import how_to_estimate, rank
 from sweeper.backends.cloud.quote import within_budget
 from sweeper.cli import terminal
@@ -37,7 +37,7 @@ def plan(request: Request, as_json: bool) -> None:
     ranked = rank(made.sweep, made.folder, fleets=True) if may_rent else Ranked()
     runs_here = request.rehearse or (made.mode == "local" and not request.address)
     own = own_estimate(made, runs_here) if runs_here or not ranked.offers else None
-    preview = backends.load(made.backend)(made.folder, Printer(out)).preview(made.launch)
+    preview = registry.load(made.backend)(made.folder, Printer(out)).preview(made.launch)
     if as_json:
         for note in ranked.notes:
             say(out, note, "yellow")

@@ -7,9 +7,9 @@ from functools import cache
 
 from rich.console import Console
 
-from sweeper import backends
 from sweeper.app import driver, jobs
 from sweeper.app.plan import Plan, Request, make_plan
+from sweeper.backends import registry
 from sweeper.backends.base import Proposal
 from sweeper.cli import summary, terminal
 from sweeper.cli.listener import Printer, refreshed
@@ -88,13 +88,13 @@ def _introduce(out: Console, plan: Plan, request: Request) -> None:
         end = f"of {count(search['runs'], 'run')}" if search["runs"] else "until its target"
         runs = f"a {search['method']} search {end}, with {runs} known so far,"
     say(out, f"{plan.sweep.name}: {runs} in {shown(plan.folder.path)}")
-    if plan.backend != backends.HERE and _is_untried(plan, request):
+    if plan.backend != registry.HERE and _is_untried(plan, request):
         say(out, "None of it has run yet. `sweeper check`, with the same arguments, tries it here.")
 
 
 def _is_untried(plan: Plan, request: Request) -> bool:
     """Say whether no run of the sweep, its rehearsal or a bench has begun, and it has not been sent anywhere."""
     folder = plan.folder
-    if plan.started or folder.benches() or len(backends.used_by(folder)) > 1:
+    if plan.started or folder.benches() or len(registry.used_by(folder)) > 1:
         return False
     return not replace(request, dir=None).folder(f"{plan.sweep.name}-rehearsal").runs.exists()

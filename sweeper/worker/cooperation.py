@@ -12,7 +12,8 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Self
 
-from sweeper import backends, notify, tracking
+from sweeper import notify, tracking
+from sweeper.backends import registry
 from sweeper.engine.claiming import ExclusiveTask, Leaving, Member
 from sweeper.engine.ledger import Ledger
 from sweeper.engine.others import idle_pause_s
@@ -117,7 +118,7 @@ class Cooperation:
             self._history.read_heartbeat(session)
             if session.name in old and old[session.name] == session.live.get("t"):
                 return True
-            return bool(session.job) and any(one.has_ended(session) for one in backends.used_by(self._folder))
+            return bool(session.job) and any(one.has_ended(session) for one in registry.used_by(self._folder))
 
         return is_gone
 

@@ -13,7 +13,9 @@ from urllib.parse import unquote
 
 import pytest
 
+from sweeper import programs
 from sweeper.backends.remote import install
+from tests.fleet.rig import CHECKOUT
 from tests.standins.cloud.web import handler
 
 _CUDA = {"cu126": "nvidia-cuda-runtime-cu12==12.6.77", "cu128": "nvidia-cuda-runtime-cu12==12.8.90"}
@@ -134,3 +136,12 @@ def test_torch_keeps_its_version_when_the_other_versions_cannot_be_had(choose, t
     (tmp_path / "requirements.txt").write_text("torchvision")
     (tmp_path / "constraints.txt").write_text("torch==2.14.1\ntorchvision==0.0.1")
     assert install.choose(tmp_path, 13.0, 89)[0].torch == "2.14.1"
+
+
+@pytest.mark.parametrize("name", ["node-gpu-probe", "node-bootcheck", "node-install"])
+def test_what_runs_before_the_install_loads_little(name):
+    """It has only the standard library, of Python 3.10, on which most of sweeper cannot be imported."""
+    script = f"import sys, {programs.MODULES[name]}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-S", "-c", script], cwd=CHECKOUT, text=True).split()
+    packages = {module.split(".")[1] for module in loaded if module.startswith("sweeper.")}
+    assert packages <= {"backends", "errors", "offers"}
