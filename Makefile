@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 # Scenarios spend much of their time waiting for real timers, so more run at once than there are cores.
-AT_ONCE ?= 5
+AT_ONCE ?= 4
 SCENARIOS = $(BIN)/pytest -n $(AT_ONCE) --maxschedchunk 1 -v --durations=0
 
 .PHONY: compiled cloud-image lab-image run test test-slow test-cloud test-slurm test-hosts test-scenarios test-gpu gpu-report lint
@@ -30,7 +30,7 @@ test-hosts: compiled lab-image
 
 # Needs root and micromamba. The short scenarios come last, so that no worker is left with a long one.
 test-scenarios: compiled cloud-image lab-image
-	$(SCENARIOS) tests/cloud/scenarios tests/fleet tests/hosts -m 'cloud or hosts'
+	$(SCENARIOS) tests/cloud/scenarios tests/fleet tests/hosts tests/backends -m 'cloud or hosts'
 
 # Built first, because a scenario's clocks would run while another builds.
 cloud-image lab-image: %-image: $(VENV)/installed-dev

@@ -32,13 +32,18 @@ MARKS = {
 }
 
 
-def on(*places):
-    chosen = [pytest.param(place, marks=MARKS[place], id=place.__name__) for place in places]
+def on(*places, in_ci=MARKS):
+    """Run a test on these places. To keep CI within its hour, some are left to `make test-scenarios`."""
+    scenario = {Slurm: MARKS[Slurm], Hosts: [pytest.mark.hosts]}
+    marks = {
+        place: MARKS[place] if place in in_ci else scenario.get(place, [pytest.mark.cloud])
+        for place in places
+    }
+    chosen = [pytest.param(place, marks=marks[place], id=place.__name__) for place in places]
     return pytest.mark.parametrize("place", chosen, indirect=True)
 
 
 everywhere = on(*MARKS)
-off_the_laptop = on(Slurm, Hosts, Lease, Fleet)
 
 
 def tries(place):
@@ -153,7 +158,7 @@ def test_a_sweep_outlives_a_machine_and_is_stopped_and_goes_on_elsewhere(place, 
     place.assert_released()
 
 
-@everywhere
+@on(*MARKS, in_ci=[Fleet])
 def test_a_sweep_with_only_failed_runs_left_is_moved_there_and_retried(place):
     xs = (1, 2, 3, 4)
     place.grid(*xs)
@@ -179,7 +184,7 @@ def recorded(place, key):
     return value
 
 
-@everywhere
+@on(*MARKS, in_ci=[Local, Lease])
 def test_a_running_sweep_applies_a_new_setting_or_refuses_it(place, subtests):
     xs = (1, 2, 3, 4, 0, 5, 6, 7, 8, 9)  # all score alike, except for 0
     place.grid(*xs)
@@ -239,7 +244,7 @@ def beating_elsewhere(folder):
         heart.join()
 
 
-@off_the_laptop
+@on(Slurm, Hosts, Lease, Fleet, in_ci=[Hosts])
 def test_the_laptop_does_not_take_over_from_a_controller_that_died_on_another_machine(place):
     xs = (1, 2, 3, 4)
     place.grid(*xs)

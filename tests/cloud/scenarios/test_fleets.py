@@ -54,7 +54,6 @@ def come_home(scene):
     return scene.assert_settled()
 
 
-@pytest.mark.ci
 @on_vast
 def test_three_machines_on_two_clouds_go_one_by_one_with_the_laptop_off(scene):
     prepare(scene, ask(1, 0.30), ask(2, 0.31), runs=6)

@@ -116,7 +116,6 @@ def test_a_plain_sweep(scene):
     assert "Nothing is left to run" in scene.run().ends(0).text
 
 
-@pytest.mark.ci
 def test_failover(scene):
     """With results in W&B, and a provider whose first answers to a release are errors."""
     with (
