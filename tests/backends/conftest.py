@@ -1,5 +1,6 @@
 import pytest
 
+from tests.cloud.scenarios.conftest import disks  # noqa: F401
 from tests.hosts.conftest import lab, pytest_runtest_makereport  # noqa: F401
 
 
