@@ -5,7 +5,7 @@ import runpy
 import shlex
 import sys
 from collections.abc import Mapping
-from importlib.util import find_spec
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 SITE = Path(__file__).parent / "trial" / "site"  # goes on the PYTHONPATH of every process of a run
@@ -55,7 +55,8 @@ def command_in(python: str, name: str, *arguments: object) -> list[str]:
 def pip() -> str:
     """Return the words with which a user runs pip on sweeper's environment. That of a uv tool has no pip."""
     python = shlex.quote(sys.executable)
-    return f"{python} -m pip" if find_spec("pip") else f"UV_PYTHON={python} uv pip"
+    # Not importlib's find_spec: asked for pip, setuptools' finder turns off its distutils, which torch.compile needs.
+    return f"{python} -m pip" if PathFinder.find_spec("pip") else f"UV_PYTHON={python} uv pip"
 
 
 def with_site(*paths: str | None) -> str:
