@@ -5,11 +5,13 @@ import shutil
 import subprocess
 import sys
 from dataclasses import asdict
+from types import SimpleNamespace
 
 import pytest
 from pydantic import ValidationError
 from rich.console import Console
 
+from sweeper import programs
 from sweeper.backends.cloud.pricing import rank
 from sweeper.backends.cloud.providers import accounts
 from sweeper.cli.offers import offers_json, show_offers
@@ -317,7 +319,7 @@ def test_a_cloud_is_set_up_when_it_has_a_key_and_its_package(monkeypatch):
     sign_up("nebius")
     monkeypatch.setitem(sys.modules, "nebius", None)
     assert accounts.set_up_clouds() == {"lambda"}
-    monkeypatch.setitem(sys.modules, "pip", None)  # as in a uv tool's environment
+    monkeypatch.setattr(programs, "PathFinder", SimpleNamespace(find_spec=lambda _: None))  # as in a uv tool
     hint = f"UV_PYTHON={sys.executable} uv pip install 'skypilot[nebius]'"
     assert accounts.how_to_set_up("nebius") == hint
     assert set(TERMS) == set(CLOUDS)

@@ -223,7 +223,7 @@ def test_stop_saves_and_empties_the_queue_of_its_own_jobs_and_the_sweep_ends_els
     assert "is pending for Resources: it waits for" in project.sweeper("status", "s")
     again = project.run("x=1,2,3", "--detach")
     assert "1 run added" in again and "Submitted 1 job" in again
-    assert "already on Slurm" in project.run("--local", "--detach")
+    assert "already on Slurm" in project.run("x=1,2,3", "--local", "--detach")
 
     copy = Project(tmp_path / "copy", **cluster.env)
     shutil.copytree(project.folder.slurm, copy.folder.slurm)
