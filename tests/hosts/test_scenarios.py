@@ -300,4 +300,4 @@ def test_the_head_sends_its_message_and_a_discard_ends_everything(lab):
         watching.ends(3)
         assert_no_process(lab1, lab2, lab.laptop.machine)
         assert [title.partition(" after")[0] for title, _ in inbox.messages] == ["sweep was stopped"]
-    assert len(lab.results().leases) == 1, "the command that watched did not start it again"
+    assert len(lab.results().remote_jobs) == 1, "the command that watched did not start it again"
