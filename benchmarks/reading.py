@@ -59,7 +59,7 @@ def watch(
         context = AttemptContext(*places, None, [], time.time(), 300, f"{scratch}/stop", None, [], "cpu")
         env = attempt_env.environment(os.environ, assignment, context)
         began, cpu_began, over = time.monotonic(), time.process_time(), threading.Event()
-        running = RunningAttempt(assignment, context, Output(attempt.output, Redactor([], env)), settings)
+        running = RunningAttempt(assignment, context, Output([attempt.output], Redactor([], env)), settings)
 
         def ask_for_status() -> None:
             while not over.wait(1):

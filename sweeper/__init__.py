@@ -21,6 +21,9 @@ def steps(n: int, /, **state: object) -> Iterator[int]:
     State is anything with `state_dict` and `load_state_dict`, a dict or list, a tensor or array, or a random
     generator. All of it is restored in place, at any depth. The global generators are saved too. Without state,
     a run restarts at 0.
+
+    With `sweeper.stack`, each state is a list with an item for each member, or a dict of arrays whose first axis
+    is the member.
     """
     from sweeper.trial.loop import steps
 
@@ -28,17 +31,20 @@ def steps(n: int, /, **state: object) -> Iterator[int]:
 
 
 def log(values: Mapping[str, object] | None = None, /, **named: object) -> None:
-    """Record metrics at the current step. Outside `steps`, each call is the next step."""
-    from sweeper.trial.recorder import current
+    """Record metrics at the current step. Outside `steps`, each call is the next step.
 
-    current().log({**(values or {}), **named})
+    With `sweeper.stack`, each metric has a value for each member.
+    """
+    from sweeper.trial import recorder
+
+    recorder.log({**(values or {}), **named})
 
 
-def run_dir() -> Path:
-    """The folder for this run's own files. It is the same for all its attempts, and kept with the results."""
-    from sweeper.trial.recorder import current
+def run_dir(member: int | None = None) -> Path:
+    """The folder for this run's own files, or for those of a stack's member. It is kept with the results."""
+    from sweeper.trial import recorder
 
-    return current().run_dir()
+    return recorder.run_dir(member)
 
 
 def load(folder: str | os.PathLike[str], all: bool = False) -> Loaded:

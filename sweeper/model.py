@@ -228,6 +228,7 @@ class Measurement:
     busy_seconds: float | None = None  # how much of the GPU's own time the whole run takes
     extent: float | None = None  # the run's extent when it was timed
     sharing_mode: SharingMode = "time"  # as it really was. Of the times, only `alone_seconds` holds in both
+    stacked: int = 1  # its stack had this many runs. The times are its share of theirs, and the memory is all
 
 
 class Guide(Protocol):

@@ -31,7 +31,7 @@ APPLIED = {
 # It keeps these, which bear on no result, and the user is warned. A change in any other setting is an error.
 KEPT = {
     *("name", "cloud", "hosts", "slurm", "usd_per_hour", "wandb", "notify", "dashboard"),
-    *("stop_grace", "heartbeat_timeout", "checkpoint_every", "fork"),
+    *("stop_grace", "heartbeat_timeout", "checkpoint_every", "fork", "stack", "stack_size"),
 }
 _KEYS = [name for name in Settings.model_fields if name != "resources"]
 _KEYS += [f"resources.{name}" for name in Resources.model_fields]

@@ -107,6 +107,8 @@ class RoundScheduler(Scheduler):
         self._round = _OpenRound(step, now, gpus, copies)
         count = threads(runs[0], self._script.sweep_size, self.per_gpu, machine)
         ids, mps = tuple(gpu.id for gpu in gpus), step.sharing_mode == "mps"
+        if step.stacked:
+            return [RunStart(runs[0].id, machine.id, ids, count, others=tuple(run.id for run in runs[1:]))]
         return [RunStart(run.id, machine.id, ids, count, mps) for run in runs]
 
     def _is_due(self, current: _OpenRound, age_s: float) -> bool:
@@ -204,6 +206,7 @@ class RoundScheduler(Scheduler):
             cores=fmean(copy.cores for copy in copies),
             checkpoint_bytes=max((path.stat().st_size for path in saved), default=0),
             sharing_mode=step.sharing_mode,
+            stacked=step.stacked,
         )
 
     def _delete_files(self, run_ids: Iterable[str]) -> None:

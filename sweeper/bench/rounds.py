@@ -1,6 +1,7 @@
 """Chooses a bench's next round and sums the rounds up. A round times one run, alone or as several copies."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 
@@ -22,6 +23,7 @@ class Step:
     copies: int = 1
     one_gpu: bool = False  # a multi-GPU run, on a single GPU
     sharing_mode: SharingMode = "time"
+    stacked: bool = False  # the copies share one process
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class Round:
     cores: float = 0.0
     checkpoint_bytes: int = 0
     sharing_mode: SharingMode = "time"  # a run alone is timed without MPS, and stands for both modes
+    stacked: bool = False
 
     @property
     def alone(self) -> bool:
@@ -69,9 +72,14 @@ def speed_up(alone: Round, other: Round) -> float | None:
 
 
 def _packed(rounds: Sequence[Round], alone: Round, mode: SharingMode) -> list[Round]:
-    return [
-        one for one in rounds if one.run_id == alone.run_id and one.copies > 1 and one.sharing_mode == mode
-    ]
+    own = (one for one in rounds if one.run_id == alone.run_id and not one.stacked)
+    return [one for one in own if one.copies > 1 and one.sharing_mode == mode]
+
+
+def stack_gain(rounds: Sequence[Round], alone: Round) -> float:
+    """Return how many times quicker a run is for being in a stack, or 1 if it is not."""
+    gains = (speed_up(alone, one) for one in rounds if one.run_id == alone.run_id and one.stacked)
+    return max((gain for gain in gains if gain and gain >= _GAIN), default=1.0)
 
 
 def modes(rounds: Sequence[Round]) -> list[SharingMode]:
@@ -98,7 +106,9 @@ def most_copies(sweep_size: int) -> int:
     return 4 * MOST if sweep_size > 1 else 1
 
 
-def next_step(runs: Sequence[Run], rounds: Sequence[Round], machine: Machine, sweep_size: int) -> Step | None:
+def next_step(
+    runs: Sequence[Run], rounds: Sequence[Round], machine: Machine, sweep_size: int, stacks: Mapping[str, int]
+) -> Step | None:
     """Return the next round. Runs alone come first, as the estimate needs them and the budget may end early."""
     alone = {one.run_id: one for one in rounds if one.alone}
     if any(one.failure for one in alone.values()):
@@ -106,6 +116,9 @@ def next_step(runs: Sequence[Run], rounds: Sequence[Round], machine: Machine, sw
     for run in runs:
         if run.id not in alone:
             return Step(run)
+    for run in runs:
+        if stacks.get(run.id, 1) > 1 and not any(one.stacked and one.run_id == run.id for one in rounds):
+            return Step(run, stacks[run.id], stacked=True)
     with_mps = machine.has_mps and not any(one.failure == NO_MPS for one in rounds)
     tried: list[SharingMode] = ["time", "mps"] if with_mps else ["time"]
     for mode, run in product(tried, runs):
@@ -153,6 +166,9 @@ def measurements(runs: Sequence[Run], rounds: Sequence[Round], per_gpu: PerGpu) 
             # The estimator takes a CPU run's time as it is, however many run beside it.
             usual = one if one.card else best_packing(rounds, one, per_gpu)[0]
             seconds = (usual.seconds or one.seconds) if timed else None
+            busy = seconds * _load(rounds, one, mode) if seconds and one.card else None
+            gain = stack_gain(rounds, one)
+            seconds = seconds and seconds / gain
             found.append(
                 Measurement(
                     one.run_id,
@@ -162,9 +178,10 @@ def measurements(runs: Sequence[Run], rounds: Sequence[Round], per_gpu: PerGpu) 
                     one.cores_needed,
                     seconds,
                     alone_seconds=seconds,
-                    busy_seconds=seconds * _load(rounds, one, mode) if seconds and one.card else None,
+                    busy_seconds=busy and seconds and min(busy, seconds),
                     extent=extents[one.run_id] if seconds else None,
                     sharing_mode=mode,
+                    stacked=math.ceil(gain),
                 )
             )
     return found

@@ -1,12 +1,14 @@
 """Builds the small sweep that a bench runs: a few of the real sweep's runs, and spare copies to pack."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from sweeper.bench import fit, rounds
 from sweeper.bench.rounds import Round, Step
 from sweeper.model import Machine, Run, Sweep
+from sweeper.schedule import stacking
 from sweeper.store import schema
 
 _ONE_GPU = "one-card"
@@ -44,13 +46,18 @@ def to_time(sweep: Sweep) -> Sweep:
     """Return the small sweep to time. Its runs keep their ids, so their measurements count for the real one."""
     chosen, search = representatives(sweep), sweep.settings.search
     size = max(len(sweep.runs), (search.runs or 2**20) if search else 0)
+    keys, most = sweep.settings.stack, sweep.settings.stack_size
+    alike = Counter(stacking.kind(run, keys) for run in sweep.runs) if keys else Counter()
+    most = stacking.MOST_STACKED if most == "auto" else most
+    stacks = {run.id: min(alike[stacking.kind(run, keys)], most) for run in chosen if keys}
     runs = list(chosen)
     for run in chosen:
         if (run.gpus or 1) > 1:
             runs.append(replace(run, id=f"{run.id}-{_ONE_GPU}", gpus=1))
         else:
-            runs += [replace(run, id=f"{run.id}-{n}") for n in range(1, rounds.most_copies(size))]
-    return _small(sweep, runs, {"runs": [run.id for run in chosen], "sweep_size": size})
+            copies = rounds.most_copies(size) + stacks.get(run.id, 0)
+            runs += [replace(run, id=f"{run.id}-{n}") for n in range(1, copies)]
+    return _small(sweep, runs, {"runs": [run.id for run in chosen], "sweep_size": size, "stacks": stacks})
 
 
 def to_fit(sweep: Sweep, candidates: Sequence[Run], key: str, start: int) -> Sweep:
@@ -89,6 +96,7 @@ class Script:
     sweep_size: int
     key: str | None = None  # for --fit, with the value to begin at
     start: int = 1
+    stacks: dict[str, int] = field(default_factory=dict)  # by run: the size of the stack to time
 
     @classmethod
     def of(cls, sweep: Sweep) -> "Script":
@@ -104,7 +112,7 @@ class Script:
     def next_step(self, done: Sequence[Round], machine: Machine) -> Step | None:
         if self.key:
             return self.bisection(done).next_step()
-        return rounds.next_step(self.runs, done, machine, self.sweep_size)
+        return rounds.next_step(self.runs, done, machine, self.sweep_size, self.stacks)
 
     def runs_for(self, step: Step, used: set[str]) -> list[Run]:
         """Return unused copies of the step's run. One that was started twice would resume."""

@@ -130,6 +130,7 @@ class _Narrator:
 
     def _describe(self, played: Round) -> str:
         how = "alone" if played.alone else "on one GPU" if played.one_card else f"{played.copies} at once"
+        how = f"{played.copies} in a stack" if played.stacked else how
         how += " under MPS" * (played.sharing_mode == "mps")
         figures = [
             "it does not work" if played.failure == NO_MPS else (played.failure or "").replace("_", " "),

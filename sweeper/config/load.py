@@ -139,6 +139,7 @@ def load(
         rehearsal=rehearse,
         bundled=origin.bundled,
     )
+    checks.stack_can_work(sweep)
     sweep = goal.with_goal(sweep, is_wandb=origin.passing == "wandb")
     if shape.is_search and shape.space:
         sweep = searches.prepared(sweep, builder, shape.space)

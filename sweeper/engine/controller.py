@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from typing import Protocol
 
 from sweeper import clock
@@ -19,14 +20,15 @@ from sweeper.engine.inventory import Inventory
 from sweeper.engine.ledger import HALT_AFTER, Ledger
 from sweeper.engine.messages import Assignment, Ending, Status
 from sweeper.engine.others import Others
-from sweeper.engine.pool import Actor, Pool
+from sweeper.engine.pool import Actor, Node, Pool
 from sweeper.engine.silence import Silence
 from sweeper.engine.stalls import Stalls
 from sweeper.errors import SweeperError
 from sweeper.formatting import duration, gib
-from sweeper.model import Guide, Machine, Outcome, Reason, Run, State, Sweep
+from sweeper.model import NEXT_STATE, Guide, Machine, Outcome, Reason, Run, State, Sweep
 from sweeper.schedule.measurements import in_mode
 from sweeper.schedule.policy import RunStart, Scheduler, threads
+from sweeper.schedule.stacking import StackScheduler, proposals_at_once
 from sweeper.store import restarts, resuming
 from sweeper.store.journal import History
 from sweeper.store.results import Results
@@ -59,6 +61,7 @@ class Limits:
     idle_s: float = math.inf  # the sweep stops when it has got nowhere for this long
     cores: float = math.inf
     memory_bytes: float = math.inf
+    workers: int = 1  # how many were started to share the sweep
 
     def share_of(self, machine: Machine, held_bytes: int) -> Machine:
         """Return as much of a machine as may be used. The runs hold `held_bytes` of that."""
@@ -87,6 +90,7 @@ class _Active:
     assignment: Assignment
     actor: Actor
     status: Status
+    stack: Assignment  # that of its process, which is its own unless it is a further member of a stack
     grace_s: float | None = None  # the least time that it has been given to stop in
     why: str = ""  # it is being pruned, and this is the reason to record
 
@@ -113,7 +117,7 @@ class Controller:
         self._stop_at = limits.deadline and limits.deadline - sweep.settings.stop_grace
         results = Results(ledger.folder)
         self._threads: dict[str, int] = {}
-        self._scheduler = scheduler or _scheduler(sweep, results)
+        self._scheduler = scheduler or _scheduler(sweep, results, ledger)
         self._agenda = Agenda(sweep, results, ledger, self._scheduler, code)
         fail = partial(self._stop, Outcome.ERROR)
         self._inventory = Inventory(pool, ledger, sweep.source, self._agenda.waiting, fail, self._limited)
@@ -158,6 +162,8 @@ class Controller:
             exhausted = (
                 self._decide(now, machines, stop_at) if machines and not self._end and not enough else False
             )
+            for run_id in () if self._end else self._scheduler.regroup(exhausted):
+                self._stop_attempt(self._active[run_id], Reason.PAUSED, math.inf)
             if not self._active and (self._end or self._is_done(exhausted)):
                 return self._end or (Outcome.FINISHED, "")
             is_busy = bool(self._active or (self._fleet and self._fleet.doing))
@@ -175,9 +181,8 @@ class Controller:
                     self._handle(self._pool.events.get_nowait())
 
     def _limited(self, machine: Machine) -> Machine:
-        return self._limits.share_of(
-            machine, sum(one.status.usage.host_bytes for one in self._active.values())
-        )
+        processes = (one for one in self._active.values() if one.stack is one.assignment)
+        return self._limits.share_of(machine, sum(one.status.usage.host_bytes for one in processes))
 
     def _is_done(self, exhausted: bool) -> bool:
         """Say whether a controller that has no run going can end."""
@@ -236,6 +241,7 @@ class Controller:
         """Start what should start. Return True if there is no search, or it has nothing more to propose."""
         stop_at = self._fleet.money_until if self._fleet else stop_at
         self._scheduler.most_at_once = self._most_at_once()
+        self._scheduler.workers = max(self._limits.workers, self._others.workers if self._others else 1)
         while True:
             decision = self._scheduler.decide(now, machines, stop_at)
             for start in decision.starts:
@@ -247,11 +253,11 @@ class Controller:
                 return True
             if self._scheduler.waiting or (self._active and not self._scheduler.has_room(now, machines)):
                 return False
-            if (proposal := guide.propose()) is None:
+            for run, record in islice(iter(guide.propose, None), proposals_at_once(self._agenda.sweep)):
+                self._ledger.proposed(run, record)
+                self._agenda.add(run)
+            if not self._scheduler.waiting:
                 return True
-            run, record = proposal
-            self._ledger.proposed(run, record)
-            self._agenda.add(run)
 
     def _most_at_once(self) -> float:
         """Return how many runs may be going here, which is unlimited unless they would read each other's files."""
@@ -263,7 +269,8 @@ class Controller:
         return 0 if claims and claims.elsewhere else 1
 
     def _start(self, start: RunStart, machine: Machine) -> None:
-        run, node = self._agenda.take(start.run_id), self._pool.nodes[start.machine]
+        runs = [self._agenda.take(run_id) for run_id in (start.run_id, *start.others)]
+        run, node = runs[0], self._pool.nodes[start.machine]
         owners = (one for one in node.actors if one.machine.gpus and one.machine.gpus[0].id in start.gpus[:1])
         actor = next(owners, node.actors[0])
         # A run keeps its thread count, or its sums would round differently after a resume.
@@ -271,27 +278,23 @@ class Controller:
         counts = (one.threads for one in reversed(self._ledger.history.attempts.get(run.id, [])))
         kept = next(filter(None, counts), self._threads.get(run.id))
         count = kept or start.threads or threads(run, size, self._scheduler.per_gpu, machine)
-        self._threads[run.id] = count
-        placement = {"machine": node.id, "gpus": start.gpus, "code": self._code, "threads": count}
-        name, earlier = self._ledger.begin(run, node.remote, **placement)
+        first, *others = (self._begin(member, start, node, count) for member in runs)
+        added = (self._agenda.added_with(member.id) for member in runs if self._sweep.settings.prepare)
+        unprepared = {one.id: one for each in added for one in each}
+        stack = replace(first, others=others, unprepared=list(unprepared.values()))
+        for member in stack.members:
+            self._active[member.run.id] = _Active(member, actor, Status(member.name), stack)
+        self._pool.launch(actor, stack)
+
+    def _begin(self, run: Run, start: RunStart, node: Node, threads: int) -> Assignment:
+        self._threads[run.id] = threads
+        placement = {"machine": node.id, "gpus": start.gpus, "code": self._code, "threads": threads}
+        stacked = {"stacked": 1 + len(start.others)} if start.others else {}
+        name, earlier = self._ledger.begin(run, node.remote, **placement, **stacked)
         self._clashes.begin(run, name, node.id if node.remote else None)
-        env = self._hooks.environment(run)
-        assignment = Assignment(
-            run,
-            name,
-            earlier,
-            list(start.gpus),
-            count,
-            env,
-            self._code,
-            mps=start.mps,
-            sweep=self._sweep.name,
-        )
-        if self._sweep.settings.prepare:
-            assignment = replace(assignment, unprepared=self._agenda.added_with(run.id))
         self._silence.start(time.monotonic(), run.id)
-        self._active[run.id] = _Active(assignment, actor, Status(name))
-        self._pool.launch(actor, assignment)
+        env, gpus = self._hooks.environment(run), list(start.gpus)
+        return Assignment(run, name, earlier, gpus, threads, env, self._code, start.mps, self._sweep.name)
 
     def _stop(self, outcome: Outcome, message: str) -> None:
         if self._end is None:
@@ -312,18 +315,23 @@ class Controller:
     def _stop_attempt(self, active: _Active, reason: Reason, grace_s: float) -> None:
         if active.grace_s is None or grace_s < active.grace_s:
             active.grace_s = grace_s
+            if reason is Reason.PRUNED:
+                self._scheduler.pruned(active.assignment.run.id, is_urgent=grace_s > 0)
+                self._silence.end(time.monotonic(), active.assignment.run.id, finished=False)
             self._pool.stop(active.actor, active.assignment, reason, grace_s)
 
     def _handle(self, event: events.Event) -> None:
         self._inventory.handle(event)
         match event:
             case events.Ended(assignment, ending):
-                self._ended(self._active.pop(assignment.run.id), ending)
+                self._process_ended(assignment, ending)
             case events.Read(_, reading):
                 for run_id, status in reading.attempts.items():
                     if (active := self._active.get(run_id)) and active.assignment.name == status.name:
                         self._observe(active, status)
-                        self._listen(active, reading.machine, len(reading.attempts))
+                        self._listen(
+                            active, reading.machine, len(reading.attempts) - len(active.stack.others)
+                        )
             case events.Preparing(actor, activity) if actor.node.alive:
                 self._stalls.preparing(time.monotonic(), actor.node.id, actor.info.host, activity)
             case events.Up(Actor(node)) | events.Gone(node) | events.Unusable(node):
@@ -366,10 +374,21 @@ class Controller:
             text = f"is extended, but {usage.old_schedule}. It will differ from a fresh run of this length."
             self._ledger.warn_of_run("old schedule", run, text)
 
-    def _ended(self, active: _Active, ending: Ending | Reason) -> None:
-        run = active.assignment.run
+    def _process_ended(self, stack: Assignment, ending: Ending | Reason) -> None:
         if isinstance(ending, Reason):
-            ending = self._ledger.ending_from_log(run.id, active.assignment.name, ending)
+            endings = [self._ledger.ending_from_log(one.run.id, one.name, ending) for one in stack.members]
+        else:
+            unstarted = (replace(ending, status=Status(one.name)) for one in stack.others)
+            endings = [ending, *(ending.others or unstarted)]
+        # The first member that was not pruned speaks for the process.
+        pairs = sorted(
+            zip(stack.members, endings, strict=True), key=lambda pair: pair[1].reason is Reason.PRUNED
+        )
+        for number, (member, own) in enumerate(pairs):
+            self._ended(self._active.pop(member.run.id), own, is_first=number == 0)
+
+    def _ended(self, active: _Active, ending: Ending, is_first: bool) -> None:
+        run, is_stacked = active.assignment.run, bool(active.stack.others)
         self._silence.end(time.monotonic(), run.id, ending.reason is Reason.DONE)
         if self._hooks.in_a_hurry() and ending.reason not in (Reason.DONE, Reason.PRUNED):
             ending = replace(ending, reason=Reason.STOPPED, message="", gpu_fault=False)  # the signal did it
@@ -382,20 +401,10 @@ class Controller:
             if ending.reason is Reason.NODE_LOST:
                 text = "was ended by a fault under MPS, which may be another run's. That spends no retry."
                 self._ledger.warn_of_run("mps", run, text)
-        self._inventory.attempt_ended(active.actor, active.assignment.gpus, ending)
-        if ending.reason is Reason.OUT_OF_MEMORY and self._scheduler.crowded(run.id, ending.host_memory):
-            ending = replace(ending, reason=Reason.CROWDED)
-            self._ledger.note(f"Run {run.label} ran out of memory while sharing. It gets more room.")
-        elif (
-            (gpu := ending.gpu)
-            and _lacked_gpu_memory(ending)
-            and self._scheduler.wait_for_others(run.id, gpu)
-        ):
-            ending = replace(ending, reason=Reason.CROWDED)
-            self._ledger.warn(
-                f"Run {run.label} ran out of memory while other processes held {gib(gpu.used_bytes)} of GPU "
-                f"{gpu.id}. It waits for more room."
-            )
+        if is_first:
+            self._inventory.attempt_ended(active.actor, active.assignment.gpus, ending)
+        if ending.reason is Reason.OUT_OF_MEMORY and not is_stacked:
+            ending = self._if_crowded(run, ending)
         usage = ending.status.usage
         self._warn_of(active.assignment, ending.status)
         try:
@@ -411,6 +420,8 @@ class Controller:
             )
         if measurement := self._scheduler.ended(clock.now(), run.id, ending.reason, usage):
             self._ledger.write("measured", **vars(measurement))
+        if is_stacked and NEXT_STATE[ending.reason] is State.FAILED:
+            ending = self._excused(active.stack, ending, is_first)
         if again := self._agenda.goes_on(run, self._ledger.end(run, ending)):
             self._agenda.add(again, (usage.saved_step or 0) / (usage.total_steps or 1))
             lost_work = usage.step and usage.saved_step is None and not is_spoilt
@@ -429,6 +440,29 @@ class Controller:
             if why := self._ledger.halt(furthest):
                 self._stop(Outcome.HALTED, why)
 
+    def _if_crowded(self, run: Run, ending: Ending) -> Ending:
+        """Return the ending of a run that ran out of memory, changed if it may get more."""
+        if self._scheduler.crowded(run.id, ending.host_memory):
+            self._ledger.note(f"Run {run.label} ran out of memory while sharing. It gets more room.")
+        elif (gpu := ending.gpu) and not ending.host_memory and self._scheduler.wait_for_others(run.id, gpu):
+            self._ledger.warn(
+                f"Run {run.label} ran out of memory while other processes held {gib(gpu.used_bytes)} of GPU "
+                f"{gpu.id}. It waits for more room."
+            )
+        else:
+            return ending
+        return replace(ending, reason=Reason.CROWDED)
+
+    def _excused(self, stack: Assignment, ending: Ending, is_first: bool) -> Ending:
+        """Return the ending of a member whose stack has failed. It may be another's fault, and spends no retry."""
+        is_full = ending.reason is Reason.OUT_OF_MEMORY
+        if is_first:
+            what = "ran out of memory, and is halved" if is_full else "failed, and its members go on singly"
+            text = f"and {len(stack.others)} more were in a stack that {what}: {ending.message}"
+            self._ledger.warn_of_run(f"stack {what}", stack.run, text)
+        reason = Reason.CROWDED if is_full else Reason.PAUSED
+        return replace(ending, reason=reason, message=f"its stack failed: {ending.message}")
+
     def _beat(self, now: float, machines: list[Machine]) -> None:
         self._hooks.on_beat()
         doing = self._why_idle(machines) if self._inventory.ready_at else "Starting"
@@ -441,6 +475,9 @@ class Controller:
                 f"To end it: sweeper stop {self._ledger.folder.name} {run_id}"
             )
             self._ledger.warn_of_run("silent", self._active[run_id].assignment.run, text)
+        for active in map(self._active.__getitem__, self._silence.hung()):
+            if not active.assignment.run.timeout_s:  # with one, the user has said how long it may wait
+                self._stop_attempt(active, Reason.TIMEOUT, self._sweep.settings.stop_grace)
         self._heartbeat.write(now, machines, running, silent, doing=doing, stopping=self._end is not None)
 
     def _why_idle(self, machines: list[Machine]) -> str | None:
@@ -465,14 +502,17 @@ def _diverged(sweep: Sweep, status: Status) -> str | None:
     return None
 
 
-def _lacked_gpu_memory(ending: Ending) -> bool:
-    return ending.reason is Reason.OUT_OF_MEMORY and not ending.host_memory
-
-
-def _scheduler(sweep: Sweep, results: Results) -> Scheduler:
+def _scheduler(sweep: Sweep, results: Results, ledger: Ledger) -> Scheduler:
     """Return a scheduler that knows what earlier sessions and benches have measured."""
     histories = (*map(History, results.folder.benches()), results.history)
     measured = [one for history in histories for one in history.measurements.values()]
     measured = in_mode(measured, sweep.settings.resources.sharing)
     others = [result.run for result in results.runs if result.state is not State.WAITING]
-    return Scheduler(sweep.settings.resources.per_gpu, measured, others, sweep.settings.resources.sharing)
+    settings = sweep.settings
+    usual = settings.resources.per_gpu, measured, others, settings.resources.sharing
+    most = None if settings.stack_size == "auto" else settings.stack_size
+    return (
+        StackScheduler(*usual, settings.stack, most, ledger.checkpoint)
+        if settings.stack
+        else Scheduler(*usual)
+    )

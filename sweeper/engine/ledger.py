@@ -188,6 +188,14 @@ class Ledger:
         """Return the names of the run's attempts, oldest first."""
         return self._names.get(run_id, [])
 
+    def checkpoint(self, run_id: str) -> int:
+        """Return the step of the run's newest checkpoint in this folder, or 0."""
+        names = dict.fromkeys(
+            [*(one.name for one in self.history.attempts.get(run_id, ())), *self.names(run_id)]
+        )
+        saved = checkpoints.committed([self.folder.attempt(run_id, name) for name in names])
+        return saved[0].step if saved else 0
+
     def proposed(self, run: Run, search: dict[str, Any]) -> None:
         self.write("proposed", run=run_record(run), search=search)
 

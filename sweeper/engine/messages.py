@@ -40,7 +40,7 @@ class ActorInfo:
 
 @dataclass(frozen=True)
 class Assignment:
-    """Tells an actor to start one attempt."""
+    """Tells an actor to start one attempt, or several in one process."""
 
     run: Run
     name: str
@@ -53,6 +53,11 @@ class Assignment:
     sweep: str = ""  # its name, for `ps`
     # These runs joined the grid with it, and `prepare` is to get their configs first, once on each machine.
     unprepared: list[Run] = field(default_factory=list)
+    others: list["Assignment"] = field(default_factory=list)  # the further members of its stack
+
+    @property
+    def members(self) -> list["Assignment"]:
+        return [self, *self.others]
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,7 @@ class Status:
     metrics: dict[str, Any] = field(default_factory=dict)
     warning: str = ""  # about its machine
     output_bytes: int = 0
+    io_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -100,3 +106,4 @@ class Ending:
     gpu: Gpu | None = None
     gpu_fault: bool = False  # it crashed because its GPU did not work
     leaves_mps: bool = False  # it caused a fault under MPS, or died of one
+    others: list["Ending"] = field(default_factory=list)  # those of `Assignment.others`, if the stack started

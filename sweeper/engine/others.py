@@ -26,7 +26,7 @@ class Others:
         self._ledger, self._claims, self._proposals = ledger, ledger.claims, ledger.proposals
         self._agenda = agenda
         self._looked_at = self._checked_at = -math.inf
-        self._look_s, self._workers, self._most_running = 0.0, 1, 0
+        self._look_s, self.workers, self._most_running = 0.0, 1, 0
         self._busy_at = time.monotonic()
         self._is_sure = False  # no run that another worker has is in doubt
 
@@ -52,14 +52,14 @@ class Others:
             changed = self._claims.review()
             self._agenda.follow(guide.follow() if guide else [], changed, running, self._claims.elsewhere)
             self._is_sure = not running and self._claims.all_owners_alive(self._busy_at)
-        self._workers, self._most_running = 1 + len(set(self._claims.elsewhere.values())), len(running)
+        self.workers, self._most_running = 1 + len(set(self._claims.elsewhere.values())), len(running)
         self._looked_at = time.monotonic()
         self._look_s = self._looked_at - began
 
     def _pause_s(self, running: int) -> float:
         if not running:
             return idle_pause_s(self._look_s)
-        usual_s = min(_PAUSE_FOR_EACH_S * self._workers, _LONGEST_PAUSE_S)
+        usual_s = min(_PAUSE_FOR_EACH_S * self.workers, _LONGEST_PAUSE_S)
         return min(usual_s, _FREED_REST * self._look_s) if running < self._most_running else usual_s
 
     def doubt(self) -> None:

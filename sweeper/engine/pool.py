@@ -105,10 +105,13 @@ class Pool(Protocol):
     nodes: dict[str, Node]
 
     def launch(self, actor: Actor, assignment: Assignment) -> None:
-        """Start an attempt. One `Ended` follows, once all that the attempt wrote is in the sweep folder."""
+        """Start an attempt. One `Ended` follows, once all that the attempt wrote is in the sweep folder.
+
+        A stack's members end together, with their process.
+        """
 
     def stop(self, actor: Actor, assignment: Assignment, reason: Reason, grace_s: float) -> None:
-        """Ask an attempt to save and end, and kill it after `grace_s`."""
+        """Ask an attempt to save and end, and kill it after `grace_s`. A stack goes on without a pruned member."""
 
     def close(self) -> list[str]:
         """End the actors and their attempts, and return any warnings for the user."""

@@ -3,6 +3,7 @@
 What a run logs needs no reader: trial/recorder.py writes those rows. store/series/adding.py adds the sources up.
 """
 
+import math
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
@@ -50,12 +51,15 @@ class Readers:
             context.elapsed,
             has_secret,
         )
-        _record(subject)
+        self._is_stacked = bool(context.stack)
+        _record(subject, is_stacked=self._is_stacked)
         self._printed, self._events = Printed(subject), Events(subject)
         files = TableFiles(subject, Path(context.run_dir))
         files.follow(Path(f"{context.stop_file}.tables"), context.root)
         self._due_at: dict[Reader, float] = dict.fromkeys((self._events, Mlflow(subject), files), 0.0)
         self._search_at = self._output_at = 0.0
+        if self._is_stacked:  # these sources do not say which member a number is of
+            self._printed.wanted, self._due_at, self._search_at = False, {}, math.inf
 
     def poll(self, family: Sequence["psutil.Process"]) -> None:
         now = time.monotonic()
@@ -86,7 +90,7 @@ class Readers:
                 stack.callback(reader.close, finished)
 
     def record(self, progress: curves.Progress) -> None:
-        _record(self._subject, progress)
+        _record(self._subject, progress, self._is_stacked)
 
 
 def read_again(
@@ -125,6 +129,8 @@ def _read_attempt(
         lambda: seconds * printed.offset / size if size and printed.wanted else seconds,
     )
     printed = Printed(subject)
+    if before.get("stacked"):
+        return subject
     for _ in range(0, size, step := size // 1000 + 64):
         printed.poll(step)
     printed.close()
@@ -134,8 +140,8 @@ def _read_attempt(
     return subject
 
 
-def _record(subject: Subject, progress: curves.Progress | None = None) -> None:
-    record = vars(subject.settings) | {"told_to_resume": subject.told_to_resume}
+def _record(subject: Subject, progress: curves.Progress | None = None, is_stacked: bool = False) -> None:
+    record = vars(subject.settings) | {"told_to_resume": subject.told_to_resume, "stacked": is_stacked}
     if progress:
         record |= {
             "seconds": subject.clock(),

@@ -149,6 +149,12 @@ class Estimator:
             _seconds(self.loads(shape, end), shape) / 3600 * factor
             for end, factor in zip(ENDS, (1 / doubt, 1.0, doubt), strict=True)
         ]
+        # With many GPUs stacks are small, and a run may take as long as its whole stack was seen to.
+        for seen in (
+            one for one in self._timed.get(source, ()) if one.stacked > 1 and one.run_id in kinds.of_run
+        ):
+            own_s = kinds.of_run[seen.run_id].alone_s.mid * max(_slower(source, shape), 1.0)
+            hours[2] = max(hours[2], own_s * seen.stacked / 3600)
         basis = source.basis
         if basis == "measured" and kinds.guessed:
             basis = "guessed"

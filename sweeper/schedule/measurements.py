@@ -65,7 +65,7 @@ class MeasurementLog:
 
     def of(self, attempt: TrackedAttempt, finished: bool = False) -> Measurement:
         """Merge an attempt's figures with its run's earlier ones, keeping higher peaks and less shared times."""
-        seen = attempt.measurement(finished)
+        seen = _for_one(attempt.measurement(finished), attempt.task.stacked)
         old = self._kept.get(seen.run_id, {}).get(seen.card)
         if old is None:
             return seen
@@ -114,6 +114,12 @@ class MeasurementLog:
         self._kept.setdefault(seen.run_id, {})[seen.card] = seen
         self._learn(attempt.task.run, seen)
         return seen
+
+
+def _for_one(seen: Measurement, stacked: int) -> Measurement:
+    """Return a stack's measurement with one member's share of the times."""
+    times = {name: getattr(seen, name) for name in ("seconds", "alone_seconds", "busy_seconds")}
+    return replace(seen, stacked=stacked, **{name: one and one / stacked for name, one in times.items()})
 
 
 def _differ(old: Measurement, new: Measurement) -> bool:

@@ -31,6 +31,7 @@ class RunStart:
     gpus: tuple[str, ...]
     threads: int | None = None  # None: as `threads` has it
     mps: bool = False
+    others: tuple[str, ...] = ()  # the further runs of its stack
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ class Scheduler:
         # A run that this refuses is left to another machine for now, and stays in the queue.
         self.wanted: Callable[[Run], bool] = lambda run: True
         self.most_at_once = math.inf  # on all machines together
+        self.workers = 1  # that share the sweep, or are about to
 
     @property
     def waiting(self) -> int:
@@ -92,7 +94,7 @@ class Scheduler:
             self._waiting.outdate()
             for attempt in self._running.values():
                 if attempt.task.time is None and (time := self._measured.forecast.time(attempt.task.run)):
-                    attempt.task.time = time.times(1 - attempt.task.progress)
+                    attempt.task.time = time.times((1 - attempt.task.progress) * attempt.task.stacked)
         self._waiting.refresh()
         lookahead = self._lookahead(hosts, math.inf if deadline is None else deadline - now)
         pauses = self._pause(gpus, useless, lookahead) if self.per_gpu == "auto" else []
@@ -168,6 +170,13 @@ class Scheduler:
             gpu.sharing.join(now, attempt)
         mps = self._mode == "mps" and len(ids) == 1 and task.run.id not in self._kept_from_mps
         return RunStart(task.run.id, attempt.machine, ids, mps=mps)
+
+    def pruned(self, run_id: str, is_urgent: bool) -> None:
+        """Note that a running run is being pruned. Only in a stack does its process go on."""
+
+    def regroup(self, is_all_started: bool) -> list[str]:
+        """Return a run of each stack that is to be paused and formed anew."""
+        return []
 
     def keep_from_mps(self, run_id: str) -> None:
         """Start a run outside MPS from now on. There its faults are its own, and reach no other run."""

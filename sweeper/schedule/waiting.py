@@ -33,6 +33,7 @@ class Task:
     least_gpu_bytes: float = 0.0
     least_free_bytes: float = 0.0  # what processes that are not ours must leave it
     waits: int = 0  # how often they have left it too little
+    stacked: int = 1  # while it runs as the first of a stack: how many runs `time` is for
 
     @property
     def gpu_bytes(self) -> float:

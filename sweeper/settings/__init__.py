@@ -89,6 +89,8 @@ class Settings(Section):
     include: list[dict[str, Any]] = Field(default=[])
     from_best: FromBest | None = None
     repeat: str | None = "seed"
+    stack: list[Annotated[str, Field(min_length=1)]] = Field(default=[])
+    stack_size: PositiveInt | Literal["auto"] = "auto"
     metric: Metric | None = None
     identity: Identity = Identity()
     resources: Resources = Resources()

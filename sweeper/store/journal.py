@@ -32,6 +32,7 @@ class Attempt:
     code: str | None = None  # the digest of the project's code
     extent: float | None = None
     threads: int | None = None
+    stacked: int = 1  # how many runs its process trained
     claim: int | None = None  # its number, where workers share the sweep
     redos: int | None = None  # and how many times the run had been set aside before its worker's start
     # The rest is known once it has ended.

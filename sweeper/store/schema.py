@@ -36,7 +36,7 @@ RUN = _names(
     "id params config argv env gpus cpus gpu_memory_gib tflop min_seconds timeout_s extent identity "
     "resume_args sources min_seconds_busy takes_s"
 )
-BENCH = _names("runs sweep_size key start")
+BENCH = _names("runs sweep_size key start stacks")
 SEARCH = _names("laws choices first words exclusions recipe drawn more repeats")  # the grid's `recipe`
 RECIPE = _names(
     "world axes params passing holes lead tail hydra_job as_script composed"
@@ -62,7 +62,7 @@ JOURNAL = {
     "gpu": _names("machine gpu"),
     "ready": _names("machine"),
     "left": _names("machine"),
-    "attempt": _names("run_id name machine gpus code extent threads session started claim redos"),
+    "attempt": _names("run_id name machine gpus code extent threads session started claim redos stacked"),
     "end": _names(
         "run_id name ended reason state message step metrics kept_s progress "
         "peak_gpu_bytes peak_host_bytes cpu_seconds gpu_use old_schedule log session used resumed old_files"
@@ -71,13 +71,13 @@ JOURNAL = {
     "steered": _names("grid requests code"),
     "measured": _names(
         "run_id card peak_gpu_bytes peak_host_bytes cores seconds sharing alone_seconds busy_seconds extent "
-        "sharing_mode"
+        "sharing_mode stacked"
     ),
     "proposed": _names("run search session"),
     "estimate": _names("hours"),
     "round": _names(
         "run_id copies one_card failure host_memory steps sec_per_step seconds evaluated card card_bytes "
-        "peak_gpu_bytes peak_host_bytes gpu_use cores checkpoint_bytes sharing_mode"
+        "peak_gpu_bytes peak_host_bytes gpu_use cores checkpoint_bytes sharing_mode stacked"
     ),
     "note": _names("text level kind"),
     "finish": _names("outcome message"),
@@ -172,6 +172,7 @@ class StoredSettings(TypedDict):
     resume_if: str | None
     prepare: str | None
     fork: bool
+    stack: list[str]  # absent from older folders
     patterns: list[str]
     metric_files: list[str] | None  # absent from older folders
     checkpoint_every: str  # in seconds, as in "300.0s"

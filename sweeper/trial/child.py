@@ -13,9 +13,9 @@ from typing import Any
 
 from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.placeholders import fill
-from sweeper.trial import entry, mps_client, wandb_bridge, writes
+from sweeper.trial import entry, mps_client, stack, wandb_bridge, writes
 from sweeper.trial.loop import Stopped
-from sweeper.trial.recorder import Recorder, current
+from sweeper.trial.recorder import Recorder, current, recorders
 
 _BEGUN = "SWEEPER_ATTEMPT_BEGUN"
 
@@ -27,8 +27,7 @@ def main() -> int:
     os.environ[_BEGUN] = os.environ["SWEEPER_ATTEMPT_DIR"]
     if further_rank:  # so that it records nothing, even before it joins its group or after it leaves
         os.environ.setdefault("RANK", os.environ.get("LOCAL_RANK", "1"))
-    recorder = current()
-    context = recorder.context
+    context = current().context
     assert context and context.entry, "only the engine starts this"
     faulthandler.enable()
     mps_client.install()
@@ -36,32 +35,41 @@ def main() -> int:
     sys.argv = [context.entry]
     pid = os.getpid()
     try:
-        stored = json.loads(context.attempt.config.read_text())
-        config = fill(stored, context.run_dir, context.root, context.secrets, os.environ)
+        configs = [_config(member) for member in context.members]
         if context.prepare:
-            entry.find(context.entry, context.root)([entry.as_dictconfig(one) for one in config])
+            entry.find(context.entry, context.root)([entry.as_dictconfig(one) for one in configs[0]])
             result = None
         else:
             wandb_bridge.install()
             writes.install()
-            result = entry.call(context.entry, config, context.root)
-        with suppress(RuntimeError):
-            recorder.report_gpu()
-        if _cut_short(context):
-            recorder.write(stopped=True)
-        elif os.getpid() == pid and not recorder.stopped:
-            recorder.write(durable=True, returned=_final_metrics(result, recorder, context))
+            result = entry.call(context, configs)
+        results = [result] * len(configs)
+        if context.stack and result is not None:
+            results = stack.split(result, len(configs), "the result")
+        for recorder, own in zip(recorders(), results, strict=True):
+            with suppress(RuntimeError):
+                recorder.report_gpu()
+            if _cut_short(context):
+                recorder.write(stopped=True)
+            elif os.getpid() == pid and not current().stopped:
+                recorder.write(durable=True, returned=_final_metrics(own, recorder, context))
     except Stopped as stopped:
         return int(stopped.code or 0)
     except BaseException as error:
         if isinstance(error, SystemExit):
             error.args = (f"the run called exit({error.code!r}). It counts as done only when it returns",)
         _print_traceback(error)
-        with suppress(OSError, RuntimeError):
-            recorder.raised(error)
-            recorder.report_gpu()
+        for recorder in recorders():
+            with suppress(OSError, RuntimeError):
+                recorder.raised(error)
+                recorder.report_gpu()
         return 1
     return 0
+
+
+def _config(context: AttemptContext) -> Any:
+    stored = json.loads(context.attempt.config.read_text())
+    return fill(stored, context.run_dir, context.root, context.secrets, os.environ)
 
 
 def _cut_short(context: AttemptContext) -> bool:

@@ -17,16 +17,20 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from sweeper.model import map_text
+from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.literals import ARITHMETIC, LATER, escape, unpack
 
 _IS_MAIN = ("__name__ == '__main__'", "'__main__' == __name__")
+_run_dirs: dict[int, str] = {}  # by the id of a run's config
 
 
-def call(entry: str, config: dict[str, Any], root: str) -> object:
-    function = find(entry, root)
+def call(context: AttemptContext, configs: list[dict[str, Any]]) -> object:
+    """Call the entry with a run's config, or with the list of a stack's."""
+    assert context.entry
+    function = find(context.entry, context.root)
     if os.environ.get("SWEEPER_AS_SCRIPT"):
-        return _through_main_block(entry, lambda: _call(function, config, root))
-    return _call(function, config, root)
+        return _through_main_block(context.entry, lambda: _call(function, context, configs))
+    return _call(function, context, configs)
 
 
 def _through_main_block(entry: str, run: Callable[[], object]) -> object:
@@ -56,18 +60,21 @@ def _through_main_block(entry: str, run: Callable[[], object]) -> object:
     return results[-1] if results else stand_in()
 
 
-def _call(function: Callable[..., object], config: dict[str, Any], root: str) -> object:
-    cfg = as_dictconfig(config)
+def _call(function: Callable[..., object], context: AttemptContext, configs: list[dict[str, Any]]) -> object:
+    cfgs = list(map(as_dictconfig, configs))
     if hydra_config := os.environ.get("SWEEPER_HYDRA"):
         from sweeper.trial import hydra_job
 
-        cfg = _typed(cfg, function)
-        hydra_job.start(hydra_config, cfg, function, root)
+        cfgs = [_typed(cfg, function) for cfg in cfgs]
+        hydra_job.start(hydra_config, cfgs[0], function, context.root)
+    _run_dirs.update((id(cfg), member.run_dir) for cfg, member in zip(cfgs, context.members, strict=True))
+    if context.stack:
+        return function(cfgs)
     try:
         takes_config = bool(inspect.signature(function, follow_wrapped=False).parameters)
     except ValueError:  # compiled, with no signature
         takes_config = True
-    return function(cfg) if takes_config else function()  # one written for wandb.agent reads wandb.config
+    return function(cfgs[0]) if takes_config else function()  # one written for wandb.agent reads wandb.config
 
 
 def find(entry: str, root: str) -> Callable[..., object]:
@@ -96,10 +103,14 @@ def _literal(text: str) -> str:
         from hydra.core.utils import setup_globals
 
         setup_globals()
-        OmegaConf.register_new_resolver("sweeper", lambda _: os.environ["SWEEPER_RUN_DIR"])
+        OmegaConf.register_new_resolver("sweeper", _run_dir)
         for name, function in ARITHMETIC.items():
             OmegaConf.register_new_resolver(f"sweeper.{name}", function)
     return text.removeprefix(LATER)
+
+
+def _run_dir(_: str, *, _root_: object) -> str:
+    return _run_dirs.get(id(_root_), os.environ["SWEEPER_RUN_DIR"])
 
 
 def _typed(cfg: DictConfig, function: Callable[..., object]) -> DictConfig:

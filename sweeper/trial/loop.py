@@ -6,15 +6,15 @@ import time
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
 from sweeper.store import checkpoints
 from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.jsonl import swap_in
-from sweeper.trial import generators, lr_schedules, ranks, stages, untrusted
-from sweeper.trial.recorder import Recorder, current, distributed, rank
+from sweeper.trial import generators, lr_schedules, ranks, stack, stages, untrusted
+from sweeper.trial.recorder import Recorder, current, distributed, rank, recorders, to_drop
 from sweeper.trial.state import TrainingState, hollow
 
 _PROGRESS_EVERY_S = 0.25
@@ -31,7 +31,7 @@ class _Loops:
     base: int = 0
     saved: bool = False  # one of them has had checkpoints
     begun: int = 0
-    saver: "_Saver | None" = None  # of the loop that is under way
+    savers: "list[_Saver]" = field(default_factory=list)  # of the loop that is under way: one for each run
 
 
 _loops = _Loops()
@@ -40,72 +40,99 @@ _loops = _Loops()
 def steps(n: Any, state: dict[str, Any]) -> Iterator[int]:
     if isinstance(n, bool) or not hasattr(n, "__float__") or not n >= 0 or n != int(n):
         raise TypeError(f"steps() needs a whole number of steps, not {n!r}.")
-    TrainingState(state)  # refuses what it cannot restore, outside a sweep too
-    recorder = current()
-    if recorder.context is None:
+    context = current().context
+    _states(state, context)  # refuses what it cannot restore, outside a sweep too
+    if context is None:
         return iter(range(int(n)))
-    return _steps(
-        int(n), state, recorder, recorder.context, stages.place(recorder.context) if state and n else None
-    )
+    return _steps(int(n), state, context, stages.place(context) if state and n else None)
 
 
-def _steps(
-    n: int, state: dict[str, Any], recorder: Recorder, context: AttemptContext, place: int | None
-) -> Iterator[int]:
+def _states(state: dict[str, Any], context: AttemptContext | None) -> list[TrainingState]:
+    return stack.states(state, len(context.stack)) if context and context.stack else [TrainingState(state)]
+
+
+def _steps(n: int, state: dict[str, Any], context: AttemptContext, place: int | None) -> Iterator[int]:
     # A loop that was left by `break` is still open if a wrapper such as tqdm holds on to it.
-    _leave_loop(recorder)
+    _leave_loop()
     number = _loops.begun = _loops.begun + 1
     if state and _loops.saved:
         print("sweeper: only a run's first steps() loop with state has checkpoints.", file=sys.stderr)
-    saver = (
-        _Saver(TrainingState(state), recorder, context, _loops.base, n)
-        if state and n and not _loops.saved
-        else None
-    )
-    _loops.saver, _loops.saved = saver, _loops.saved or saver is not None
-    first = (saver.resume(place) if saver else None) or _loops.base
-    base = saver.base if saver else _loops.base
+    savers = _loops.savers
+    if state and n and not _loops.saved:
+        _loops.saved = True
+        savers += (
+            _Saver(*pair, _loops.base, n) for pair in zip(_states(state, context), recorders(), strict=True)
+        )
+    first, base = _resume(savers, place)
     end = base + n
-    recorder.write(loop=end, first=first, resumable=saver is not None, place=place)
+    _write(loop=end, first=first, resumable=bool(savers), place=place)
     saved_at = shown_at = time.monotonic()
     try:
         for step in range(first, end):
-            recorder.loop_step, _loops.base = step, step + 1
+            _loops.base = step + 1
+            for recorder in recorders():
+                recorder.loop_step = step
             yield step - base
             if number != _loops.begun:
                 raise RuntimeError(
                     "steps() cannot be nested. Use it for the outer loop, and range() for the inner one."
                 )
-            if saver and step == first:
+            for saver in savers if step == first else ():
                 saver.state.forget_unused()
             now = time.monotonic()
             stop, due = _from_rank_0(
                 (os.path.exists(context.stop_file), now - saved_at >= context.checkpoint_every_s)
             )
             last = step + 1 == end
-            if stop or due or last or step == first or now - shown_at >= _PROGRESS_EVERY_S:
-                recorder.write(finished=step + 1)
+            leaving = [] if last else to_drop()
+            if stop or due or last or leaving or step == first or now - shown_at >= _PROGRESS_EVERY_S:
+                _write(finished=step + 1)
                 shown_at = now
-            if saver and (stop or due or last):
-                saver.save(step + 1, last)
+            if stop or due or last:
+                _save(savers, step + 1, last)
                 saved_at = time.monotonic()
-            if stop and not last:
-                if saver:
+            elif leaving:
+                _save([saver for saver in savers if saver.recorder in leaving], step + 1, last)
+            if leaving or (stop and not last):
+                for saver in savers:
                     saver.wait()
-                recorder.stopped = True
-                recorder.write(stopped=True)
+            for recorder in leaving:
+                recorder.drop()
+            if stop and not last:
+                current().stopped = True
+                _write(stopped=True)
                 _from_rank_0(None)  # or torchrun would end rank 0 while it is still writing
                 raise Stopped(143)
     finally:
         if number == _loops.begun:
-            _leave_loop(recorder)
+            _leave_loop()
 
 
-def _leave_loop(recorder: Recorder) -> None:
-    recorder.loop_step = None
-    recorder.next_step = max(recorder.next_step, _loops.base)
-    saver, _loops.saver = _loops.saver, None
-    if saver:
+def _resume(savers: "list[_Saver]", place: int | None) -> tuple[int, int]:
+    """Restore the state, and return the run's first step to do, and the one at which this loop began."""
+    found = {(saver.resume(place) or _loops.base, saver.base) for saver in savers}
+    if len(found) > 1:
+        raise RuntimeError(f"The members' checkpoints are of different steps: {sorted(dict(found))}.")
+    return found.pop() if found else (_loops.base, _loops.base)
+
+
+def _write(**line: Any) -> None:
+    for recorder in recorders():
+        recorder.write(**line)
+
+
+def _save(savers: "list[_Saver]", step: int, last: bool) -> None:
+    for saver in savers:
+        if not saver.recorder.dropped:
+            saver.save(step, last)
+
+
+def _leave_loop() -> None:
+    for recorder in recorders():
+        recorder.loop_step = None
+        recorder.next_step = max(recorder.next_step, _loops.base)
+    savers, _loops.savers = _loops.savers, []
+    for saver in savers:
         saver.wait()
 
 
@@ -127,13 +154,12 @@ def _gloo_group(world: object) -> Any:
 class _Saver:
     """Copies the state between steps, and writes it while the next steps run."""
 
-    def __init__(
-        self, state: TrainingState, recorder: Recorder, context: AttemptContext, base: int, n: int
-    ) -> None:
-        self.state, self._recorder, self._context = state, recorder, context
+    def __init__(self, state: TrainingState, recorder: Recorder, base: int, n: int) -> None:
+        assert recorder.context
+        self.state, self.recorder, self._context = state, recorder, recorder.context
         self.base, self._n = base, n  # the run's step at which the loop begins, and the loop's length
         self._writing: Future[None] | None = None
-        self._kept = checkpoints.committed(context.lineage)
+        self._kept = checkpoints.committed(self._context.lineage)
 
     def resume(self, place: int | None) -> int | None:
         """Restore the newest checkpoint that leaves a step to do, and return that step."""
@@ -157,14 +183,12 @@ class _Saver:
                 self._restore(checkpoint, base)
             except Exception as error:
                 # The state may be half restored, so it takes a new attempt to fall back on another checkpoint.
-                self._recorder.write(
-                    unusable=os.path.relpath(checkpoint.path, checkpoint.attempt.path.parent)
-                )
+                self.recorder.write(unusable=os.path.relpath(checkpoint.path, checkpoint.attempt.path.parent))
                 print(f"sweeper: cannot resume from {checkpoint.path}: {error!r}", file=sys.stderr)
                 raise
-            self.base, self._recorder.latest = base, dict(checkpoint.latest)
+            self.base, self.recorder.latest = base, dict(checkpoint.latest)
             parent = {"attempt": checkpoint.attempt.path.name, "offset": checkpoint.offset}
-            self._recorder.write(resume=parent, from_step=checkpoint.step, latest=checkpoint.latest)
+            self.recorder.write(resume=parent, from_step=checkpoint.step, latest=checkpoint.latest)
             return checkpoint.step
         return None
 
@@ -176,14 +200,14 @@ class _Saver:
         if 0 < old != self._n and (
             name := lr_schedules.built_for_old_length(self.state, snapshot, old, self._n)
         ):
-            self._recorder.write(old_schedule=f"`{name}` was built for {old:,} steps, not {self._n:,}")
+            self.recorder.write(old_schedule=f"`{name}` was built for {old:,} steps, not {self._n:,}")
         self.state.restore(snapshot)
         generators.restore(snapshot["generators"][rank() % len(snapshot["generators"])])
-        self._recorder.next_step = snapshot.get("next_step", checkpoint.step)
+        self.recorder.next_step = snapshot.get("next_step", checkpoint.step)
 
     def save(self, step: int, last: bool) -> None:
         self.wait()
-        recorder = self._recorder
+        recorder = self.recorder
         taken_at, drawn = recorder.now(), [generators.capture()]
         if group := distributed():
             mine, drawn = drawn[0], drawn * group.get_world_size()
@@ -220,7 +244,7 @@ class _Saver:
         except OSError as error:
             error.filename = str(checkpoint.path)  # it tells the engine which disk is full
             raise
-        self._recorder.write(
+        self.recorder.write(
             durable=True,
             t=taken_at,
             checkpoint=checkpoint.step,

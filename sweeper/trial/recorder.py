@@ -16,6 +16,7 @@ from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.jsonl import Appender
 from sweeper.store.placeholders import Redactor
 from sweeper.store.series.numbering import Numbering, counters
+from sweeper.trial import stack
 
 _MOST_ELEMENTS = 10_000  # in one value; the latest of each is in every heartbeat
 
@@ -27,18 +28,12 @@ class Recorder:
         self.loop_step: int | None = None  # set while inside `steps`
         self.next_step = 0
         self.stopped = False  # `steps` has broken off on request, whether or not the run let that end it
+        self.dropped = False  # it has left its stack, and records nothing more
         self._numbering: Numbering | None = Numbering()  # None once `steps` or `step=` has given the steps
         self._log = Appender(context.attempt.metrics) if context else None
         self._redactor = Redactor(context.secrets if context else (), os.environ)
-        # Outside a sweep each launch gets its own folder, or a script would resume from another launch's files.
-        alone = Path("outputs", time.strftime("%Y-%m-%d_%H-%M-%S") + f"_{os.getpid()}")
-        self._run_dir = Path(os.environ.get("SWEEPER_RUN_DIR") or alone).absolute()
         if context and context.device == "cuda":
             threading.Thread(target=self._watch_gpu, daemon=True).start()
-
-    def run_dir(self) -> Path:
-        self._run_dir.mkdir(parents=True, exist_ok=True)
-        return self._run_dir
 
     def log(self, values: Mapping[str, object], step: int | None = None) -> None:
         row = self.plain(values)
@@ -83,8 +78,12 @@ class Recorder:
     def write(self, durable: bool = False, **line: Any) -> None:
         if "loop" in line:
             self.ignore_counters()
-        if self.context and self._log and rank() == 0:
+        if self.context and self._log and rank() == 0 and not self.dropped:
             self._log.append({"t": self.now(), **line}, durable)
+
+    def drop(self) -> None:
+        self.write(stopped=True)
+        self.dropped = True
 
     def now(self) -> float:
         return self.context.elapsed() if self.context else 0.0
@@ -118,8 +117,58 @@ class Recorder:
 
 
 @cache
+def recorders() -> list[Recorder]:
+    """Return the recorder of each run that this process trains. Only a stack has several."""
+    context = AttemptContext.received()
+    return [Recorder(member) for member in context.members] if context else [Recorder(None)]
+
+
 def current() -> Recorder:
-    return Recorder(AttemptContext.received())
+    return recorders()[0]
+
+
+def log(values: Mapping[str, object]) -> None:
+    context = current().context
+    if not context or not context.stack:
+        return current().log(values)
+    for recorder, own in zip(recorders(), stack.split(values, len(context.stack), ""), strict=True):
+        recorder.log(own)
+    if current().loop_step is None:  # `steps` has them save first
+        for recorder in to_drop():
+            recorder.drop()
+    return None
+
+
+def to_drop() -> list[Recorder]:
+    """Return the members of a stack that have been asked to leave it, and have not yet."""
+    context = current().context
+    if not context or not context.stack or not os.path.exists(context.dropped_file):
+        return []
+    asked = Path(context.dropped_file).read_text().splitlines()
+    return [
+        one for one in recorders() if one.context and one.context.attempt_dir in asked and not one.dropped
+    ]
+
+
+def run_dir(member: int | None) -> Path:
+    context = current().context
+    if context and context.stack:
+        if member is None:
+            raise TypeError("With sweeper.stack, each member has its own folder. Write sweeper.run_dir(i).")
+        folder = Path(context.stack[member]["run_dir"])
+    elif context:
+        folder = Path([context.run_dir][member or 0])
+    else:
+        folder = _folder_outside_a_sweep() / ("" if member is None else str(member))
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+@cache
+def _folder_outside_a_sweep() -> Path:
+    """Return a new folder for each launch, or a script would resume from another launch's files."""
+    new = Path("outputs", time.strftime("%Y-%m-%d_%H-%M-%S") + f"_{os.getpid()}")
+    return Path(os.environ.get("SWEEPER_RUN_DIR") or new).absolute()
 
 
 def distributed() -> Any:

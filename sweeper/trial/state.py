@@ -8,6 +8,7 @@ to, so the checkpoint also tells where each has moved to. Objects that the state
 import functools
 import io
 import pickle
+import re
 import sys
 from collections import OrderedDict, deque
 from collections.abc import Iterator, MutableMapping
@@ -25,13 +26,19 @@ class TrainingState:
     def __init__(self, state: dict[str, Any]) -> None:
         """Name the objects in `state`, and raise a TypeError if one of them cannot be restored in place."""
         for name, thing in state.items():
-            if not _can_be_passed(thing):
+            if not can_be_passed(thing):
                 raise TypeError(
                     f"steps() cannot restore {name}, a {type(thing).__name__}, in place. Keep such values in a "
                     f"dict: steps(n, progress={{{name!r}: ...}})"
                 )
         self._state = state
         self._named = dict(_walk(state))
+
+    def replace(self, name: str, thing: Any) -> None:
+        """Go on as if `thing` had been passed under this name from the start."""
+        self._state[name] = thing
+        kept = {key: one for key, one in self._named.items() if re.split(r"[.\[]", key)[0] != name}
+        self._named = kept | dict(_walk({name: thing}))
 
     def stateful(self) -> dict[str, Any]:
         return {name: thing for name, thing in self._named.items() if kind_of(thing) is Kind.STATEFUL}
@@ -113,10 +120,10 @@ def saved_state(copy: Any) -> Any:
     return copy.get(_BOXED, copy)
 
 
-def _can_be_passed(thing: Any) -> bool:
+def can_be_passed(thing: Any) -> bool:
     kind = kind_of(thing)
     if kind is Kind.TUPLE:
-        return all(map(_can_be_passed, thing))
+        return all(map(can_be_passed, thing))
     restorable = kind in (Kind.ARRAY, Kind.CONTAINER, Kind.STATEFUL) or isinstance(thing, MutableMapping)
     return thing is None or restorable
 

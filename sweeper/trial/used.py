@@ -83,6 +83,7 @@ def _is_import_system(caller: Any) -> bool:
 class Log:
     def __init__(self) -> None:
         self._attempt = os.environ["SWEEPER_ATTEMPT_DIR"]
+        self._others = os.environ.get("SWEEPER_OTHER_ATTEMPT_DIRS", "").splitlines()  # of its stack
         self._root, self._folder, self._run_dir = (
             os.path.join(os.path.realpath(os.environ[f"SWEEPER_{name}"]), "")
             for name in ("ROOT", "FOLDER", "RUN_DIR")
@@ -104,6 +105,8 @@ class Log:
 
     def begin(self) -> None:
         _fence.guard_attempt(os.environ["SWEEPER_FOLDER"], self._attempt)
+        for other in self._others:
+            _fence.guard_attempt(os.path.dirname(other), other)
         if self._end_programs():  # a shell, say, waits for this process, and goes on after it
             atexit.register(quietly, Log._begin_programs)
 
@@ -111,8 +114,9 @@ class Log:
         line = "\t".join((kind, digest, str(time_ns or ""), name.replace("\n", "?"))) + "\n"
         if line not in self._lines:
             self._lines.add(line)
-            with open(os.path.join(self._attempt, "used.log"), "ab") as log:
-                log.write(os.fsencode(line))
+            for attempt in (self._attempt, *self._others):
+                with open(os.path.join(attempt, "used.log"), "ab") as log:
+                    log.write(os.fsencode(line))
 
     def take(self, event: str, args: tuple[Any, ...], caller: Any) -> None:
         if event in _STARTS:

@@ -75,6 +75,11 @@ class _Attempt:
 def _attempt() -> _Attempt:
     context = AttemptContext.received()
     assert context, "the bridge is installed only in an attempt"
+    if context.stack:
+        raise RuntimeError(
+            "With sweeper.stack, wandb.init cannot tell the members apart. Call sweeper.log with a value for "
+            "each, and every member gets a W&B run of its own."
+        )
     return _Attempt(context)
 
 

@@ -59,7 +59,9 @@ class _Places:
 
     def __init__(self, context: dict[str, Any]) -> None:
         self.root = os.path.realpath(context["root"]) + os.sep
-        self.log = os.path.join(context["attempt_dir"], "written.jsonl")
+        self.logs = [
+            os.path.join(one["attempt_dir"], "written.jsonl") for one in context["stack"] or [context]
+        ]
         own = os.path.dirname(os.path.dirname(os.path.dirname(context["run_dir"])))  # the sweep folder
         self.own = os.path.realpath(own) + os.sep
         shared = ("/dev", "/proc", "/sys", "/tmp", os.environ.get("TMPDIR") or "/tmp")
@@ -124,7 +126,8 @@ class _Writes:
             return
         self._seen.add(name)
         try:
-            with open(places.log, "a") as log:
-                log.write(json.dumps({"path": name}) + "\n")
+            for file in places.logs:
+                with open(file, "a") as log:
+                    log.write(json.dumps({"path": name}) + "\n")
         except OSError:
             pass

@@ -25,6 +25,7 @@ class WorkerOptions:
     memory_bytes: float = math.inf
     join: str | None = None  # be one of the workers of the start with this name
     job: str | None = None  # the scheduler's job that it runs in
+    workers: int = 1  # how many were started along with it
     job_restarts: int = 0  # how often that job has been requeued
     no_wandb: bool = False  # leave W&B to another machine
     lease: str | None = None

@@ -17,6 +17,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from sweeper.config import SearchSpace
+from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.literals import LATER
 from sweeper.trial import entry
 
@@ -210,9 +211,11 @@ def call(here, monkeypatch):
     def call(sweep):
         with monkeypatch.context() as patch:
             patch.setattr(os, "environ", os.environ | sweep.runs[0].env)
-            return entry.call(
-                sweep.settings.entry, json.loads(json.dumps(sweep.runs[0].config)), str(here.path)
+            folder = str(here.path)
+            context = AttemptContext(
+                folder, folder, folder, sweep.settings.entry, [], 0, 0, "", None, [], "cpu"
             )
+            return entry.call(context, [json.loads(json.dumps(sweep.runs[0].config))])
 
     yield call
     for name in ("job", "helpers"):

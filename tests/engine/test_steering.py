@@ -6,6 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -337,3 +338,60 @@ def test_silence_is_judged_by_the_pauses_of_the_other_runs():
     watch.start(0, "hung")
     watch.end(500, "quiet", finished=True)
     assert (watch.silent(2400), watch.silent(2600)) == ({}, {"hung": 2600})
+
+
+@pytest.mark.parametrize(
+    ("sign", "is_hung"),
+    [
+        (lambda t: {}, True),
+        (lambda t: {"usage": Usage(cpu_seconds=t / 200), "io_bytes": t * 1000}, True),  # a thread that polls
+        (lambda t: {"usage": Usage(cpu_seconds=t / 10)}, False),
+        (lambda t: {"io_bytes": t * 70_000}, False),
+        (lambda t: {"output_bytes": t // 500}, False),
+    ],
+)
+def test_a_quiet_run_is_hung_only_if_it_does_no_work(sign, is_hung):
+    watch, found = silence.Silence(), set()
+    watch.start(0, "a")
+    for now in range(1, 7200):
+        watch.observe(now, "a", Status("1", **sign(now)), 0, False)
+        found.update(watch.hung())
+    assert bool(found) is is_hung
+
+
+def test_a_run_that_was_suspended_with_its_controller_is_not_hung():
+    watch = silence.Silence()
+    watch.start(0, "a")
+    watch.observe(7200, "a", Status("1"), 0, False)
+    assert not watch.hung()
+
+
+@pytest.mark.parametrize(
+    "how", [{}, {"command": ["python", "-c", "import job; job.main(0)"], "args": "none"}]
+)
+def test_a_hung_run_logs_its_stacks_and_resumes_at_the_cost_of_a_retry(project, monkeypatch, how):
+    monkeypatch.setattr(silence, "_LEAST_HUNG_S", 1)
+    monkeypatch.setattr(silence, "_TIMES_THE_LONGEST", 0)
+    hung = silence.Silence.hung  # a slow start on a busy machine must not pass for the hang
+    attempts = partial(project.folder.path.glob, "runs/*/[0-9]-*")
+    is_stuck = lambda: (project.path / "stuck").exists() and len(list(attempts())) == 1  # noqa: E731
+    monkeypatch.setattr(silence.Silence, "hung", lambda self: hung(self) * is_stuck())
+    project.code("""
+        import os, threading, sweeper
+        def deadlock():
+            open("stuck", "w").close()
+            threading.Event().wait()
+        def main(cfg):
+            if resumed := os.path.exists("stuck"):
+                os.unlink("stuck")
+            for step in sweeper.steps(4, state={}):
+                if step == 3 and not resumed:
+                    deadlock()
+                sweeper.log(resumed=int(resumed))
+    """)
+    project.config(checkpoint_every="0s", stop_grace="0.5s", **how)
+    assert "failed and will be tried again: hung" in control(project)[1]
+    results = project.results()
+    [run] = results.runs
+    assert "in deadlock" in results.attempt_dir(run.attempts[0]).output.read_text()
+    assert [row["resumed"] for row in results.curve(run).values()] == [0, 0, 0, 1]

@@ -42,7 +42,7 @@ def running(project, config=None, argv=None, threads=1, **run):
     context = AttemptContext(
         *places, "job:main", [], time.time(), 300, str(directory.path / "stop"), None, [], "cpu"
     )
-    return RunningAttempt(assignment, context, Output(directory.output, Redactor([], project.env)))
+    return RunningAttempt(assignment, context, Output([directory.output], Redactor([], project.env)))
 
 
 def finish(project, server, attempt, fork=True):

@@ -75,6 +75,7 @@ class SlurmJob:
             join=start.name,
             code=start.code,
             job=self._label,
+            workers=int(os.environ.get("SLURM_ARRAY_TASK_COUNT", 1)),
             job_restarts=allocation.restarts,
             cores=allocation.cores,
             memory_bytes=allocation.memory_bytes or math.inf,

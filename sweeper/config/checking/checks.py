@@ -14,7 +14,7 @@ from sweeper.config.expanding.builder import RunBuilder
 from sweeper.config.importers import Origin
 from sweeper.config.tree import Tree, suggest
 from sweeper.errors import SweeperError
-from sweeper.model import ROOT, Run
+from sweeper.model import ROOT, Run, Sweep
 from sweeper.project import interpreter
 from sweeper.project.user_code import UserCode, defined_names, find_module
 from sweeper.settings import Settings
@@ -70,6 +70,26 @@ def identity_keys_exist(origin: Origin, builder: RunBuilder, run: Run, typed: li
             hint = tree.suggest(key, tree.keys(run.config), "Remove it.")
             raise SweeperError(
                 f"{origin.source}: sweeper.identity.{setting} names {key}, which the config does not have. {hint}"
+            )
+
+
+def stack_can_work(sweep: Sweep) -> None:
+    """Raise if `sweeper.stack` is set for a command, or names a key that no run has."""
+    settings, runs = sweep.settings, sweep.runs
+    if settings.stack and not settings.entry:
+        raise SweeperError(
+            f"{sweep.source}: sweeper.stack hands a list of configs to a function, which a command cannot take. "
+            "Use sweeper.entry, or remove sweeper.stack."
+        )
+    if settings.stack_size != "auto" and not settings.stack:
+        raise SweeperError(
+            f"{sweep.source}: sweeper.stack_size does nothing alone. Set sweeper.stack too, as in stack: [seed]."
+        )
+    for key in settings.stack:
+        if key not in sweep.axes and not any(tree.locate(run.config, key) for run in runs):
+            hint = suggest(key, [*sweep.axes, *tree.keys(runs[0].config)], "Remove it.")
+            raise SweeperError(
+                f"{sweep.source}: sweeper.stack names {key}, which the config does not have. {hint}"
             )
 
 

@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -31,14 +31,18 @@ from sweeper.store.series.curves import Logs, Progress
 _CUDA_CONTEXT_BYTES = 600 << 20
 _TAIL_BYTES = 16_384
 _TRICKLE_BYTES, _GATHER_S = 2048, 0.02  # so the pipe has room for what comes meanwhile
+_PRINT_S = 0.3
+HUNG = (
+    "hung, with no output, metric or work. Its log shows where. If it is meant to wait, set sweeper.timeout"
+)
 EXIT_S = 300.0  # for a run that has returned: a thread that it left behind may never end
 
 
 class Output:
-    """Writes an attempt's output to its log file, with secrets hidden."""
+    """Writes a process's output to the log file of each of its attempts, with secrets hidden."""
 
-    def __init__(self, path: Path, redactor: Redactor) -> None:
-        self._file = open(path, "ab", buffering=0)  # noqa: SIM115  (closed by `close`)
+    def __init__(self, paths: Sequence[Path], redactor: Redactor) -> None:
+        self._files = [open(path, "ab", buffering=0) for path in paths]  # noqa: SIM115  (closed by `close`)
         self.redactor = redactor
         self._tail, self.size = b"", 0
         self.error: OSError | None = None
@@ -47,14 +51,17 @@ class Output:
         data = self.redactor.stream(chunk)
         self._tail, self.size = (self._tail + data)[-_TAIL_BYTES:], self.size + len(chunk)
         try:
-            while data:
-                data = data[self._file.write(data) :]
+            for file in self._files:
+                left = data
+                while left:
+                    left = left[file.write(left) :]
         except OSError as error:
             self.error = error
 
     def close(self) -> None:
         self.write(b"")
-        self._file.close()
+        for file in self._files:
+            file.close()
 
     @property
     def tail(self) -> str:
@@ -91,7 +98,18 @@ class RunningAttempt:
         # Only the last few counts are kept, because a kill long ago has nothing to do with this ending.
         self._oom_kills = deque([hardware.oom_kills()], maxlen=30)
         self._gpu_bytes = self._peak_gpu_bytes = self._host_bytes = self._peak_host_bytes = 0
-        self._cpu_seconds = 0.0
+        self._cpu_seconds, self._io_bytes = 0.0, 0
+
+    def stop_run(self, run_id: str, reason: Reason, grace_s: float) -> None:
+        self.stop(reason, grace_s)
+
+    def statuses(self) -> dict[str, Status]:
+        """Return the status of each run that the process trains, by id."""
+        return {self.assignment.run.id: self.status()}
+
+    def for_each_run(self, ending: Ending) -> Ending:
+        """Return the process's ending as that of its runs."""
+        return ending
 
     def stop(self, reason: Reason, grace_s: float) -> None:
         self._asked = self._asked or reason
@@ -112,7 +130,8 @@ class RunningAttempt:
                 child.receive()
             if child.pid and not child.over:
                 began = began or time.monotonic()
-                if (limit := self.assignment.run.timeout_s) and time.monotonic() - began > limit:
+                limit = sum(one.run.timeout_s or 0 for one in self.assignment.members)
+                if limit and time.monotonic() - began > limit:
                     self.stop(Reason.TIMEOUT, grace_s)
                 self._read(lambda readers: readers.poll(self.family))
                 if self._output.error:
@@ -129,8 +148,12 @@ class RunningAttempt:
         self._output.close()
         self._read(lambda readers: readers.close(finished=bool(child.exit and child.exit.status == 0)))
         ending = self._ending(child)
-        self._read(lambda readers: readers.record(self._progress))
+        self.record()
         return ending
+
+    def record(self) -> None:
+        """Write down where the ended attempt's metrics came from."""
+        self._read(lambda readers: readers.record(self._progress))
 
     def _read(self, action: Callable[[Readers], None]) -> None:
         try:
@@ -153,6 +176,11 @@ class RunningAttempt:
             child.signal(signal.SIGKILL)
         elif not self._stop_sent:
             self._stop_sent = True
+            if self._asked is Reason.TIMEOUT:  # trial/site/sitecustomize.py has each Python print its stacks
+                for process in self.family:
+                    with suppress(psutil.Error):
+                        process.send_signal(signal.SIGURG)
+                time.sleep(_PRINT_S)
             self._signalled = not (self.progress().resumable and _touch(self.context.stop_file))
             if self._signalled:
                 _touch(f"{self.context.stop_file}.signalled")
@@ -171,15 +199,17 @@ class RunningAttempt:
             return self._progress
 
     def measure_host(self, family: list[psutil.Process]) -> None:
-        self.family, host_bytes, cpu_seconds = family, 0, 0.0
+        self.family, host_bytes, cpu_seconds, io_bytes = family, 0, 0.0, 0
         for process in family:
-            with suppress(psutil.Error):
+            with suppress(psutil.Error, AttributeError):  # macOS does not count a process's I/O
                 cpu_seconds += sum(process.cpu_times()[:4])
                 # Forks share most of their pages: count each page once, where the system can.
                 memory = process.memory_full_info() if psutil.LINUX else process.memory_info()
                 host_bytes += getattr(memory, "pss", memory.rss)
+                counters = process.io_counters()
+                io_bytes += counters.read_chars + counters.write_chars
         self._host_bytes, self._peak_host_bytes = host_bytes, max(host_bytes, self._peak_host_bytes)
-        self._cpu_seconds = max(cpu_seconds, self._cpu_seconds)
+        self._cpu_seconds, self._io_bytes = max(cpu_seconds, self._cpu_seconds), io_bytes
         if family:
             self._oom_kills.append(hardware.oom_kills())
 
@@ -193,7 +223,9 @@ class RunningAttempt:
         self._gpu_bytes, self._peak_gpu_bytes = gpu_bytes, max(gpu_bytes, self._peak_gpu_bytes)
 
     def status(self) -> Status:
-        progress = self.progress()
+        return self._status(self.assignment.name, self.progress())
+
+    def _status(self, name: str, progress: Progress) -> Status:
         reported = progress.peak_gpu_bytes and progress.peak_gpu_bytes + _CUDA_CONTEXT_BYTES
         usage = replace(
             usage_of(progress),
@@ -205,17 +237,14 @@ class RunningAttempt:
             sharing_mode=self.sharing_mode,
         )
         return Status(
-            self.assignment.name, usage, progress.step, progress.latest, self.warning, self._output.size
+            name, usage, progress.step, progress.latest, self.warning, self._output.size, self._io_bytes
         )
 
     def activity(self) -> Activity:
-        io_bytes = 0
-        for process in self.family:
-            with suppress(psutil.Error, AttributeError):  # macOS does not count a process's I/O
-                counters = process.io_counters()
-                io_bytes += counters.read_chars + counters.write_chars
         output = self._output
-        return Activity(output.last_line, output.size, io_bytes, self._peak_host_bytes, self._cpu_seconds)
+        return Activity(
+            output.last_line, output.size, self._io_bytes, self._peak_host_bytes, self._cpu_seconds
+        )
 
     def _ending(self, child: Child) -> Ending:
         status = child.exit.status if child.exit else None
@@ -241,9 +270,8 @@ class RunningAttempt:
         except OSError as error:
             verdict = Verdict(Reason.DISK_FULL, str(error))
         if verdict.reason is Reason.TIMEOUT:
-            verdict = replace(
-                verdict, message=f"ran past sweeper.timeout ({self.assignment.run.timeout_s:g}s)"
-            )
+            limit = self.assignment.run.timeout_s
+            verdict = replace(verdict, message=f"ran past sweeper.timeout ({limit:g}s)" if limit else HUNG)
         return Ending(
             verdict.reason,
             self.status(),

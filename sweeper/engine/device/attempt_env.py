@@ -63,7 +63,16 @@ def seconds(setting: str) -> float:
 
 
 def context(setup: Setup, assignment: Assignment, directory: AttemptDir, run_dir: Path) -> AttemptContext:
-    settings = setup.settings
+    settings, folder = setup.settings, Folder(Path(setup.folder))
+    stack = [
+        {
+            "attempt_dir": str(folder.attempt(one.run.id, one.name).path),
+            "run_dir": str(folder.run_dir(one.run.id)),
+            "earlier": one.earlier,
+        }
+        for one in assignment.members
+        if settings.get("stack") and assignment.sweep
+    ]
     return AttemptContext(
         attempt_dir=str(directory.path),
         run_dir=str(run_dir),
@@ -80,12 +89,14 @@ def context(setup: Setup, assignment: Assignment, directory: AttemptDir, run_dir
             assignment.earlier
             and resume_args(assignment.run, settings["resume_args"], settings["resume_if"], run_dir)
         ),
+        stack=stack,
     )
 
 
 def title(assignment: Assignment) -> str:
     """Return the name that an attempt has in `ps`. It is empty for sweeper's own helpers."""
     text = f"sweeper {assignment.sweep} [{assignment.run.id[:8]}] {assignment.run.label}"[:_MOST_TITLE]
+    text += f" and {len(assignment.others)} more" * bool(assignment.others)
     return "".join(one if one.isprintable() else "?" for one in text) if assignment.sweep else ""
 
 

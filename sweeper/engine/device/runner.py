@@ -25,6 +25,7 @@ from sweeper.engine.device import attempt_env
 from sweeper.engine.device.attempt import Output, RunningAttempt
 from sweeper.engine.device.endings import blames_gpu
 from sweeper.engine.device.mps import Mps
+from sweeper.engine.device.stack import RunningStack
 from sweeper.engine.device.warm import Server
 from sweeper.engine.messages import Activity, ActorInfo, Assignment, Ending, Reading, Setup, Status
 from sweeper.engine.ray.cluster import without_ray
@@ -143,35 +144,56 @@ class Runner:
             self._setup, assignment, directory, self._folder.run_dir(assignment.run.id)
         )
         try:
-            write_json(directory.environment, self._environment(assignment))
+            for member in context.members:
+                write_json(member.attempt.environment, self._environment(assignment))
             if failure := self._prepare_added(assignment):
                 directory.output.write_text(failure.output)
                 return failure
-            ending = disks.blamed(self._run(assignment, context), self._folder)
+            ending = self._run(assignment, context)
         except OSError as error:
             ours = is_disk_full(error) or (
                 disks.is_unwritable(error) and str(self._folder.path) in str(error)
             )
             reason = Reason.DISK_FULL if ours else Reason.CRASHED
             return Ending(reason, Status(assignment.name), f"could not start: {error}")
-        if ending.reason is Reason.DONE:
-            checkpoints.prune(context.lineage, keep=1 if assignment.run.extent is None else checkpoints.KEPT)
+        for member, own in zip(context.members, (ending, *ending.others), strict=True):
+            if own.reason is Reason.DONE:
+                checkpoints.prune(
+                    member.lineage, keep=1 if assignment.run.extent is None else checkpoints.KEPT
+                )
+        return ending
+
+    def _diagnosed(self, assignment: Assignment, ending: Ending) -> Ending:
+        """Return a process's ending, with what the state of the machine adds to it."""
+        if ending.reason is Reason.CRASHED and not self._setup.python:
+            hint = interpreter.suggestion(ending.message, Path(self._setup.root))
+            ending = replace(ending, message=ending.message + hint)
+        if assignment.run.id == _HELPER:
+            return ending
+        ending = disks.blamed(ending, self._folder)
         if not self._gpu:
             return ending
         fault = ending.reason is Reason.CRASHED and (self._gpu.is_lost() or blames_gpu(ending.message))
         return replace(ending, gpu=self._gpu.read(), gpu_fault=fault and bool(assignment.gpus))
 
     def _run(self, assignment: Assignment, context: AttemptContext) -> Ending:
-        write_json(context.attempt.config, assignment.run.config)
-        Path(context.run_dir).mkdir(parents=True, exist_ok=True)
-        output = Output(context.attempt.output, Redactor(context.secrets, self._env))
-        # A helper has no metrics.
-        reading = MetricSettings.of(self._setup.settings) if assignment.run.id else None
-        running = RunningAttempt(assignment, context, output, reading)
+        for member, its in zip(assignment.members, context.members, strict=True):
+            write_json(its.attempt.config, member.run.config)
+            Path(its.run_dir).mkdir(parents=True, exist_ok=True)
+        output = Output([one.attempt.output for one in context.members], Redactor(context.secrets, self._env))
+        reading = MetricSettings.of(self._setup.settings)
+        running = (
+            RunningStack(assignment, context, output, reading)
+            if assignment.others
+            else RunningAttempt(
+                assignment, context, output, reading if assignment.run.id != _HELPER else None
+            )
+        )
         self._running[assignment.run.id] = running
         try:
-            if early := self._stops.pop((assignment.run.id, assignment.name), None):
-                running.stop(*early)
+            for member in assignment.members:
+                if early := self._stops.pop((member.run.id, member.name), None):
+                    running.stop_run(member.run.id, *early)
             argv = attempt_env.command_line(assignment, context, self._setup.settings, self._setup.python)
             if assignment.run.argv:
                 write_json(context.attempt.command, {"argv": argv, "cwd": context.root})
@@ -182,10 +204,7 @@ class Runner:
                 running,
                 lambda more: running.watch(self._server.spawn(env | more, context.root, argv), grace_s),
             )
-            if ending.reason is not Reason.CRASHED or self._setup.python:
-                return ending
-            hint = interpreter.suggestion(ending.message, Path(context.root))
-            return replace(ending, message=ending.message + hint)
+            return running.for_each_run(self._diagnosed(assignment, ending))
         finally:
             used.end_programs(
                 context.attempt, self._folder.thawed(self._setup.code) if self._setup.snapshot else None
@@ -194,9 +213,10 @@ class Runner:
 
     def stop(self, run_id: str, name: str, reason: Reason, grace_s: float) -> None:
         self._stops[run_id, name] = (reason, grace_s)  # calls run on threads, so this may overtake `attempt`
-        if (running := self._running.get(run_id)) and running.assignment.name == name:
-            self._stops.pop((run_id, name), None)
-            running.stop(reason, grace_s)
+        for running in list(self._running.values()):
+            if any((one.run.id, one.name) == (run_id, name) for one in running.assignment.members):
+                self._stops.pop((run_id, name), None)
+                running.stop_run(run_id, reason, grace_s)
 
     def stop_all(self, reason: Reason, grace_s: float) -> None:
         """Stop whatever is running just now, `prepare` included."""
@@ -215,7 +235,7 @@ class Runner:
             self._measure_gpu(on_gpu, self._gpu.processes(), gpus[0].used_bytes)
             for attempt in on_gpu:
                 attempt.gpu_uses += [] if gpus[0].use is None else [gpus[0].use]
-        statuses = {attempt.assignment.run.id: attempt.status() for attempt in running}
+        statuses = {run_id: one for attempt in running for run_id, one in attempt.statuses().items()}
         return Reading(hardware.read_machine(self._host, gpus, self._has_mps), statuses)
 
     def _measure_gpu(self, running: list[RunningAttempt], by_pid: dict[int, int], used_bytes: int) -> None:

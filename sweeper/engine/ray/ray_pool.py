@@ -217,20 +217,26 @@ class RayPool:
 
     def _call(self, actor: Actor, assignment: Assignment) -> Any:
         name = f"{label(assignment.run.params)} [{assignment.run.id[:6]}]".lstrip()
+        name += f" and {len(assignment.others)} more" * bool(assignment.others)
         return actor.handle.attempt.options(name=name).remote(assignment)
 
     def _run_remotely(self, actor: Actor, assignment: Assignment) -> Ending:
         there = Folder(Path(self._states[actor.node.id].setup.folder))
-        names = [*assignment.earlier, assignment.name]
-        files = transfer.RunFiles(_disk(actor.handle), self._folder, there, assignment.run.id, names)
-        files.push()
-        files.push_sources(assignment.run.sources or ())
+        runs = [
+            transfer.RunFiles(_disk(actor.handle), self._folder, there, one.run.id, [*one.earlier, one.name])
+            for one in assignment.members
+        ]
+        for files, member in zip(runs, assignment.members, strict=True):
+            files.push()
+            files.push_sources(member.run.sources or ())
         call = self._call(actor, assignment)
         while not ray.wait([call], timeout=_PULL_S)[0]:
-            files.pull()
+            for files in runs:
+                files.pull()
         ending: Ending = ray.get(call)
-        files.pull()
-        files.clear()
+        for files in runs:
+            files.pull()
+            files.clear()
         return ending
 
     def _report_end(self, actor: Actor, assignment: Assignment, result: Callable[[], Ending]) -> None:

@@ -3,6 +3,8 @@
 The interpreter may be any that the user has, old and without sweeper installed.
 """
 
+import _signal  # type: ignore[import-not-found]
+import faulthandler
 import os
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
@@ -75,6 +77,8 @@ if __name__ == "sitecustomize":
         if '"prepare": false' in os.environ.get("SWEEPER_BRIEF", ""):
             _load("_sweeper_wandb_bridge", "trial", "wandb_bridge.py").install()
             _load("_sweeper_writes", "trial", "writes.py").install()
+        # The engine asks a hung run for its stacks with this signal, which other programs ignore.
+        faulthandler.register(_signal.SIGURG, file=2)
         if "SWEEPER_GPUS" in os.environ:
             _load("_sweeper_devices", "trial", "devices.py").install()
         if "SWEEPER_TITLE" in os.environ:

@@ -1,0 +1,235 @@
+"""Stacks, with real runs on the in-process pool."""
+
+import os
+import random
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from sweeper.config import load_sweep
+from sweeper.errors import SweeperError
+from sweeper.store import steering
+from sweeper.store.jsonl import write_json
+from sweeper.store.results import Results
+from tests.project import assert_sums, wait_for
+from tests.standins.pool import control
+
+# It serves with `stack` and without. A file named `hold` keeps it before its step 3.
+ADDER = """
+    import os, time, sweeper
+    def train(cfgs, stacked):
+        one = (lambda items: items) if stacked else (lambda items: items[0])
+        sums = [{"total": 0} for _ in cfgs]
+        open("calls", "a").write(f"{[cfg.x for cfg in cfgs]}\\n")
+        for step in sweeper.steps(cfgs[0].epochs, sums=one(sums)):
+            for cfg, own in zip(cfgs, sums):
+                if cfg.x == cfg.bad and step == 2:
+                    raise KeyError("bad member")
+                own["total"] += cfg.x * step
+            if len(cfgs) > cfgs[0].fit:
+                raise MemoryError
+            print("printed_loss", step)
+            sweeper.log(total=one([own["total"] for own in sums]))
+            time.sleep(0.1 if step >= 3 and os.path.exists("slow") else 0)
+        for i, own in enumerate(sums):
+            (sweeper.run_dir(i) / "answer.txt").write_text(str(own["total"]))
+        return one([{"x_again": cfg.x} for cfg in cfgs])
+    def main(cfg):
+        return train(cfg, True) if isinstance(cfg, list) else train([cfg], False)
+"""
+
+
+def adder(project, xs, epochs=6, values=None, **settings):
+    project.code(ADDER)
+    usual = {"stack": ["x"], "resources": {"per_gpu": 1}, "retries": 0}
+    config = {"x": 0, "epochs": epochs, "bad": -1, "fit": 99, "width": 1} | (values or {})
+    project.config(config, **usual | {"grid": {"x": xs}} | settings)
+
+
+def calls(project):
+    return (project.path / "calls").read_text().splitlines()
+
+
+def reasons(project):
+    return {x: [one.reason for one in run.attempts] for x, run in project.by("x").items()}
+
+
+def test_each_member_is_an_ordinary_run(project):
+    adder(project, [1, 2, 3], usd_per_hour=1)
+    assert control(project)[0] == "finished"
+    results = project.results()
+    assert calls(project) == ["[1, 2, 3]"]
+    assert_sums(results, [1, 2, 3], 6)
+    assert [run.metrics for run in results.runs] == [{"total": 15 * x, "x_again": x} for x in (1, 2, 3)]
+    assert len({run.attempts[0].used for run in results.runs}) == 1
+    assert all(
+        "printed_loss 5" in results.attempt_dir(run.attempts[0]).output.read_text() for run in results.runs
+    )
+    shares = [results.cost.run_usd(run.id) for run in results.runs]
+    assert shares == pytest.approx([results.cost.line_usd("runs") / 3] * 3, rel=0.2)
+
+
+def test_what_a_stack_printed_is_no_members_metric_when_it_is_read_again(project):
+    adder(project, [1, 2])
+    control(project)
+    adder(project, [1, 2], stack=[], patterns=[r"printed_loss (?P<printed>\d+)"])
+    control(project)
+    assert [set(run.metrics) for run in project.results().runs] == [{"total", "x_again"}] * 2
+
+
+def test_only_runs_that_differ_in_the_stacks_keys_share_a_call(project):
+    adder(project, [], stack=["x", "epochs"], grid={"x": [1, 2], "width": [1, 2], "epochs": [2, 3]})
+    control(project)
+    assert calls(project) == ["[1, 2]"] * 4
+    assert all(run.step + 1 == run.run.params["epochs"] for run in project.results().runs)
+
+
+def test_a_member_that_crashes_fails_alone(project):
+    adder(project, [1, 2, 3], values={"bad": 2})
+    assert "its members go on singly: KeyError: 'bad member'" in control(project)[1]
+    assert reasons(project) == {1: ["paused", "done"], 2: ["paused", "crashed"], 3: ["paused", "done"]}
+    assert_sums(project.results(), [1, 3], 6)
+
+
+def test_running_out_of_memory_halves_a_stack(project):
+    adder(project, [1, 2, 3, 4], values={"fit": 2})
+    control(project)
+    assert calls(project)[:2] == ["[1, 2, 3, 4]", "[1, 2]"]
+    assert_sums(project.results(), [1, 2, 3, 4], 6)
+
+
+@pytest.mark.parametrize(
+    ("line", "error"),
+    [
+        (
+            "sweeper.log(loss=0.5)",
+            "loss needs a value for each member. This stack has 1, and loss is a single float",
+        ),
+        ("sweeper.log(val={'loss': [1, 2, 3]})", "This stack has 1, and val.loss has 3"),
+        ("list(sweeper.steps(2, nets=[{}, {}, {}]))", "This stack has 1, and nets has 3"),
+        ("list(sweeper.steps(2, best={'loss': 1.0}))", "best['loss'] is a float"),
+        ("return 0.5", "the result is a single float"),
+        ("sweeper.run_dir()", "Write sweeper.run_dir(i)"),
+    ],
+)
+def test_a_value_or_state_of_the_wrong_length_is_never_a_result(project, line, error):
+    adder(project, [1, 2])
+    project.code(f"import sweeper\ndef main(cfgs):\n    {line}")
+    control(project)
+    for run in project.results().runs:
+        assert (run.state, run.metrics) == ("failed", {}) and error in run.attempts[-1].message
+
+
+def test_a_member_with_nan_is_dropped_and_the_others_finish(project):
+    adder(project, [1, 2, 3], metric={"name": "loss", "nan": "prune"})
+    project.code("""
+        import os, time, sweeper
+        def main(cfgs):
+            dropped = sweeper.trial.recorder.current().context.dropped_file
+            sweeper.log(loss=[float("nan"), 2, 3])
+            while not os.path.exists(dropped):
+                time.sleep(0.05)
+            for step in range(5):
+                sweeper.log(loss=[float("nan"), 2, 3])
+    """)
+    control(project)
+    assert reasons(project) == {1: ["pruned"], 2: ["done"], 3: ["done"]}
+    assert [run.step for run in project.results().runs] == [1, 5, 5]
+
+
+def test_stopping_one_member_forms_the_stack_anew_without_it(project):
+    adder(project, [1, 2, 3], epochs=600)
+    (project.path / "slow").touch()
+    with ThreadPoolExecutor() as threads:
+        ending = threads.submit(control, project)
+        project.wait_until(lambda results: all(run.metrics for run in results.runs))
+        write_json(*steering.draft(project.folder, "stop", [project.by("x")[1].id], []))
+        wait_for(lambda: len(calls(project)) == 2)
+        (project.path / "slow").unlink()
+        assert ending.result()[0] == "finished"
+    assert reasons(project) == {1: ["pruned"], 2: ["paused", "done"], 3: ["paused", "done"]}
+    assert_sums(project.results(), [2, 3], 600)
+
+
+def test_runs_resume_and_extend_with_stacking_turned_on_or_off(project):
+    identity = {"extend": "epochs"}
+    for epochs, stack in ((3, []), (6, ["x"]), (9, [])):
+        adder(project, [1, 2], epochs, stack=stack, identity=identity)
+        control(project)
+        assert_sums(project.results(), [1, 2], epochs)
+    assert calls(project) == ["[1]", "[2]", "[1, 2]", "[1]", "[2]"]
+    assert all([one.resumed for one in run.attempts] == [False, True, True] for run in project.results().runs)
+
+
+def test_a_search_proposes_a_stack_at_a_time_and_prunes_members(project):
+    search = {"method": "tpe", "runs": 12, "startup_runs": 4}
+    metric, grid = {"name": "total"}, {"x": "int(interval(1, 1000))"}
+    adder(project, [], 12, grid=grid, search=search, metric=metric, stack_size=4, early_stop={"rungs": [4]})
+    (project.path / "slow").touch()
+    control(project)
+    runs = project.results().runs
+    assert len(runs) == 12 and {run.state for run in runs} == {"done", "pruned"}
+    assert max(run.attempts[0].stacked for run in runs[4:]) == 4
+    assert_sums(project.results(), [run.run.params["x"] for run in runs if run.state == "done"], 12)
+
+
+# Every kind of state, and noise of each member's own. It kills itself at the steps that the file `kills` lists.
+WALKER = """
+    import os, signal, numpy as np, sweeper
+    def main(cfgs):
+        noise = [np.random.default_rng(cfg.x) for cfg in cfgs]
+        arrays = {"w": np.zeros((len(cfgs), 3)), "pair": (np.ones(len(cfgs)), None)}
+        best, replaced = [0.0] * len(cfgs), [np.zeros(2) for _ in cfgs]
+        for step in sweeper.steps(12, noise=noise, arrays=arrays, best=best, replaced=replaced):
+            arrays["w"] += [one.normal(size=3) for one in noise]
+            arrays["pair"] = arrays["pair"][0] * 0.9 + arrays["w"][:, 0], None
+            for i in range(len(cfgs)):
+                best[i] = max(best[i], float(arrays["w"][i].sum()))
+                replaced[i] = replaced[i] + best[i]
+            sweeper.log(loss=arrays["pair"][0], best=best, sum=[one.sum() for one in replaced])
+            for cfg in cfgs:
+                if os.path.exists(kill := f"kill-{cfg.x}-{step}"):
+                    number = int(open(kill).read())
+                    os.unlink(kill)
+                    os.kill(os.getpid(), number)
+"""
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_every_curve_is_that_of_the_lone_run_however_stacks_are_killed_and_regrouped(project, seed):
+    chance, xs = random.Random(seed), [1, 2, 3, 4, 5]
+    project.code(WALKER)
+    usual = {"stack": ["x"], "grid": {"x": xs}, "checkpoint_every": "0s", "retries": 9}
+    project.config({"x": 0}, stack_size=1, **usual)
+    control(project)
+    results = project.results()
+    lone = {run.id: results.curve(run) for run in results.runs}
+    os.rename(project.folder.path, project.path / "lone")
+    for _ in range(5):
+        kill = project.path / f"kill-{chance.choice(xs)}-{chance.randrange(12)}"
+        kill.write_text(str(int(chance.choice([signal.SIGKILL, signal.SIGTERM]))))
+    while kills := len(list(project.path.glob("kill-*"))):
+        project.config({"x": 0}, stack_size=chance.randint(2, 5), resources={"per_gpu": 1}, **usual)
+        control(project, stop_when=lambda kills=kills: len(list(project.path.glob("kill-*"))) < kills)
+    control(project)
+    results = Results(project.folder)
+    assert {run.id: results.curve(run) for run in results.runs} == lone
+    assert any(one.stacked > 1 for run in results.runs for one in run.attempts)
+
+
+@pytest.mark.parametrize(
+    ("settings", "error"),
+    [
+        ({"stack": ["sead"]}, "sweeper.stack names sead, which the config does not have. Did you mean seed?"),
+        ({"stack": ["seed"], "command": ["python", "job.py"]}, "which a command cannot take"),
+        ({"stack_size": 4}, "sweeper.stack_size does nothing alone"),
+    ],
+)
+def test_a_stack_that_cannot_work_is_refused(project, monkeypatch, settings, error):
+    monkeypatch.chdir(project.path)
+    project.code(ADDER)
+    project.config({"seed": 0}, **settings)
+    with pytest.raises(SweeperError) as raised:
+        load_sweep("s.yaml", [])
+    assert error in str(raised.value)
