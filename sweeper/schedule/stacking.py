@@ -65,15 +65,16 @@ class _Kind:
     """Holds what is known of stacks of one kind of run."""
 
     seconds: dict[int, float] = field(default_factory=dict)  # for each member, by the stack's size
+    sizes: set[int] = field(default_factory=set)  # that have been started, timed or not
     most: float = math.inf  # a larger one has run out of memory
 
     def best_size(self, waiting: int) -> float:
-        """Return the size that has been quickest. While it is the smallest yet, half of it is tried."""
+        """Return the size that has been quickest. While it is the smallest yet, a long queue tries half of it."""
         if not self.seconds:
             return self.most
         least = min(self.seconds.values())
         best = max(size for size, seconds in self.seconds.items() if seconds <= least * _SAME)
-        if best == min(self.seconds) and 1 < best <= waiting:
+        if best == min(self.sizes) and 1 < best <= waiting / 2:
             return min(best // 2, self.most)
         return self.most if best == max(self.seconds) else min(best, self.most)
 
@@ -141,6 +142,7 @@ class StackScheduler(Scheduler):
             self._leave_queue(member)
         start, ids = super()._start(now, task, placement, jumped), [member.run.id for member in members]
         task.stacked, task.time = len(members), task.time and task.time.times(len(members))
+        self._kinds[kind(task.run, self._keys)].sizes.add(len(members))
         self._stacks |= dict.fromkeys(ids, _Stack(self._running[task.run.id], members, ids))
         return replace(start, others=tuple(ids[1:]))
 
@@ -192,7 +194,8 @@ class StackScheduler(Scheduler):
             self._learn(stack.attempt.task.run, stack.attempt.learned)
 
     def _learn(self, run: Run, seen: Measurement | None) -> None:
-        if seen and seen.alone_seconds:
+        if seen and seen.alone_seconds:  # it may be an earlier session's
+            self._kinds[kind(run, self._keys)].sizes.add(seen.stacked)
             self._kinds[kind(run, self._keys)].seconds[seen.stacked] = seen.alone_seconds
 
     def pruned(self, run_id: str, is_urgent: bool) -> None:

@@ -77,7 +77,7 @@ class _MemberState(TrainingState):
             )
         _check_length(tree, self._size, name)
         part = tree[self._member, ...]
-        return part.detach().clone() if hasattr(part, "clone") else part  # torch saves all of a view's base
+        return part.detach().clone() if hasattr(part, "detach") else part  # torch saves all of a view's base
 
     def get_states(self) -> dict[str, Any]:
         for name in self._whole:

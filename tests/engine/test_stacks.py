@@ -2,7 +2,10 @@
 
 import os
 import random
+import re
+import shutil
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,7 +15,7 @@ from sweeper.errors import SweeperError
 from sweeper.store import steering
 from sweeper.store.jsonl import write_json
 from sweeper.store.results import Results
-from tests.project import assert_sums, wait_for
+from tests.project import CHECKOUT, assert_sums, wait_for
 from tests.standins.pool import control
 
 # It serves with `stack` and without. A file named `hold` keeps it before its step 3.
@@ -233,3 +236,32 @@ def test_a_stack_that_cannot_work_is_refused(project, monkeypatch, settings, err
     with pytest.raises(SweeperError) as raised:
         load_sweep("s.yaml", [])
     assert error in str(raised.value)
+
+
+@pytest.mark.parametrize(("library", "block"), [("torch", 0), ("jax", 1)])
+def test_the_manuals_recipes_resume_in_another_stack_with_the_same_curves(project, library, block):
+    python = os.environ.get("JAX_PYTHON") if library == "jax" else sys.executable
+    if not python:
+        pytest.skip("JAX_PYTHON names no Python with jax and optax")
+    page = (CHECKOUT / "docs/stacks.md").read_text()
+    project.code(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[block])
+    usual = {"stack": ["seed", "lr"], "grid": {"seed": [0, 1], "lr": [0.003, 0.01]}, "python": python}
+    usual |= {"identity": {"extend": "epochs"}, "resources": {"per_gpu": 1}}
+    curves = []
+    for stages in ([(8, 4)], [(4, 3), (8, 2)]):
+        shutil.rmtree(project.folder.path, ignore_errors=True)
+        for epochs, size in stages:
+            project.config({"lr": 0, "seed": 0, "width": 16, "epochs": epochs}, stack_size=size, **usual)
+            control(project)
+        results = project.results()
+        curves.append([row["loss"] for run in results.runs for row in results.curve(run).values()])
+    assert len(set(curves[0])) > 24 and curves[1] == pytest.approx(curves[0], rel=1e-4)
+    assert all(run.attempts[-1].resumed for run in results.runs)
+
+
+def test_check_and_debug_use_a_stack_of_one(project):
+    adder(project, [1, 2])
+    assert [one["name"] for one in project.json("check", "s.yaml")["metrics"]] == ["total", "x_again"]
+    control(project)
+    assert "total=30" in project.sweeper("debug", "s", "x=2")
+    assert calls(project) == ["[1]", "[1, 2]", "[2]"]
