@@ -251,7 +251,6 @@ def test_every_clouds_template_starts_the_watchdog_first_and_sends_no_ssh_key(cl
     mounts = text[text.index("file_mounts: {") :].partition("\n}")[0]
     assert "credentials.items()" in mounts and "ssh_private_key" not in mounts
     assert "\nsetup_commands:\n  - LIGHT\n" in text
-    assert ("pip install vastai-sdk==" in text) is (cloud == "vast")
 
 
 def test_a_key_in_a_providers_error_is_hidden():

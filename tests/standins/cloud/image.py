@@ -20,7 +20,6 @@ from filelock import FileLock
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
-from sweeper.backends.cloud.providers.accounts import autodown_pins
 from sweeper.project import requirements
 
 UID = 1500
@@ -54,7 +53,7 @@ class Image:
     def home(self, cloud):
         """Return a home folder that has SkyPilot's runtime for this cloud."""
         [wheel] = CACHE.glob("laptop/.sky/wheels/*/*.whl")
-        self._part(_runtime, [wheel.parent.name, autodown_pins(cloud), RARE_COLLECTIONS], cloud)
+        self._part(_runtime, [wheel.parent.name, [], RARE_COLLECTIONS], cloud)
         return CACHE / f"home-{cloud}"
 
     def moto(self):
@@ -173,7 +172,7 @@ def _runtime(path, cloud):
         (home / ".sky" / name).unlink()
     _lighten(home / "skypilot-runtime/lib/python3.10/site-packages")
     subprocess.run([python, "-m", "compileall", "-qq", "-j2", home / "skypilot-runtime/lib"])
-    _run(python, "-m", "pip", "wheel", "-w", path / "wheels", "pip", *autodown_pins(cloud))
+    _run(python, "-m", "pip", "wheel", "-w", path / "wheels", "pip")
     _run("chown", "-hR", f"{UID}:{UID}", home)
 
 

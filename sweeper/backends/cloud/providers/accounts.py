@@ -101,11 +101,3 @@ def _is_filled(path: str) -> bool:
         return bool(Path(path).expanduser().read_bytes().strip())
     except OSError:
         return False
-
-
-def autodown_pins(cloud: str) -> list[str]:
-    """Return the packages that SkyPilot's runtime needs on a machine of this cloud, beyond what it installs.
-
-    Left to itself, its installer picks a Vast SDK that calls a retired API and takes the error for an empty list.
-    """
-    return [f"vastai-sdk=={metadata.version('vastai-sdk')}"] if cloud == "vast" else []

@@ -19,11 +19,10 @@ import sky
 from sky import provision
 from sky.provision import instance_setup
 from sky.server import daemons, plugins
-from sky.skylet import constants
 from sky.utils import registry
 
 from sweeper import process_tree
-from sweeper.backends.cloud.providers import accounts, direct, skypilot
+from sweeper.backends.cloud.providers import direct, skypilot
 from sweeper.backends.cloud.providers.skypilot import provisioner
 from sweeper.backends.cloud.providers.skypilot.cluster_record import FOR_MACHINE, Cluster
 from sweeper.backends.remote import node_paths
@@ -75,11 +74,6 @@ def template(cloud: str, first_command: str) -> str:
     text = (Path(sky.__file__).parent / "templates" / f"{cloud}-ray.yml.j2").read_text()
     text = re.sub(r'^ *"~/.ssh/sky-cluster-key":.*\n', "", text, flags=re.MULTILINE)
     before, after = text.split("\nsetup_commands:\n")
-    if pins := accounts.autodown_pins(cloud):
-        install = "{{ ray_skypilot_installation_commands }}"
-        after = after.replace(
-            install, f"{install} {constants.SKY_UV_PIP_CMD} install {' '.join(pins)} || exit 1;"
-        )
     return f"{before}\nsetup_commands:\n  - {first_command}\n{after}"
 
 
