@@ -1,6 +1,5 @@
 """sweeper's clients for Lambda, RunPod and Vast, and a machine's own release, against strict stand-ins."""
 
-import base64
 import os
 import re
 import shutil
@@ -23,8 +22,7 @@ from sweeper.backends.remote.provider import NoAnswer
 from sweeper.store import jsonl, leases
 from sweeper.store.folder import Folder
 from tests.cloud.markets import sign_up, sweep_of
-from tests.project import wait_for
-from tests.standins.cloud import lambda_api, runpod_api, vast_api
+from tests.standins.cloud import lambda_api, vast_api
 
 BOOT = Boot("ssh-ed25519 AAAA me@laptop", "an/image", 0)
 RTX4090 = "NVIDIA GeForce RTX 4090"
@@ -256,7 +254,7 @@ def on_the_machine(tmp_path, lease, own_key=None):
     [
         ("lambda", False, "account-key"),
         ("runpod", True, "own-key"),
-        ("runpod", False, "account-key"),
+        ("runpod", False, "own-key"),
         ("vast", True, "own-key"),
     ],
 )
@@ -266,13 +264,23 @@ def test_a_machine_sees_and_ends_itself_with_the_narrowest_key_that_works(
     api = account(cloud)
     offers = ranked(tmp_path, cloud, to_rent=True).rentable
     lease = rent(tmp_path, cloud, next(one for one in offers if not runpod.is_community(one)))
-    [instance], api.pod_keys_work = api.instances, works
+    [instance], api.pod_key_methods = api.instances, {"GET", "DELETE"} if works else {"GET"}
     release = on_the_machine(tmp_path, lease, None if cloud == "lambda" else f"only-for-{instance}")
     api.clock.sleep(60)
     assert release("see").stdout == f"{key}\n" and api.instances
     api.clock.sleep(60)
     assert release("end").returncode == 0 and api.instances == {}
     assert api.exchanges[-1][0].key.startswith("only-for") is works
+
+
+def test_a_pod_whose_own_key_is_refused_is_not_trusted(account, tmp_path):
+    """A restart would wipe the account's key from its disk."""
+    api = account("runpod")
+    lease = rent(tmp_path, "runpod")
+    [pod], api.pod_key_methods = api.instances, set()
+    release = on_the_machine(tmp_path, lease, f"only-for-{pod}")
+    assert release("see").returncode
+    assert release("end").returncode == 0 and api.instances == {}
 
 
 @pytest.mark.parametrize("cloud", ["runpod", "vast"])
@@ -299,22 +307,6 @@ def test_a_machine_that_cannot_see_itself_says_so(account, tmp_path, answer):
     api.failure = answer
     done = release("see")
     assert done.returncode and done.stderr and vast_api.KEY not in done.stderr
-
-
-@pytest.mark.parametrize("cloud", ["runpod", "vast"])
-def test_a_container_that_nobody_claims_ends_itself(account, tmp_path, cloud):
-    api, module = account(cloud), runpod_api if cloud == "runpod" else vast_api
-    rent(tmp_path, cloud)
-    [instance], [order] = api.instances, api.orders
-    script = (
-        order.get("onstart")
-        or base64.b64decode(order["args"].split()[3]).decode().partition("; command -v")[0]
-    )
-    assert module.KEY not in f"{order}{script}"
-    subprocess.run(["bash", "-c", script], env=os.environ | module.container(instance), check=True)
-    wait_for(lambda: not api.instances)
-    assert BOOT.public_key in (tmp_path / ".ssh/authorized_keys").read_text()
-    assert (tmp_path / node_paths.OWN_KEY).stat().st_mode & 0o777 == 0o600
 
 
 @every_cloud

@@ -109,6 +109,7 @@ def test_an_aws_spot_machine_releases_itself_with_its_role(scene):
         aws.ZONE_ID,
         "role",
     )
+    assert launch["InstanceInitiatedShutdownBehavior"] == "terminate"
     assert aws.ZONE in scene.folder.lease_log(lease.id, "launch").read_text()
     found = rental.machine.run(
         f"ls -d ~/.aws; grep -rlI {aws.SECRET} ~/.sky ~/.sweeper/node/*.json ~/sky_workdir"
@@ -119,7 +120,7 @@ def test_an_aws_spot_machine_releases_itself_with_its_role(scene):
 
 @on("runpod")
 def test_autodown_is_the_second_guard(scene):
-    scene.api.pod_keys_work = False
+    scene.api.pod_key_methods = {"GET"}
     _, rental = leave_the_sweep_alone(scene)
     kill_the_watchdog(rental)
     see_it_end_by_itself(scene, rental)

@@ -23,6 +23,7 @@ _LAUNCH_FIELDS = {
     "file_system_names",
     "quantity",
     "name",
+    "user_data",
 }
 
 
@@ -49,6 +50,7 @@ class LambdaApi(ProviderApi):
         self.failing_terminations = 0  # how many of the next ones get a server error
         self.allowed = None  # if set, the only address that the key is accepted from
         self.launches = []  # every (instance type, region) that was rented
+        self.user_data = {}  # by instance; [spec]: no reply has it
         self._keys = []
 
     def files(self):
@@ -117,10 +119,14 @@ class LambdaApi(ProviderApi):
         # [spec]: exactly one SSH key, and a name of at most 64 characters.
         if body.keys() - _LAUNCH_FIELDS or not keys or wanted[0] not in self.types or len(body["name"]) > 64:
             return _error(400, "global/invalid-parameters")
+        # [spec]: plain text for cloud-init, of at most 1 MB. That runs a script only if it starts with #!.
+        if len(user_data := body.get("user_data", "")) > 1e6:
+            return _error(400, "global/invalid-parameters")
         if wanted in self.sold_out | self.taken:
             return _error(400, "instance-operations/launch/insufficient-capacity")
         kind, name = self.types[wanted[0]], uuid.uuid4().hex
         self.launches.append(wanted)
+        self.user_data[name] = user_data if user_data.startswith("#!") else ""
         self.instances[name] = {
             "id": name,
             "name": body["name"],
@@ -135,7 +141,9 @@ class LambdaApi(ProviderApi):
         }
         if self.machines:
             hardware = replace(kind.hardware, **(self.flaws.popleft() if self.flaws else {}))
-            self.machines.start(name, hardware, kind.usd_per_hour, public_key=keys[0])
+            self.machines.start(
+                name, hardware, kind.usd_per_hour, public_key=keys[0], user_data=self.user_data[name]
+            )
         return 200, {"data": {"instance_ids": [name]}}
 
     def _terminate(self, ids, sender):

@@ -199,15 +199,15 @@ class Machine:
             process.kill()
             process.wait()
 
-    def command(self, *argv, cwd="", **env):
-        """What runs `argv` in the machine as its user, from a process outside."""
-        outer = self._process.pid
+    def command(self, *argv, cwd="", uid=None, **env):
+        """What runs `argv` in the machine, by default as its user, from a process outside."""
+        outer, uid = self._process.pid, self.uid if uid is None else uid
         first = Path(f"/proc/{outer}/task/{outer}/children").read_text().strip()
         path = f"{Path(sys.executable).parent}:{self.env['PATH']}"
         env = {"HOME": self.home, "USER": self.user, "LANG": "C.UTF-8"} | self.env | {"PATH": path} | env
         return [
             *shlex.split(
-                f"nsenter -t {first} -n -p -m -u -i setpriv --reuid {self.uid} --regid {self.uid} --clear-groups"
+                f"nsenter -t {first} -n -p -m -u -i setpriv --reuid {uid} --regid {uid} --clear-groups"
             ),
             *("env", "-i", "-C", f"{self.home}/{cwd}", *(f"{name}={value}" for name, value in env.items())),
             *map(str, argv),

@@ -59,7 +59,11 @@ class RunPodApi(ProviderApi):
     def __init__(self):
         super().__init__()
         self.types, self.orders = gpu_types(), []
-        self.pod_keys_work = True  # the manual does not say which calls a pod's own key is good for
+        self.pod_key_methods = {
+            "GET",
+            "POST",
+            "DELETE",
+        }  # the manual does not say what a pod's own key may do
         self.read_only = False  # the account's key
         self._public = {}
 
@@ -89,7 +93,8 @@ class RunPodApi(ProviderApi):
         if request.key != KEY:
             if request.key not in [container(pod)["RUNPOD_API_KEY"] for pod in self.instances]:
                 return _error(401, "invalid API key")
-            if not self.pod_keys_work or parts != ["pods", request.key.removeprefix("only-for-")]:
+            own = ["pods", request.key.removeprefix("only-for-")]
+            if request.method not in self.pod_key_methods or parts[:2] != own:
                 return _error(403, "access denied")
         elif self.read_only and request.method != "GET":  # [spec]: valid, but not for this action
             return _error(403, "access denied")
@@ -107,6 +112,12 @@ class RunPodApi(ProviderApi):
             case "GET", "pods":
                 return 200, {"pods": list(map(self._shown, self.instances))}
             case "GET", "pods", pod if pod in self.instances:
+                return 200, self._shown(pod)
+            case "POST", "pods", pod, "action" if pod in self.instances:
+                if request.body != {"action": "stop"}:  # [spec] has others, which sweeper never asks for
+                    return _error(422, "the body does not match the contract")
+                self._end(pod, request.sender)
+                self.instances[pod]["status"] = "EXITED"
                 return 200, self._shown(pod)
             case "DELETE", "pods", pod if pod in self.instances:
                 self._end(pod, request.sender)

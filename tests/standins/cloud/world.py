@@ -136,13 +136,15 @@ class Machines:
         self._rentals, self._start_scripts, self._started = {}, {}, set()
         api.machines = self
 
-    def start(self, instance, hardware, usd_per_hour, start_script=None, variables=None, **options):
-        """A machine with a start script is a container, whose user is root."""
+    def start(
+        self, instance, hardware, usd_per_hour, start_script=None, variables=None, user_data="", **options
+    ):
+        """A machine with a start script is a container, whose user is root. cloud-init runs `user_data` as root."""
         user = "root" if start_script else "ubuntu"
         self._rentals[instance] = self._world.rent(
             hardware, usd_per_hour, cloud=self._cloud, user=user, **options
         )
-        self._start_scripts[instance] = start_script, variables
+        self._start_scripts[instance] = start_script or user_data, variables or {}
 
     def address(self, instance):
         return self._rentals[instance].machine.address
@@ -151,7 +153,9 @@ class Machines:
         machine, (script, variables) = self._rentals[instance].machine, self._start_scripts[instance]
         if script and instance not in self._started and machine.has_booted():
             self._started.add(instance)
-            self._world.start(machine.command("bash", "-c", script, **variables), machine.disk / "start.log")
+            self._world.start(
+                machine.command("bash", "-c", script, uid=0, **variables), machine.disk / "start.log"
+            )
         return machine.is_up() and (not script or machine.file(".ssh/authorized_keys").stat().st_size > 1)
 
     def restart(self):

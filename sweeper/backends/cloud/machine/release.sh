@@ -8,9 +8,11 @@ cd ~/.sweeper/node || exit 1
 action=$1 uv=~/.local/bin/uv
 
 # The key that is good for this machine alone is tried before the account's, which a marketplace host lacks.
+# Only the first is a proof, since only it is left after a restart that wipes the disk.
 direct() {
   for key in own-key provider/account-key; do
     [ -n "$(cat $key 2>/dev/null)" ] || continue
+    [ "$action:$key" = see:provider/account-key ] && [ -e own-key ] && break
     reply=$(echo "Authorization: Bearer $(cat $key)" |
       curl -fsS --max-time 30 --retry 4 --retry-delay 4 -H @- -K "provider/$1.$action") || continue
     case $action:${reply// /} in

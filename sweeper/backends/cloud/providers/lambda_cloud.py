@@ -1,9 +1,12 @@
 """Lambda's API: its stock and prices, and renting and ending its machines."""
 
 import hashlib
+import shlex
+import time
 from dataclasses import replace
 from typing import Any
 
+from sweeper.backends.cloud.providers import boot_timer
 from sweeper.backends.cloud.providers.rest import Api, Boot, Call, Instance, InstanceStatus, Row, rows
 from sweeper.offer import Offer
 from sweeper.offers.needs import Needs
@@ -11,6 +14,11 @@ from sweeper.offers.needs import Needs
 # A status that is not listed here is taken for a machine that is there and billing.
 _STATUSES = {"active": InstanceStatus.RUNNING, "preempted": InstanceStatus.STOPPED} | dict.fromkeys(
     ("terminating", "terminated"), InstanceStatus.GONE
+)
+# Turns the list of instances into the body of the call that ends those of one name. cloud-init needs Python too.
+_NAMED = (
+    "import json, sys; rows = json.load(sys.stdin)['data']; print(json.dumps({'instance_ids': [row['id'] "
+    "for row in rows if row.get('name') == sys.argv[1] and not row['status'].startswith('terminat')]}))"
 )
 
 
@@ -36,10 +44,21 @@ class Lambda(Api):
 
     def create(self, offer: Offer, name: str, boot: Boot) -> str:
         body = {"region_name": offer.region, "instance_type_name": offer.instance, "name": name}
+        body["user_data"] = self._start_script(name, boot)
         with self.reading():
             keys = {"ssh_key_names": [self._key_name(boot.public_key)]}
             reply = self.send(Call("POST", "/instance-operations/launch", body | keys))
             return str(reply["data"]["instance_ids"][0])
+
+    def _start_script(self, name: str, boot: Boot) -> str:
+        """Return the script for cloud-init. A machine finds its id by its name, and bills on if it only shuts down."""
+        call, url = 'echo "Authorization: Bearer $KEY" | curl -sf -m 30 -H @-', shlex.quote(self.url)
+        release = (
+            f"ids=$({call} {url}/instances | python3 -c {shlex.quote(_NAMED)} {shlex.quote(name)}) && sleep 2 && "
+            f'{call} -H Content-Type:application/json -d "$ids" {url}{self.terminate_call("").path}'
+        )
+        timer = boot_timer.command(time.time() + boot.unclaimed_s, release)
+        return f"#!/bin/bash\nKEY={shlex.quote(self.key)} {timer}\n"
 
     def _key_name(self, public_key: str) -> str:
         """Return the account's name for this SSH key, adding the key if it is new."""

@@ -30,6 +30,8 @@ _CORES, _MEMORY_GIB = 4, 16  # assumed for each GPU where no catalog says, since
 _STATUSES = {"RUNNING": InstanceStatus.RUNNING, "TERMINATED": InstanceStatus.GONE} | dict.fromkeys(
     ("EXITED", "ERROR"), InstanceStatus.STOPPED
 )
+# A pod that has restarted has only its own key. If that may not delete it, stopping ends the GPU's bill.
+_STOP = Call("POST", "/pods/$RUNPOD_POD_ID/action", {"action": "stop"})
 # An image need not have any of these. The guard comes first, as the install may hang.
 _SERVE_SSH = (
     "command -v sshd rsync curl patch | wc -l | grep -qx 4 || "
@@ -74,7 +76,7 @@ class RunPod(Api):
         return offers
 
     def create(self, offer: Offer, name: str, boot: Boot) -> str:
-        script = f"{start_script(self, boot, 'RUNPOD_POD_ID', 'RUNPOD_API_KEY')}; {_SERVE_SSH}"
+        script = f"{start_script(self, boot, 'RUNPOD_POD_ID', 'RUNPOD_API_KEY', _STOP)}; {_SERVE_SSH}"
         # RunPod splits the arguments itself, and base64 keeps the script's quotes out of that.
         args = (
             f"bash -c 'echo {base64.b64encode(script.encode()).decode()} | base64 -d > /start; bash /start'"

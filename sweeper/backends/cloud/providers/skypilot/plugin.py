@@ -22,7 +22,7 @@ from sky.server import daemons, plugins
 from sky.utils import registry
 
 from sweeper import process_tree
-from sweeper.backends.cloud.providers import direct, skypilot
+from sweeper.backends.cloud.providers import boot_timer, direct, skypilot
 from sweeper.backends.cloud.providers.skypilot import provisioner
 from sweeper.backends.cloud.providers.skypilot.cluster_record import FOR_MACHINE, Cluster
 from sweeper.backends.remote import node_paths
@@ -116,6 +116,7 @@ def _recorded(cloud: str, run_instances: Callable[..., Any]) -> Callable[..., An
                 Cluster(cluster_name_on_cloud, config.provider_config, os.environ.get("AWS_PROFILE")).save(
                     lease.id
                 )
+            boot_timer.add_to(config.node_config, cloud, lease.boot_by + _BOOT_GRACE_S)
             leases.write(lease, "rented")
             try:
                 record = run_instances(region, cluster_name, cluster_name_on_cloud, config)
