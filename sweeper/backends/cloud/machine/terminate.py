@@ -5,6 +5,7 @@ It runs as a lone file in SkyPilot's own Python, on the clouds that have no dire
 
 import contextlib
 import os
+import subprocess
 import sys
 
 
@@ -29,10 +30,12 @@ def main(action: str) -> None:
         config["cluster_name"],
         config["provider"],
     )
+    if cloud == "azure":  # SkyPilot's client asks `az` for its tokens, here and in autodown
+        subprocess.run(["az", "login", "--identity", "--output", "none"], check=action == "see")
     if action == "see":
         if not any(status for status, _ in provision.query_instances(cloud, name, name, settings).values()):
             sys.exit("the provider's list of machines does not have it")
-        print("role" if cloud in ("aws", "gcp") else "account-key")
+        print("role" if cloud in ("aws", "gcp", "azure") else "account-key")
         return
     if config["max_workers"]:
         with contextlib.suppress(Exception):  # there may be none left
