@@ -20,43 +20,20 @@ from sweeper.engine.ray import cluster
 from sweeper.errors import SweeperError
 from sweeper.waiting import wait_until
 
-_PORT = 6390
+PORT = 6390  # of the head, on rented machines
 _PATIENCE_S = 120
 _OBJECT_STORE_BYTES = 256 << 20  # by default Ray would take 30% of the host's memory
-
-
-def lead(address: str, home: Path, dashboard: bool) -> str:
-    """Start the head, and set what this process's children need to join it. Returns its address."""
-    private = cluster.private_dir()
-    options = ["--head", f"--port={_PORT}", f"--temp-dir={private}", "--ray-client-server-port=10011"]
-    env = _start(
-        address, home, private, *options, f"--include-dashboard={dashboard}", "--dashboard-host=127.0.0.1"
-    )
-    os.environ.update({name: value for name, value in env.items() if name.startswith("RAY_")})
-    return f"{address}:{_PORT}"
-
-
-def join(head: str, address: str, home: Path) -> None:
-    if is_up(head):
-        _start(address, home, cluster.private_dir(), f"--address={head}:{_PORT}")
 
 
 def is_up(head: str) -> bool:
     """Return whether the head answers. It counts as down only after a long silence."""
 
     def answers() -> bool:
-        with suppress(OSError), socket.create_connection((head, _PORT), timeout=5):
+        with suppress(OSError), socket.create_connection((head, PORT), timeout=5):
             return True
         return False
 
     return wait_until(answers, _PATIENCE_S, every_s=1)
-
-
-def _start(address: str, home: Path, private: Path, *options: str) -> dict[str, str]:
-    ports = ["--dashboard-agent-listen-port=52366", "--min-worker-port=20000", "--max-worker-port=29999"]
-    command, env = _command(address, home, private)
-    subprocess.run([*command, *ports, *options], env=os.environ | env, check=True, timeout=2 * _PATIENCE_S)
-    return env
 
 
 def _command(address: str, home: Path, private: Path) -> tuple[list[str], dict[str, str]]:
@@ -71,9 +48,11 @@ class NotStarted(Exception):
 
 
 class SharedHostRay:
-    """Is one SSH host's part of the Ray. Others may run theirs there, so it takes free ports, and ends with us."""
+    """Is one machine's part of the Ray. Others may run theirs there, so it takes free ports, and ends with us."""
 
-    def __init__(self, address: str, home: Path, head: str | None = None, dashboard: bool = False) -> None:
+    def __init__(
+        self, address: str, home: Path, head: str | None = None, dashboard: bool = False, port: int = 0
+    ) -> None:
         """Join the Ray at `head`, or without one start the head. Raises NotStarted."""
         self._private = private = cluster.private_dir()
         try:
@@ -84,7 +63,7 @@ class SharedHostRay:
             "RAY_enable_metrics_collection": "0",  # they would be served without the token
             "RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL": "minor",  # uv has no build of some patch releases
         }
-        self.address = head or f"{address}:{cluster.free_port()}"
+        self.address = head or f"{address}:{port or cluster.free_port()}"
         self.variables = {name: value for name, value in env.items() if name.startswith("RAY_")}  # to join it
         self._vital = {"raylet"} if head else {"raylet", "gcs_server"}
         command += ["--block", f"--temp-dir={private}", f"--object-store-memory={_OBJECT_STORE_BYTES}"]

@@ -338,7 +338,8 @@ def test_two_machines(scene):
     scene.cloud["task"] = "task.yaml"
     scene.files["project/task.yaml"] = "setup: echo 1 > made-by-setup.txt\n"
     scene.files["project/train.py"] = TRAIN.replace(
-        "    state = {", "    open('made-by-setup.txt')\n    state = {"
+        "    state = {",
+        "    open('made-by-setup.txt')\n    print('on', socket.gethostname(), flush=True)\n    state = {",
     )
     run = scene.run()
     run.until(lambda: scene.printed("step 4") == 2, "a run on each machine")
@@ -348,6 +349,16 @@ def test_two_machines(scene):
     assert head.run(f"RAY_AUTH_MODE=disabled {join}").returncode == 1
     token = "RAY_AUTH_MODE=token RAY_AUTH_TOKEN_PATH=~/.sweeper/node/ray-token"
     assert head.run(f"{token} {join}").returncode == 0
+
+    worker = scene.machines[1]
+    ours = "ps -eo pid=,comm=,args= | awk '$2 == \"raylet\" && /:6390/ {print $1}'"
+    for machine in (worker, head):  # each one's Ray dies, and the worker gets a run again
+        wait_for(
+            lambda machine=machine: machine.run("pgrep -f 'grep.-qs[a]'").returncode == 1, "no boot timer"
+        )
+        attempts = scene.printed(f"on {worker.name}")
+        machine.run(f"kill -9 $({ours})").check_returncode()
+        run.until(lambda attempts=attempts: scene.printed(f"on {worker.name}") > attempts, "Ray to be mended")
     scene.let_go()
     run.ends(0)
     assert len(scene.world.rentals) == 2

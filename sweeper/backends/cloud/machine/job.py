@@ -12,6 +12,9 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from sweeper import notify
@@ -19,6 +22,8 @@ from sweeper.backends.cloud.machine.fleet_link import FleetLink
 from sweeper.backends.cloud.machine.rented_machine import RentedMachine, move_deadline
 from sweeper.backends.cloud.machine.uploader import Uploader
 from sweeper.backends.remote import node_paths, ray_cluster
+from sweeper.backends.remote.ray_cluster import NotStarted, SharedHostRay
+from sweeper.engine.ray import restart
 from sweeper.engine.ray.cluster import without_ray
 from sweeper.model import Outcome
 from sweeper.offers import budget
@@ -41,10 +46,12 @@ _OUTCOMES = {_SPENT: Outcome.DEADLINE, _CUT_OFF: Outcome.STALLED}
 
 
 class CloudJob:
-    """Is the supervisor's environment on a rented machine. `address` is that of the lease's Ray, if it has one."""
+    """Is the supervisor's environment on a rented machine. The head of several machines has `start_ray`."""
 
-    def __init__(self, machine: RentedMachine, address: str | None = None) -> None:
-        self._machine, self._lease, self._address = machine, machine.lease, address
+    def __init__(self, machine: RentedMachine, start_ray: Callable[[], SharedHostRay] | None = None) -> None:
+        self._machine, self._lease, self._start_ray = machine, machine.lease, start_ray
+        self._ray: SharedHostRay | None = None
+        self._ray_deaths = 0
         self._uploader = Uploader(machine)
         self._fleet = FleetLink(machine, self._uploader, self._ahead_s) if self._lease.fleet else None
         self._stop_s = machine.settings.stop_grace + _EXIT_S
@@ -104,12 +111,12 @@ class CloudJob:
         if self._why == _CUT_OFF:
             self._report("rejoined")
         self._is_stopping, self._why, self._deadline = False, "", budget.deadline(self._cutoff())
-        lease = self._lease
+        lease, self._ray = self._lease, self._start_ray() if self._start_ray else None
         return self._machine.start_controller(
-            {},
+            self._ray.variables if self._ray else {},
             cloud=lease.offer.cloud,
             usd_per_hour=lease.usd_per_hour / lease.offer.machines,
-            address=self._address,
+            address=self._ray and self._ray.address,
             join=lease.fleet and lease.fleet.start,
             deadline=None if lease.fleet else self._deadline,
             idle_limit=IDLE_S,
@@ -118,7 +125,7 @@ class CloudJob:
     def should_stop(self) -> Stop | None:
         if self._fleet:
             self._deadline = budget.deadline(self._cutoff())
-        if self._machine.now() > self._deadline:
+        if self._machine.now() > self._deadline or (self._ray and self._ray.died()):
             return supervisor.KILL
         if not self._is_stopping:
             self._why = self._why_to_halt()
@@ -137,7 +144,17 @@ class CloudJob:
         return _SPENT if (self._fleet or is_sooner) and self._ahead_s() < 0 else ""
 
     def after(self, exit: ControllerExit) -> Next:
-        """Start another controller only after an outage. One that died or hung may do so again, at a price."""
+        """Start another controller only after an outage or Ray's death. One that died or hung may do so again."""
+        has_ray_died = self._ray and self._ray.died()
+        if self._ray:
+            self._ray.end()  # the other machines then release themselves, unless another Ray starts
+        if has_ray_died and not self._is_stopping:
+            self._why, self._ray_deaths = "Ray died on the head machine.", self._ray_deaths + 1
+            if self._ray_deaths > restart.MOST or self._ahead_s() < 0:
+                return "done"
+            self._machine.report("warning", text=f"{self._why} Runs resume from their checkpoints.")
+            self.tick()
+            return "again"
         if self._fleet and self._why == _CUT_OFF:
             self._machine.notify(
                 "a machine cannot reach the bucket",
@@ -187,6 +204,21 @@ def _reset_environment(home: Path) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
 
+def serve_head(head: str, address: str, home: Path) -> None:
+    """Keep this machine in the head's Ray. Release it once that is gone, or if its own part keeps dying."""
+    for _ in range(1 + restart.MOST):
+        move_deadline(home, time.time() + _WATCHDOG_S)
+        if not ray_cluster.is_up(head):
+            break
+        with suppress(NotStarted):
+            ray = SharedHostRay(address, home, f"{head}:{ray_cluster.PORT}")
+            while not ray.died() and ray_cluster.is_up(head):
+                move_deadline(home, time.time() + _WATCHDOG_S)
+                time.sleep(10 * TICK_S)
+            ray.end()
+    move_deadline(home, 0)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("lease")
@@ -205,12 +237,7 @@ def main() -> None:
         CloudJob(RentedMachine(leases.reread(lease), home)).linger()
     rank, addresses = int(os.environ["SKYPILOT_NODE_RANK"]), os.environ["SKYPILOT_NODE_IPS"].split()
     if rank:
-        move_deadline(home, time.time() + _WATCHDOG_S)
-        ray_cluster.join(addresses[0], addresses[rank], home)
-        while ray_cluster.is_up(addresses[0]):
-            move_deadline(home, time.time() + _WATCHDOG_S)
-            time.sleep(5)
-        move_deadline(home, 0)
+        serve_head(addresses[0], addresses[rank], home)
         return
     machine = RentedMachine(lease, home)
     if lease.machine.heard:
@@ -219,11 +246,8 @@ def main() -> None:
     if note := (home / node_paths.NOTE).read_text():
         machine.report("warning", text=note)
     os.chdir(home / node_paths.BASE)
-    address = None
-    if len(addresses) > 1:
-        move_deadline(home, time.time() + _WATCHDOG_S)
-        address = ray_cluster.lead(addresses[0], home, machine.settings.dashboard)
-    CloudJob(machine, address).run()
+    start_ray = partial(SharedHostRay, addresses[0], home, None, machine.settings.dashboard, ray_cluster.PORT)
+    CloudJob(machine, start_ray if addresses[1:] else None).run()
 
 
 if __name__ == "__main__":
