@@ -3,14 +3,17 @@
 The URLs are secrets. They travel only in environment variables, which `store.placeholders.Redactor` knows.
 """
 
+import fcntl
 import json
 import os
 import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sweeper import programs
@@ -20,6 +23,7 @@ if TYPE_CHECKING:
     from sweeper.settings import Settings
 
 PATIENCE_S = 60  # for an endpoint that answers a byte at a time
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1.0, 300.0  # between the tries of a message that must arrive
 
 
 def variables(settings: "Settings") -> dict[str, str]:
@@ -78,13 +82,22 @@ def send(title: str, body: str, env: Mapping[str, str] = os.environ, wait_s: flo
     start("notify", env=env, text=json.dumps([title, body]), quiet=True, wait_s=wait_s)
 
 
+def insist(title: str, body: str, env: Mapping[str, str] = os.environ, unsent: Path | None = None) -> None:
+    """Send a message in the background, again and again until each URL has taken it.
+
+    The file `unsent` is deleted once they have. If someone else deletes it, the message is no longer wanted.
+    """
+    start("notify", env=env, text=json.dumps([title, body, True, unsent and str(unsent)]), quiet=True)
+
+
 class Sender:
     """Sends each message to each URL from a thread of its own, so that no endpoint holds up another."""
 
-    def __init__(self, urls: Sequence[str]) -> None:
+    def __init__(self, urls: Sequence[str], must_arrive: Callable[[], bool] = lambda: False) -> None:
+        """A message that fails is sent again for as long as `must_arrive` says so."""
         import apprise  # It is loaded ahead of any message: a rented machine goes soon after its last.
 
-        self._targets = [apprise.Apprise(url) for url in urls]
+        self._targets, self._must_arrive = [apprise.Apprise(url) for url in urls], must_arrive
         self._threads: list[threading.Thread] = []
 
     def send(self, title: str, body: str) -> None:
@@ -94,21 +107,35 @@ class Sender:
             self._threads[-1].start()
 
     def _send(self, number: int, title: str, body: str) -> None:
-        with suppress(Exception):  # its text could hold the URL
-            if self._targets[number].notify(title=title, body=body, body_format="text"):
+        pause_s = _FIRST_PAUSE_S
+        while True:
+            with suppress(Exception):  # its text could hold the URL
+                if self._targets[number].notify(title=title, body=body, body_format="text"):
+                    return
+            if pause_s == _FIRST_PAUSE_S:
+                print(f"sweeper.notify: URL {number + 1} did not take the message: {title}", file=sys.stderr)
+            if self._must_arrive():
+                time.sleep(pause_s)
+                pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+            if not self._must_arrive():
                 return
-        print(
-            f"sweeper.notify: URL {number + 1} did not take the message: {title}", file=sys.stderr, flush=True
-        )
 
     def finish(self) -> None:
-        """Wait for the messages to go. The process is ended if that takes longer than `PATIENCE_S`."""
-        signal.alarm(PATIENCE_S)
+        """Wait for the messages to go. Unless they must arrive, the process is ended after `PATIENCE_S`."""
+        signal.alarm(0 if self._must_arrive() else PATIENCE_S)
         for thread in self._threads:
             thread.join()
 
 
-if __name__ == "__main__":
-    sender = Sender(list(among(os.environ).values()))
-    sender.send(*json.load(sys.stdin))
+def main(title: str, body: str, insists: bool = False, unsent: str | None = None) -> None:
+    if unsent:  # raises if it has been sent, or if another process is at it
+        fcntl.flock(os.open(unsent, os.O_RDWR), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    sender = Sender(list(among(os.environ).values()), lambda: os.path.exists(unsent) if unsent else insists)
+    sender.send(title, body)
     sender.finish()
+    if unsent:
+        os.unlink(unsent)
+
+
+if __name__ == "__main__":
+    main(*json.load(sys.stdin))

@@ -164,8 +164,13 @@ def main() -> None:
     with suppress(FileNotFoundError):  # it then has only the sweep's end to tell of
         fence.guard_sweep(str(options.folder))
     is_alive = _watch(options.pid)
-    sender = notify.Sender(list(notify.among(os.environ).values()))
-    follow(Folder(options.folder), options.session, is_alive, sender.send)
+    folder = Folder(options.folder)
+    # A rented machine's last message may say that it waits, billing.
+    sender = notify.Sender(
+        list(notify.among(os.environ).values()),
+        must_arrive=lambda: any(not lease.released for lease in leases.of_sweep(folder)),
+    )
+    follow(folder, options.session, is_alive, sender.send)
     sender.finish()
 
 

@@ -318,7 +318,7 @@ def test_a_machine_that_is_still_there_long_after_its_job_says_so_once(home, mon
     job, sent, rounds = Job(home, "exit 0"), [], iter(range(3))
     monkeypatch.setattr(node_job, "LINGER_S", 0.001)
     monkeypatch.setattr(node_job, "OVERDUE_S", 0)
-    monkeypatch.setattr(notify, "send", lambda *message: sent.append(message))
+    monkeypatch.setattr(notify, "insist", lambda *message: sent.append(message))
     monkeypatch.setattr(uploader.Uploader, "push", lambda *_, **__: next(rounds))
     with pytest.raises(StopIteration):
         node_job.CloudJob(job.machine).linger()
@@ -328,7 +328,7 @@ def test_a_machine_that_is_still_there_long_after_its_job_says_so_once(home, mon
 
 def test_a_machine_that_cannot_upload_says_so_once(home, monkeypatch):
     sent, troubles = [], iter(["403"] * 5)
-    monkeypatch.setattr(notify, "send", lambda *message: sent.append(message))
+    monkeypatch.setattr(notify, "insist", lambda *message: sent.append(message))
     monkeypatch.setattr(uploader.Uploader, "push", lambda *_, **__: next(troubles, None))
     Job(home, "exit 0").start().thread.join(60)
     [(_, body)] = sent

@@ -12,6 +12,7 @@ class Inbox(ThreadingHTTPServer):
         super().__init__((host, 0), _Handler)
         self.url = f"json://{host}:{self.server_port}/{TOKEN}?rto=50&cto=50"
         self.messages = []  # each a title and a body
+        self.is_broken, self.refused = False, 0
         self.answering = threading.Event()
         self.answering.set()
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
@@ -25,8 +26,10 @@ class Inbox(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         message = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        if known := self.path == f"/{TOKEN}":
+        if known := self.path == f"/{TOKEN}" and not self.server.is_broken:
             self.server.messages.append((message["title"], message["message"]))
+        else:
+            self.server.refused += 1
         self.server.answering.wait()
         self.send_response(200 if known else 404)
         self.end_headers()

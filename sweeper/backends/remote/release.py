@@ -69,9 +69,8 @@ def _tell_once(lease: J, alarm: str) -> None:
     with suppress(OSError, ValueError):
         path = leases.private_dir(lease.id) / _URLS
         env = notify.environment(json.loads(path.read_text()))
-        path.unlink()
         title = f"{lease.folder.path.name}: a machine may still be billing"
-        notify.send(title, Redactor((), env).text(alarm), env)
+        notify.insist(title, Redactor((), env).text(alarm), env, unsent=path)
 
 
 def _alarm(lease: J, error: NoAnswer) -> str:

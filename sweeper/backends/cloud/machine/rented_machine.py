@@ -64,7 +64,7 @@ class RentedMachine(LeaseHome):
         return None
 
     def notify(self, title: str, body: str) -> None:
-        notify.send(f"{self.sweep.name}: {title}", body)
+        notify.insist(f"{self.sweep.name}: {title}", body)
 
     def release_at(self, t: float) -> None:
         move_deadline(self.home, t)
