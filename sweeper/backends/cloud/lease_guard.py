@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from sweeper import processes, programs
+from sweeper.backends.cloud.awake import keeping_awake
 from sweeper.store import leases
 from sweeper.store.folder import Folder
 from sweeper.store.remote.job import ReleaseReason
@@ -19,7 +20,7 @@ from sweeper.store.remote.lease import Lease
 
 @contextmanager
 def guarding(folders: Sequence[Folder]) -> Iterator[None]:
-    """Keep a guard process running. It has a session of its own, and acts however this process ends."""
+    """Keep the computer awake, and a guard running that has a session of its own and acts however this process ends."""
     guard = subprocess.Popen(
         programs.command("lease-guard", *(folder.path for folder in folders)),
         stdin=subprocess.PIPE,
@@ -29,7 +30,8 @@ def guarding(folders: Sequence[Folder]) -> Iterator[None]:
     )
     assert guard.stdin
     try:
-        yield
+        with keeping_awake():
+            yield
     finally:
         if not billing(folders):
             guard.kill()
