@@ -18,6 +18,7 @@ os.environ.update(
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     SKYPILOT_DISABLE_USAGE_COLLECTION="1",
     AWS_EC2_METADATA_DISABLED="true",
+    DBUS_SYSTEM_BUS_ADDRESS="unix:path=/dev/null",  # so that systemd-inhibit reaches nothing
     SWEEPER_CATALOG_URL="http://127.0.0.1:9",
     WANDB_ERROR_REPORTING="false",
     WANDB_BASE_URL="http://127.0.0.1:9",

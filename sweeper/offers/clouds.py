@@ -60,6 +60,7 @@ TERMS = {
         spot=True,
         disk_usd_per_gib_month=0.154,
         usd_per_gb_out=0.0875,
+        identity="the machine's managed identity",
     ),
     "nebius": Terms(
         "Nebius",

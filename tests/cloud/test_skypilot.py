@@ -130,6 +130,7 @@ def test_the_plugin_sends_one_key_and_marks_the_machine(plugged, folder):
     [
         ("aws", ".aws/credentials"),
         ("gcp", ".config/gcloud/credentials.db"),
+        ("azure", ".azure/msal_token_cache.json"),
         ("vast", ".config/vastai/vast_api_key"),
         ("runpod", ".runpod/config.toml"),
     ],

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from sweeper.backends.base import Listener
 from sweeper.backends.cloud import rent
+from sweeper.backends.cloud.awake import keeping_awake
 from sweeper.backends.remote import follow
 from sweeper.backends.remote.provider import Provider
 from sweeper.backends.remote.release import StillBilling
@@ -50,6 +51,7 @@ class Machines:
         if not self._lock:
             stack = ExitStack()
             stack.enter_context(lock.held(self._folder))
+            stack.enter_context(keeping_awake())
             self._lock = stack
 
     def new_archive(self) -> Path:

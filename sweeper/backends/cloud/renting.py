@@ -162,11 +162,6 @@ class Renting:
         elif rented[0].results == LAPTOP:
             then = "When it is done it waits, billing, until you pull."
         self._listener.reassure(f"The sweep is on {where}, and this computer may sleep. {then}")
-        if any(lease.offer.cloud == "runpod" and lease.proof == "account-key" for lease in rented):
-            self._listener.warn(
-                "RunPod refuses this pod's own key. If the pod restarts, it loses your key with its disk, "
-                "and bills until your next sweeper command on this sweep."
-            )
 
     def last_lease(self) -> Lease | None:
         """Return the lease that stands for all: an open one, or else a lost one, or else the last to work."""
