@@ -30,6 +30,7 @@ sweeper:
   grid:
     model.width: [1, 2, 4, 8, 16, 32, 64]
     label_noise: [0, 0.1, 0.2]
+  stack: [seed, label_noise]   # runs of one width may share a process
   metric: {name: test_error, goal: minimize}
   identity: {version: 1, ignore: [data.root, fast_path, size], extend: epochs}
   resources: {gpus: 1, per_gpu: auto, bf16: true}

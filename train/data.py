@@ -1,8 +1,9 @@
 """Loads a data set, and corrupts its training labels."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -53,9 +54,20 @@ def prepare(configs: Sequence[Any]) -> None:
 
 
 def load(recipe: Recipe) -> Dataset:
-    clean = _digits(recipe.seed) if recipe.data == "digits" else _images(recipe.data, recipe.data_root)
-    noisy = corrupt(clean.train_labels, clean.classes, recipe.label_noise, recipe.seed)
-    return replace(clean, train_labels=noisy)
+    return load_stack([recipe])[0]
+
+
+def load_stack(recipes: Sequence[Recipe]) -> list[Dataset]:
+    """Return each member's data set. The files are read once, and members with the same images share them."""
+    name, root = recipes[0].data, recipes[0].data_root
+    seeds = {recipe.seed for recipe in recipes}
+    by_seed = _digits(seeds) if name == "digits" else dict.fromkeys(seeds, _images(name, root))
+    datasets = []
+    for recipe in recipes:
+        clean = by_seed[recipe.seed]
+        noisy = corrupt(clean.train_labels, clean.classes, recipe.label_noise, recipe.seed)
+        datasets.append(replace(clean, train_labels=noisy))
+    return datasets
 
 
 def corrupt(labels: Tensor, classes: int, chance: float, seed: int) -> Tensor:
@@ -66,11 +78,16 @@ def corrupt(labels: Tensor, classes: int, chance: float, seed: int) -> Tensor:
     return (labels + torch.from_numpy(chosen * shift)) % classes
 
 
-def _digits(seed: int) -> Dataset:
-    from sklearn.datasets import load_digits
+def _digits(seeds: Iterable[int]) -> dict[int, Dataset]:
+    """Return the digits as each seed splits them. Importing scikit-learn would take longer than a run does."""
+    if not (sklearn := find_spec("sklearn")) or not sklearn.origin:
+        raise RuntimeError("The digits come with scikit-learn, which is not installed.")
+    file = Path(sklearn.origin).parent / "datasets" / "data" / "digits.csv.gz"
+    table = torch.from_numpy(np.loadtxt(file, np.uint8, delimiter=","))
+    return {seed: _split(table[:, :-1].reshape(-1, 8, 8, 1), table[:, -1].long(), seed) for seed in seeds}
 
-    pixels, digits = load_digits(return_X_y=True)
-    images, labels = torch.from_numpy(pixels).byte().view(-1, 8, 8, 1), torch.from_numpy(digits).long()
+
+def _split(images: Tensor, labels: Tensor, seed: int) -> Dataset:
     order = torch.from_numpy(np.random.default_rng([seed, _SPLIT]).permutation(len(labels)))
     train, test = order[:_DIGITS_TO_TRAIN_ON], order[_DIGITS_TO_TRAIN_ON:]
     mean = images[train].float().mean(0)

@@ -6,7 +6,7 @@ That is what lets a CUDA graph record a step once, and replay it after a resume 
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ from torch.nn.functional import nll_loss
 from train.feed import Feed
 from train.models import MODELS
 from train.recipe import Recipe
+
+Step = Callable[[Sequence[Tensor]], None]  # updates every member of a stack, given the picks of its batch
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _SGD_DECAYS_EVERY = 512
@@ -30,9 +32,12 @@ class Learner:
         # Otherwise fp32 would mean 10 bits on some GPUs and 23 on others.
         torch.backends.cudnn.allow_tf32 = False
         self._require_precision()
-        torch.manual_seed(recipe.seed)
+        torch.default_generator.manual_seed(recipe.seed)  # weights are drawn on the host
         self.model = MODELS[recipe.model](recipe.width, feed.shape, feed.classes)
         self.model.to(self.device, memory_format=feed.layout)  # type: ignore[call-overload]
+        for module in self.model.modules():
+            if isinstance(module, torch.nn.BatchNorm2d):
+                module.num_batches_tracked = None  # nothing reads it, and counting costs a kernel
         self.scaler = torch.GradScaler(self.device.type, enabled=recipe.precision == "fp16")
         self._pass_size = math.ceil(feed.batch_size / recipe.accumulate)
         self._updates = torch.zeros((), dtype=torch.long, device=self.device)
@@ -42,7 +47,8 @@ class Learner:
     def loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
         with self._autocast():
             logits = self.model(inputs)
-        return _cross_entropy(logits, labels)
+        # Transposed, because a CPU's softmax is several times slower along a last axis as short as ten.
+        return nll_loss(logits.float().T.log_softmax(0).T, labels)
 
     def step(self, picks: Tensor, loss_of: Callable[[Tensor, Tensor], Tensor] | None = None) -> Tensor:
         """Update on one batch, and return its loss. `loss_of` is a compiled stand-in for `self.loss`."""
@@ -64,20 +70,20 @@ class Learner:
         return sum(losses[1:], losses[0])
 
     @torch.no_grad()
-    def evaluate(self, images: Tensor, labels: Tensor) -> tuple[float, float]:
-        """Return the error, as a fraction, and the mean loss."""
+    def logits(self, part: str) -> Tensor:
+        """Return the answers for the whole "train" or "test" set, as (class, example)."""
         self.model.eval()
-        size = _EVAL_PASSES * self._pass_size
         with self._autocast():
-            parts = [self.model(inputs) for inputs, _ in self.feed.unaugmented(images, labels, size)]
+            pieces = list(map(self.model, self.feed.unaugmented(part, _EVAL_PASSES * self._pass_size)))
         self.model.train()
-        logits = torch.cat(parts)
-        # A diverged network has no answer, though argmax would report class 0.
-        wrong = (logits.argmax(1) != labels) | logits.isnan().any(1)
-        return int(wrong.sum()) / len(labels), float(_cross_entropy(logits, labels))
+        return torch.cat(pieces).float().T
 
     def state_dict(self) -> dict[str, Any]:
-        return {"tensors": self.tensors(), "scaler": self.scaler.state_dict()}
+        """Return a copy of the state. A view of a stack's tensor would be saved with all the other members."""
+        tensors = {
+            kind: {name: own.clone() for name, own in named.items()} for kind, named in self.tensors().items()
+        }
+        return {"tensors": tensors, "scaler": self.scaler.state_dict()}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """Load a state in place. The optimizer's own method would replace tensors that a CUDA graph refers to."""
@@ -136,6 +142,20 @@ class Learner:
                 )
 
 
-def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    # Transposed, because a CPU's softmax is several times slower along a last axis as short as ten.
-    return nll_loss(logits.float().T.log_softmax(0).T, labels)
+def in_turn(steps: Sequence[Callable[[Tensor], object]]) -> Step:
+    """Return a stack's step, in which the members take theirs one after another."""
+
+    def step_all(picks: Sequence[Tensor]) -> None:
+        for step, own in zip(steps, picks, strict=True):
+            step(own)
+
+    return step_all
+
+
+def score(logits: Tensor, labels: Tensor) -> tuple[list[float], list[float]]:
+    """Return each member's error, as a fraction, and its mean loss. `logits` is (member, class, example)."""
+    best, answers = logits.max(1)
+    # A diverged network has no answer, though `max` would report a class.
+    wrong = ((answers != labels) | best.isnan()).sum(1)
+    losses = -logits.log_softmax(1).gather(1, labels[:, None]).mean((1, 2))
+    return [count / labels.shape[1] for count in wrong.tolist()], losses.tolist()

@@ -45,6 +45,7 @@ def cnn(k: int, shape: Sequence[int], classes: int) -> nn.Module:
 
 
 def mlp(width: int, shape: Sequence[int], classes: int) -> nn.Module:
+    # batched.py has this network's gradients written out. If you change it, set fast_path to plain.
     return nn.Sequential(
         nn.Flatten(), nn.Linear(math.prod(shape), width), nn.ReLU(inplace=True), nn.Linear(width, classes)
     )

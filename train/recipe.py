@@ -1,6 +1,7 @@
 """Checks one run's config. A typo must stop the run, and not quietly train something else."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,20 @@ class Recipe:
     precision: str
     eval_every: int
     fast_path: str
+
+    @property
+    def network(self) -> str:
+        return f"{self.model}-{self.width}-{self.precision}"
+
+
+def read_stack(cfgs: Sequence[Any]) -> list[Recipe]:
+    recipes = [read(cfg) for cfg in cfgs]
+    for name in sorted(vars(recipes[0]).keys() - {"seed", "label_noise"}):
+        if len({getattr(recipe, name) for recipe in recipes}) > 1:
+            raise ValueError(
+                f"The runs of this stack differ in {name}. Keep sweeper.stack to seed and label_noise."
+            )
+    return recipes
 
 
 def read(cfg: Any) -> Recipe:

@@ -23,6 +23,10 @@ def config(*overrides, name="ddd"):
         return compose(name, list(overrides))
 
 
+def rehearsal(*overrides):
+    return config(*(one for one in config().sweeper.rehearsal if "," not in one), *overrides)
+
+
 @cache
 def _study():
     return read(config())
@@ -42,6 +46,30 @@ def random_dataset(count=56, side=16, channels=3):
 
 def feed_for(recipe, device="cpu", **shape):
     return Feed(random_dataset(**shape), recipe.batch_size, recipe.augment, torch.device(device))
+
+
+def _dataset(images, labels):
+    images, labels = torch.tensor(images), torch.tensor(labels).long()
+    return data.Dataset(
+        images, labels, images[:20], labels[:20], 10, images.float().mean(), images.float().std()
+    )
+
+
+def photographs(count, seed=0):
+    """CIFAR-shaped crops of scikit-learn's two photographs, labelled by where they were cut."""
+    from sklearn.datasets import load_sample_images
+
+    photos = [image[::3, ::3] for image in load_sample_images().images]
+    places = np.random.default_rng(seed).integers([2, 110, 180], size=(count, 3))
+    crops = [photos[photo][top : top + 32, left : left + 32] for photo, top, left in places]
+    return _dataset(np.stack(crops), 5 * places[:, 0] + places[:, 2] // 36)
+
+
+def fashion(count, seed=0):
+    files = fashion_files((seed + 1) * count, 0)
+    images = np.frombuffer(files["train-images-idx3-ubyte"], np.uint8, offset=16).reshape(-1, 28, 28, 1)
+    labels = np.frombuffer(files["train-labels-idx1-ubyte"], np.uint8, offset=8)
+    return _dataset(images[-count:], labels[-count:])
 
 
 def fashion_files(train, test):

@@ -37,6 +37,16 @@ def test_noise_depends_on_the_seed_and_not_on_the_width_and_spares_the_test_set(
     assert not torch.equal(noisy != clean, labels(label_noise=0.2, seed=1)[0] != labels(seed=1)[0])
 
 
+def test_the_digits_are_scikit_learns():
+    from sklearn.datasets import load_digits
+
+    pixels, digits = load_digits(return_X_y=True)
+    loaded = data.load(recipe(data="digits"))
+    images = torch.cat([loaded.train_images, loaded.test_images]).flatten(1).tolist()
+    labels = torch.cat([loaded.train_labels, loaded.test_labels]).tolist()
+    assert sorted(zip(images, labels, strict=True)) == sorted(zip(pixels.tolist(), digits, strict=True))
+
+
 @pytest.fixture
 def mirror(monkeypatch):
     """torchvision's Fashion-MNIST mirror, on loopback, with a few of the real images."""

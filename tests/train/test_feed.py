@@ -1,7 +1,10 @@
+from dataclasses import replace
+
 import torch
 from torchvision.transforms import functional as reference
 
 from tests.train.samples import feed_for, random_dataset, recipe
+from train.feed import feeds_for
 
 
 def test_a_batch_is_what_torchvision_pads_crops_and_flips():
@@ -33,3 +36,14 @@ def test_without_augmentation_the_images_are_untouched():
         inputs, labels = feed.batch(picks)
         assert torch.equal(inputs * 64 + 128, dataset.train_images[picks[:, 0]].permute(0, 3, 1, 2).float())
         assert torch.equal(labels, dataset.train_labels[picks[:, 0]])
+
+
+def test_members_share_their_images_and_keep_their_labels():
+    first, other = random_dataset(), random_dataset(count=40)
+    datasets = [first, other, replace(first, train_labels=(first.train_labels + 1) % 10)]
+    for batch_size in (16, 1000):
+        feeds = feeds_for(datasets, batch_size, False, torch.device("cpu"))
+        assert feeds[0].train[0].data_ptr() == feeds[2].train[0].data_ptr() != feeds[1].train[0].data_ptr()
+        for feed, dataset in zip(feeds, datasets, strict=True):
+            picks = feed.epoch(torch.Generator())[0]
+            assert torch.equal(feed.batch(picks)[1], dataset.train_labels[picks[:, 0]])

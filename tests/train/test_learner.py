@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.train.samples import feed_for, recipe, same_state
-from train.learner import Learner
+from train.learner import Learner, score
 
 KINDS = [
     {"precision": "fp32"},
@@ -68,7 +68,7 @@ def test_precision_is_what_the_config_says(precision, dtype):
     learner, seen = learner_for(precision=precision), set()
     learner.model[0].register_forward_hook(lambda *args: seen.add(args[-1].dtype))
     learner.step(epoch(learner)[0])
-    learner.evaluate(*learner.feed.test)
+    learner.logits("test")
     assert seen == {dtype}
 
 
@@ -118,7 +118,7 @@ def test_a_step_reads_no_value_back(kind):
 def test_evaluation_covers_every_image_and_changes_nothing():
     learner, untouched = learner_for(batch_size=2), learner_for(batch_size=2)
     images, labels = learner.feed.train
-    error, loss = learner.evaluate(images, labels)
+    [error], [loss] = score(learner.logits("train")[None], labels[None])
     assert learner.model.training and same_state(learner, untouched)
     logits = untouched.model.eval()((images.permute(0, 3, 1, 2).float() - 128) / 64)
     assert error == (logits.argmax(1) != labels).sum().item() / 56
@@ -128,7 +128,7 @@ def test_evaluation_covers_every_image_and_changes_nothing():
 def test_a_diverged_network_gets_everything_wrong():
     learner = learner_for(model="mlp")
     learner.model[-1].bias.detach().fill_(math.nan)
-    error, loss = learner.evaluate(*learner.feed.train)
+    [error], [loss] = score(learner.logits("train")[None], learner.feed.train[1][None])
     assert error == 1 and math.isnan(loss)
 
 

@@ -13,13 +13,9 @@ from sweeper.store import checkpoints
 from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.folder import Folder
 from sweeper.store.series import curves
-from tests.train.samples import ROOT, config, write_fashion
+from tests.train.samples import ROOT, config, rehearsal, write_fashion
 from train import machine
 from train.recipe import read
-
-
-def rehearsal(*overrides):
-    return config(*(one for one in config().sweeper.rehearsal if "," not in one), *overrides)
 
 
 def test_the_configs_follow_the_protocol():
