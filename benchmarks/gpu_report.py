@@ -2,9 +2,10 @@
 
     python -m benchmarks.gpu_report [--minutes 10] [--out gpu-report.md]
 
-It times packing with and without MPS, compares the estimates with the actual times, times the trainer beside the
-textbook loop, and runs the GPU tests. It wants an idle GPU, and needs no network. A part that overruns its share
-of the time is cut short, and the report says so. Without a GPU it is a dry run on the CPU.
+It times stacks beside time-sharing and MPS, compares the estimates with the actual times, times bf16 beside fp16
+and fp32, times the trainer beside the textbook loop, and runs the GPU tests. It wants an idle GPU, and needs no
+network. A part that overruns its share of the time is cut short, and the report says so. Without a GPU it is a dry
+run on the CPU.
 """
 
 import argparse
@@ -31,7 +32,9 @@ from sweeper.store.journal import History
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 RUNS, WIDTH = 6, 4
-FULL_MINUTES = 45  # With this much time the trainer is timed as the study runs it, compiled and packed.
+FULL_MINUTES = (
+    90  # With this much time the trainer is timed as the study runs it, compiled, packed and stacked.
+)
 _EXIT_S = 10.0  # for a command to end after Ctrl-C
 _NEED_IT_IDLE = "race_for_memory or too_large"
 _ASK_TORCH = """
@@ -95,7 +98,7 @@ def packing(setting: Setting) -> Iterator[str]:
     for one in played:
         gain, pace = rounds.speed_up(played[0], one), one.sec_per_step
         cells = [
-            one.sharing_mode,
+            "stack" if one.stacked else one.sharing_mode,
             str(one.copies),
             f"{pace:.3f}" if pace else one.failure or "-",
             f"{gain:.2f}×" if gain else "-",
@@ -110,17 +113,19 @@ def packing(setting: Setting) -> Iterator[str]:
     modes = rounds.modes(played)
     yield "The whole sweep, with `per_gpu: auto`, against that bench's estimate. Both include start-up.\n"
     yield "| Sharing | Estimate | Actual | Actual against estimate | Attempts |\n" + "|---" * 5 + "|"
-    for mode in modes:
+    ways = {mode: [f"sweeper.resources.sharing={mode}", "sweeper.stack_size=1"] for mode in modes}
+    for way, overrides in (ways | {"stack": ["sweeper.resources.sharing=time"]}).items():
         # The copy has the bench's measurements, and no results.
-        copy = shutil.copytree(project, setting.scratch / mode)
-        output, trouble = setting.run(
-            "sweeper", "run", "s.yaml", "--local", f"sweeper.resources.sharing={mode}", cwd=copy
-        )
+        copy = shutil.copytree(project, setting.scratch / way)
+        output, trouble = setting.run("sweeper", "run", "s.yaml", "--local", *overrides, cwd=copy)
         history = History(_folder(copy))
         if trouble or not (session := history.session) or not session.est_hours:
             yield f"\n{quoted(output)}"
             raise Failed(trouble or "the sweep had no estimate")
-        ran_as = "/".join(sorted({one.sharing_mode for one in history.measurements.values()}))
+        seen = history.measurements.values()
+        ran_as = "/".join(
+            sorted({f"stack of {one.stacked}" if one.stacked > 1 else one.sharing_mode for one in seen})
+        )
         estimate_s, actual_s = session.est_hours * 3600, history.elapsed(session)
         yield (
             f"| {ran_as} | {estimate_s:.0f} s | {actual_s:.0f} s | {actual_s / estimate_s - 1:+.0%} "
@@ -162,6 +167,7 @@ def _write_project(project: Path, setting: Setting) -> None:
         "sweeper": {
             "entry": "job:main",
             "grid": {"seed": list(range(RUNS))},
+            "stack": ["seed"],
             "dashboard": False,
             "wandb": {"mode": "disabled"},
         },
@@ -169,13 +175,25 @@ def _write_project(project: Path, setting: Setting) -> None:
     (project / "s.yaml").write_text(json.dumps(config))
 
 
+def precisions(setting: Setting) -> Iterator[str]:
+    names = ["fp16", "fp32"] if setting.precision == "fp16" else ["bf16", "fp16", "fp32"]
+    if "bf16" not in names:
+        yield "This GPU has no bf16.\n"
+    yield from _time_trainer(setting, "--widths", 1, 8, "--compare-precisions", *names)
+
+
 def trainer(setting: Setting) -> Iterator[str]:
-    options = ["--precision", setting.precision]
-    if not setting.on_gpu:
-        options += ["--widths", "1", "4", "--images", "32", "--pack", "1", "--seconds", "0.1"]
-    elif not setting.full:
-        options += ["--images", "5120", "--pack", "1", "--seconds", "0.5", "--fast-path", "graph"]
+    if setting.on_gpu and not setting.full:
         yield f"Each run is alone, and none is compiled: for those, give --minutes {FULL_MINUTES}.\n"
+    widths = [] if setting.on_gpu else ["--widths", 1, 4]
+    yield from _time_trainer(setting, "--precision", setting.precision, *widths)
+
+
+def _time_trainer(setting: Setting, *options: object) -> Iterator[str]:
+    if not setting.on_gpu:
+        options += ("--images", 32, "--pack", 1, "--seconds", 0.1)
+    elif not setting.full:
+        options += ("--images", 5120, "--pack", 1, "--stack", 1, "--seconds", 0.5, "--fast-path", "graph")
     output, trouble = setting.run("benchmarks.trainer", *options)
     yield quoted(output, 120)
     if trouble:
@@ -205,10 +223,11 @@ def _tests(setting: Setting, *options: object) -> Iterator[str]:
 
 # Each part has its share of the time. What one leaves over goes to the later ones.
 PARTS: list[tuple[str, float, Callable[[Setting], Iterator[str]]]] = [
-    ("Packing and estimates", 0.40, packing),
-    ("The trainer beside the textbook loop", 0.16, trainer),
-    ("Tests of running out of memory", 0.12, memory_tests),
-    ("Tests of the engine, MPS and the fast paths", 0.32, other_tests),
+    ("Stacks, packing and estimates", 0.42, packing),
+    ("Precisions", 0.07, precisions),
+    ("The trainer beside the textbook loop", 0.15, trainer),
+    ("Tests of running out of memory", 0.10, memory_tests),
+    ("Tests of the engine, MPS and the fast paths", 0.26, other_tests),
 ]
 
 

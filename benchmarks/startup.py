@@ -2,7 +2,9 @@
 
     python -m benchmarks.startup [start] [rehearsal]
 
-The defaults are Ray's dashboard and, with no key, an offline W&B.
+The defaults are Ray's dashboard and, with no key, an offline W&B. The rehearsal has two peers, each a bare process
+pool: one trains the runs one by one, with the last trainer that had no stacks, which is read from git. The other gives
+today's trainer one stack for each width, the widest first.
 """
 
 import json
@@ -13,6 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from sweeper.engine.ray.cluster import ray_environment
 
@@ -37,11 +40,13 @@ POOL = """import json, multiprocessing, os, sys
 sys.path.insert(0, {root!r})
 from omegaconf import OmegaConf
 from train import ddd
-def run(config):
-    ddd.main(OmegaConf.create(config))
+def run(job):
+    ddd.main(list(map(OmegaConf.create, job)) if isinstance(job, list) else OmegaConf.create(job))
 with multiprocessing.get_context("fork").Pool(os.cpu_count()) as pool:
-    pool.map(run, json.load(open("configs.json")), chunksize=1)
+    pool.map(run, json.load(open("jobs.json")), chunksize=1)
 """
+CHECKOUT = Path(__file__).resolve().parents[1]
+BEFORE_STACKS = "46d4216"
 
 
 def timed(folder: Path, words: list[str], **env: str) -> tuple[float, list[tuple[float, str]], float]:
@@ -82,15 +87,40 @@ def start_once(folder: Path) -> dict[str, float]:
     }
 
 
+def pool_seconds(folder: Path, root: Path, jobs: list[Any]) -> float:
+    """Time a pool that calls the trainer under `root` with each job, which is a config or a list of them."""
+    (folder / "jobs.json").write_text(json.dumps(jobs))
+    began, _, ended = timed(folder, ["-c", POOL.format(root=str(root))], OMP_NUM_THREADS="1")
+    return ended - began
+
+
 def rehearse_once(folder: Path) -> dict[str, float]:
+    archive = subprocess.run(["git", "archive", BEFORE_STACKS, "train"], cwd=CHECKOUT, stdout=subprocess.PIPE)
+    if archive.returncode:
+        sys.exit(
+            f"The baseline is the trainer of commit {BEFORE_STACKS}. Use a clone that has the whole history."
+        )
+    (old := folder / "old").mkdir()
+    subprocess.run(["tar", "-x"], cwd=old, input=archive.stdout, check=True)
+
     words = ["conf/ddd.yaml", "--rehearse"]
     plan = json.loads("".join(line for _, line in timed(folder, [*SWEEPER, "plan", *words, "--json"])[1]))
-    (folder / "configs.json").write_text(json.dumps([run["config"] for run in plan["runs"]]))
+    configs = [run["config"] for run in plan["runs"]]
+    widths = sorted({config["model"]["width"] for config in configs}, reverse=True)
+    stacks = [[config for config in configs if config["model"]["width"] == width] for width in widths]
     began, _, ended = timed(folder, [*SWEEPER, "run", *words])
-    script = POOL.format(root=str(Path(__file__).parents[1]))
-    pool_began, _, pool_ended = timed(folder, ["-c", script], OMP_NUM_THREADS="1")
-    ours, pool = ended - began, pool_ended - pool_began
-    return {"The rehearsal, s": ours, "Its runs in a process pool, s": pool, "  as a ratio": ours / pool}
+    ours, one_by_one, stacked = (
+        ended - began,
+        pool_seconds(folder, old, configs),
+        pool_seconds(folder, CHECKOUT, stacks),
+    )
+    return {
+        "The rehearsal, s": ours,
+        "A process pool, one run at a time, s": one_by_one,
+        "  the rehearsal's speed against that": one_by_one / ours,
+        "A process pool, stacked by hand, s": stacked,
+        "  the rehearsal's time against that": ours / stacked,
+    }
 
 
 def main() -> None:

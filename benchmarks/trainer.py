@@ -1,10 +1,11 @@
-"""Time a CIFAR-10 epoch at each width: the study's trainer against the textbook loop, alone and packed.
+"""Time a CIFAR-10 epoch at each width: the study's trainer against the textbook loop, alone, packed and stacked.
 
-    python benchmarks/trainer.py [--widths 1 8 64] [--pack 3] [--usd-per-hour 0.27]
+    python benchmarks/trainer.py [--widths 1 8 64] [--pack 3] [--stack 3] [--usd-per-hour 0.27]
+    python benchmarks/trainer.py --widths 1 8 --compare-precisions bf16 fp16 fp32
 
 Needs only torch and torchvision. The images are random. Both sides train the same network, and evaluate
 on both sets every tenth epoch. Start-up is timed apart. With fewer images than CIFAR's, times are scaled up.
-The ratio, the TFLOPS and the projection take each side packed or alone, whichever is faster.
+The ratio, the TFLOPS and the projection take each side at its fastest.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from threading import Barrier, BrokenBarrierError
 from typing import Any
@@ -31,11 +33,12 @@ from torchvision import transforms
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that sweeper need not be installed
 
 from train import data, fast, machine
-from train.feed import Feed
+from train.feed import epoch_of, feeds_for
 from train.models import resnet18k
 from train.recipe import Recipe
 
 CIFAR_IMAGES, TRAIN_TO_TEST, SHAPE, NOISE_LEVELS = 50_000, 5, (3, 32, 32), 3
+PRECISIONS = ("bf16", "fp16", "fp32")
 STUDY = Recipe(
     model="resnet18k",
     width=64,
@@ -60,25 +63,27 @@ class Loop:
     path: str
     train: Callable[[], object]  # one epoch
     evaluate: Callable[[], object]
+    members: int = 1
 
 
 @dataclass(frozen=True)
 class Timing:
     path: str
     start_s: float
-    epoch_s: float  # of the whole device, so that packed runs split it
+    epoch_s: float  # of the whole device, so that packed or stacked runs split it
 
 
-def ours(recipe: Recipe, dataset: data.Dataset, workers: int) -> Loop:
-    feed, shuffle = Feed(dataset, recipe.batch_size, recipe.augment, machine.device()), torch.Generator()
-    with redirect_stdout(sys.stderr if feed.device.type == "cuda" else None):
-        name, learner, step = fast.start(recipe, feed)
+def ours(recipe: Recipe, dataset: data.Dataset, workers: int, members: int = 1) -> Loop:
+    feeds = feeds_for([dataset] * members, recipe.batch_size, recipe.augment, machine.device())
+    shuffles = [torch.Generator().manual_seed(seed) for seed in range(members)]
+    with redirect_stdout(sys.stderr if feeds[0].device.type == "cuda" else None):
+        path = fast.start([replace(recipe, seed=seed) for seed in range(members)], feeds)
 
     def train() -> None:
-        for picks in feed.epoch(shuffle):
-            step(picks)
+        for picks in epoch_of(feeds, shuffles):
+            path.step(picks)
 
-    return Loop(name, train, lambda: (learner.evaluate(*feed.train), learner.evaluate(*feed.test)))
+    return Loop(path.name, train, lambda: (path.evaluate("train"), path.evaluate("test")), members)
 
 
 class Pictures(torch.utils.data.Dataset[tuple[Tensor, int]]):
@@ -153,7 +158,7 @@ def one_run(
             while not repeats or time.perf_counter() - started < args.seconds:
                 work()
                 machine.synchronize(device)
-                repeats += 1
+                repeats += loop.members
             counts.append((repeats, time.perf_counter() - started))
             together.wait()
         return loop.path, start_s, counts
@@ -194,56 +199,84 @@ def arguments(on_gpu: bool) -> argparse.Namespace:
     add = parser.add_argument
     add("--widths", type=int, nargs="+", default=[1, 2, 4, 8, 16, 32, 64])
     add("--pack", type=int, default=3 if on_gpu else 2, help="runs at once (%(default)s)")
+    add("--stack", type=int, default=NOISE_LEVELS, help="runs in one process of ours (%(default)s)")
     add("--images", type=int, default=CIFAR_IMAGES if on_gpu else 128, help="in an epoch (%(default)s)")
     add("--seconds", type=float, default=10 if on_gpu else 0.5, help="least per timing (%(default)s)")
-    add("--precision", choices=["bf16", "fp16", "fp32"], default="bf16" if on_gpu else "fp32", help="ours")
-    add("--fast-path", choices=["auto", "plain", *fast.MAKERS], default="auto")
+    add("--precision", choices=PRECISIONS, default="bf16" if on_gpu else "fp32", help="ours")
+    add("--compare-precisions", choices=PRECISIONS, nargs="+", help="time only ours, alone, in each of these")
+    add("--fast-path", choices=["auto", "plain", "graph", "compile"], default="auto")
     add("--workers", type=int, default=0, help="of the textbook's DataLoaders (%(default)s)")
     add("--usd-per-hour", type=float, default=0.27, help="(%(default)s)")
     args = parser.parse_args()
-    if min(args.pack, *args.widths) < 1 or args.images < TRAIN_TO_TEST:
-        parser.error(f"--widths and --pack must be 1 or more, and --images {TRAIN_TO_TEST} or more")
+    if min(args.pack, args.stack, *args.widths) < 1 or args.images < TRAIN_TO_TEST:
+        parser.error(f"--widths, --pack and --stack must be 1 or more, and --images {TRAIN_TO_TEST} or more")
     return args
+
+
+Measure = Callable[[int, Build, Recipe], Timing]  # the first is the number of processes
+
+
+def compare_precisions(timing_of: Measure, args: argparse.Namespace) -> None:
+    print(f"| Width | {' | '.join(args.compare_precisions)} |")
+    print("|---" * (1 + len(args.compare_precisions)) + "|")
+    for width in args.widths:
+        recipe = replace(STUDY, width=width, fast_path=args.fast_path)
+        timings = [timing_of(1, ours, replace(recipe, precision=name)) for name in args.compare_precisions]
+        cells = [f"{timing.epoch_s:.2f} ({timing.path})" for timing in timings]
+        print(f"| {width} | {' | '.join(cells)} |", flush=True)
+
+
+def compare_loops(timing_of: Measure, args: argparse.Namespace) -> None:
+    print(f"Ours is in {args.precision}. Packed: {args.pack} runs. Stacked: {args.stack} runs.\n")
+    print(
+        "| Width | Ours | Textbook | Ours packed | Textbook packed | Ours stacked | Ratio | TFLOPS | Path | Start |"
+    )
+    print("|---" * 10 + "|")
+    hours: dict[Build, float] = {ours: 0.0, textbook: 0.0}
+    for width in args.widths:
+        recipe = replace(STUDY, width=width, precision=args.precision, fast_path=args.fast_path)
+        timings = {
+            (runs, build): timing_of(runs, build, recipe)
+            for runs in sorted({1, args.pack})
+            for build in hours
+        }
+        stacked = (
+            timing_of(1, partial(ours, members=args.stack), recipe) if args.stack > 1 else timings[1, ours]
+        )
+        best = {
+            build: min(
+                [timings[1, build], timings[args.pack, build], *([stacked] if build is ours else [])],
+                key=lambda timing: timing.epoch_s,
+            )
+            for build in hours
+        }
+        for build, timing in best.items():
+            hours[build] += NOISE_LEVELS * (timing.epoch_s * recipe.epochs + timing.start_s) / 3600
+        cells = [f"{timings[runs, build].epoch_s:.2f}" for runs in (1, args.pack) for build in hours]
+        print(
+            f"| {width} | {' | '.join(cells)} | {stacked.epoch_s:.2f} "
+            f"| {best[textbook].epoch_s / best[ours].epoch_s:.2f}× "
+            f"| {tflop_per_epoch(recipe) / best[ours].epoch_s:.3g} | {best[ours].path} "
+            f"| {best[ours].start_s:.0f} s |",
+            flush=True,
+        )
+    print(f"\nProjected for {NOISE_LEVELS * len(args.widths)} runs of {STUDY.epochs:,} epochs:")
+    for build, total in hours.items():
+        usd = total * args.usd_per_hour
+        print(f"  {build.__name__}: {total:,.1f} hours, ${usd:,.2f} at ${args.usd_per_hour}/h")
+    print(f"  ratio: {hours[textbook] / hours[ours]:.2f}×")
 
 
 def main() -> None:
     device = machine.device()
     args = arguments(device.type == "cuda")
     name = torch.cuda.get_device_name() if device.type == "cuda" else device.type
-    print(f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}; ours in {args.precision}.")
-    print(
-        f"Seconds per epoch of {CIFAR_IMAGES:,} images, timed on {args.images:,}. Packed: {args.pack} runs.\n"
-    )
-    print("| Width | Ours | Textbook | Ours packed | Textbook packed | Ratio | TFLOPS | Path | Start |")
-    print("|---" * 9 + "|")
-    hours = {ours: 0.0, textbook: 0.0}
+    print(f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}.")
+    print(f"Seconds per epoch of {CIFAR_IMAGES:,} images, timed on {args.images:,}.\n")
     spawn = multiprocessing.get_context("spawn")
     with spawn.Manager() as manager, ProcessPoolExecutor(args.pack, spawn) as pool:
-        for width in args.widths:
-            recipe = replace(STUDY, width=width, precision=args.precision, fast_path=args.fast_path)
-            timings = {
-                (runs, build): measure(pool, manager.Barrier(runs), build, recipe, args)
-                for runs in sorted({1, args.pack})
-                for build in hours
-            }
-            best = {
-                build: min(timings[1, build], timings[args.pack, build], key=lambda timing: timing.epoch_s)
-                for build in hours
-            }
-            for build, timing in best.items():
-                hours[build] += NOISE_LEVELS * (timing.epoch_s * recipe.epochs + timing.start_s) / 3600
-            cells = [f"{timings[runs, build].epoch_s:.2f}" for runs in (1, args.pack) for build in hours]
-            print(
-                f"| {width} | {' | '.join(cells)} | {best[textbook].epoch_s / best[ours].epoch_s:.2f}× "
-                f"| {tflop_per_epoch(recipe) / best[ours].epoch_s:.3g} | {best[ours].path} "
-                f"| {best[ours].start_s:.0f} s |",
-                flush=True,
-            )
-    print(f"\nProjected for {NOISE_LEVELS * len(args.widths)} runs of {STUDY.epochs:,} epochs:")
-    for build, total in hours.items():
-        usd = total * args.usd_per_hour
-        print(f"  {build.__name__}: {total:,.1f} hours, ${usd:,.2f} at ${args.usd_per_hour}/h")
-    print(f"  ratio: {hours[textbook] / hours[ours]:.2f}×")
+        compare = compare_precisions if args.compare_precisions else compare_loops
+        compare(lambda runs, build, recipe: measure(pool, manager.Barrier(runs), build, recipe, args), args)
 
 
 if __name__ == "__main__":

@@ -49,6 +49,8 @@ class Batched:
         hidden_values = len(learners) * first.recipe.width * first.feed.batch_size
         self._groups = min(len(learners), math.ceil(hidden_values / _HIDDEN_VALUES_AT_ONCE))
         self._weights, self._gradients = self._grouped(*weights), self._grouped(*gradients)
+        # These keep their memory. The allocator would hand it back at each step, and page faults double the time.
+        self._hidden, self._hidden_grad = torch.empty(0), torch.empty(0)
         self._whole = self._batches(example) if first.feed.whole else None
 
     def __call__(self, picks: Sequence[Tensor]) -> None:
@@ -57,7 +59,7 @@ class Batched:
         torch.set_flush_denormal(True)
         try:
             for batch, weights, gradients in zip(batches, self._weights, self._gradients, strict=True):
-                _write_gradients(*batch, weights, gradients)
+                self._backward(*batch, weights, gradients)
             self._counts.add_(1)
             self._adam()
         finally:
@@ -68,7 +70,7 @@ class Batched:
         pieces = []
         for inputs in zip(*(feed.unaugmented(part, _EVALUATED_AT_ONCE) for feed in self._feeds), strict=True):
             groups = zip(self._grouped(torch.stack(inputs).flatten(2)), self._weights, strict=True)
-            pieces.append(torch.cat([_forward(own, weights)[1] for (own,), weights in groups]))
+            pieces.append(torch.cat([self._forward(own, weights)[1] for (own,), weights in groups]))
         return torch.cat(pieces, 2)
 
     def _batches(self, picks: Sequence[Tensor]) -> list[tuple[Tensor, ...]]:
@@ -81,25 +83,23 @@ class Batched:
         views = (tensor if tensor.dim() == 3 else tensor[..., None] for tensor in tensors)
         return list(zip(*(view.tensor_split(self._groups) for view in views), strict=True))
 
+    def _forward(self, inputs: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        w1, b1, w2, b2 = weights
+        hidden = torch.baddbmm(b1, w1, inputs.mT, out=self._hidden.resize_(0)).relu_()
+        return hidden, torch.baddbmm(b2, w2, hidden)
 
-def _forward(inputs: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    w1, b1, w2, b2 = weights
-    hidden = torch.baddbmm(b1, w1, inputs.mT).relu_()
-    return hidden, torch.baddbmm(b2, w2, hidden)
-
-
-def _write_gradients(
-    inputs: Tensor, targets: Tensor, weights: Sequence[Tensor], out: Sequence[Tensor]
-) -> None:
-    w1_grad, b1_grad, w2_grad, b2_grad = out
-    hidden, logits = _forward(inputs, weights)
-    logits_grad = logits.softmax(1).sub_(targets).mul_(1 / inputs.shape[1])
-    torch.bmm(logits_grad, hidden.mT, out=w2_grad)
-    torch.sum(logits_grad, 2, keepdim=True, out=b2_grad)
-    hidden_grad = torch.bmm(weights[2].mT, logits_grad)
-    torch.ops.aten.threshold_backward.grad_input(hidden_grad, hidden, 0, grad_input=hidden_grad)  # ReLU's
-    torch.bmm(hidden_grad, inputs, out=w1_grad)
-    torch.sum(hidden_grad, 2, keepdim=True, out=b1_grad)
+    def _backward(
+        self, inputs: Tensor, targets: Tensor, weights: Sequence[Tensor], out: Sequence[Tensor]
+    ) -> None:
+        w1_grad, b1_grad, w2_grad, b2_grad = out
+        hidden, logits = self._forward(inputs, weights)
+        logits_grad = logits.softmax(1).sub_(targets).mul_(1 / inputs.shape[1])
+        torch.bmm(logits_grad, hidden.mT, out=w2_grad)
+        torch.sum(logits_grad, 2, keepdim=True, out=b2_grad)
+        hidden_grad = torch.bmm(weights[2].mT, logits_grad, out=self._hidden_grad.resize_(0))
+        torch.ops.aten.threshold_backward.grad_input(hidden_grad, hidden, 0, grad_input=hidden_grad)  # ReLU's
+        torch.bmm(hidden_grad, inputs, out=w1_grad)
+        torch.sum(hidden_grad, 2, keepdim=True, out=b1_grad)
 
 
 def _state(learner: Learner, kind: str) -> list[Tensor]:
