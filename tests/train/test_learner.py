@@ -97,6 +97,22 @@ def test_state_is_complete_and_is_restored_in_place(kind):
     assert addresses(resumed) == before
 
 
+def test_the_state_keeps_the_names_of_released_checkpoints():
+    """Those also have the norms' counts of batches."""
+    trained, resumed = learner_for(model="cnn"), learner_for(model="cnn", seed=1)
+    trained.step(epoch(trained)[0])
+    saved = trained.state_dict()
+    assert {kind: next(iter(named)) for kind, named in saved["tensors"].items()} == {
+        **dict.fromkeys(("weights", "step", "exp_avg", "exp_avg_sq"), "0.weight"),
+        "updates": "sgd",
+        "running_mean": "1.running_mean",
+        "running_var": "1.running_var",
+    }
+    saved["tensors"]["num_batches_tracked"] = {"1.num_batches_tracked": torch.tensor(1)}
+    resumed.load_state_dict(saved)
+    assert same_state(trained, resumed)
+
+
 @pytest.mark.parametrize("kind", KINDS, ids=str)
 def test_a_step_reads_no_value_back(kind):
     """On a GPU each of these would be a wait for the device, and would break a graph's capture."""
