@@ -14,7 +14,6 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,8 +22,9 @@ import torch
 from sweeper.search.asha import Asha
 from sweeper.search.proposer import Proposer
 from sweeper.settings.search import Distribution, EarlyStop, Search
-from train import data, fast
+from train import data
 from train.feed import Feed
+from train.learner import Learner, score
 from train.recipe import Recipe
 
 WIDTHS = (2, 4, 8, 16, 32, 64, 128, 256)
@@ -72,14 +72,13 @@ def train(seed: int, width: int, rate: float) -> list[float]:
         fast_path="plain",
     )
     feed = Feed(data.load(recipe), recipe.batch_size, recipe.augment, torch.device("cpu"))
-    with redirect_stdout(None):
-        _, learner, step = fast.start(recipe, feed)
+    learner = Learner(recipe, feed)
     shuffle, errors = torch.Generator().manual_seed(seed), []
     for epoch in range(1, EPOCHS + 1):
         for picks in feed.epoch(shuffle):
-            step(picks)
+            learner.step(picks)
         if epoch % EVERY == 0:
-            errors.append(learner.evaluate(*feed.test)[0])
+            errors += score(learner.logits("test")[None], feed.test[1][None])[0]
     return errors
 
 
