@@ -14,7 +14,7 @@ import pytest
 import yaml
 
 from sweeper.backends.cloud.pricing import rank
-from sweeper.backends.cloud.providers import direct, runpod, skypilot
+from sweeper.backends.cloud.providers import direct, rest, runpod, skypilot
 from sweeper.backends.cloud.providers.rest import Boot, NotRented
 from sweeper.backends.cloud.providers.skypilot import cluster_record
 from sweeper.backends.cloud.providers.skypilot.cluster_record import Cluster
@@ -45,23 +45,15 @@ def rent(tmp_path, cloud, offer=None):
     offer = offer or ranked(tmp_path, cloud, to_rent=True).rentable[0]
     terms = {
         "limit": time.time() + 3600,
-        "boot_by": 0,
+        "boot_by": time.time() + 900,
         "setup_s": 0,
         "results": "laptop",
         "checkpoints_every_s": 1,
     }
     name = f"sweeper-{len(leases.open_of_user())}"
-    lease = leases.write(leases.order(name, Folder(tmp_path / "s"), offer=asdict(offer), **terms), "rented")
-    (leases.private_dir(lease.id) / cluster_record.FOR_MACHINE).mkdir()
-    cluster, client = Cluster(name, {}), cluster_record.api_of(lease)
-    cluster_record.write_key(lease, client)
-    try:
-        cluster_record.write_calls(
-            lease, client, direct.rent(client, offer, name, BOOT, 600, cluster.ids.append)
-        )
-    finally:
-        cluster.save(lease.id)
-    return lease
+    lease = leases.order(name, Folder(tmp_path / "s"), offer=asdict(offer), **terms)
+    cluster_record.rent(lease, name, BOOT)
+    return leases.reread(lease)
 
 
 def test_lambda_is_asked_for_its_stock_and_its_prices(account, tmp_path):
@@ -116,6 +108,7 @@ def test_the_laptop_releases_by_id_through_the_rate_limits(account, tmp_path, cl
     lease = rent(tmp_path, cloud)
     api.exchanges.clear()
     while 429 not in (status for _, status, _ in api.exchanges):
+        rest.account_of.cache_clear()  # as each new command does
         assert provider.is_alive(lease)
     assert provider.terminate(lease) is True and api.instances == {}
     assert (provider.is_alive(lease), provider.terminate(lease)) == (False, False)

@@ -204,7 +204,7 @@ def test_a_key_that_can_search_and_not_rent_is_found_out_before_the_confirmation
 def test_searches_are_paced_and_renting_waits_for_the_limit(api, ranked):
     for _ in range(3):
         found = ranked(ask(1, 0.3), spot=True)
-    assert len(found.rentable) == 2 and 429 in [status for _, status, _ in api.exchanges]
+    assert len(found.rentable) == 2 and 429 not in [status for _, status, _ in api.exchanges]
     assert [rent(found.rentable[0])] == list(api.instances)
     assert "ask_contract_id" in api.searches[-1]
 

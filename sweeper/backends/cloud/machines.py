@@ -7,6 +7,7 @@ from pathlib import Path
 
 from sweeper.backends.base import Listener
 from sweeper.backends.cloud import rent
+from sweeper.backends.cloud.providers import skypilot
 from sweeper.backends.remote import follow
 from sweeper.backends.remote.provider import Provider
 from sweeper.backends.remote.release import StillBilling
@@ -57,14 +58,18 @@ class Machines:
         return Path(self._scratch.enter_context(tempfile.TemporaryDirectory(prefix="sweeper-")), "sweep.tar")
 
     def rent(self, offers: Sequence[Offer], order: rent.Order) -> Slot[Lease]:
-        """Begin to rent the first of these offers that works."""
+        """Begin to rent the first of these offers that works, once there is room among this process's launches."""
         self.lock()
         cloud = offers[0].cloud
-        # The first launch starts SkyPilot's server, and the first on a cloud registers an SSH key.
-        ahead = [slot for slot, _ in _launches][:1] + [slot for slot, on in _launches if on == cloud][:1]
+        earlier = [slot for slot, _ in _launches]
+        first = [slot for slot, on in _launches if on == cloud][:1]  # it may register an SSH key
+
+        def has_room() -> bool:
+            launching = sum(one.is_renting and not one.provider.has_launched for one in earlier)
+            return launching < skypilot.most_launches(cloud) and all(map(_has_asked, first))
 
         def in_turn(slot: Slot[Lease]) -> Lease:
-            wait_until(lambda: slot.provider.is_cancelled or all(map(_has_asked, ahead)))
+            wait_until(lambda: slot.provider.is_cancelled or has_room())
             if slot.provider.is_cancelled:
                 raise Unfinished("interrupted")
             return rent.rent(offers, order, slot.provider, slot.say)

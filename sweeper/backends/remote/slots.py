@@ -24,13 +24,14 @@ class CancellableProvider(Generic[J]):
     def __init__(self, provider: Provider[J]) -> None:
         self._provider = provider
         self.tried: list[J] = []
-        self.is_cancelled = False
+        self.is_cancelled = self.has_launched = False
 
     def launch(self, lease: J, task: dict[str, Any]) -> None:
         self.tried.append(lease)
         if self.is_cancelled:
             raise Unfinished("interrupted")
         self._provider.launch(lease, task)
+        self.has_launched = True
 
     def is_alive(self, lease: J) -> bool:
         return self._provider.is_alive(lease)

@@ -100,12 +100,13 @@ class VastApi(ProviderApi):
         self.ignores_filters = False  # and lists the offers in the order given
         self.taken = set()  # offers that are still listed, but that someone else has
         self.stuck = {}  # by offer: the status that its instance never leaves
+        self.boot_s = 0.0  # how long a new instance is loading, however often it is asked about
         self.surcharge = 0.0  # on a new instance's price
         self.lost_answers = 0  # how many of the next rentals go through, and are answered with a 502
         self.permissions = {"misc", "instance_read", "instance_write"}
         self.two_factor = False  # the account has it, and the key was made without it
         self.attached = {}  # by instance: Vast rewrites authorized_keys with only these (skypilot#10730)
-        self.searches, self.orders = [], []
+        self.searches, self.orders, self._created = [], [], {}
         self._numbers = itertools.count(9_000_001)
 
     def files(self):
@@ -207,7 +208,7 @@ class VastApi(ProviderApi):
             "ssh_port": 10882,
             "local_ipaddrs": "\n",
         }
-        self.instances[instance["id"]] = instance
+        self.instances[instance["id"]], self._created[instance["id"]] = instance, self.clock.monotonic()
         if self.machines and offer not in self.stuck:
             name = f"NVIDIA {'GeForce ' * row['gpu_name'].startswith('RTX')}{row['gpu_name']}"
             cuda = driver_number(row["cuda_max_good"])
@@ -228,9 +229,9 @@ class VastApi(ProviderApi):
         if instance["ask_contract_id"] in self.stuck:
             instance["actual_status"] = self.stuck[instance["ask_contract_id"]]
         else:
-            instance["actual_status"] = (
-                "running" if shown["actual_status"] and self._is_up(instance["id"]) else "loading"
-            )
+            is_loaded = self.clock.monotonic() >= self._created[instance["id"]] + self.boot_s
+            is_up = shown["actual_status"] and is_loaded and self._is_up(instance["id"])
+            instance["actual_status"] = "running" if is_up else "loading"
         return shown
 
 

@@ -1,11 +1,16 @@
 """What sweeper needs from a provider's REST API, and the HTTP client that all of them share."""
 
+import math
+import re
+import threading
 import time
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cache
 from typing import Any, ClassVar
 
 import requests
@@ -22,6 +27,21 @@ FIRST_PAUSE_S = 1.1  # after a 429. The shortest interval that a provider asks f
 _LONGEST_PAUSE_S = 13.0
 _TIMEOUT_S = 30.0
 _ROUNDING_USD = 1e-4
+# Each provider's rate limits: the requests that one covers, and how many of them it allows in how many seconds.
+_LIMITS = {
+    "lambda": [("", 1, 1.0), ("POST .*/launch", 1, 10.0)],
+    "runpod": [("", 60, 60.0)],
+    "vast": [
+        ("POST /v0/bundles", 10, 60.0),
+        ("PUT /v0/asks", 1, 4.5),
+        ("GET /v1/instances", 1, 1.0),
+        ("GET /v0/instances", 1, 2.0),
+        ("POST /v0/instances", 1, 1.0),
+        ("DELETE", 1, 3.0),
+    ],
+}
+_JITTER_S = 0.2  # one request may take this much longer on its way than the next
+_STEP_S = 0.5  # how soon a wait notices that its launch is cancelled
 
 
 class ApiError(NoAnswer):
@@ -78,6 +98,52 @@ class Call:
     body: Row | None = None
 
 
+class Account:
+    """Holds what the clients of one account share, in all of this process's threads."""
+
+    def __init__(self, cloud: str) -> None:
+        self.renting = threading.Lock()  # held from the last look at an offer until it is rented
+        self._lock = threading.Lock()
+        self._sent = {limit: deque[float](maxlen=limit[1]) for limit in _LIMITS[cloud]}
+        self._names: set[str] = set()
+        self._listing: dict[str, Instance] = {}
+        self._listed_at: float | None = None
+
+    def wait_s(self, call: Call) -> float:
+        """Count a request as sent and return 0, or return how long it has to wait."""
+        request = f"{call.method} {call.path}"
+        with self._lock:
+            now = time.monotonic()
+            sent = {limit: times for limit, times in self._sent.items() if re.match(limit[0], request)}
+            full = [times[0] + period_s for (_, most, period_s), times in sent.items() if len(times) == most]
+            if full and (wait_s := max(full) + _JITTER_S - now) > 1e-3:
+                return wait_s
+            for times in sent.values():
+                times.append(now)
+        return 0.0
+
+    def listed(self, api: "Api", name: str, instance_id: str, max_age_s: float) -> Instance | None:
+        """Return a machine as the last listing showed it, if that did. One listing serves all that are booting."""
+        with self._lock:
+            self._names.add(name)
+            names, last = sorted(self._names), self._listed_at
+            if is_due := last is None or time.monotonic() >= last + max_age_s:
+                self._listed_at = math.inf  # no other thread asks meanwhile
+        if is_due:
+            try:
+                self._listing = {one.id: one for one in api.named(*names)}
+            except ApiError:
+                self._listing = {}
+            finally:
+                self._listed_at = time.monotonic()
+        return self._listing.get(instance_id)
+
+
+@cache
+def account_of(cloud: str, key: str) -> Account:
+    return Account(cloud)
+
+
 class Api(ABC):
     """One cloud account. Only an explicit answer about a machine's own id says that the machine is gone."""
 
@@ -85,12 +151,21 @@ class Api(ABC):
     url: str
 
     def __init__(self, key: str | None = None, patience_s: float = 75.0) -> None:
-        """`patience_s` is how long a request may wait for a rate limit to pass."""
+        """`patience_s` is how long a request is tried again while the provider answers 429."""
         self.title, self._patience_s = TERMS[self.cloud].title, patience_s
         try:
             self.key = key or accounts.api_key(self.cloud)
         except accounts.NoKey as error:
             raise ApiError(str(error), 401) from None
+        self.account = account_of(self.cloud, self.key)
+        self.is_cancelled: Callable[[], bool] = lambda: False
+
+    def sleep(self, seconds: float) -> None:
+        """Wait, and raise NotRented as soon as the launch that this client serves is cancelled."""
+        for _ in range(steps := math.ceil(seconds / _STEP_S)):
+            time.sleep(seconds / steps)
+            if self.is_cancelled():
+                raise NotRented("it was released")
 
     @abstractmethod
     def in_stock(self, listed: list[Offer], needs: Needs) -> list[Offer] | None:
@@ -148,16 +223,16 @@ class Api(ABC):
             self.send(self.terminate_call(instance_id))
 
     def send(self, call: Call, **query: object) -> Any:
-        """Make a request and return its JSON. Only a 429 is tried again, since nothing else is sure to be harmless."""
-        give_up, pause = time.monotonic() + self._patience_s, FIRST_PAUSE_S
+        """Make a request in its turn, and return its JSON. Only after a 429 is it safe to try again."""
+        left_s, pause = self._patience_s, FIRST_PAUSE_S
         while (response := self._request(call, query)).status_code == 429:
             asked = response.headers.get("Retry-After", "")
-            wait = float(asked) if asked.isdigit() else pause
+            wait = max(1.0, float(asked)) if asked.isdigit() else pause
             # Vast's daily quota of searches does not pass before midnight.
-            if time.monotonic() + wait > give_up or "search_quota_exceeded" in response.text:
+            if wait > left_s or "search_quota_exceeded" in response.text:
                 break
-            time.sleep(wait)
-            pause = min(2 * pause, _LONGEST_PAUSE_S)
+            self.sleep(wait)
+            left_s, pause = left_s - wait, min(2 * pause, _LONGEST_PAUSE_S)
         if response.status_code >= 300:
             raise self._error(response)
         with self.reading():
@@ -179,6 +254,8 @@ class Api(ABC):
             request.headers["Authorization"] = f"Bearer {self.key}"  # as `auth`, or ~/.netrc would replace it
             return request
 
+        while wait_s := self.account.wait_s(call):
+            self.sleep(wait_s)
         try:
             return requests.request(
                 call.method,

@@ -10,27 +10,31 @@ import os
 import re
 import shlex
 import subprocess
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from sweeper import processes, programs
+from sweeper.backends.cloud import lease_guard
 from sweeper.backends.cloud.providers import accounts, direct, runpod
-from sweeper.backends.cloud.providers.rest import InstanceStatus
+from sweeper.backends.cloud.providers.rest import Boot, InstanceStatus, NotRented
+from sweeper.backends.cloud.providers.skypilot import cluster_record
 from sweeper.backends.cloud.providers.skypilot.cluster_record import Cluster, api_of
 from sweeper.backends.remote.connection import Remote
 from sweeper.backends.remote.payload import VARIABLES
 from sweeper.backends.remote.provider import BadHost, CloudUnusable, NoAnswer, NotLaunched, Unsuitable
+from sweeper.offers import bad_hosts
 from sweeper.store import jsonl, leases
 from sweeper.store.remote.lease import Lease
 from sweeper.waiting import wait_until
 
 # In a lease's private folder.
 TASK = "task.json"
-FAILURE = "failure.json"
+PREPARED, FAILURE = "prepared.json", "failure.json"
 SSH_CONFIG = "ssh"
 LAUNCHING, RENTING = "launching.lock", "renting.lock"
 
@@ -38,6 +42,8 @@ ANY_REGION = (
     "anywhere"  # what SkyPilot is told on RunPod and Vast, where sweeper's own client places the machine
 )
 SERVER_IN_USE = "in-use.lock"  # in the server's folder; it ends soon after the last holder lets go
+IMAGES = {"vast": "vastai/base:0.0.2", "runpod": "runpod/base:1.0.2-ubuntu2204"}  # SkyPilot's defaults
+SET_UPS = 4  # at once. Each takes a client process and a worker of the server
 
 _CALL_S = 150
 _SILENT_S = 20 * 60
@@ -105,38 +111,41 @@ def ssh_command(lease: Lease) -> str:
 
 class SkyPilot:
     def __init__(self) -> None:
-        self._launchers: list[subprocess.Popen[bytes]] = []  # to let go of one would close its input
+        self._guard = lease_guard.LaunchGuard()
+        self._preparing, self._set_ups = threading.Lock(), threading.Semaphore(SET_UPS)
+        self._prepared: dict[str, jsonl.Record] = {}  # by cloud
 
     def launch(self, lease: Lease, task: dict[str, Any]) -> None:
-        private = leases.private_dir(lease.id)
-        jsonl.write_json(private / TASK, task)
-        with open(private / "launch.log", "a+", errors="replace") as log:
-            # It has a session of its own, and releases the lease if its input closes before it is done.
-            process = subprocess.Popen(
-                _module("launch", lease),
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                **_place(lease),
-                start_new_session=True,
-            )
-            self._launchers.append(process)
-            try:
-                process.wait(max(0.0, lease.boot_by - time.time()))
-            except subprocess.TimeoutExpired:
-                kind = BadHost if leases.reread(lease).start else NotLaunched
-                raise kind("it did not boot within sweeper.cloud.boot_timeout") from None
-            finally:
-                log.seek(0)
-                lease.folder.lease_log(lease.id, "launch").write_text(plain(log.read()))
-        if not (lease := leases.reread(lease)).launched:
-            failure = jsonl.read_json(private / FAILURE) or {"why": "the launch was cut short"}
-            if failure.get("cloud"):
-                raise CloudUnusable(failure["why"])
-            if failure["why"] == direct.NO_ADDRESS and runpod.is_community(lease.offer):
-                # RunPod's API cannot ask for a host that has one, so the next would be another gamble.
-                raise Unsuitable(failure["why"], runpod.is_community)
-            raise (BadHost if lease.start and not lease.cancelled else NotLaunched)(failure["why"])
+        """Rent in this thread where sweeper has a client, and then have SkyPilot set the machine up in its turn."""
+        self._guard.add(lease)
+        jsonl.write_json(leases.private_dir(lease.id) / TASK, task)
+        server_dir().mkdir(exist_ok=True)
+        with locked(server_dir() / SERVER_IN_USE, fcntl.LOCK_SH):
+            with self._preparing:
+                if (cloud := lease.offer.cloud) not in self._prepared:
+                    _request("prepare", lease)
+                    if not (found := jsonl.read_json(leases.private_dir(lease.id) / PREPARED)):
+                        raise _failure(lease)
+                    self._prepared[cloud] = found
+            if cloud in direct.APIS:
+                _rent(lease, task, **self._prepared[cloud])
+            with self._turn(lease):
+                _request("launch", lease)
+        if not leases.reread(lease).launched:
+            raise _failure(lease)
+
+    @contextmanager
+    def _turn(self, lease: Lease) -> Iterator[None]:
+        """Wait for room among the set-ups. A machine whose time is running out goes ahead without."""
+        latest = lease.ordered + (lease.boot_by - lease.ordered) * cluster_record.BOOT_SHARE
+        while not (has_room := self._set_ups.acquire(timeout=0.5)):
+            if time.time() > latest or leases.reread(lease).cancelled:
+                break
+        try:
+            yield
+        finally:
+            if has_room:
+                self._set_ups.release()
 
     def is_alive(self, lease: Lease) -> bool:
         if lease.offer.cloud not in direct.APIS:
@@ -178,6 +187,64 @@ class SkyPilot:
             [lease.id, *workers],
             lease.id,
         )
+
+
+def most_launches(cloud: str) -> int:
+    """Return how many launches may be under way. More would only bill while they wait to be set up."""
+    return 3 * SET_UPS if cloud in direct.APIS else SET_UPS
+
+
+def _rent(lease: Lease, task: dict[str, Any], suffix: str, public_key: str) -> None:
+    offer = lease.offer
+    image = task["resources"].get("image_id") or IMAGES.get(offer.cloud, "")
+    boot = Boot(public_key, str(image).removeprefix("docker:"), max(0.0, lease.boot_by - time.time()))
+    try:
+        with ExitStack() as stack:
+            with suppress(FileNotFoundError):  # it has been released, so it rents nothing
+                stack.enter_context(locked(leases.private_dir(lease.id) / RENTING))
+            cluster_record.rent(lease, lease.id + suffix, boot)
+    except NoAnswer as error:  # its key has gone
+        raise CloudUnusable(str(error)) from None
+    except NotRented as error:
+        if error.avoid_days and offer.host:
+            bad_hosts.remember(offer.host.machine_id, error.reason, error.avoid_days)
+        if error.reason == direct.NO_ADDRESS and runpod.is_community(offer):
+            # RunPod's API cannot ask for a host that has one, so the next would be another gamble.
+            raise Unsuitable(error.reason, runpod.is_community) from None
+        raise (CloudUnusable if error.of_account else NotLaunched)(error.reason) from None
+
+
+def _request(step: str, lease: Lease) -> None:
+    """Run one of SkyPilot's steps in a process, which ends soon after the lease is cancelled."""
+    if leases.reread(lease).cancelled:
+        raise NotLaunched("it was released")
+    with open(leases.private_dir(lease.id) / "launch.log", "a+", errors="replace") as log:
+        process = subprocess.Popen(
+            [*_module("launch", lease), step],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            **_place(lease),
+            start_new_session=True,
+        )
+        try:
+            process.wait(max(0.0, lease.boot_by - time.time()))
+        except subprocess.TimeoutExpired:
+            raise _failure(lease, "it did not boot within sweeper.cloud.boot_timeout") from None
+        finally:
+            log.seek(0)
+            lease.folder.lease_log(lease.id, "launch").write_text(plain(log.read()))
+
+
+def _failure(lease: Lease, why: str = "the launch was cut short") -> NotLaunched:
+    """Return why SkyPilot failed. A host is to blame only if SkyPilot got as far as its machine."""
+    failure = jsonl.read_json(leases.private_dir(lease.id) / FAILURE) or {"why": why}
+    if failure.get("cloud"):
+        return CloudUnusable(failure["why"])
+    with suppress(NoAnswer):
+        if Cluster.of(lease.id).head and not leases.reread(lease).cancelled:
+            return BadHost(failure["why"])
+    return NotLaunched(failure["why"])
 
 
 def _module(name: str, lease: Lease) -> list[str]:

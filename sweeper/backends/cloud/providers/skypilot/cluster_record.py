@@ -1,12 +1,13 @@
 """What the laptop needs to find a lease's machines at their provider. It is written before they are rented."""
 
 import json
+import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from sweeper.backends.cloud.providers import accounts, direct
-from sweeper.backends.cloud.providers.rest import Api, ApiError, Call, Instance
+from sweeper.backends.cloud.providers.rest import Api, ApiError, Boot, Call, Instance, NotRented
 from sweeper.backends.remote.provider import NoAnswer
 from sweeper.offers.clouds import gets_account_key
 from sweeper.store import jsonl, leases, schema
@@ -14,6 +15,7 @@ from sweeper.store.remote.lease import Lease
 
 _RECORD, _KEY = "cluster.json", "account-key"
 FOR_MACHINE = "provider"  # the folder, in the lease's private one, that release.sh reads on the machine
+BOOT_SHARE = 0.7  # of a launch's time; the rest is for SkyPilot's set-up
 
 
 @dataclass
@@ -23,6 +25,7 @@ class Cluster:
     aws_profile: str | None = None
     head: str | None = None  # the head's id, once all of the machines have booted
     ids: list[str] = field(default_factory=list)  # head first, as soon as each is known
+    booted: list[dict[str, Any]] = field(default_factory=list)  # where sweeper rented them: their addresses
     silent_since: float | None = None  # when the provider first said that it had lost touch with the head
 
     @classmethod
@@ -37,6 +40,37 @@ class Cluster:
 
     def save(self, lease_id: str) -> None:
         jsonl.write_json(leases.private_dir(lease_id) / _RECORD, asdict(self), durable=True)
+
+
+def rent(lease: Lease, name: str, boot: Boot) -> None:
+    """Rent a lease's machines through sweeper's own client, and wait until they have booted. Raises NotRented."""
+    cluster, api = Cluster(name, {}), api_of(lease)
+    api.is_cancelled = lambda: leases.get(lease.id).cancelled
+
+    def begin() -> None:
+        if api.is_cancelled():
+            raise NotRented("it was released")
+        cluster.save(lease.id)
+        write_key(lease, api)
+        leases.write(lease, "rented")
+
+    def remember(instance_id: str) -> None:
+        cluster.ids.append(instance_id)
+        cluster.save(lease.id)
+
+    boot_s = max(0.0, lease.boot_by - time.time()) * BOOT_SHARE
+    try:
+        machines = direct.rent(api, lease.offer, name, boot, boot_s, remember, begin)
+    except NotRented as error:
+        if not cluster.ids and leases.get(lease.id).rented:
+            leases.write(lease, "refused", why=error.reason)
+        raise
+    write_calls(lease, api, machines)
+    cluster.booted = [
+        {"id": one.id, "private": one.private_address, "host": one.ssh_host, "port": one.ssh_port}
+        for one in machines
+    ]
+    cluster.save(lease.id)
 
 
 def api_of(lease: Lease) -> Api:
@@ -62,6 +96,7 @@ def _is_revoked(api: Api) -> bool:
 def write_key(lease: Lease, api: Api) -> None:
     """Keep the key that rents a lease for its release from here, and for its machines if they need it."""
     private = leases.private_dir(lease.id)
+    (private / FOR_MACHINE).mkdir(exist_ok=True)
     for folder in (private, private / FOR_MACHINE) if gets_account_key(lease.offer) else (private,):
         (folder / _KEY).touch(mode=0o600)
         (folder / _KEY).write_text(api.key)

@@ -1,7 +1,6 @@
-"""Runs one launch through SkyPilot's SDK.
+"""Makes one request through SkyPilot's SDK: `prepare` before a cloud's first launch, or `launch`.
 
-A launch would carry on in the server without its client. This process cancels it when the lease is cancelled,
-and releases the lease when the sweeper that started it dies.
+A launch would carry on in the server without its client. This process cancels it when the lease is cancelled.
 """
 
 import fcntl
@@ -11,44 +10,54 @@ import sys
 import threading
 import traceback
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from sweeper import processes
-from sweeper.backends.cloud.providers import skypilot
-from sweeper.backends.remote.readiness import give_up
+from sweeper.backends.cloud.providers import direct, skypilot
 from sweeper.store import jsonl, leases
-from sweeper.store.remote.job import ReleaseReason
 from sweeper.store.remote.lease import Lease
 
 _CANCEL_S = 20
 
 
 class _Launch(threading.Thread):
-    def __init__(self, lease: Lease) -> None:
+    def __init__(self, lease: Lease, step: str) -> None:
         super().__init__(daemon=True)
         self._lease, self._private = lease, leases.private_dir(lease.id)
+        self._step = {"prepare": self._prepare, "launch": self._launch}[step]
         self._request: Any = None
 
     def run(self) -> None:
         try:
-            self._launch()
+            from sweeper.backends.cloud.providers.skypilot import provisioner
+
+            provisioner.replace_clients()  # the client, too, looks an instance type up
+            self._step(self._lease.offer.cloud, jsonl.read_json(self._private / skypilot.TASK) or {})
         except Exception as error:
             traceback.print_exc()
             self._fail(_explain(error, leases.get(self._lease.id)))
 
-    def _launch(self) -> None:
+    def _prepare(self, cloud: str, config: dict[str, Any]) -> None:
+        """Start the server and try the account and the task, before anything bills. Save what renting needs."""
         import sky
         from sky.client import sdk
+        from sky.utils import auth_utils, common_utils
 
-        from sweeper.backends.cloud.providers.skypilot import provisioner
-
-        cloud = self._lease.offer.cloud
-        provisioner.replace_clients()  # the client, too, looks an instance type up
         enabled = sdk.stream_and_get(sdk.check((cloud,), False))
         if not any(name.lower() == cloud for clouds in enabled.values() for name in clouds):
             self._fail(f"SkyPilot cannot use the account. See: sky check {cloud}", cloud=True)
             return
-        config = jsonl.read_json(self._private / skypilot.TASK) or {}
+        if cloud in direct.APIS:
+            sky.Task.from_yaml_config(config)
+        name = common_utils.make_cluster_name_on_cloud(self._lease.id, max_length=None)
+        public_key = Path(auth_utils.get_or_generate_keys()[1]).read_text()
+        found = {"suffix": name.removeprefix(self._lease.id), "public_key": public_key}
+        jsonl.write_json(self._private / skypilot.PREPARED, found)
+
+    def _launch(self, cloud: str, config: dict[str, Any]) -> None:
+        import sky
+        from sky.client import sdk
+
         if cloud == "aws" and (zone := self._lease.offer.zone):
             name = _aws_zone_name(self._lease.offer.region, zone)
             config["resources"]["infra"] = f"aws/{self._lease.offer.region}/{name}"
@@ -81,8 +90,7 @@ class _Launch(threading.Thread):
         (self._private / skypilot.SSH_CONFIG).write_text(re.sub(r"(IdentityFile) (.*)", r'\1 "\2"', text))
 
     def _fail(self, why: str, cloud: bool = False) -> None:
-        # If the plugin has given a reason, that one is kept.
-        if self._private.exists() and not (self._private / skypilot.FAILURE).exists():
+        if self._private.exists():
             jsonl.write_json(self._private / skypilot.FAILURE, {"why": why, "cloud": cloud})
 
     def cancel(self) -> None:
@@ -111,25 +119,19 @@ def _explain(error: Exception, lease: Lease) -> str:
     return f"SkyPilot could not set it up ({cause})" if lease.start else cause or type(error).__name__
 
 
-def main(lease_id: str) -> None:
-    lease, orphaned = leases.get(lease_id), threading.Event()
-    processes.when_parent_ends(orphaned.set)
+def main(lease_id: str, step: str) -> None:
     with (
         skypilot.locked(leases.private_dir(lease_id) / skypilot.LAUNCHING),
         skypilot.locked(skypilot.server_dir() / skypilot.SERVER_IN_USE, fcntl.LOCK_SH),
     ):
-        launch = _Launch(lease)
+        launch = _Launch(leases.get(lease_id), step)
         launch.start()
-        while launch.is_alive() and not orphaned.is_set() and not leases.get(lease_id).cancelled:
+        while launch.is_alive() and not leases.get(lease_id).cancelled:
             launch.join(0.3)
         if launch.is_alive():
-            leases.write(lease, "cancelled")
             launch.cancel()
-    lease = leases.get(lease_id)
-    if orphaned.is_set() and (lease.cancelled or not lease.launched):
-        give_up(lease, skypilot.SkyPilot(), ReleaseReason.KILLED)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])
     os._exit(0)  # the SDK may still be waiting in its thread

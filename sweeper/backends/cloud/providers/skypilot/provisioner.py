@@ -7,25 +7,21 @@ On RunPod and Vast an instance type is a leased offer's, which no catalog need l
 module refuses a launch on Vast before it can rent anything.
 """
 
-import time
-from pathlib import Path
 from typing import Any
 
 from sky import authentication
 from sky.catalog import runpod_catalog, vast_catalog
 from sky.provision.common import ClusterInfo, InstanceInfo, ProvisionRecord
-from sky.utils import auth_utils, registry
+from sky.utils import registry
 from sky.utils.status_lib import ClusterStatus
 
 from sweeper.backends.cloud.providers import direct, skypilot
-from sweeper.backends.cloud.providers.rest import Boot, InstanceStatus, NotRented
+from sweeper.backends.cloud.providers.rest import InstanceStatus
 from sweeper.backends.cloud.providers.skypilot import cluster_record
 from sweeper.backends.cloud.providers.skypilot.cluster_record import Cluster
-from sweeper.offers import bad_hosts
-from sweeper.store import jsonl, leases
+from sweeper.store import leases
 from sweeper.store.remote.lease import Lease
 
-_BOOT_SHARE = 0.7  # of the time left to boot; the rest is for SkyPilot's runtime
 _COLUMNS = {
     "InstanceType": "instance",
     "AcceleratorName": "card",
@@ -76,42 +72,24 @@ def replace_clients() -> None:
 
 
 def run_instances(region: str, cluster_name: str, cluster_name_on_cloud: str, config: Any) -> ProvisionRecord:
+    """Return the machines that sweeper has rented. SkyPilot rents none on these clouds."""
     lease, cluster = leases.get(cluster_name), Cluster.of(cluster_name)
-    if cluster.ids:
-        raise RuntimeError(f"{lease.id} has had its machines already.")
-
-    def remember(instance_id: str) -> None:
-        cluster.ids.append(instance_id)
-        cluster.save(lease.id)
-
-    api, left_s = cluster_record.api_of(lease), max(0.0, lease.boot_by - time.time())
-    cluster_record.write_key(lease, api)
-    public_key = Path(auth_utils.get_or_generate_keys()[1]).read_text()
-    boot = Boot(public_key, config.node_config.get("ImageId", ""), left_s)
-    try:
-        machines = direct.rent(api, lease.offer, cluster.name, boot, left_s * _BOOT_SHARE, remember)
-    except NotRented as error:
-        if error.avoid_days and lease.offer.host:
-            bad_hosts.remember(lease.offer.host.machine_id, error.reason, error.avoid_days)
-        failure = {"why": error.reason, "cloud": error.of_account}
-        jsonl.write_json(leases.private_dir(lease.id) / skypilot.FAILURE, failure)
-        raise RuntimeError(error.reason) from None
-    cluster_record.write_calls(lease, api, machines)
+    if not cluster.booted or cluster.head or cluster.name != cluster_name_on_cloud:
+        raise RuntimeError(f"No new machine is called {cluster_name_on_cloud}.")
     zone = config.provider_config.get("availability_zone")
     return ProvisionRecord(lease.offer.cloud, region, zone, cluster.name, cluster.ids[0], [], cluster.ids)
 
 
 def get_cluster_info(region: str, cluster_name_on_cloud: str, provider_config: Any = None) -> ClusterInfo:
+    """Answer from the record, so that no rate limit can fail a set-up."""
     lease = lease_of(cluster_name_on_cloud)
-    api, ids = cluster_record.api_of(lease), Cluster.of(lease.id).ids
     machines = {
-        one.id: [InstanceInfo(one.id, one.private_address, one.ssh_host, {}, one.ssh_port or 22)]
-        for one in map(api.instance, ids)
-        if one.status is InstanceStatus.RUNNING
+        one["id"]: [InstanceInfo(one["id"], one["private"], one["host"], {}, one["port"])]
+        for one in Cluster.of(lease.id).booted
     }
     # In a RunPod container, SkyPilot's Ray would count all of the host's cores and start a worker for each.
     ray = {"num-cpus": str(int(lease.offer.cores))} if lease.offer.cloud == "runpod" else None
-    head = ids[0] if ids and ids[0] in machines else None
+    head = next(iter(machines), None)
     return ClusterInfo(machines, head, lease.offer.cloud, provider_config, custom_ray_options=ray)
 
 
