@@ -7,8 +7,8 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import cache
 
@@ -26,6 +26,7 @@ from sweeper.schedule.fleet import Outlook, Peer, best_change
 from sweeper.settings.cloud import Cloud
 from sweeper.store import leases, lock
 from sweeper.store.folder import Folder
+from sweeper.store.funds import Funds
 from sweeper.store.placeholders import error_text
 from sweeper.store.remote.job import ReleaseReason
 from sweeper.store.remote.lease import FleetTerms, Lease
@@ -85,22 +86,31 @@ class _FleetFunding:
         self._funds, self._lock = bucket.funds(_PATIENCE_S), threading.Lock()
         self.planned: list[Offer] = []  # those whose own slots have yet to try them
 
+    def pass_over(self, offer: Offer) -> None:
+        with self._lock:
+            self.planned = [one for one in self.planned if one is not offer]
+
+    @contextmanager
+    def funds(self) -> Iterator[Funds]:
+        try:
+            with self._lock:
+                yield self._funds
+        except OSError as error:
+            raise Unfinished(
+                f"{self._bucket.url} cannot be reached, so no more is rented: {error.strerror}"
+            ) from None
+
     def write_down(self, offer: Offer, order: rent.Order) -> Lease | None:
         fleet, lease_id = self._bucket.fleet, self._laptop.new_id()
-        with self._lock:
+        with self.funds() as funds:
             if (at := next((at for at, one in enumerate(self.planned) if one is offer), None)) is not None:
                 del self.planned[at]
             billing = [one.offer for one in self._laptop.fleet_leases() if not one.released]
             if not fits([*billing, *self.planned, offer], self._limits):
                 return None
-            try:
-                seconds = instalments.first(
-                    self._funds, fleet, lease_id, offer, order.boot_limit_s(offer) + order.setup_s
-                )
-            except OSError as error:
-                raise Unfinished(
-                    f"{self._bucket.url} cannot be reached, so no more is rented: {error.strerror}"
-                ) from None
+            seconds = instalments.first(
+                funds, fleet, lease_id, offer, order.boot_limit_s(offer) + order.setup_s
+            )
             terms = {"fleet": asdict(fleet), "paid_until": self._laptop.now() + seconds}
             return self._laptop.write_down(lease_id, offer, fleet.usd, order, **terms) if seconds else None
 
@@ -125,7 +135,7 @@ class FleetManager:
         self._laptop, self._fleet = laptop or Laptop(sweep, bucket), bucket.fleet
         self._limits = sweep.settings.cloud or Cloud()
         self._funding = _FleetFunding(bucket, self._limits, self._laptop)
-        self._order = order and cache(lambda: replace(order(), funding=self._funding, partial=True))
+        self._order = order and cache(lambda: replace(order(), funding=self._funding))
         self._spares: Sequence[Offer] = []
         self._priced_at = self._reviewed_at = -math.inf
         self._planned: list[Slot[Lease]] = []
@@ -232,6 +242,8 @@ class FleetManager:
         if not (
             change := best_change(Outlook(view.peers, view.waiting), candidates, fit, view.left_usd, within_s)
         ):
+            return
+        if self._order and not rent.affordable(offers[change.add.id], view.left_usd, self._order().partial):
             return
         reason = "to meet finish_within" if change.is_for_deadline else "since that makes the rest cheaper"
         if not change.retire:
