@@ -7,7 +7,8 @@ from sweeper.app.plan import Plan, Request, make_plan
 from sweeper.backends.cloud import checks, lease_guard
 from sweeper.backends.cloud.pricing import rank
 from sweeper.backends.cloud.providers.skypilot.task import TaskFile
-from sweeper.backends.cloud.quote import need_an_account
+from sweeper.backends.cloud.quote import exposure, need_an_account
+from sweeper.backends.cloud.trial import Trials
 from sweeper.backends.remote.preflight import Upload
 from sweeper.bench import candidates, fit, sample
 from sweeper.bench.candidates import Choice
@@ -34,6 +35,7 @@ class Bench:
     choice: Choice | None  # None: on this machine
     budget_usd: float = 0.0
     checked: tuple[Upload, TaskFile] | None = None  # what rented machines get
+    trials: Trials | None = None
 
 
 def prepare(request: Request, card_names: str | None, fit_key: str | None, budget_usd: float | None) -> Bench:
@@ -66,8 +68,16 @@ def prepare(request: Request, card_names: str | None, fit_key: str | None, budge
     cloud = sweep.settings.cloud or Cloud()
     budget_usd = budget_usd or min(candidates.BUDGET_USD, cloud.budget_usd or candidates.BUDGET_USD)
     ranked = _offers(plan, named, to_fit=fit_key is not None)
-    choice = candidates.choose(ranked, named, budget_usd)
-    return Bench(plan, small, choice, budget_usd, checks.check(small, results=LAPTOP))
+    trials = Trials(sweep, Folder(plan.folder.path / "bench"))
+    choice = candidates.choose(ranked, named, budget_usd, trials.usd)
+    return Bench(plan, small, choice, budget_usd, checks.check(small, results=LAPTOP), trials)
+
+
+def terms(bench: Bench) -> list[tuple[str, str]]:
+    """Return the rows of the confirmation that say what is tried first, which secrets go, and to whose machines."""
+    assert bench.choice and bench.checked and bench.trials
+    offers = [offer for candidate in bench.choice.candidates for offer in candidate.offers]
+    return [*exposure(bench.checked[0], offers), *bench.trials.terms(offers)]
 
 
 def _offers(plan: Plan, named: list[str], to_fit: bool) -> Ranked:

@@ -2,6 +2,7 @@
 
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
@@ -11,6 +12,7 @@ from sweeper.app import driver
 from sweeper.app.bench_plan import Bench, new_folder
 from sweeper.backends import registry
 from sweeper.backends.base import Backend, Launch
+from sweeper.backends.cloud import lease_guard
 from sweeper.backends.cloud.backend import CloudBackend
 from sweeper.backends.cloud.rental import Rental
 from sweeper.backends.remote.follow import CannotPull
@@ -75,9 +77,17 @@ def run(bench: Bench, stop: threading.Event, watch: Watch) -> list[MachineBench]
         except BaseException:
             stop.set()
             raise
+    if bench.trials and (left := lease_guard.billing(bench.trials.folders())):
+        machines[
+            0
+        ].benched.alarm += f"\nAfter a trial, {left[0].title} may still be billing. Run: sweeper down --all"
     for one in running:
         one.result()
     return [machine.benched for machine in machines]
+
+
+def trials_usd(bench: Bench) -> float:
+    return sum(leases.spent_usd(one, time.time()) for one in bench.trials.folders()) if bench.trials else 0.0
 
 
 def _here(bench: Bench, stack: ExitStack) -> Iterator[_Machine]:
@@ -93,7 +103,7 @@ def _here(bench: Bench, stack: ExitStack) -> Iterator[_Machine]:
 
 
 def _rented(bench: Bench) -> Iterator[_Machine]:
-    assert bench.choice and bench.checked
+    assert bench.choice and bench.checked and bench.trials
     for candidate in bench.choice.candidates:
         offer = candidate.offers[0]
         folder = new_folder(bench.plan, f"{offer.cloud}-{offer.card or 'cpu'}")
@@ -101,5 +111,7 @@ def _rented(bench: Bench) -> Iterator[_Machine]:
         machine = _Machine(MachineBench(folder, candidate))
         machine.backend = cloud = CloudBackend(folder, machine)
         rental = Rental(*bench.checked, folder, candidate.offers, candidate.budget_usd, partial=True)
-        machine.start = partial(cloud.renting.start, rental, Launch(bench.small, folder, owned=True))
+        machine.start = partial(
+            cloud.renting.start, rental, bench.trials, Launch(bench.small, folder, owned=True)
+        )
         yield machine

@@ -56,7 +56,7 @@ def bench(
     ]
     show(out, table, fit)
     if made.choice and not alarms:
-        spent = dollars(sum(row.spent_usd for row in table))
+        spent = dollars(sum(row.spent_usd for row in table) + bench_run.trials_usd(made))
         say(out, f"Every machine is released. The bench cost about {spent}.")
     if made.plan.sweep.rehearsal:
         say(out, "This was the rehearsal. To time the real sweep, rent GPUs with --cloud.", "bold yellow")
@@ -98,10 +98,7 @@ def _show_price(out: Console, made: Bench) -> None:
         ),
         ("Upload", f"{count(len(upload.files), 'file')}, {upload.upload_bytes / 1e6:,.1f} MB"),
         ("Results", "pulled to this computer: keep it awake, or the machines wait, billing, up to the cap"),
-        (
-            "Credentials",
-            ", ".join(["its cloud's key, unless the machine has one of its own", *upload.credentials]),
-        ),
+        *bench_plan.terms(made),
     ]
     terminal.labelled(out, lines)
 

@@ -36,10 +36,10 @@ def doctor(cloud: str | None, overrides: list[str], yes: bool, hosts: str | None
     from sweeper.cli.run import RunView
 
     view = RunView(out, yes)
-    trial = trial_rental.Trial(cloud, overrides, view)
-    view.confirm(trial.proposal)
+    trial, proposal = trial_rental.propose(cloud, overrides)
+    view.confirm(proposal)
     say(out, "Keep this computer on until the trial is over. Ctrl-C gives the machine back.")
-    findings = trial.examine()
+    findings = trial_rental.examine(trial, view)
     say(out, f"\nsweeper doctor --cloud {trial.cloud} ({trial_rental.versions()})", "bold")
     return _show(out, findings, 12)
 

@@ -15,8 +15,10 @@ import yaml
 
 from sweeper.app import bench_plan, driver
 from sweeper.app.plan import Request
-from sweeper.backends.cloud import backend, lease_guard, renting
+from sweeper.backends.base import Finding
+from sweeper.backends.cloud import backend, lease_guard, passes, renting
 from sweeper.backends.cloud.pricing import rank
+from sweeper.backends.cloud.trial import Trial
 from sweeper.backends.remote import follow, payload, readiness, release
 from sweeper.backends.remote.provider import NotLaunched
 from sweeper.cli import bench as cli
@@ -262,3 +264,21 @@ def test_fit_composes_every_value_for_a_search_too(market):
     runs = bench_plan.prepare(Request("s.yaml", search), "A10", "x", None).small.runs
     assert len({run.config["lr"] for run in runs}) == 1
     assert [(run.config["x"], run.config["half"]) for run in runs[:3]] == [(1, 0.5), (2, 1), (3, 1.5)]
+
+
+def test_a_first_bench_has_one_trial_within_its_budget_and_says_whose_machines_it_gets(
+    bench, market, monkeypatch
+):
+    def examine(self, provider, say, usd, is_cancelled):
+        assert market.rented == []
+        passes.record("lambda", passes.key_hash("lambda"))
+        return caps.append(usd) or [Finding(step, "ok", "") for step in ("Self-release", "Released")]
+
+    caps = []
+    passes.path().unlink()
+    monkeypatch.setattr(Trial, "examine", examine)
+    bench("A10,H100", budget_usd=2.0)
+    rented = [lease for one in Folder(Path("sweeps/s")).benches() for lease in leases.of_sweep(one)]
+    assert caps == [0.5] and sum(one.usd_until(one.limit) for one in rented) == pytest.approx(1.5, abs=0.01)
+    said = " ".join(bench.said.split())
+    assert "Goes to a data centre" in said and "Trial first, a few minutes of 1×A10" in said

@@ -2,8 +2,11 @@
 
 import csv
 import io
+import os
 from pathlib import Path
+from unittest import mock
 
+from sweeper.backends.cloud import passes
 from sweeper.model import GIB, Run, Sweep
 from sweeper.offers import prices
 from sweeper.offers.clouds import TERMS
@@ -40,7 +43,16 @@ def sell(cloud, *rows):
 
 
 def sign_up(cloud, key="a-secret-key"):
+    """Open an account that has passed its trial."""
     put(Path(TERMS[cloud].key_files[0]).expanduser(), f"{key}\n".encode())
+    passes.record(cloud, passes.key_hash(cloud))
+
+
+def give_passes(home, clouds, env=()):
+    """Have the accounts of another home folder pass their trials."""
+    with mock.patch.dict(os.environ, dict(env) | {"HOME": str(home)}, clear=True):
+        for cloud in clouds:
+            passes.record(cloud, passes.key_hash(cloud))
 
 
 def sweep_of(root, count=4, resources=None, command=None, cloud=None, **each):

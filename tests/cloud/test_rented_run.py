@@ -17,6 +17,7 @@ import yaml
 from sweeper.app import driver, trial_rental
 from sweeper.app.plan import Request
 from sweeper.backends.cloud import backend, lease_guard, renting
+from sweeper.backends.cloud import trial as trials
 from sweeper.backends.local.backend import LocalBackend
 from sweeper.backends.remote import follow, node_paths, payload, readiness, release
 from sweeper.cli import run as cli
@@ -86,7 +87,7 @@ def cloud(tmp_path, monkeypatch):
         (readiness, "POLL_S"),
         (follow, "ROUND_S"),
         (follow, "RECONNECT_S"),
-        (trial_rental, "POLL_S"),
+        (trials, "POLL_S"),
         (renting, "TICK_S"),
         (driver, "TICK_S"),
     ):
@@ -254,7 +255,7 @@ def test_the_laptop_may_sleep_only_once_the_machine_has_shown_that_it_can_releas
 @pytest.fixture
 def trial(cloud, monkeypatch, capsys):
     monkeypatch.setattr(lease_guard, "guarding", nullcontext)
-    monkeypatch.setattr(trial_rental, "RELEASE_S", 0.2)
+    monkeypatch.setattr(trials, "RELEASE_S", 0.2)
 
     def trial(status):
         assert doctor("Paperspace", [], yes=True) == status
@@ -295,9 +296,7 @@ def test_doctor_needs_a_cloud_that_is_set_up(cloud, name, fix):
 
 def test_doctors_cap_pays_for_a_boot_where_only_dear_machines_are_to_be_had(cloud):
     def cap(*overrides):
-        rental, quoted = trial_rental.prepare("paperspace", list(overrides))
-        assert rental.budget_usd == quoted.budget_usd
-        return quoted.budget_usd
+        return trial_rental.propose("paperspace", list(overrides))[0].quote.budget_usd
 
     assert cap() == 0.5
     assert cap("sweeper.cloud.cards=H100") == pytest.approx(1.0, abs=0.02)

@@ -52,6 +52,15 @@ def test_the_calls_of_a_launch():
     ]
 
 
+@pytest.mark.parametrize("cloud", direct.APIS)
+def test_a_machine_that_we_rent_has_the_name_and_the_image_that_skypilot_would_give_it(folder, cloud):
+    from sky.utils import common_utils, registry
+
+    kind, name = registry.CLOUD_REGISTRY.from_str(cloud), common_utils.make_cluster_name_on_cloud
+    assert name("sweeper-01234567", kind.max_cluster_name_length()) == name("sweeper-01234567", None)
+    assert cloud == "lambda" or repr(skypilot.IMAGES[cloud]) in inspect.getsource(type(kind))
+
+
 def test_what_the_scripts_expect_of_a_machine():
     from sky.backends import backend_utils, cloud_vm_ray_backend
     from sky.skylet import constants

@@ -24,7 +24,7 @@ from sweeper.offers import budget
 from sweeper.store import leases
 from sweeper.store.folder import Folder
 from sweeper.store.results import Results
-from tests.cloud.markets import as_csv, put, row
+from tests.cloud.markets import as_csv, give_passes, put, row
 from tests.project import assert_sums, wait_for
 
 CHECKOUT = Path(__file__).parents[2]
@@ -123,6 +123,7 @@ class Rig:
         self.machines.mkdir()
         (self.project / "train.py").write_text(TRAIN)
         put(path / "laptop/.paperspace/config.json", b"a-key")
+        give_passes(path / "laptop", ["paperspace"])
         self.sell(row("", 1.0, name="small", cores=2, memory=16))
         self.cloud = {"budget_usd": 5, "clouds": ["paperspace"], "results": f"standin://{path}/bucket"}
         self.cloud |= {"max_leases": 2, "finish_within": "30m"}

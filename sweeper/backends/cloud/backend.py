@@ -14,7 +14,7 @@ from sweeper.backends.remote.backend import RemoteBackend, record
 from sweeper.backends.remote.provider import Provider
 from sweeper.errors import SweeperError, Unfinished
 from sweeper.formatting import dollars
-from sweeper.store import steering
+from sweeper.store import leases, steering
 from sweeper.store.journal import History
 from sweeper.store.jsonl import Record, write_json
 from sweeper.store.placeholders import error_text
@@ -97,15 +97,18 @@ class CloudBackend(RemoteBackend[Lease]):
 
     def leave(self) -> None:
         open_ones = [lease for lease in self.unsettled() if not lease.released]
+        open_ones += [lease for lease in leases.of_trials(self.folder) if not lease.released]
         working = [
-            lease for lease in open_ones if (lease.ready or lease.machine.heard) and not lease.cancelled
+            lease
+            for lease in open_ones
+            if (lease.ready or lease.machine.heard) and not lease.cancelled and lease.folder == self.folder
         ]
         if working:
             self.listener.warn(f"Detached. {billing.total_line(working)}")
             self.listener.say(f"Watch: the same command   {self.how_to_go_on}")
         for lease in (lease for lease in open_ones if lease not in working):
             self.listener.alarm(
-                f"{lease.title} may still be billing. Release it: sweeper down {self.folder.name}"
+                f"{lease.title} may still be billing. Release it: sweeper down {lease.folder.name}"
             )
         if not open_ones:
             self.listener.say("Interrupted. Nothing is billing.")

@@ -8,6 +8,7 @@ from pathlib import Path
 from sweeper.backends.base import Listener
 from sweeper.backends.cloud import rent
 from sweeper.backends.cloud.providers import skypilot
+from sweeper.backends.cloud.trial import Trials
 from sweeper.backends.remote import follow
 from sweeper.backends.remote.provider import Provider
 from sweeper.backends.remote.release import StillBilling
@@ -33,6 +34,7 @@ class Machines:
         self._folder, self.provider, self._listener, self._released = folder, provider, listener, released
         self.slots: list[Slot[Lease]] = []
         self.follows: Follow[Lease] | None = None  # in place of following a lease to its release
+        self.trials: Trials | None = None  # needed to rent
         self._ended: set[Slot[Lease]] = set()
         self._said: set[str] = set()
         self._lock: ExitStack | None = None
@@ -60,7 +62,8 @@ class Machines:
     def rent(self, offers: Sequence[Offer], order: rent.Order) -> Slot[Lease]:
         """Begin to rent the first of these offers that works, once there is room among this process's launches."""
         self.lock()
-        cloud = offers[0].cloud
+        cloud, trials = offers[0].cloud, self.trials
+        assert trials
         earlier = [slot for slot, _ in _launches]
         first = [slot for slot, on in _launches if on == cloud][:1]  # it may register an SSH key
 
@@ -72,7 +75,13 @@ class Machines:
             wait_until(lambda: slot.provider.is_cancelled or has_room())
             if slot.provider.is_cancelled:
                 raise Unfinished("interrupted")
-            return rent.rent(offers, order, slot.provider, slot.say)
+            return rent.rent(
+                offers,
+                order,
+                slot.provider,
+                slot.say,
+                lambda offer: trials.why_not(offer, order, self.provider, slot),
+            )
 
         _launches.append((slot := Slot(self.provider, in_turn, self.follows), cloud))
         return self._add(slot)
@@ -157,6 +166,8 @@ class Machines:
             self._release(
                 chosen, ReleaseReason.DISCARDED if everything else ReleaseReason.INTERRUPTED, everything
             )
+            if self.trials:
+                self.trials.wait()
         finally:
             if self._lock:
                 self._lock.close()

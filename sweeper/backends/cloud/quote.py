@@ -1,7 +1,7 @@
 """Works out what the user is asked to agree to: the offers that fit what is left of the budget."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from sweeper.backends.cloud.pricing import rank
@@ -13,11 +13,13 @@ from sweeper.formatting import count, dollars, duration, size, span
 from sweeper.model import Sweep
 from sweeper.offer import BASES, Fleet, Offer
 from sweeper.offers import budget
-from sweeper.offers.clouds import TERMS, gets_account_key, is_datacenter
+from sweeper.offers.clouds import TERMS, gets_account_key, is_datacenter, is_marketplace
 from sweeper.offers.ranking import Ranked
 from sweeper.store import leases
 from sweeper.store.folder import Folder
 from sweeper.store.remote.job import LAPTOP
+
+_NO_ESTIMATE = "none, so the whole cap may be spent before the sweep is finished"
 
 
 @dataclass(frozen=True)
@@ -49,15 +51,27 @@ def need_an_account() -> None:
         raise SweeperError(f"No cloud account is set up here. For example:\n{ways}")
 
 
-def quote(sweep: Sweep, folder: Folder, retry_failed: bool, partial: bool, fleets: bool = False) -> Quote:
+TrialCost = Callable[[Iterable[Offer]], float]  # the most that the trials cost which these offers need
+
+
+def quote(
+    sweep: Sweep,
+    folder: Folder,
+    retry_failed: bool,
+    partial: bool,
+    trial_usd: TrialCost = lambda _: 0.0,
+    fleets: bool = False,
+) -> Quote:
     budget_usd(sweep)
     need_an_account()
     return within_budget(
-        sweep, folder, rank(sweep, folder, retry_failed, to_rent=True, fleets=fleets), partial
+        sweep, folder, rank(sweep, folder, retry_failed, to_rent=True, fleets=fleets), partial, trial_usd
     )
 
 
-def within_budget(sweep: Sweep, folder: Folder, ranked: Ranked, partial: bool) -> Quote:
+def within_budget(
+    sweep: Sweep, folder: Folder, ranked: Ranked, partial: bool, trial_usd: TrialCost = lambda _: 0.0
+) -> Quote:
     """Return the offers whose estimate fits the budget at its high end, or raise the reason that there are none."""
     cap, spent = budget_usd(sweep), leases.spent_usd(folder, time.time())
     if not ranked.rentable:
@@ -69,11 +83,23 @@ def within_budget(sweep: Sweep, folder: Folder, ranked: Ranked, partial: bool) -
             f"No offer of {', '.join(sorted(ranked.set_up))} qualifies. `sweeper plan` says more.{said}"
         )
     left = max(0.0, cap - spent)
-    if offers := [offer for offer in ranked.rentable if affordable(offer, left, partial)]:
+    kinds = {(offer.cloud, is_marketplace(offer)): offer for offer in ranked.rentable}
+    kept_usd = {kind: trial_usd([offer]) for kind, offer in kinds.items()}
+
+    def fitting(partial: bool) -> list[Offer]:
+        return [
+            offer
+            for offer in ranked.rentable
+            if affordable(offer, left - kept_usd[offer.cloud, is_marketplace(offer)], partial)
+        ]
+
+    if offers := fitting(partial):
         return Quote(offers, cap, spent, ranked.notes, ranked.spares)
     money = f"${left:.2f} is left of the budget of ${cap:.2f}" if spent else f"the budget is ${cap:.2f}"
+    if kept := max(kept_usd.values()):
+        money += f", of which a first trial rental may take ${kept:.2f}"
     error = Unfinished if spent else SweeperError
-    if possible := [offer for offer in ranked.rentable if affordable(offer, left, partial=True)]:
+    if possible := fitting(partial=True):
         best = min(possible, key=lambda offer: offer.cautious_usd or 0.0)
         usd, most = best.est_usd or 0.0, best.cautious_usd or 0.0
         high = f" and may reach ${most:.2f}" if most > usd else ""
@@ -89,7 +115,7 @@ def within_budget(sweep: Sweep, folder: Folder, ranked: Ranked, partial: bool) -
     )
 
 
-def terms(upload: Upload, quoted: Quote, estimate: str = "unknown") -> list[tuple[str, str]]:
+def terms(upload: Upload, quoted: Quote, estimate: str = _NO_ESTIMATE) -> list[tuple[str, str]]:
     """Return what the user is shown before agreeing, as labels and their texts."""
     offer = quoted.offers[0]
     others = quoted.spares if isinstance(offer, Fleet) else quoted.offers[1:]
@@ -108,9 +134,9 @@ def terms(upload: Upload, quoted: Quote, estimate: str = "unknown") -> list[tupl
     fallback = f"{count(len(others), 'more offer')}, at up to ${dearest:.2f} an hour, under the same cap"
     if isinstance(offer, Fleet):
         offers = [("Offer", f"a {offer.shape}, ${offer.usd_per_hour:.2f} an hour")]
-        offers += [("", _offer_line(one)) for one in offer.leases]
+        offers += [("", offer_line(one)) for one in offer.leases]
     else:
-        offers = [("Offer", _offer_line(offer))]
+        offers = [("Offer", offer_line(offer))]
     return [
         *offers,
         ("Fallback", fallback if others else ""),
@@ -124,7 +150,7 @@ def terms(upload: Upload, quoted: Quote, estimate: str = "unknown") -> list[tupl
 
 def exposure(upload: Upload, offers: Iterable[Offer]) -> list[tuple[str, str]]:
     """Return the terms that say which secrets go, and to whose machine, if any of these offers may be rented."""
-    machines = [one for offer in offers for one in (offer.leases if isinstance(offer, Fleet) else [offer])]
+    machines = machines_of(offers)
     keyed = sorted({TERMS[one.cloud].title for one in machines if gets_account_key(one)})
     secrets = [
         *(f"your {title} key (to {title}'s own machines only)" for title in keyed),
@@ -141,6 +167,10 @@ def exposure(upload: Upload, offers: Iterable[Offer]) -> list[tuple[str, str]]:
     return [("Credentials", ", ".join(secrets) or "none"), ("Goes to", place)]
 
 
-def _offer_line(offer: Offer) -> str:
+def machines_of(offers: Iterable[Offer]) -> list[Offer]:
+    return [one for offer in offers for one in (offer.leases if isinstance(offer, Fleet) else [offer])]
+
+
+def offer_line(offer: Offer) -> str:
     place = f"{TERMS[offer.cloud].title} in {offer.region}"
     return f"{offer.shape}{' (spot)' * offer.spot} on {place}, ${offer.usd_per_hour:.2f} an hour"

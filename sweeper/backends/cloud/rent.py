@@ -4,7 +4,8 @@ import os
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass, field
 from typing import Any, Protocol
 
 from sweeper.backends.remote.provider import (
@@ -18,9 +19,10 @@ from sweeper.backends.remote.release import StillBilling, release
 from sweeper.errors import Unfinished
 from sweeper.offer import Offer
 from sweeper.offers import bad_hosts, budget
-from sweeper.offers.clouds import TERMS
+from sweeper.offers.clouds import TERMS, is_marketplace
 from sweeper.store import leases
 from sweeper.store.folder import Folder, shown
+from sweeper.store.funds import Funds
 from sweeper.store.remote.job import ReleaseReason
 from sweeper.store.remote.lease import Lease
 
@@ -31,6 +33,13 @@ _MOST_PAID_FOR_A_TYPE = 2
 
 class Funding(Protocol):
     """Gives each lease of a fleet its money, where a lone lease has all that is left of the budget."""
+
+    planned: list[Offer]  # the fleet's agreed machines that have yet to be tried
+
+    def pass_over(self, offer: Offer) -> None:
+        """Keep no more room for this offer, if it is planned."""
+
+    def funds(self) -> AbstractContextManager[Funds]: ...
 
     def write_down(self, offer: Offer, order: "Order") -> Lease | None:
         """Return a new lease, or None if the fleet has no room or no money for this offer."""
@@ -51,6 +60,10 @@ class Order:
     collect: Callable[[Lease], Lease]  # fetches what a released lease left at its destination
     funding: Funding | None = None
     allows_slow_boots: bool = False  # the user has left `boot_timeout` as it is
+    failed: list[Lease] = field(default_factory=list)  # of all the machines that are rented with this order
+
+    def left_usd(self) -> float:
+        return self.budget_usd - leases.spent_usd(self.folder, time.time())
 
     def boot_limit_s(self, offer: Offer) -> float:
         return self.boot_s + (TERMS[offer.cloud].more_boot_s if self.allows_slow_boots else 0.0)
@@ -61,14 +74,31 @@ def affordable(offer: Offer, left_usd: float, partial: bool) -> bool:
     return lasts and (partial or (offer.cautious_usd or 0.0) <= left_usd)
 
 
-def rent(offers: Sequence[Offer], order: Order, provider: Provider[Lease], say: Say) -> Lease:
-    """Try the offers until one machine is set up, and return its lease. On any exception, no lease is open."""
-    waiting, tried = list(offers), list[Lease]()
-    while len(tried) < _MOST_TRIES and sum(bool(one.start) for one in tried) < _MOST_PAID_FAILURES:
-        left_usd = order.budget_usd - leases.spent_usd(order.folder, time.time())
-        if (offer := _next(waiting, tried, left_usd, order.partial)) is None:
+def rent(
+    offers: Sequence[Offer],
+    order: Order,
+    provider: Provider[Lease],
+    say: Say,
+    why_not: Callable[[Offer], str] = lambda _: "",
+) -> Lease:
+    """Try the offers until one machine is set up, and return its lease. On any exception, no lease is open.
+
+    `why_not` has the last word on each offer, and may spend some of the budget to find it.
+    """
+    waiting, tried, barred = list(offers), list[Lease](), dict[tuple[str, bool], str]()
+    while len(tried) < _MOST_TRIES:
+        offer = _next(waiting, tried, order)
+        if order.funding and offer is not offers[0]:
+            order.funding.pass_over(offers[0])
+        if offer is None:
             break
+        if why := why_not(offer):
+            say(barred.setdefault((offer.cloud, is_marketplace(offer)), why))
+            waiting = [one for one in waiting if (one.cloud, is_marketplace(one)) not in barred]
+            continue
         waiting.remove(offer)
+        if not affordable(offer, left_usd := order.left_usd(), order.partial):
+            continue
         if order.funding is None:
             lease = write_down(new_id(), offer, left_usd, order)
         elif written := order.funding.write_down(offer, order):
@@ -89,6 +119,7 @@ def rent(offers: Sequence[Offer], order: Order, provider: Provider[Lease], say: 
                 if tried[-1].machine.heard:
                     return tried[-1]
                 blame(lease, error)
+                order.failed.append(tried[-1])
                 if order.funding:
                     order.funding.settle(tried[-1])
                 say(f"Gave up on {lease.title}: {str(error).rstrip('.')}.")
@@ -104,6 +135,8 @@ def rent(offers: Sequence[Offer], order: Order, provider: Provider[Lease], say: 
                 )
             raise
     logs = f" The logs are in {shown(order.folder.leases)}." if tried else ""
+    if barred and not tried:
+        raise Unfinished("Nothing more is rented, as no cloud with an offer has passed its trial.")
     if order.funding:
         raise Unfinished(f"No machine could be had in place of {offers[0].shape} on {offers[0].cloud}.{logs}")
     raise Unfinished(
@@ -113,20 +146,25 @@ def rent(offers: Sequence[Offer], order: Order, provider: Provider[Lease], say: 
     )
 
 
-def _next(waiting: list[Offer], tried: list[Lease], left_usd: float, partial: bool) -> Offer | None:
+def _next(waiting: list[Offer], tried: list[Lease], order: Order) -> Offer | None:
     """Return the best offer that is still worth a try.
 
     A type that is sold out in one region usually is in the others. So where the stock is not known, the other
-    types come before its next region.
+    types come before its next region. The limits on paid failures are for a whole fleet, whose agreed machines are
+    each tried once all the same.
     """
-    paid = Counter(lease.offer.kind for lease in tried if lease.start)
+    paid = Counter(lease.offer.kind for lease in list(order.failed) if lease.start)
     refused = Counter(lease.offer.kind for lease in tried if not lease.start)
-    avoided = bad_hosts.avoided()
+    avoided, left_usd = bad_hosts.avoided(), order.left_usd()
+    agreed = set(map(id, list(order.funding.planned))) if order.funding else set()
     worth_a_try = (
         offer
         for offer in waiting
-        if affordable(offer, left_usd, partial)
-        and paid[offer.kind] < _MOST_PAID_FOR_A_TYPE
+        if affordable(offer, left_usd, order.partial)
+        and (
+            id(offer) in agreed
+            or (paid.total() < _MOST_PAID_FAILURES and paid[offer.kind] < _MOST_PAID_FOR_A_TYPE)
+        )
         and not (offer.host and offer.host.machine_id in avoided)
     )
     return min(worth_a_try, key=lambda offer: 0 if offer.in_stock else refused[offer.kind], default=None)

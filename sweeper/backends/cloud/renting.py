@@ -11,9 +11,9 @@ from sweeper.backends.cloud import checks, fleet, lease_guard, quote, rent
 from sweeper.backends.cloud.fleet import FleetManager
 from sweeper.backends.cloud.machines import Machines
 from sweeper.backends.cloud.rental import Rental
+from sweeper.backends.cloud.trial import Trials
 from sweeper.backends.remote import follow
 from sweeper.backends.remote.backend import RemoteBackend, are_over
-from sweeper.backends.remote.slots import Follow
 from sweeper.formatting import count, dollars
 from sweeper.model import Outcome
 from sweeper.offer import Fleet
@@ -37,9 +37,10 @@ class Renting:
         self._backend, self._folder, self._listener = backend, backend.folder, listener
         self._machines = self._no_machines()
         self._fleet: FleetManager | None = None
+        self._trials: Trials | None = None
         self._checked = cache(lambda: checks.check(self._launch.sweep))  # a replacement gets the same upload
         self._guard = ExitStack()
-        self.may_rent = self._is_owned = self._is_announced = False
+        self.may_rent = self._is_announced = False
         self._step_at, self._job = 0.0, Job(Phase.STARTING)
 
     def _no_machines(self) -> Machines:
@@ -51,8 +52,10 @@ class Renting:
         self._launch = launch
         quote.budget_usd(launch.sweep)
         upload, task = self._checked()
-        may_be_partial = launch.partial or lost is not None
-        ask = partial(quote.quote, launch.sweep, self._folder, launch.retry_failed, may_be_partial)
+        trials = self._trials = self._trials or Trials(launch.sweep, self._folder)
+        ask = partial(
+            quote.quote, launch.sweep, self._folder, launch.retry_failed, launch.partial, trials.usd
+        )
         quoted = ask(fleets=True)
         if isinstance(quoted.offers[0], Fleet) and (why := checks.why_no_fleet(upload)):
             self._listener.warn(why)
@@ -63,22 +66,26 @@ class Renting:
             singles.sort(key=lambda one: bool(lost and one.place == lost.offer.place))
             quoted = replace(quoted, offers=singles)
         rental = Rental(
-            upload, task, self._folder, quoted.offers, quoted.budget_usd, may_be_partial, quoted.spares
+            upload, task, self._folder, quoted.offers, quoted.budget_usd, launch.partial, quoted.spares
         )
+        without = " without an estimate" * (quoted.offers[0].est_usd is None)
         return Proposal(
-            partial(self.start, rental),
+            partial(self.start, rental, trials),
             [*upload.warnings, *quoted.notes],
-            quote.terms(upload, quoted),
-            f"Rent {'them' if is_fleet else 'it'}, and spend at most {dollars(quoted.left_usd)}?",
+            [
+                *trials.terms(quoted.offers[:1], [*quoted.offers, *quoted.spares]),
+                *quote.terms(upload, quoted),
+            ],
+            f"Rent {'them' if is_fleet else 'it'}{without}, and spend at most {dollars(quoted.left_usd)}?",
         )
 
-    def start(self, rental: Rental, launch: Launch, follows: Follow[Lease] | None = None) -> None:
-        """Save the sweep, and begin to rent. For an owned launch, `follows` may take the place of mirroring."""
-        self._launch, self._is_owned, code = launch, launch.owned, launch.code
+    def start(self, rental: Rental, trials: Trials, launch: Launch) -> None:
+        """Save the sweep, and begin to rent."""
+        self._launch, self._machines.trials, code = launch, trials, launch.code
         self.may_rent, self._is_announced = not launch.owned, launch.owned
         if launch.owned:
             self._guard.enter_context(lease_guard.guarding([self._folder]))
-            self._machines.follows = follows or partial(follow.follow, patience_s=OWNED_PATIENCE_S)
+            self._machines.follows = partial(follow.follow, patience_s=OWNED_PATIENCE_S)
         self._machines.lock()
         rental.save()
         if isinstance(offer := rental.offers[0], Fleet):
@@ -100,6 +107,7 @@ class Renting:
 
     def attach(self, launch: Launch, may_start: bool) -> None:
         self._launch, self._is_announced, sweep = launch, True, launch.sweep
+        self._trials = self._machines.trials = Trials(sweep, self._folder)
         unsettled, saved = self._backend.unsettled(), grids.load(self._folder)
         is_agreed = (saved.runs, saved.settings.cloud) == (sweep.runs, sweep.settings.cloud)
         self.may_rent = may_start and is_agreed and not are_over(unsettled)
@@ -113,7 +121,7 @@ class Renting:
 
         def order() -> rent.Order:
             sources.copy_in(self._folder, sweep)
-            rental = Rental(*self._checked(), self._folder, [], quote.budget_usd(sweep))
+            rental = Rental(*self._checked(), self._folder, [], quote.budget_usd(sweep), launch.partial)
             return rental.order(self._machines.new_archive(), code or launch.code)
 
         self._manage(FleetBucket.of(unsettled[-1]), order if self.may_rent and start else None)
@@ -186,7 +194,7 @@ class Renting:
 
     def _rent_again(self) -> bool:
         """Wind up the machines that are all over, and return whether others are taking their place."""
-        if self._is_owned or not (last := self.last_lease()) or not last.released:
+        if self._launch.owned or not (last := self.last_lease()) or not last.released:
             return False
         if last.fleet:
             for lease in self._backend.unsettled():
@@ -205,16 +213,16 @@ class Renting:
 
     def was_only_lost(self, last: Lease) -> bool:
         """Say whether the work has ended for no other reason than that machines were taken away."""
-        if not last.fleet:
-            return last.vanished and bool(last.machine.heard)
-        own = [one for one in History(self._folder).sessions.values() if one.start == last.fleet.start]
-        ended_well = all(one.outcome in (None, Outcome.FINISHED) for one in own)
-        is_stopped = workers.is_stopped(self._folder, last.fleet.start)
-        return last.vanished and bool(last.machine.heard) and ended_well and not is_stopped
+        if last.fleet:
+            own = (one for one in History(self._folder).sessions.values() if one.start == last.fleet.start)
+            has_halted = any(one.outcome not in (None, Outcome.FINISHED) for one in own)
+            if has_halted or workers.is_stopped(self._folder, last.fleet.start):
+                return False
+        return last.vanished and bool(last.machine.heard)
 
     def close(self) -> None:
         """Give back what is not set up yet, or everything if it is owned."""
         with self._guard:
-            self._machines.close(everything=self._is_owned)
+            self._machines.close(everything=self._launch.owned)
         if self._fleet:
             self._fleet.settle(self._machines.slots)

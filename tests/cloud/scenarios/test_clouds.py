@@ -119,11 +119,16 @@ def test_an_aws_spot_machine_releases_itself_with_its_role(scene):
 
 @on("runpod")
 def test_autodown_is_the_second_guard(scene):
-    scene.api.pod_keys_work = False
-    _, rental = leave_the_sweep_alone(scene)
+    """It is the account's first rental, so a trial comes before it, and is part of its bill."""
+    scene.api.pod_keys_work = scene.has_passed_trials = False
+    scene.api.types[RTX4090].hosts *= 2
+    run, rental = leave_the_sweep_alone(scene)
+    trial, _ = scene.world.rentals
+    assert trial.ended_by == trial.machine.address and trial.ended < rental.started
+    assert "Trial first, a few minutes of" in run.text and "RunPod has passed its trial" in run.text
     kill_the_watchdog(rental)
     see_it_end_by_itself(scene, rental)
-    assert keys_that_ended_it(scene) == [runpod_api.KEY]
+    assert keys_that_ended_it(scene) == [runpod_api.KEY] * 2
 
 
 @on("runpod", "aws")

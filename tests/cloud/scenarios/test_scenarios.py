@@ -190,7 +190,7 @@ def test_the_laptop_is_killed_mid_launch(scene):
     run = scene.run()
     run.until(lambda: scene.world.rentals, "a machine")
     run.signal("KILL")
-    wait_for(lambda: reasons(scene) == ["sweeper was killed during the launch"], "the launcher to release it")
+    wait_for(lambda: reasons(scene) == ["sweeper was killed during the launch"], "the guard to release it")
     assert scene.world.billing == []
 
     scene.api.flaws.append({"broken_runtime": True})

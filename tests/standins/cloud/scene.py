@@ -10,6 +10,7 @@ import yaml
 
 from sweeper.store.folder import Folder
 from sweeper.store.results import Results
+from tests.cloud.markets import give_passes
 from tests.project import assert_sums
 from tests.standins.cloud import lambda_api, runpod_api, vast_api
 from tests.standins.cloud.aws import Aws
@@ -22,6 +23,7 @@ _APIS = {
     "runpod": (runpod_api.RunPodApi, runpod_api.HOSTS),
     "vast": (vast_api.VastApi, vast_api.HOSTS),
 }
+_PASSES = ".sweeper/trials.jsonl"
 TRAIN = """
 import os, pathlib, socket, time
 import sweeper
@@ -50,6 +52,7 @@ class Scene:
         self.files = {f"{PROJECT}/train.py": TRAIN}  # under the laptop's home
         self.env = {"AWS_PROFILE": "lab"} if cloud == "aws" else {}
         self.api = Aws(self.world) if cloud == "aws" else self._serve(cloud)
+        self.has_passed_trials = True  # otherwise a first rental begins with one
         self.cloud = {"budget_usd": 1.0, "results": "laptop", "clouds": [cloud]}
         self.settings = {"entry": "train:main", "grid": {"x": [1, 2, 3]}, "cloud": self.cloud}
         self.settings |= {
@@ -87,11 +90,15 @@ class Scene:
 
     @cached_property
     def laptop(self):
-        return Laptop(
+        laptop = Laptop(
             self.world,
             self.api.files() | self.files | {f"{PROJECT}/demo.yaml": yaml.safe_dump(self.config)},
             self.env,
         )
+        if self.has_passed_trials:
+            give_passes(laptop.machine.file(""), self.cloud["clouds"], self.env)
+            laptop.machine.write(_PASSES, laptop.machine.file(_PASSES).read_text())  # as its user's
+        return laptop
 
     @property
     def folder(self):

@@ -40,6 +40,7 @@ class _Launch(threading.Thread):
     def _prepare(self, cloud: str, config: dict[str, Any]) -> None:
         """Start the server and try the account and the task, before anything bills. Save what renting needs."""
         import sky
+        from sky.backends import wheel_utils
         from sky.client import sdk
         from sky.utils import auth_utils, common_utils
 
@@ -47,8 +48,9 @@ class _Launch(threading.Thread):
         if not any(name.lower() == cloud for clouds in enabled.values() for name in clouds):
             self._fail(f"SkyPilot cannot use the account. See: sky check {cloud}", cloud=True)
             return
-        if cloud in direct.APIS:
+        if cloud in direct.APIS:  # there a machine bills by the time that SkyPilot does these
             sky.Task.from_yaml_config(config)
+            wheel_utils.build_sky_wheel()
         name = common_utils.make_cluster_name_on_cloud(self._lease.id, max_length=None)
         public_key = Path(auth_utils.get_or_generate_keys()[1]).read_text()
         found = {"suffix": name.removeprefix(self._lease.id), "public_key": public_key}
