@@ -1,6 +1,8 @@
 """Chooses the machines that a bench rents, and each one's part of its budget."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from sweeper.errors import SweeperError
 from sweeper.offer import Offer
@@ -27,8 +29,13 @@ class Choice:
     notes: list[str]
 
 
-def choose(ranked: Ranked, named: list[str], budget_usd: float) -> Choice:
-    """Choose the machines, and split the budget so that each may be rented equally long."""
+def choose(
+    ranked: Ranked,
+    named: list[str],
+    budget_usd: float,
+    trial_usd: Callable[[Iterable[Offer]], float] = lambda _: 0.0,
+) -> Choice:
+    """Choose the machines, and split what their clouds' trials leave so that each may be rented equally long."""
     kinds, missing, notes = _kinds(ranked), {}, []
     chosen: list[list[Offer]] = []
     for name in named:
@@ -40,7 +47,10 @@ def choose(ranked: Ranked, named: list[str], budget_usd: float) -> Choice:
             missing[name] = _why_not(ranked, forms)
     if not named:
         for kind in kinds:
-            if len(chosen) < _FEW and _least_usd([*chosen, kind]) <= budget_usd:
+            if (
+                len(chosen) < _FEW
+                and _least_usd([*chosen, kind]) + trial_usd(chain(*chosen, kind)) <= budget_usd
+            ):
                 chosen.append(kind)
         chosen = chosen or sorted(kinds, key=lambda kind: _least_usd([kind]))[:1]
         if left_out := [kind[0].shape for kind in kinds[:_FEW] if kind not in chosen]:
@@ -49,13 +59,15 @@ def choose(ranked: Ranked, named: list[str], budget_usd: float) -> Choice:
         reasons = [f"{name}: {why}" for name, why in missing.items()] or [_why_not(ranked, None)]
         lines = "".join(f"\n  {text}" for text in (*reasons, *ranked.notes))
         raise SweeperError(f"There is no offer to bench. `sweeper plan` says more.{lines}")
-    if (least := _least_usd(chosen)) > budget_usd:
+    kept_usd = trial_usd(chain(*chosen))
+    if (least := _least_usd(chosen) + kept_usd) > budget_usd:
         raise SweeperError(
             f"The bench's budget is ${budget_usd:.2f}, and setting up and timing "
-            f"{', '.join(kind[0].shape for kind in chosen)} takes about ${least:.2f}. "
+            f"{', '.join(kind[0].shape for kind in chosen)} takes about ${least:.2f}"
+            f"{' with a first trial rental' * bool(kept_usd)}. "
             f"Add --budget {least + 0.005:.2f}, or name fewer or cheaper GPUs with --cards."
         )
-    hours = (budget_usd - sum(kind[0].usd_to_start for kind in chosen)) / sum(
+    hours = (budget_usd - kept_usd - sum(kind[0].usd_to_start for kind in chosen)) / sum(
         kind[0].usd_per_hour for kind in chosen
     )
     shares = [Candidate(kind, kind[0].usd_to_start + hours * kind[0].usd_per_hour) for kind in chosen]

@@ -29,7 +29,7 @@ def down(sweep: str | None, everything: bool, discard: bool) -> int:
         raise SweeperError("Name a sweep, as in `sweeper down ddd`, or give --all.")
     listener = Printer(terminal.console())
     if sweep:
-        folders = [folder := Folder.find(sweep), *folder.benches()]
+        folders = [folder := Folder.find(sweep), *folder.benches(), *folder.trials()]
     else:
         folders = list(dict.fromkeys(lease.folder for lease in leases.open_of_user()))
     chosen = [backend for one in folders for backend in jobs.remote(one, listener) if backend.find()]

@@ -371,6 +371,13 @@ class Folder:
         """This folder holds the scripts and logs of Slurm jobs. store/slurm_files.py names what is in it."""
         return self.path / "slurm"
 
+    def trial(self, name: str) -> "Folder":
+        return Folder(self.path / "trials" / name)
+
+    def trials(self) -> list["Folder"]:
+        """Return the small sweeps of the trial rentals that this one has paid for."""
+        return [Folder(path.parent) for path in sorted(self.path.glob("trials/*/sweep.json"))]
+
     def benches(self) -> list["Folder"]:
         """Return the small sweeps that `bench` ran for this one."""
         return [Folder(path.parent) for path in sorted(self.path.glob("bench/*/sweep.json"))]

@@ -92,6 +92,11 @@ def of_sweep(folder: Folder) -> list[Lease]:
     return [job for job in remote_jobs(folder) if isinstance(job, Lease)]
 
 
+def of_trials(folder: Folder) -> list[Lease]:
+    """Return the leases of the trials that a sweep has paid for. They count in its cap and its bill."""
+    return [lease for trial in folder.trials() for lease in of_sweep(trial)]
+
+
 def unsettled(folder: Folder) -> list[RemoteJob]:
     """Return the jobs that may be at work or billing, or whose results are not home yet, oldest first."""
     found: dict[str, RemoteJob] = {}
@@ -128,7 +133,7 @@ def working(jobs: Sequence[RemoteJob], now: float, silence_s: float) -> list[Rem
 
 
 def spent_usd(folder: Folder, now: float) -> float:
-    return sum(lease.usd(now) for lease in of_sweep(folder))
+    return sum(lease.usd(now) for lease in (*of_sweep(folder), *of_trials(folder)))
 
 
 def _append(path: Path, event: str, values: dict[str, Any]) -> None:

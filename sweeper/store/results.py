@@ -138,10 +138,14 @@ class Results:
         value = reached(self.settings.get("metric"), self._in_grid, self.settings)
         return Remaining(self._in_grid, self._undrawn, value, retry_failed)
 
+    @property
+    def billed(self) -> list[Lease]:
+        return [*leases.of_trials(self.folder), *self.leases]
+
     @cached_property
     def cost(self) -> Cost:
         """Return the whole folder's bill, including the runs that have left the grid."""
-        return cost(self.history, self.leases)
+        return cost(self.history, self.billed)
 
     def versions(self, run: RunResult) -> list[tuple[float, Version]]:
         """Return the versions of the code that went into a run that has ended, each with when it began."""

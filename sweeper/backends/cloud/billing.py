@@ -28,7 +28,7 @@ def total_line(billing: Sequence[Lease]) -> str:
 
 
 def footer(results: Results) -> str:
-    spent, cloud = sum(one.usd(time.time()) for one in results.leases), results.settings["cloud"]
+    spent, cloud = sum(one.usd(time.time()) for one in results.billed), results.settings["cloud"]
     spending = f"Spent {dollars(spent)} of {dollars(cloud['budget_usd'] if cloud else 0.0)}"
     if not (billing := [lease for lease in results.leases if not lease.released]):
         return spending

@@ -60,7 +60,7 @@ Curves = dict[str, Curve]  # by run id
 
 
 def read_curves(results: Results) -> Curves:
-    bill = cost(results.history, results.leases, pieces=True)
+    bill = cost(results.history, results.billed, pieces=True)
     return {run.id: _read(results, run, bill) for run in results.runs}
 
 
