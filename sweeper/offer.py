@@ -11,6 +11,19 @@ BASES = {
     "spec": "rough, from tflop",
 }
 
+# S3's list prices for one request, which stand for those of any bucket. A listing costs as much as a write.
+READ_USD, WRITE_USD = 0.0004 / 1000, 0.005 / 1000
+LAPTOP_REQUESTS_USD = (
+    100 * WRITE_USD
+)  # allowed for each lease, besides one read of each object that it writes
+
+
+def requests_usd(hours: float, runs: float, machines: int = 1) -> float:
+    """Estimate what one machine's requests to the bucket cost, alone or in a fleet. docs/cloud.md has the counts."""
+    writes, reads = (90, 0) if machines == 1 else (600, 1200 + 230 * machines)
+    each_run = 15 * WRITE_USD + 4 * (machines - 1) * READ_USD
+    return LAPTOP_REQUESTS_USD + hours * (writes * WRITE_USD + reads * READ_USD) + runs * each_run
+
 
 @dataclass(frozen=True)
 class Host:
@@ -76,6 +89,10 @@ class Offer:
     def speed(self) -> float:
         """Return its host's stated speed against the usual host of its GPU."""
         return self.host.speed if self.host else 1.0
+
+    @property
+    def usd_per_gb_in(self) -> float:
+        return self.host.usd_per_gb_in if self.host else 0.0
 
     @property
     def clouds(self) -> frozenset[str]:

@@ -17,8 +17,13 @@ PICO = 10**12
 _NEVER_KEPT = float("-inf")  # the time from which an attempt that was set aside is lost
 LINES = {"runs": "Runs", "setup": "Set-up", "idle": "Idle", "lost": "Work lost to crashes"}
 TRAFFIC = "traffic"  # a line only where the provider bills it
+REQUESTS = "requests"  # a line only with a bucket
 SET_ASIDE = "set_aside"  # a line only after a `redo`
-TITLES = LINES | {TRAFFIC: "Data transfer", SET_ASIDE: "Runs that were set aside"}
+TITLES = LINES | {
+    TRAFFIC: "Data transfer",
+    REQUESTS: "Bucket requests, at S3's list prices",
+    SET_ASIDE: "Runs that were set aside",
+}
 
 
 @dataclass(frozen=True)
@@ -97,7 +102,7 @@ def _bill(lease: Lease, now: float) -> Period:
 
 
 def _add_time_outside_sessions(result: Cost, lease: Lease, bill: Period, used: list[Period]) -> None:
-    """Add the parts of a lease's bill that fall outside its sessions: set-up, idle time and data transfer."""
+    """Add the parts of a lease's bill that fall outside its sessions: set-up, idle time, traffic and requests."""
     if bill.end == bill.start:
         return
     rest = bill.billed_by(bill.end) - sum(period.billed_by(period.end) for period in used)
@@ -105,10 +110,12 @@ def _add_time_outside_sessions(result: Cost, lease: Lease, bill: Period, used: l
     result.periods.append(bill)
     result.lines["setup"] += setup
     result.lines["idle"] += rest - setup
-    if lease.traffic_usd:
-        traffic = Period(bill.start, bill.end, lease.traffic_usd * 3600 / (bill.end - bill.start))
-        result.periods.append(traffic)
-        result.lines[TRAFFIC] = result.lines.get(TRAFFIC, 0) + traffic.billed_by(traffic.end)
+    for line, usd in ((TRAFFIC, lease.traffic_usd), (REQUESTS, lease.machine.usage.requests_usd)):
+        if usd:
+            result.periods.append(
+                spread := Period(bill.start, bill.end, usd * 3600 / (bill.end - bill.start))
+            )
+            result.lines[line] = result.lines.get(line, 0) + spread.billed_by(spread.end)
 
 
 def _never_joined(session: Session) -> MachineSpan:

@@ -323,6 +323,11 @@ class Folder:
         """This is the journal that the rented machine writes."""
         return self.leases / f"{lease_id}.machine.jsonl"
 
+    @property
+    def request_meter(self) -> Path:
+        """On a rented machine, this file's size counts what its requests to the bucket have cost."""
+        return self.path / ".bucket-requests"
+
     def funds(self, fleet: str) -> Path:
         """This file says what each of a fleet's leases held when this machine last read the bucket."""
         return self.leases / f"{fleet}.funds.json"

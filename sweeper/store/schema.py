@@ -134,11 +134,11 @@ HOST = _names(
 
 # leases/ID.machine.jsonl, which the rented machine writes.
 LEASE_MACHINE = {
-    "beat": _names("bytes_out joined"),
-    "ended": _names("bytes_out why"),
+    "beat": _names("bytes_out bytes_in requests_usd joined"),
+    "ended": _names("bytes_out bytes_in requests_usd why"),
     "waiting": _names("why"),
     "warning": _names("text"),
-    "left": _names(""),
+    "left": _names("bytes_out bytes_in requests_usd"),
     "halting": _names("why outcome"),
     "rejoined": _names(""),
 }

@@ -9,12 +9,11 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, TypeVar
-
-import fsspec
+from typing import TypeVar
 
 from sweeper.store.jsonl import Record
 from sweeper.store.placeholders import error_text
+from sweeper.sync.client import Client
 
 RETRY_S = 1.0
 _RACERS, _RACES = 8, 5
@@ -29,13 +28,12 @@ class BucketStorage:
 
     def __init__(
         self,
-        fs: Any,
-        base: str,
+        client: Client,
         patience_s: float = 0.0,
         stale_s: float = 0.0,
         gives_up: Callable[[], bool] = lambda: False,
     ) -> None:
-        self._fs, self._base = fs, base
+        self._client = client
         self._patience_s, self._stale_s, self._gives_up = patience_s, stale_s, gives_up
         self._seen: dict[str, tuple[float, Record | None]] = {}
         self._failing_since = math.inf
@@ -47,7 +45,7 @@ class BucketStorage:
 
         def write() -> bool:
             try:
-                self._fs.pipe_file(f"{self._base}/{name}", content, mode="create")
+                self._client.write(name, content, only_if_new=True)
             except Exception:  # each kind of bucket has its own way to say that the name is taken
                 if (found := self._get(name)) is None:
                     raise
@@ -74,20 +72,15 @@ class BucketStorage:
         return record
 
     def list(self, folder: str) -> list[str]:
-        def names() -> list[str]:
-            with suppress(FileNotFoundError):
-                return [one.rpartition("/")[2] for one in self._fs.ls(f"{self._base}/{folder}", detail=False)]
-            return []
-
-        return self.patiently(names)
+        return [*self.patiently(lambda: self._client.versions(folder))]
 
     def replace(self, name: str, record: Record | None) -> None:
         self._seen.pop(name, None)
-        self.patiently(lambda: self._fs.pipe_file(f"{self._base}/{name}", json.dumps(record).encode()))
+        self.patiently(lambda: self._client.write(name, json.dumps(record).encode()))
 
     def _get(self, name: str) -> bytes | None:
         with suppress(FileNotFoundError):
-            return bytes(self._fs.cat_file(f"{self._base}/{name}"))
+            return self._client.read(name)
         return None
 
     def patiently(self, call: Callable[[], _T]) -> _T:
@@ -109,12 +102,11 @@ class BucketStorage:
 
 def race(url: str) -> None:
     """Raise unless, of several writers that create one name at once, exactly one succeeds and is the one kept."""
-    fs, base = fsspec.core.url_to_fs(url, use_listings_cache=False)
-    base, together = f"{base.rstrip('/')}/.sweeper-{os.urandom(4).hex()}", threading.Barrier(_RACERS)
+    client, together = Client(url, f".sweeper-{os.urandom(4).hex()}"), threading.Barrier(_RACERS)
 
     def create(name: str, racer: int) -> bool:
         together.wait()
-        return BucketStorage(fs, base, patience_s=3 * RETRY_S).create(name, {"racer": racer})
+        return BucketStorage(client, patience_s=3 * RETRY_S).create(name, {"racer": racer})
 
     for name in map(str, range(_RACES)):
         try:
@@ -124,8 +116,8 @@ def race(url: str) -> None:
                 raise OSError(
                     f"{sum(won)} of {_RACERS} writers were each told that they had created one file"
                 )
-            if BucketStorage(fs, base).read(name) != {"racer": won.index(True)}:
+            if BucketStorage(client).read(name) != {"racer": won.index(True)}:
                 raise OSError("a writer that was refused has replaced the file all the same")
         finally:
             with suppress(Exception):
-                fs.rm_file(f"{base}/{name}")
+                client.delete(name)

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from sweeper.store.folder import Folder
@@ -45,7 +46,7 @@ class Artifact(Destination):
     def have(self) -> Index:
         return self._have
 
-    def push(self, changes: Changes) -> None:
+    def push(self, changes: Changes, is_growing: Callable[[str], bool] = lambda name: False) -> None:
         done = mirror.copy(self._folder, self._copy, mirror.for_upload(self._folder, changes, self._have))
         have = {
             name: stamp

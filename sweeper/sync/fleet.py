@@ -7,13 +7,11 @@ files from the highest.
 
 import gzip
 import json
-import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from itertools import groupby
-from pathlib import Path
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from filelock import FileLock
@@ -27,13 +25,12 @@ from sweeper.store.jsonl import write_json
 from sweeper.store.remote.job import LAPTOP
 from sweeper.store.remote.lease import FleetTerms, Lease
 from sweeper.sync import bucket, mirror
+from sweeper.sync.bucket import Bucket, Copy
 from sweeper.sync.bucket_storage import BucketStorage
 from sweeper.sync.mirror import Changes, Index, Stamp
 from sweeper.waiting import retry
 
-_AT_ONCE = 16
-_ROUNDS_IN_TIMEOUT, _ROUNDS_FOR_LOGS = 8, 4
-_RANGE_BYTES = 8 << 20
+_ROUNDS_IN_TIMEOUT, _ROUNDS_FOR_LOGS = 4, 2
 
 
 class _Turn(NamedTuple):
@@ -54,17 +51,21 @@ class _Turn(NamedTuple):
 
 
 class _Listing(NamedTuple):
-    files: Index
+    copy: Copy
     turns: dict[str, _Turn]  # by run id
+
+    @property
+    def files(self) -> Index:
+        return self.copy.files
 
 
 class FleetBucket:
-    """Reads and writes a fleet's files in the bucket, for one copy of the sweep folder."""
+    """Reads and writes a fleet's files in the bucket, for one copy of the sweep folder, with a client of its own."""
 
     def __init__(self, url: str, folder: Folder, fleet: FleetTerms) -> None:
         self.url, self.folder, self.fleet = url, folder, fleet
-        self.fs, base = bucket.place(url, folder)
-        self.base = f"{base}/fleet-{fleet.start}"
+        self.client = bucket.connect(url, folder, f"fleet-{fleet.start}")
+        self._listings: dict[str, tuple[str | None, _Listing]] = {}  # by writer, each with its version
 
     @classmethod
     def of(cls, lease: Lease) -> "FleetBucket":
@@ -72,7 +73,7 @@ class FleetBucket:
         return cls(lease.results, lease.folder, lease.fleet)
 
     def storage(self, **patience: Any) -> BucketStorage:
-        return BucketStorage(self.fs, self.base, **patience)
+        return BucketStorage(self.client, **patience)
 
     def funds(self, patience_s: float = 0.0) -> Funds:
         return Funds(self.storage(patience_s=patience_s), self.fleet.usd)
@@ -82,10 +83,13 @@ class FleetBucket:
         before = time.time()
         write_json(self.folder.funds(self.fleet.start), {"t": before, "held": funds.held()})
 
-    def listing(self, writer: str) -> _Listing:
-        listed = json.loads(gzip.decompress(self.fs.cat_file(f"{self.base}/indexes/{writer}")))
-        files = {name: Stamp(*stamp) for name, stamp in listed["files"].items()}
-        return _Listing(files, {run_id: _Turn(*turn) for run_id, turn in listed["turns"].items()})
+    def listing(self, writer: str, version: str | None = None) -> _Listing:
+        """Return a writer's index. One whose `version` has been read before takes no request."""
+        if version is None or writer not in self._listings or self._listings[writer][0] != version:
+            listed = json.loads(gzip.decompress(self.client.read(f"indexes/{writer}")))
+            turns = {run_id: _Turn(*turn) for run_id, turn in listed["turns"].items()}
+            self._listings[writer] = version, _Listing(Copy.parse(_under(writer), listed["files"]), turns)
+        return self._listings[writer][1]
 
     def publish(self, names: Iterable[str] = ()) -> None:
         """Send the laptop's requests, grids and lease journals to the machines, along with these other files."""
@@ -107,39 +111,20 @@ class FleetBucket:
         """Download the `wanted` files that the other writers have, and this folder lacks."""
 
         def once() -> None:
-            writers = [name for name in self.storage().list("indexes") if name != reader]
-            with ThreadPoolExecutor(_AT_ONCE) as pool:
-                listings = dict(zip(writers, pool.map(self.listing, writers), strict=True))
-                history.refresh(heartbeats=False)
-                self._download(pool, *_choose(listings, history, wanted))
+            versions = {name: one for name, one in self.client.versions("indexes").items() if name != reader}
+            with ThreadPoolExecutor(bucket.AT_ONCE) as pool:
+                listings = dict(
+                    zip(versions, pool.map(self.listing, versions, versions.values()), strict=True)
+                )
+            history.refresh(heartbeats=False)
+            changes, writers = _choose(listings, history, wanted)
+            bucket.download(self.client, self.folder, changes, lambda name: listings[writers[name]].copy)
 
         retry(once, FileNotFoundError, pauses_s=(0, 0))  # a newer checkpoint may have just taken one's place
 
-    def _download(self, pool: ThreadPoolExecutor, changes: Changes, writers: dict[str, str]) -> None:
-        def stage(name: str) -> tuple[bool, ...]:
-            steers = name.startswith(("requests/", "grids/"))  # these go after the files that they need
-            return steers, mirror.is_log(name), mirror.is_journal(name), name.endswith("/metrics.jsonl")
 
-        def fetch(name: str) -> None:
-            source, stamp = f"{self.base}/copies/{writers[name]}/{name}", changes.files[name]
-            if mirror.is_log(name):
-                offset = mirror.stamps(self.folder.path, name).get(name, Stamp(0, 0)).size
-                mirror.write(self.folder, name, stamp, self._ranges(source, offset, stamp.size), offset)
-                return
-            (target := Path(scratch, name)).parent.mkdir(parents=True, exist_ok=True)
-            self.fs.get_file(source, str(target))
-            mirror.adopt(Folder(Path(scratch)), self.folder, Changes({name: stamp}, []))
-
-        with tempfile.TemporaryDirectory(prefix=".pull-", dir=self.folder.path) as scratch:
-            for _, names in groupby(sorted(changes.files, key=stage), stage):
-                for done in [pool.submit(fetch, name) for name in names]:
-                    done.result()
-        for name in changes.gone:
-            (self.folder.path / name).unlink(missing_ok=True)
-
-    def _ranges(self, path: str, start: int, end: int) -> Iterator[bytes]:
-        for at in range(start, end, _RANGE_BYTES):
-            yield self.fs.cat_file(path, start=at, end=min(at + _RANGE_BYTES, end))
+def _under(writer: str) -> str:
+    return f"copies/{writer}/"
 
 
 def _choose(
@@ -208,19 +193,24 @@ def _holders(run_id: str, listings: dict[str, _Listing], history: History) -> li
     return sorted((writer for writer, turn in turns.items() if turn >= least), key=turns.__getitem__)
 
 
-class _WriterCopy(bucket.Bucket):
+class _WriterCopy(Bucket):
+    tail_bytes = 4 << 10  # every other machine downloads the index
+
     def __init__(self, fleet_bucket: FleetBucket, writer: str) -> None:
-        super().__init__(fleet_bucket.url, fleet_bucket.folder)
-        self._bucket, self._writer, self._base = fleet_bucket, writer, f"{fleet_bucket.base}/copies/{writer}"
+        super().__init__(fleet_bucket.url, fleet_bucket.folder, fleet_bucket.client)
+        self._bucket, self._writer = fleet_bucket, writer
         self.turns: dict[str, _Turn] = {}
 
-    def _read_index(self) -> Index:
-        files, self.turns = self._bucket.listing(self._writer)
-        return files
+    def _read_index(self) -> Copy:
+        with suppress(FileNotFoundError):
+            copy, turns = self._bucket.listing(self._writer)
+            self.turns = turns | self.turns
+            return copy
+        return Copy(_under(self._writer))
 
-    def _write_index(self, have: Index) -> None:
-        listed = json.dumps({"files": have, "turns": self.turns}).encode()
-        self._fs.pipe_file(f"{self._bucket.base}/indexes/{self._writer}", gzip.compress(listed))
+    def _write_index(self, copy: Copy) -> None:
+        listed = json.dumps({"files": copy.listed(), "turns": self.turns}).encode()
+        self._client.write(f"indexes/{self._writer}", gzip.compress(listed))
 
 
 class MachineCopy(_WriterCopy):
@@ -233,19 +223,19 @@ class MachineCopy(_WriterCopy):
         self._logs_at = 0.0
 
     def thinned(self, changes: Changes) -> Changes:
-        """Leave the running runs' files out of most rounds. A bucket charges for each, and nobody waits for them."""
+        """Leave the running runs' files out of every other round. Nobody waits for them."""
         if time.time() >= self._logs_at:
-            self._logs_at = time.time() + _ROUNDS_FOR_LOGS * self.every_s
+            self._logs_at = time.time() + (_ROUNDS_FOR_LOGS - 0.5) * self.every_s
             return changes
-        running = {run_id for run_id, one in self._history.attempts.items() if one[-1].state is State.RUNNING}
+        running = mirror.running(self._history, self._writer)
         files = {name: stamp for name, stamp in changes.files.items() if mirror.run_of(name) not in running}
         return Changes(files, changes.gone)
 
-    def push(self, changes: Changes) -> None:
+    def push(self, changes: Changes, is_growing: Callable[[str], bool] = lambda name: False) -> None:
         history = self._history
         own = (one for one in history.all_attempts() if history.sessions[one.session].lease == self._writer)
         self.turns = {one.run_id: _Turn.of(one, history) for one in own}
-        super().push(changes)
+        super().push(changes, is_growing)
 
     def pull(self) -> None:
         self._bucket.pull(self._history, LAPTOP)

@@ -65,7 +65,8 @@ class Destination(Protocol):
         """Return the part of a light round's changes that is worth sending now."""
         return changes
 
-    def push(self, changes: Changes) -> None: ...
+    def push(self, changes: Changes, is_growing: Callable[[str], bool] = ...) -> None:
+        """Make the changes. `is_growing` says whether a file may yet change again."""
 
     def pull(self) -> None: ...
 
@@ -148,6 +149,18 @@ def newest_checkpoint(history: History, run_id: str) -> list[str]:
     folder = history.folder
     lineage = [folder.attempt(run_id, attempt.name) for attempt in history.attempts.get(run_id, [])]
     return [one.path.relative_to(folder.path).as_posix() for one in checkpoints.committed(lineage)[:1]]
+
+
+def running(history: History, lease_id: str) -> set[str]:
+    """Return the ids of the runs that are running on a lease."""
+    last = (tries[-1] for tries in history.attempts.values() if tries[-1].state is State.RUNNING)
+    return {one.run_id for one in last if history.sessions[one.session].lease == lease_id}
+
+
+def growing(history: History, lease_id: str) -> Callable[[str], bool]:
+    """Return a test for the files that a lease is still writing, for as long as its controller is not over."""
+    runs = running(history, lease_id)
+    return lambda name: run_of(name) in runs or name.startswith(("journal/", "leases/"))
 
 
 def changes(history: History, lease_id: str, have: Index, heavy: bool) -> Changes:

@@ -19,6 +19,7 @@ from sweeper.backends.cloud.machine import bootcheck, rented_machine, uploader
 from sweeper.backends.cloud.machine import job as node_job
 from sweeper.backends.cloud.machine.rented_machine import RentedMachine, move_deadline
 from sweeper.backends.remote import node_paths
+from sweeper.offer import READ_USD, Host
 from sweeper.offers import budget
 from sweeper.store import leases, lock
 from sweeper.store.folder import Folder
@@ -42,7 +43,7 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setattr(node_job, "TICK_S", 0.01)
     monkeypatch.setattr(node_job, "_BALLAST_BYTES", 1000)
-    monkeypatch.setattr(rented_machine, "_bytes_sent", lambda: 0)
+    monkeypatch.setattr(rented_machine, "_traffic", lambda: (0, 0))
     monkeypatch.setattr(WorkerOptions, "command", lambda _: ["sh", tmp_path / ".controller"])
     monkeypatch.setattr(uploader, "RETRY_S", 0.01)
     monkeypatch.setitem(fsspec.config.conf, "file", {"auto_mkdir": True})  # a bucket needs no folders made
@@ -139,9 +140,22 @@ def test_a_job_that_starts_again_has_the_controller_of_the_dead_one_stop(home, i
 def test_traffic_spends_the_budget(home, monkeypatch):
     job = Job(home, OBEDIENT, usd_per_gb_out=0.1).start()  # $1 pays for an hour, or for 10 GB
     job.controller()
-    monkeypatch.setattr(rented_machine, "_bytes_sent", lambda: 9.5e9)
+    monkeypatch.setattr(rented_machine, "_traffic", lambda: (9.5e9, 0))
     job.assert_saved_and_released()
     assert job.lease.machine.why == "The budget is spent." and job.lease.traffic_usd == pytest.approx(0.95)
+
+
+@pytest.mark.parametrize("spent_on", ["downloads", "requests"])
+def test_downloads_and_requests_spend_the_budget_too(home, monkeypatch, spent_on):
+    host = Host(1, 1.0, 500.0, 1.0, 12.8, False, 100.0, 100.0, usd_per_gb_in=0.1)
+    job = Job(home, OBEDIENT, host=host).start()
+    job.controller()
+    if spent_on == "downloads":
+        monkeypatch.setattr(rented_machine, "_traffic", lambda: (0, 9.5e9))
+    else:
+        os.truncate(job.folder.request_meter, round(0.95 / READ_USD))
+    job.assert_saved_and_released()
+    assert job.lease.machine.why == "The budget is spent." and job.lease.usd(time.time()) > 0.95
 
 
 def test_results_leave_while_it_runs_and_the_deadline_stays_near(home):

@@ -5,7 +5,6 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
 
-import fsspec
 import pytest
 
 from sweeper.backends.cloud import fleet, instalments
@@ -16,6 +15,7 @@ from sweeper.settings.cloud import Cloud
 from sweeper.store.funds import Funds
 from sweeper.sync import bucket_storage
 from sweeper.sync.bucket_storage import BucketStorage, race
+from sweeper.sync.client import Client
 from sweeper.worker import supervisor
 from tests.cloud.folder_provider import offer
 from tests.fleet import simulator
@@ -25,7 +25,7 @@ SEEDS = [*range(60), 893]  # in the last, a machine leaves before the others hav
 
 @pytest.fixture
 def storage(url):
-    return lambda **patience: BucketStorage(*fsspec.core.url_to_fs(url), **patience)
+    return lambda **patience: BucketStorage(Client(url), **patience)
 
 
 def test_a_race_passes_only_a_bucket_that_lets_one_writer_win_and_leaves_nothing(url, tmp_path):

@@ -184,7 +184,7 @@ def test_a_format_1_lease_is_read(kept):
     results = Results(kept("lease"))
     refused, used = results.leases
     assert (refused.refused, refused.start) == ("sold out", None)
-    assert (used.offer.host.speed, used.machine.bytes_out, used.collected) == (1.1, 2_000_000, True)
+    assert (used.offer.host.speed, used.machine.usage.bytes_out, used.collected) == (1.1, 2_000_000, True)
     assert used.machine.why == "The controller died, of signal 9." and len(used.machine.warnings) == 1
     assert results.history.session.live["attempts"][results.runs[1].id]["step"] == 1
     (saved,) = checkpoints.committed([results.attempt_dir(results.runs[1].attempts[0])])

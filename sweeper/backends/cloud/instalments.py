@@ -30,13 +30,17 @@ def first(funds: Funds, fleet: FleetTerms, lease_id: str, offer: Offer, setting_
 
 
 def settle(funds: Funds, lease: Lease) -> None:
-    """Free what a released lease has provably not spent. What a lost one has uploaded is not known."""
+    """Free what a released lease has provably not spent. A lost one's last traffic is not known."""
     assert lease.released
     if not lease.start:
         funds.close(lease.id, 0.0)
-    elif lease.machine.left or not lease.launched or not lease.offer.usd_per_gb_out:
-        uploads_usd = lease.machine.bytes_out / 1e9 * lease.offer.usd_per_gb_out
-        funds.close(lease.id, lease.usd_until(lease.released + _ROUNDING_S) + uploads_usd)
+    elif (
+        lease.machine.left
+        or not lease.launched
+        or not (lease.offer.usd_per_gb_out or lease.offer.usd_per_gb_in)
+    ):
+        metered_usd = lease.metered_usd(lease.machine.usage)
+        funds.close(lease.id, lease.usd_until(lease.released + _ROUNDING_S) + metered_usd)
 
 
 class Timer(Protocol):

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import NamedTuple
 
 from sweeper.store.folder import Folder
 from sweeper.store.jsonl import Record
@@ -27,12 +28,20 @@ class ReleaseReason(StrEnum):
     NOT_NEEDED = "the sweep was over before it was ready"
 
 
+class Usage(NamedTuple):
+    """Holds what a machine has used so far that is billed besides its time."""
+
+    bytes_out: int = 0
+    bytes_in: int = 0  # since it booted, so with its set-up
+    requests_usd: float = 0.0  # to the bucket, at S3's list prices
+
+
 @dataclass
 class MachineReport:
     """Holds what the machine has written in its journal, as far as that has been mirrored."""
 
     heard: float | None = None
-    bytes_out: int = 0
+    usage: Usage = field(default_factory=Usage)
     ended: bool = False  # its controller is over
     why: str = ""  # if the controller did not end by itself
     waiting: str = ""  # why it waits to be pulled
@@ -43,7 +52,9 @@ class MachineReport:
     joined: list[str] = field(default_factory=list)  # the other SSH hosts that a head has in its Ray
 
     def add(self, event: Record) -> None:
-        self.heard, self.bytes_out = event["t"], event.get("bytes_out", self.bytes_out)
+        self.heard = event["t"]
+        if "bytes_out" in event:
+            self.usage = Usage(event["bytes_out"], event.get("bytes_in", 0), event.get("requests_usd", 0.0))
         match event["event"]:
             case "beat":
                 self.joined = event.get("joined", [])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from sweeper.offer import Offer
 from sweeper.store.jsonl import Record
-from sweeper.store.remote.job import LAPTOP, RemoteJob
+from sweeper.store.remote.job import LAPTOP, RemoteJob, Usage
 
 _LEAVING_S = 30.0  # what a machine that releases itself is taken to bill after its last word
 _SILENCE_S = 360.0  # how long after its last upload a machine that vanished may have been there
@@ -78,14 +78,19 @@ class Lease(RemoteJob):
             return min(latest, self.machine.heard + _SILENCE_S)
         return min(latest, (self.launched + self.setup_s if self.launched else self.boot_by) + _SILENCE_S)
 
+    def metered_usd(self, usage: Usage) -> float:
+        """Return what this usage costs beyond `usd_to_start`, which the set-up's downloads are charged at least."""
+        received_usd = max(0.0, usage.bytes_in / 1e9 * self.offer.usd_per_gb_in - self.offer.usd_to_start)
+        return received_usd + usage.bytes_out / 1e9 * self.offer.usd_per_gb_out + usage.requests_usd
+
     @property
     def traffic_usd(self) -> float:
         downloads_usd = self.offer.usd_to_start if self.start else 0.0
-        return downloads_usd + self.machine.bytes_out / 1e9 * self.offer.usd_per_gb_out
+        return downloads_usd + self.metered_usd(self.machine.usage._replace(requests_usd=0.0))
 
     def usd(self, now: float) -> float:
         hours = max(0.0, self.end(now) - self.start) / 3600 if self.start else 0.0
-        return hours * self.usd_per_hour + self.traffic_usd
+        return hours * self.usd_per_hour + self.traffic_usd + self.machine.usage.requests_usd
 
     def is_working(self, now: float) -> bool:
         return super().is_working(now) and not self.lapsed and now < self.limit
@@ -97,7 +102,7 @@ class Lease(RemoteJob):
         return now > self.boot_by
 
     def usd_until(self, t: float) -> float:
-        """Return the most that it can have billed by this time, without its outgoing traffic."""
+        """Return the most that it can have billed by this time, without what is metered."""
         return self.offer.usd_to_start + (t - self.ordered) / 3600 * self.usd_per_hour
 
     def lasts_until(self, usd: float) -> float:

@@ -19,7 +19,7 @@ from sweeper.store.storage import Disk, Storage
 
 DEFAULT_TIMEOUT_S = 120.0
 _ASK_AFTER_S, _ASK_EVERY_S = 5.0, 10.0
-_READ_EVERY_S, _READS_IN_TIMEOUT = 0.1, 4
+_READ_EVERY_S = 0.1
 
 
 @dataclass
@@ -45,6 +45,8 @@ class Presence:
     `ask` may know sooner that a session is gone, as Slurm does.
     """
 
+    _reads_in_timeout = 4
+
     def __init__(
         self,
         storage: Storage,
@@ -60,7 +62,7 @@ class Presence:
         if session and self._has_exited(session):
             return False
         timeout_s = (session and session.timeout_s) or DEFAULT_TIMEOUT_S
-        watch = self._look(name, 0 if session and session.outcome else timeout_s / _READS_IN_TIMEOUT)
+        watch = self._look(name, 0 if session and session.outcome else timeout_s / self._reads_in_timeout)
         if session and session.outcome and watch.heartbeat is None:  # it beats while it writes the report
             return False
         return watch.read_at - watch.still_since <= timeout_s and not self._is_gone(name, session, watch)
@@ -114,6 +116,8 @@ class Presence:
 
 class FleetPresence(Presence):
     """Goes by the heartbeats that a fleet's machines write to the bucket, which go on until their last upload."""
+
+    _reads_in_timeout = 2  # each is a request, by every machine for every other
 
     def __init__(
         self, storage: Storage, history: History, start: str, clock: Callable[[], float] = time.monotonic

@@ -75,7 +75,7 @@ def test_three_machines_on_two_clouds_go_one_by_one_with_the_laptop_off(scene):
         assert rental.ended_by == rental.machine.address and len(scene.world.billing) == 3 - number
     too_much_usd = come_home(scene)
     too_much_usd -= sum(
-        lease.traffic_usd for lease in leases.of_sweep(scene.folder)
+        lease.traffic_usd + lease.machine.usage.requests_usd for lease in leases.of_sweep(scene.folder)
     )  # the stand-in bills none
     assert too_much_usd < 1.45 * 60 / 3600  # a minute of the fleet
 

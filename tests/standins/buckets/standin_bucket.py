@@ -5,6 +5,7 @@ Files in the folder above PATH make it misbehave: `away`, or `away-from-HOME` wi
 folder; `ignores-conditions`, as some S3 servers do; and `loses-replies`, which fails each write after carrying it out.
 """
 
+import hashlib
 import os
 from pathlib import Path
 
@@ -52,7 +53,8 @@ class StandinBucket(AbstractFileSystem):
 
     def ls(self, path, detail=True, **_):
         found = [one for one in self._reach(path).iterdir() if one.suffix != ".uploading"]
-        infos = [
-            {"name": str(one), "size": 0, "type": "directory" if one.is_dir() else "file"} for one in found
-        ]
+        infos = [{"name": str(one), "size": 0, "type": "directory"} for one in found if one.is_dir()]
+        for one in filter(Path.is_file, found):
+            tag = hashlib.md5(one.read_bytes()).hexdigest()
+            infos.append({"name": str(one), "size": 0, "type": "file", "ETag": tag})
         return infos if detail else [info["name"] for info in infos]

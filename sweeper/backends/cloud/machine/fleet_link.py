@@ -13,12 +13,12 @@ from sweeper.store.journal import Session
 from sweeper.store.placeholders import error_text
 from sweeper.sync import mirror
 
-_BEATS_IN_TIMEOUT, _PULLS_IN_TIMEOUT = 12, 8
+_BEATS_IN_TIMEOUT, _PULLS_IN_TIMEOUT, _IDLE_PULLS_IN_TIMEOUT = 6, 4, 24
 _LEAVE_S = 10.0
 
 
 class FleetLink:
-    """Does each job in a thread of its own, so that a long transfer cannot make the machine seem dead.
+    """Does each job with a thread and a client of its own, so that a long transfer cannot make the machine seem dead.
 
     `ahead_s` returns how long the runs could go on with the money that the machine holds.
     """
@@ -26,11 +26,11 @@ class FleetLink:
     def __init__(self, machine: RentedMachine, uploader: Uploader, ahead_s: Callable[[], float]) -> None:
         self._machine, self._lease, self._uploader, self._ahead_s = machine, machine.lease, uploader, ahead_s
         self._timeout_s, self._history = machine.settings.heartbeat_timeout, machine.new_history()
-        self._bucket = machine.fleet_bucket()
-        self._storage = self._bucket.storage()
-        self._allowance = Allowance(self._lease, self._bucket.funds(), machine)
+        self._bucket, for_beats = machine.fleet_bucket(), machine.fleet_bucket()
+        self._storage = for_beats.storage()
+        self._allowance = Allowance(self._lease, for_beats.funds(), machine)
         self._beat_at, self._pull_failing_since = machine.monotonic(), math.inf
-        self._is_leaving = self._has_left = self._is_idle = self.has_pulled = False
+        self._is_leaving = self._has_left = self.has_pulled = False
         self.trouble = ""
 
     def start(self) -> None:
@@ -78,7 +78,6 @@ class FleetLink:
         began = self._machine.monotonic()
         self._history.refresh()
         session = self._session()
-        self._is_idle = bool(session and (session.outcome or not session.live.get("attempts")))
         stopping = bool(session and (session.outcome or session.live.get("stopping")))
         name = heartbeat_name(session.name if session else self._lease.id)
         try:
@@ -101,7 +100,13 @@ class FleetLink:
             else:
                 self._pull_failing_since, self.has_pulled = math.inf, True
             # A machine that has no run is billing while it waits to hear from the others.
-            self._machine.sleep(self._timeout_s / _PULLS_IN_TIMEOUT / (3 if self._is_idle else 1))
+            due_at = began + self._timeout_s / _PULLS_IN_TIMEOUT
+            while True:
+                self._machine.sleep(self._timeout_s / _IDLE_PULLS_IN_TIMEOUT)
+                with suppress(OSError):
+                    history.refresh(heartbeats=False)
+                if self._machine.monotonic() >= due_at or not mirror.running(history, self._lease.id):
+                    break
 
 
 def _is_for_all(name: str) -> bool:

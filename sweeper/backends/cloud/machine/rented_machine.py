@@ -17,9 +17,11 @@ from sweeper import notify, waiting
 from sweeper.backends.remote import node_paths
 from sweeper.backends.remote.lease_home import LeaseHome, sessions_of
 from sweeper.model import State
+from sweeper.offer import LAPTOP_REQUESTS_USD, READ_USD
 from sweeper.offers import budget
-from sweeper.store import lock
+from sweeper.store import leases, lock
 from sweeper.store.journal import History
+from sweeper.store.remote.job import Usage
 from sweeper.store.remote.lease import Lease
 from sweeper.store.sharing.presence import pid_space
 from sweeper.sync import destination, mirror, stray_files
@@ -38,7 +40,12 @@ class RentedMachine(LeaseHome):
         self.lease, self.settings = lease, self.sweep.settings
         self.history = self.new_history()  # the uploader's: each thread has its own
         self.destination = destination.of(lease, self.history)
-        self._sent_before = _bytes_sent() - lease.machine.bytes_out
+        self._reported, (sent, received) = lease.machine.usage, _traffic()
+        self._sent_before = sent - self._reported.bytes_out
+        # A restart sets the counters back.
+        self._received_earlier = self._reported.bytes_in if received < self._reported.bytes_in else 0
+        with suppress(OSError):
+            self.folder.request_meter.touch()
 
     def in_background(self, task: Callable[[], None]) -> threading.Thread:
         thread = threading.Thread(target=task, daemon=True)
@@ -80,8 +87,12 @@ class RentedMachine(LeaseHome):
     def limit(self, t: float) -> None:
         os.utime(self.home / node_paths.CUTOFF, (t - budget.RELEASE_S,) * 2)
 
-    def bytes_out(self) -> int:
-        return _bytes_sent() - self._sent_before
+    def usage(self) -> Usage:
+        (sent, received), usd = _traffic(), self._reported.requests_usd
+        with suppress(OSError):
+            if reads := self.folder.request_meter.stat().st_size:
+                usd = round(LAPTOP_REQUESTS_USD + reads * READ_USD, 7)
+        return Usage(sent - self._sent_before, received + self._received_earlier, usd)
 
     def unsent_bytes(self) -> int:
         """Return how much a stop would add to the upload: a checkpoint of each unfinished run."""
@@ -96,8 +107,10 @@ class RentedMachine(LeaseHome):
 
     def upload(self, heavy: bool) -> None:
         if self.destination:
+            is_over = leases.reread(self.lease).machine.ended
             changes = mirror.changes(self.history, self.lease_id, self.destination.have(), heavy)
-            self.destination.push(changes if heavy else self.destination.thinned(changes))
+            is_growing = (lambda name: False) if is_over else mirror.growing(self.history, self.lease_id)
+            self.destination.push(changes if heavy else self.destination.thinned(changes), is_growing)
 
     def collect_strays(self, since: float) -> str | None:
         project = self.home / node_paths.PROJECT
@@ -109,9 +122,8 @@ def move_deadline(home: Path, to: float) -> None:
     os.utime(home / node_paths.DEADLINE, (to, to))
 
 
-def _bytes_sent() -> int:
-    """Return all outgoing traffic, which is never less than the provider counts."""
+def _traffic() -> tuple[int, int]:
+    """Return all the bytes sent and received since the boot, which are never fewer than the provider counts."""
     interfaces = psutil.net_io_counters(pernic=True)
-    return sum(
-        one.bytes_sent for name, one in interfaces.items() if not name.startswith(("lo", "docker", "veth"))
-    )
+    outer = [one for name, one in interfaces.items() if not name.startswith(("lo", "docker", "veth"))]
+    return sum(one.bytes_sent for one in outer), sum(one.bytes_recv for one in outer)

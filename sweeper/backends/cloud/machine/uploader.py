@@ -32,7 +32,7 @@ class Uploader:
         pushed_at, light_at, heavy_at, failing, news = 0.0, 0.0, machine.now() + every_s, False, self._news()
         while not machine.wait_until(lambda: self.is_to_finish, look_s):
             self._measure()
-            # The other machines may be waiting to hear that a run has ended.
+            # The other machines may be waiting to hear that a run has begun or ended.
             if self._lease.fleet and news != (news := self._news()):
                 light_at = min(light_at, pushed_at + _LOOK_S)
             if heavy := machine.now() >= heavy_at:
@@ -65,7 +65,7 @@ class Uploader:
                 )
             machine.report("waiting", why=f"the upload to {lease.results} failed: {trouble}")
             machine.sleep(RETRY_S)
-        machine.report("left")
+        machine.report("left", **machine.usage()._asdict())
         self.push(heavy=True)  # only the line that says when the bill ended
         self.saved = True
 
@@ -88,10 +88,11 @@ class Uploader:
         own = {session.name for session in sessions_of(self._history, self._lease.id)}
         return [attempt for attempt in self._history.all_attempts() if attempt.session in own]
 
-    def _news(self) -> tuple[int, int]:
-        """Count the attempts and the sessions that have ended here."""
+    def _news(self) -> tuple[int, int, int]:
+        """Count the attempts that have begun here, and the attempts and the sessions that have ended."""
         sessions = sum(bool(one.outcome) for one in sessions_of(self._history, self._lease.id))
-        return sum(one.ended is not None for one in self._own_attempts()), sessions
+        attempts = self._own_attempts()
+        return len(attempts), sum(one.ended is not None for one in attempts), sessions
 
     def _collect_strays(self) -> str | None:
         starts = [attempt.started for attempt in self._own_attempts()]
