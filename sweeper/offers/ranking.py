@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from sweeper.offer import Fleet, Offer
+from sweeper.offer import Fleet, Offer, requests_usd
 from sweeper.offers.clouds import TERMS
 from sweeper.offers.needs import Needs
 from sweeper.offers.work import Work
@@ -94,6 +94,9 @@ class Pricer:
         busy_h += interruptions * self._rework_h(offer, busy_h)
         hours = busy_h + (1 + interruptions) * setup_h + ENDING_S / 3600
         usd = hours * offer.usd_per_hour + self._gb_out(offer, busy_h) * offer.usd_per_gb_out
+        usd += interruptions * max(offer.gpus, 1) * self.work.checkpoint_bytes / 1e9 * offer.usd_per_gb_in
+        if "://" in ((self.work.sweep.settings.cloud or Cloud()).results or ""):
+            usd += requests_usd(hours, len(self.work.runs))
         return hours, usd + (1 + interruptions) * offer.usd_to_start
 
     def setup_s(self, offer: Offer) -> float:

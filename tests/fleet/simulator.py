@@ -37,6 +37,7 @@ from sweeper.store import leases
 from sweeper.store.folder import Folder
 from sweeper.store.funds import Funds
 from sweeper.store.remaining import Remaining, RunResult
+from sweeper.store.remote.job import Usage
 from sweeper.store.remote.lease import FleetTerms, Lease
 from sweeper.store.sharing.presence import FleetPresence
 from sweeper.worker.fleet_view import FleetView
@@ -201,7 +202,7 @@ class Machine(Reader):
     """Is what the product's job has for a `RentedMachine`, and for its `FleetBucket` and `ControllerProcess`."""
 
     settings = SimpleNamespace(stop_grace=30.0, heartbeat_timeout=TIMEOUT_S)
-    sweep, destination = SimpleNamespace(name="simulated"), SimpleNamespace(every_s=ROUND_S)
+    sweep, destination = SimpleNamespace(name="simulated"), SimpleNamespace(every_s=2 * ROUND_S)
 
     def __init__(self, world, lease, slowness):
         super().__init__(world)
@@ -312,7 +313,8 @@ class Machine(Reader):
     def nothing(self, *_):
         return 0
 
-    notify = bytes_out = unsent_bytes = collect_strays = nothing
+    notify = unsent_bytes = collect_strays = nothing
+    usage = staticmethod(Usage)
 
     def fleet_bucket(self):
         job = self.job

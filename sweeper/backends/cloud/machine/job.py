@@ -160,13 +160,12 @@ class CloudJob:
         self._machine.sleep(TICK_S)
 
     def _report(self, event: str, **values: object) -> None:
-        self._machine.report(event, bytes_out=self._machine.bytes_out(), **values)
+        self._machine.report(event, **self._machine.usage()._asdict(), **values)
 
     def _cutoff(self) -> float:
-        gb = (self._machine.bytes_out() + self._uploader.unsent_bytes) / 1e9
-        return budget.cutoff(
-            self._machine.limit, self._lease.usd_per_hour, gb * self._lease.offer.usd_per_gb_out
-        )
+        usage = self._machine.usage()
+        usage = usage._replace(bytes_out=usage.bytes_out + self._uploader.unsent_bytes)
+        return budget.cutoff(self._machine.limit, self._lease.usd_per_hour, self._lease.metered_usd(usage))
 
     def _ahead_s(self) -> float:
         """Return how long the runs can go on before they must be stopped."""
