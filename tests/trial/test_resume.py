@@ -42,15 +42,15 @@ class Run:
         self._names.append(self.dir.path.name)
         self._patch.setenv("SWEEPER_RUN_DIR", context.run_dir)
         current = recorder.Recorder(context)
-        self._patch.setattr(recorder, "current", lambda: current)
-        self._patch.setattr(loop, "current", lambda: current)
+        self._patch.setattr(recorder, "recorders", lambda: [current])
+        self._patch.setattr(loop, "recorders", lambda: [current])
         self._patch.setattr(loop, "_loops", loop._Loops())
         self._patch.setattr("os.fsync", lambda _: None)
         result = None
         with suppress(Killed):
             result = main(*args)
             current.write(returned={})
-        loop._leave_loop(current)
+        loop._leave_loop()
         return result
 
     def curve(self):
