@@ -128,7 +128,7 @@ def _text() -> Any:
     from pydoc_data.topics import topics
 
     text = " ".join(" ".join(topics[name] for name in sorted(topics)).lower().split())
-    codes = np.array(["abcdefghijklmnopqrstuvwxyz .,-\"".find(letter) + 1 for letter in text])
+    codes = np.array(['abcdefghijklmnopqrstuvwxyz .,-"'.find(letter) + 1 for letter in text])
     return np.random.default_rng(0).permutation(codes[: len(codes) // 13 * 13].reshape(-1, 13))
 
 
@@ -148,7 +148,9 @@ def transformer(share: float, lr: float, beta1: float, decay: float, width: int)
         def forward(self, codes: Any) -> Any:
             state = self.letters(codes) + self.places
             query, key, value = self.attend(state)[:, None].chunk(3, -1)
-            state = state + nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)[:, 0]
+            state = (
+                state + nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)[:, 0]
+            )
             return self.head(state + self.mlp(state))
 
     pieces, model = torch.from_numpy(_text()), Model()
@@ -161,7 +163,8 @@ def _record(problem: str, share: float) -> Iterator[Curve]:
     import torch
     from threadpoolctl import threadpool_limits
 
-    train: Callable[..., tuple[list[float], float]] = globals()[problem]
+    trainers: list[Callable[..., tuple[list[float], float]]] = [convnet, trees, transformer]
+    train = trainers[list(AXES).index(problem)]
     points = list(itertools.product(*AXES[problem].values()))
     train(share, *points[0])  # imports and data are not charged to the first run
     torch.set_num_threads(1)

@@ -108,6 +108,7 @@ class Sweep:
     goal_from: Literal["stated", "name", "wandb", "default"] = "stated"
     # Pruned runs that come back, with their last attempts.
     revived: dict[str, str] = field(default_factory=dict)
+    goals: dict[str, Any] | None = None  # a search's `objectives` and `constraints`, which `--top` keeps
 
     @property
     def takes_gpus(self) -> bool:

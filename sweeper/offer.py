@@ -9,6 +9,7 @@ BASES = {
     "guessed": "guessed from runs of other sizes",
     "takes": "from sweeper.takes",
     "spec": "rough, from tflop",
+    "budget": "from the search's budget",
 }
 
 # S3's list prices for one request, which stand for those of any bucket. A listing costs as much as a write.

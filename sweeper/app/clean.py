@@ -113,7 +113,7 @@ def _at_each_length(results: Results) -> Iterator[Results]:
 
 
 def _leaders(ranking: Ranking, keep: int) -> list[Config]:
-    """Return the best `keep` configs, the best with the newest code, and any that could take their place.
+    """Return the best `keep` configs, the best with the newest code, the front, and any that could take their place.
 
     That is one with as good a mean, which may be a tie, or lack a seed that failed or was stopped.
     """
@@ -128,14 +128,14 @@ def _leaders(ranking: Ranking, keep: int) -> list[Config]:
     rivals = [
         config
         for config in valued[keep:]
-        if not config.not_finite
+        if not (config.not_finite or config.broken)
         and sign * (config.mean or 0) <= bar
         and (
             not config.lacks_seeds
             or any(run.state is State.FAILED or was_stopped(run) for run in config.runs)
         )
     ]
-    return [*valued[:keep], *newest[:keep], *rivals]
+    return [*valued[:keep], *newest[:keep], *rivals, *ranking.front]
 
 
 def carry_out(agreed: Cleaning) -> int:

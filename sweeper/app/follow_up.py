@@ -35,7 +35,10 @@ def _current(folder: Folder, refresh: Refresh) -> Results:
 def _best(results: Results, wanted: int, flag: str) -> tuple[list[Config], list[str]]:
     """Return the best configs, and what to tell the user about them."""
     ranking, name = ranked(results), results.folder.name
-    best = [config for config in ranking.configs if config.count and not config.not_finite][:wanted]
+    valued = [
+        config for config in ranking.configs if config.count and not (config.not_finite or config.broken)
+    ]
+    best = _spread(ranking.front, wanted) if len(ranking.front) > wanted else valued[:wanted]
     if not best:
         why = " ".join(about_the_metric(results, ranking)) or "Finish some of its runs first."
         raise SweeperError(f"{flag} finds no config of {name} to rank. It has {tally(results)}. {why}")
@@ -45,10 +48,17 @@ def _best(results: Results, wanted: int, flag: str) -> tuple[list[Config], list[
     lines += [f"  {and_more(len(best) - _MOST_LISTED)}"] if len(best) > _MOST_LISTED else []
     few = ", which is all that it has ranked" if len(best) < wanted else ""
     heading = f"The best {count(len(best), 'config')} of {name}{few} ({goal} {ranking.title}{guess}):"
+    if len(ranking.front) > wanted:
+        heading = f"{count(wanted, 'config')} from along the front of {name}, which has {len(ranking.front):,} ({ranking.title}):"
     notes = ["\n".join([heading, *lines])]
     if results.state != "finished":
         notes.append(f"{name} is not finished ({tally(results)}). Only its finished runs were ranked.")
     return best, notes
+
+
+def _spread(front: list[Config], wanted: int) -> list[Config]:
+    """Return so many configs at even steps along the front, from its first to its last."""
+    return [front[round(at * (len(front) - 1) / max(1, wanted - 1))] for at in range(wanted)]
 
 
 class Finder:
@@ -69,7 +79,7 @@ class Finder:
         if not config.exists():  # the project has moved, or the config was named from another folder
             config = Path(results.grid["source"]).resolve()
         runs = {name: one.run for name, one in self._runs.items()}
-        return Sources(runs, config, results.grid["overrides"], results.settings.get("repeat"))
+        return Sources(runs, config, results.grid["overrides"], results.settings.get("repeat"), results.axes)
 
     def completed(self, sweep: Sweep, folder: Folder) -> Sweep:
         """Return the sweep with the places of the files that it takes, or raise if one that is needed is gone."""
@@ -186,9 +196,17 @@ class _Chooser:
         # Without `repeats`, a search draws a seed like any other value.
         if recipe := results.grid.get("recipe"):
             self._seeds = len(recipe.get("repeats", ())) or (
-                0 if results.settings["repeat"] in recipe["laws"] else None
+                0
+                if results.settings["repeat"] in (name.rpartition(":")[2] for name in recipe["laws"])
+                else None
             )
-        return Top(self._chosen, results.grid["overrides"], record.get("edited", ()), self._seeds)
+        return Top(
+            self._chosen,
+            results.grid["overrides"],
+            record.get("edited", ()),
+            self._seeds,
+            results.grid["axes"],
+        )
 
     def joined(self, sweep: Sweep) -> Sweep:
         results = self._results
@@ -207,7 +225,9 @@ class _Chooser:
             )
         # It stays a search to the report, but none of its proposals may replace these runs.
         space = results.grid.get("space") and results.grid["space"].removesuffix("-top") + "-top"
-        return replace(sweep, top=record, space=space, notes=(*notes, *sweep.notes))
+        return replace(
+            sweep, top=record, space=space, goals=results.grid.get("goals"), notes=(*notes, *sweep.notes)
+        )
 
     def resumes(self, sweep: Sweep) -> bool:
         """Return whether the sweep is the one that the folder last saved."""

@@ -28,8 +28,9 @@ from sweeper.project import selection
 from sweeper.settings.hosts import chosen_hosts
 from sweeper.store import cleaned, grids, restarts, resuming
 from sweeper.store.folder import SWEEPS, Folder
+from sweeper.store.goals import USD, Goals
 from sweeper.store.journal import History
-from sweeper.store.remaining import RunResult, remaining
+from sweeper.store.remaining import RunResult, budget_left, remaining
 from sweeper.store.results import Results
 from sweeper.worker.pruning import with_returning_runs
 from sweeper.worker.searching import with_known_runs, with_released_rungs
@@ -90,7 +91,11 @@ class Request:
         if self.top and self.from_sweep is None:
             sweep = follow_up.with_top(self.top, self.folder, loaded, self.refresh)
         else:
-            sweep = with_known_runs(loaded())
+            sweep = loaded()
+            if sweep.recipe:
+                from sweeper.app.earlier_runs import with_earlier_runs  # it loads Optuna
+
+                sweep = with_known_runs(with_earlier_runs(sweep, self.folder(sweep.name)))
         return finder.completed(sweep, self.folder(sweep.name))
 
 
@@ -170,6 +175,7 @@ def make_plan(request: Request, to_run: bool = False) -> Plan:
         check_pinning(sweep)
     if request.address:
         notes += selection.notes_for_cluster(sweep)
+    notes += _notes_on_prices(sweep, mode) if to_run or not sweep.settings.cloud else []
     folder = request.folder(sweep.name)
     folder.check_usable()
     check_goal(sweep, folder)
@@ -207,6 +213,9 @@ def make_plan(request: Request, to_run: bool = False) -> Plan:
         notes += _notes_on_restarts(sweep, unsaved, outlooks, overshot)
         if emptied:
             notes.append(f"Runs whose state `sweeper clean` deleted start over: {len(emptied):,}.")
+        if (rest := budget_left(sweep.recipe, sweep.space, past.history)) and rest.is_spent:
+            key = "time" if rest.seconds_left == rest.seconds else "usd"
+            notes.append(f"sweeper.search.{key} has no room left for another run. To go on, raise it.")
         if (metric := sweep.settings.metric) and left.reached is not None:
             notes.append(
                 f"{metric.name} has reached {left.reached:g}, and the target is {metric.target:g}, so no run will "
@@ -233,6 +242,21 @@ def _mode(request: Request, sweep: Sweep) -> Mode:
             )
         return own[0]
     return "cloud" if sweep.settings.cloud and registry.load("cloud").is_set_up() else "local"
+
+
+def _notes_on_prices(sweep: Sweep, mode: Mode) -> list[str]:
+    """Return a note if a search counts dollars where runs cost nothing, or raise if it would then never end."""
+    search, metric = sweep.settings.search, sweep.settings.metric
+    if not search or mode == "cloud" or sweep.settings.usd_per_hour:
+        return []
+    fix = "Set sweeper.usd_per_hour to what this machine costs"
+    if search.usd and not (search.runs or search.time or (metric and metric.target is not None)):
+        raise SweeperError(
+            f"{sweep.source}: only sweeper.search.usd ends this search, and here its runs cost nothing. {fix}, "
+            "or add sweeper.search.time or --count."
+        )
+    counts_usd = search.usd or USD in Goals.of(sweep.goals).names
+    return [f"The search counts dollars, and here its runs cost nothing. {fix}."] if counts_usd else []
 
 
 def _no_gpu(sweep: Sweep) -> str:

@@ -12,7 +12,7 @@ from sweeper.cli.listener import Printer
 from sweeper.cli.offers import offers_json, show_offers
 from sweeper.cli.terminal import one_line, say
 from sweeper.errors import SweeperError
-from sweeper.formatting import and_more, count, duration, span
+from sweeper.formatting import and_more, count, dollars, duration, span
 from sweeper.model import label
 from sweeper.offer import BASES, Fleet
 from sweeper.offers.ranking import Ranked
@@ -58,11 +58,19 @@ def plan(request: Request, as_json: bool) -> None:
         f"\n{made.sweep.name}: {count(len(made.states), 'run')} ({made.tally()}) in {shown(made.folder.path)}",
     )
     if search := describe(made.sweep):
-        size = count(search["runs"], "run") if search["runs"] else "runs until it reaches its target"
-        later = "" if search["runs"] == len(runs) else "; those not listed are drawn as it goes"
+        ends = [count(search["runs"], "run")] if search["runs"] is not None else []
+        ends += [duration(search["time"])] if "time" in search else []
+        ends += [dollars(search["usd"])] if "usd" in search else []
+        size = (
+            " or ".join(ends) + ", whichever ends first" * (len(ends) > 1)
+            or "runs until it reaches its target"
+        )
+        later = "" if (made.sweep.recipe or {})["more"] == 0 else "; those not listed are drawn as it goes"
         say(out, f"This is a {search['method']} search of {size}{later}. It draws:")
         for name, law in search["space"].items():
             say(out, one_line(f"  {name}: {law}"))
+        if search["learns_from"]:
+            say(out, f"It learns from {count(search['learns_from'], 'earlier run')}.")
         if repeats := search.get("repeats"):
             say(
                 out,

@@ -29,7 +29,7 @@ def report(
         return
     out, ranking = terminal.console(), write_report(results, x, y, group_by, over).ranking
     show_best(out, results, y and ranking.metric)
-    if ranking.best and (axes := importance(ranking)):
+    if ranking.best and (axes := importance(ranking, bool(results.grid.get("space")))):
         say(out, one_line(axes.sentence))
     show_report(out, results)
     say(out, f"Table: {shown(results.folder.report / 'configs.csv')}, and .md and .tex")

@@ -1,11 +1,13 @@
 """Prints the summary when a sweep ends."""
 
+from dataclasses import replace
+
 from rich.console import Console
 
 from sweeper.cli import terminal
 from sweeper.cli.status import show_failures, tally
 from sweeper.cli.terminal import one_line, say
-from sweeper.formatting import dollars, duration
+from sweeper.formatting import and_more, dollars, duration
 from sweeper.model import Outcome
 from sweeper.report import advice
 from sweeper.report.estimates import comparisons
@@ -17,6 +19,7 @@ from sweeper.store.folder import shown
 from sweeper.store.results import Results
 
 _TOP = 5
+_MOST_OF_FRONT = 20
 
 
 def show_outcome(out: Console, results: Results, this_session: bool) -> None:
@@ -58,11 +61,27 @@ def show_next(out: Console, results: Results, this_session: bool) -> None:
 def show_best(out: Console, results: Results, metric: str | None = None) -> None:
     ranking = ranked(results, metric)
     if ranking.best:
-        _show_top(out, ranking)
+        (_show_front if ranking.front else _show_top)(out, ranking)
         if verdict := weigh(ranking).verdict:
             say(out, one_line(verdict))
     for line in about_the_metric(results, ranking):
         say(out, one_line(line), "yellow")
+
+
+def _show_front(out: Console, ranking: Ranking) -> None:
+    objectives, front = ranking.goals.objectives, ranking.front[:_MOST_OF_FRONT]
+    titles = [f"{one['name']} ({'lowest' if one['goal'] == 'minimize' else 'highest'})" for one in objectives]
+    rows = [
+        [
+            one_line(config.label),
+            *(config.mean_of(objective["name"]).summary for objective in objectives),
+            replace(config, is_on_front=False).note,
+        ]
+        for config in front
+    ]
+    terminal.table(out, ["Front", *map(one_line, titles), ""], rows, [None] * len(rows), keep=len(titles) + 2)
+    if more := len(ranking.front) - len(front):
+        say(out, f"{and_more(more)}; the report has them all.", "dim")
 
 
 def _show_top(out: Console, ranking: Ranking) -> None:

@@ -25,6 +25,7 @@ from sweeper.config.tree import Tree
 from sweeper.errors import SweeperError
 from sweeper.model import Run, Sweep, label
 from sweeper.settings import FromBest, Settings
+from sweeper.store.goals import TIME, USD
 
 _RAW = ("grid", "include", "exclude", "rehearsal")  # their values are resolved in each run
 _SHOWN = 3
@@ -107,6 +108,7 @@ def load(
     shared = [layers.placed(axis) for axis in written]
     grids = _grids(layers, base, world, shared)
     layers, base, program, hydra_cap = _with_hydra_plugins(layers, base, world, notes, slurm)
+    layers, base = _with_first_objective(layers, base, program.world)
 
     shape = _shape(Own(layers, base, shared, grids, given.typed), given, program.world, past)
     layers, base, found, around = shape.own.layers, shape.own.base, shape.found, shape.around
@@ -182,6 +184,23 @@ def _with_hydra_plugins(
         exported = re.findall(r"\bexport\s+(\w+)=", str(tree.get(base, "sweeper.slurm.setup")))
         program.world.node_variables = ["SLURM_*", "SLURMD_*", *exported]
     return replace(layers, implied=implied), base, program, cap
+
+
+def _with_first_objective(layers: Layers, base: Tree, world: Environment) -> tuple[Layers, Tree]:
+    """Make a search's first objective the sweep's metric, unless it has one. A logged one goes before time and dollars."""
+    path = ("search", "objectives")
+    if tree.at(base["sweeper"], path) is tree.ABSENT:
+        return layers, base
+    search = layers.validated(
+        tree.put({}, path, Resolver(base, world).value(("sweeper", *path))), base
+    ).search
+    named = tree.get(base, "sweeper.metric.name")
+    fitting = [one for one in (search.objectives if search else ()) if named in (None, one.name)]
+    if not fitting:
+        return layers, base
+    implied = {"metric": min(fitting, key=lambda one: one.name in (TIME, USD)).model_dump()}
+    base = base | {"sweeper": tree.merge(implied, base["sweeper"])}
+    return replace(layers, implied=layers.implied | implied), base
 
 
 def _shape(own: Own, given: _Overrides, world: Environment, past: Past) -> _Shape:

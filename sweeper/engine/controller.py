@@ -357,7 +357,9 @@ class Controller:
             return
         last_step = status.step + 1 == status.usage.total_steps  # pruning now would save no time
         if not guide.keep(run_id, status.step) and not last_step:
-            self._stop_attempt(active, Reason.PRUNED, 0)
+            # One that can resume saves first, as it may come back. A stack would have to stop for that.
+            saves = status.usage.resumable and not active.stack.others
+            self._stop_attempt(active, Reason.PRUNED, self._sweep.settings.stop_grace if saves else 0)
 
     def _listen(self, active: _Active, machine: Machine, on_actor: int) -> None:
         gpus = machine.gpus if active.assignment.gpus else ()

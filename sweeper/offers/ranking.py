@@ -68,7 +68,7 @@ class Pricer:
     def priced(self, offer: Offer) -> Offer:
         if offer.host:
             offer = replace(offer, usd_to_start=(INSTALL_GB + self.project_gb) * offer.host.usd_per_gb_in)
-        estimate = self.estimate(offer)
+        estimate = self.work.within_budget(self.estimate(offer), offer.usd_per_hour, offer.speed)
         if estimate.hours is None:
             return offer
         (low_h, low_usd), (hours, usd), (high_h, high_usd) = (
@@ -194,7 +194,8 @@ def _clusters(one: Offer, needs: Needs, pricer: Pricer) -> Iterator[Offer]:
 
 
 def _order(offer: Offer, needs: Needs, work: Work) -> tuple[int, float, float]:
-    if offer.est_hours is None or offer.est_usd is None:
+    # Where a budget ends the search, a slower machine would look cheaper only by making fewer runs.
+    if offer.est_hours is None or offer.est_usd is None or offer.basis == "budget":
         # GPUs or cores beyond what the runs could ever fill are paid for and add nothing.
         runs = len(work.runs) or math.inf
         units = min(offer.gpus, runs * needs.gpus) if needs.gpus else min(offer.cores, runs * needs.cores)

@@ -1,6 +1,7 @@
 """Gathers what is left of a sweep, and what its folder and its benches have measured, for pricing."""
 
 import itertools
+import math
 import statistics
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -12,10 +13,11 @@ from sweeper.offer import Offer
 from sweeper.offers import gpu_specs
 from sweeper.schedule.estimate import Estimate, Estimator, KnownOn, Shape
 from sweeper.schedule.forecast import CORE_TFLOPS
-from sweeper.store import leases
+from sweeper.store import leases, schema
+from sweeper.store.budget import Budget
 from sweeper.store.folder import Folder
 from sweeper.store.journal import History, Session
-from sweeper.store.remaining import remaining
+from sweeper.store.remaining import budget_left, remaining
 from sweeper.store.remote.lease import Lease
 
 
@@ -29,6 +31,8 @@ class Work:
     checkpoint_bytes: float  # one checkpoint of a run, on average; 0 if none has been seen
     resumable: bool  # as far as is known
     setup_s: dict[str, float]  # by cloud: from the start of billing to the first run, as measured
+    budget: Budget | None = None  # what a search has left of its time and dollars
+    is_open: bool = False  # only that ends it, and `runs` are a sample
 
     @property
     def gpus_each(self) -> list[int]:
@@ -40,6 +44,18 @@ class Work:
             return Estimate(None, "unknown")
         return self.estimator.estimate(self.shape(offer))
 
+    def within_budget(self, estimate: Estimate, usd_per_hour: float, speed: float = 1.0) -> Estimate:
+        """Return an estimate that ends where a search's budget does, on a host of this price and speed."""
+        if not self.budget or not self.runs:
+            return estimate
+        usd_h = self.budget.usd / usd_per_hour if usd_per_hour else math.inf
+        most = max(0.0, min(self.budget.seconds / 3600, usd_h)) * speed
+        if most == math.inf or self.budget.is_spent:  # the runs that were begun still finish
+            return Estimate(None, "unknown") if self.is_open else estimate
+        if self.is_open or estimate.hours is None or estimate.hours >= most:
+            return Estimate(most, "budget", most, most)
+        return replace(estimate, high_hours=min(estimate.high_hours or most, most))
+
     def estimate_here(self, machine: Machine) -> Estimate:
         """Estimate the hours on the user's own machine, without set-up."""
         if not self.runs:
@@ -50,9 +66,8 @@ class Work:
         known = gpu is not None or not self.sweep.takes_gpus
         tflops = peak_tflops(gpu.name if gpu else None, self.sweep.settings.resources.bf16) if known else 0.0
         label = _label(None, gpu.name if gpu else name)
-        return self.estimator.estimate(
-            Shape(label, tflops, size, len(gpus), 1, machine.cores, machine.memory_bytes)
-        )
+        shape = Shape(label, tflops, size, len(gpus), 1, machine.cores, machine.memory_bytes)
+        return self.within_budget(self.estimator.estimate(shape), self.sweep.settings.usd_per_hour)
 
     def shape(self, offer: Offer) -> Shape:
         return shape_of(offer, self.sweep.settings.resources.bf16)
@@ -135,9 +150,13 @@ def work_left(sweep: Sweep, folder: Folder, retry_failed: bool = False, whole: b
     known = {result.id: result.run for result in left.known}
     runs = [result.run for result in (left.known if whole else left.to_do)]
     is_over = left.is_over and not whole
+    budget = budget_left(sweep.recipe, sweep.space, history)
+    is_open = bool(budget) and left.undrawn is None
     if not is_over:
-        # A search's future runs are taken to be like its past ones.
-        like = itertools.islice(itertools.cycle(known.values()), left.undrawn or 0)
+        # A search's future runs are taken to be like its past ones, and those that it drew as a sample.
+        samples = [schema.run_from(record) for record in (sweep.recipe or {}).get("samples", ())]
+        undrawn = max(1, len(samples)) if is_open else left.undrawn or 0
+        like = itertools.islice(itertools.cycle([*samples, *known.values()]), undrawn)
         runs += [replace(run, id=f"{run.id}+{number}") for number, run in enumerate(like)]
 
     histories = [*map(History, folder.benches()), history]
@@ -156,6 +175,8 @@ def work_left(sweep: Sweep, folder: Folder, retry_failed: bool = False, whole: b
         checkpoint_bytes=statistics.fmean(saved.values()) if saved else 0.0,
         resumable=bool(saved) or (sweep.settings.command is None and not _never_saved(sweep, histories)),
         setup_s=_setup_s(histories, rented),
+        budget=budget,
+        is_open=is_open,
     )
 
 

@@ -53,7 +53,7 @@ def config_listing(results: Source, ranking: Ranking) -> Listing:
     rows = [
         [
             Cell(str(rank), rank) if config.count else Cell("–"),
-            *(_param(config.params[axis]) for axis in axes),
+            *(_param(config.params[axis]) if config.has(axis) else Cell("–") for axis in axes),
             Cell(_coverage(config), config.count),
             *[_number(config.steps)] * lengths,
             *(_mean(summarize(config.params, config.runs, name), config) for name in metrics[:1]),
@@ -76,7 +76,7 @@ def run_listing(results: Source, ranking: Ranking) -> Listing:
         [
             Cell(run.id),
             Cell(", ".join([run.state, *ranking.basis.marks(run), *["left the grid"] * (not run.in_grid)])),
-            *(_param(run.run.params.get(axis)) for axis in results.axes),
+            *(_param(run.run.params[axis]) if axis in run.run.params else Cell("–") for axis in results.axes),
             *(_number(final_value(run, name)) for name in metrics),
             Cell("–") if run.step is None else Cell(f"{run.step:,}", run.step),
             _number(len(run.attempts)),
@@ -92,7 +92,9 @@ def run_listing(results: Source, ranking: Ranking) -> Listing:
 
 
 def _metrics(results: Source, ranking: Ranking) -> list[str]:
-    return sorted(metric_names(results), key=lambda name: name != ranking.metric)[:_MAX_METRICS]
+    return sorted(
+        metric_names(results), key=lambda name: (name != ranking.metric, name not in ranking.goals.names)
+    )[:_MAX_METRICS]
 
 
 def _param(value: Any) -> Cell:

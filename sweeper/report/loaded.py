@@ -61,10 +61,19 @@ class Loaded:
         """Return a row per config, best first: its means over the repeats, and how it compares with the best."""
         return configs_table(self._results, ranked(self._results)).frame()
 
+    def pareto(self) -> "pd.DataFrame":
+        """Return the rows of `summary` that are on the front of a search's objectives. With one, that is the best."""
+        ranking = ranked(self._results)
+        best = [config for config in ranking.configs if config.is_tied or config is ranking.best]
+        chosen = set(map(id, ranking.front or (best if ranking.best else [])))
+        rows = [at for at, config in enumerate(ranking.configs) if id(config) in chosen]
+        return configs_table(self._results, ranking).frame().iloc[rows].reset_index(drop=True)
+
     def best(self, k: int = 1) -> list[FinishedRun]:
         """Return the `k` finished runs with the best values, best first, or as many as have a finite one.
 
-        Each run counts by its own value. For the best config over its seeds, see `summary`.
+        Each run counts by its own value, and only if it keeps a search's constraints.
+        For the best config over its seeds, see `summary`.
         """
         if k < 1:
             raise ValueError(f"best() needs a k of 1 or more, not {k!r}.")
@@ -73,7 +82,8 @@ class Loaded:
             raise ValueError(
                 f"{results.name} has no metric to rank by. Set sweeper.metric.name to one of: {', '.join(logged)}."
             )
-        values = [(final_value(run, ranking.metric), run) for run in results.runs]
+        within = (run for run in results.runs if not ranking.goals.broken(run.metrics))
+        values = [(final_value(run, ranking.metric), run) for run in within]
         finite = [(value, run) for value, run in values if value is not None and math.isfinite(value)]
         finite.sort(key=lambda pair: pair[0], reverse=ranking.goal == "maximize")
         way = results.grid.get("root_from_folder")

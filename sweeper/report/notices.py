@@ -61,6 +61,12 @@ def about_the_metric(results: Results, ranking: Ranking) -> list[str]:
             for what, labels in faults.items()
             if what
         ]
+    if broken := [config for config in ranking.configs if config.broken]:
+        limits = _listed(list(dict.fromkeys(name for config in broken for name in config.broken)), 5)
+        outcome = "They rank last" if ranking.best else "No config keeps the constraints"
+        found.append(
+            f"Configs that break the limit on {limits}, or lack that value: {len(broken):,}. {outcome}."
+        )
     if ranking.assumes_goal and ranking.best:
         found.append(
             f"Assumed: a {'lower' if ranking.goal == 'minimize' else 'higher'} {ranking.metric} is better. To say, "

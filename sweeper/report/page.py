@@ -16,6 +16,7 @@ from sweeper.report.figures import plots
 from sweeper.report.figures.chart import Chart
 from sweeper.report.figures.heatmap import HeatMap
 from sweeper.report.figures.parallel import parallel_plot
+from sweeper.report.figures.progress import best_so_far, front_plot
 from sweeper.report.figures.series import Curves
 from sweeper.report.figures.timeline import timeline
 from sweeper.report.figures.view import PlotSpec
@@ -39,6 +40,7 @@ def render(
 ) -> bytes:
     usage, best = timeline(results), view.ranking.best
     failures, failed = listings.failures(results)
+    search = front_plot(view.ranking) or best_so_far(results, view.ranking)
     return _page(
         "page.html",
         results,
@@ -48,7 +50,9 @@ def render(
         {
             "heat": plots.heat_plots(heat) if heat else [],
             "timeline": [plots.timeline_plot(usage)] if usage else [],
+            "search": [search] if search else [],
         },
+        search=search,
         title=results.name,
         tally=tally(results),
         notices=notices(results, view.ranking, environments),
@@ -120,7 +124,7 @@ def _page(
         ranking=view.ranking,
         figure=figure,
         explorer=explored,
-        importance=importance(view.ranking),
+        importance=importance(view.ranking, bool(results.grid.get("space"))),
         parallel=parallel,
         configs=listings.config_listing(results, view.ranking),
         runs=listings.run_listing(results, view.ranking),

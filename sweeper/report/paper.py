@@ -90,8 +90,12 @@ def paper_table(results: Source, ranking: Ranking, footnote: str) -> PaperTable:
     """Return a row for each config, best first, with the ranked metric and a few other losses or scores."""
     configs, standings = ranking.configs, weigh(ranking).standings
     axes = [axis for axis in results.axes if axis not in ranking.repeats]
-    others = [name for name in metric_names(results) if names.is_result(name) and name != ranking.metric]
-    columns = [(axis, [show(config.params[axis]) for config in configs]) for axis in axes]
+    wanted = dict.fromkeys([*ranking.goals.names, *filter(names.is_result, metric_names(results))])
+    others = [name for name in wanted if name != ranking.metric]
+    columns = [
+        (axis, [show(config.params[axis]) if config.has(axis) else "–" for config in configs])
+        for axis in axes
+    ]
     columns.append(("runs", [str(config.count) for config in configs]))
     if len({config.steps for config in configs if config.steps}) > 1:
         columns.append(("steps", [f"{config.steps:,}" if config.steps else "–" for config in configs]))

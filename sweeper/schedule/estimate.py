@@ -14,7 +14,7 @@ from sweeper.schedule.forecast import ENDS, End, Floors, Forecast, Size, Time, s
 from sweeper.schedule.measurements import in_mode
 from sweeper.schedule.timeline import Backlog, Load, Timeline, share_out
 
-Basis = Literal["measured", "scaled", "guessed", "takes", "spec", "unknown"]
+Basis = Literal["measured", "scaled", "guessed", "takes", "spec", "budget", "unknown"]
 
 SLICING = 1.06  # Taking turns on a GPU stretches its busy time by this factor.
 _LIGHT = 0.5  # a run that needs less of a GPU than this is put beside the others

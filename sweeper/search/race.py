@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 _DOUBT = 1.0  # a config is out once it trails the leader by this many standard errors
@@ -13,7 +14,7 @@ class _Contender:
     started: int = 0
     busy: set[int] = field(default_factory=set)
     scores: dict[int, float] = field(default_factory=dict)  # by repeat; lower is better
-    pruned: bool = False
+    pruned: set[int] = field(default_factory=set)
     failed: bool = False
 
     @property
@@ -22,9 +23,19 @@ class _Contender:
 
 
 class Race:
-    """Follows each config's repeats, which are numbered from 0. A number stands for the same seed in all configs."""
+    """Follows each config's repeats, which are numbered from 0. A number stands for the same seed in all configs.
 
-    def __init__(self, repeats: int, goal: str = "minimize") -> None:
+    `eligible` returns those of some configs that can win. With `all_contend`, none of those trails another.
+    """
+
+    def __init__(
+        self,
+        repeats: int,
+        goal: str = "minimize",
+        eligible: Callable[[list[str]], list[str]] = list,
+        all_contend: bool = False,
+    ) -> None:
+        self._eligible, self._all_contend = eligible, all_contend
         self._repeats, self._sign = repeats, -1 if goal == "maximize" else 1
         self._entries: dict[str, _Contender] = {}
 
@@ -40,8 +51,9 @@ class Race:
         """Record how a repeat ended. A failure or a NaN puts its config out."""
         entry = self._entries[config]
         entry.busy.discard(repeat)
+        entry.pruned.discard(repeat)  # it may have come back
         if pruned:
-            entry.pruned = True
+            entry.pruned.add(repeat)
         elif value is None or not math.isfinite(value):
             entry.failed = True
         else:
@@ -78,13 +90,13 @@ class Race:
     def _standing(self) -> list[str]:
         """Return the configs that have a mean, best first."""
         entries = self._entries
-        scored = (config for config, entry in entries.items() if entry.scores and not entry.failed)
-        return sorted(scored, key=lambda config: entries[config].mean)
+        scored = [config for config, entry in entries.items() if entry.scores and not entry.failed]
+        return sorted(self._eligible(scored), key=lambda config: entries[config].mean)
 
     def _contenders(self, standing: list[str]) -> list[str]:
         """Return the configs that lack seeds and may still be the best, the likeliest first."""
-        if not standing:
-            return []
+        if not standing or self._all_contend:
+            return [config for config in standing if self._entries[config].started < self._repeats]
         leader, noise = self._entries[standing[0]], self._noise()
         found = [standing[0]] if leader.started < self._repeats else []
         for config in standing[1:]:

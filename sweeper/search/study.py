@@ -1,51 +1,61 @@
-"""Draws points from a sweep's axes with Optuna's ask and tell."""
+"""Draws points from a sweep's axes: the given ones, then by chance or near the best, then by TPE."""
 
 import hashlib
 import itertools
 import math
 import random
-import warnings
-from collections.abc import Callable, Iterator, Mapping
-from decimal import Decimal
-from statistics import NormalDist
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
-from optuna.study import StudyDirection
-from optuna.trial import TrialState
+from optuna.trial import FrozenTrial, TrialState
 
+from sweeper.search import tpe
 from sweeper.search.chance import Chance
-from sweeper.settings.search import Distribution, Search
+from sweeper.search.distributions import all_values, drawn_for, for_optuna, near, value_of
+from sweeper.settings.search import BRANCH, GIVEN, Distribution, Search
 
 Draw = dict[str, Any]  # a number for each distribution, in Optuna's terms
+Hint = tuple[Draw, float]  # an earlier run's point, and the share of its sweep's runs that were better
 Made = TypeVar("Made")
 
 _TPE_TRIES = 4  # then chance takes over: in a small space TPE keeps naming points that have been run
 _CANDIDATES = 8  # a search that weighs cost chooses among this many draws
-_EDGE = 1e-9  # a quantile of 0 or 1 is infinite
+_BRANCH_STARTUP = 3  # a branch is drawn by chance until it has this many results
+_HINTS_FIRST = 4  # the best hints, which are run as they are
+_PULL = 1.0
+_FADE = 15.0
+_REACH = 0.2
+_GOOD = 0.3
 
 
 class Study:
-    """Proposes points. Each depends only on the seed and on what was told, so a resumed search goes on unchanged."""
+    """Proposes points. Each depends only on the seed and on what was told, so a resumed search goes on unchanged.
+
+    `starts` are run first. `hints` are results that cannot be held against the search's own.
+    """
 
     def __init__(
-        self, distributions: Mapping[str, Distribution], search: Search, goal: str = "minimize"
+        self,
+        distributions: Mapping[str, Distribution],
+        search: Search,
+        starts: Sequence[Draw] = (),
+        hints: Sequence[Hint] = (),
     ) -> None:
-        optuna.logging.set_verbosity(optuna.logging.ERROR)
         self._distributions, self._search = distributions, search
-        self._space = {name: _for_optuna(dist) for name, dist in distributions.items()}
-        self._chance = Chance(self._space)
-        self._direction = StudyDirection[goal.upper()]
-        self._study = self._new_study()
-        self._trials: dict[str, optuna.Trial] = {}
+        self._space = {name: for_optuna(dist) for name, dist in distributions.items()}
+        self._chance, self._objectives = Chance(self._space), len(search.objectives) or 1
         self._draws: dict[str, Draw] = {}
-        self._results: dict[str, tuple[float | None, int | None]] = {}
-        self._is_stale = (
-            True  # TPE has not needed the trials yet, or a result has changed, and it takes none back
-        )
+        self._trials: dict[str, FrozenTrial] = {}
         self._taken: set[tuple[Any, ...]] = set()
         self._any_value = False  # with none, TPE would take the failures for the best there is
+        self._starts = list(starts)
+        best_first = sorted(hints, key=lambda hint: hint[1])
+        self._hints = [
+            tpe.trial(number, self.completed(draw, number), self._space, TrialState.COMPLETE, [rank])
+            for number, (draw, rank) in enumerate(best_first, 1)
+        ]
+        self._leads = [*starts, *(hint.params for hint in self._hints[:_HINTS_FIRST])]
+        self.adopted = 0  # how many of the points are those of earlier runs
 
     def __len__(self) -> int:
         return len(self._draws)
@@ -57,151 +67,167 @@ class Study:
 
         With `cost`, a point's chance among those that the sampler names is divided by its cost.
         """
-        informed = self._search.method == "tpe" and len(self) >= self._search.startup_runs and self._any_value
-        if informed and self._is_stale:
-            self._rebuild()
-        if cost and (found := self._candidates(make, informed)):
-            weights = [1 / max(cost(*one), 1e-12) for one in found]
-            return random.Random(self._seed("cost")).choices(found, weights)[0]
+        if found := self._first_new(iter(self._leads), make):
+            return found
+        if cost and (candidates := self._candidates(make)):
+            weights = [1 / max(cost(*one), 1e-12) for one in candidates]
+            return random.Random(self._seed("cost")).choices(candidates, weights)[0]
         # With one point of n left, 10n draws miss it once in 20,000 times.
-        for attempt in range(200 + 10 * len(self._taken)):
-            draw = self._draw(attempt, informed and attempt < _TPE_TRIES)
-            values = self.values(draw)
-            if (key := tuple(values.values())) not in self._taken:
+        attempts = range(200 + 10 * len(self._taken))
+        return self._first_new((self._draw(attempt, attempt < _TPE_TRIES) for attempt in attempts), make)
+
+    def _first_new(
+        self, draws: Iterator[Draw], make: Callable[[Draw], Made | None]
+    ) -> tuple[Made, Draw] | None:
+        for draw in draws:
+            if (key := _key(values := self.values(draw))) not in self._taken:
                 self._taken.add(key)
                 if (made := make(values)) is not None:
                     return made, draw
         return None
 
-    def _candidates(self, make: Callable[[Draw], Made | None], informed: bool) -> list[tuple[Made, Draw]]:
+    def _candidates(self, make: Callable[[Draw], Made | None]) -> list[tuple[Made, Draw]]:
         """Return several new points. If the sampler names only points that have run, chance names them."""
         found: list[tuple[Made, Draw]] = []
         for attempt in range(2 * _CANDIDATES):
             if attempt == _CANDIDATES and found:
                 break
-            draw = self._draw(attempt, informed and attempt < _CANDIDATES)
+            draw = self._draw(attempt, attempt < _CANDIDATES)
             values = self.values(draw)
-            if tuple(values.values()) not in self._taken and (made := make(values)) is not None:
+            if _key(values) not in self._taken and (made := make(values)) is not None:
                 found.append((made, draw))
         return found
 
     def values(self, draw: Draw) -> Draw:
-        return {name: _value(dist, draw[name]) for name, dist in self._distributions.items()}
+        laws = self._distributions
+        values: Draw = {name: value_of(dist, draw[name]) for name, dist in laws.items() if name in draw}
+        return values | ({GIVEN: draw[GIVEN]} if GIVEN in draw else {})
+
+    def completed(self, draw: Draw, seed: int = 0) -> Draw:
+        """Return a draw that lacks some axes with numbers for them by chance."""
+        if (BRANCH in draw or BRANCH not in self._space) and self._branch(draw).keys() <= draw.keys():
+            return draw
+        whole = self._chance.draw(seed) | draw
+        return {name: whole[name] for name in self._branch(whole)}
 
     def points(self, most: int) -> Iterator[Draw] | None:
         """Return every point that can be drawn, or None if there may be more than `most` of them."""
-        values = [_all_values(dist) for dist in self._distributions.values()]
-        ranges = [one for one in values if one is not None]
-        if len(ranges) < len(values) or math.prod(one.stop - one.start for one in ranges) > most:
+        values = {name: all_values(dist) for name, dist in self._distributions.items()}
+        finite = {name: column for name, column in values.items() if column is not None}
+        if len(finite) < len(values):
             return None
-        columns = [
-            [_multiple(dist.q, number) for number in numbers] if dist.q else numbers
-            for dist, numbers in zip(self._distributions.values(), ranges, strict=True)
-        ]
-        return (dict(zip(self._distributions, point, strict=True)) for point in itertools.product(*columns))
+        tables = [finite]
+        if BRANCH in finite:
+            tables = [
+                {name: finite[name] for name in self._branch({BRANCH: branch})} | {BRANCH: [branch]}
+                for branch in finite[BRANCH]
+            ]
+        if sum(math.prod(map(len, table.values())) for table in tables) > most:
+            return None
+        return (
+            dict(zip(table, point, strict=True))
+            for table in tables
+            for point in itertools.product(*table.values())
+        )
 
     def started(self, key: str, draw: Draw) -> None:
         """Record a started run. Until its result is told, TPE takes it for bad, which spreads parallel proposals."""
-        self._taken.add(tuple(self.values(draw).values()))
+        self._taken.add(_key(self.values(draw)))
         self._draws[key] = draw
-        if not self._is_stale:
-            self._study.enqueue_trial(draw)
-            self._trials[key] = self._study.ask(self._space)
+        self._trials[key] = tpe.trial(len(self), draw, self._space, TrialState.RUNNING)
 
-    def tell(self, key: str, value: float | None, pruned_at: int | None = None) -> None:
-        """Record a point's result, in place of any earlier one. With no finite value, TPE steers away from it."""
-        earlier, self._results[key] = self._results.get(key), (value, pruned_at)
-        self._any_value |= value is not None and math.isfinite(value)
-        if earlier is None and not self._is_stale:
-            self._finish(self._trials[key], value, pruned_at)
-        else:
-            self._is_stale |= earlier != self._results[key]
-
-    def _new_study(self) -> optuna.Study:
-        return optuna.create_study(direction=self._direction, sampler=optuna.samplers.RandomSampler(0))
-
-    def _rebuild(self) -> None:
-        self._study, self._is_stale = self._new_study(), False
-        for key, draw in self._draws.items():
-            self.started(key, draw)
-            if key in self._results:
-                self._finish(self._trials[key], *self._results[key])
-
-    def _finish(self, trial: optuna.Trial, value: float | None, pruned_at: int | None) -> None:
-        if value is not None and math.isfinite(value):
-            if pruned_at is None:
-                self._study.tell(trial, value, skip_if_finished=True)
-                return
-            trial.report(value, pruned_at)
-        self._study.tell(trial, state=TrialState.PRUNED, skip_if_finished=True)
+    def tell(
+        self,
+        key: str,
+        scores: list[float] | None,
+        pruned_at: int | None = None,
+        excesses: Sequence[float] = (),
+    ) -> None:
+        """Record a point's result, in place of any earlier one. Lower is better, and None is the worst."""
+        self._any_value |= scores is not None
+        is_whole = scores is not None and pruned_at is None
+        has_progress = pruned_at is not None and self._objectives == 1
+        self._trials[key] = tpe.trial(
+            self._trials[key].number,
+            self._draws[key],
+            self._space,
+            TrialState.COMPLETE if is_whole else TrialState.PRUNED,
+            scores if is_whole else None,
+            {pruned_at or 0: scores[0]} if scores and has_progress else None,
+            excesses,
+        )
 
     def _seed(self, use: int | str) -> int:
         name = f"{self._search.seed} {len(self)} {use}"
         return int.from_bytes(hashlib.sha256(name.encode()).digest()[:4])
 
-    def _draw(self, attempt: int, informed: bool) -> Draw:
+    def _branch(self, draw: Draw) -> tpe.Space:
+        """Return the distributions that a draw's branch has."""
+        if BRANCH not in self._space:
+            return self._space
+        prefix = f"{draw[BRANCH]}:"
+        return {name: dist for name, dist in self._space.items() if name == BRANCH or name.startswith(prefix)}
+
+    def _draw(self, attempt: int, may_choose: bool) -> Draw:
         seed = self._seed(attempt)
-        if not informed:
-            return self._chance.draw(seed)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # older versions call these options experimental
-            self._study.sampler = optuna.samplers.TPESampler(
-                seed=seed, n_startup_trials=1, constant_liar=True, multivariate=True
-            )
-            trial = self._study.ask(self._space)
-        self._study.tell(trial, state=TrialState.FAIL)  # TPE ignores it; `started` enters the ones that run
-        return trial.params
+        if self._search.method == "tpe" and attempt < 5 * _TPE_TRIES and (centre := self._centre()):
+            chance = random.Random(seed)
+            own = (item for item in self._branch(centre).items() if item[0] != BRANCH)
+            moved = {name: near(dist, centre[name], _REACH, chance) for name, dist in own}
+            return moved | ({BRANCH: centre[BRANCH]} if BRANCH in centre else {})
+        if self._search.method == "tpe" and may_choose:
+            if len(self) >= self._search.startup_runs and self._any_value:
+                return self._by_tpe(list(self._trials.values()), seed, self._objectives)
+            if self._hints:
+                return self._by_tpe(self._hints, seed)
+        return self.completed({}, seed)
+
+    def _centre(self) -> Draw | None:
+        """Return the point to look near this time, if any."""
+        chance = random.Random(self._seed("pull"))
+        if not self._leads or chance.random() > _PULL * math.exp(-(len(self) - self.adopted) / _FADE):
+            return None
+        kept = (
+            trial
+            for trial in self._trials.values()
+            if trial.state is TrialState.COMPLETE and not any(trial.system_attrs["constraints"])
+        )
+        objective = chance.randrange(self._objectives)
+        best = min(kept, key=lambda trial: trial.values[objective], default=None)
+        return best.params if best else chance.choice(self._leads)
+
+    def _by_tpe(self, trials: list[FrozenTrial], seed: int, objectives: int = 1) -> Draw:
+        if BRANCH not in self._space:
+            return tpe.propose(trials, self._space, seed, objectives)
+        choice = {BRANCH: self._space[BRANCH]}
+        branch = tpe.propose(_seen_as(trials, choice), choice, seed, objectives)
+        space = {name: dist for name, dist in self._branch(branch).items() if name != BRANCH}
+        own = _seen_as([trial for trial in trials if trial.params[BRANCH] == branch[BRANCH]], space)
+        if sum(trial.state is TrialState.COMPLETE for trial in own) < _BRANCH_STARTUP:
+            return self.completed(branch, seed)
+        return branch | tpe.propose(own, space, seed, objectives)
 
 
-def _for_optuna(dist: Distribution) -> BaseDistribution:
-    if dist.kind == "choice" and not dist.weights:
-        return CategoricalDistribution(range(int(dist.b)))
-    if dist.kind == "ordered":
-        return IntDistribution(0, int(dist.b) - 1)
-    if dist.kind in ("int", "log_int"):
-        return IntDistribution(int(dist.a), int(dist.b), log=dist.kind == "log_int")
-    if dist.kind in ("uniform", "log_uniform"):
-        return FloatDistribution(dist.a, dist.b, log=dist.kind == "log_uniform")
-    return FloatDistribution(_EDGE, 1 - _EDGE)  # a quantile of the distribution
+def nearest(distributions: Mapping[str, Distribution], values: Draw) -> Draw:
+    """Return the draw that comes nearest to these values, of as many axes as they have."""
+    return {name: drawn_for(dist, values[name]) for name, dist in distributions.items() if name in values}
 
 
-def _all_values(dist: Distribution) -> range | None:
-    """Return the values of a distribution that has finitely many, in multiples of its `q` if it has one."""
-    if dist.kind in ("choice", "ordered"):
-        return range(int(dist.b))
-    if dist.q and "normal" not in dist.kind:
-        low, high = (0, 1) if dist.kind == "beta" else (dist.a, dist.b)
-        return range(_nearest(dist.q, low), _nearest(dist.q, high) + 1)
-    return range(int(dist.a), int(dist.b) + 1) if dist.kind in ("int", "log_int") else None
+def _seen_as(trials: list[FrozenTrial], space: tpe.Space) -> list[FrozenTrial]:
+    """Return the trials with only these axes."""
+    return [
+        tpe.trial(
+            one.number,
+            one.params,
+            space,
+            one.state,
+            one.values,
+            one.intermediate_values,
+            one.system_attrs["constraints"],
+        )
+        for one in trials
+    ]
 
 
-def _nearest(q: float, value: float) -> int:
-    return round(Decimal(value) / Decimal(repr(q)))
-
-
-def _multiple(q: float, count: int) -> float:
-    return type(q)(count * Decimal(repr(q)))
-
-
-def _shortened(dist: Distribution, drawn: float) -> float:
-    """Round to six digits, which keeps labels readable. A narrow range far from zero gets more."""
-    width = dist.b - dist.a if "uniform" in dist.kind else dist.b if dist.kind == "normal" else 1
-    far = 0 if dist.kind == "log_normal" else abs(drawn) / width
-    short = float(f"{drawn:.{6 + int(math.log10(max(1, far)))}g}")
-    return min(max(short, dist.a), dist.b) if "uniform" in dist.kind else short
-
-
-def _value(dist: Distribution, drawn: float) -> float:
-    if dist.weights:
-        sums = itertools.accumulate(dist.weights)
-        return next(index for index, total in enumerate(sums) if drawn * sum(dist.weights) < total)
-    if dist.kind == "beta":
-        from scipy.special import betaincinv
-
-        drawn = float(betaincinv(dist.a, dist.b, drawn))
-    elif dist.kind in ("normal", "log_normal"):
-        drawn = NormalDist(dist.a, dist.b).inv_cdf(drawn)
-        drawn = math.exp(min(drawn, 700)) if dist.kind == "log_normal" else drawn
-    if dist.q is None:
-        return drawn if isinstance(drawn, int) else _shortened(dist, drawn)
-    return _multiple(dist.q, _nearest(dist.q, drawn))
+def _key(values: Draw) -> tuple[Any, ...]:
+    return tuple(repr(value) if name == GIVEN else value for name, value in values.items())

@@ -39,7 +39,11 @@ class Timing:
         return math.exp((self._features(draw) - centre) @ self._weights)
 
     def _features(self, draw: Mapping[str, Any]) -> list[float]:
-        return [one for name, dist in self._distributions.items() for one in _encoded(dist, draw[name])]
+        return [
+            feature * (name in draw)  # a branch lacks the axes of the others
+            for name, dist in self._distributions.items()
+            for feature in _encoded(dist, draw.get(name, dist.b))
+        ]
 
 
 def _encoded(dist: Distribution, drawn: float) -> list[float]:

@@ -1,10 +1,12 @@
 """Works out what is left to do in a sweep. Planning, pricing, shipping and the controller all ask here."""
 
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sweeper.model import Run, State, Sweep
+from sweeper.store import budget
+from sweeper.store.goals import TIME, USD, Goals
 from sweeper.store.journal import Attempt, History
 from sweeper.store.series import curves
 from sweeper.store.series.finals import READS, Finals
@@ -37,7 +39,7 @@ class RunResult:
 @dataclass(frozen=True)
 class Remaining:
     known: list[RunResult]  # every run of the sweep so far, whatever its state, proposals included
-    undrawn: int | None  # how many more runs a search may propose; None if only its target ends it
+    undrawn: int | None  # how many more runs a search may propose; None if only a target or a budget ends it
     reached: float | None  # the metric of a finished run that meets `metric.target`
     retry_failed: bool = False
 
@@ -81,9 +83,19 @@ def known_runs(planned: Iterable[Run], space: str | None, history: History) -> l
     return list({run.id: run for run in (*planned, *proposed)}.values())
 
 
+def budget_left(
+    recipe: Mapping[str, Any] | None, space: str | None, history: History
+) -> budget.Budget | None:
+    """Return what is left of a search's time and dollars, or None if it has no such budget."""
+    if not recipe or not recipe.get("budget"):
+        return None
+    proposed = {run_id for run_id, (_, search) in history.proposed.items() if search.get("space") == space}
+    return budget.left(recipe["budget"], proposed | recipe.get("drawn", {}).keys(), history)
+
+
 def undrawn(recipe: Mapping[str, Any] | None, space: str | None, history: History) -> int | None:
-    """Return how many more runs a search may propose, or None if nothing but its target limits it."""
-    if not recipe:
+    """Return how many more runs a search may propose, or None if only its target or its budget limits it."""
+    if not recipe or ((rest := budget_left(recipe, space, history)) and rest.is_spent):
         return 0
     proposals = {key: search for key, (_, search) in history.proposed.items() if search.get("space") == space}
     planned = recipe.get("drawn", {})
@@ -105,7 +117,8 @@ def reached(
     sign = 1 if metric["goal"] == "minimize" else -1
     repeats = (settings.get("search") or {}).get("repeats", 1)
     configs: dict[str, list[float]] = {}
-    for one in results:
+    goals = Goals.of(settings.get("search"))
+    for one in (one for one in results if not goals.broken(one.metrics)):
         if one.state is State.DONE and isinstance(value := one.metrics.get(metric["name"]), int | float):
             others = {key: item for key, item in one.run.params.items() if key != settings.get("repeat")}
             configs.setdefault(repr(others) if repeats > 1 else one.id, []).append(value)
@@ -136,6 +149,25 @@ def run_result(history: History, run: Run, alive: Collection[str] = (), in_grid:
         if step is not None or metrics:
             break
     return RunResult(run, state, attempts, step, metrics, in_grid)
+
+
+def run_seconds(history: History, result: RunResult) -> float:
+    """Return how long a finished run takes, without what sharing added if that was measured."""
+    measured = (one for one in history.measurements.values() if one.run_id == result.id)
+    alone = next((one.alone_seconds for one in measured if one.alone_seconds), None)
+    return alone or sum((one.ended or one.started) - one.started for one in result.attempts)
+
+
+def with_own_costs(
+    result: RunResult, goals: Goals, history: History, usd: Callable[[str], float]
+) -> RunResult:
+    """Return a finished run with its seconds and its dollars among its metrics, where the goals name them."""
+    if result.state is not State.DONE or not (
+        wanted := {TIME, USD} & set(goals.names) - result.metrics.keys()
+    ):
+        return result
+    own = {name: run_seconds(history, result) if name == TIME else usd(result.id) for name in sorted(wanted)}
+    return replace(result, metrics=result.metrics | own)
 
 
 def informative(attempts: list[Attempt]) -> list[Attempt]:

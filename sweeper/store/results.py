@@ -11,9 +11,18 @@ from sweeper.store import grids, leases, lock, schema
 from sweeper.store.cost import Cost, cost
 from sweeper.store.differences import with_differences
 from sweeper.store.folder import AttemptDir, Folder
+from sweeper.store.goals import Goals
 from sweeper.store.journal import Attempt, History, Session
 from sweeper.store.jsonl import Record
-from sweeper.store.remaining import Remaining, informative, known_runs, reached, run_result, undrawn
+from sweeper.store.remaining import (
+    Remaining,
+    informative,
+    known_runs,
+    reached,
+    run_result,
+    undrawn,
+    with_own_costs,
+)
 from sweeper.store.remaining import RunResult as RunResult
 from sweeper.store.remote.lease import Lease
 from sweeper.store.schema import StoredMetric, StoredSettings
@@ -54,6 +63,7 @@ class Results:
         self.settings: StoredSettings = self.grid["settings"] | ({"metric": metric} if metric else {})
         self.history.revive(self.grid.get("revived", {}))
         self.axes: list[str] = list(self.grid["axes"])
+        self._goals = Goals.of(self.grid.get("goals"))
         self.finals: Finals = since.finals if since and same else Finals(folder, self.settings)
 
         self._versions: Versions = since._versions if since else Versions(folder)
@@ -174,7 +184,8 @@ class Results:
         return self.folder.attempt(attempt.run_id, attempt.name)
 
     def result(self, run: Run, in_grid: bool = True) -> RunResult:
-        return self.finals.of(run_result(self.history, run, self._alive, in_grid))
+        result = self.finals.of(run_result(self.history, run, self._alive, in_grid))
+        return with_own_costs(result, self._goals, self.history, lambda run_id: self.cost.run_usd(run_id))
 
     def _add_departed(self) -> None:
         """Add the points that were started under an earlier grid, and give every run every varied key."""

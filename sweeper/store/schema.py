@@ -29,7 +29,7 @@ HEADER = _names("format salt created")
 # grids/*.json. Its `settings` are the config's own `sweeper:` keys.
 GRID = _names(
     "name source root settings axes runs overrides space recipe secrets rehearsal bundled notes bench "
-    "app_configs top sources goal_from revived"
+    "app_configs top sources goal_from revived goals"
 )
 GRID_PLACE = _names("root_from_folder")  # also in a grid: the way from the folder to the project
 RUN = _names(
@@ -37,7 +37,10 @@ RUN = _names(
     "resume_args sources min_seconds_busy takes_s"
 )
 BENCH = _names("runs sweep_size key start stacks")
-SEARCH = _names("laws choices first words exclusions recipe drawn more repeats")  # the grid's `recipe`
+SEARCH = _names(  # the grid's `recipe`
+    "laws choices first words exclusions recipe drawn more repeats starts options earlier budget samples"
+)
+EARLIER = _names("adopted hints barred count joined")  # the `earlier` within that
 RECIPE = _names(
     "world axes params passing holes lead tail hydra_job as_script composed"
 )  # the `recipe` within that

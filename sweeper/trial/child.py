@@ -81,6 +81,8 @@ def _cut_short(context: AttemptContext) -> bool:
 
 
 def _final_metrics(result: Any, recorder: Recorder, context: AttemptContext) -> dict[str, Any]:
+    if context.metric == "result_0" and isinstance(result, tuple | list):  # one value for each objective
+        result = {f"result_{number}": value for number, value in enumerate(result)}
     if not isinstance(result, Mapping):
         # A number is named after the sweep's metric, unless the run logs that itself and may mean another.
         name = context.metric if context.metric and context.metric not in recorder.latest else "result"

@@ -1,15 +1,19 @@
 """Draws a search's runs. It loads Hydra and Optuna, so a plain grid's controller does not import it."""
 
 import json
+import math
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
 from sweeper.config import SearchSpace
 from sweeper.model import ENDED, Run, State, Sweep
+from sweeper.search.distributions import value_of
 from sweeper.search.proposer import Pick, Proposer
-from sweeper.search.study import Draw
+from sweeper.search.study import Draw, nearest
+from sweeper.settings.search import BRANCH, GIVEN
 from sweeper.store import grids, schema
 from sweeper.store.journal import History
+from sweeper.store.remaining import budget_left
 
 if TYPE_CHECKING:
     from sweeper.engine.claiming import Proposals
@@ -17,18 +21,53 @@ if TYPE_CHECKING:
 MOST_RUNS = 100_000
 
 
+def exact_draw(space: SearchSpace, point: dict[str, Any], branch: int) -> tuple[Draw, bool]:
+    """Return the draw that makes exactly this point of a branch, and whether the point lies within the space."""
+    wanted = space.nearest(point, branch)
+    own = space.names(branch)
+    is_whole = own.keys() <= wanted.keys()
+    draw = nearest(space.distributions, {name: wanted.get(name, 0) for name in (*wanted, *own)})
+    values = {name: value_of(space.distributions[name], number) for name, number in draw.items()}
+    given = space.differing(point, values)
+    # A draw is rounded to six digits, which leaves a longer number within the space.
+    is_rounded = all(
+        name in wanted
+        and space.distributions[name].kind not in ("choice", "ordered")
+        and math.isclose(values[name], wanted[name], rel_tol=1e-5)
+        for name in own
+        if given.keys() & space.keys_of(name)
+    )
+    is_inside = is_whole and is_rounded and space.point(values | {GIVEN: given}) is not None
+    return draw | ({GIVEN: given} if given else {}), is_inside
+
+
+def adopted_picks(sweep: Sweep) -> dict[str, Pick]:
+    """Return the runs of the sweep that lie within its search's space, and that the search did not draw."""
+    adopted = (sweep.recipe or {}).get("earlier", {}).get("adopted", {})
+    return {run_id: Pick(one["draw"], one["repeat"]) for run_id, one in adopted.items()}
+
+
 def open_search(sweep: Sweep, taken: Collection[str]) -> tuple[SearchSpace, Proposer[Run]]:
     """Return a search's space and its proposer. `taken` holds the ids of the sweep's runs, and is to grow."""
     search, metric, space = sweep.settings.search, sweep.settings.metric, SearchSpace(sweep)
     assert search and sweep.recipe
-    included = len(sweep.runs) - len(sweep.recipe.get("drawn", ()))
+    included = sum(run.id not in sweep.recipe.get("drawn", ()) for run in sweep.runs)
+    earlier = sweep.recipe.get("earlier", {})
+    barred = set(earlier.get("barred", ()))
 
     def make(values: Draw, repeat: int) -> Run | None:
         run = space.run(values, len(taken) - included, repeat)
-        return None if run is None or run.id in taken else run
+        return None if run is None or run.id in taken or run.id in barred else run
 
-    goal = metric.goal if metric else "minimize"
-    return space, Proposer(space.distributions, search, goal, make, lambda run: run.tflop or 0.0)
+    starts = [
+        exact_draw(space, {key: value for key, value in start.items() if key != BRANCH}, start[BRANCH])[0]
+        for start in sweep.recipe.get("starts", ())
+    ]
+    goal, hints = metric.goal if metric else "minimize", earlier.get("hints", ())
+    proposer = Proposer(space.distributions, search, goal, make, lambda run: run.tflop or 0.0, starts, hints)
+    for pick in adopted_picks(sweep).values():
+        proposer.started(pick, is_earlier=True)
+    return space, proposer
 
 
 class SearchRuns:
@@ -48,10 +87,12 @@ class SearchRuns:
     ) -> None:
         assert sweep.recipe and sweep.settings.search and sweep.space
         self._digest, self._most = sweep.space, sweep.settings.search.runs or MOST_RUNS
+        self._recipe, self._repeats = sweep.recipe, sweep.settings.search.repeats
         self._history, self._runs, self._proposals = history, runs, proposals
         self._record, self._learn = record, learn
         self._space, self.proposer = open_search(sweep, runs)
         self.drawn = {run_id: Pick(draw) for run_id, draw in sweep.recipe["drawn"].items()}
+        self.earlier = adopted_picks(sweep)
         self.adopted: list[Run] = []  # from other workers, and not yet passed on
         self.is_behind = self.is_exhausted = False
         self._numbered = 0  # how many of the workers' proposals have been taken in
@@ -65,6 +106,9 @@ class SearchRuns:
                 runs[run.id], self.drawn[run.id] = run, pick
         for pick in self.drawn.values():
             self.proposer.started(pick)
+
+    def pick(self, run_id: str) -> Pick | None:
+        return self.drawn.get(run_id) or self.earlier.get(run_id)
 
     def _new_pick(self, run: Run, proposal: dict[str, Any]) -> Pick | None:
         is_new = proposal.get("space") == self._digest and run.id not in self._runs
@@ -94,10 +138,18 @@ class SearchRuns:
         unclaimed, self._unclaimed = self._unclaimed, None
         if unclaimed and unclaimed[0].id not in self._runs:
             return self._made(unclaimed[1]) or unclaimed[0], unclaimed[1]
-        return self.proposer.next(self._most - len(self.drawn))
+        rest = budget_left(self._recipe, self._digest, self._history)
+        is_closing = rest and rest.is_closing(
+            2 * (self._repeats - 1)
+        )  # enough for the two leaders' other seeds
+        return self.proposer.next(1 if is_closing else self._most - len(self.drawn))
 
     def has_more(self) -> bool:
-        return len(self.drawn) < self._most and not self.is_exhausted
+        return len(self.drawn) < self._most and not self.is_exhausted and not self.is_spent()
+
+    def is_spent(self) -> bool:
+        rest = budget_left(self._recipe, self._digest, self._history)
+        return bool(rest and rest.is_spent)
 
     def propose(self, is_wanted: Callable[[], bool]) -> tuple[Run, dict[str, Any]] | None:
         """Return a new run and what to journal with it. `is_wanted` is asked after all that has been learned."""
@@ -132,7 +184,7 @@ class SearchRuns:
     def _exhaust(self) -> None:
         """Journal the last proposal again with the search's size, so that no later session is started in vain."""
         self.is_exhausted = True
-        for run_id, pick in list(self.drawn.items())[-1:]:
+        for run_id, pick in list((self.earlier | self.drawn).items())[-1:]:
             self._record(self._runs[run_id], self._proposal(pick) | {"points": len(self.drawn)})
 
 

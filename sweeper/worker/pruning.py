@@ -11,7 +11,7 @@ from sweeper import axis_names
 from sweeper.model import Reason, Run, State, Sweep
 from sweeper.search.asha import Asha
 from sweeper.settings import Settings
-from sweeper.store import grids
+from sweeper.store import cleaned, grids
 from sweeper.store.journal import Attempt, History
 from sweeper.store.remaining import known_runs
 from sweeper.store.series import curves
@@ -48,6 +48,7 @@ class Pruner:
         self._length = 0  # of the longest run, in the rule's unit
         self._entered: dict[str, None] = {}  # in order
         self._with_epochs: set[str] = set()
+        self._resumable: set[str] = set()
         self._totals: dict[str, int | None] = {}  # by run: the length of its `sweeper.steps`
         self._paces: dict[str, float] = {}  # by batch size: a finished run's steps for each unit of length
         self._least_pace = math.inf  # the rungs count steps of this pace
@@ -86,12 +87,15 @@ class Pruner:
         readings = self._readings(run_id)
         return bool(readings) and all(asha.is_beaten(run_id) for asha in readings)
 
-    def returning(self, ended: str | None = None) -> dict[str, str]:
-        """Return the pruned runs whose config has been cleared by its other seeds, each with its last attempt.
+    def returning(
+        self, ended: str | None = None, by_seeds: bool = True, by_resuming: bool = False
+    ) -> dict[str, str]:
+        """Return the pruned runs whose config now passes its rung, each with its last attempt.
 
-        After the run that has `ended`, other configs are looked at only each time the sweep has grown by 1%.
+        They are those that have other seeds, or that can resume. After the run that has `ended`, other configs are looked at only each time the sweep has grown by 1%.
         """
-        if not self._repeats:
+        by_seeds = by_seeds and bool(self._repeats)
+        if not by_seeds and not (by_resuming and self._resumable):
             return {}
         self._seeds = self._seeds or Counter(map(self.config, self._runs))
         among = list(self._entered)
@@ -105,8 +109,15 @@ class Pruner:
             if (last := _pruned(self._history, self._runs[run_id]))
             and not last.message
             and not self.is_beaten(run_id)
-            and self._seeds[self.config(run_id)] > 1
+            and ((by_seeds and self._seeds[self.config(run_id)] > 1) or (by_resuming and self._waits(last)))
         }
+
+    def _waits(self, last: Attempt) -> bool:
+        """Say whether a pruned run can go on from where it was."""
+        run_id = last.run_id
+        return run_id in self._resumable and not cleaned.was_cleaned(
+            self._history.folder, run_id, [last.name]
+        )
 
     def _readings(self, run_id: str, refuted: bool = False) -> list[Asha]:
         """Return the ways in which a run's progress may count, with `refuted` also those known to be wrong."""
@@ -164,8 +175,9 @@ class Pruner:
         attempts = self._history.attempts.get(run_id)
         if run_id in self._totals or not attempts:
             return
-        total = curves.progress(self._history.folder.attempt(run_id, attempts[-1].name)).total_steps
-        self._totals[run_id] = total
+        progress = curves.progress(self._history.folder.attempt(run_id, attempts[-1].name))
+        self._totals[run_id] = total = progress.total_steps
+        self._resumable.update([run_id] * progress.resumable)
         if total and self._rule.unit == "steps":
             self._note_pace(total / self._units(run_id))
             self._lengthen(total * (self._scale(run_id) or 1))

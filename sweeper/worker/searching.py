@@ -7,56 +7,81 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from sweeper.errors import SweeperError
 from sweeper.model import ENDED, Run, State, Sweep
+from sweeper.settings.search import GIVEN
 from sweeper.store import grids
+from sweeper.store.cost import cost
 from sweeper.store.folder import Folder
+from sweeper.store.goals import Goals
 from sweeper.store.journal import History
-from sweeper.store.remaining import REPEATS, RunResult, reached, run_result
+from sweeper.store.remaining import REPEATS, RunResult, reached, run_result, run_seconds, with_own_costs
 from sweeper.store.series.finals import READS, Finals
 from sweeper.worker.pruning import Pruner
 
 if TYPE_CHECKING:
     from sweeper.engine.claiming import Proposals
+    from sweeper.search.proposer import Pick
     from sweeper.search.study import Draw
     from sweeper.worker.proposing import SearchRuns
 
 _RUNS_WITHOUT_METRIC = 3  # A search gives up when this many have finished and none had its metric.
+_SAMPLES = 10
 _MOST_COUNTED = 20_000  # points of a finite space, which are counted one by one
 
 
 def with_known_runs(sweep: Sweep) -> Sweep:
     """Draw the runs that depend on no result: all of a plain random search's, and the first of any other."""
-    search = sweep.settings.search
-    if not search or not sweep.recipe:
+    search, recipe = sweep.settings.search, sweep.recipe
+    if not search or not recipe:
         return sweep
+    from sweeper.search.proposer import Pick
     from sweeper.worker.proposing import MOST_RUNS, open_search
 
-    count = search.runs or MOST_RUNS
-    if search.method == "tpe" or not search.runs or search.repeats > 1 or search.cost == "time":
-        count = max(1, min(count - 2 * (search.repeats - 1), search.startup_runs))
+    earlier, budget = recipe.get("earlier", {}), {"time": search.time, "usd": search.usd}
+    count, starts = search.runs or MOST_RUNS, len(recipe.get("starts", ()))
+    has_budget, is_led = any(budget.values()), search.method == "tpe" and (starts or earlier.get("hints"))
+    if has_budget or is_led:  # the next point may depend on a result, or not fit
+        count = max(1, min(count, starts))
+    elif search.method == "tpe" or not search.runs or search.repeats > 1 or search.cost == "time":
+        count = max(1, min(count - 2 * (search.repeats - 1), search.startup_runs), min(count, starts))
     runs = {run.id: run for run in sweep.runs}
     space, proposer = open_search(sweep, runs)
     drawn: dict[str, Draw] = {}
-    while len(drawn) < count and (found := proposer.next()):
+    for draw in islice(recipe.get("drawn", {}).values(), search.runs):  # those that it has planned before
+        if run := space.run(proposer.study.values(draw), len(drawn)):
+            runs[run.id], drawn[run.id] = run, draw
+            proposer.started(Pick(draw))
+    while len(drawn) < count and (found := proposer.first()):
         runs[found[0].id], drawn[found[0].id] = found[0], found[1].draw
     if not runs:
-        raise SweeperError(f"{sweep.source}: sweeper.exclude drops every point. Remove one of its entries.")
+        why = "sweeper.exclude drops every point. Remove one of its entries."
+        raise SweeperError(f"{sweep.source}: {sweep.notes[-1] if earlier.get('barred') else why}")
     notes, total = list(sweep.notes), search.runs
-    size = len(drawn) if len(drawn) < count else None
-    if size is None and count != total:
+    made = len(earlier.get("adopted", ())) + len(earlier.get("barred", ()))
+    size = len(proposer.study) if len(drawn) < count else None
+    if size is not None:
+        made = len(earlier.get("adopted", ()))
+    elif len(drawn) != total:
         if (points := proposer.study.points(_MOST_COUNTED)) is not None:
-            size = sum(space.point(point) is not None for point in points)
-        elif not proposer.next():
-            size = count
-    if size is not None and (size * search.repeats < total if total else size == len(drawn)):
+            size = sum(space.point(point) is not None for point in points) + sum(
+                GIVEN in one for one in drawn.values()
+            )
+        elif not is_led and not proposer.first():
+            size = len(proposer.study)
+    if size is not None and (size * search.repeats - made < total if total else size - made == len(drawn)):
         times = "once" if search.repeats == 1 else f"at most {search.repeats} times"
         notes.append(f"The search's space has only {size} points, and each runs {times}.")
-        total = size * search.repeats
+        total = max(len(drawn), size * search.repeats - made)
     more = None if total is None else total - len(drawn)
-    recipe = sweep.recipe | {"drawn": drawn, "more": more}
+    recipe = recipe | {"drawn": drawn, "more": more} | ({"budget": budget} if has_budget else {})
+    if has_budget or is_led:  # its few known runs say little of what the others will need
+        study = proposer.study
+        samples = (space.run(study.values(study.completed({}, seed)), 0) for seed in range(_SAMPLES))
+        recipe["samples"] = [grids.run_record(run) for run in samples if run]
     return replace(sweep, runs=tuple(runs.values()), recipe=recipe, notes=tuple(notes))
 
 
@@ -74,15 +99,20 @@ def with_released_rungs(sweep: Sweep, folder: Folder) -> Sweep:
 
 
 def describe(sweep: Sweep) -> dict[str, Any] | None:
-    """Describe a search for `plan`: how many runs it makes (None: until its target), and each axis in words."""
+    """Describe a search for `plan`: how many runs it makes (None: until its target or its budget), and each axis in words."""
     search, recipe = sweep.settings.search, sweep.recipe
     if not search or not recipe:
         return None
-    runs = None if recipe["more"] is None else len(sweep.runs) + recipe["more"]
+    earlier = recipe.get("earlier", {})
+    runs = None if recipe["more"] is None else len(sweep.runs) - earlier.get("joined", 0) + recipe["more"]
     extras = {"repeats": search.repeats > 1 and search.repeats, "cost": search.cost}
-    return {"method": search.method, "runs": runs, "space": recipe["words"]} | {
-        name: value for name, value in extras.items() if value
-    }
+    extras |= recipe.get("budget", {}) | (sweep.goals or {})
+    learned = {"learns_from": earlier.get("count", 0)}
+    return (
+        {"method": search.method, "runs": runs, "space": recipe["words"]}
+        | learned
+        | {name: value for name, value in extras.items() if value}
+    )
 
 
 class Target:
@@ -91,16 +121,22 @@ class Target:
     def __init__(self, sweep: Sweep) -> None:
         self._sweep, self._metric = sweep, sweep.settings.metric
         self._ended: dict[str, RunResult] = {}
-        self._has_a_value = False
-        self._without_metric: list[RunResult] = []
+        self._needed = [*([self._metric.name] if self._metric else []), *Goals.of(sweep.goals).names]
+        self._seen: set[str] = set()  # those of them that some run has had
+        self._finished: list[RunResult] = []
         self.reached: str | None = None  # the sentence for the user
 
     def learn(self, result: RunResult, value: float | None) -> None:
         self._ended[result.id], settings = result, self._sweep.settings
-        self._has_a_value |= value is not None
-        if result.state is State.DONE and value is None:
-            self._without_metric.append(result)
-        elif result.state is State.DONE and self._metric and (target := self._metric.target) is not None:
+        named = [name for name in self._needed if _number(result.metrics.get(name)) is not None]
+        self._seen.update(named if result.state is not State.FAILED else ())
+        self._finished += [result] * (result.state is State.DONE)
+        if (
+            result.state is State.DONE
+            and value is not None
+            and self._metric
+            and (target := self._metric.target) is not None
+        ):
             results = self._ended.values() if settings.search and settings.search.repeats > 1 else [result]
             met = reached(self._metric.model_dump(), results, settings.model_dump(include=REPEATS))
             if met is not None:
@@ -111,11 +147,17 @@ class Target:
 
     def wants_more(self) -> bool:
         """Say whether a search should draw another run, or raise if it has nothing to go by."""
-        if self._metric and len(self._without_metric) >= _RUNS_WITHOUT_METRIC and not self._has_a_value:
-            logged = ", ".join(list(self._without_metric[0].metrics)[:20])
-            fix = f"It has {logged}: set sweeper.metric.name to one of those."
+        missing = next((name for name in self._needed if name not in self._seen), None)
+        if missing and len(self._finished) >= _RUNS_WITHOUT_METRIC:
+            logged = ", ".join(list(self._finished[0].metrics)[:20])
+            key = (
+                "its name in sweeper.search"
+                if missing in Goals.of(self._sweep.goals).names
+                else "sweeper.metric.name"
+            )
+            fix = f"It has {logged}: set {key} to one of those."
             raise SweeperError(
-                f"{self._sweep.source}: the metric is {self._metric.name}, and a finished run has no such number. "
+                f"{self._sweep.source}: the metric is {missing}, and a finished run has no such number. "
                 f"{fix if logged else 'Log, print or return it.'} The search stopped, with nothing to go by."
             )
         return not self.reached
@@ -152,9 +194,8 @@ class SearchGuide:
             from sweeper.worker import proposing
 
             self._search = proposing.SearchRuns(sweep, history, self._runs, record, self._learn, proposals)
-        self._drawn = self._search.drawn if self._search else {}
         # The first `follow` returns them all, since the queue may have been filled from an older view.
-        self._unsent = [self._runs[run_id] for run_id in self._drawn]
+        self._unsent = [self._runs[run_id] for run_id in (self._search.drawn if self._search else ())]
         self._pruner: Pruner | None = None
         if self._metric and sweep.settings.early_stop:
             self._pruner = Pruner(sweep, history, self._finals, self._runs, self._drawn_config)
@@ -165,7 +206,10 @@ class SearchGuide:
                 self._pruner.learn(run.id, finished=False)
 
     def _drawn_config(self, run_id: str) -> str | None:
-        return pick.config if (pick := self._drawn.get(run_id)) else None
+        return pick.config if (pick := self._pick(run_id)) else None
+
+    def _pick(self, run_id: str) -> Pick | None:
+        return self._search and self._search.pick(run_id)
 
     def _learn_from_others(self) -> None:
         changed = self._history.changed[self._changes :]
@@ -192,6 +236,8 @@ class SearchGuide:
     def propose(self) -> tuple[Run, dict[str, Any]] | None:
         if not (search := self._search):
             return None
+        if not self._proposals and (self._sweep.recipe or {}).get("budget"):
+            self._history.refresh()  # for the time that the running runs have taken
         was_exhausted, proposal = search.is_exhausted, search.propose(self._target.wants_more)
         if search.is_exhausted and not was_exhausted:
             self._warn(f"The search has tried all {len(search.proposer.study)} points of its space.")
@@ -203,7 +249,7 @@ class SearchGuide:
         self._history.refresh()
         if self._proposals:
             self._judge_others(self._pruner, self._proposals.member.session)
-        pick = self._drawn.get(run_id)
+        pick = self._pick(run_id)
         # The best config so far gets all its seeds, however slowly it starts.
         leads = bool(pick and self._search and self._search.proposer.leads(pick))
         # A run that has got as far as a finished one is about to finish too.
@@ -220,8 +266,15 @@ class SearchGuide:
                     pruner.keep(run_id)
 
     def returning(self, ended: str) -> dict[str, str]:
-        is_grid = not self._sweep.top and not self._sweep.recipe
-        return self._pruner.returning(ended) if self._pruner and is_grid else {}
+        sweep, search = self._sweep, self._search
+        is_released = sweep.recipe and "earlier" not in sweep.recipe  # it goes on as it would have
+        if not self._pruner or sweep.top or is_released or (search and search.is_spent()):
+            return {}
+        back = self._pruner.returning(ended, by_seeds=not sweep.recipe, by_resuming=True)
+        for pick in filter(None, map(self._pick, back)):
+            assert search
+            search.proposer.started(pick)
+        return back
 
     def ended(self, run_id: str) -> None:
         if not self._proposals:  # a worker's history has its own events already
@@ -236,7 +289,7 @@ class SearchGuide:
         """Take in a run's result, if it has ended and that is news."""
         if self._history.state(run) not in ENDED:
             return
-        search, pick = self._search, self._drawn.get(run.id)
+        search, pick = self._search, self._pick(run.id)
         if run.id not in self._history.attempts and search and pick:
             search.proposer.tell(pick, None, pruned_at=0)  # the user stopped it before it began
         if not self._metric or run.id not in self._history.attempts:
@@ -245,21 +298,20 @@ class SearchGuide:
             return
         self._learned[run.id], is_done = last.name, last.state is State.DONE
         result = self._finals.of(run_result(self._history, run))
+        goals = Goals.of(self._sweep.goals)
+        result = with_own_costs(
+            result, goals, self._history, lambda run_id: cost(self._history).run_usd(run_id)
+        )
         value = None if last.state is State.FAILED else _number(result.metrics.get(self._metric.name))
         if self._pruner:
             self._pruner.learn(run.id, finished=is_done)
         if search and pick:
             pruned_at = (last.step or 0) if last.state is State.PRUNED else None
-            search.proposer.tell(pick, value, pruned_at, self._seconds(result) if is_done else None)
+            seconds = run_seconds(self._history, result) if is_done else None
+            search.proposer.tell(pick, value, pruned_at, seconds, result.metrics)
         if is_done:
             self._last_steps.add(last.step)
         self._target.learn(result, value)
-
-    def _seconds(self, result: RunResult) -> float:
-        """Return how long a finished run takes, without what sharing added if that was measured."""
-        measured = (one for one in self._history.measurements.values() if one.run_id == result.id)
-        alone = next((one.alone_seconds for one in measured if one.alone_seconds), None)
-        return alone or sum((one.ended or one.started) - one.started for one in result.attempts)
 
 
 def _number(value: Any) -> float | None:

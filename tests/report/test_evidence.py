@@ -93,19 +93,29 @@ def test_a_full_grids_shares_are_those_of_a_two_way_analysis_of_variance():
     )
 
 
-def test_a_searchs_axes_are_weighed_in_ranges(tmp_path):
-    found = importance(ranked(search(tmp_path)))
-    assert (found.effects[0].name, found.effects[0].is_clear) == ("lr", True)
-    assert found.effects[0].share > 0.5 > 10 * found.effects[1].share
-    assert "Cut into 5 ranges: lr, dropout." in found.caption and "10 configs with" in found.caption
+def test_a_searchs_axes_are_weighed_by_optuna(tmp_path):
+    found = importance(ranked(search(tmp_path)), is_search=True)
+    assert found.effects[0].name == "lr" and found.effects[0].share > 0.5
+    assert "fANOVA of how 40 configs rank" in found.caption
+
+
+def test_an_inverted_u_in_a_small_search_is_not_called_noise():
+    chance = random.Random(3)
+    for _ in range(5):
+        points = [(10 ** chance.uniform(-5, -1), chance.random(), chance.random()) for _ in range(16)]
+        configs = (config([(math.log10(lr) + 3) ** 2 + a / 9], lr=lr, a=a, b=b) for lr, a, b in points)
+        found = importance(ranking(configs), is_search=True)
+        assert (
+            found.effects[0].name == "lr" and found.effects[0].share > 0.5 and "noise" not in found.sentence
+        )
 
 
 def test_an_axis_that_does_nothing_is_seldom_said_to_matter():
     chance, clear = random.Random(3), 0
     for _ in range(200):
-        points = [(chance.random(), chance.random()) for _ in range(24)]
+        points = [(a, b) for a in range(6) for b in range(4)]
         found = importance(ranking(config([5 + a + chance.gauss(0, 0.3)], a=a, b=b) for a, b in points))
-        clear += next(one for one in found.effects if one.name == "b").is_clear
+        clear += not next(one for one in found.effects if one.name == "b").may_be_noise
     assert 3 <= clear <= 18  # 10 are expected
 
 

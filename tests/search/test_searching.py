@@ -179,6 +179,7 @@ def test_plan_describes_the_space():
         "method": "tpe",
         "runs": 12,
         "space": {"x": "0.0001 to 1, log scale", "y": "one of a, b"},
+        "learns_from": 0,
     }
 
 

@@ -55,6 +55,9 @@ def rank(
 def _with_fleets(ranked: Ranked, needs: Needs, pricer: ranking.Pricer) -> Ranked:
     """Add the fleets that the config allows, or a line on what one would gain. They use the accounts that there are."""
     limits, singles = needs.limits, ranked.rentable or ranked.offers
+    if singles[0].basis == "budget":
+        note = "A search that its time or dollars will end is offered only single leases."
+        return replace(ranked, notes=[note] * (limits.max_leases > 1))
     if singles[0].est_hours is None:
         note = "A fleet is sized by the estimate, so without one only single leases are offered."
         return replace(ranked, notes=[note] * (limits.max_leases > 1))

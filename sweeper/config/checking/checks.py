@@ -18,6 +18,7 @@ from sweeper.model import ROOT, Run, Sweep
 from sweeper.project import interpreter
 from sweeper.project.user_code import UserCode, defined_names, find_module
 from sweeper.settings import Settings
+from sweeper.settings.search import Search
 from sweeper.store.folder import shown
 
 
@@ -47,16 +48,32 @@ def settings_agree(origin: Origin, settings: Settings, merged: list[Axis]) -> No
             f"{origin.source}: {'early stopping' if needs == 'early_stop' else 'this search'} needs a metric to "
             f"go by. Add {key}: {{name: val_loss, goal: minimize}}."
         )
-    if (
-        settings.search
-        and not settings.search.runs
-        and not (settings.metric and settings.metric.target is not None)
-    ):
-        cap, target = ("run_cap: 50", "metric.target")
+    if settings.search:
+        _search_agrees(origin, settings, settings.search)
+
+
+def _search_agrees(origin: Origin, settings: Settings, search: Search) -> None:
+    metric, where = settings.metric, f"{origin.source}: sweeper.search"
+    if not (search.runs or search.time or search.usd or (metric and metric.target is not None)):
+        others = "run_cap: 50 or metric.target"
         if origin.passing != "wandb":
-            cap, target = ("sweeper.search.runs: 50", "sweeper.metric.target")
+            others = "sweeper.search.runs: 50, sweeper.search.time: 8h or sweeper.metric.target"
+        raise SweeperError(f"{origin.source}: this search has no end. Pass --count 50, or set {others}.")
+    if search.learn_from and search.method == "random":
+        raise SweeperError(f"{where}.learn_from is set, and a random search learns nothing. Use method: tpe.")
+    if search.constraints and not metric:
         raise SweeperError(
-            f"{origin.source}: this search has no end. Pass --count 50, or set {cap} or {target}."
+            f"{where}.constraints needs a metric to rank by. Add sweeper.metric: {{name: val_loss}}."
+        )
+    objectives = [(one.name, one.goal) for one in search.objectives]
+    if objectives and not (metric and (metric.name, metric.goal) in objectives):
+        raise SweeperError(
+            f"{where}.objectives does not have sweeper.metric, with its goal. Add it there, or remove sweeper.metric."
+        )
+    if settings.early_stop and (objectives[1:] or search.constraints):
+        raise SweeperError(
+            f"{where} has {'several objectives' if objectives[1:] else 'constraints'}, and early stopping goes by one "
+            "metric alone, so it could end the best runs. Remove sweeper.early_stop."
         )
 
 

@@ -157,6 +157,19 @@ class RunBuilder:
             late_values.take(self.recipe.world, self._code)
         return late_values.noted(run, self.recipe.world)
 
+    def values_at(self, point: Point, keys: Sequence[str]) -> Point:
+        """Return the values or options that the config has for these keys, with only those of `point` overridden."""
+        raw, found = self.raw(point), {}
+        for key in keys:
+            if any(axis.group and axis.key == key for axis in self.recipe.axes):
+                value = raw["hydra"]["runtime"]["choices"].get(key) or ABSENT
+            else:
+                value = tree.get(raw, key, ABSENT)
+                if path := "${" in str(value) and tree.locate(raw, key):
+                    value = map_text(self.resolver(raw).value(path), tree.literal)
+            found |= {} if value is ABSENT or value == "???" else {key: value}
+        return found
+
     def _chosen(self, point: Point) -> list[tuple[Axis, Any]]:
         return [
             (axis, axis.values[0] if axis.prefix == "~" else point[axis.key])

@@ -45,8 +45,8 @@ class Space:
         section: Any,
         parts: Sequence["Space"] = (),
     ) -> None:
-        self._source, self._parts = source, parts or [self]
-        self._axes = {axis.key: axis for axis in axes if axis.prefix != "~"}
+        self._source, self.parts = source, parts or [self]
+        self.axes = {axis.key: axis for axis in axes if axis.prefix != "~"}
         self._in_file = {axis.key: axis for axis in in_file}
         self._include: list[Point] = section.get("include") or []
         zips = section.get("zip") or []
@@ -56,13 +56,13 @@ class Space:
         self.exclusions = [self._exclusion(rule) for rule in section.get("exclude") or []]
 
     def points(self) -> list[Point]:
-        for axis in (axis for part in self._parts for axis in part._axes.values()):
+        for axis in (axis for part in self.parts for axis in part.axes.values()):
             if not axis.values:
                 raise SweeperError(
                     f"{axis.where}: {axis.key} is an interval, which a grid cannot list. "
                     "Give it values, or add sweeper.search: {method: tpe, runs: 50}."
                 )
-        count = sum(math.prod(map(len, part.blocks)) for part in self._parts) + len(self._include)
+        count = sum(math.prod(map(len, part.blocks)) for part in self.parts) + len(self._include)
         if count > MAX_RUNS:
             sizes = " × ".join(f"{len(rows):,} {'/'.join(rows[0])}" for rows in self.blocks if len(rows) > 1)
             raise SweeperError(
@@ -71,7 +71,7 @@ class Space:
             )
         everything = (
             {key: value for row in rows for key, value in row.items()}
-            for part in self._parts
+            for part in self.parts
             for rows in itertools.product(*part.blocks)
         )
         points = [point for point in everything if not excluded(point, self.exclusions)] + self.extras()
@@ -85,17 +85,17 @@ class Space:
         """Return one point of a search, to try the config on."""
         return {
             key: axis.values[0] if axis.values else axis.law and axis.law.a
-            for key, axis in self._axes.items()
+            for key, axis in self.parts[0].axes.items()
         }
 
     def extras(self) -> list[Point]:
         """Return the points of `sweeper.include`. An override filters them by an axis, and replaces other values."""
         fixed = {
             key: axis.values[0]
-            for key, axis in self._axes.items()
-            if len(axis.values) == 1 and all(key in part._axes for part in self._parts)
+            for key, axis in self.axes.items()
+            if len(axis.values) == 1 and all(key in part.axes for part in self.parts)
         }
-        typed = {key: axis for key, axis in self._axes.items() if not axis.in_file}
+        typed = {key: axis for key, axis in self.axes.items() if not axis.in_file}
         extras = []
         for entry in self._include:
             point = {split_prefix(key)[1]: value for key, value in entry.items()}
@@ -113,11 +113,9 @@ class Space:
                 if name in seen:
                     raise SweeperError(f"{self._source}: sweeper.zip names {name} twice. Join its groups.")
                 seen.add(name)
-            rows = self._zipped([self._axes[name] for name in names if name in self._axes])
+            rows = self._zipped([self.axes[name] for name in names if name in self.axes])
             together |= dict.fromkeys(rows[0], rows)
-        blocks = [
-            together.get(key) or [{key: one} for one in axis.values] for key, axis in self._axes.items()
-        ]
+        blocks = [together.get(key) or [{key: one} for one in axis.values] for key, axis in self.axes.items()]
         return list({id(rows): rows for rows in blocks if rows}.values())
 
     def _zipped(self, axes: list[Axis]) -> list[Point]:
@@ -146,12 +144,12 @@ class Space:
         for key in rule:
             self._need_axis(key, "exclude")
         wanted = {key: same(value) for key, value in rule.items()}
-        narrowed = self._parts[0] is not self and not all(axis.in_file for axis in self._axes.values())
-        if not narrowed and all(key in self._axes and self._axes[key].in_file for key in rule):
+        narrowed = self.parts[0] is not self and not all(axis.in_file for axis in self.axes.values())
+        if not narrowed and all(key in self.axes and self.axes[key].in_file for key in rule):
             for rows in self.blocks:
                 shared = {key: wanted[key] for key in rows[0] if key in rule}
                 if not rule or (shared and not any(excluded(row, [shared]) for row in rows)):
-                    has = "; ".join(f"{key} takes {plain(self._axes[key].values[:20])}" for key in shared)
+                    has = "; ".join(f"{key} takes {plain(self.axes[key].values[:20])}" for key in shared)
                     raise SweeperError(
                         f"{self._source}: sweeper.exclude has {plain(rule)}, which matches no point"
                         f"{f' ({has})' if has else ''}. Correct it or remove it."
@@ -159,8 +157,8 @@ class Space:
         return wanted
 
     def _need_axis(self, name: str, setting: str) -> None:
-        if name not in self._axes and name not in self._in_file:
-            hint = suggest(name, self._axes, "Add it to sweeper.grid, or remove it.")
+        if name not in self.axes and name not in self._in_file:
+            hint = suggest(name, self.axes, "Add it to sweeper.grid, or remove it.")
             raise SweeperError(
                 f"{self._source}: sweeper.{setting} names {name}, which is not an axis. {hint}"
             )

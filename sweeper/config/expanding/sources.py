@@ -26,10 +26,11 @@ class Sources:
     config: Path  # the other sweep's config file
     overrides: Sequence[str]  # that the other sweep was run with
     repeat: str | None
+    axes: Sequence[str] = ()  # the other sweep's, of which a run of a search over several grids has only some
 
     @property
     def labels(self) -> list[str]:
-        return list(next(iter(self.runs.values())).params)
+        return list(dict.fromkeys([*next(iter(self.runs.values())).params, *self.axes]))
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,9 @@ def taken(own: Own, sources: Sources) -> tuple[Own, list[Axis], dict[str, Point]
     settled = {*(axis.key for axis in (*own.written, *own.typed)), *origin.holes.values()}
     known = {axis.key: axis for axis in inherited}
     for key in sources.labels:
-        axis = own.layers.placed(Axis(key, [run.params[key] for run in sources.runs.values()], origin.source))
+        axis = own.layers.placed(
+            Axis(key, [run.params.get(key) for run in sources.runs.values()], origin.source)
+        )
         in_option = any(one.group and key.startswith(f"{one.key}.") for one in known.values())
         if key not in known and (has(own.base, axis) or in_option):
             known[key] = axis
@@ -117,7 +120,7 @@ def has(base: Tree, axis: Axis) -> bool:
 def pins(run: Run, among: Sequence[Axis]) -> Point:
     """Return the point that gives these axes the values that they had in a run, spelled as the axes spell them."""
     point: Point = {}
-    for axis in among:
+    for axis in (axis for axis in among if axis.key in run.params):
         value = run.params.get(axis.key)
         if value is not None if axis.group else tree.locate(run.config, axis.key) is not None:
             own = (one for one in axis.values if points.same(one) == points.same(value))
@@ -132,7 +135,7 @@ def labelled(sweep: Sweep, sources: Sources, groups: set[str], states_repeat: bo
         return sources.runs[run.identity["from"]].params
 
     def differs(key: str) -> bool:
-        own = ((tree.get(run.config, key, ABSENT), theirs(run)[key]) for run in sweep.runs)
+        own = ((tree.get(run.config, key, ABSENT), theirs(run).get(key)) for run in sweep.runs)
         return key not in groups and any(
             one is not ABSENT and other is not None and points.same(one) != points.same(other)
             for one, other in own
@@ -153,4 +156,9 @@ def labelled(sweep: Sweep, sources: Sources, groups: set[str], states_repeat: bo
     varies_repeat = len({points.same(run.params.get(settings.repeat or "")) for run in sweep.runs}) > 1
     if sources.repeat in names and not states_repeat and not varies_repeat:
         settings = settings.model_copy(update={"repeat": names[sources.repeat]})
-    return replace(sweep, runs=tuple(runs), axes=tuple(runs[0].params), settings=settings)
+    return replace(
+        sweep,
+        runs=tuple(runs),
+        axes=tuple(dict.fromkeys(key for run in runs for key in run.params)),
+        settings=settings,
+    )

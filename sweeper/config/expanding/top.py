@@ -24,6 +24,7 @@ class Top:
     overrides: Sequence[str]  # the sweep's own, which still hold
     edited: Sequence[str] = ()  # those of its axes that are there only because the config was edited
     seeds: int | None = None  # how many of the repeat axis's values a config is meant to get; None is all
+    axes: Sequence[str] = ()  # the sweep's, of which a run of a search over several grids has only some
 
     def new(self, overrides: Sequence[str], where: str) -> list[str]:
         """Return the overrides, without the sweep's own if they were typed again."""
@@ -41,7 +42,8 @@ class Around:
 
     def __init__(self, top: Top, own: Own, new: Sequence[Axis], of_sources: dict[str, Point]) -> None:
         self._top, self._source, self._new = top, own.layers.source, [axis.key for axis in new]
-        held = [key for key in top.runs[0].params if key not in top.edited]
+        labels = dict.fromkeys([*top.runs[0].params, *(top.axes if len(own.grids) > 1 else ())])
+        held = [key for key in labels if key not in top.edited]
         before = points.overridden([*own.written, *own.typed])
         before += filter(None, (_axis(own, key, top.runs) for key in held if key not in _keys(before)))
         merged = points.overridden([*before, *new])
@@ -183,5 +185,9 @@ def joined(sweep: Sweep, others: Sequence[Run]) -> Sweep:
         return not is_ignored and len({same(value(run, key)) for run in runs.values()}) > 1
 
     keys = list(dict.fromkeys([*old, *filter(tells_apart, dict.fromkeys(new))]))
-    shown = (replace(run, params={key: value(run, key) for key in keys}) for run in runs.values())
+    everywhere = {key for key in keys if all(key in run.params for run in others) or key not in old}
+    shown = (
+        replace(run, params={key: value(run, key) for key in keys if key in everywhere or key in run.params})
+        for run in runs.values()
+    )
     return replace(sweep, runs=tuple(shown), axes=tuple(keys), top=record)

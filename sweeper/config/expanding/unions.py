@@ -15,8 +15,6 @@ def join(
 ) -> tuple[list[Axis], Space]:
     """Return the axes of all the grids together, and their union. `shared` and `typed` axes are in each grid."""
     written = [axis for grid in grids for axis in grid]
-    if section.get("search") is not None:
-        raise SweeperError(f"{source}: sweeper.grid is a list, and a search draws from one grid. Keep one.")
     if gone := next((axis for axis in written if axis.prefix == "~"), None):
         raise SweeperError(
             f"{gone.where} deletes {gone.key}, which one grid of a list cannot. Set it to null."

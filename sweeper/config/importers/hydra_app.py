@@ -17,6 +17,7 @@ from sweeper.project.user_code import UserCode
 from sweeper.store.literals import escape
 
 _SAMPLERS = {"TPESampler": "tpe", "RandomSampler": "random", "GridSampler": "grid"}
+_AS_TPE = ("nsgaii", "NSGAIISampler", "motpe", "MOTPESampler")  # for several objectives, which TPE takes too
 _NOT_USED = {
     "storage": "the sweep folder holds the search",
     "study_name": "sweeper.name names the sweep",
@@ -130,10 +131,14 @@ def sweeper_axes(raw: Tree, source: str) -> Iterator[Axis]:
         yield replace(axis, swept=len(axis.values) != 1)
 
 
-def _sampler(raw: Tree, source: str) -> str:
+def _named_sampler(raw: Tree) -> str:
     target = str(tree.get(raw, "hydra.sweeper.sampler._target_") or "").rpartition(".")[2]
     chosen = tree.get(raw, "hydra.runtime.choices.hydra/sweeper/sampler") or "tpe"
-    name = str(_SAMPLERS.get(target, target) or chosen)
+    return str(_SAMPLERS.get(target, target) or chosen)
+
+
+def _sampler(raw: Tree, source: str) -> str:
+    name = "tpe" if _named_sampler(raw) in _AS_TPE else _named_sampler(raw)
     if name not in _SAMPLERS.values():
         raise UnsupportedSweeper(
             f"{source}: hydra.sweeper.sampler is {name}, and sweeper has tpe, random and grid. Choose one of those."
@@ -153,11 +158,14 @@ def as_settings(raw: Tree, resolver: Resolver, source: str, notes: list[str]) ->
             raise SweeperError(
                 f"{source}: hydra.sweeper.{key} is not read. Write the space in hydra.sweeper.params."
             )
-    goal = given.get("direction", "minimize")
-    if str(goal).lower() not in ("minimize", "maximize"):
+    direction = given.get("direction", "minimize")
+    goals = [str(goal).lower() for goal in (direction if isinstance(direction, list) else [direction])]
+    if not goals or not set(goals) <= {"minimize", "maximize"}:
         raise SweeperError(
-            f"{source}: hydra.sweeper.direction is {goal}, and a search has one goal. Write minimize or maximize."
+            f"{source}: hydra.sweeper.direction is {direction}. Write minimize or maximize, or a list of them."
         )
+    if _named_sampler(raw) in _AS_TPE:
+        notes.append(f"hydra.sweeper.sampler is {_named_sampler(raw)}, and the search uses TPE in its place.")
     method, runs, sampler = _sampler(raw, source), given.get("n_trials", 20), given.get("sampler") or {}
     unused = {key: _NOT_USED.get(key, "sweeper has no such setting") for key in given}
     unused |= {f"sampler.{key}": "the sampler keeps Optuna's defaults" for key in sampler}
@@ -165,10 +173,13 @@ def as_settings(raw: Tree, resolver: Resolver, source: str, notes: list[str]) ->
     for key, reason in unused.items():
         if key not in (*used, "sampler.n_startup_trials") and tree.get(given, key) is not None:
             notes.append(f"hydra.sweeper.{key} is not used: {reason}.")
-    # The objective is what the function returns, which is kept as `result`.
-    section: Tree = {"metric": {"name": "result", "goal": str(goal).lower()}}
+    # The objective is what the function returns, which is kept as `result`, or as `result_0` and so on.
+    objectives = [
+        {"name": f"result_{at}" if goals[1:] else "result", "goal": goal} for at, goal in enumerate(goals)
+    ]
+    section: Tree = {"metric": objectives[0]}
     if method == "grid":
         return section, runs if type(runs) is int else None
     startup = sampler.get("n_startup_trials", 10)
     search = {"method": method, "runs": runs, "seed": sampler.get("seed") or 0, "startup_runs": startup}
-    return section | {"search": search}, None
+    return section | {"search": search | ({"objectives": objectives} if goals[1:] else {})}, None

@@ -123,7 +123,7 @@ def _final(view: PlotSpec, xs: list[str]) -> Chart | None:
     for x in xs[:MAX_PANELS]:
         x_scale, place = _x_scale(view, x)
         joined = x_scale.ordered and not view.scattered
-        for configs in split(view.configs, panel_axes):
+        for configs in split(_with_axis(view, x), panel_axes):
             lines: dict[str, Polyline] = {}
             members = _lines(configs, [*colours.axes, *rest])
             for number, group in enumerate(members):
@@ -150,11 +150,15 @@ def _final(view: PlotSpec, xs: list[str]) -> Chart | None:
     return _chart(view, panels, colours, rest, notes, over_steps=False)
 
 
+def _with_axis(view: PlotSpec, x: str) -> list[Config]:
+    return [config for config in view.configs if x not in view.axes or config.has(x)]
+
+
 def _x_scale(view: PlotSpec, x: str) -> tuple[Scale, Callable[[Config], float]]:
     if not x:
         return Scale("", ticks=[(0, "")], ordered=False), lambda config: 0.0
     if x in view.axes:
-        found = scale(x, [config.params[x] for config in view.configs])
+        found = scale(x, [config.params[x] for config in _with_axis(view, x)])
         return found, lambda config: found.place(config.params[x])
     means = {id(config): summarize(config.params, config.runs, x).mean for config in view.configs}
     measured = scale(x, [mean for mean in means.values() if is_number(mean)])

@@ -22,7 +22,8 @@ def parallel_plot(ranking: Ranking) -> Plot | None:
     """Return the plot, with its caption, or None unless at least two axes vary among the ranked configs."""
     ranked = [one for one in ranking.configs if not one.not_finite and is_number(one.mean)]
     varied = ranked[0].params if ranked else ()
-    axes = [axis for axis in varied if len(distinct(one.params[axis] for one in ranked)) > 1]
+    shared = [axis for axis in varied if all(config.has(axis) for config in ranked)]
+    axes = [axis for axis in shared if len(distinct(one.params[axis] for one in ranked)) > 1]
     if len(axes) < 2:
         return None
     chosen = np.unique(np.linspace(0, len(ranked) - 1, min(len(ranked), _MOST_LINES)).round().astype(int))

@@ -25,7 +25,7 @@ class Standing(StrEnum):
     TIED = "tied"  # it shares the first place, with the very same values
     UNLIKE = "not comparable"  # one of the two lacks seeds, or they differ in summary, length or code
     NO_GOAL = "goal not stated"
-    UNRANKED = ""  # it has no value, or a NaN
+    UNRANKED = ""  # it has no value or a NaN, breaks a constraint, or has several objectives
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,13 @@ def weigh(ranking: Ranking) -> Evidence:
     The 5% risk is divided among the comparisons. So, although the best was picked by its mean, the config that
     is truly best is called worse in at most one sweep of twenty.
     """
-    valued = [config for config in ranking.configs if config.count and not config.not_finite]
+    if front := ranking.front:
+        names = " and ".join(objective["name"] for objective in ranking.goals.objectives)
+        verdict = f"The front has {count(len(front), 'config')}: no other is as good in all of {names}, and better in one."
+        return Evidence([Standing.UNRANKED] * len(ranking.configs), verdict)
+    valued = [
+        config for config in ranking.configs if config.count and not (config.not_finite or config.broken)
+    ]
     unranked = [Standing.UNRANKED] * (len(ranking.configs) - len(valued))
     if not valued:
         return Evidence(unranked, "")

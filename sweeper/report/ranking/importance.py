@@ -1,4 +1,4 @@
-"""Says which axes matter, by an analysis of variance of the ranked metric."""
+"""Says which axes matter: on a grid by an analysis of variance, and in a search by Optuna's importances."""
 
 import math
 from collections.abc import Sequence
@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 
 from sweeper.formatting import count
+from sweeper.model import ENDED, State
 from sweeper.report.figures.scales import spans_decades
 from sweeper.report.figures.series import Array
 from sweeper.report.ranking.leaderboard import Config, Ranking, final_value
-from sweeper.report.values import Key, is_number, key
+from sweeper.report.values import Key, is_number, key, measure
 
 _RISK = 0.05
 _LEAST_FREEDOM = 3  # left over to judge the noise by
-_MOST_RANGES = 5
-_MOST_VALUES = 100  # of a numeric axis, before it is cut into ranges
+_FEW_VALUES, _MOST_VALUES = 5, 100  # of a numeric axis, on an uneven grid and on any
+_CONFIGS_PER_AXIS = 4  # with fewer, a search's axes are not weighed
 _MOST_COLUMNS = 1000
 
 
@@ -27,8 +28,8 @@ class Effect:
     p: float | None = None  # how often noise alone would give a share this large
 
     @property
-    def is_clear(self) -> bool:
-        return self.p is not None and self.p < _RISK
+    def may_be_noise(self) -> bool:
+        return self.p is not None and self.p >= _RISK
 
 
 @dataclass(frozen=True)
@@ -40,14 +41,14 @@ class Importance:
     @property
     def sentence(self) -> str:
         shares = (
-            f"{one.name} {one.share:.0%}{'' if one.is_clear else ' (may be noise)'}"
+            f"{one.name} {one.share:.0%}{' (may be noise)' * one.may_be_noise}"
             for one in self.effects
             if one.share is not None
         )
         return f"Share of the variance, by axis: {', '.join(shares)}." if self.effects else self.caption
 
 
-def importance(ranking: Ranking) -> Importance | None:
+def importance(ranking: Ranking, is_search: bool = False) -> Importance | None:
     """Return each axis's share of the variance, beyond what the others explain. None unless several axes vary."""
     if ranking.metric is None or len(_factors(ranking.configs)) < 2:
         return None
@@ -61,14 +62,13 @@ def importance(ranking: Ranking) -> Importance | None:
     levels = {name: _numbered(values) for name, values in factors.items()}
     cells = math.prod(int(one.max()) + 1 for one in levels.values())
     is_full = cells == len(configs) == len(set(zip(*levels.values(), strict=True)))
-    cut = [name for name, values in factors.items() if _has_too_many(values, is_full)]
-    ranges = min(_MOST_RANGES, max(2, len(configs) // (2 * len(factors))))
-    levels |= {name: _ranges(factors[name], ranges) for name in cut}
+    if is_search or any(_has_too_many(values, is_full) for values in factors.values()):
+        return _of_a_sample(ranking) if len(configs) >= _CONFIGS_PER_AXIS else too_few
     if sum(int(one.max()) + 1 for one in levels.values()) > _MOST_COLUMNS:
         return Importance([], [], "The axes have too many values to say which matters.")
 
     # Only on a full, even grid is the noise between repeats the right yardstick for an axis's average effect.
-    repeats = configs[0].count if is_full and not cut and len({one.count for one in configs}) == 1 else 1
+    repeats = configs[0].count if is_full and len({one.count for one in configs}) == 1 else 1
     y = np.array([_values(one, ranking.metric) if repeats > 1 else [one.mean] for one in configs], float)
     if not np.ptp(y := y / (np.abs(y).max() or 1)):
         return Importance([], [], f"No axis matters: {ranking.metric} is the same for every config.")
@@ -96,16 +96,44 @@ def importance(ranking: Ranking) -> Importance | None:
     if shared >= 0.005:
         rest.append(("axes that vary together", shared))
     notes = [
-        f"An analysis of variance of {'the logarithm of ' * log}{ranking.title} over {count(len(y), 'config')}.",
+        f"Shares of the variance. An analysis of variance of {'the logarithm of ' * log}{ranking.title} over {count(len(y), 'config')}.",
         "It speaks only of the values that were tried.",
     ]
-    if cut:
-        notes.append(f"Cut into {ranges} ranges: {', '.join(cut)}.")
     if missing := len(ranking.configs) - len(configs):
         notes.append(
             f"Left out, which can hide an effect: {count(missing, 'config')} with a NaN or no result."
         )
     return Importance(sorted(effects, key=lambda one: -(one.share or 0)), rest, " ".join(notes))
+
+
+def _of_a_sample(ranking: Ranking) -> Importance:
+    """Weigh the axes of points that lie on no grid. Configs count by their places, so that no outlier decides."""
+    from sweeper.report.ranking.fanova import shares
+
+    def reached(config: Config) -> tuple[bool, float, float]:
+        if config.count and not config.not_finite:
+            return False, 0, (config.mean or 0) * sign
+        last = max(config.runs, key=lambda run: run.step or 0)
+        value = measure(last.metrics.get(ranking.metric or ""))
+        if last.state is not State.PRUNED or value is None or not math.isfinite(value):
+            return True, math.inf, 0
+        return True, -int(math.log2((last.step or 0) + 1)), value * sign  # by rung, roughly
+
+    sign = -1 if ranking.goal == "maximize" else 1
+    configs = [one for one in ranking.configs if one.count or all(run.state in ENDED for run in one.runs)]
+    factors = _factors(configs)
+    if len(configs) < _CONFIGS_PER_AXIS * len(factors):
+        return Importance(
+            [], [], f"Too few runs to say which axis matters: {count(len(configs), 'config')} tried."
+        )
+    if len(set(outcomes := list(map(reached, configs)))) == 1:
+        return Importance([], [], f"No axis matters: {ranking.metric} is the same for every config.")
+    found = shares(factors, outcomes)
+    caption = (
+        f"Optuna's fANOVA of how {count(len(configs), 'config')} rank by {ranking.title}, with pruned and failed ones "
+        "last. It speaks only of the values that were tried."
+    )
+    return Importance([Effect(name, share) for name, share in found.items()], [], caption)
 
 
 def _factors(configs: Sequence[Config]) -> dict[str, list[Any]]:
@@ -127,14 +155,7 @@ def _numbered(values: list[Any]) -> Array:
 
 def _has_too_many(values: list[Any], is_full: bool) -> bool:
     different = len({value for value in values if is_number(value)})
-    return different > (_MOST_VALUES if is_full else min(_MOST_VALUES, max(_MOST_RANGES, len(values) / 3)))
-
-
-def _ranges(values: list[Any], ranges: int) -> Array:
-    """Number the values by ranges that hold equally many. What is no number keeps a place of its own."""
-    numbers = np.array([value for value in values if is_number(value)], float)
-    edges = np.quantile(numbers, np.arange(1, ranges) / ranges)
-    return _numbered([int(np.searchsorted(edges, float(v))) if is_number(v) else [v] for v in values])
+    return different > (_MOST_VALUES if is_full else min(_MOST_VALUES, max(_FEW_VALUES, len(values) / 3)))
 
 
 def _values(config: Config, metric: str) -> list[float]:

@@ -15,6 +15,7 @@ from sweeper.report.ranking.choice import metric_names as metric_names
 from sweeper.report.ranking.comparable import Basis
 from sweeper.report.ranking.source import Source, code_differences
 from sweeper.report.values import Key, key, measure, show_number, show_params
+from sweeper.store.goals import Goals
 from sweeper.store.jsonl import Record
 from sweeper.store.results import RunResult
 
@@ -32,10 +33,17 @@ class Config:
     lacks_seeds: bool = False  # other configs have a value for a seed that it lost, or has yet to run
     marks: tuple[str, ...] = ()  # such as "2 extended"
     is_tied: bool = False  # it shares the first place with a config whose values are the same
+    broken: tuple[str, ...] = ()  # the constraints of a search that its means break
+    is_on_front: bool = False
+
+    def has(self, axis: str) -> bool:
+        """Say whether an axis applies to it. In a search, a grid of a list lacks those of the others."""
+        return not self.runs or axis in self.runs[0].run.params
 
     @property
     def label(self) -> str:
-        return (show_params(self.params) or "the only config") + (" (older)" if self.older else "")
+        own = {axis: value for axis, value in self.params.items() if self.has(axis)}
+        return (show_params(own) or "the only config") + (" (older)" if self.older else "")
 
     @property
     def done(self) -> list[RunResult]:
@@ -44,7 +52,13 @@ class Config:
     @property
     def note(self) -> str:
         """Return what to know before trusting the mean, such as `1 failed, 2 extended`."""
-        return ", ".join(filter(None, [self.caveat, *self.marks, "tied" * self.is_tied]))
+        standing = ["tied" * self.is_tied, "on the front" * self.is_on_front]
+        standing += [f"breaks the limit on {name}" for name in self.broken]
+        return ", ".join(filter(None, [self.caveat, *self.marks, *standing]))
+
+    def mean_of(self, metric: str) -> "Config":
+        """Return the config with the figures of another metric."""
+        return summarize(self.params, self.runs, metric)
 
     @property
     def steps(self) -> int | None:
@@ -88,6 +102,7 @@ class Ranking:
     summary: str = ""  # which of a run's values counts, such as "lowest", unless it is the last
     assumes_goal: bool = False  # nobody has stated it, and the metric's name does not bear it out
     basis: Basis = field(default_factory=Basis)
+    goals: Goals = field(default_factory=Goals)
 
     @property
     def repeat(self) -> str | None:
@@ -100,7 +115,14 @@ class Ranking:
 
     @property
     def best(self) -> Config | None:
-        return self.configs[0] if self.configs and self.configs[0].count else None
+        return (
+            self.configs[0] if self.configs and self.configs[0].count and not self.configs[0].broken else None
+        )
+
+    @property
+    def front(self) -> list[Config]:
+        """Return the configs that no other beats on a search's several objectives, or none if it has only one."""
+        return [config for config in self.configs if config.is_on_front]
 
 
 def ranked(results: Source, metric: str | None = None) -> Ranking:
@@ -111,24 +133,36 @@ def ranked(results: Source, metric: str | None = None) -> Ranking:
     goal, assumes_goal = _goal(metric or "", stated["goal"] if stated and is_stated else None, results.grid)
     repeats = axis_names.repeats(results.settings.get("repeat"), results.axes)
     sign = -1 if goal == "maximize" else 1
+    goals = Goals.of(results.grid.get("goals"))
+    goals = goals if is_stated else replace(goals, objectives=())
     order = sorted(
-        _with_gaps(configs(results, metric, repeats), metric, repeats),
+        _judged(_with_gaps(configs(results, metric, repeats), metric, repeats), goals),
         key=lambda c: (
             c.mean is None,
             not c.count,
             c.not_finite > 0,
+            bool(c.broken),
             c.lacks_seeds,
+            not c.is_on_front,
             c.count and sign * (c.mean or 0),
         ),
     )
     basis = Basis(order[0].done if order and order[0].count else (), code_differences(results))
-    tied = _tied(order, metric, basis)
+    tied = set() if goals.has_front else _tied(order, metric, basis)
     order = [replace(one, marks=_marks(one, basis), is_tied=at in tied) for at, one in enumerate(order)]
     summary = (
         next((run.summary for run in basis.best or results.runs if run.summary), "") if is_stated else ""
     )
     return Ranking(
-        metric, goal, not is_stated or assumes_goal, repeats, tuple(order), summary, assumes_goal, basis
+        metric,
+        goal,
+        not is_stated or assumes_goal,
+        repeats,
+        tuple(order),
+        summary,
+        assumes_goal,
+        basis,
+        goals,
     )
 
 
@@ -140,6 +174,25 @@ def _goal(metric: str, stored: str | None, grid: Record) -> tuple[str, bool]:
     if "goal_from" not in grid and stored == "minimize":  # earlier releases stored their default as if stated
         return implied or stored, implied != stored
     return stored, grid.get("goal_from") in ("wandb", "default")
+
+
+def _judged(found: list[Config], goals: Goals) -> list[Config]:
+    """Mark the configs that break a constraint, and those on the front. One that lacks seeds is not, as with the best."""
+    if not goals.constraints and not goals.has_front:
+        return found
+    means = {
+        at: {name: math.nan if (own := config.mean_of(name)).not_finite else own.mean for name in goals.names}
+        for at, config in enumerate(found)
+        if config.count
+    }
+    whole = {at: values for at, values in means.items() if not found[at].lacks_seeds}
+    front = set(goals.front(whole) or goals.front(means)) if goals.has_front else set()
+    return [
+        replace(config, broken=tuple(goals.broken(means[at])), is_on_front=at in front)
+        if at in means
+        else config
+        for at, config in enumerate(found)
+    ]
 
 
 def _with_gaps(found: list[Config], metric: str | None, repeats: Sequence[str]) -> list[Config]:
@@ -198,7 +251,7 @@ def _tied(order: list[Config], metric: str | None, basis: Basis) -> set[int]:
     places = {
         at
         for at, config in enumerate(order)
-        if (config.mean, config.lacks_seeds) == (best.mean, best.lacks_seeds)
+        if (config.mean, config.lacks_seeds, config.broken) == (best.mean, best.lacks_seeds, best.broken)
         and values(config) == values(best)
     }
     return places if len(places) > 1 else set()
