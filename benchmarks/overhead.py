@@ -1,4 +1,4 @@
-"""Run the same grids through sweeper and its peers, two runs at a time, with dashboards and tracking off.
+"""Run the same grids through sweeper and its peers, two runs at a time. Entries have dashboards and tracking off.
 
     pip install -e '.[peers]'
     python benchmarks/overhead.py
@@ -9,6 +9,7 @@ the report all count. Every run leaves its process id, which shows that it ran a
 
 import argparse
 import os
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -18,6 +19,7 @@ from pathlib import Path
 from sweeper.engine.ray.cluster import ray_environment
 
 EMPTY = "pass"
+SECOND = "import time; time.sleep(1)"
 TINY = """import torch
     torch.manual_seed(cfg["i"])
     net = torch.nn.Sequential(torch.nn.Linear(40, 64), torch.nn.ReLU(), torch.nn.Linear(64, 10))
@@ -65,6 +67,16 @@ if __name__ == "__main__":
         pool.map(job.main, [{{"i": i}} for i in range({runs})], chunksize=1)
 """
 PEERS = {"sweeper": None, "tune": TUNE, "tune-reuse": TUNE, "hydra-joblib": HYDRA, "pool": POOL}
+SCRIPT = """import argparse, job
+parser = argparse.ArgumentParser()
+parser.add_argument("--i", type=int)
+job.main(vars(parser.parse_args()))
+"""
+# Shell commands that run that script. sweeper has its defaults here, with Ray's dashboard and an offline W&B.
+TYPED = {
+    "sweeper": "{python} -m sweeper run sweeper.resources.per_gpu=2 -- {python} main.py '--i=range({runs})'",
+    "xargs": "seq 0 {last} | xargs -P 2 -I @ {python} main.py --i=@",
+}
 
 
 def write_project(folder: Path, body: str, runs: int) -> dict[str, str]:
@@ -73,17 +85,25 @@ def write_project(folder: Path, body: str, runs: int) -> dict[str, str]:
     return {**os.environ, "RAN": str(folder / "ran"), "OMP_NUM_THREADS": "1"}
 
 
-def measure(peer: str, body: str, runs: int) -> tuple[float, int]:
+def measure(peer: str, body: str, runs: int, typed: bool = False) -> tuple[float, int]:
     """Return the seconds taken, and how many processes the runs had between them."""
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as name:
         folder = Path(name)
-        env, command = write_project(folder, body, runs), ["-m", "sweeper", "run", "s.yaml"]
-        if script := PEERS[peer]:
+        env, command = write_project(folder, body, runs), [sys.executable, "-m", "sweeper", "run", "s.yaml"]
+        if typed:
+            (folder / "main.py").write_text(SCRIPT)
+            command = [
+                "sh",
+                "-c",
+                TYPED[peer].format(python=shlex.quote(sys.executable), runs=runs, last=runs - 1),
+            ]
+            env |= {"WANDB_MODE": "offline"}
+        elif script := PEERS[peer]:
             (folder / "main.py").write_text(script.format(runs=runs, reuse=peer == "tune-reuse"))
-            command = ["main.py"]
+            command = [sys.executable, "main.py"]
             env |= ray_environment(folder) | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_TMPDIR": name}
         began = time.perf_counter()
-        done = subprocess.run([sys.executable, *command], cwd=folder, env=env, capture_output=True, text=True)
+        done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
         seconds = time.perf_counter() - began
         if done.returncode:
             sys.exit(f"{peer} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
@@ -96,11 +116,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     peers = parser.parse_args().peers
-    for title, body, runs in (("empty runs", EMPTY, 200), ("tiny PyTorch runs", TINY, 40)):
+    cases = [
+        ("empty runs", EMPTY, 200, False),
+        ("tiny PyTorch runs", TINY, 40, False),
+        ("typed commands of a second", SECOND, 100, True),
+    ]
+    for title, body, runs, typed in cases:
         print(f"{runs} {title}", flush=True)
         first = None
-        for peer in peers:
-            seconds, processes = measure(peer, body, runs)
+        for peer in TYPED if typed else peers:
+            seconds, processes = measure(peer, body, runs, typed)
             first = first or seconds
             print(f"  {peer:13} {seconds:7.1f} s {seconds / first:6.2f}x {processes:4} processes", flush=True)
 

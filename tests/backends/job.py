@@ -19,16 +19,23 @@ def leave_word(gates, event, x, first_step=None):
 
 
 def main(cfg):
-    gates, state, first = Path(os.environ["GATES"]), {"total": 0}, None
-    leave_word(gates, "began", cfg.x)
-    if (gates / f"broken-{cfg.x}").exists():
-        raise ValueError("no good")
-    for step in sweeper.steps(STEPS, state=state):
+    """It serves with `stack` and without."""
+    cfgs, each = (cfg, list) if isinstance(cfg, list) else ([cfg], lambda items: items[0])
+    gates, states, first = Path(os.environ["GATES"]), [{"total": 0} for _ in cfgs], None
+    for one in cfgs:
+        leave_word(gates, "began", one.x)
+        if (gates / f"broken-{one.x}").exists():
+            raise ValueError("no good")
+    for step in sweeper.steps(STEPS, state=each(states)):
         first = step if first is None else first
         if step == HELD_AT:
-            leave_word(gates, "held", cfg.x, first)
-            while not (gates / f"go-{cfg.x}").exists():
+            for one in cfgs:
+                leave_word(gates, "held", one.x, first)
+            while not all((gates / f"go-{one.x}").exists() for one in cfgs):
                 time.sleep(0.1)
-        state["total"] += cfg.x * step
-        sweeper.log(total=state["total"], score=min(cfg.x, 1))
-    (sweeper.run_dir() / "answer.txt").write_text(str(state["total"]))
+        for one, state in zip(cfgs, states, strict=True):
+            state["total"] += one.x * step
+        totals, scores = [state["total"] for state in states], [min(one.x, 1) for one in cfgs]
+        sweeper.log(total=each(totals), score=each(scores))
+    for member, state in enumerate(states):
+        (sweeper.run_dir(member) / "answer.txt").write_text(str(state["total"]))

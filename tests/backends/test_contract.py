@@ -176,6 +176,23 @@ def test_a_sweep_with_only_failed_runs_left_is_moved_there_and_retried(place):
     place.assert_released()
 
 
+@on(*MARKS, in_ci=[Fleet])
+def test_a_stacks_members_are_ordinary_runs_and_one_is_stopped_alone(place):
+    xs = range(1, 9)
+    place.settings["stack"] = ["x"]
+    place.grid(*xs)
+    place.start_sweep()
+    place.wait_until_held(1, 2)
+    place.wait_until(1, "running")
+    place.sweeper("stop", "s", "x=1").ends()
+    place.let_go(*xs)
+    place.run().ends()
+    place.assert_released()
+    assert_exact(place, *xs[1:])
+    assert_ran_there(place, place.words("began"))
+    assert all(run.attempts[0].stacked > 1 for run in place.project.results().runs[:2])
+
+
 def recorded(place, key):
     """Return a setting of the folder's current grid."""
     value = json.loads(max(place.project.folder.path.glob("grids/[0-9]*.json")).read_text())["settings"]

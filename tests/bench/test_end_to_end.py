@@ -3,7 +3,7 @@
 import pytest
 
 from sweeper.store.journal import History
-from tests.standins import nvml
+from tests.standins import nvml, wandb_server
 
 pytestmark = pytest.mark.slow
 
@@ -37,6 +37,30 @@ def test_a_bench_cuts_a_long_run_short_and_leaves_a_sweep_that_has_not_begun(pro
     assert "On this machine: estimated $" in project.run()
     assert "On this machine: estimated $" in (project.folder.report / "index.html").read_text()
     project.assert_nothing_is_left()
+
+
+def test_a_bench_counts_what_a_stack_gains_and_each_member_is_a_run_in_wandb(project):
+    project.code("""
+        import os, time, sweeper
+        def main(cfgs):
+            for step in sweeper.steps(3 if os.path.exists("hurry") else 72_000):
+                time.sleep(0.05)
+                sweeper.log(y=[cfg.x * step for cfg in cfgs])
+    """)
+    settings = {"grid": {"x": "range(8)"}, "stack": ["x"], "resources": {"gpus": 0, "per_gpu": 1}}
+    project.config({"x": 0}, wandb={"project": "p"}, **settings)
+    [row] = project.json("bench", "s.yaml", "--local")["rows"]
+    [bench] = project.folder.benches()
+    assert {one["copies"] for one in History(bench).rounds if one["stacked"]} == {8}
+    assert 1 <= row["est_hours"] < 4  # one after another, they take 8
+
+    (project.path / "hurry").touch()
+    with wandb_server.WandbServer() as server:
+        project.env |= {"WANDB_BASE_URL": server.url, "WANDB_API_KEY": wandb_server.KEY}
+        project.run()
+    members = {one.config["x"]: one.summary["y"] for one in server.runs.values() if "x" in one.config}
+    assert members == {x: 2 * x for x in range(8)}
+    assert all(run.attempts[0].stacked == 8 for run in project.results().runs)
 
 
 def test_fit_finds_the_largest_value_with_headroom_and_changes_nothing(project, tmp_path):

@@ -38,7 +38,7 @@ from sweeper.store.journal import Attempt, History, MachineSpan, Note
 from sweeper.store.results import Results
 from sweeper.worker import searching
 from tests.backends.job import HELD_AT, STEPS
-from tests.backends.places import Lease, Local
+from tests.backends.places import JOB, Lease, Local
 
 KEPT = Path(__file__).with_name("format1")
 # By sweep: what `plan` says of its runs, whether anything is left to run, and its curves' values.
@@ -330,6 +330,18 @@ def test_format_2_resumes_here(name, tmp_path, request):
     with Local(tmp_path, request) as place:
         lay_out_format_2(place.project.path)
         assert_resumes(place, name, STATES[name])
+
+
+@pytest.mark.slow
+def test_format_2_resumes_in_a_stack(tmp_path, request):
+    with Local(tmp_path, request) as place:
+        lay_out_format_2(place.project.path)
+        place.project.code(JOB.read_text())
+        with open(place.project.path / "workers.yaml", "a") as config:
+            config.write("  stack: [x]\n")
+        assert_resumes(place, "workers", STATES["workers"])
+        runs = Results.open(place.project.path / "sweeps/workers").runs
+        assert [run.attempts[-1].stacked for run in runs] == [1, 1, 2, 2]
 
 
 @pytest.fixture

@@ -117,7 +117,7 @@ def local(private: Path, gpus: Sequence[str], dashboard: bool) -> Iterator[Dashb
             yield Dashboard(f"http://127.0.0.1:{port}", env["RAY_AUTH_TOKEN_PATH"]) if dashboard else None
     finally:
         family = [*ours, *process_tree.descendants(*ours)]
-        ray.shutdown()
+        quick_start.shut_down()
         process_tree.end(family)
 
 

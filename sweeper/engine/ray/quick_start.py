@@ -1,6 +1,6 @@
-"""Keeps the processes that runs do not need out of a local Ray's start-up.
+"""Keeps the processes that runs do not need out of a local Ray's start-up, and ends it without delay.
 
-`ray.init` has no flags for this, so it rests on the version of Ray that pyproject.toml pins.
+Ray has no flags for this, so it rests on the version of Ray that pyproject.toml pins.
 """
 
 import threading
@@ -86,3 +86,17 @@ def started_later(starts: list[Callable[[], None]], home: Path, ours: list[psuti
     finally:
         with lock:
             over.set()
+
+
+def shut_down() -> None:
+    """Disconnect, and kill Ray's processes. Asked to end, they take a second over state that is thrown away."""
+    import ray
+    from ray._private.node import Node
+
+    real = Node.kill_all_processes
+
+    def at_once(node: Node, **options: Any) -> None:
+        real(node, **options | {"allow_graceful": False})
+
+    with patch.object(Node, "kill_all_processes", at_once):
+        ray.shutdown()
