@@ -51,11 +51,13 @@ def main() -> None:
     control = socket.socket(fileno=int(sys.argv[1]))
     signal.pthread_sigmask(signal.SIG_SETMASK, [])  # Ray's workers block SIGINT
     _fork_under_reaper(control)
+    gc.disable()  # collections take a quarter of torch's import
     with suppress(Exception):  # the attempt will meet the same error, and show it
         importlib.import_module("sweeper.trial.child")
     preloaded = Preloaded(sys.argv[2:])
     _drop_torchs_exit_work()
     gc.freeze()  # or each child's first collection would copy every page
+    gc.enable()
     woken, wake = socket.socketpair()
     wake.setblocking(False)
     signal.set_wakeup_fd(wake.fileno(), warn_on_full_buffer=False)
