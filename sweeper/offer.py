@@ -99,6 +99,7 @@ class Fleet(Offer):
     """
 
     leases: tuple[Offer, ...] = ()  # each with the estimate of its own part
+    chance: float = 1.0  # that it ends with the laptop off, within `finish_within` if that is set
 
     @property
     def shape(self) -> str:

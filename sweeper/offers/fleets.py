@@ -1,68 +1,87 @@
 """Puts fleets together from single machines, and prices each by the whole sweep's cost.
 
-A machine is paid for from its renting until its own last run is over. The search starts from the machines that do
-the most work for a dollar, and from those that fill the time allowed best. It then adds, drops or swaps one at a time.
+A machine is paid for from its renting until its own last run is over. Fleets are put together greedily, for several
+lengths of time, and are then judged by how they fare with the laptop off.
 """
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from functools import cache, cached_property
+from itertools import product, starmap
+
+import numpy as np
 
 from sweeper.offer import BASES, Fleet, Offer
-from sweeper.offers.ranking import ENDING_S, Pricer, front
+from sweeper.offers import fleet_risk
+from sweeper.offers.fleet_risk import AS_PLANNED, WITH_ALL, WITH_HOSTS
+from sweeper.offers.ranking import ENDING_S, Pricer, front, merit
 from sweeper.schedule.estimate import Shape
-from sweeper.schedule.timeline import Backlog, Timeline, share_out
+from sweeper.schedule.timeline import Backlog, Load, Timeline, share_out
 from sweeper.settings.cloud import Cloud
 
-_OF_EACH_SIZE = 6
-# Some of many hosts will be slow, so it pays to plan for less time than there is.
-_EARLY, _WORTH_IT = 0.85, 1.03
-_MOST_STEPS = 1_500_000  # of placing a run on a machine, which keeps each search to a few seconds
-# These are prices of being late by the whole time allowed, in multiples of the sweep's cost.
-_LATE_PRICES = (0.3, 1.0, 4.0, 1e6)
-
-_Choice = tuple[int, ...]  # positions among the candidates, in order
+_SHARES_OF_THE_TIME = (1.0, 0.94, 0.88, 0.82, 0.76, 0.68, 0.6, 0.5)  # of `finish_within`, to plan for
+_OTHER_TIMES = 6  # between the fastest that a fleet could be and the cheapest machine's time
+_SIZES = (1, 2, 4, 8)  # of machines, in GPUs
+_MORE_ON_DEMAND = (0, 1, 3)  # than `min_on_demand`, in a spot fleet
+REQUESTS_USD_PER_HOUR = 0.005  # what each machine asks of the bucket, at S3's prices
+_DOLLARS = ("est_usd_low", "est_usd", "est_usd_high")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _PricedMachine:
     offer: Offer  # as priced for the whole sweep
     timeline: Timeline  # empty, and beginning after its set-up
-    backlog: Backlog
+    usual: Backlog  # on the usual host of its GPU
     work_s: float  # that the whole sweep would keep all its GPUs busy
     traffic_usd: float  # for the whole sweep
+
+    @cached_property
+    def backlog(self) -> Backlog:
+        slowness = 1 / self.offer.speed
+        return Backlog([load.times(slowness) for load in self.usual.placed], self.usual.rest.times(slowness))
 
     @property
     def usd_for_work(self) -> float:
         return self.offer.usd_per_hour * self.work_s / 3600 + self.traffic_usd
 
     @property
-    def longest_s(self) -> float:
-        return max(load.alone_s for load in self.backlog.placed)
+    def spread(self) -> tuple[float, float]:
+        """Return the range of its runs' times, as multiples of the estimate."""
+        low, mid, high = (
+            max((hours or 0.0) * 3600 - self.timeline.begins_s - ENDING_S, 1e-9)
+            for hours in (self.offer.est_hours_low, self.offer.est_hours, self.offer.est_hours_high)
+        )
+        return low / mid, high / mid
+
+    def load(self, run: int) -> Load:
+        """Return a placed run's load on the usual host, or for -1 that of the rest."""
+        return self.usual.rest if run < 0 else self.usual.placed[run]
+
+    def end_of(self, run: int) -> float:
+        return self.timeline.begins_s + self.load(run).alone_s / self.offer.speed
 
     def usd(self, ends_s: float) -> float:
         share = min(1.0, max(0.0, ends_s - self.timeline.begins_s) / self.work_s)
         billed_s = max(ends_s, self.timeline.begins_s) + ENDING_S
-        return self.offer.usd_per_hour * billed_s / 3600 + self.offer.usd_to_start + share * self.traffic_usd
-
-    def usd_for_each(self) -> list[float]:
-        """Return what the GPU time of each placed run costs here, and then that of all the rest."""
-        usd_per_s = self.offer.usd_per_hour / 3600 / len(self.timeline.lanes)
-        return [usd_per_s * load.takes_s * load.gpus for load in (*self.backlog.placed, self.backlog.rest)]
+        usd_per_hour = self.offer.usd_per_hour + REQUESTS_USD_PER_HOUR
+        return usd_per_hour * billed_s / 3600 + self.offer.usd_to_start + share * self.traffic_usd
 
     def filled(self, runs: Sequence[int], rest: float, until_s: float) -> tuple[list[int], float, float]:
         """Return which of these placed runs, and how much of this share of the rest, it can do in time, and its end."""
-        timeline, taken, rest_s = self.timeline.copy(), [], self.backlog.rest.takes_s
+        timeline, taken, (placed, others) = self.timeline.copy(), [], self.backlog
         for run in runs:
-            if timeline.end_of(self.backlog.placed[run]) <= until_s:
-                timeline.add(self.backlog.placed[run])
+            if timeline.end_of(placed[run]) <= until_s + 1e-6:
+                timeline.add(placed[run])
                 taken.append(run)
-        if not (rest and rest_s):
+        if not (rest and others.takes_s):
             return taken, 0.0, timeline.ends_s
         lanes, used_s = len(timeline.lanes), sum(timeline.free_s)
-        share = min(rest, max(0.0, until_s * lanes - used_s) / rest_s)
-        return taken, share, max(timeline.ends_s, (used_s + share * rest_s) / lanes)
+        share = min(rest, max(0.0, until_s * lanes - used_s) / others.takes_s)
+        return taken, share, max(timeline.ends_s, (used_s + share * others.takes_s) / lanes)
+
+
+_Choice = tuple[_PricedMachine, ...]
 
 
 def fits(offers: Sequence[Offer], limits: Cloud) -> bool:
@@ -92,191 +111,127 @@ class Planner:
         )
         machines = sorted(map(self._machine, singles), key=lambda one: one.usd_for_work)
         self.spares = [one.offer for one in machines]
-        self._candidates = _candidates(machines, limits)
-        self._ends: dict[_Choice, list[float]] = {}
-        self._steps = 0
+        # A catalog's row can be rented more than once, so its cheapest region will do.
+        self._machines = list({one.offer.kind: one for one in reversed(machines)}.values())[::-1]
+        self._best_first = cache(self._sorted_for)
 
     def _machine(self, offer: Offer) -> _PricedMachine:
-        work, hours = self._pricer.work, offer.est_hours or 0.0
+        work = self._pricer.work
         if (shape := work.shape(offer)) not in self._backlogs:
             self._backlogs[shape] = Backlog.of(work.estimator.loads(shape))
-        setup_s, usual_s = self._pricer.setup_s(offer), (self._pricer.estimate(offer).hours or 0.0) * 3600
-        # The host's speed and a spot machine's interruptions stretch each run as they do the whole sweep.
-        stretch = (hours * 3600 - setup_s - ENDING_S) / (usual_s or 1.0)
-        placed, rest = self._backlogs[shape]
-        placed, rest = [load.times(stretch) for load in placed], rest.times(stretch)
-        lanes = max(offer.gpus, 1)
-        work_s = max(sum(load.takes_s * load.gpus for load in (*placed, rest)) / lanes, 1e-9)
-        traffic_usd = max(0.0, (offer.est_usd or 0.0) - hours * offer.usd_per_hour - offer.usd_to_start)
-        return _PricedMachine(offer, Timeline(lanes, setup_s), Backlog(placed, rest), work_s, traffic_usd)
+        usual, lanes = self._backlogs[shape], max(offer.gpus, 1)
+        work_s = sum(load.takes_s * load.gpus for load in (*usual.placed, usual.rest)) / lanes / offer.speed
+        timeline = Timeline(lanes, self._pricer.setup_s(offer))
+        return _PricedMachine(offer, timeline, usual, max(work_s, 1e-9), self._pricer.traffic_usd(offer))
 
     def fleets(self) -> list[Fleet]:
-        """Return the best fleet for `finish_within`, and a few of other sizes that are cheaper or faster."""
-        most = min(self._limits.max_leases, len(self._pricer.work.runs))
-        sizes = {min(most, 2**power) for power in range(1, 7)} if most > 1 else set()
-        found = [choice for size in sorted(sizes) if (choice := self._cheapest_for_work(size))]
-        if not found:
-            return []
+        """Return the best fleet, and a few others that are cheaper or faster."""
         within_s = self._limits.finish_within
-        targets = [within_s] if within_s else []
-        # The machines that are cheapest for the work may be too slow for the longest run.
-        targets += [self._outcome(found[-1])[0] * 0.95]
-        for target_s in targets:
-            found.append(self._improved(found, target_s))
-        for target_s in (within_s, within_s * _EARLY) if within_s else ():
-            if packed := self._packed(target_s - ENDING_S):
-                found.append(self._improved([packed], target_s, _LATE_PRICES[-1:]))
-        fleets = [
-            self._fleet(choice) for choice in dict.fromkeys(map(self._without_idle, found)) if len(choice) > 1
-        ]
-        return [one for one in front(_with_time_to_spare(fleets, within_s)) if isinstance(one, Fleet)]
+        plans = {_as_planned(choice): choice for choice in self._choices()}
+        shown, found = front(plans), list[Fleet]()
+        best = (math.inf, math.inf, math.inf)
+        for plan in sorted(plans, key=lambda one: merit(one, within_s)):
+            # Luck makes no plan better, so most need not be played.
+            if (plan in shown or merit(plan, within_s) < best) and (fleet := self._played(plan, plans[plan])):
+                found.append(fleet)
+                best = min(best, merit(fleet, within_s))
+        shown = front(found)
+        return [one for one in found if one in shown or merit(one, within_s) == best]
 
-    def _cheapest_for_work(self, size: int) -> _Choice:
-        chosen: list[int] = []
-        while len(chosen) < size:
-            spot = len(chosen) >= self._limits.min_on_demand
-            allowed = (at for at, one in enumerate(self._candidates) if spot or not one.offer.spot)
-            if (at := next((at for at in allowed if self._fit([*chosen, at])), None)) is None:
-                break
-            chosen.append(at)
-        return tuple(sorted(chosen)) if len(chosen) > 1 else ()
+    def _choices(self) -> Iterator[_Choice]:
+        limits, machines = self._limits, self._machines
+        if not machines or min(limits.max_leases, len(self._pricer.work.runs)) < 2:
+            return
+        least_s = min(one.end_of(0) for one in machines)
+        most_s = max(least_s, machines[0].timeline.begins_s + machines[0].work_s / 2)
+        times_s = np.geomspace(least_s, most_s, _OTHER_TIMES).tolist()
+        times_s += [(limits.finish_within or 0.0) * share - ENDING_S for share in _SHARES_OF_THE_TIME]
+        on_demand = [limits.max_leases]
+        if any(one.offer.spot for one in machines):
+            on_demand += [limits.min_on_demand + more for more in _MORE_ON_DEMAND]
+        # Runs that leave no time for a slow host are safer together on one.
+        terms = product((s for s in times_s if s > least_s - 1), _SIZES[:3], on_demand)
+        yield from (one for one in dict.fromkeys(starmap(self._greedy, terms)) if len(one) > 1)
 
-    def _packed(self, until_s: float) -> _Choice:
-        """Add the machine that is the best value when filled from the longest run that is left, until none is."""
-        machines = self._candidates
-        worth = [min(column) for column in zip(*(one.usd_for_each() for one in machines), strict=True)]
-        chosen, runs, rest = list[int](), list(range(len(worth) - 1)), 1.0 if worth[-1] else 0.0
-        while runs or rest > 1e-6:
-            options = []
-            for at in (at for at in range(len(machines)) if self._fit([*chosen, at])):
-                taken, share, ends_s = machines[at].filled(runs, rest, until_s)
-                if taken[:1] == runs[:1] and (value := sum(worth[run] for run in taken) + share * worth[-1]):
-                    options.append((machines[at].usd(ends_s) / value, at, taken, share))
+    def _sorted_for(self, run: int, until_s: float) -> list[list[_PricedMachine]]:
+        """Return the machines of each size, with the cheapest for a run first among those that would end it in time."""
+
+        def order(one: _PricedMachine) -> tuple[float, float]:
+            usd_per_s = one.usd(until_s) / max(until_s - one.timeline.begins_s, 1.0) / len(one.timeline.lanes)
+            return max(one.end_of(run), until_s), usd_per_s * one.load(run).takes_s / one.offer.speed
+
+        machines = sorted(self._machines, key=order)
+        return [[one for one in machines if size <= len(one.timeline.lanes) < 2 * size] for size in _SIZES]
+
+    def _greedy(self, until_s: float, first_gpus: int, on_demand: int) -> _Choice:
+        """Add the machine that is the best value when filled from the longest run that is left, until none is.
+
+        The first machine has at least `first_gpus`, and the first `on_demand` machines are not spot.
+        """
+        placed, others = self._machines[0].usual
+        worth = [load.takes_s * load.gpus for load in (*placed, others)]
+        chosen, runs, rest = list[_PricedMachine](), list(range(len(placed))), float(others.takes_s > 0)
+        while (runs or rest > 1e-6) and (room := self._limits.max_leases - len(chosen)):
+            longest, options = runs[0] if runs else -1, []
+            offers, fair_part = [one.offer for one in chosen], sum(worth[run] for run in runs) + rest * worth[-1]
+            for size, alike in zip(_SIZES, self._best_first(longest, until_s), strict=True):
+                allowed = (one for one in alike if len(chosen) >= on_demand or not one.offer.spot)
+                machine = next((one for one in allowed if fits([*offers, one.offer], self._limits)), None)
+                if machine and (chosen or size >= first_gpus):
+                    due_s = max(until_s, machine.end_of(longest))
+                    taken, share, ends_s = machine.filled(runs, rest, due_s)
+                    value = max(sum(worth[run] for run in taken) + share * worth[-1], 1e-9)
+                    # The leases that are left must be able to do the work that is.
+                    order = due_s, -min(value, fair_part / room), machine.usd(ends_s) / value
+                    options.append((order, machine, taken, share))
             if not options:
-                return ()
-            _, at, taken, share = min(options)
-            chosen.append(at)
+                break
+            _, machine, taken, share = min(options, key=lambda option: option[0])
+            chosen.append(machine)
             runs, rest = [run for run in runs if run not in taken], rest - share
-        for at in (at for at, one in enumerate(machines) if not one.offer.spot):
-            if not self._is_allowed(tuple(chosen)) and self._fit([*chosen, at]):
-                chosen.append(at)
-        return tuple(sorted(chosen)) if self._is_allowed(tuple(chosen)) else ()
+        return tuple(sorted(chosen, key=lambda one: (one.offer.spot, one.usd_for_work)))
 
-    def _fit(self, choice: Sequence[int]) -> bool:
-        return fits([self._candidates[at].offer for at in choice], self._limits)
-
-    def _is_allowed(self, choice: _Choice) -> bool:
-        on_demand = sum(not self._candidates[at].offer.spot for at in choice)
-        return (
-            len(choice) > 1
-            and on_demand >= min(self._limits.min_on_demand, len(choice))
-            and self._fit(choice)
-        )
-
-    def _ends_of(self, choice: _Choice) -> list[float]:
-        """Return when each machine's work ends."""
-        if choice not in self._ends:
-            machines = [self._candidates[at] for at in choice]
-            timelines, backlogs = [one.timeline for one in machines], [one.backlog for one in machines]
-            self._ends[choice] = share_out(timelines, backlogs).ends_s
-            self._steps += len(choice) * (len(backlogs[0].placed) + 4)
-        return self._ends[choice]
-
-    def _outcome(self, choice: _Choice) -> tuple[float, float]:
-        """Return a fleet's seconds and dollars."""
-        machines, ends = [self._candidates[at] for at in choice], self._ends_of(choice)
-        return max(ends) + ENDING_S, sum(one.usd(end) for one, end in zip(machines, ends, strict=True))
-
-    def _improved(
-        self, seeds: list[_Choice], within_s: float, late_prices: Sequence[float] = _LATE_PRICES
-    ) -> _Choice:
-        """Return the cheapest fleet to be found that ends in time, or else the fastest."""
-        scale, best = self._outcome(seeds[0])[1] / within_s, seeds[-1]
-        self._steps = 0
-        for price in late_prices:
-
-            def cost(choice: _Choice, usd_per_s: float = price * scale) -> float:
-                seconds, usd = self._outcome(choice)
-                return usd + usd_per_s * max(0.0, seconds - within_s)
-
-            best = min([*seeds, best], key=cost)
-            while cost(step := min(self._neighbours(best), key=cost, default=best)) < cost(best) - 1e-9:
-                best = step
-        return best
-
-    def _neighbours(self, choice: _Choice) -> Iterator[_Choice]:
-        kept = [choice, *dict.fromkeys(choice[:at] + choice[at + 1 :] for at in range(len(choice)))]
-        for some in kept:
-            for more in ((), *((at,) for at in range(len(self._candidates)))):
-                if self._steps < _MOST_STEPS and self._is_allowed(other := tuple(sorted((*some, *more)))):
-                    yield other
-
-    def _without_idle(self, choice: _Choice) -> _Choice:
-        """Drop the machines that would get no run, unless one stands by for the spot machines."""
-        used = tuple(at for at, end in zip(choice, self._ends_of(choice), strict=True) if end)
-        return used if len(used) < 2 or self._is_allowed(used) else choice
-
-    def _fleet(self, choice: _Choice) -> Fleet:
-        ends = self._ends_of(choice)
-        parts = [_part(self._candidates[at], end) for at, end in zip(choice, ends, strict=True)]
-        parts.sort(key=lambda one: (one.spot, -(one.est_hours or 0.0)))  # the order in which they are rented
-
-        def column(name: str) -> list[float]:
-            return [getattr(one, name) for one in parts]
-
-        def common(name: str, otherwise: str) -> str:
-            values = {getattr(one, name) for one in parts}
-            return values.pop() if len(values) == 1 else otherwise
-
-        return Fleet(
-            cloud="+".join(sorted({one.cloud for one in parts})),
-            region=common("region", "several"),
-            instance="fleet",
-            card=common("card", "mixed"),
-            gpus=min(one.gpus for one in parts),
-            machines=len(parts),
-            gpu_memory_gib=min(column("gpu_memory_gib")),
-            cores=min(column("cores")),
-            memory_gib=min(column("memory_gib")),
-            disk_gib=min(one.disk_gib for one in parts),
-            spot=any(one.spot for one in parts),
-            usd_per_hour=sum(column("usd_per_hour")),
-            usd_to_start=sum(column("usd_to_start")),
-            est_hours=max(column("est_hours")),
-            est_usd=sum(column("est_usd")),
-            basis=max((one.basis for one in parts), key=list(BASES).index),
-            est_hours_low=max(column("est_hours_low")),
-            est_hours_high=max(column("est_hours_high")),
-            est_usd_low=sum(column("est_usd_low")),
-            est_usd_high=sum(column("est_usd_high")),
-            leases=tuple(parts),
+    def _played(self, plan: Fleet, choice: _Choice) -> Fleet | None:
+        """Return a plan with the figures that it has with the laptop off, or None if it would hardly ever finish."""
+        weights = [1 / one.work_s for one in choice]
+        low, high = np.average([one.spread for one in choice], axis=0, weights=weights)
+        offers, timelines = [one.offer for one in choice], [one.timeline for one in choice]
+        backlogs = [one.backlog for one in choice]
+        draws = fleet_risk.play(offers, timelines, backlogs, (low, high), self._pricer.rework_s)
+        if (has_ended := np.isfinite(draws.ends_s))[WITH_HOSTS].mean() < 0.5:
+            return None
+        # The draws know less of packing than the plan does, so they give only proportions.
+        hours = (plan.est_hours or 0.0) * (draws.ends_s + ENDING_S) / (draws.ends_s[AS_PLANNED] + ENDING_S)
+        usd = (draws.machine_ends_s + ENDING_S) @ [one.usd_per_hour for one in offers]
+        dearer = float(usd[WITH_HOSTS].mean(where=has_ended[WITH_HOSTS]) / (usd[AS_PLANNED] or 1.0))
+        usual_h = float(hours[WITH_HOSTS].mean(where=has_ended[WITH_HOSTS]))
+        worst_h = float(np.quantile(hours[WITH_ALL][has_ended[WITH_ALL]], 0.975))
+        in_time = has_ended & (hours * 3600 <= (self._limits.finish_within or math.inf))
+        parts = [
+            replace(one, **{name: getattr(one, name) * dearer for name in _DOLLARS}) for one in plan.leases
+        ]
+        return replace(
+            _fleet(parts),
+            est_hours=usual_h,
+            est_hours_high=max(plan.est_hours_high or 0.0, usual_h, worst_h),
+            chance=float(in_time[WITH_ALL].mean()),
         )
 
 
-def _with_time_to_spare(fleets: list[Fleet], within_s: float | None) -> list[Fleet]:
-    """Drop the fleets that only just meet the deadline, if one that ends early costs little more."""
-    early_h = (within_s or 0.0) * _EARLY / 3600
-    usd = min((one.est_usd or 0.0 for one in fleets if (one.est_hours or 0.0) <= early_h), default=math.inf)
-    return [
-        one
-        for one in fleets
-        if not (
-            early_h < (one.est_hours or 0.0) <= early_h / _EARLY and usd <= (one.est_usd or 0.0) * _WORTH_IT
-        )
-    ]
+def _as_planned(choice: _Choice) -> Fleet:
+    """Return a fleet with the figures that it has if nothing goes wrong."""
+    shares = share_out([one.timeline for one in choice], [one.backlog for one in choice])
+    parts = [_part(one, ends_s) for one, ends_s in zip(choice, shares.ends_s, strict=True)]
+    return _fleet(sorted(parts, key=lambda one: (one.spot, -(one.est_hours or 0.0))))  # the order of renting
 
 
 def _part(machine: _PricedMachine, ends_s: float) -> Offer:
     """Return a machine's offer with the estimate of its own part. Its range is as wide as for the whole sweep."""
-    offer, begins_s = machine.offer, machine.timeline.begins_s
-    low, mid, high = (
-        (hours or 0.0) * 3600 - begins_s - ENDING_S
-        for hours in (offer.est_hours_low, offer.est_hours, offer.est_hours_high)
-    )
-    ends = [begins_s + max(0.0, ends_s - begins_s) * one / (mid or 1.0) for one in (low, mid, high)]
+    begins_s, (low, high) = machine.timeline.begins_s, machine.spread
+    ends = [begins_s + max(0.0, ends_s - begins_s) * factor for factor in (low, 1.0, high)]
     hours, usd = [(end + ENDING_S) / 3600 for end in ends], list(map(machine.usd, ends))
     return replace(
-        offer,
+        machine.offer,
         est_hours_low=hours[0],
         est_hours=hours[1],
         est_hours_high=hours[2],
@@ -286,23 +241,34 @@ def _part(machine: _PricedMachine, ends_s: float) -> Offer:
     )
 
 
-def _candidates(machines: list[_PricedMachine], limits: Cloud) -> list[_PricedMachine]:
-    """Return the machines worth trying, cheapest for the work first. A catalog's row can be rented more than once."""
-    kinds: dict[object, _PricedMachine] = {}
-    for one in machines:
-        kinds.setdefault(one.offer.kind, one)
-    chosen: set[int] = set()
-    for spot in (False, True):
-        alike = [one for one in kinds.values() if one.offer.spot == spot]
-        chosen.update(map(id, alike[: limits.max_leases + _OF_EACH_SIZE]))
-        until_s = (limits.finish_within or math.inf) - ENDING_S
-        in_time = (one for one in alike if one.timeline.begins_s + one.longest_s <= until_s)
-        chosen.update(map(id, islice(in_time, limits.max_leases)))
-        for gpus in (2, 4, 8):
-            chosen.update(map(id, islice((one for one in alike if one.offer.gpus >= gpus), _OF_EACH_SIZE)))
-        longest_s = math.inf
-        for one in alike:  # and those that get through the longest run sooner than any cheaper one
-            if one.longest_s < 0.95 * longest_s:
-                longest_s = one.longest_s
-                chosen.add(id(one))
-    return [one for one in machines if id(one) in chosen]
+def _fleet(parts: Sequence[Offer]) -> Fleet:
+    def column(name: str) -> list[float]:
+        return [getattr(one, name) for one in parts]
+
+    def common(name: str, otherwise: str) -> str:
+        values = {getattr(one, name) for one in parts}
+        return values.pop() if len(values) == 1 else otherwise
+
+    return Fleet(
+        cloud="+".join(sorted({one.cloud for one in parts})),
+        region=common("region", "several"),
+        instance="fleet",
+        card=common("card", "mixed"),
+        gpus=min(one.gpus for one in parts),
+        machines=len(parts),
+        gpu_memory_gib=min(column("gpu_memory_gib")),
+        cores=min(column("cores")),
+        memory_gib=min(column("memory_gib")),
+        disk_gib=min(one.disk_gib for one in parts),
+        spot=any(one.spot for one in parts),
+        usd_per_hour=sum(column("usd_per_hour")),
+        usd_to_start=sum(column("usd_to_start")),
+        est_hours=max(column("est_hours")),
+        est_usd=sum(column("est_usd")),
+        basis=max((one.basis for one in parts), key=list(BASES).index),
+        est_hours_low=max(column("est_hours_low")),
+        est_hours_high=max(column("est_hours_high")),
+        est_usd_low=sum(column("est_usd_low")),
+        est_usd_high=sum(column("est_usd_high")),
+        leases=tuple(parts),
+    )

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from statistics import NormalDist
 
 from sweeper.offer import Fleet, Offer
 from sweeper.offers.clouds import TERMS
@@ -22,6 +23,11 @@ ENDING_S = 60.0  # the last upload and the teardown
 INSTALL_GB = 5.0  # an image, and torch with its CUDA libraries
 _USUAL_MBPS = 1000.0  # the speed that SETUP_S allows for
 INTERRUPTIONS_PER_HOUR = 0.05  # of each spot machine
+SLOW_SHARE, SLOWNESS = 0.05, 2.0  # of a marketplace's hosts take this many times as long as they claim
+RANGE_SIGMAS = 2.0  # from an estimate to each end of its range, on a log scale
+
+# One more percent of chance to meet `finish_within` is worth this many of the price, until it is as good as sure.
+_WORTH_OF_CHANCE, _SURE = 3, 0.97
 
 _UNKNOWN_HOURS = 24.0  # how long a host must stay for a sweep of unknown length
 _MACHINES = (2, 3, 4, 6, 8)
@@ -58,6 +64,7 @@ class Pricer:
     mirror_every_s: float  # how often checkpoints leave the machine
     project_gb: float = 0.0
     _estimates: dict[Shape, Estimate] = field(default_factory=dict)
+    _uploads: dict[Shape, float] = field(default_factory=dict)
 
     def estimate(self, offer: Offer) -> Estimate:
         shape = self.work.shape(offer)
@@ -93,7 +100,7 @@ class Pricer:
         interruptions = INTERRUPTIONS_PER_HOUR * offer.machines * busy_h if offer.spot else 0.0
         busy_h += interruptions * self._rework_h(offer, busy_h)
         hours = busy_h + (1 + interruptions) * setup_h + ENDING_S / 3600
-        usd = hours * offer.usd_per_hour + self._gb_out(offer, busy_h) * offer.usd_per_gb_out
+        usd = hours * offer.usd_per_hour + self.traffic_usd(offer)
         return hours, usd + (1 + interruptions) * offer.usd_to_start
 
     def setup_s(self, offer: Offer) -> float:
@@ -105,20 +112,28 @@ class Pricer:
             seconds += megabits / max(offer.host.download_mbps, 1.0) - allowed_s
         return seconds
 
+    @property
+    def rework_s(self) -> float:
+        """Return the work that an interruption undoes of a long run: on average, half the time between uploads."""
+        every_s = self.mirror_every_s + self.work.sweep.settings.checkpoint_every
+        return every_s / 2 if self.work.resumable else math.inf
+
     def _rework_h(self, offer: Offer, busy_h: float) -> float:
-        """Return the hours that one interruption undoes: on average, half the time since the last upload."""
         run_h = min(busy_h, busy_h * max(offer.gpus, 1) * offer.machines / len(self.work.runs))
         if self.work.resumable:
-            return min(run_h, (self.mirror_every_s + self.work.sweep.settings.checkpoint_every) / 3600) / 2
+            return min(run_h / 2, self.rework_s / 3600)
         # A run that starts again may be interrupted again.
         hazard = min(INTERRUPTIONS_PER_HOUR * offer.machines * run_h, 20.0)
         return run_h * (math.expm1(hazard) - hazard) / hazard**2 if hazard > 1e-6 else run_h / 2
 
-    def _gb_out(self, offer: Offer, busy_h: float) -> float:
-        """Return the upload's size: each run's last checkpoint, and those of the running ones at each mirroring."""
-        runs = len(self.work.runs)
-        under_way = min(runs, max(offer.cores * offer.machines, 1))
-        return self.work.checkpoint_bytes / 1e9 * (runs + under_way * (busy_h * 3600 // self.mirror_every_s))
+    def traffic_usd(self, offer: Offer) -> float:
+        """Return the price of uploading each run's last checkpoint, and one at each mirroring while it runs."""
+        if not (usd_each := self.work.checkpoint_bytes / 1e9 * offer.usd_per_gb_out):
+            return 0.0
+        if (shape := self.work.shape(offer)) not in self._uploads:
+            loads = self.work.estimator.loads(shape)
+            self._uploads[shape] = sum(runs * (1 + load.alone_s // self.mirror_every_s) for load, runs in loads)
+        return usd_each * self._uploads[shape]
 
 
 def pricer(work: Work, live: bool) -> Pricer:
@@ -190,16 +205,37 @@ def _clusters(one: Offer, needs: Needs, pricer: Pricer) -> Iterator[Offer]:
             yield cluster
 
 
-def _order(offer: Offer, needs: Needs, work: Work) -> tuple[int, float, float]:
+def _order(offer: Offer, needs: Needs, work: Work) -> tuple[float, float, float]:
     if offer.est_hours is None or offer.est_usd is None:
         # GPUs or cores beyond what the runs could ever fill are paid for and add nothing.
         runs = len(work.runs) or math.inf
         units = min(offer.gpus, runs * needs.gpus) if needs.gpus else min(offer.cores, runs * needs.cores)
         throughput = units * work.shape(offer).tflops * offer.speed
         return 2, float(f"{offer.usd_per_hour / throughput:.3g}"), offer.usd_per_hour
-    if is_late(offer, needs.limits.finish_within):
-        return 1, offer.est_hours, offer.est_usd
-    return 0, offer.est_usd, offer.est_hours
+    return merit(offer, needs.limits.finish_within)
+
+
+def merit(offer: Offer, finish_within_s: float | None) -> tuple[float, float, float]:
+    """Return the key that sorts estimated offers, best first: by price and chance, and then the late ones by time."""
+    hours, usd = offer.est_hours or 0.0, offer.est_usd or 0.0
+    if is_late(offer, finish_within_s):
+        return 1, hours, usd
+    if finish_within_s or isinstance(offer, Fleet):
+        usd /= min(max(chance(offer, finish_within_s), 1e-9) / _SURE, 1.0) ** _WORTH_OF_CHANCE
+    return 0, usd, hours
+
+
+def chance(offer: Offer, finish_within_s: float | None) -> float:
+    """Return the chance that an offer ends the sweep, and in time, with the laptop off."""
+    if isinstance(offer, Fleet):
+        return offer.chance
+    hours, within_h = offer.est_hours or 0.0, (finish_within_s or math.inf) / 3600
+    is_kept = math.exp(-INTERRUPTIONS_PER_HOUR * offer.machines * hours) if offer.spot else 1.0
+    if not hours:
+        return is_kept
+    error = NormalDist(0, max(math.log((offer.est_hours_high or hours) / hours) / RANGE_SIGMAS, 1e-9))
+    usual, slow = (error.cdf(math.log(within_h / hours / slowness)) for slowness in (1.0, SLOWNESS))
+    return is_kept * (usual + (slow - usual) * SLOW_SHARE * bool(offer.host))
 
 
 def is_late(offer: Offer, finish_within_s: float | None) -> bool:

@@ -112,7 +112,8 @@ def best_change(
 ) -> Change | None:
     """Return a machine to add, and perhaps a slow one to give back for it, if that is clearly cheaper or more timely.
 
-    When the sweep would end after `within_s`, only machines on demand are considered.
+    When the sweep would end after `within_s`, only machines on demand are considered. The laptop may go off at any
+    time, so no change gives up a machine on demand for a spot one, or saves money by ending later.
     """
     is_late = now.seconds > within_s
     ready = [peer for peer in now.peers if not peer.ready_in_s]
@@ -132,7 +133,7 @@ def best_change(
         to_retire += [worst] if is_covered or has_the_last_run else []
     options: list[tuple[tuple[float, float], Change]] = []
     for new in (peer for peer in candidates if not (is_late and peer.spot)):
-        for old in to_retire:
+        for old in (peer for peer in to_retire if not peer or peer.spot or not new.spot):
             peers = [*(peer for peer in now.peers if peer is not old), new]
             if not fits(peers if is_covered else [*now.peers, new]):
                 continue
@@ -142,7 +143,7 @@ def best_change(
             if is_late:
                 pays = seconds < min(max(within_s, now.seconds * _WORTH_A_CHANGE), now.seconds - MOVE_S)
             else:
-                pays = usd < now.usd * _WORTH_A_CHANGE and seconds <= within_s
+                pays = usd < now.usd * _WORTH_A_CHANGE and seconds <= min(within_s, now.seconds * _LATER + MOVE_S)
             if old and not is_covered:
                 pays = pays and seconds < now.seconds * _WORTH_A_MOVE
             if pays and usd <= left_usd:

@@ -144,7 +144,7 @@ class Reader:
     def results(self):
         """Return what `Results` would give the product."""
         history, now = self.history, self.world.now
-        working = leases.working(list(self.leases.values()), now, TIMEOUT_S)
+        working = leases.working(list(self.leases.values()), now, self.world.timeout_s)
         newest = {one.lease: one for _, one in sorted(history.sessions.items())}
         present = [newest[lease.id] for lease in working if lease.id in newest]
         runs = [RunResult(run, history.state(run), history.standing(run)) for run in self.world.runs]
@@ -154,8 +154,9 @@ class Reader:
         return results
 
     def view(self):
-        self.last_view = FleetView(self.results(), self.world.terms, self.world.now, since=self.last_view)
-        return self.last_view
+        keeper = self.world if self.world.shares_times else self
+        keeper.last_view = FleetView(self.results(), self.world.terms, self.world.now, since=keeper.last_view)
+        return keeper.last_view
 
 
 @dataclass
@@ -200,12 +201,13 @@ class Watchdog:
 class Machine(Reader):
     """Is what the product's job has for a `RentedMachine`, and for its `FleetBucket` and `ControllerProcess`."""
 
-    settings = SimpleNamespace(stop_grace=30.0, heartbeat_timeout=TIMEOUT_S)
     sweep, destination = SimpleNamespace(name="simulated"), SimpleNamespace(every_s=ROUND_S)
 
     def __init__(self, world, lease, slowness):
         super().__init__(world)
         self.lease, self.slowness, self.began, self.ended = lease, slowness, world.now, None
+        self.settings = SimpleNamespace(stop_grace=30.0, heartbeat_timeout=world.timeout_s)
+        self.sent, self.fetched = [], []  # the run of each checkpoint that it has uploaded, and downloaded
         self.watchdog = Watchdog(self.now, world.now + SETTING_UP_S, lease.paid_until)
         self.journal, self.live, self.running, self.saved, self.finished = [], None, {}, {}, set()
         self.session = self.controller = self.ready_at = None
@@ -297,6 +299,7 @@ class Machine(Reader):
 
     def upload(self, heavy):
         if heavy:
+            self.sent += self.running
             self.saved |= {run_id: one.saved(self.world.now) for run_id, one in self.running.items()}
             self.job.sleep(0 if self.lease.machine.left else TRANSFER_S)
         files = {"saved": dict(self.saved), "finished": set(self.finished), "live": self.live}
@@ -325,7 +328,7 @@ class Machine(Reader):
 
     def start_controller(self, variables, **options):
         self.halting, self.status = False, None
-        self.controller = Actor(self.world, self, self.control, 2 * TIMEOUT_S)
+        self.controller = Actor(self.world, self, self.control, 2 * self.world.timeout_s)
         return self
 
     def leftover_controller(self):
@@ -353,7 +356,7 @@ class Machine(Reader):
     def control(self):
         world, me = self.world, self.controller
         self.session = f"{len(self.history.sessions) + 1:04d}-{next(world.numbers):06x}"
-        self.write({"event": "start", "lease": self.lease.id, "start": "fleet", "timeout_s": TIMEOUT_S})
+        self.write({"event": "start", "lease": self.lease.id, "start": "fleet", "timeout_s": world.timeout_s})
         where = {
             "machine": self.lease.id,
             "host": "",
@@ -445,12 +448,14 @@ class Machine(Reader):
     def fetch(self, run_id):
         copies = self.controller.call(lambda: list(self.world.copies.values()))
         self.saved[run_id] = max(one.saved.get(run_id, 0.0) for one in [*copies, self])
+        self.fetched.append(run_id)
         self.world.counts["resumed elsewhere"] += self.saved[run_id] > 0
         self.controller.sleep(TRANSFER_S)
 
     def end(self, run_id, reason):
         training, now = self.running.pop(run_id), self.world.now
         self.busy_s += now - training.began
+        self.sent.append(run_id)
         if reason == "done":
             self.finished.add((run_id, training.name))
         elif reason != "node_lost":
@@ -607,6 +612,9 @@ class World:
     round_s: float = 2 * ROUND_S
     review_s: float = 120.0
     look_s: float = 120.0  # between the laptop's looks
+    timeout_s: float = TIMEOUT_S
+    shares_times: bool = False  # the machines work out the runs' times once for all, which is quicker
+    last_view = None
 
     def __post_init__(self):
         self.chance, self.counts, self.numbers = random.Random(self.seed), Counter(), count(1)

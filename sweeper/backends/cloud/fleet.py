@@ -41,6 +41,7 @@ _PRICES_S = 900.0  # how long a list of offers is used for
 _CANDIDATES = 8  # of each kind, on demand and spot
 _MOST_FAILURES = 3  # of replacements, after which none is tried
 _PATIENCE_S = 20.0
+_AS_FAST = 1.1
 
 
 def new_terms(folder: Folder, fleet: Fleet, budget_usd: float, code: str) -> FleetTerms:
@@ -127,7 +128,7 @@ class FleetManager:
         self._funding = _FleetFunding(bucket, self._limits, self._laptop)
         self._order = order and cache(lambda: replace(order(), funding=self._funding, partial=True))
         self._spares: Sequence[Offer] = []
-        self._priced_at = self._reviewed_at = -math.inf
+        self._priced_at = self._reviewed_at = self._publish_at = -math.inf
         self._planned: list[Slot[Lease]] = []
         self._replacing: tuple[str, Offer] | None = None  # a lease that is stopping, and its successor
         self._failures = 0
@@ -144,6 +145,9 @@ class FleetManager:
         assert self._order
         # A catalog's type may have sold out meanwhile, and a live offer is gone.
         others = [one for one in self._spares if (offer.spot or not one.spot) and one.place != offer.place]
+        # The plan holds only with a machine that is as fast, so those come first.
+        hours = next((one.est_hours for one in self._spares if one.place == offer.place), None) or math.inf
+        others.sort(key=lambda one: (one.est_hours or 0.0) > hours * _AS_FAST)
         return self._machines.rent([offer, *others], self._order())
 
     def step(self, ended: Sequence[Slot[Lease]]) -> None:
@@ -165,12 +169,13 @@ class FleetManager:
     def _publish(self) -> None:
         """Let the machines know of leases that have been ordered or released."""
         state = [(one.id, one.rented, one.released) for one in self._laptop.fleet_leases()]
-        if state == self._published:
+        if state == self._published or self._laptop.monotonic() < self._publish_at:
             return
-        self._published = state
         try:
             self._bucket.publish()
-        except Exception as error:  # each kind of bucket has its own. The next change tries again
+            self._published = state
+        except Exception as error:  # each kind of bucket has its own
+            self._publish_at = self._laptop.monotonic() + _PATIENCE_S
             if not self._has_warned:
                 self._listener.warn(f"{self._bucket.url} cannot be reached from here: {error_text(error)}")
             self._has_warned = True

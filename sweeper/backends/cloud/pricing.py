@@ -124,6 +124,22 @@ def _disk_gib(work: Work) -> int:
     return max(_DISK_GIB, math.ceil(_SYSTEM_GIB + checkpoints_gib))
 
 
+def _risks(offer: Offer, within_s: float | None) -> list[str]:
+    """Return what could keep an offer from ending as estimated once the laptop is off."""
+    notes = []
+    if offer.spot:
+        notes.append(
+            "Only this computer replaces a lost spot machine. If it is off and no other machine is left, "
+            "the rest of the sweep waits for your next `sweeper run`."
+        )
+    if within_s and offer.est_hours and not ranking.is_late(offer, within_s):
+        tenths = round(10 * ranking.chance(offer, within_s))
+        bench = " `sweeper bench` narrows the estimate." * (offer.basis != "measured")
+        if tenths < 9:
+            notes.append(f"With this computer off, finish_within is met about {tenths} times in 10.{bench}")
+    return notes
+
+
 def _notes(offers: list[Offer], needs: Needs, work: Work, set_up: frozenset[str]) -> list[str]:
     if not offers:
         return []
@@ -146,10 +162,7 @@ def _notes(offers: list[Offer], needs: Needs, work: Work, set_up: frozenset[str]
         notes.append(
             "The runs keep no checkpoints, so each interruption of a spot machine starts them again."
         )
-    if isinstance(rented, Fleet) and rented.spot:
-        notes.append(
-            "The fleet's time holds if lost spot machines are replaced, which needs this computer on."
-        )
+    notes += _risks(rented, needs.limits.finish_within)
     for cloud in sorted(best.clouds - set_up):
         notes.append(f"To rent from {TERMS[cloud].title}: {accounts.how_to_set_up(cloud)}")
     for cloud in needs.limits.clouds or TERMS:

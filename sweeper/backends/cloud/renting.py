@@ -161,6 +161,8 @@ class Renting:
             then = "Each saves its results and releases itself."
         elif rented[0].results == LAPTOP:
             then = "When it is done it waits, billing, until you pull."
+        if any(lease.offer.spot for lease in rented):
+            then += " If a spot machine is lost and no other is left, the rest waits for your next `sweeper run`."
         self._listener.reassure(f"The sweep is on {where}, and this computer may sleep. {then}")
         if any(lease.offer.cloud == "runpod" and lease.proof == "account-key" for lease in rented):
             self._listener.warn(
