@@ -1,6 +1,6 @@
 """Compares fleets with single leases on a simulated market, and plays seeded schedules of faults.
 
-    python -m benchmarks.fleet [21] [192] [faults] [--first SEED] [--markets N]
+    python -m benchmarks.fleet [21] [192] [faults] [--first SEED] [--markets N] [--rows ROW ...]
 
 docs/fleet.md gives the market's assumptions and their sources. The planner and the fleet's choices are the product's.
 """
@@ -10,6 +10,7 @@ import math
 import random
 import time
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -19,16 +20,15 @@ from unittest.mock import patch
 
 import numpy as np
 from scipy.optimize import linprog
-from scipy.sparse import eye, kron
+from scipy.sparse import eye, kron, vstack
 
 from sweeper.model import Measurement, Run, Sweep
-from sweeper.offer import Host, Offer
-from sweeper.offers import ranking
-from sweeper.offers.fleets import Planner, beside_fleets
+from sweeper.offer import Fleet, Host, Offer, requests_usd
+from sweeper.offers import fleets, ranking
 from sweeper.offers.needs import Needs
 from sweeper.offers.torch_builds import node_build
 from sweeper.offers.work import estimator_for, peak_tflops, work_left
-from sweeper.schedule import estimate
+from sweeper.schedule.fleet import Outlook
 from sweeper.schedule.forecast import spec_time
 from sweeper.settings import Settings
 from sweeper.store.folder import Folder
@@ -44,7 +44,8 @@ BID = 0.6 * 1.2  # the least bid, and sweeper's margin on it
 SLOW_SHARE, SLOWNESS, LOSSES_PER_HOUR = 0.05, 2.0, 0.05
 ERROR = 0.07  # the standard deviation of log(true time / estimate), which all of a sweep's runs share
 USD_PER_GB = 0.002, 0.02  # the range of the hosts' prices for traffic, in either direction
-BUCKET_USD_PER_HOUR, BUCKET_USD_PER_GB = 0.006, 0.09  # for each machine's requests, and for downloads
+BUCKET_USD_PER_GB = 0.09  # for downloads
+LEAST_SETUP_S = 0.7 * simulator.SETUP_S
 STUDIES = {21: ([1, 2, 4, 8, 16, 32, 64], 3.0), 192: (range(1, 65), 36.0)}  # widths, hours
 MAX_LEASES = 24
 
@@ -53,16 +54,36 @@ class Terms(NamedTuple):
     spot: bool = False
     as_fleet: bool = True
     has_deadline: bool = True
-    is_exact: bool = False  # the estimate is right, and has no range
+    is_attached: bool = False  # the laptop stays on
+    is_plain: bool = False  # `PlainPlanner` makes the plan
+    without: str = ""  # a method of `Outlook` that is turned off
 
 
 ROWS = {
-    "The best single lease": Terms(as_fleet=False),
-    "A fleet, on demand": Terms(),
-    "A fleet, with spot allowed": Terms(spot=True),
-    "On demand, with an exact estimate": Terms(is_exact=True),
-    "Spot allowed, without finish_within": Terms(spot=True, has_deadline=False),
+    "single": Terms(as_fleet=False),
+    "on-demand": Terms(),
+    "on-demand,attached": Terms(is_attached=True),
+    "spot": Terms(spot=True),
+    "spot,attached": Terms(spot=True, is_attached=True),
+    "on-demand,plain": Terms(is_plain=True),
+    "spot,plain": Terms(spot=True, is_plain=True),
+    "on-demand,no-hand-over": Terms(without="hand_over"),
+    "spot,no-hand-over": Terms(spot=True, without="hand_over"),
+    "on-demand,attached,no-hand-over": Terms(is_attached=True, without="hand_over"),
+    "spot,no-standby": Terms(spot=True, without="needs_a_standby"),
+    "spot,no-deadline": Terms(spot=True, has_deadline=False),
+    "spot,no-deadline,no-standby": Terms(spot=True, has_deadline=False, without="needs_a_standby"),
 }
+
+
+class PlainPlanner(fleets.Planner):
+    """Makes one greedy plan, which ends in time at the high end of the estimate, and draws no luck."""
+
+    def fleets(self) -> list[Fleet]:
+        limits, first = self._limits, self._machines[0]
+        begins_s = first.timeline.begins_s
+        until_s = begins_s + ((limits.finish_within or 0.0) - ranking.ENDING_S - begins_s) / first.spread[1]
+        return [fleets._as_planned(self._greedy(until_s, 1, limits.min_on_demand))]
 
 
 @cache
@@ -89,6 +110,7 @@ def pricing(size: int, terms: Terms) -> tuple[Needs, ranking.Pricer]:
     """Return how the study is priced once it has been timed on each GPU."""
     runs = study(size)
     cloud: dict[str, Any] = {"spot": terms.spot, "max_leases": MAX_LEASES if terms.as_fleet else 1}
+    cloud["results"] = "s3://bucket/path"
     cloud["finish_within"] = f"{STUDIES[size][1]}h" if terms.has_deadline else None
     resources = {"gpus": 1, "bf16": True, "per_gpu": 1}
     settings = Settings.model_validate({"entry": "a:b", "resources": resources, "cloud": cloud})
@@ -106,13 +128,17 @@ def pricing(size: int, terms: Terms) -> tuple[Needs, ranking.Pricer]:
     return Needs.of(work, node_build(), 64), ranking.pricer(work, live=False)
 
 
+class Plan(NamedTuple):
+    best: Offer
+    spares: list[Offer]
+    cpu_s: float
+
+
 class Figures(NamedTuple):
     usd: float
     hours: float
     is_finished: bool
-    told: Offer
-    plan_s: float
-    bound_usd: float
+    plan: Plan
 
 
 @dataclass
@@ -134,84 +160,88 @@ class Market:
                 self.offers += [offer, replace(offer, spot=True, usd_per_hour=usd * BID)]
                 self.slow |= {offer.instance} if chance.random() < SLOW_SHARE else set()
         self.error = chance.lognormvariate(0, ERROR)
-        self._bounds: dict[bool, float] = {}
+        self._plans: dict[Terms, Plan] = {}
 
-    def slowness(self, offer: Offer, terms: Terms) -> float:
-        return (SLOWNESS if offer.instance in self.slow else 1.0) * (1.0 if terms.is_exact else self.error)
+    def slowness(self, offer: Offer) -> float:
+        return (SLOWNESS if offer.instance in self.slow else 1.0) * self.error
 
-    def best(self, terms: Terms) -> Offer:
+    def plan(self, terms: Terms) -> Plan:
         """Return what `run` would rent."""
-        needs, pricer = pricing(self.size, terms)
-        with patch.object(estimate, "_MEASURED_DOUBT", 1.0 if terms.is_exact else estimate._MEASURED_DOUBT):
+        if (terms := terms._replace(is_attached=False, without="")) not in self._plans:
+            (needs, pricer), began, spares = pricing(self.size, terms), time.process_time(), []
             offers, _ = ranking.rank([one for one in self.offers if terms.spot or not one.spot], needs, pricer)
-        if terms.as_fleet:
-            offers = [*beside_fleets(offers, needs.limits), *Planner(offers, needs.limits, pricer).fleets()]
-        return ranking.in_order(offers, needs, pricer.work)[0]
+            if terms.as_fleet:
+                planner = (PlainPlanner if terms.is_plain else fleets.Planner)(offers, needs.limits, pricer)
+                offers, spares = [*fleets.beside_fleets(offers, needs.limits), *planner.fleets()], planner.spares
+            best = ranking.in_order(offers, needs, pricer.work)[0]
+            self._plans[terms] = Plan(best, spares, time.process_time() - began)
+        return self._plans[terms]
 
     def play(self, terms: Terms) -> Figures:
-        began, best = time.process_time(), self.best(terms)
-        plan_s, limits = time.process_time() - began, pricing(self.size, terms)[0].limits
-        world = World(self.seed, list(study(self.size)), list(getattr(best, "leases", [best])), 1e4, limits)
-        world.slowness, world.losses = lambda offer: self.slowness(offer, terms), LOSSES_PER_HOUR
+        plan, limits = self.plan(terms), pricing(self.size, terms)[0].limits
+        leases = list(getattr(plan.best, "leases", [plan.best]))
+        world = World(self.seed, list(study(self.size)), leases, 1e4, limits, plan.spares)
+        world.slowness, world.losses = self.slowness, LOSSES_PER_HOUR
         # A long sweep is played in longer rounds, and with older news. Neither is to its advantage.
         world.round_s = world.review_s = 60.0 if self.size < 100 else 240.0
         world.timeout_s, world.shares_times = 2 * world.round_s, True
-        with patch.object(fleet_view, "_RUNS_PER_NEWS", 24):
+        if terms.is_attached:
+            world.laptop_until, world.look_s = math.inf, 180.0 if self.size < 100 else 3600.0
+        turned_off = patch.object(Outlook, terms.without, lambda *_: None) if terms.without else nullcontext()
+        with patch.object(fleet_view, "_RUNS_PER_NEWS", 24), turned_off:
             world.play()
         usd = world.usd
         for machine in world.machines:
-            offer = machine.lease.offer
+            offer, hours = machine.lease.offer, (machine.ended - machine.began) / 3600
             sent_gb, fetched_gb = (sum(map(checkpoint_gb, ids)) for ids in (machine.sent, machine.fetched))
-            usd += (sent_gb + fetched_gb) * offer.usd_per_gb_out + fetched_gb * BUCKET_USD_PER_GB
-            usd += (machine.ended - machine.began) / 3600 * BUCKET_USD_PER_HOUR * terms.as_fleet
-        return Figures(usd, world.hours, world.is_finished, best, plan_s, self.lower_bound(terms))
+            usd += sent_gb * offer.usd_per_gb_out + fetched_gb * (offer.usd_per_gb_in + BUCKET_USD_PER_GB)
+            usd += requests_usd(hours, len(machine.finished), len(leases))
+        return Figures(usd, world.hours, world.is_finished, plan)
 
-    def hours(self, terms: Terms) -> Any:
-        """Return the true hours of a run of each width, on each machine on demand."""
-        return np.array(
-            [
-                np.array(usual_s(self.size, one.card)[::3]) * self.slowness(one, terms) / one.speed / 3600
-                for one in self.offers[::2]
-            ]
-        )
+    def lower_bound(self, is_tight: bool = False) -> float:
+        """Solve for runs that can be split at will, on demand, with no other charge, and every host's true speed.
 
-    def lower_bound(self, terms: Terms) -> float:
-        """Solve for runs that can be split at will, on demand, with no other charge, and every host's true speed."""
-        if terms.is_exact not in self._bounds:
-            offers, hours = self.offers[::2], 3 * self.hours(terms)
-            widths = hours.shape[1]
-            prices = np.array([[one.usd_per_hour / one.gpus] for one in offers])
-            capacity = kron(eye(len(offers)), np.ones((1, widths))).multiply(hours.ravel())
-            whole = kron(np.ones((1, len(offers))), eye(widths))
-            limits = [one.gpus * STUDIES[self.size][1] for one in offers]
-            solved = linprog((hours * prices).ravel(), capacity, limits, whole, np.ones(widths))
-            self._bounds[terms.is_exact] = float(solved.fun)
-        return self._bounds[terms.is_exact]
+        The tight bound also pays for the set-up, and has each run on one GPU at a time. No schedule that is in time
+        beats it, even with foresight.
+        """
+        offers, within_h = self.offers[::2], STUDIES[self.size][1]
+        usual = np.array([usual_s(self.size, one.card)[::3] for one in offers])  # three runs have each width
+        hours = usual * [[self.slowness(one) / one.speed / 3600] for one in offers]
+        widths, gpus = hours.shape[1], np.array([one.gpus for one in offers])
+        usable_h = within_h - is_tight * LEAST_SETUP_S / 3600
+        start_usd = np.array([is_tight * ranking.INSTALL_GB * one.usd_per_gb_in for one in offers])
+        prices = (np.array([one.usd_per_hour for one in offers]) * within_h + start_usd) / usable_h / gpus
+        each_run = kron(np.ones((1, len(offers))), eye(widths))
+        each_machine = kron(eye(len(offers)), np.ones((1, widths)))
+        used = vstack([3 * each_machine, is_tight * each_run]).multiply(hours.ravel())
+        limits = np.concatenate([gpus, np.ones(widths)]) * usable_h
+        return float(linprog((3 * hours * prices[:, None]).ravel(), used, limits, each_run, np.ones(widths)).fun)
 
 
-def row(name: str, size: int, played: list[Figures]) -> str:
-    usd, bound = (fmean(getattr(one, figure) for one in played) for figure in ("usd", "bound_usd"))
-    ended = [one for one in played if one.is_finished]
+def row(name: str, size: int, played: list[Figures], bound_usd: float) -> str:
+    usd, within_h = fmean(one.usd for one in played), STUDIES[size][1]
+    ended, told = [one for one in played if one.is_finished], [one.plan.best for one in played]
     cells = [
-        f"${usd:.2f} (${fmean(one.told.est_usd or 0 for one in played):.2f})",
-        f"{usd / bound - 1:+.1%} of ${bound:.2f}",
-        f"{fmean(one.hours for one in ended):.1f} ({fmean(one.told.est_hours or 0 for one in ended):.1f})",
-        sum(one.hours <= STUDIES[size][1] for one in ended),
-        f"{sum(ranking.chance(one.told, STUDIES[size][1] * 3600) for one in played):.0f}",
-        sum(one.hours <= (one.told.est_hours_high or 0) for one in ended),
+        f"${usd:.2f} (${fmean(one.est_usd or 0 for one in told):.2f})",
+        f"{usd / bound_usd - 1:+.1%}",
+        f"{fmean(one.hours for one in ended):.2f} ({fmean(one.est_hours or 0 for one in told):.2f})",
+        f"{sum(one.hours <= within_h for one in ended)} ({sum(ranking.chance(one, within_h * 3600) for one in told):.0f})",
+        sum(one.hours <= (one.plan.best.est_hours_high or 0) for one in ended),
         len(played) - len(ended),
-        sum(one.told.spot for one in played),
-        f"{fmean(one.plan_s for one in played):.2f}",
+        sum(one.spot for one in told),
+        f"{fmean(one.plan.cpu_s for one in played):.2f}",
     ]
     return f"| {name} | {' | '.join(map(str, cells))} |"
 
 
-def compare(size: int, seeds: range) -> None:
+def compare(size: int, seeds: range, rows: list[str]) -> None:
     markets = [Market(seed, size) for seed in seeds]
+    bound, tight = (fmean(one.lower_bound(is_tight) for one in markets) for is_tight in (False, True))
     print(f"\n{size} runs within {STUDIES[size][1]:g} h, in {len(markets)} markets. In brackets: as planned")
-    print("| | Cost | Above the bound | Hours | In time | Expected | In range | Unfinished | Spot | Planning, s |")
-    for name, terms in ROWS.items():
-        print(row(name, size, [market.play(terms) for market in markets]), flush=True)
+    print(f"The lower bound is ${bound:.2f}, and the tight one ${tight:.2f}.")
+    print("| | Cost | Above the bound | Hours | In time | In range | Unfinished | Spot | Planning, CPU-s |")
+    for name in rows:
+        print(row(name, size, [market.play(ROWS[name]) for market in markets], bound), flush=True)
 
 
 def faults() -> None:
@@ -225,9 +255,10 @@ if __name__ == "__main__":
     parser.add_argument("parts", nargs="*", default=[*map(str, STUDIES), "faults"])
     parser.add_argument("--first", type=int, default=FIRST_SEED)
     parser.add_argument("--markets", type=int, default=MARKETS)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     options = parser.parse_args()
     for part in options.parts:
         if part == "faults":
             faults()
         else:
-            compare(int(part), range(options.first, options.first + options.markets))
+            compare(int(part), range(options.first, options.first + options.markets), options.rows)

@@ -12,7 +12,7 @@ from itertools import product, starmap
 
 import numpy as np
 
-from sweeper.offer import BASES, Fleet, Offer
+from sweeper.offer import BASES, Fleet, Offer, requests_usd
 from sweeper.offers import fleet_risk
 from sweeper.offers.fleet_risk import AS_PLANNED, WITH_ALL, WITH_HOSTS
 from sweeper.offers.ranking import ENDING_S, Pricer, front, merit
@@ -24,7 +24,7 @@ _SHARES_OF_THE_TIME = (1.0, 0.94, 0.88, 0.82, 0.76, 0.68, 0.6, 0.5)  # of `finis
 _OTHER_TIMES = 6  # between the fastest that a fleet could be and the cheapest machine's time
 _SIZES = (1, 2, 4, 8)  # of machines, in GPUs
 _MORE_ON_DEMAND = (0, 1, 3)  # than `min_on_demand`, in a spot fleet
-REQUESTS_USD_PER_HOUR = 0.005  # what each machine asks of the bucket, at S3's prices
+_USUAL_MACHINES = 8  # sets the price of a machine's requests while its fleet's size is still open
 _DOLLARS = ("est_usd_low", "est_usd", "est_usd_high")
 
 
@@ -35,6 +35,7 @@ class _PricedMachine:
     usual: Backlog  # on the usual host of its GPU
     work_s: float  # that the whole sweep would keep all its GPUs busy
     traffic_usd: float  # for the whole sweep
+    runs: int  # of the whole sweep
 
     @cached_property
     def backlog(self) -> Backlog:
@@ -61,11 +62,11 @@ class _PricedMachine:
     def end_of(self, run: int) -> float:
         return self.timeline.begins_s + self.load(run).alone_s / self.offer.speed
 
-    def usd(self, ends_s: float) -> float:
+    def usd(self, ends_s: float, machines: int = _USUAL_MACHINES) -> float:
         share = min(1.0, max(0.0, ends_s - self.timeline.begins_s) / self.work_s)
-        billed_s = max(ends_s, self.timeline.begins_s) + ENDING_S
-        usd_per_hour = self.offer.usd_per_hour + REQUESTS_USD_PER_HOUR
-        return usd_per_hour * billed_s / 3600 + self.offer.usd_to_start + share * self.traffic_usd
+        hours = (max(ends_s, self.timeline.begins_s) + ENDING_S) / 3600
+        metered_usd = share * self.traffic_usd + requests_usd(hours, share * self.runs, machines)
+        return hours * self.offer.usd_per_hour + self.offer.usd_to_start + metered_usd
 
     def filled(self, runs: Sequence[int], rest: float, until_s: float) -> tuple[list[int], float, float]:
         """Return which of these placed runs, and how much of this share of the rest, it can do in time, and its end."""
@@ -122,7 +123,8 @@ class Planner:
         usual, lanes = self._backlogs[shape], max(offer.gpus, 1)
         work_s = sum(load.takes_s * load.gpus for load in (*usual.placed, usual.rest)) / lanes / offer.speed
         timeline = Timeline(lanes, self._pricer.setup_s(offer))
-        return _PricedMachine(offer, timeline, usual, max(work_s, 1e-9), self._pricer.traffic_usd(offer))
+        traffic_usd = self._pricer.traffic_usd(offer)
+        return _PricedMachine(offer, timeline, usual, max(work_s, 1e-9), traffic_usd, len(work.runs))
 
     def fleets(self) -> list[Fleet]:
         """Return the best fleet, and a few others that are cheaper or faster."""
@@ -221,15 +223,15 @@ class Planner:
 def _as_planned(choice: _Choice) -> Fleet:
     """Return a fleet with the figures that it has if nothing goes wrong."""
     shares = share_out([one.timeline for one in choice], [one.backlog for one in choice])
-    parts = [_part(one, ends_s) for one, ends_s in zip(choice, shares.ends_s, strict=True)]
+    parts = [_part(one, ends_s, len(choice)) for one, ends_s in zip(choice, shares.ends_s, strict=True)]
     return _fleet(sorted(parts, key=lambda one: (one.spot, -(one.est_hours or 0.0))))  # the order of renting
 
 
-def _part(machine: _PricedMachine, ends_s: float) -> Offer:
+def _part(machine: _PricedMachine, ends_s: float, machines: int) -> Offer:
     """Return a machine's offer with the estimate of its own part. Its range is as wide as for the whole sweep."""
     begins_s, (low, high) = machine.timeline.begins_s, machine.spread
     ends = [begins_s + max(0.0, ends_s - begins_s) * factor for factor in (low, 1.0, high)]
-    hours, usd = [(end + ENDING_S) / 3600 for end in ends], list(map(machine.usd, ends))
+    hours, usd = [(end + ENDING_S) / 3600 for end in ends], [machine.usd(end, machines) for end in ends]
     return replace(
         machine.offer,
         est_hours_low=hours[0],

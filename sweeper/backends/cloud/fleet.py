@@ -42,7 +42,6 @@ _PRICES_S = 900.0  # how long a list of offers is used for
 _CANDIDATES = 8  # of each kind, on demand and spot
 _MOST_FAILURES = 3  # of replacements, after which none is tried
 _PATIENCE_S = 20.0
-_AS_FAST = 1.1
 
 
 def new_terms(folder: Folder, fleet: Fleet, budget_usd: float, code: str) -> FleetTerms:
@@ -155,9 +154,8 @@ class FleetManager:
         assert self._order
         # A catalog's type may have sold out meanwhile, and a live offer is gone.
         others = [one for one in self._spares if (offer.spot or not one.spot) and one.place != offer.place]
-        # The plan holds only with a machine that is as fast, so those come first.
-        hours = next((one.est_hours for one in self._spares if one.place == offer.place), None) or math.inf
-        others.sort(key=lambda one: (one.est_hours or 0.0) > hours * _AS_FAST)
+        # The plan's time holds only with a like machine, so those come first.
+        others.sort(key=lambda one: (one.card != offer.card, one.shape != offer.shape))
         return self._machines.rent([offer, *others], self._order())
 
     def step(self, ended: Sequence[Slot[Lease]]) -> None:
