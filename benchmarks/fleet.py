@@ -44,6 +44,7 @@ BID = 0.6 * 1.2  # the least bid, and sweeper's margin on it
 SLOW_SHARE, SLOWNESS, LOSSES_PER_HOUR = 0.05, 2.0, 0.05
 ERROR = 0.07  # the standard deviation of log(true time / estimate), which all of a sweep's runs share
 USD_PER_GB = 0.002, 0.02  # the range of the hosts' prices for traffic, in either direction
+DISK_USD_PER_HOUR = 64 * 0.18 / 720  # is in the prices, and goes on when a machine is outbid
 BUCKET_USD_PER_GB = 0.09  # for downloads
 LEAST_SETUP_S = 0.7 * simulator.SETUP_S
 STUDIES = {21: ([1, 2, 4, 8, 16, 32, 64], 3.0), 192: (range(1, 65), 36.0)}  # widths, hours
@@ -157,10 +158,12 @@ class Market:
                 host = Host(number, 0.99, 1000, 100, 13.0, False, 500, 720, per_gb, chance.uniform(0.9, 1.1))
                 shape = card, gpus, 1, 24, 8 * gpus, 32 * gpus, 64
                 offer = Offer("vast", "US", str(number), *shape, False, usd, per_gb, host=host)
-                self.offers += [offer, replace(offer, spot=True, usd_per_hour=usd * BID)]
+                bid = replace(host, bid_usd_per_hour=(bid_usd := (usd - DISK_USD_PER_HOUR) * BID))
+                self.offers += [offer, replace(offer, spot=True, usd_per_hour=bid_usd + DISK_USD_PER_HOUR, host=bid)]
                 self.slow |= {offer.instance} if chance.random() < SLOW_SHARE else set()
         self.error = chance.lognormvariate(0, ERROR)
         self._plans: dict[Terms, Plan] = {}
+        self._played: dict[object, Figures] = {}
 
     def slowness(self, offer: Offer) -> float:
         return (SLOWNESS if offer.instance in self.slow else 1.0) * self.error
@@ -178,7 +181,14 @@ class Market:
         return self._plans[terms]
 
     def play(self, terms: Terms) -> Figures:
-        plan, limits = self.plan(terms), pricing(self.size, terms)[0].limits
+        plan = self.plan(terms)
+        # With the laptop off, the same plan has the same fate whatever else was for sale.
+        if (key := (plan.best, terms._replace(spot=terms.spot and terms.is_attached))) not in self._played:
+            self._played[key] = self._play(plan, terms)
+        return self._played[key]._replace(plan=plan)
+
+    def _play(self, plan: Plan, terms: Terms) -> Figures:
+        limits = pricing(self.size, terms)[0].limits
         leases = list(getattr(plan.best, "leases", [plan.best]))
         world = World(self.seed, list(study(self.size)), leases, 1e4, limits, plan.spares)
         world.slowness, world.losses = self.slowness, LOSSES_PER_HOUR
@@ -190,7 +200,9 @@ class Market:
         turned_off = patch.object(Outlook, terms.without, lambda *_: None) if terms.without else nullcontext()
         with patch.object(fleet_view, "_RUNS_PER_NEWS", 24), turned_off:
             world.play()
-        usd = world.usd
+        usd = world.usd + BUCKET_USD_PER_GB * sum(checkpoint_gb(run.id) for run in world.runs) * world.is_finished
+        back_s = 0.0 if terms.is_attached else max(world.hours * 3600, limits.finish_within or 0.0)
+        usd += sum(max(0.0, back_s - one.ended) for one in world.outbid) / 3600 * DISK_USD_PER_HOUR
         for machine in world.machines:
             offer, hours = machine.lease.offer, (machine.ended - machine.began) / 3600
             sent_gb, fetched_gb = (sum(map(checkpoint_gb, ids)) for ids in (machine.sent, machine.fetched))
@@ -242,6 +254,10 @@ def compare(size: int, seeds: range, rows: list[str]) -> None:
     print("| | Cost | Above the bound | Hours | In time | In range | Unfinished | Spot | Planning, CPU-s |")
     for name in rows:
         print(row(name, size, [market.play(ROWS[name]) for market in markets], bound), flush=True)
+        if name == "spot" and (chosen := [one for one in markets if one.plan(ROWS[name]).best.spot]):
+            ratios = [one.play(ROWS[name]).usd / one.play(Terms()).usd for one in chosen]
+            saved = f"{1 - fmean(ratios):.1%}, and was cheaper in {sum(ratio < 1 for ratio in ratios)}"
+            print(f"In the {len(chosen)} markets where it was chosen, spot saved {saved}.")
 
 
 def faults() -> None:

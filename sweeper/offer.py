@@ -95,6 +95,12 @@ class Offer:
         return self.host.usd_per_gb_in if self.host else 0.0
 
     @property
+    def outbid_usd_per_hour(self) -> float:
+        """Return what its disk bills once it is outbid, until the laptop destroys it."""
+        bid = self.host and self.host.bid_usd_per_hour
+        return self.usd_per_hour - bid if bid else 0.0
+
+    @property
     def clouds(self) -> frozenset[str]:
         return frozenset(self.cloud.split("+"))
 

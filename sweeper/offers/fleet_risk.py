@@ -26,6 +26,7 @@ _TAKEOVER_S = 300.0  # to notice that a machine is lost, and download its run
 class Draws(NamedTuple):
     ends_s: Array  # of the sweep; infinite where a lost run has no machine left to go to
     machine_ends_s: Array
+    are_lost: NDArray[np.bool_]  # the machines that went before their work was over
 
 
 @cache
@@ -107,4 +108,5 @@ def play(
         lane_ends_s, stays_s = (np.maximum(times_s, level_s[:, None]) for times_s in (lane_ends_s, stays_s))
     ends_s[np.minimum(stays_s, lost_s).max(axis=1) < last_cut_s + 1e-3] = np.inf
     firsts = np.cumsum([0, *lanes[:-1]])
-    return Draws(ends_s, np.maximum.reduceat(np.minimum(lane_ends_s, lost_s), firsts, axis=1))
+    work_ends_s, lost_s = np.maximum.reduceat(lane_ends_s, firsts, axis=1), lost_s[:, firsts]
+    return Draws(ends_s, np.minimum(work_ends_s, lost_s), lost_s < work_ends_s)

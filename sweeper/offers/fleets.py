@@ -5,7 +5,7 @@ lengths of time, and are then judged by how they fare with the laptop off.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import product, starmap
@@ -15,7 +15,7 @@ import numpy as np
 from sweeper.offer import BASES, Fleet, Offer, requests_usd
 from sweeper.offers import fleet_risk
 from sweeper.offers.fleet_risk import AS_PLANNED, WITH_ALL, WITH_HOSTS
-from sweeper.offers.ranking import ENDING_S, Pricer, front, merit
+from sweeper.offers.ranking import ENDING_S, Pricer, front, is_late, merit
 from sweeper.schedule.estimate import Shape
 from sweeper.schedule.timeline import Backlog, Load, Timeline, share_out
 from sweeper.settings.cloud import Cloud
@@ -24,6 +24,7 @@ _SHARES_OF_THE_TIME = (1.0, 0.94, 0.88, 0.82, 0.76, 0.68, 0.6, 0.5)  # of `finis
 _OTHER_TIMES = 6  # between the fastest that a fleet could be and the cheapest machine's time
 _SIZES = (1, 2, 4, 8)  # of machines, in GPUs
 _MORE_ON_DEMAND = (0, 1, 3)  # than `min_on_demand`, in a spot fleet
+_WORTH_SPOT = 0.9  # of the price of the best fleet on demand
 _USUAL_MACHINES = 8  # sets the price of a machine's requests while its fleet's size is still open
 _DOLLARS = ("est_usd_low", "est_usd", "est_usd_high")
 
@@ -127,20 +128,34 @@ class Planner:
         return _PricedMachine(offer, timeline, usual, max(work_s, 1e-9), traffic_usd, len(work.runs))
 
     def fleets(self) -> list[Fleet]:
-        """Return the best fleet, and a few others that are cheaper or faster."""
+        """Return the best fleet, and a few others that are cheaper or faster. One with spot machines must save."""
+        limits, within_s = self._limits, self._limits.finish_within
+        found = self._best_of(self._choices([limits.max_leases]))
+        if any(one.offer.spot for one in self._machines):
+            rival = min(found, key=lambda one: merit(one, within_s), default=None)
+            most_usd = _WORTH_SPOT * (rival.est_usd or 0.0) if rival and not is_late(rival, within_s) else math.inf
+            choices = self._choices([limits.min_on_demand + more for more in _MORE_ON_DEMAND])
+            found += self._best_of((one for one in choices if one[-1].offer.spot), most_usd)
+        return sorted(found, key=lambda one: one.est_usd or 0.0)
+
+    def _best_of(self, choices: Iterable[_Choice], most_usd: float = math.inf) -> list[Fleet]:
+        """Return the best of these, and those that no other beats on both cost and time."""
         within_s = self._limits.finish_within
-        plans = {_as_planned(choice): choice for choice in self._choices()}
+        plans = {_as_planned(choice): choice for choice in choices}
         shown, found = front(plans), list[Fleet]()
         best = (math.inf, math.inf, math.inf)
         for plan in sorted(plans, key=lambda one: merit(one, within_s)):
             # Luck makes no plan better, so most need not be played.
-            if (plan in shown or merit(plan, within_s) < best) and (fleet := self._played(plan, plans[plan])):
-                found.append(fleet)
-                best = min(best, merit(fleet, within_s))
+            if (plan.est_usd or 0.0) <= most_usd and (plan in shown or merit(plan, within_s) < best):
+                fleet = self._played(plan, plans[plan])
+                if fleet and (fleet.est_usd or 0.0) <= most_usd:
+                    found.append(fleet)
+                    best = min(best, merit(fleet, within_s))
         shown = front(found)
         return [one for one in found if one in shown or merit(one, within_s) == best]
 
-    def _choices(self) -> Iterator[_Choice]:
+    def _choices(self, on_demand: Sequence[int]) -> Iterator[_Choice]:
+        """Yield greedy plans for several lengths of time, and for these numbers of machines on demand."""
         limits, machines = self._limits, self._machines
         if not machines or min(limits.max_leases, len(self._pricer.work.runs)) < 2:
             return
@@ -148,9 +163,6 @@ class Planner:
         most_s = max(least_s, machines[0].timeline.begins_s + machines[0].work_s / 2)
         times_s = np.geomspace(least_s, most_s, _OTHER_TIMES).tolist()
         times_s += [(limits.finish_within or 0.0) * share - ENDING_S for share in _SHARES_OF_THE_TIME]
-        on_demand = [limits.max_leases]
-        if any(one.offer.spot for one in machines):
-            on_demand += [limits.min_on_demand + more for more in _MORE_ON_DEMAND]
         # Runs that leave no time for a slow host are safer together on one.
         terms = product((s for s in times_s if s > least_s - 1), _SIZES[:3], on_demand)
         yield from (one for one in dict.fromkeys(starmap(self._greedy, terms)) if len(one) > 1)
@@ -205,6 +217,9 @@ class Planner:
         # The draws know less of packing than the plan does, so they give only proportions.
         hours = (plan.est_hours or 0.0) * (draws.ends_s + ENDING_S) / (draws.ends_s[AS_PLANNED] + ENDING_S)
         usd = (draws.machine_ends_s + ENDING_S) @ [one.usd_per_hour for one in offers]
+        back_s = np.maximum(np.where(has_ended, draws.ends_s, 0.0), self._limits.finish_within or 0.0)  # the laptop
+        outbid_s = (back_s[:, None] - draws.machine_ends_s).clip(0) * draws.are_lost
+        usd += outbid_s @ [one.outbid_usd_per_hour for one in offers]
         dearer = float(usd[WITH_HOSTS].mean(where=has_ended[WITH_HOSTS]) / (usd[AS_PLANNED] or 1.0))
         usual_h = float(hours[WITH_HOSTS].mean(where=has_ended[WITH_HOSTS]))
         worst_h = float(np.quantile(hours[WITH_ALL][has_ended[WITH_ALL]], 0.975))

@@ -26,8 +26,8 @@ INTERRUPTIONS_PER_HOUR = 0.05  # of each spot machine
 SLOW_SHARE, SLOWNESS = 0.05, 2.0  # of a marketplace's hosts take this many times as long as they claim
 RANGE_SIGMAS = 2.0  # from an estimate to each end of its range, on a log scale
 
-# One more percent of chance to meet `finish_within` is worth this many of the price, until it is as good as sure.
-_WORTH_OF_CHANCE, _SURE = 3, 0.97
+# In the ranking, each point by which an offer's chance is short of being as good as sure adds this many to its price.
+_WORTH_OF_CHANCE, _SURE = 7, 0.97
 
 _UNKNOWN_HOURS = 24.0  # how long a host must stay for a sweep of unknown length
 _MACHINES = (2, 3, 4, 6, 8)
@@ -224,7 +224,7 @@ def merit(offer: Offer, finish_within_s: float | None) -> tuple[float, float, fl
     if is_late(offer, finish_within_s):
         return 1, hours, usd
     if finish_within_s or isinstance(offer, Fleet):
-        usd /= min(max(chance(offer, finish_within_s), 1e-9) / _SURE, 1.0) ** _WORTH_OF_CHANCE
+        usd *= 1 + _WORTH_OF_CHANCE * max(0.0, _SURE - chance(offer, finish_within_s))
     return 0, usd, hours
 
 

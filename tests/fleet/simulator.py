@@ -621,7 +621,7 @@ class World:
     def __post_init__(self):
         self.chance, self.counts, self.numbers = random.Random(self.seed), Counter(), count(1)
         self.now, self.loop, self._queue, self.away_until = 1.0, getcurrent(), [], 0.0
-        self.objects, self.copies, self.published, self.machines = {}, {}, {}, []
+        self.objects, self.copies, self.published, self.machines, self.outbid = {}, {}, {}, [], []
         self.terms = FleetTerms("fleet", self.cap_usd, sum(one.usd_per_hour for one in self.planned), 0.0)
         self._seconds = {}
 
@@ -673,7 +673,7 @@ class World:
                     machine.check_use(self.now)
                     is_at_risk = self.losses and machine.lease.offer.spot
                     if is_at_risk and self.chance.random() < self.losses * (self.now - looked_at) / 3600:
-                        self.counts["lost"] += 1
+                        self.outbid.append(machine)
                         machine.power_off(self.now)
                 looked_at = self.now
             thread.switch()

@@ -39,7 +39,7 @@ from sweeper.worker.fleet_view import FleetView
 
 REVIEW_S = 30.0
 _PRICES_S = 900.0  # how long a list of offers is used for
-_CANDIDATES = 8  # of each kind, on demand and spot
+_CANDIDATES = 8  # of each kind, on demand and spot, besides one of each shape that the fleet has
 _MOST_FAILURES = 3  # of replacements, after which none is tried
 _PATIENCE_S = 20.0
 
@@ -228,8 +228,12 @@ class FleetManager:
         used = {one.place for one in tried}
         fresh = [one for one in self._spares if one.place not in used]
         offers = {name: lease.offer for name, lease in view.leases.items()}
+        shapes = {one.shape for one in offers.values()}
         for spot in (False, True):
-            alike = [one for one in fresh if one.spot == spot][:_CANDIDATES]
+            alike = [one for one in fresh if one.spot == spot]
+            # Those that are cheapest for the work may be too slow for the longest run.
+            of_shape = {one.shape: one for one in reversed(alike) if one.shape in shapes}
+            alike = list(dict.fromkeys([*alike[:_CANDIDATES], *of_shape.values()]))
             offers |= {f"spare {spot} {at}": one for at, one in enumerate(alike)}
         billing = [name for name, lease in view.leases.items() if not lease.released]
 
