@@ -54,10 +54,9 @@ MAX_LEASES = 24
 class Terms(NamedTuple):
     spot: bool = False
     as_fleet: bool = True
-    has_deadline: bool = True
     is_attached: bool = False  # the laptop stays on
     is_plain: bool = False  # `PlainPlanner` makes the plan
-    without: str = ""  # a method of `Outlook` that is turned off
+    hands_over: bool = True
 
 
 ROWS = {
@@ -68,12 +67,8 @@ ROWS = {
     "spot,attached": Terms(spot=True, is_attached=True),
     "on-demand,plain": Terms(is_plain=True),
     "spot,plain": Terms(spot=True, is_plain=True),
-    "on-demand,no-hand-over": Terms(without="hand_over"),
-    "spot,no-hand-over": Terms(spot=True, without="hand_over"),
-    "on-demand,attached,no-hand-over": Terms(is_attached=True, without="hand_over"),
-    "spot,no-standby": Terms(spot=True, without="needs_a_standby"),
-    "spot,no-deadline": Terms(spot=True, has_deadline=False),
-    "spot,no-deadline,no-standby": Terms(spot=True, has_deadline=False, without="needs_a_standby"),
+    "on-demand,no-hand-over": Terms(hands_over=False),
+    "on-demand,attached,no-hand-over": Terms(is_attached=True, hands_over=False),
 }
 
 
@@ -112,7 +107,7 @@ def pricing(size: int, terms: Terms) -> tuple[Needs, ranking.Pricer]:
     runs = study(size)
     cloud: dict[str, Any] = {"spot": terms.spot, "max_leases": MAX_LEASES if terms.as_fleet else 1}
     cloud["results"] = "s3://bucket/path"
-    cloud["finish_within"] = f"{STUDIES[size][1]}h" if terms.has_deadline else None
+    cloud["finish_within"] = f"{STUDIES[size][1]}h"
     resources = {"gpus": 1, "bf16": True, "per_gpu": 1}
     settings = Settings.model_validate({"entry": "a:b", "resources": resources, "cloud": cloud})
     sweep = Sweep("ddd", "ddd.yaml", Path("/nonexistent"), settings, ("width", "noise"), runs)
@@ -159,7 +154,10 @@ class Market:
                 shape = card, gpus, 1, 24, 8 * gpus, 32 * gpus, 64
                 offer = Offer("vast", "US", str(number), *shape, False, usd, per_gb, host=host)
                 bid = replace(host, bid_usd_per_hour=(bid_usd := (usd - DISK_USD_PER_HOUR) * BID))
-                self.offers += [offer, replace(offer, spot=True, usd_per_hour=bid_usd + DISK_USD_PER_HOUR, host=bid)]
+                self.offers += [
+                    offer,
+                    replace(offer, spot=True, usd_per_hour=bid_usd + DISK_USD_PER_HOUR, host=bid),
+                ]
                 self.slow |= {offer.instance} if chance.random() < SLOW_SHARE else set()
         self.error = chance.lognormvariate(0, ERROR)
         self._plans: dict[Terms, Plan] = {}
@@ -170,12 +168,17 @@ class Market:
 
     def plan(self, terms: Terms) -> Plan:
         """Return what `run` would rent."""
-        if (terms := terms._replace(is_attached=False, without="")) not in self._plans:
+        if (terms := terms._replace(is_attached=False, hands_over=True)) not in self._plans:
             (needs, pricer), began, spares = pricing(self.size, terms), time.process_time(), []
-            offers, _ = ranking.rank([one for one in self.offers if terms.spot or not one.spot], needs, pricer)
+            offers, _ = ranking.rank(
+                [one for one in self.offers if terms.spot or not one.spot], needs, pricer
+            )
             if terms.as_fleet:
                 planner = (PlainPlanner if terms.is_plain else fleets.Planner)(offers, needs.limits, pricer)
-                offers, spares = [*fleets.beside_fleets(offers, needs.limits), *planner.fleets()], planner.spares
+                offers, spares = (
+                    [*fleets.beside_fleets(offers, needs.limits), *planner.fleets()],
+                    planner.spares,
+                )
             best = ranking.in_order(offers, needs, pricer.work)[0]
             self._plans[terms] = Plan(best, spares, time.process_time() - began)
         return self._plans[terms]
@@ -197,10 +200,13 @@ class Market:
         world.timeout_s, world.shares_times = 2 * world.round_s, True
         if terms.is_attached:
             world.laptop_until, world.look_s = math.inf, 180.0 if self.size < 100 else 3600.0
-        turned_off = patch.object(Outlook, terms.without, lambda *_: None) if terms.without else nullcontext()
+        turned_off = nullcontext() if terms.hands_over else patch.object(Outlook, "hand_over", lambda _: None)
         with patch.object(fleet_view, "_RUNS_PER_NEWS", 24), turned_off:
             world.play()
-        usd = world.usd + BUCKET_USD_PER_GB * sum(checkpoint_gb(run.id) for run in world.runs) * world.is_finished
+        usd = (
+            world.usd
+            + BUCKET_USD_PER_GB * sum(checkpoint_gb(run.id) for run in world.runs) * world.is_finished
+        )
         back_s = 0.0 if terms.is_attached else max(world.hours * 3600, limits.finish_within or 0.0)
         usd += sum(max(0.0, back_s - one.ended) for one in world.outbid) / 3600 * DISK_USD_PER_HOUR
         for machine in world.machines:
@@ -227,7 +233,9 @@ class Market:
         each_machine = kron(eye(len(offers)), np.ones((1, widths)))
         used = vstack([3 * each_machine, is_tight * each_run]).multiply(hours.ravel())
         limits = np.concatenate([gpus, np.ones(widths)]) * usable_h
-        return float(linprog((3 * hours * prices[:, None]).ravel(), used, limits, each_run, np.ones(widths)).fun)
+        return float(
+            linprog((3 * hours * prices[:, None]).ravel(), used, limits, each_run, np.ones(widths)).fun
+        )
 
 
 def row(name: str, size: int, played: list[Figures], bound_usd: float) -> str:

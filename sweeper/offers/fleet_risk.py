@@ -82,11 +82,15 @@ def play(
         rows, left, since_s = np.arange(len(errors)), errors, np.zeros_like(errors)
         while rows.size:  # the draws in which the run still needs a machine
             starts_s = np.maximum(free_s[rows], since_s[:, None])
-            seems_s = np.where(starts_s < lost_s[rows], starts_s + left[:, None] * takes * known[rows], np.inf)
+            seems_s = np.where(
+                starts_s < lost_s[rows], starts_s + left[:, None] * takes * known[rows], np.inf
+            )
             lane, has_none = seems_s.argmin(axis=1), np.isinf(seems_s.min(axis=1))
             at = rows, lane
             start_s, share = np.maximum(free_s[at], since_s), left * slowness[at]
-            end_s = np.maximum(start_s + share * takes[lane], np.maximum(begins_s[at], since_s) + share * alone[lane])
+            end_s = np.maximum(
+                start_s + share * takes[lane], np.maximum(begins_s[at], since_s) + share * alone[lane]
+            )
             free_s[at], known[at] = free_s[at] + share * takes[lane], slowness[at]
             lane_ends_s[at] = np.maximum(lane_ends_s[at], end_s)
             stays_s[at] = np.maximum(stays_s[at], end_s * (since_s == 0))

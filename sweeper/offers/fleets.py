@@ -133,7 +133,9 @@ class Planner:
         found = self._best_of(self._choices([limits.max_leases]))
         if any(one.offer.spot for one in self._machines):
             rival = min(found, key=lambda one: merit(one, within_s), default=None)
-            most_usd = _WORTH_SPOT * (rival.est_usd or 0.0) if rival and not is_late(rival, within_s) else math.inf
+            most_usd = (
+                _WORTH_SPOT * (rival.est_usd or 0.0) if rival and not is_late(rival, within_s) else math.inf
+            )
             choices = self._choices([limits.min_on_demand + more for more in _MORE_ON_DEMAND])
             found += self._best_of((one for one in choices if one[-1].offer.spot), most_usd)
         return sorted(found, key=lambda one: one.est_usd or 0.0)
@@ -187,7 +189,10 @@ class Planner:
         chosen, runs, rest = list[_PricedMachine](), list(range(len(placed))), float(others.takes_s > 0)
         while (runs or rest > 1e-6) and (room := self._limits.max_leases - len(chosen)):
             longest, options = runs[0] if runs else -1, []
-            offers, fair_part = [one.offer for one in chosen], sum(worth[run] for run in runs) + rest * worth[-1]
+            offers, fair_part = (
+                [one.offer for one in chosen],
+                sum(worth[run] for run in runs) + rest * worth[-1],
+            )
             for size, alike in zip(_SIZES, self._best_first(longest, until_s), strict=True):
                 allowed = (one for one in alike if len(chosen) >= on_demand or not one.offer.spot)
                 machine = next((one for one in allowed if fits([*offers, one.offer], self._limits)), None)
@@ -217,7 +222,9 @@ class Planner:
         # The draws know less of packing than the plan does, so they give only proportions.
         hours = (plan.est_hours or 0.0) * (draws.ends_s + ENDING_S) / (draws.ends_s[AS_PLANNED] + ENDING_S)
         usd = (draws.machine_ends_s + ENDING_S) @ [one.usd_per_hour for one in offers]
-        back_s = np.maximum(np.where(has_ended, draws.ends_s, 0.0), self._limits.finish_within or 0.0)  # the laptop
+        back_s = np.maximum(
+            np.where(has_ended, draws.ends_s, 0.0), self._limits.finish_within or 0.0
+        )  # the laptop
         outbid_s = (back_s[:, None] - draws.machine_ends_s).clip(0) * draws.are_lost
         usd += outbid_s @ [one.outbid_usd_per_hour for one in offers]
         dearer = float(usd[WITH_HOSTS].mean(where=has_ended[WITH_HOSTS]) / (usd[AS_PLANNED] or 1.0))

@@ -135,7 +135,9 @@ class Pricer:
             return 0.0
         if (shape := self.work.shape(offer)) not in self._uploads:
             loads = self.work.estimator.loads(shape)
-            self._uploads[shape] = sum(runs * (1 + load.alone_s // self.mirror_every_s) for load, runs in loads)
+            self._uploads[shape] = sum(
+                runs * (1 + load.alone_s // self.mirror_every_s) for load, runs in loads
+            )
         return usd_each * self._uploads[shape]
 
 

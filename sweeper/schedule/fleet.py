@@ -1,4 +1,4 @@
-"""Makes a fleet's choices: which machine takes a run, which stays, and which is worth adding. It has no clock.
+"""Makes a fleet's choices: which machine takes a run, and which is worth adding. It has no clock.
 
 Nothing is assigned ahead. Each machine plays the rest of the sweep forward from what it can see, with every run going
 to the GPU that would finish it first, and acts only on its own part of that.
@@ -82,20 +82,6 @@ class Outlook:
         pays = then_s < min(now_s * _WORTH_A_MOVE, now_s - _WORTH_A_MOVE_S)
         return (last, run_id, target) if pays else None
 
-    def needs_a_standby(self, me: Peer) -> bool:
-        """Say whether an idle machine is to stay, because spot machines could lose their runs with nobody to go on.
-
-        It protects what the runs on them cost from start to end, and does not wait for longer than that is worth.
-        """
-        others = [peer for peer in self.peers if peer is not me and not peer.ready_in_s]
-        if not all(peer.spot for peer in others) or (me.spot and len(others) > 1):
-            return False
-        protects = 0.0
-        for peer in others:
-            whole_s = replace(peer, running=dict.fromkeys(peer.running, 1.0)).timeline().ends_s
-            protects += peer.usd_per_hour * max(whole_s, self.seconds if self.waiting else 0.0)
-        return 0 < me.usd_per_hour * self.seconds <= protects
-
 
 class Change(NamedTuple):
     add: Peer
@@ -143,7 +129,9 @@ def best_change(
             if is_late:
                 pays = seconds < min(max(within_s, now.seconds * _WORTH_A_CHANGE), now.seconds - MOVE_S)
             else:
-                pays = usd < now.usd * _WORTH_A_CHANGE and seconds <= min(within_s, now.seconds * _LATER + MOVE_S)
+                pays = usd < now.usd * _WORTH_A_CHANGE and seconds <= min(
+                    within_s, now.seconds * _LATER + MOVE_S
+                )
             if old and not is_covered:
                 pays = pays and seconds < now.seconds * _WORTH_A_MOVE
             if pays and usd <= left_usd:

@@ -56,8 +56,6 @@ class Membership:
             return [move[1]]
         if move and move[2] is me and now < self._idle_since + _PATIENCE_S:
             self.doing = "Waiting for a run from a slower machine"
-        elif not me.running and at_work.needs_a_standby(me):
-            self.doing = "Standing by, in case a spot machine is lost"
         elif is_unsettled and now < self._unsettled_since + _PATIENCE_S:
             self.doing = "Waiting to hear from the other machines"
         return []

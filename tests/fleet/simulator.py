@@ -1,7 +1,7 @@
 """Plays a fleet on a simulated clock, through lost machines, pauses, outages and a laptop that comes and goes.
 
 The product's own code is each machine's job, with its supervisor, uploader, heartbeats and instalments, and the
-laptop's `FleetManager`. It also does the funds, the claims, and every choice of what to take, hand over or guard. The
+laptop's `FleetManager`. It also does the funds, the claims, and every choice of what to take or hand over. The
 bucket, the provider, the copying of files, the training, and the controller's loop are simulated. So is the watchdog,
 as a shell script cannot run on this clock: tests/cloud/test_node.py holds it and watchdog.sh to one contract. A fault
 can strike before or after any call to the bucket.
@@ -432,7 +432,6 @@ class Machine(Reader):
             if run_id in self.running:
                 world.counts["hand-overs"] += 1
                 self.end(run_id, "paused")
-        world.counts["rounds of standing by"] += "Standing" in (self.membership.doing or "")
         free = (run for run in world.runs if self.history.state(run) is State.WAITING)
         waiting = [run for run in free if run.id not in self.claims.elsewhere and run.id not in self.running]
         for run in sorted(

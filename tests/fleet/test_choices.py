@@ -50,18 +50,6 @@ def test_a_slow_machine_hands_its_run_to_an_idle_fast_one_if_that_saves_time(lef
     assert reviewed("fast", peers).may_leave([]) is not moves
 
 
-@pytest.mark.parametrize(
-    ("other", "stays"),
-    [
-        (peer("other", spot=True, long=0.2), True),
-        (peer("other", spot=True, usd=0.1, long=0.9), False),  # waiting would cost more than the run
-        (peer("other", long=0.2), False),
-    ],
-)
-def test_an_idle_machine_stands_by_only_while_that_protects_more_than_it_costs(other, stays):
-    assert reviewed("me", [peer("me"), other]).may_leave([]) is not stays
-
-
 def test_a_machine_stays_for_a_while_if_a_run_may_return_to_the_queue():
     membership = reviewed("me", [peer("me")], is_unsettled=True)
     assert not membership.may_leave([])
@@ -93,3 +81,11 @@ def test_a_fleet_that_would_be_late_adds_a_machine_on_demand_if_the_money_lasts(
     assert change(fleet, for_sale)[0] == "spot"
     assert change(fleet, for_sale, within_s=12 * 3600) == ("on demand", None)
     assert change(fleet, for_sale, left_usd=25.0, within_s=12 * 3600) is None
+
+
+def test_a_change_counts_on_no_laptop_afterwards():
+    fleet = [peer("a", medium=1.0), peer("b", 3.0)]
+    assert change(fleet, [peer("spot", spot=True)]) is None
+    assert (
+        change([peer("a", medium=1.0), peer("b", usd=1.1)], [peer("cheap and slow", 3.0, usd=0.01)]) is None
+    )

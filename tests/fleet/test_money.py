@@ -83,14 +83,14 @@ def test_an_outage_in_the_middle_of_reading_the_funds_hides_no_grant(storage, mo
 
 def test_under_faults_the_cap_holds_and_nothing_is_left_billing():
     counts = sum((simulator.schedule(seed).counts for seed in SEEDS), Counter())
-    seen = [*simulator.FAULTS, "rejoined", "resumed elsewhere", "hand-overs", "rounds of standing by"]
+    seen = [*simulator.FAULTS, "rejoined", "resumed elsewhere", "hand-overs"]
     seen += ["replaced as slow", f"halting: {job._SPENT}", f"halting: {job._CUT_OFF}", "ended: The job died."]
     seen += ["ended: The controller hung, and was ended.", "ended: The controller died, of signal 9."]
     assert all(counts[name] for name in seen), counts
 
 
 @pytest.mark.parametrize("upload_lag_s", [0, 60])  # by which its last upload is older than its last heartbeat
-def test_a_machine_that_stands_by_finishes_the_run_of_a_lost_one(upload_lag_s):
+def test_a_machine_that_ends_its_run_just_after_another_was_lost_stays_to_finish_that_ones(upload_lag_s):
     runs = [
         Run(name, {}, {}, tflop=size, min_seconds=60.0) for name, size in (("long", 2e5), ("short", 1.5e5))
     ]
@@ -99,9 +99,7 @@ def test_a_machine_that_stands_by_finishes_the_run_of_a_lost_one(upload_lag_s):
     world.setup_s = iter([500.0, 400.0]).__next__
 
     def lose_it():
-        while not world.machines[0].finished:
-            provider.sleep(1)
-        provider.sleep(100)
+        provider.sleep(500 + world.seconds(runs[1], planned[0]) - 100)
         world.machines[1].power_off(world.now)
         copy = world.copies[world.machines[1].lease.id]
         copy.lease.machine.heard -= upload_lag_s

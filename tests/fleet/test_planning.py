@@ -1,12 +1,15 @@
 """How `plan` puts fleets together and shows them."""
 
+from dataclasses import replace
+
 import pytest
 
 from benchmarks import fleet as benchmark
-from sweeper.backends.cloud.pricing import rank
+from sweeper.backends.cloud.pricing import rank, spot_warning
 from sweeper.cli.offers import offers_json
 from sweeper.offer import Fleet
 from sweeper.offers import ranking
+from sweeper.offers.fleets import Planner
 from sweeper.store.folder import Folder
 from tests.cloud.markets import row, sell, sign_up, sweep_of
 from tests.cloud.test_ranking import A10_HOUR, OVERHEAD_H, shown
@@ -91,7 +94,44 @@ def test_by_default_a_line_says_when_a_fleet_would_be_clearly_better(ranked, mon
     assert "fleet" not in " ".join(ranked([1], max_leases=1).notes)
 
 
-def test_the_search_does_not_stop_at_a_large_machine_that_no_single_swap_improves():
-    planned = benchmark.rent(seed=1, size=21, spot=True, as_fleet=True, attached=False).planned
-    assert max(one.est_hours for one in planned) <= 3
-    assert sum(one.est_usd for one in planned) < 3.3  # with eight GPUs on one host it is $5.14
+def test_a_rough_estimate_gets_more_time_to_spare_and_a_line_says_when_that_is_not_enough(
+    ranked, monkeypatch
+):
+    monkeypatch.setattr(ranking, "_MACHINES", ())  # as on a marketplace
+    roomy = ranked([1] * 12, finish_within="4.2h", max_leases=12)
+    assert len(roomy.offers[0].leases) > 4 and roomy.offers[0].chance > 0.9
+    assert "times in 10" not in " ".join(roomy.notes)
+    tight = ranked([1] * 12, finish_within="4.2h", max_leases=3, max_gpus=3)
+    assert "With this computer off, finish_within is met about 5 times in 10." in " ".join(tight.notes)
+
+
+@pytest.mark.parametrize(("spot_usd", "is_chosen"), [(0.3, True), (0.9, False)])
+def test_spot_is_chosen_only_where_it_saves_and_then_with_a_warning(ranked, spot_usd, is_chosen):
+    sell("aws", row("A10", 1.1, spot=spot_usd))
+    result = ranked([1] * 12, spot=True, max_leases=8)
+    assert result.offers[0].spot is is_chosen
+    assert ("Only this computer replaces a lost spot machine" in " ".join(result.notes)) is is_chosen
+
+
+def test_the_disks_of_outbid_machines_are_in_the_price_and_in_the_warning():
+    market = benchmark.Market(seed=0, size=21)
+    needs, pricer = benchmark.pricing(21, benchmark.Terms(spot=True))
+    spot = [pricer.priced(one) for one in market.offers if one.spot]
+    deleted = [replace(one, host=replace(one.host, bid_usd_per_hour=None)) for one in spot]
+    limits = needs.limits.model_copy(update={"finish_within": 200 * 3600, "min_on_demand": 0})
+    dearer, cheaper = (Planner(offers, limits, pricer).fleets()[-1] for offers in (spot, deleted))
+    assert dearer.est_usd > 1.2 * cheaper.est_usd
+    assert "disk bills up to $0.38 a day" in spot_warning(spot) and "disk" not in spot_warning(deleted)
+
+
+def test_on_a_marketplace_the_plan_is_in_time_where_a_plain_one_is_late():
+    market = benchmark.Market(seed=5, size=21)
+    planned, plain = (market.play(benchmark.Terms(is_plain=is_plain)) for is_plain in (False, True))
+    assert planned.hours < 3 < plain.hours
+    assert planned.usd < 0.75 * market.play(benchmark.Terms(as_fleet=False)).usd
+
+
+def test_an_attached_laptop_replaces_a_slow_host_with_one_that_is_fast_enough_for_the_longest_run():
+    market, terms = benchmark.Market(seed=0, size=21), benchmark.Terms(is_attached=True)
+    market.slow = {one.instance for one in market.plan(terms).best.leases if one.card == "RTX5090"}
+    assert market.play(terms).hours < 3 < market.play(benchmark.Terms()).hours

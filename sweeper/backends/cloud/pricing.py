@@ -1,6 +1,7 @@
 """Rank what could be rented for the rest of a sweep."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from sweeper.backends.cloud.providers import accounts, market
@@ -124,14 +125,20 @@ def _disk_gib(work: Work) -> int:
     return max(_DISK_GIB, math.ceil(_SYSTEM_GIB + checkpoints_gib))
 
 
+def spot_warning(machines: Sequence[Offer]) -> str:
+    """Return what the user must know of these spot machines before turning the laptop off."""
+    text = (
+        "Only this computer replaces a lost spot machine. While it is off, what no other machine takes up "
+        "waits for your next `sweeper run`"
+    )
+    if usd := max(one.outbid_usd_per_hour for one in machines):
+        text += f", and an outbid machine's disk bills up to {dollars(24 * usd)} a day"
+    return f"{text}."
+
+
 def _risks(offer: Offer, within_s: float | None) -> list[str]:
     """Return what could keep an offer from ending as estimated once the laptop is off."""
-    notes = []
-    if offer.spot:
-        notes.append(
-            "Only this computer replaces a lost spot machine. If it is off and no other machine is left, "
-            "the rest of the sweep waits for your next `sweeper run`."
-        )
+    notes = [spot_warning(offer.leases if isinstance(offer, Fleet) else [offer])] if offer.spot else []
     if within_s and offer.est_hours and not ranking.is_late(offer, within_s):
         tenths = round(10 * ranking.chance(offer, within_s))
         bench = " `sweeper bench` narrows the estimate." * (offer.basis != "measured")

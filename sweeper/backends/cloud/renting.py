@@ -10,6 +10,7 @@ from sweeper.backends.base import Job, Launch, Listener, Phase, Proposal
 from sweeper.backends.cloud import checks, fleet, lease_guard, quote, rent
 from sweeper.backends.cloud.fleet import FleetManager
 from sweeper.backends.cloud.machines import Machines
+from sweeper.backends.cloud.pricing import spot_warning
 from sweeper.backends.cloud.rental import Rental
 from sweeper.backends.cloud.trial import Trials
 from sweeper.backends.remote import follow
@@ -169,8 +170,10 @@ class Renting:
             then = "Each saves its results and releases itself."
         elif rented[0].results == LAPTOP:
             then = "When it is done it waits, billing, until you pull."
-        if any(lease.offer.spot for lease in rented):
-            then += " If a spot machine is lost and no other is left, the rest waits for your next `sweeper run`."
+        if len(rented) < len(slots):
+            then += " With fewer machines than planned, it takes longer."
+        if spot := [lease.offer for lease in rented if lease.offer.spot]:
+            then += f" {spot_warning(spot)}"
         self._listener.reassure(f"The sweep is on {where}, and this computer may sleep. {then}")
 
     def last_lease(self) -> Lease | None:

@@ -6,6 +6,7 @@ from sweeper.backends.remote import node_paths
 from sweeper.store import leases
 from sweeper.store.folder import Folder
 from sweeper.store.journal import History
+from sweeper.store.results import Results
 from tests.standins.cloud import lambda_api, vast_api
 from tests.standins.cloud.vast_api import ask
 from tests.standins.cloud.world import wait_for
@@ -97,15 +98,14 @@ def test_the_others_resume_a_lost_spot_machines_run_with_the_laptop_off(scene):
         return any((one["finished"] or 0) >= 4 for attempts in live for one in attempts.values())
 
     wait_for(knows_of_the_work_at_risk, "the machine on demand to hear how far the other has got")
-    let_go(guard)
-
-    def is_standing_by():
-        sessions = History(there(guard)).sessions.values()
-        return any("Standing by" in (one.live.get("doing") or "") for one in sessions)
-
-    wait_for(is_standing_by, "the machine on demand to have done all the rest, and to stay")
     wait_for(lambda: scene.bucket.has(f"**/{spot.id}/**/*.ckpt"), "the spot machine to mirror a checkpoint")
     scene.api.machines.lose(lost)
+
+    def is_missed():
+        return spot.id not in [one.id for one in Results(there(guard)).working]
+
+    wait_for(is_missed, "the machine on demand to notice the loss")
+    let_go(guard)
     come_home(scene)
     [moved] = [run for run in scene.results().runs if len(run.attempts) == 2]
     output = scene.results().attempt_dir(moved.attempts[1]).output.read_text()
