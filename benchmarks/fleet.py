@@ -241,11 +241,12 @@ class Market:
 def row(name: str, size: int, played: list[Figures], bound_usd: float) -> str:
     usd, within_h = fmean(one.usd for one in played), STUDIES[size][1]
     ended, told = [one for one in played if one.is_finished], [one.plan.best for one in played]
+    expected = sum(ranking.chance(one, within_h * 3600) for one in told)
     cells = [
         f"${usd:.2f} (${fmean(one.est_usd or 0 for one in told):.2f})",
         f"{usd / bound_usd - 1:+.1%}",
         f"{fmean(one.hours for one in ended):.2f} ({fmean(one.est_hours or 0 for one in told):.2f})",
-        f"{sum(one.hours <= within_h for one in ended)} ({sum(ranking.chance(one, within_h * 3600) for one in told):.0f})",
+        f"{sum(one.hours <= within_h for one in ended)} ({expected:.0f})",
         sum(one.hours <= (one.plan.best.est_hours_high or 0) for one in ended),
         len(played) - len(ended),
         sum(one.spot for one in told),

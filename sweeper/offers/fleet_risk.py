@@ -62,9 +62,10 @@ def play(
     spread: tuple[float, float],
     rework_s: float,
 ) -> Draws:
-    """Give each run to the lane that seems to end it first, as `share_out` does. A host shows its speed in its first run.
+    """Give each run to the lane that seems to end it first, as `share_out` does.
 
-    `spread` is the estimate's range, as multiples of it. `rework_s` is the most work that a lost machine undoes.
+    A host shows its speed in its first run. `spread` is the estimate's range, as multiples of it. `rework_s` is the
+    most work that a lost machine undoes.
     """
     gang = min(load.gpus for load in backlogs[0].placed)
     lanes = [len(timeline.lanes) // gang for timeline in timelines]

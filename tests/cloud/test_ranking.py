@@ -132,10 +132,11 @@ def test_finish_within_takes_the_cheapest_shape_that_meets_it(ranked):
 
     def best(**limits):
         result = ranked(tflop=A10_HOUR, cloud=limits)
-        return result.offers[0].shape, any("finish_within" in note for note in result.notes)
+        return result.offers[0].shape, any("No offer meets" in note for note in result.notes)
 
     assert best() == ("1×A10", False)
-    assert best(finish_within="3h") == ("2 × 1×A10", False)
+    assert best(finish_within="4.2h") == ("2 × 1×A10", False)
+    assert best(finish_within="3h") == ("4 × 1×A10", False)  # two would be late at the estimate's high end
     assert best(finish_within="90m") == ("4 × 1×A10", False)
     assert best(finish_within="90m", max_gpus=2) == ("2 × 1×A10", True)
 

@@ -1,7 +1,7 @@
 """What the laptop does for a fleet between its reviews."""
 
 from types import SimpleNamespace
-from unittest.mock import Mock
+from unittest.mock import MagicMock, Mock
 
 from sweeper.backends.cloud.fleet import FleetManager
 from sweeper.offer import Fleet
@@ -12,7 +12,7 @@ SWEEP = SimpleNamespace(settings=SimpleNamespace(cloud=Cloud(max_leases=2)))
 
 
 def test_leases_that_could_not_be_published_are_tried_again_after_a_pause():
-    bucket, laptop, listener = Mock(), Mock(), Mock()
+    bucket, laptop, listener = Mock(), MagicMock(), Mock()
     bucket.publish.side_effect = [OSError("away"), OSError("away"), None]
     laptop.fleet_leases.return_value = [SimpleNamespace(id="a", rented=1.0, released=None)]
     manager, tries = FleetManager(SWEEP, bucket, Mock(), listener, None, laptop), []

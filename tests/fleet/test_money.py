@@ -108,6 +108,22 @@ def test_a_machine_that_ends_its_run_just_after_another_was_lost_stays_to_finish
     assert world.play().is_finished and world.counts["resumed elsewhere"] == 1
 
 
+def test_a_run_whose_machine_is_lost_between_its_claim_and_its_upload_is_done_again(monkeypatch):
+    def play():
+        runs = [Run(name, {}, {}, tflop=size) for name, size in (("long", 2e5), ("short", 2e4))]
+        planned = [offer(instance="a"), offer(instance="b")]
+        world = simulator.World(0, runs, planned, 50.0, Cloud(max_leases=2), faults=["lose"], fault_rate=1.0)
+        strike = world.maybe_strike
+        world.maybe_strike = lambda actor, weight=1: weight > 1 and strike(actor)  # only at a run's end
+        return world.play()
+
+    world = play()
+    assert world.is_finished and world.counts["lose"] == 1
+    monkeypatch.setattr(simulator.Machine, "fetch", None)  # the claims are then trusted, as on a shared disk
+    with pytest.raises(AssertionError, match="counts as done without its files"):
+        play()
+
+
 def test_a_machine_that_never_reaches_the_bucket_does_not_wait_with_the_money_for_its_set_up():
     world = simulator.World(0, [Run("a", {}, {}, tflop=2e4)], [offer()], 50.0, Cloud(max_leases=2))
 
@@ -142,7 +158,6 @@ def stay_for_ever(cloud_job, exit):
         (job.CloudJob, "after", stay_for_ever, "left billing"),
         (job, "_WATCHDOG_S", math.inf, "left billing"),
         (simulator.Watchdog, "fires_at", property(lambda one: one.limit - budget.RELEASE_S), "left billing"),
-        (simulator.Machine, "fetch", None, "counts as done without its files"),
     ],
 )
 def test_the_schedules_find_a_mistake(monkeypatch, part, name, mistake, found):
