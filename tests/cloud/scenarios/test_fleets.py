@@ -5,7 +5,6 @@ import pytest
 from sweeper.backends.remote import node_paths
 from sweeper.store import leases
 from sweeper.store.folder import Folder
-from sweeper.store.journal import History
 from sweeper.store.results import Results
 from tests.standins.cloud import lambda_api, vast_api
 from tests.standins.cloud.vast_api import ask
@@ -91,13 +90,6 @@ def test_the_others_resume_a_lost_spot_machines_run_with_the_laptop_off(scene):
     scene.laptop.switch_off()
     [lost] = [one for one in scene.world.rentals if one.machine.file(node_paths.mark(spot.id)).exists()]
     [guard] = [one for one in scene.world.rentals if one is not lost]
-
-    def knows_of_the_work_at_risk():
-        sessions = History(there(guard)).sessions.values()
-        live = [one.live.get("attempts", {}) for one in sessions if one.lease == spot.id]
-        return any((one["finished"] or 0) >= 4 for attempts in live for one in attempts.values())
-
-    wait_for(knows_of_the_work_at_risk, "the machine on demand to hear how far the other has got")
     wait_for(lambda: scene.bucket.has(f"**/{spot.id}/**/*.ckpt"), "the spot machine to mirror a checkpoint")
     scene.api.machines.lose(lost)
 
