@@ -1,4 +1,4 @@
-"""Makes a fleet's choices: which machine takes a run, which stays, and which is worth adding. It has no clock.
+"""Makes a fleet's choices: which machine takes a run, and which is worth adding. It has no clock.
 
 Nothing is assigned ahead. Each machine plays the rest of the sweep forward from what it can see, with every run going
 to the GPU that would finish it first, and acts only on its own part of that.
@@ -82,20 +82,6 @@ class Outlook:
         pays = then_s < min(now_s * _WORTH_A_MOVE, now_s - _WORTH_A_MOVE_S)
         return (last, run_id, target) if pays else None
 
-    def needs_a_standby(self, me: Peer) -> bool:
-        """Say whether an idle machine is to stay, because spot machines could lose their runs with nobody to go on.
-
-        It protects what the runs on them cost from start to end, and does not wait for longer than that is worth.
-        """
-        others = [peer for peer in self.peers if peer is not me and not peer.ready_in_s]
-        if not all(peer.spot for peer in others) or (me.spot and len(others) > 1):
-            return False
-        protects = 0.0
-        for peer in others:
-            whole_s = replace(peer, running=dict.fromkeys(peer.running, 1.0)).timeline().ends_s
-            protects += peer.usd_per_hour * max(whole_s, self.seconds if self.waiting else 0.0)
-        return 0 < me.usd_per_hour * self.seconds <= protects
-
 
 class Change(NamedTuple):
     add: Peer
@@ -112,7 +98,8 @@ def best_change(
 ) -> Change | None:
     """Return a machine to add, and perhaps a slow one to give back for it, if that is clearly cheaper or more timely.
 
-    When the sweep would end after `within_s`, only machines on demand are considered.
+    When the sweep would end after `within_s`, only machines on demand are considered. The laptop may go off at any
+    time, so no change gives up a machine on demand for a spot one, or saves money by ending later.
     """
     is_late = now.seconds > within_s
     ready = [peer for peer in now.peers if not peer.ready_in_s]
@@ -132,7 +119,7 @@ def best_change(
         to_retire += [worst] if is_covered or has_the_last_run else []
     options: list[tuple[tuple[float, float], Change]] = []
     for new in (peer for peer in candidates if not (is_late and peer.spot)):
-        for old in to_retire:
+        for old in (peer for peer in to_retire if not peer or peer.spot or not new.spot):
             peers = [*(peer for peer in now.peers if peer is not old), new]
             if not fits(peers if is_covered else [*now.peers, new]):
                 continue
@@ -142,7 +129,9 @@ def best_change(
             if is_late:
                 pays = seconds < min(max(within_s, now.seconds * _WORTH_A_CHANGE), now.seconds - MOVE_S)
             else:
-                pays = usd < now.usd * _WORTH_A_CHANGE and seconds <= within_s
+                pays = usd < now.usd * _WORTH_A_CHANGE and seconds <= min(
+                    within_s, now.seconds * _LATER + MOVE_S
+                )
             if old and not is_covered:
                 pays = pays and seconds < now.seconds * _WORTH_A_MOVE
             if pays and usd <= left_usd:

@@ -1,12 +1,15 @@
 """How `plan` puts fleets together and shows them."""
 
+from dataclasses import replace
+
 import pytest
 
 from benchmarks import fleet as benchmark
-from sweeper.backends.cloud.pricing import rank
+from sweeper.backends.cloud.pricing import rank, spot_warning
 from sweeper.cli.offers import offers_json
-from sweeper.offer import Fleet
+from sweeper.offer import Fleet, requests_usd
 from sweeper.offers import ranking
+from sweeper.offers.fleets import Planner
 from sweeper.store.folder import Folder
 from tests.cloud.markets import row, sell, sign_up, sweep_of
 from tests.cloud.test_ranking import A10_HOUR, OVERHEAD_H, shown
@@ -31,9 +34,10 @@ def test_each_machine_is_paid_for_from_its_set_up_until_its_own_last_run(ranked)
     offers = ranked().offers
     fleet, single = offers[0], next(one for one in offers if not isinstance(one, Fleet))
     assert [one.est_hours - OVERHEAD_H for one in fleet.leases] == pytest.approx([4, 3])
-    assert fleet.est_usd == pytest.approx(7 + 2 * OVERHEAD_H)
+    requests = sum(requests_usd(hours + OVERHEAD_H, 4 * hours / 7, machines=2) for hours in (4, 3))
+    assert fleet.est_usd == pytest.approx(7 + 2 * OVERHEAD_H + requests)
     assert fleet.est_hours == pytest.approx(single.est_hours)
-    assert single.est_usd == pytest.approx(2 * (4 + OVERHEAD_H))
+    assert single.est_usd == pytest.approx(2 * (4 + OVERHEAD_H) + requests_usd(4 + OVERHEAD_H, 4))
     assert fleet.est_usd_low < fleet.est_usd < fleet.est_usd_high
 
 
@@ -54,8 +58,8 @@ def test_a_spot_fleet_keeps_machines_on_demand_unless_told_otherwise(ranked, on_
     sell("aws", row("A10", 0.9, spot=0.3))
     told = {} if on_demand == 1 else {"min_on_demand": on_demand}
     offers = ranked([1] * 12, spot=True, **told).offers
-    fleet = next(one for one in offers if isinstance(one, Fleet))
-    assert sum(not one.spot for one in fleet.leases) == on_demand and any(one.spot for one in fleet.leases)
+    spot_fleets = [one for one in offers if isinstance(one, Fleet) and one.spot]
+    assert min(sum(not one.spot for one in fleet.leases) for fleet in spot_fleets) == on_demand
     assert any(one.spot and not isinstance(one, Fleet) for one in offers) is (on_demand == 0)
 
 
@@ -74,7 +78,7 @@ def test_a_fleet_mixes_gpus_and_clouds_and_shows_what_it_is_made_of(ranked):
 
 def test_a_fleet_that_ends_early_is_preferred_if_it_costs_about_the_same(ranked, monkeypatch):
     monkeypatch.setattr(ranking, "_MACHINES", ())  # as on a marketplace
-    assert len(ranked([1] * 12, finish_within="4.2h").offers[0].leases) == 4  # three would take 4.13 h
+    assert len(ranked([1] * 12, finish_within="4.2h", max_gpus=4).offers[0].leases) == 4  # three would take 4.13 h
 
 
 def test_without_a_bucket_single_leases_are_offered(ranked):
@@ -87,11 +91,48 @@ def test_by_default_a_line_says_when_a_fleet_would_be_clearly_better(ranked, mon
     monkeypatch.setattr(ranking, "_MACHINES", ())  # as on a marketplace
     result = ranked(max_leases=1)
     assert not any(isinstance(one, Fleet) for one in result.offers)
-    assert "With sweeper.cloud.max_leases=2, a fleet of 2 would take about 4.13 h for $7.27." in result.notes
+    assert "With sweeper.cloud.max_leases=2, a fleet of 2 would take about 4.13 h for $7.29." in result.notes
     assert "fleet" not in " ".join(ranked([1], max_leases=1).notes)
 
 
-def test_the_search_does_not_stop_at_a_large_machine_that_no_single_swap_improves():
-    planned = benchmark.rent(seed=1, size=21, spot=True, as_fleet=True, attached=False).planned
-    assert max(one.est_hours for one in planned) <= 3
-    assert sum(one.est_usd for one in planned) < 3.3  # with eight GPUs on one host it is $5.14
+def test_a_rough_estimate_gets_more_time_to_spare_and_a_line_says_when_that_is_not_enough(
+    ranked, monkeypatch
+):
+    monkeypatch.setattr(ranking, "_MACHINES", ())  # as on a marketplace
+    roomy = ranked([1] * 12, finish_within="4.2h", max_leases=12)
+    assert len(roomy.offers[0].leases) > 4 and roomy.offers[0].chance > 0.9
+    assert "times in 10" not in " ".join(roomy.notes)
+    tight = ranked([1] * 12, finish_within="4.2h", max_leases=3, max_gpus=3)
+    assert "With this computer off, finish_within is met about 5 times in 10." in " ".join(tight.notes)
+
+
+@pytest.mark.parametrize(("spot_usd", "is_chosen"), [(0.3, True), (0.9, False)])
+def test_spot_is_chosen_only_where_it_saves_and_then_with_a_warning(ranked, spot_usd, is_chosen):
+    sell("aws", row("A10", 1.1, spot=spot_usd))
+    result = ranked([1] * 12, spot=True, max_leases=8)
+    assert result.offers[0].spot is is_chosen
+    assert ("Only this computer replaces a lost spot machine" in " ".join(result.notes)) is is_chosen
+
+
+def test_the_disks_of_outbid_machines_are_in_the_price_and_in_the_warning():
+    market = benchmark.Market(seed=0, size=21)
+    needs, pricer = benchmark.pricing(21, benchmark.Terms(spot=True))
+    spot = [pricer.priced(one) for one in market.offers if one.spot]
+    deleted = [replace(one, host=replace(one.host, bid_usd_per_hour=None)) for one in spot]
+    limits = needs.limits.model_copy(update={"finish_within": 200 * 3600, "min_on_demand": 0})
+    dearer, cheaper = (Planner(offers, limits, pricer).fleets()[-1] for offers in (spot, deleted))
+    assert dearer.est_usd > 1.2 * cheaper.est_usd
+    assert "disk bills up to $0.38 a day" in spot_warning(spot) and "disk" not in spot_warning(deleted)
+
+
+def test_on_a_marketplace_the_plan_is_in_time_where_a_plain_one_is_late():
+    market = benchmark.Market(seed=5, size=21)
+    planned, plain = (market.play(benchmark.Terms(is_plain=is_plain)) for is_plain in (False, True))
+    assert planned.hours < 3 < plain.hours
+    assert planned.usd < market.play(benchmark.Terms(as_fleet=False)).usd
+
+
+def test_an_attached_laptop_replaces_a_slow_host_with_one_that_is_fast_enough_for_the_longest_run():
+    market, terms = benchmark.Market(seed=0, size=21), benchmark.Terms(is_attached=True)
+    market.slow = {one.instance for one in market.plan(terms).best.leases if one.card == "RTX5090"}
+    assert market.play(terms).hours < 3 < market.play(benchmark.Terms()).hours
