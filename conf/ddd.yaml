@@ -44,7 +44,7 @@ sweeper:
   rehearsal:           # the same effect on a laptop
     - data=digits
     - model=mlp
-    - model.width=1,2,3,4,6,8,12,16,24,32,64,128,256
+    - model.width=256,128,64,32,24,16,12,8,6,4,3,2,1   # the longest first, so that all cores end together
     - seed=0,1,2
     - epochs=1000
     - batch_size=1000

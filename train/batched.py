@@ -4,7 +4,6 @@ A plain step of a small MLP is mostly Python and autograd, so this one writes th
 Examples lie along the last axis, where a CPU's softmax and sums are several times faster.
 """
 
-import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -15,8 +14,8 @@ from train.feed import Feed
 from train.learner import Learner
 from train.recipe import Recipe
 
-# Members are taken a few at a time, so that their hidden values stay in the processor's cache.
-_HIDDEN_VALUES_AT_ONCE = 600_000
+# Members with this many hidden values are taken one at a time, so that those stay in the processor's cache.
+_WIDE = 60_000
 _EVALUATED_AT_ONCE = 1024
 
 
@@ -46,11 +45,12 @@ class Batched:
             beta2=settings["betas"][1],
             **{name: settings[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize")},
         )
-        hidden_values = len(learners) * first.recipe.width * first.feed.batch_size
-        self._groups = min(len(learners), math.ceil(hidden_values / _HIDDEN_VALUES_AT_ONCE))
+        is_wide = first.recipe.width * first.feed.batch_size >= _WIDE
+        self._groups = len(learners) if is_wide else 1
+        self._product = _onednn_product if is_wide and torch.backends.mkldnn.is_available() else torch.bmm
         self._weights, self._gradients = self._grouped(*weights), self._grouped(*gradients)
-        # These keep their memory. The allocator would hand it back at each step, and page faults double the time.
-        self._hidden, self._hidden_grad = torch.empty(0), torch.empty(0)
+        # Once glibc has freed a block this large it keeps smaller ones. Page faults would otherwise double the time.
+        torch.empty(30 << 20, dtype=torch.uint8)
         self._whole = self._batches(example) if first.feed.whole else None
 
     def __call__(self, picks: Sequence[Tensor]) -> None:
@@ -85,8 +85,8 @@ class Batched:
 
     def _forward(self, inputs: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         w1, b1, w2, b2 = weights
-        hidden = torch.baddbmm(b1, w1, inputs.mT, out=self._hidden.resize_(0)).relu_()
-        return hidden, torch.baddbmm(b2, w2, hidden)
+        hidden = self._product(w1, inputs.mT).add_(b1).relu_()
+        return hidden, self._product(w2, hidden).add_(b2)
 
     def _backward(
         self, inputs: Tensor, targets: Tensor, weights: Sequence[Tensor], out: Sequence[Tensor]
@@ -94,12 +94,18 @@ class Batched:
         w1_grad, b1_grad, w2_grad, b2_grad = out
         hidden, logits = self._forward(inputs, weights)
         logits_grad = logits.softmax(1).sub_(targets).mul_(1 / inputs.shape[1])
-        torch.bmm(logits_grad, hidden.mT, out=w2_grad)
+        w2_grad.copy_(self._product(logits_grad, hidden.mT))
         torch.sum(logits_grad, 2, keepdim=True, out=b2_grad)
-        hidden_grad = torch.bmm(weights[2].mT, logits_grad, out=self._hidden_grad.resize_(0))
+        hidden_grad = self._product(weights[2].mT, logits_grad)
         torch.ops.aten.threshold_backward.grad_input(hidden_grad, hidden, 0, grad_input=hidden_grad)  # ReLU's
-        torch.bmm(hidden_grad, inputs, out=w1_grad)
+        w1_grad.copy_(self._product(hidden_grad, inputs))
         torch.sum(hidden_grad, 2, keepdim=True, out=b1_grad)
+
+
+def _onednn_product(left: Tensor, right: Tensor) -> Tensor:
+    """Return `bmm`'s product for one member, twice as fast on an AMD processor, where MKL leaves AVX-512 unused."""
+    product: Tensor = torch.ops.mkldnn._linear_pointwise.default(left, right[0].T, None, "none", [], "")
+    return product
 
 
 def _state(learner: Learner, kind: str) -> list[Tensor]:
