@@ -20,7 +20,7 @@ from train.learner import Learner, Step, in_turn
 
 _MemberStep = Callable[[Tensor], object]
 _WARM_UP_STEPS = 3
-_LONGEST_COMPILE_S = 600
+_LONGEST_COMPILE_S = 300  # sweeper takes a run that has been idle for twice as long to be hung
 
 
 def graph(learners: Sequence[Learner], example: Sequence[Tensor], streams: bool = False) -> Step:

@@ -4,7 +4,6 @@ No fixed limit can. In bf16, rounding alone moves the gradient of a narrow ResNe
 and that of its last layer by a hundredth. So each layer's limit is measured, as the plain step's distance from fp32's.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import cycle, islice
@@ -54,7 +53,7 @@ class _Member:
             self._plain.step(picks)
         # Near fp16's limit, rounding would decide whether a step overflows and is skipped.
         self._plain.scaler.update(self._plain.scaler.get_scale() / 16)
-        self._squares: dict[str, Tensor] = defaultdict(lambda: torch.zeros(3, device=learner.device))
+        self._squares: dict[str, Tensor] = {}
 
     def rewind(self) -> None:
         self._before = self._plain.state_dict()
@@ -75,8 +74,8 @@ class _Member:
             for name, exact in named.items():
                 offsets = torch.stack([state[kind][name] for state in states]) - exact
                 # Single tensors are too small: a norm of one channel has one weight, and rounding may spare it.
-                layer = name.partition(".")[0]
-                self._squares[f"{kind} of layer {layer}"] += offsets.reshape(3, -1).square().sum(1)
+                part = f"{kind} of layer {name.partition('.')[0]}"
+                self._squares[part] = self._squares.get(part, 0) + offsets.reshape(3, -1).square().sum(1)
 
     def distances(self) -> Iterator[tuple[str, float, float, float]]:
         """Yield each part of the state with its change, the checked learner's gap, and the limit for that."""
