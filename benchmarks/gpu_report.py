@@ -32,9 +32,8 @@ from sweeper.store.journal import History
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 RUNS, WIDTH = 6, 4
-FULL_MINUTES = (
-    90  # With this much time the trainer is timed as the study runs it, compiled, packed and stacked.
-)
+# With this much time the trainer is timed as the study runs it: compiled, packed and stacked.
+FULL_MINUTES = 90
 _EXIT_S = 10.0  # for a command to end after Ctrl-C
 _NEED_IT_IDLE = "race_for_memory or too_large"
 _ASK_TORCH = """
@@ -223,11 +222,11 @@ def _tests(setting: Setting, *options: object) -> Iterator[str]:
 
 # Each part has its share of the time. What one leaves over goes to the later ones.
 PARTS: list[tuple[str, float, Callable[[Setting], Iterator[str]]]] = [
-    ("Stacks, packing and estimates", 0.42, packing),
-    ("Precisions", 0.07, precisions),
+    ("Stacks, packing and estimates", 0.40, packing),
+    ("Precisions", 0.11, precisions),
     ("The trainer beside the textbook loop", 0.15, trainer),
     ("Tests of running out of memory", 0.10, memory_tests),
-    ("Tests of the engine, MPS and the fast paths", 0.26, other_tests),
+    ("Tests of the engine, MPS and the fast paths", 0.24, other_tests),
 ]
 
 

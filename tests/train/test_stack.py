@@ -25,9 +25,10 @@ def curve(rows, member):
     "overrides",
     ["model.width=1", "model.width=256", "model.width=6 batch_size=300", "model.width=5 optimizer.name=sgd"],
 )
-def test_each_members_curve_is_its_lone_plain_runs(train, overrides):
+def test_each_members_curve_is_its_lone_plain_runs(train, overrides, capsys):
     overrides = [*overrides.split(), "epochs=4"]
     rows = train(stack(*overrides))
+    assert ("by the batched path" in capsys.readouterr().out) == ("optimizer.name=sgd" not in overrides)
     for member, cfg in enumerate(stack(*overrides, "fast_path=plain")):
         for got, wanted in zip(curve(rows, member), train(cfg), strict=True):
             assert list(got) == list(wanted)
