@@ -20,6 +20,7 @@ from tests.schedule.simulator import Physics, Policy, RunProfile, Simulation, lo
 from tests.schedule.workloads import STUDY_FLOOR_S, STUDY_S, study_run
 
 PEAK_TFLOPS = 165.0  # an RTX 4090 in bf16
+COMPILE_S = 27.0  # the least that the trainer takes
 FIXED = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16)
 
 
@@ -51,6 +52,7 @@ def study(widths: Sequence[int]) -> list[RunProfile]:
             0.98,
             round((1 + width / 40) * GIB),
             steps=4000,
+            compile_s=COMPILE_S,
         )
         for width in widths
         for noise in (0, 0.1, 0.2)
@@ -92,6 +94,36 @@ def mixes(large: bool = False) -> list[Mix]:
         Mix("launch-bound", launch_bound(), 2),
         Mix("one giant", one_giant(), 2),
     ]
+
+
+def drawn(seed: int) -> Mix:
+    """Return a random mix: runs of a few sizes, which grow in time, load and memory, and compile in some way."""
+    draw = random.Random(seed)
+    gpus, sizes, repeats = draw.choice([1, 2, 4, 8]), draw.randint(2, 6), draw.randint(2, 6)
+    shortest, spread = draw.uniform(600, 3000), draw.choice([1.2, 3, 8])
+    lightest = draw.choice([0.1, 0.2, 0.4, 0.98])
+    heaviest, most_gib = draw.uniform(lightest, 1), draw.choice([2, 5, 10])
+    compile_s, declares = draw.choice([0, 27, 60, 120]), draw.random() < 0.7
+    habits: dict[str, Any] = {
+        "steps": draw.choice([100, 1000, 10_000]),
+        "bursts": draw.choice([1, 3]),
+        "compiles_in_step": draw.random() < 0.3,
+    }
+    profiles = []
+    for size in range(sizes):
+        share = size / (sizes - 1)
+        alone, load = shortest * spread**share, lightest * (heaviest / lightest) ** share
+        tflop = alone * load * PEAK_TFLOPS / 2 if declares else None
+        memory, compiles = round(most_gib**share * GIB), compile_s * (1 + share / 2)
+        for repeat in range(repeats):
+            named = run({"width": 8 << size, "seed": repeat}, tflop)
+            profiles.append(RunProfile(named, alone, load, memory, compile_s=compiles, **habits))
+    name = (
+        f"{seed}: {len(profiles)} runs, {lightest:.0%} to {heaviest:.0%} busy, compile {compile_s} s"
+        f"{'' if declares else ', no `tflop`'}"
+    )
+    most = min(math.ceil(len(profiles) / gpus), 2 / lightest + 1)  # more would change nothing, or only slow them
+    return Mix(name, profiles, gpus, tuple(count for count in FIXED if count <= most))
 
 
 def with_truths(change: Callable[[RunProfile], RunProfile]) -> Callable[[Mix], Mix]:
@@ -144,7 +176,9 @@ class Pool:
 def varied(mix: Mix, seed: int) -> Mix:
     """Vary the runs' lengths a little, as no two real runs take quite the same time."""
     draw = random.Random(seed)
-    return with_truths(lambda t: replace(t, alone_s=t.alone_s * draw.gauss(1, 0.02)))(mix)
+    return with_truths(
+        lambda t: replace(t, alone_s=t.alone_s * draw.gauss(1, 0.02), compile_s=t.compile_s * draw.uniform(1, 1.5))
+    )(mix)
 
 
 def hours(mix: Mix, policy: Policy, seed: int) -> float:

@@ -1,6 +1,6 @@
 """Works out when the sweep could end, and which runs decide that."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 from sweeper.schedule.forecast import End, Time
 from sweeper.schedule.hosts import SharedGpu
@@ -11,7 +11,8 @@ from sweeper.schedule.waiting import Task, Waiting
 WORTH_S = 60.0  # a smaller gain does not pay for a checkpoint and a restart
 _SLACK = 1.1  # forecasts err by this much
 _UNEVEN = 1.02  # work never spreads quite evenly
-_SLOWED = 0.9
+_SLOWED = 0.96
+_SWITCHING = 1.05  # runs that take turns need this much more of the GPU
 _MOST_SIMULATED = 500  # with more runs waiting than this, the last wave hardly counts
 _DOUBT = {"low": 1 / 1.15, "mid": 1.0, "high": 1.15}  # of the time left, even when every run has been timed
 
@@ -25,15 +26,16 @@ class Lookahead:
     def __init__(
         self,
         waiting: Waiting,
-        running: Iterable[TrackedAttempt],
+        running: Collection[TrackedAttempt],
         gpus: int,
         budget_s: float,
         end: End = "mid",
     ) -> None:
         self.budget_s, self._waiting, self._end = budget_s, waiting, end
+        self._running = running  # it grows as runs are started
         self._left = {attempt: (left := attempt.left()) and left.at(end) for attempt in running}
         self.horizon: float | None = None
-        self._latest = self._next_ending = 0.0
+        self._spread = self._latest = 0.0
         self.work = waiting.work(end)
         lefts = [(left, attempt.task.gpus) for attempt, left in self._left.items() if left]
         if self.work is None or len(lefts) < len(self._left):
@@ -46,16 +48,19 @@ class Lookahead:
             left for left, _ in lefts
         ]
         longest = max((time.alone_s for time in times if time), default=0.0)
-        spread = self.work.busy_s / gpus if gpus else 0.0
-        self.horizon = max(spread, longest)
-        self._latest = max(spread * _UNEVEN, longest)
-        self._next_ending = min((left.alone_s for left, _ in lefts), default=0.0)
+        self._spread = self.work.busy_s / gpus if gpus else 0.0
+        self.horizon = max(self._spread, longest)
+        self._latest = max(self._spread * _UNEVEN, longest)
+
+    @property
+    def _next_ending(self) -> float:
+        return min((left.alone_s for a in self._running if (left := self._left.get(a, a.task.time))), default=0.0)
 
     def load(self, gpu: SharedGpu) -> float:
         return sum(left.load if (left := self._left.get(a, a.task.time)) else 1.0 for a in gpu.attempts)
 
     def slowdown(self, gpu: SharedGpu, task: Task) -> float:
-        return max(self.load(gpu) + (task.time.load if task.time else 1.0), 1.0)
+        return max((self.load(gpu) + (task.time.load if task.time else 1.0)) * (_SWITCHING if gpu.attempts else 1), 1.0)
 
     def ends_in_time(self, task: Task, gpu: SharedGpu | None = None) -> bool:
         return not task.time or task.time.alone_s * (self.slowdown(gpu, task) if gpu else 1) <= self.budget_s
@@ -87,16 +92,24 @@ class Lookahead:
 
     def in_the_way(self, gpu: SharedGpu) -> Sequence[TrackedAttempt]:
         """Return the runs that slow another on this GPU so much that the sweep will end late."""
-        if self.horizon is None or len(gpu.attempts) < 2 or not gpu.sharing.timed:
+        if self.horizon is None or len(gpu.attempts) < 2 or not (gpu.sharing.timed and gpu.sharing.full):
             return ()
         ends = {a: left.alone_s / (a.pace or 1.0) for a in gpu.attempts if (left := self._left.get(a))}
         last = max(ends, key=ends.__getitem__)
         pace = last.pace or 1.0
         others = max(seconds for attempt, seconds in ends.items() if attempt is not last)
         ends_at = ends[last] * pace + others * (1 - pace)
-        if pace > _SLOWED or ends_at < self.horizon * _SLACK**2 + WORTH_S:
+        if pace > _SLOWED or ends_at < self._latest * _UNEVEN + WORTH_S:
             return ()
-        return [attempt for attempt, seconds in ends.items() if attempt is not last and seconds > WORTH_S]
+        far_too_late = ends_at > self.horizon * _SLACK**2 + WORTH_S
+        has_slack = self._spread * _SLACK**2 < ends_at
+        return [
+            attempt
+            for attempt, seconds in ends.items()
+            if attempt is not last
+            and seconds > WORTH_S
+            and (far_too_late or (has_slack and self._next_ending + seconds < ends_at))
+        ]
 
     def seconds_left(self, slots: int) -> float | None:
         """Estimate the time left with `slots` runs at once. The last wave takes its whole time, however small."""

@@ -85,7 +85,8 @@ class MeasurementLog:
     def watch(self, attempt: TrackedAttempt) -> None:
         """Pass a running attempt's figures to the forecast if they have moved. Older ones are checked less often."""
         age = attempt.seen_at - attempt.started
-        state = attempt.peak_gpu_bytes, attempt.peak_seen, attempt.pace is None, round(math.log1p(age) * 3)
+        known = attempt.peak_seen, attempt.pace is None, attempt.load is None
+        state = attempt.peak_gpu_bytes, known, round(math.log1p(age) * 3)
         if state == attempt.learned_from or not attempt.working:
             return
         attempt.learned_from = state

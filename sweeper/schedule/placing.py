@@ -113,7 +113,7 @@ class Placer:
             return False
         return (
             (
-                len(attempts) < gpu.sharing.limit
+                gpu.sharing.has_room
                 or (urgent and gpu.sharing.full and not gpu.sharing.making_way)
             )
             and lookahead.ends_in_time(task, gpu)

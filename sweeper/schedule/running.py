@@ -17,6 +17,7 @@ _SPEED_WINDOW_S = 2.0
 _SPEED_STEPS = 3
 _LONG_STEP_S = 30.0  # one step this long is a fair sample
 _PEAK_SEEN_AFTER_S = 60.0  # code that reports no steps has reached its peak by now
+_LONGEST_LOADING_S, _LONGEST_COMPILING_S = 60.0, 300.0
 _EARLY_MARGIN = 1.25  # evaluation and the optimizer's state may still be to come
 _SAME_PEAK = 1.05
 _SETTLED_S = (
@@ -33,7 +34,7 @@ class TrackedAttempt:
         self.seen_at = now
         self._busy_cores = task.size.cores
         self.waits_on_gpu = False  # The GPU sets its pace, so most of one core only spins.
-        self.cpu_idle = False  # It uses almost no processor time.
+        self.asleep = False  # It uses almost no processor time, and no GPU memory.
         self.working = False  # It is past its start-up, so the GPU's readings show it.
         self.jumped = False  # It started ahead of a run that was waiting for memory.
         self.pausing = False
@@ -68,8 +69,7 @@ class TrackedAttempt:
         if now - since >= _CORES_WINDOW_S:
             recent = max((usage.cpu_seconds - cpu_seconds) / (now - since), _LEAST_CORES)
             self._busy_cores = recent if since == self.started else (self._busy_cores + recent) / 2
-            self.cpu_idle = recent < _ASLEEP_CORES
-            self.working = self.working or (self.cpu_idle and self.peak_gpu_bytes > 0)
+            self.asleep = recent < _ASLEEP_CORES and not self.peak_gpu_bytes
             self._cpu_mark = now, usage.cpu_seconds
         if not steady or usage.step is None or usage.step_at is None or usage.step == before.step:
             return
@@ -117,6 +117,12 @@ class TrackedAttempt:
     @property
     def stepped(self) -> bool:
         return (self.usage.step or 0) > self.usage.first_step
+
+    @property
+    def longest_start_up_s(self) -> float:
+        """Return the age from which it is taken to be training, whatever it shows. One that compiles holds memory."""
+        longest = _LONGEST_COMPILING_S if self.peak_gpu_bytes else _LONGEST_LOADING_S
+        return min(longest, self.task.time.alone_s / 2) if self.task.time else longest
 
     @property
     def pace(self) -> float | None:

@@ -16,6 +16,7 @@ from sweeper.schedule.policy import Decision, RunStart
 _CONTEXT_BYTES = GIB // 2
 _TRAINING_SHARE = 0.9  # of a run's peak memory; the rest comes with its first evaluation
 _CALM_AFTER_S = 20.0
+_BURST_S = 2.0
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,9 @@ class RunProfile:
     steps: int = 1000
     start_up_s: float = 5.0
     reports_steps: bool = True  # code that reports none cannot resume either
+    compile_s: float = 0.0  # CPU-seconds between the start-up and training
+    bursts: int = 1  # how often it uses the GPU for a moment meanwhile. The first is as compiling begins
+    compiles_in_step: bool = False  # within its first step, as JAX does, rather than before its loop
 
 
 @dataclass(frozen=True)
@@ -73,14 +77,26 @@ class _Process:
     step_at: float | None = None
     rate: float = 0.0
     pace: float = 0.0
+    compiled_s: float = 0.0
+    core_share: float = 0.0  # 0 during its start-up
     cpu_seconds: float = 0.0
     gpu_bytes: int = 0
     host_bytes: int = 0
     stop_at: int | None = None
 
+    @property
+    def compiling(self) -> bool:
+        return self.compiled_s < self.profile.compile_s
+
+    @property
+    def uses_gpu(self) -> bool:
+        profile = self.profile
+        return not self.compiling or self.compiled_s % (profile.compile_s / profile.bursts) < _BURST_S
+
     def usage(self) -> Usage:
         profile = self.profile
-        counted = profile.reports_steps and self.pace > 0
+        in_loop = self.core_share > 0 and (profile.compiles_in_step or not self.compiling)
+        counted = profile.reports_steps and in_loop
         return Usage(
             int(self.steps) if counted else None,
             profile.steps if counted else None,
@@ -100,11 +116,11 @@ def lower_bound(profiles: Sequence[RunProfile], machines: Sequence[Machine]) -> 
     """Return a time that no schedule beats: the longest run, or an even spread of GPU time, memory or cores."""
     gpus = [gpu for machine in machines for gpu in machine.gpus]
     return max(
-        max(profile.alone_s + profile.start_up_s for profile in profiles),
+        max(profile.alone_s + profile.start_up_s + profile.compile_s for profile in profiles),
         sum(t.alone_s * (t.load if (t.run.gpus or 1) == 1 else t.run.gpus or 1) for t in profiles)
         / len(gpus),
         sum(t.alone_s * t.gpu_bytes for t in profiles) / sum(gpu.memory_bytes for gpu in gpus),
-        sum(t.alone_s * t.cores for t in profiles) / sum(machine.cores for machine in machines),
+        sum(t.alone_s * t.cores + t.compile_s for t in profiles) / sum(machine.cores for machine in machines),
     )
 
 
@@ -164,9 +180,8 @@ class Simulation:
             here = self._on(machine)
             by_cores = min(machine.cores / (sum(process.profile.cores for process in here) or 1), 1.0)
             for process in here:
-                process.pace = (
-                    by_cores if self.now >= process.began + process.profile.start_up_s - 1e-6 else 0.0
-                )
+                process.core_share = by_cores * (self.now >= process.began + process.profile.start_up_s - 1e-6)
+                process.pace = process.core_share * process.uses_gpu
             for gpu in machine.gpus:
                 self._use[machine.id, gpu.id] = self._slice([p for p in self._on(machine, gpu) if p.pace])
                 self.outcome.most_sharing = max(self.outcome.most_sharing, len(self._on(machine, gpu)))
@@ -204,11 +219,11 @@ class Simulation:
         for process in self._running.values():
             profile = process.profile
             noise = self._random.gauss(1, self._physics.noise / math.sqrt(tick))
-            process.rate = process.pace * noise * profile.steps / profile.alone_s
+            process.rate = 0.0 if process.compiling else process.pace * noise * profile.steps / profile.alone_s
         for process in self._running.values():
             if process.rate:
                 tick = min(tick, ((process.stop_at or process.profile.steps) - process.steps) / process.rate)
-            else:
+            elif not process.core_share:
                 tick = min(tick, process.began + process.profile.start_up_s - self.now)
         return max(tick, 1e-3)
 
@@ -219,6 +234,9 @@ class Simulation:
             last = process.stop_at or profile.steps
             process.steps = min(process.steps + process.rate * seconds + 1e-9, last)
             process.cpu_seconds += profile.cores * seconds  # waiting for a GPU spins a core
+            if process.compiling:
+                process.compiled_s += process.core_share * seconds
+                self._changed_at = self.now
             if int(process.steps) > before:
                 process.step_at = self.now - process.began - process.steps % 1 / process.rate
                 due = self.now - process.saved_at >= self._physics.checkpoint_s or process.steps == last
@@ -235,7 +253,7 @@ class Simulation:
     def _allocate(self, process: _Process) -> Reason | None:
         """Give the process its memory, or return why it fails. It reaches its peak as its first step ends."""
         profile = process.profile
-        share = 1.0 if process.steps >= process.first_step + 1 else _TRAINING_SHARE if process.pace else 0.0
+        share = 1.0 if process.steps >= process.first_step + 1 else _TRAINING_SHARE * bool(process.core_share)
         gpu_bytes = max(round(profile.gpu_bytes * share), min(_CONTEXT_BYTES, profile.gpu_bytes))
         host_bytes = round(profile.host_bytes * max(share, 0.25))
         if host_bytes == process.host_bytes and gpu_bytes == process.gpu_bytes:

@@ -100,6 +100,41 @@ def test_the_giant_starts_first_and_is_not_stretched():
     assert outcome.seconds < 2000 * 1.03
 
 
+@pytest.mark.parametrize(
+    "start_up",
+    [
+        {"compile_s": 27},
+        {"compile_s": 120, "bursts": 3},
+        {"compile_s": 40, "compiles_in_step": True},
+        {"compile_s": 40, "cores": 0.1},  # it waits for another process to compile
+        {"compile_s": 40, "reports_steps": False},
+        {"start_up_s": 200},
+    ],
+)
+def test_a_long_start_up_is_not_taken_for_an_idle_gpu(start_up):
+    giant = RunProfile(run("giant", tflop=100), 9000, 1.0, GIB, steps=4000, **start_up)
+    outcome = simulation([giant, *alike(3, 1800, 1.0, declared={"tflop": 20}, **start_up)], machine(2)).run()
+    assert outcome.done["giant"] < 1.01 * lower_bound([giant], [machine()])
+
+
+def test_a_gpu_that_was_crowded_during_a_very_long_start_up_is_cleared():
+    giant = RunProfile(run("giant", tflop=100), 9000, 1.0, GIB, steps=4000, compile_s=400)
+    others = alike(3, 1800, 1.0, declared={"tflop": 20}, compile_s=400)
+    outcome = simulation([giant, *others], machine(2)).run()
+    assert outcome.done["giant"] < 1.05 * 9400
+
+
+def test_no_run_joins_the_giant_before_its_length_is_known():
+    giants = alike(2, 9000, 1.0, declared={"tflop": 100}, compile_s=27, steps=10**5)
+    others = alike(2, 900, 1.0, declared={"tflop": 10}, prefix="s", compile_s=27)
+    assert simulation([*giants, *others], machine(3)).run(until=100).starts[-1][1].gpus == ("2",)
+
+
+def test_the_next_run_compiles_while_the_last_one_ends():
+    outcome = simulation(alike(6, 200, 1.0, compile_s=60)).run()
+    assert outcome.seconds < 6 * (200 + 65) - 65  # less than one after the other
+
+
 def test_a_giant_found_late_has_its_gpu_cleared():
     profiles = [
         *alike(3, 1500, load=0.45),
