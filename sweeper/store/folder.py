@@ -323,6 +323,11 @@ class Folder:
         """This is the journal that the rented machine writes."""
         return self.leases / f"{lease_id}.machine.jsonl"
 
+    @property
+    def request_meter(self) -> Path:
+        """On a rented machine, this file's size counts what its requests to the bucket have cost."""
+        return self.path / ".bucket-requests"
+
     def funds(self, fleet: str) -> Path:
         """This file says what each of a fleet's leases held when this machine last read the bucket."""
         return self.leases / f"{fleet}.funds.json"
@@ -370,6 +375,13 @@ class Folder:
     def slurm(self) -> Path:
         """This folder holds the scripts and logs of Slurm jobs. store/slurm_files.py names what is in it."""
         return self.path / "slurm"
+
+    def trial(self, name: str) -> "Folder":
+        return Folder(self.path / "trials" / name)
+
+    def trials(self) -> list["Folder"]:
+        """Return the small sweeps of the trial rentals that this one has paid for."""
+        return [Folder(path.parent) for path in sorted(self.path.glob("trials/*/sweep.json"))]
 
     def benches(self) -> list["Folder"]:
         """Return the small sweeps that `bench` ran for this one."""

@@ -7,6 +7,9 @@ from pathlib import Path
 
 from sweeper.backends.base import Listener
 from sweeper.backends.cloud import rent
+from sweeper.backends.cloud.awake import keeping_awake
+from sweeper.backends.cloud.providers import skypilot
+from sweeper.backends.cloud.trial import Trials
 from sweeper.backends.remote import follow
 from sweeper.backends.remote.provider import Provider
 from sweeper.backends.remote.release import StillBilling
@@ -32,6 +35,7 @@ class Machines:
         self._folder, self.provider, self._listener, self._released = folder, provider, listener, released
         self.slots: list[Slot[Lease]] = []
         self.follows: Follow[Lease] | None = None  # in place of following a lease to its release
+        self.trials: Trials | None = None  # needed to rent
         self._ended: set[Slot[Lease]] = set()
         self._said: set[str] = set()
         self._lock: ExitStack | None = None
@@ -50,6 +54,7 @@ class Machines:
         if not self._lock:
             stack = ExitStack()
             stack.enter_context(lock.held(self._folder))
+            stack.enter_context(keeping_awake())
             self._lock = stack
 
     def new_archive(self) -> Path:
@@ -57,17 +62,28 @@ class Machines:
         return Path(self._scratch.enter_context(tempfile.TemporaryDirectory(prefix="sweeper-")), "sweep.tar")
 
     def rent(self, offers: Sequence[Offer], order: rent.Order) -> Slot[Lease]:
-        """Begin to rent the first of these offers that works."""
+        """Begin to rent the first of these offers that works, once there is room among this process's launches."""
         self.lock()
-        cloud = offers[0].cloud
-        # The first launch starts SkyPilot's server, and the first on a cloud registers an SSH key.
-        ahead = [slot for slot, _ in _launches][:1] + [slot for slot, on in _launches if on == cloud][:1]
+        cloud, trials = offers[0].cloud, self.trials
+        assert trials
+        earlier = [slot for slot, _ in _launches]
+        first = [slot for slot, on in _launches if on == cloud][:1]  # it may register an SSH key
+
+        def has_room() -> bool:
+            launching = sum(one.is_renting and not one.provider.has_launched for one in earlier)
+            return launching < skypilot.most_launches(cloud) and all(map(_has_asked, first))
 
         def in_turn(slot: Slot[Lease]) -> Lease:
-            wait_until(lambda: slot.provider.is_cancelled or all(map(_has_asked, ahead)))
+            wait_until(lambda: slot.provider.is_cancelled or has_room())
             if slot.provider.is_cancelled:
                 raise Unfinished("interrupted")
-            return rent.rent(offers, order, slot.provider, slot.say)
+            return rent.rent(
+                offers,
+                order,
+                slot.provider,
+                slot.say,
+                lambda offer: trials.why_not(offer, order, self.provider, slot),
+            )
 
         _launches.append((slot := Slot(self.provider, in_turn, self.follows), cloud))
         return self._add(slot)
@@ -152,6 +168,8 @@ class Machines:
             self._release(
                 chosen, ReleaseReason.DISCARDED if everything else ReleaseReason.INTERRUPTED, everything
             )
+            if self.trials:
+                self.trials.wait()
         finally:
             if self._lock:
                 self._lock.close()
