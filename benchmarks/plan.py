@@ -24,6 +24,9 @@ from sweeper.config import bundle_root
 
 SWEEPER = str(Path(sys.executable).with_name("sweeper"))
 SAMPLE = 50
+SEARCH = (
+    "{lr: 1, depth: 2, opt: adam, sweeper: {entry: 'json:loads', search: {method: random, runs: 100000}}}"
+)
 LEVELS = range(40)
 PAST_A_LIMIT = {
     "runs": "a: 0\nb: 0\nsweeper: {entry: 'json:loads', grid: {a: range(99999), b: range(99999)}}",
@@ -81,6 +84,10 @@ def main() -> None:
             )
         plan = [SWEEPER, "plan", "conf/ddd.yaml", *axes, "--local", "--json"]
         tries = [timed(plan, folder) for _ in range(options.repeats)]
+        drawn = ["lr=tag(log,interval(1e-5,1))", "depth=int(interval(1,12))", "opt=choice(adam,sgd,lion)"]
+        Path(folder, "s.yaml").write_text(SEARCH)
+        search_s, search_megabytes, _ = timed([SWEEPER, "plan", "s.yaml", *drawn], folder)
+    print(f"sweeper plan, a random search of 100,000 runs: {search_s:.1f} s, {search_megabytes:.0f} MB")
     runs = len(json.loads(tries[0][2])["runs"])
     seconds = statistics.median(one[0] for one in tries)
     print(f"sweeper plan, {runs:,} runs (target 10 s for 10,000): {seconds:.2f} s, {tries[0][1]:.0f} MB")

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
@@ -72,11 +73,14 @@ class Run:
 
 def label(params: Mapping[str, Any]) -> str:
     """Return a label such as `width=16 seed=0`. Each key is cut to its last part, where that is unambiguous."""
-    tails = [re.sub(r"^.*\.(?=\D)", "", key) for key in params]  # a list's index keeps the list's name
-    return " ".join(
-        f"{tail if tails.count(tail) == 1 else key}={value}"
-        for tail, (key, value) in zip(tails, params.items(), strict=True)
-    )
+    names = _short_names(tuple(params))
+    return " ".join([f"{name}={value}" for name, value in zip(names, params.values(), strict=True)])
+
+
+@cache
+def _short_names(keys: tuple[str, ...]) -> list[str]:
+    tails = [re.sub(r"^.*\.(?=\D)", "", key) for key in keys]  # a list's index keeps the list's name
+    return [tail if tails.count(tail) == 1 else key for tail, key in zip(tails, keys, strict=True)]
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The command line: parse, call app/, and render. Each command imports what it needs only when it runs."""
 
+import gc
 import os
 import sys
 
@@ -7,6 +8,7 @@ from sweeper.errors import SweeperError
 
 
 def main() -> None:
+    gc.set_threshold(20_000)  # at the usual 700, the collector walks a large sweep's runs again and again
     import typer
 
     from sweeper.cli.commands import app

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Collection
 from datetime import datetime
 from fnmatch import fnmatchcase
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from omegaconf import grammar_parser
@@ -66,10 +66,13 @@ class Resolver:
         self.sources: set[str] = set()  # what it has named under FROM
         self._known: dict[KeyPath, Any] = {}
         self._open: list[KeyPath] = []
-        self._visitor = GrammarVisitor(self._reference, self._call, None)
         self.volatile = False  # it met something that is masked in ids
         self.interpolated = False
         self.values = self.characters = 0
+
+    @cached_property
+    def _visitor(self) -> GrammarVisitor:
+        return GrammarVisitor(self._reference, self._call, None)
 
     def config(self) -> Tree:
         return {key: self.value((key,)) for key in self._raw if key not in ("sweeper", "hydra")}

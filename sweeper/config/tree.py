@@ -14,6 +14,7 @@ from sweeper.store.literals import escape, pack_key, unpack
 Tree = dict[str, Any]
 KeyPath = tuple[str | int, ...]
 ABSENT: Any = object()
+_CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"))
 
 # A command gets `1e-3` and `1.10` as they were written. Such a scalar travels as a string that holds both its
 # value and its spelling, because OmegaConf carries nothing but built-in types.
@@ -69,6 +70,13 @@ def split(key: str) -> list[str]:
 def locate(node: Any, key: str) -> KeyPath | None:
     """Return the path of a dotted key, or None. A name may itself hold dots, as in a W&B sweep."""
     parts, path = split(key), []
+    inner = node
+    for part in parts:  # the commonest case first, as a large plan comes here millions of times
+        if type(inner) is not dict or part not in inner:
+            break
+        inner = inner[part]
+    else:
+        return tuple(parts)
     while parts:
         for length in range(1, len(parts) + 1):
             found = step(node, ".".join(parts[:length]))
@@ -141,7 +149,7 @@ def suggest(word: str, known: Iterable[str], otherwise: str = "") -> str:
 
 def canonical(value: Any) -> str:
     """Return JSON that is equal for equal values, whatever the key order or spelling. `true` is not 1."""
-    return json.dumps(_whole(value), sort_keys=True, separators=(",", ":"))
+    return _CANONICAL.encode(_whole(value))
 
 
 def _whole(value: Any) -> Any:

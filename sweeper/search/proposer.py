@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Generic, TypeVar
 
 from sweeper.search.race import Race
@@ -20,7 +21,7 @@ class Pick:
     draw: Draw
     repeat: int = 0
 
-    @property
+    @cached_property
     def config(self) -> str:
         return repr(sorted(self.draw.items()))
 

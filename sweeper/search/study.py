@@ -15,6 +15,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
+from sweeper.search.chance import Chance
 from sweeper.settings.search import Distribution, Search
 
 Draw = dict[str, Any]  # a number for each distribution, in Optuna's terms
@@ -34,17 +35,20 @@ class Study:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self._distributions, self._search = distributions, search
         self._space = {name: _for_optuna(dist) for name, dist in distributions.items()}
+        self._chance = Chance(self._space)
         self._direction = StudyDirection[goal.upper()]
         self._study = self._new_study()
         self._trials: dict[str, optuna.Trial] = {}
         self._draws: dict[str, Draw] = {}
         self._results: dict[str, tuple[float | None, int | None]] = {}
-        self._is_stale = False  # a result has changed, and Optuna takes none back
+        self._is_stale = (
+            True  # TPE has not needed the trials yet, or a result has changed, and it takes none back
+        )
         self._taken: set[tuple[Any, ...]] = set()
         self._any_value = False  # with none, TPE would take the failures for the best there is
 
     def __len__(self) -> int:
-        return len(self._trials)
+        return len(self._draws)
 
     def ask(
         self, make: Callable[[Draw], Made | None], cost: Callable[[Made, Draw], float] | None = None
@@ -53,9 +57,9 @@ class Study:
 
         With `cost`, a point's chance among those that the sampler names is divided by its cost.
         """
-        if self._is_stale:
-            self._rebuild()
         informed = self._search.method == "tpe" and len(self) >= self._search.startup_runs and self._any_value
+        if informed and self._is_stale:
+            self._rebuild()
         if cost and (found := self._candidates(make, informed)):
             weights = [1 / max(cost(*one), 1e-12) for one in found]
             return random.Random(self._seed("cost")).choices(found, weights)[0]
@@ -100,14 +104,15 @@ class Study:
         """Record a started run. Until its result is told, TPE takes it for bad, which spreads parallel proposals."""
         self._taken.add(tuple(self.values(draw).values()))
         self._draws[key] = draw
-        self._study.enqueue_trial(draw)
-        self._trials[key] = self._study.ask(self._space)
+        if not self._is_stale:
+            self._study.enqueue_trial(draw)
+            self._trials[key] = self._study.ask(self._space)
 
     def tell(self, key: str, value: float | None, pruned_at: int | None = None) -> None:
         """Record a point's result, in place of any earlier one. With no finite value, TPE steers away from it."""
         earlier, self._results[key] = self._results.get(key), (value, pruned_at)
         self._any_value |= value is not None and math.isfinite(value)
-        if earlier is None:
+        if earlier is None and not self._is_stale:
             self._finish(self._trials[key], value, pruned_at)
         else:
             self._is_stale |= earlier != self._results[key]
@@ -136,14 +141,12 @@ class Study:
 
     def _draw(self, attempt: int, informed: bool) -> Draw:
         seed = self._seed(attempt)
+        if not informed:
+            return self._chance.draw(seed)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # older versions call these options experimental
-            self._study.sampler = (
-                optuna.samplers.TPESampler(
-                    seed=seed, n_startup_trials=1, constant_liar=True, multivariate=True
-                )
-                if informed
-                else optuna.samplers.RandomSampler(seed)
+            self._study.sampler = optuna.samplers.TPESampler(
+                seed=seed, n_startup_trials=1, constant_liar=True, multivariate=True
             )
             trial = self._study.ask(self._space)
         self._study.tell(trial, state=TrialState.FAIL)  # TPE ignores it; `started` enters the ones that run

@@ -231,8 +231,9 @@ class RunBuilder:
     def _param(self, key: str, point: Point, raw: Tree, config: Tree) -> Any:
         if any(axis.group and axis.key == key for axis in self.recipe.axes):
             return point.get(key, raw["hydra"]["runtime"]["choices"].get(key))
-        value = tree.plain(point.get(key, ABSENT))
-        return value if isinstance(value, dict) and "${" not in str(value) else tree.get(config, key)
+        if isinstance(point.get(key), dict) and "${" not in str(value := tree.plain(point[key])):
+            return value
+        return tree.get(config, key)
 
     def _argv(
         self, point: Point, raw: Tree, config: Tree, resolver: Resolver
