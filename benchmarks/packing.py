@@ -122,7 +122,9 @@ def drawn(seed: int) -> Mix:
         f"{seed}: {len(profiles)} runs, {lightest:.0%} to {heaviest:.0%} busy, compile {compile_s} s"
         f"{'' if declares else ', no `tflop`'}"
     )
-    most = min(math.ceil(len(profiles) / gpus), 2 / lightest + 1)  # more would change nothing, or only slow them
+    most = min(
+        math.ceil(len(profiles) / gpus), 2 / lightest + 1
+    )  # more would change nothing, or only slow them
     return Mix(name, profiles, gpus, tuple(count for count in FIXED if count <= most))
 
 
@@ -177,7 +179,9 @@ def varied(mix: Mix, seed: int) -> Mix:
     """Vary the runs' lengths a little, as no two real runs take quite the same time."""
     draw = random.Random(seed)
     return with_truths(
-        lambda t: replace(t, alone_s=t.alone_s * draw.gauss(1, 0.02), compile_s=t.compile_s * draw.uniform(1, 1.5))
+        lambda t: replace(
+            t, alone_s=t.alone_s * draw.gauss(1, 0.02), compile_s=t.compile_s * draw.uniform(1, 1.5)
+        )
     )(mix)
 
 

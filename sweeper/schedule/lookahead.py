@@ -54,13 +54,18 @@ class Lookahead:
 
     @property
     def _next_ending(self) -> float:
-        return min((left.alone_s for a in self._running if (left := self._left.get(a, a.task.time))), default=0.0)
+        return min(
+            (left.alone_s for a in self._running if (left := self._left.get(a, a.task.time))), default=0.0
+        )
 
     def load(self, gpu: SharedGpu) -> float:
         return sum(left.load if (left := self._left.get(a, a.task.time)) else 1.0 for a in gpu.attempts)
 
     def slowdown(self, gpu: SharedGpu, task: Task) -> float:
-        return max((self.load(gpu) + (task.time.load if task.time else 1.0)) * (_SWITCHING if gpu.attempts else 1), 1.0)
+        return max(
+            (self.load(gpu) + (task.time.load if task.time else 1.0)) * (_SWITCHING if gpu.attempts else 1),
+            1.0,
+        )
 
     def ends_in_time(self, task: Task, gpu: SharedGpu | None = None) -> bool:
         return not task.time or task.time.alone_s * (self.slowdown(gpu, task) if gpu else 1) <= self.budget_s

@@ -112,10 +112,7 @@ class Placer:
         ):
             return False
         return (
-            (
-                gpu.sharing.has_room
-                or (urgent and gpu.sharing.full and not gpu.sharing.making_way)
-            )
+            (gpu.sharing.has_room or (urgent and gpu.sharing.full and not gpu.sharing.making_way))
             and lookahead.ends_in_time(task, gpu)
             and not lookahead.stretches(gpu, task)
             and gpu.host.has_cores(self._now, task, gpu)

@@ -93,7 +93,9 @@ class Sharing:
         """Return whether it is under its limit. A run that will end during a long start-up does not count."""
         ending = 0
         if self._start_up_s > _USUAL_START_UP_S:
-            lefts = [left.alone_s / (a.pace or 1.0) for a in self.attempts if a.stepped and (left := a.left())]
+            lefts = [
+                left.alone_s / (a.pace or 1.0) for a in self.attempts if a.stepped and (left := a.left())
+            ]
             ending = sum(seconds < self._start_up_s for seconds in lefts)
         return len(self.attempts) - ending < self.limit
 

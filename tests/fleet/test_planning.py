@@ -78,7 +78,9 @@ def test_a_fleet_mixes_gpus_and_clouds_and_shows_what_it_is_made_of(ranked):
 
 def test_a_fleet_that_ends_early_is_preferred_if_it_costs_about_the_same(ranked, monkeypatch):
     monkeypatch.setattr(ranking, "_MACHINES", ())  # as on a marketplace
-    assert len(ranked([1] * 12, finish_within="4.2h", max_gpus=4).offers[0].leases) == 4  # three would take 4.13 h
+    assert (
+        len(ranked([1] * 12, finish_within="4.2h", max_gpus=4).offers[0].leases) == 4
+    )  # three would take 4.13 h
 
 
 def test_without_a_bucket_single_leases_are_offered(ranked):

@@ -180,7 +180,9 @@ class Simulation:
             here = self._on(machine)
             by_cores = min(machine.cores / (sum(process.profile.cores for process in here) or 1), 1.0)
             for process in here:
-                process.core_share = by_cores * (self.now >= process.began + process.profile.start_up_s - 1e-6)
+                process.core_share = by_cores * (
+                    self.now >= process.began + process.profile.start_up_s - 1e-6
+                )
                 process.pace = process.core_share * process.uses_gpu
             for gpu in machine.gpus:
                 self._use[machine.id, gpu.id] = self._slice([p for p in self._on(machine, gpu) if p.pace])
@@ -219,7 +221,9 @@ class Simulation:
         for process in self._running.values():
             profile = process.profile
             noise = self._random.gauss(1, self._physics.noise / math.sqrt(tick))
-            process.rate = 0.0 if process.compiling else process.pace * noise * profile.steps / profile.alone_s
+            process.rate = (
+                0.0 if process.compiling else process.pace * noise * profile.steps / profile.alone_s
+            )
         for process in self._running.values():
             if process.rate:
                 tick = min(tick, ((process.stop_at or process.profile.steps) - process.steps) / process.rate)
