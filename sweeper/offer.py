@@ -96,6 +96,12 @@ class Offer:
         return self.host.usd_per_gb_in if self.host else 0.0
 
     @property
+    def outbid_usd_per_hour(self) -> float:
+        """Return what its disk bills once it is outbid, until the laptop destroys it."""
+        bid = self.host and self.host.bid_usd_per_hour
+        return self.usd_per_hour - bid if bid else 0.0
+
+    @property
     def clouds(self) -> frozenset[str]:
         return frozenset(self.cloud.split("+"))
 
@@ -117,6 +123,7 @@ class Fleet(Offer):
     """
 
     leases: tuple[Offer, ...] = ()  # each with the estimate of its own part
+    chance: float = 1.0  # that it ends with the laptop off, within `finish_within` if that is set
 
     @property
     def shape(self) -> str:

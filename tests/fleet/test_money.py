@@ -83,14 +83,14 @@ def test_an_outage_in_the_middle_of_reading_the_funds_hides_no_grant(storage, mo
 
 def test_under_faults_the_cap_holds_and_nothing_is_left_billing():
     counts = sum((simulator.schedule(seed).counts for seed in SEEDS), Counter())
-    seen = [*simulator.FAULTS, "rejoined", "resumed elsewhere", "hand-overs", "rounds of standing by"]
+    seen = [*simulator.FAULTS, "rejoined", "resumed elsewhere", "hand-overs"]
     seen += ["replaced as slow", f"halting: {job._SPENT}", f"halting: {job._CUT_OFF}", "ended: The job died."]
     seen += ["ended: The controller hung, and was ended.", "ended: The controller died, of signal 9."]
     assert all(counts[name] for name in seen), counts
 
 
 @pytest.mark.parametrize("upload_lag_s", [0, 60])  # by which its last upload is older than its last heartbeat
-def test_a_machine_that_stands_by_finishes_the_run_of_a_lost_one(upload_lag_s):
+def test_a_machine_that_ends_its_run_just_after_another_was_lost_stays_to_finish_that_ones(upload_lag_s):
     runs = [
         Run(name, {}, {}, tflop=size, min_seconds=60.0) for name, size in (("long", 2e5), ("short", 1.5e5))
     ]
@@ -99,15 +99,29 @@ def test_a_machine_that_stands_by_finishes_the_run_of_a_lost_one(upload_lag_s):
     world.setup_s = iter([500.0, 400.0]).__next__
 
     def lose_it():
-        while not world.machines[0].finished:
-            provider.sleep(1)
-        provider.sleep(100)
+        provider.sleep(500 + world.seconds(runs[1], planned[0]) - 100)
         world.machines[1].power_off(world.now)
         copy = world.copies[world.machines[1].lease.id]
         copy.lease.machine.heard -= upload_lag_s
 
     provider = simulator.Actor(world, simulator.Reader(world), lambda: (provider.sleep(1), lose_it()))
     assert world.play().is_finished and world.counts["resumed elsewhere"] == 1
+
+
+def test_a_run_whose_machine_is_lost_between_its_claim_and_its_upload_is_done_again(monkeypatch):
+    def play():
+        runs = [Run(name, {}, {}, tflop=size) for name, size in (("long", 2e5), ("short", 2e4))]
+        planned = [offer(instance="a"), offer(instance="b")]
+        world = simulator.World(0, runs, planned, 50.0, Cloud(max_leases=2), faults=["lose"], fault_rate=1.0)
+        strike = world.maybe_strike
+        world.maybe_strike = lambda actor, weight=1: weight > 1 and strike(actor)  # only at a run's end
+        return world.play()
+
+    world = play()
+    assert world.is_finished and world.counts["lose"] == 1
+    monkeypatch.setattr(simulator.Machine, "fetch", None)  # the claims are then trusted, as on a shared disk
+    with pytest.raises(AssertionError, match="counts as done without its files"):
+        play()
 
 
 def test_a_machine_that_never_reaches_the_bucket_does_not_wait_with_the_money_for_its_set_up():
@@ -144,7 +158,6 @@ def stay_for_ever(cloud_job, exit):
         (job.CloudJob, "after", stay_for_ever, "left billing"),
         (job, "_WATCHDOG_S", math.inf, "left billing"),
         (simulator.Watchdog, "fires_at", property(lambda one: one.limit - budget.RELEASE_S), "left billing"),
-        (simulator.Machine, "fetch", None, "counts as done without its files"),
     ],
 )
 def test_the_schedules_find_a_mistake(monkeypatch, part, name, mistake, found):

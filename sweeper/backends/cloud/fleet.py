@@ -39,7 +39,7 @@ from sweeper.worker.fleet_view import FleetView
 
 REVIEW_S = 30.0
 _PRICES_S = 900.0  # how long a list of offers is used for
-_CANDIDATES = 8  # of each kind, on demand and spot
+_CANDIDATES = 8  # of each kind, on demand and spot, besides one of each shape that the fleet has
 _MOST_FAILURES = 3  # of replacements, after which none is tried
 _PATIENCE_S = 20.0
 
@@ -137,7 +137,7 @@ class FleetManager:
         self._funding = _FleetFunding(bucket, self._limits, self._laptop)
         self._order = order and cache(lambda: replace(order(), funding=self._funding))
         self._spares: Sequence[Offer] = []
-        self._priced_at = self._reviewed_at = -math.inf
+        self._priced_at = self._reviewed_at = self._publish_at = -math.inf
         self._planned: list[Slot[Lease]] = []
         self._replacing: tuple[str, Offer] | None = None  # a lease that is stopping, and its successor
         self._failures = 0
@@ -154,6 +154,8 @@ class FleetManager:
         assert self._order
         # A catalog's type may have sold out meanwhile, and a live offer is gone.
         others = [one for one in self._spares if (offer.spot or not one.spot) and one.place != offer.place]
+        # The plan's time holds only with a like machine, so those come first.
+        others.sort(key=lambda one: (one.card != offer.card, one.shape != offer.shape))
         return self._machines.rent([offer, *others], self._order())
 
     def step(self, ended: Sequence[Slot[Lease]]) -> None:
@@ -175,12 +177,13 @@ class FleetManager:
     def _publish(self) -> None:
         """Let the machines know of leases that have been ordered or released."""
         state = [(one.id, one.rented, one.released) for one in self._laptop.fleet_leases()]
-        if state == self._published:
+        if state == self._published or self._laptop.monotonic() < self._publish_at:
             return
-        self._published = state
         try:
             self._bucket.publish()
-        except Exception as error:  # each kind of bucket has its own. The next change tries again
+            self._published = state
+        except Exception as error:  # each kind of bucket has its own
+            self._publish_at = self._laptop.monotonic() + _PATIENCE_S
             if not self._has_warned:
                 self._listener.warn(f"{self._bucket.url} cannot be reached from here: {error_text(error)}")
             self._has_warned = True
@@ -225,8 +228,12 @@ class FleetManager:
         used = {one.place for one in tried}
         fresh = [one for one in self._spares if one.place not in used]
         offers = {name: lease.offer for name, lease in view.leases.items()}
+        shapes = {one.shape for one in offers.values()}
         for spot in (False, True):
-            alike = [one for one in fresh if one.spot == spot][:_CANDIDATES]
+            alike = [one for one in fresh if one.spot == spot]
+            # Those that are cheapest for the work may be too slow for the longest run.
+            of_shape = {one.shape: one for one in reversed(alike) if one.shape in shapes}
+            alike = list(dict.fromkeys([*alike[:_CANDIDATES], *of_shape.values()]))
             offers |= {f"spare {spot} {at}": one for at, one in enumerate(alike)}
         billing = [name for name, lease in view.leases.items() if not lease.released]
 
