@@ -3,7 +3,7 @@
 import math
 import statistics
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -36,24 +36,31 @@ def with_earlier_runs(sweep: Sweep, folder: Folder) -> Sweep:
     assert search and recipe
     saved = list(map(grids.read, grids.paths(folder))) if folder.exists() else []
     before = [grid["recipe"] for grid in saved if grid.get("space") == sweep.space]
-    if before and "earlier" not in before[-1] and not (search.learn_from or search.start):
+    has_budget = search.time or search.usd
+    if before and "earlier" not in before[-1] and not (search.learn_from or search.start or has_budget):
         return sweep  # a release that did not learn began it, and it goes on as it would have
-    learner = _Learner(sweep, folder)
-    if search.method == "tpe":
-        planned = {run_id: draw for earlier in before for run_id, draw in earlier["drawn"].items()}
-        recipe = recipe | {"drawn": planned}
-        learner.read_own(Results(folder, all=True) if saved else None, planned)
-        for name in search.learn_from:
-            learner.read_other(name)
+    past, learner = Results(folder, all=True) if saved else None, _Learner(sweep, folder)
+    planned = {run_id: draw for earlier in before for run_id, draw in earlier["drawn"].items()}
+    proposed = {
+        run_id
+        for run_id, (_, proposal) in (past.history.proposed.items() if past else ())
+        if proposal.get("space") == sweep.space
+    }
+    learner.read_own(past, {*planned, *proposed})
+    for name in search.learn_from:
+        learner.read_other(name)
+    if past and (learner.hints or search.start or has_budget):  # they may have been planned without these
+        planned = {run_id: draw for run_id, draw in planned.items() if run_id in past.history.attempts}
     earlier = {
         "adopted": learner.adopted,
         "hints": learner.hints,
         "barred": learner.barred,
         "count": len(learner.used),
         "joined": len(learner.runs) - len(sweep.runs),
+        "has_proposed": bool(proposed),
     }
     runs, notes = tuple(learner.runs.values()), (*sweep.notes, *learner.notes)
-    return replace(sweep, runs=runs, recipe=recipe | {"earlier": earlier}, notes=notes)
+    return replace(sweep, runs=runs, recipe=recipe | {"drawn": planned, "earlier": earlier}, notes=notes)
 
 
 class _Learner:
@@ -64,22 +71,15 @@ class _Learner:
         self.runs = {run.id: run for run in sweep.runs}
         self.adopted: dict[str, dict[str, Any]] = {}
         self.hints: list[Hint] = []
-        self.barred: list[
-            str
-        ] = []  # made by older code, which drawing them again would bring into the ranking
+        self.barred: list[str] = []  # made by older code: drawing one again would rank its old result
         self.used: set[tuple[str, str]] = set()  # folders and run ids
         self.notes: list[str] = []
 
-    def read_own(self, past: Results | None, planned: Iterable[str]) -> None:
-        own = set(planned)
-        ended: dict[str, RunResult] = {}
-        old: set[str] = set()
-        if past:
-            proposed = past.history.proposed.items()
-            own |= {run_id for run_id, (_, search) in proposed if search.get("space") == self._sweep.space}
-            ended = {one.id: one for one in self._with_results(past) if one.id not in own}
-            attempts = {run_id: one.attempts for run_id, one in ended.items()}
-            old = set(used.outdated(self._sweep.root, past.folder, attempts)) - self.runs.keys()
+    def read_own(self, past: Results | None, own: Container[str]) -> None:
+        """Take in the runs of the search's folder, other than its `own`."""
+        ended = {result.id: result for result in self._with_results(past, own)} if past else {}
+        attempts = {run_id: result.attempts for run_id, result in ended.items()}
+        old = used.outdated(self._sweep.root, self._folder, attempts).keys() - self.runs.keys()
         found: list[_Found] = []
         included = {run_id: run for run_id, run in self.runs.items() if run_id not in own}
         for run in ({run_id: one.run for run_id, one in ended.items()} | included).values():
@@ -95,14 +95,15 @@ class _Learner:
             elif is_inside and is_as_long:
                 self.runs.setdefault(run.id, again)
                 self.adopted[run.id] = {"draw": draw, "repeat": repeat}
-        self._add(self._folder, found)
+        assert self._sweep.settings.search
+        is_guided = self._sweep.settings.search.method == "tpe"
+        self._add(self._folder, found if is_guided else [])
         if self.barred:
             self.notes.append(
-                f"Older code made {count(len(self.barred), 'run')} within this search's space. They guide it, and are "
-                f"neither ranked nor drawn again, unless you set them aside: sweeper redo {self._folder.name} --old-code"
+                f"Older code made {count(len(self.barred), 'run')} within this search's space. They are neither ranked "
+                f"nor drawn again, unless you set them aside: sweeper redo {self._folder.name} --old-code"
             )
-        assert self._sweep.settings.search
-        if self._others and not any(map(self._is_own, self._sweep.settings.search.learn_from)):
+        if is_guided and self._others and not any(map(self._is_own, self._sweep.settings.search.learn_from)):
             self.notes.append(
                 f"The search does not use {count(len(self._others), 'earlier run')} with other settings. "
                 f"To let them guide it, add {self._folder.path.name} to sweeper.search.learn_from."
@@ -144,12 +145,11 @@ class _Learner:
             )
         self._add(folder, found)
 
-    def _with_results(self, results: Results) -> Iterator[RunResult]:
+    def _with_results(self, results: Results, skipped: Container[str] = ()) -> Iterator[RunResult]:
         """Yield the runs that have finished with the metric, or that early stopping has ended."""
         metric = self._sweep.settings.metric
-        assert metric
-        finals = Finals(results.folder, {**results.settings, "metric": metric.model_dump()})
-        for result in results.runs:
+        finals = Finals(results.folder, {**results.settings, "metric": metric and metric.model_dump()})
+        for result in (result for result in results.runs if result.id not in skipped):
             is_judged = (
                 result.state is State.PRUNED
                 and result.attempts
@@ -162,7 +162,7 @@ class _Learner:
                 result = with_own_costs(
                     result, self._goals, results.history, lambda run_id: results.cost.run_usd(run_id)
                 )
-                if measure(result.metrics.get(metric.name)) is not None:
+                if not metric or measure(result.metrics.get(metric.name)) is not None:
                     yield result
 
     def _add(self, folder: Folder, found: list[_Found]) -> None:
@@ -178,7 +178,8 @@ class _Learner:
     def _scores(self, results: list[RunResult]) -> list[tuple[float, ...]]:
         """Return what the runs sort by, best first."""
         metric = self._sweep.settings.metric
-        assert metric
+        if not metric:
+            return []
         everything = {result.id: result.metrics for result in results}
         front = set(self._goals.front(everything)) if self._goals.has_front else set()
         scores: list[tuple[float, ...]] = []

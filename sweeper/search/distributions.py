@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import random
 from collections.abc import Sequence
 from decimal import Decimal
 from statistics import NormalDist
@@ -89,18 +88,6 @@ def drawn_for(dist: Distribution, value: float) -> float:
         value = NormalDist(dist.a, dist.b).cdf(value)
     space = for_optuna(dist)
     return _within(space, value) if isinstance(space, FloatDistribution | IntDistribution) else value
-
-
-def near(space: BaseDistribution, drawn: float, reach: float, chance: random.Random) -> float:
-    """Return a draw close to this one. `reach` is the deviation as a share of the range, and the chance of another choice."""
-    if isinstance(space, CategoricalDistribution):
-        return chance.randrange(len(space.choices)) if chance.random() < reach else drawn
-    assert isinstance(space, FloatDistribution | IntDistribution)
-    margin, scale = 0.5 if isinstance(space, IntDistribution) else 0.0, math.log if space.log else float
-    low, high = scale(space.low - margin), scale(space.high + margin)
-    moved = chance.gauss(scale(drawn), reach * (high - low))
-    moved = 2 * low - moved if moved < low else 2 * high - moved if moved > high else moved
-    return _within(space, math.exp(min(moved, high)) if space.log else moved)
 
 
 def _within(space: FloatDistribution | IntDistribution, value: float) -> float:

@@ -1,4 +1,4 @@
-"""Draws points from a sweep's axes: the given ones, then by chance or near the best, then by TPE."""
+"""Draws points from a sweep's axes: the given ones, then by chance or by what is known, then by TPE."""
 
 import hashlib
 import itertools
@@ -11,7 +11,8 @@ from optuna.trial import FrozenTrial, TrialState
 
 from sweeper.search import tpe
 from sweeper.search.chance import Chance
-from sweeper.search.distributions import all_values, drawn_for, for_optuna, near, value_of
+from sweeper.search.distributions import all_values, drawn_for, for_optuna, value_of
+from sweeper.search.opening import Opening
 from sweeper.settings.search import BRANCH, GIVEN, Distribution, Search
 
 Draw = dict[str, Any]  # a number for each distribution, in Optuna's terms
@@ -22,10 +23,7 @@ _TPE_TRIES = 4  # then chance takes over: in a small space TPE keeps naming poin
 _CANDIDATES = 8  # a search that weighs cost chooses among this many draws
 _BRANCH_STARTUP = 3  # a branch is drawn by chance until it has this many results
 _HINTS_FIRST = 4  # the best hints, which are run as they are
-_PULL = 1.0
-_FADE = 15.0
-_REACH = 0.2
-_GOOD = 0.3
+_OPENING = 60  # runs of a search that knows something, after which TPE takes over
 
 
 class Study:
@@ -48,13 +46,10 @@ class Study:
         self._trials: dict[str, FrozenTrial] = {}
         self._taken: set[tuple[Any, ...]] = set()
         self._any_value = False  # with none, TPE would take the failures for the best there is
-        self._starts = list(starts)
-        best_first = sorted(hints, key=lambda hint: hint[1])
-        self._hints = [
-            tpe.trial(number, self.completed(draw, number), self._space, TrialState.COMPLETE, [rank])
-            for number, (draw, rank) in enumerate(best_first, 1)
-        ]
-        self._leads = [*starts, *(hint.params for hint in self._hints[:_HINTS_FIRST])]
+        best_first = [self.completed(draw, at) for at, (draw, _) in enumerate(sorted(hints, key=lambda hint: hint[1]))]
+        self._leads = [*starts, *best_first[:_HINTS_FIRST]]
+        is_led = self._leads and search.method == "tpe"
+        self._opening = Opening(self._space, starts, best_first) if is_led else None
         self.adopted = 0  # how many of the points are those of earlier runs
 
     def __len__(self) -> int:
@@ -72,9 +67,7 @@ class Study:
         if cost and (candidates := self._candidates(make)):
             weights = [1 / max(cost(*one), 1e-12) for one in candidates]
             return random.Random(self._seed("cost")).choices(candidates, weights)[0]
-        # With one point of n left, 10n draws miss it once in 20,000 times.
-        attempts = range(200 + 10 * len(self._taken))
-        return self._first_new((self._draw(attempt, attempt < _TPE_TRIES) for attempt in attempts), make)
+        return self._first_new(self._named(_TPE_TRIES), make)
 
     def _first_new(
         self, draws: Iterator[Draw], make: Callable[[Draw], Made | None]
@@ -89,13 +82,12 @@ class Study:
     def _candidates(self, make: Callable[[Draw], Made | None]) -> list[tuple[Made, Draw]]:
         """Return several new points. If the sampler names only points that have run, chance names them."""
         found: list[tuple[Made, Draw]] = []
-        for attempt in range(2 * _CANDIDATES):
-            if attempt == _CANDIDATES and found:
-                break
-            draw = self._draw(attempt, attempt < _CANDIDATES)
+        for attempt, draw in enumerate(itertools.islice(self._named(_CANDIDATES), 2 * _CANDIDATES), 1):
             values = self.values(draw)
             if _key(values) not in self._taken and (made := make(values)) is not None:
                 found.append((made, draw))
+            if attempt == _CANDIDATES and found:
+                break
         return found
 
     def values(self, draw: Draw) -> Draw:
@@ -158,7 +150,7 @@ class Study:
         )
 
     def _seed(self, use: int | str) -> int:
-        name = f"{self._search.seed} {len(self)} {use}"
+        name = f"{self._search.seed} {len(self) - self.adopted} {use}"
         return int.from_bytes(hashlib.sha256(name.encode()).digest()[:4])
 
     def _branch(self, draw: Draw) -> tpe.Space:
@@ -168,35 +160,29 @@ class Study:
         prefix = f"{draw[BRANCH]}:"
         return {name: dist for name, dist in self._space.items() if name == BRANCH or name.startswith(prefix)}
 
-    def _draw(self, attempt: int, may_choose: bool) -> Draw:
-        seed = self._seed(attempt)
-        if self._search.method == "tpe" and attempt < 5 * _TPE_TRIES and (centre := self._centre()):
-            chance = random.Random(seed)
-            own = (item for item in self._branch(centre).items() if item[0] != BRANCH)
-            moved = {name: near(dist, centre[name], _REACH, chance) for name, dist in own}
-            return moved | ({BRANCH: centre[BRANCH]} if BRANCH in centre else {})
-        if self._search.method == "tpe" and may_choose:
-            if len(self) >= self._search.startup_runs and self._any_value:
-                return self._by_tpe(list(self._trials.values()), seed, self._objectives)
-            if self._hints:
-                return self._by_tpe(self._hints, seed)
-        return self.completed({}, seed)
+    def _named(self, tpe_tries: int) -> Iterator[Draw]:
+        """Yield the points to try in turn, until one is new."""
+        made = len(self) - self.adopted
+        if self._opening and made < _OPENING:
+            running = [one.params for one in self._trials.values() if one.state is TrialState.RUNNING]
+            draws = self._opening.draws(self._best_first(), running, made, self._seed("opening"))
+            yield from (draw for draw in draws if _key(self.values(draw)) not in self._taken)
+        is_informed = self._search.method == "tpe" and len(self) >= self._search.startup_runs and self._any_value
+        # With one point of n left, 10n draws miss it once in 20,000 times.
+        for attempt in range(200 + 10 * len(self._taken)):
+            seed = self._seed(attempt)
+            yield self._by_tpe(seed) if is_informed and attempt < tpe_tries else self.completed({}, seed)
 
-    def _centre(self) -> Draw | None:
-        """Return the point to look near this time, if any."""
-        chance = random.Random(self._seed("pull"))
-        if not self._leads or chance.random() > _PULL * math.exp(-(len(self) - self.adopted) / _FADE):
-            return None
-        kept = (
-            trial
-            for trial in self._trials.values()
-            if trial.state is TrialState.COMPLETE and not any(trial.system_attrs["constraints"])
-        )
-        objective = chance.randrange(self._objectives)
-        best = min(kept, key=lambda trial: trial.values[objective], default=None)
-        return best.params if best else chance.choice(self._leads)
+    def _best_first(self) -> list[Draw]:
+        """Return the points that have ended, in order."""
+        ended = [one for one in self._trials.values() if one.state is not TrialState.RUNNING]
+        def key(one):
+            if one.values: return (sum(one.system_attrs["constraints"]), -math.inf, one.values[0])
+            return (math.inf, *next(((-a, b) for a, b in one.intermediate_values.items()), (1, 0)))
+        return [one.params for one in sorted(ended, key=key)]
 
-    def _by_tpe(self, trials: list[FrozenTrial], seed: int, objectives: int = 1) -> Draw:
+    def _by_tpe(self, seed: int) -> Draw:
+        trials, objectives = list(self._trials.values()), self._objectives
         if BRANCH not in self._space:
             return tpe.propose(trials, self._space, seed, objectives)
         choice = {BRANCH: self._space[BRANCH]}

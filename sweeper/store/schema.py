@@ -40,7 +40,7 @@ BENCH = _names("runs sweep_size key start stacks")
 SEARCH = _names(  # the grid's `recipe`
     "laws choices first words exclusions recipe drawn more repeats starts options earlier budget samples"
 )
-EARLIER = _names("adopted hints barred count joined")  # the `earlier` within that
+EARLIER = _names("adopted hints barred count joined has_proposed")  # the `earlier` within that
 RECIPE = _names(
     "world axes params passing holes lead tail hydra_job as_script composed"
 )  # the `recipe` within that

@@ -7,12 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from sweeper.errors import SweeperError
 from sweeper.model import ENDED, Run, State, Sweep
-from sweeper.settings.search import GIVEN
 from sweeper.store import grids
 from sweeper.store.cost import cost
 from sweeper.store.folder import Folder
@@ -25,64 +23,18 @@ from sweeper.worker.pruning import Pruner
 if TYPE_CHECKING:
     from sweeper.engine.claiming import Proposals
     from sweeper.search.proposer import Pick
-    from sweeper.search.study import Draw
     from sweeper.worker.proposing import SearchRuns
 
 _RUNS_WITHOUT_METRIC = 3  # A search gives up when this many have finished and none had its metric.
-_SAMPLES = 10
-_MOST_COUNTED = 20_000  # points of a finite space, which are counted one by one
 
 
 def with_known_runs(sweep: Sweep) -> Sweep:
     """Draw the runs that depend on no result: all of a plain random search's, and the first of any other."""
-    search, recipe = sweep.settings.search, sweep.recipe
-    if not search or not recipe:
+    if not sweep.settings.search or not sweep.recipe:
         return sweep
-    from sweeper.search.proposer import Pick
-    from sweeper.worker.proposing import MOST_RUNS, open_search
+    from sweeper.worker.first_runs import with_first_runs  # it loads Optuna
 
-    earlier, budget = recipe.get("earlier", {}), {"time": search.time, "usd": search.usd}
-    count, starts = search.runs or MOST_RUNS, len(recipe.get("starts", ()))
-    has_budget, is_led = any(budget.values()), search.method == "tpe" and (starts or earlier.get("hints"))
-    if has_budget or is_led:  # the next point may depend on a result, or not fit
-        count = max(1, min(count, starts))
-    elif search.method == "tpe" or not search.runs or search.repeats > 1 or search.cost == "time":
-        count = max(1, min(count - 2 * (search.repeats - 1), search.startup_runs), min(count, starts))
-    runs = {run.id: run for run in sweep.runs}
-    space, proposer = open_search(sweep, runs)
-    drawn: dict[str, Draw] = {}
-    for draw in islice(recipe.get("drawn", {}).values(), search.runs):  # those that it has planned before
-        if run := space.run(proposer.study.values(draw), len(drawn)):
-            runs[run.id], drawn[run.id] = run, draw
-            proposer.started(Pick(draw))
-    while len(drawn) < count and (found := proposer.first()):
-        runs[found[0].id], drawn[found[0].id] = found[0], found[1].draw
-    if not runs:
-        why = "sweeper.exclude drops every point. Remove one of its entries."
-        raise SweeperError(f"{sweep.source}: {sweep.notes[-1] if earlier.get('barred') else why}")
-    notes, total = list(sweep.notes), search.runs
-    made = len(earlier.get("adopted", ())) + len(earlier.get("barred", ()))
-    size = len(proposer.study) if len(drawn) < count else None
-    if size is not None:
-        made = len(earlier.get("adopted", ()))
-    elif len(drawn) != total:
-        if (points := proposer.study.points(_MOST_COUNTED)) is not None:
-            size = sum(space.point(point) is not None for point in points) + sum(
-                GIVEN in one for one in drawn.values()
-            )
-        elif not is_led and not proposer.first():
-            size = len(proposer.study)
-    if size is not None and (size * search.repeats - made < total if total else size - made == len(drawn)):
-        times = "once" if search.repeats == 1 else f"at most {search.repeats} times"
-        notes.append(f"The search's space has only {size} points, and each runs {times}.")
-        total = max(len(drawn), size * search.repeats - made)
-    more = None if total is None else total - len(drawn)
-    recipe = recipe | {"drawn": drawn, "more": more} | ({"budget": budget} if has_budget else {})
-    if has_budget or is_led:  # its few known runs say little of what the others will need
-        study = proposer.study
-        samples = (space.run(study.values(study.completed({}, seed)), 0) for seed in range(_SAMPLES))
-        recipe["samples"] = [grids.run_record(run) for run in samples if run]
-    return replace(sweep, runs=tuple(runs.values()), recipe=recipe, notes=tuple(notes))
+    return with_first_runs(sweep)
 
 
 def with_released_rungs(sweep: Sweep, folder: Folder) -> Sweep:

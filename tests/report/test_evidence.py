@@ -84,7 +84,7 @@ def test_a_full_grids_shares_are_those_of_a_two_way_analysis_of_variance():
     found = importance(ranking(config(y[a, b], a=a, b=b, twice_a=2 * a) for a in range(3) for b in range(4)))
     total, within = y.var() * y.size, y.var(axis=2).sum() * 5
     squares = [y.mean(axis=(1, 2)).var() * y.size, y.mean(axis=(0, 2)).var() * y.size]
-    assert [(one.name, one.is_clear) for one in found.effects] == [("a + twice_a", True), ("b", False)]
+    assert [(one.name, one.may_be_noise) for one in found.effects] == [("a + twice_a", False), ("b", True)]
     assert [one.share for one in found.effects] == pytest.approx([one / total for one in squares])
     p = [stats.f.sf(own / free / (within / 48), free, 48) for own, free in zip(squares, (2, 3), strict=True)]
     assert [one.p for one in found.effects] == pytest.approx(p)

@@ -80,8 +80,7 @@ class Session:
 
 
 @pytest.fixture(autouse=True)
-def project(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def config(tmp_path):
     (tmp_path / "s.yaml").write_text(CONFIG)
 
 

@@ -28,11 +28,6 @@ from sweeper.store.results import Results
 from sweeper.worker import searching
 
 
-@pytest.fixture(autouse=True)
-def here(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def configure(values, **section):
     Path("s.yaml").write_text(yaml.safe_dump(values | {"sweeper": {"entry": "json:loads"} | section}))
 

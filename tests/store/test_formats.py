@@ -106,6 +106,7 @@ def grid_records(grid):
     if search := grid["recipe"]:
         recipe = search["recipe"]
         yield from ((search, schema.SEARCH), (recipe, schema.RECIPE), (recipe["world"], schema.WORLD))
+        yield search.get("earlier", {}), schema.EARLIER
         yield from ((axis, schema.AXIS) for axis in recipe["axes"])
         laws = (*search["laws"].values(), *(axis["law"] for axis in recipe["axes"]))
         yield from ((law, schema.LAW) for law in laws if law)
