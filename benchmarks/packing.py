@@ -1,6 +1,6 @@
 """Simulate `per_gpu: auto` beside a pool, the best fixed `per_gpu` and the lower bound.
 
-python -m benchmarks.packing [--seed N] [--variants] [--large]
+python -m benchmarks.packing [--seed N] [--variants] [--large] [--random N]
 
 The simulator drives the real scheduler. docs/packing.md has the model's assumptions and the results.
 """
@@ -88,7 +88,7 @@ def one_giant() -> list[RunProfile]:
 
 def mixes(large: bool = False) -> list[Mix]:
     return [
-        Mix("21-run study", study([1, 2, 4, 8, 16, 32, 64]), 2, (1, 2)),
+        *(Mix("21-run study", study([1, 2, 4, 8, 16, 32, 64]), gpus, (1, 2)) for gpus in (2, 8)),
         *([Mix("192-run study", study(range(1, 65)), 8, (1, 2))] if large else []),
         Mix("memory-bound", memory_bound(), 2),
         Mix("launch-bound", launch_bound(), 2),
@@ -201,10 +201,10 @@ def best(mix: Mix, policy: Callable[[int], Policy], seed: int) -> tuple[float, i
     return found
 
 
-def compare(seed: int, large: bool) -> None:
+def compare(chosen: Sequence[Mix], seed: int) -> None:
     print("| Mix | GPUs | Best pool | Best fixed | `auto` | Lower bound | `auto` against best fixed |")
     print("|---" * 7 + "|")
-    for mix in (varied(mix, seed) for mix in mixes(large)):
+    for mix in (varied(mix, seed) for mix in chosen):
         pool, pool_count = best(mix, partial(Pool, mix.gpus), seed)
         fixed, fixed_count = best(mix, Scheduler, seed)
         auto = hours(mix, Scheduler("auto"), seed)
@@ -217,7 +217,7 @@ def compare(seed: int, large: bool) -> None:
 
 def compare_variants(seed: int) -> None:
     small = [varied(mix, seed) for mix in mixes()]
-    print("| Change |", " | ".join(mix.name for mix in small), "|")
+    print("| Change |", " | ".join(f"{mix.name} ({mix.gpus})" for mix in small), "|")
     print("|---" * (len(small) + 1) + "|")
     for name, change in VARIANTS.items():
         ratios = [
@@ -233,11 +233,13 @@ def main() -> None:
     parser.add_argument(
         "--large", action="store_true", help="add the 192-run study, which is slow to simulate"
     )
+    parser.add_argument("--random", type=int, default=0, help="use this many random mixes, from the seed on")
     arguments = parser.parse_args()
     if arguments.variants:
         compare_variants(arguments.seed)
     else:
-        compare(arguments.seed, arguments.large)
+        random_mixes = [drawn(arguments.seed + number) for number in range(arguments.random)]
+        compare(random_mixes or mixes(arguments.large), arguments.seed)
 
 
 if __name__ == "__main__":

@@ -200,7 +200,13 @@ def test_preallocation_is_off_unless_the_user_set_it(users, jax, tensorflow):
     env = base_environment(
         users,
         SimpleNamespace(
-            folder="", secrets={}, read_only=False, snapshot=None, python=None, settings={"command": None}
+            folder="",
+            signals="",
+            secrets={},
+            read_only=False,
+            snapshot=None,
+            python=None,
+            settings={"command": None},
         ),
     )
     assert (env.get("XLA_PYTHON_CLIENT_PREALLOCATE"), env["TF_FORCE_GPU_ALLOW_GROWTH"]) == (jax, tensorflow)

@@ -259,6 +259,25 @@ def test_the_manuals_recipes_resume_in_another_stack_with_the_same_curves(projec
     assert all(run.attempts[-1].resumed for run in results.runs)
 
 
+@pytest.mark.skipif("JAX_PYTHON" not in os.environ, reason="JAX_PYTHON names no Python with jax")
+def test_jax_compiles_once_for_a_machines_runs(project):
+    project.code(
+        """
+import jax
+
+def main(cfg):
+    events = []
+    jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.jit(jax.numpy.sin)(float(cfg["x"]))
+    return {"misses": events.count("/jax/compilation_cache/cache_misses")}
+"""
+    )
+    project.config({"x": 0}, grid={"x": [1, 2, 3]}, python=os.environ["JAX_PYTHON"], resources={"per_gpu": 1})
+    control(project)
+    assert sorted(run.metrics["misses"] for run in project.results().runs) == [0, 0, 1]
+
+
 def test_check_and_debug_use_a_stack_of_one(project):
     adder(project, [1, 2])
     assert [one["name"] for one in project.json("check", "s.yaml")["metrics"]] == ["total", "x_again"]

@@ -37,6 +37,8 @@ def base_environment(env: Mapping[str, str], setup: Setup) -> dict[str, str]:
     if base.keys().isdisjoint(_JAX_SHARES):
         base.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     base.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    # JAX keeps no compiled code unless it is told where, and each run would compile the same functions again.
+    base.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(setup.signals, "jax")))
     if any(word.startswith("${args") for word in setup.settings["command"] or ()):  # that of a W&B sweep file
         base["SWEEPER_AS_WANDB_AGENT"] = "1"
     if setup.read_only:

@@ -3,6 +3,7 @@
 As in S3, an object appears whole, and a conditional write is atomic (its user guide, "Conditional writes").
 Files in the folder above PATH make it misbehave: `away`, or `away-from-HOME` with the last part of a client's home
 folder; `ignores-conditions`, as some S3 servers do; and `loses-replies`, which fails each write after carrying it out.
+If `requests.log` is there, it gains a line for each request that s3fs would send: the client, and what S3 bills it as.
 """
 
 import hashlib
@@ -19,6 +20,11 @@ class StandinBucket(AbstractFileSystem):
     def _is(self, path, fault):
         return any((parent / fault).exists() for parent in Path(path).parents)
 
+    def _count(self, path, *kinds):
+        for log in filter(Path.exists, (parent / "requests.log" for parent in path.parents)):
+            with open(log, "a") as file:
+                file.writelines(f"{Path.home().name} {kind}\n" for kind in kinds)
+
     def _reach(self, path):
         path = Path(self._strip_protocol(path))
         if self._is(path, "away") or self._is(path, f"away-from-{Path.home().name}"):
@@ -27,6 +33,7 @@ class StandinBucket(AbstractFileSystem):
 
     def pipe_file(self, path, value, mode="overwrite", **_):
         path = self._reach(path)
+        self._count(path, "write")
         path.parent.mkdir(parents=True, exist_ok=True)
         whole = path.with_name(f".{os.urandom(6).hex()}.uploading")
         whole.write_bytes(value)
@@ -40,7 +47,10 @@ class StandinBucket(AbstractFileSystem):
             raise TimeoutError("Read timeout on endpoint URL")
 
     def cat_file(self, path, start=None, end=None, **_):
-        return self._reach(path).read_bytes()[start:end]
+        path = self._reach(path)
+        # Without a range, s3fs asks for the size first, and lists what it does not find (`_info` in its core.py).
+        self._count(path, "read", *([] if start is not None else ["read" if path.exists() else "write"]))
+        return path.read_bytes()[start:end]
 
     def put_file(self, lpath, rpath, **_):
         self.pipe_file(rpath, Path(lpath).read_bytes())
@@ -52,7 +62,8 @@ class StandinBucket(AbstractFileSystem):
         self._reach(path).unlink(missing_ok=True)
 
     def ls(self, path, detail=True, **_):
-        found = [one for one in self._reach(path).iterdir() if one.suffix != ".uploading"]
+        self._count(path := self._reach(path), "write")
+        found = [one for one in path.iterdir() if one.suffix != ".uploading"]
         infos = [{"name": str(one), "size": 0, "type": "directory"} for one in found if one.is_dir()]
         for one in filter(Path.is_file, found):
             tag = hashlib.md5(one.read_bytes()).hexdigest()
