@@ -10,7 +10,6 @@ import math
 import random
 import time
 from collections import Counter
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -28,7 +27,6 @@ from sweeper.offers import fleets, ranking
 from sweeper.offers.needs import Needs
 from sweeper.offers.torch_builds import node_build
 from sweeper.offers.work import estimator_for, peak_tflops, work_left
-from sweeper.schedule.fleet import Outlook
 from sweeper.schedule.forecast import spec_time
 from sweeper.settings import Settings
 from sweeper.store.folder import Folder
@@ -56,7 +54,6 @@ class Terms(NamedTuple):
     as_fleet: bool = True
     is_attached: bool = False  # the laptop stays on
     is_plain: bool = False  # `PlainPlanner` makes the plan
-    hands_over: bool = True
 
 
 ROWS = {
@@ -67,8 +64,6 @@ ROWS = {
     "spot,attached": Terms(spot=True, is_attached=True),
     "on-demand,plain": Terms(is_plain=True),
     "spot,plain": Terms(spot=True, is_plain=True),
-    "on-demand,no-hand-over": Terms(hands_over=False),
-    "on-demand,attached,no-hand-over": Terms(is_attached=True, hands_over=False),
 }
 
 
@@ -168,7 +163,7 @@ class Market:
 
     def plan(self, terms: Terms) -> Plan:
         """Return what `run` would rent."""
-        if (terms := terms._replace(is_attached=False, hands_over=True)) not in self._plans:
+        if (terms := terms._replace(is_attached=False)) not in self._plans:
             (needs, pricer), began, spares = pricing(self.size, terms), time.process_time(), []
             offers, _ = ranking.rank(
                 [one for one in self.offers if terms.spot or not one.spot], needs, pricer
@@ -196,12 +191,11 @@ class Market:
         world = World(self.seed, list(study(self.size)), leases, 1e4, limits, plan.spares)
         world.slowness, world.losses = self.slowness, LOSSES_PER_HOUR
         # A long sweep is played in longer rounds, and with older news. Neither is to its advantage.
-        world.round_s = world.review_s = 60.0 if self.size < 100 else 240.0
+        world.round_s = 60.0 if self.size < 100 else 240.0
         world.timeout_s, world.shares_times = 2 * world.round_s, True
         if terms.is_attached:
             world.laptop_until, world.look_s = math.inf, 180.0 if self.size < 100 else 3600.0
-        turned_off = nullcontext() if terms.hands_over else patch.object(Outlook, "hand_over", lambda _: None)
-        with patch.object(fleet_view, "_RUNS_PER_NEWS", 24), turned_off:
+        with patch.object(fleet_view, "_RUNS_PER_NEWS", 24):
             world.play()
         usd = (
             world.usd

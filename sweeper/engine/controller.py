@@ -45,8 +45,8 @@ class FleetRole(Protocol):
     doing: str | None  # why it stays although it has no run
     money_until: float | None  # when the fleet's money would be spent at today's rate
 
-    def review(self, running: Collection[str]) -> list[str]:
-        """Take in how the fleet stands, and return the runs to hand over to a faster machine. Call it often."""
+    def review(self, running: Collection[str]) -> None:
+        """Take in how the fleet stands. Call it often."""
 
     def wants(self, run: Run) -> bool: ...
 
@@ -208,8 +208,8 @@ class Controller:
                 text = "was taken over by another worker, which took this one for dead. It is ended here."
                 self._ledger.warn_of_run("taken over", active.assignment.run, text)
                 self._stop_attempt(active, Reason.NODE_LOST, 0)
-        for run_id in self._fleet.review(self._active) if self._fleet and not self._end else ():
-            self._stop_attempt(self._active[run_id], Reason.PAUSED, math.inf)
+        if self._fleet and not self._end:
+            self._fleet.review(self._active)
 
     def _steer(self, machines: list[Machine]) -> None:
         """Act on a changed grid or settings and on the user's requests, if the folder has any that are new."""

@@ -6,7 +6,7 @@ to the GPU that would finish it first, and acts only on its own part of that.
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sweeper.schedule.timeline import PLACED, Backlog, Load, Timeline, share_out
@@ -14,7 +14,6 @@ from sweeper.schedule.timeline import PLACED, Backlog, Load, Timeline, share_out
 MOVE_S = 180.0  # to save a run, upload its checkpoint, and download it elsewhere
 _FASTER = 1.1  # speeds that differ by less are noise
 _LATER, _LATER_S = 1.02, 60.0  # a run that ends this much after all the others decides when the sweep ends
-_WORTH_A_MOVE, _WORTH_A_MOVE_S = 0.85, 120.0
 _WORTH_A_CHANGE = 0.9
 
 
@@ -67,21 +66,6 @@ class Outlook:
         is_slower = me.load(run_id).alone_s > owner.load(run_id).alone_s * _FASTER
         return is_slower and ends_here_s > self.seconds * _LATER + _LATER_S
 
-    def hand_over(self) -> tuple[Peer, str, Peer] | None:
-        """Return the machine that will end last, a run of its, and an idle machine that would finish that sooner."""
-        last = max(self.peers, key=lambda peer: (self._timelines[peer.id].ends_s, peer.id))
-        idle = [peer for peer in self.peers if not peer.running and not peer.ready_in_s]
-        if self.waiting or not idle or not last.movable:
-            return None
-        run_id = max(sorted(last.movable), key=lambda one: last.left(one, last.running[one]).alone_s)
-        there_s, _, target = min(
-            (peer.left(run_id, last.running[run_id]).alone_s, peer.id, peer) for peer in idle
-        )
-        rest = replace(last, running={one: left for one, left in last.running.items() if one != run_id})
-        now_s, then_s = self._timelines[last.id].ends_s, max(MOVE_S + there_s, rest.timeline().ends_s)
-        pays = then_s < min(now_s * _WORTH_A_MOVE, now_s - _WORTH_A_MOVE_S)
-        return (last, run_id, target) if pays else None
-
 
 class Change(NamedTuple):
     add: Peer
@@ -110,18 +94,14 @@ def best_change(
     worst = max(
         ready, key=lambda peer: peer.usd_per_hour * peer.load(sample).takes_s / peer.lanes, default=None
     )
-    # The laptop may go off before the new machine is there, so the old one goes first only if another could go on for
-    # it. Otherwise the new one is just added, and must be fast enough to be handed the old one's run.
+    # The laptop may go off before the new machine is there, so another must be able to go on for the old one.
     is_covered = any(peer is not worst and peer.timeline().ends_s > 2 * MOVE_S for peer in ready)
-    to_retire: list[Peer | None] = [None]
-    if worst and worst.movable == set(worst.running):
-        has_the_last_run = not now.waiting and len(worst.running) == 1
-        to_retire += [worst] if is_covered or has_the_last_run else []
+    to_retire = [None, worst] if worst and is_covered and worst.movable == set(worst.running) else [None]
     options: list[tuple[tuple[float, float], Change]] = []
     for new in (peer for peer in candidates if not (is_late and peer.spot)):
         for old in (peer for peer in to_retire if not peer or peer.spot or not new.spot):
             peers = [*(peer for peer in now.peers if peer is not old), new]
-            if not fits(peers if is_covered else [*now.peers, new]):
+            if not fits(peers):
                 continue
             then = Outlook(peers, {**now.waiting, **(old.running if old else {})})
             seconds = then.seconds + (MOVE_S if old else 0.0)
@@ -132,9 +112,7 @@ def best_change(
                 pays = usd < now.usd * _WORTH_A_CHANGE and seconds <= min(
                     within_s, now.seconds * _LATER + MOVE_S
                 )
-            if old and not is_covered:
-                pays = pays and seconds < now.seconds * _WORTH_A_MOVE
             if pays and usd <= left_usd:
-                change = Change(new, old if is_covered else None, is_late)
+                change = Change(new, old, is_late)
                 options.append(((max(seconds, within_s) if is_late else 0.0, usd), change))
     return min(options, key=lambda option: option[0])[1] if options else None

@@ -1,11 +1,11 @@
-"""Decides, for one machine of a fleet, which runs it takes or hands over, and when it goes. It has no clock."""
+"""Decides, for one machine of a fleet, which runs it takes, and when it goes. It has no clock."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
 
-from sweeper.schedule.fleet import MOVE_S, Outlook, Peer
+from sweeper.schedule.fleet import Outlook, Peer
 
-_PATIENCE_S = 2 * MOVE_S  # for a run that is expected to come free
+_PATIENCE_S = 360.0  # for a run that is expected to come free
 
 
 class Membership:
@@ -14,9 +14,7 @@ class Membership:
         self._me: Peer | None = None
         # It ignores booting machines if counting them would leave this one idle.
         self.outlook: Outlook | None = None
-        # For each run that was handed over, this has the machine that it is for, and until when.
-        self._given: dict[str, tuple[str, float]] = {}
-        self._idle_since = self._unsettled_since = math.inf
+        self._unsettled_since = math.inf
         self._are_known = False
         self.doing: str | None = None
 
@@ -27,8 +25,8 @@ class Membership:
         waiting: Mapping[str, float],
         are_known: bool,
         is_unsettled: bool,
-    ) -> list[str]:
-        """Take in how the fleet stands, and return the runs to hand over.
+    ) -> None:
+        """Take in how the fleet stands.
 
         `are_known` is said of the runs' times. `is_unsettled` says that a run may be about to return to the queue.
         """
@@ -37,32 +35,17 @@ class Membership:
         self._are_known, self.doing = are_known, None
         if me is None or me.ready_in_s:
             self.outlook = None
-            return []
+            return
         ready = [peer for peer in peers if not peer.ready_in_s]
-        self._given = {
-            run_id: (name, until)
-            for run_id, (name, until) in self._given.items()
-            if now < until and any(peer.id == name for peer in ready)
-        }
-        self.outlook = at_work = Outlook(ready, waiting)
+        self.outlook = Outlook(ready, waiting)
         if len(ready) < len(peers):
             whole = Outlook(peers, waiting)
             if me.running or not all(whole.leaves_to_another(me, run_id) for run_id in waiting):
                 self.outlook = whole
-        self._idle_since = math.inf if me.running else min(self._idle_since, now)
-        move = at_work.hand_over() if are_known else None
-        if move and move[0] is me and not self._given:
-            self._given[move[1]] = move[2].id, now + _PATIENCE_S
-            return [move[1]]
-        if move and move[2] is me and now < self._idle_since + _PATIENCE_S:
-            self.doing = "Waiting for a run from a slower machine"
-        elif is_unsettled and now < self._unsettled_since + _PATIENCE_S:
+        if is_unsettled and now < self._unsettled_since + _PATIENCE_S:
             self.doing = "Waiting to hear from the other machines"
-        return []
 
     def wants(self, run_id: str) -> bool:
-        if run_id in self._given:
-            return False
         return not (
             self._are_known and self._me and self.outlook and self.outlook.leaves_to_another(self._me, run_id)
         )

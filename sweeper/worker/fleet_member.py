@@ -49,25 +49,22 @@ class FleetMember:
             lambda: self._meeting.pull(history, self._lease.id, lambda name: mirror.run_of(name) == run_id)
         )
 
-    def review(self, running: Collection[str]) -> list[str]:
+    def review(self, running: Collection[str]) -> None:
         if time.monotonic() < self._due_at and self._running == set(running):
-            return []
-        self._running, given = set(running), []
+            return
+        self._running = set(running)
         with self._ledger.noting_errors():
-            given = self._review()
-        return [run_id for run_id in given if run_id in running]
+            self._review()
 
-    def _review(self) -> list[str]:
+    def _review(self) -> None:
         gone, began = self._roster.gone(), time.monotonic()
         results = self._results = Results(self._lease.folder, since=self._results)
         view = self._view = FleetView(results, self._terms, time.time(), since=self._view)
         peers = [peer for peer in view.peers if peer.id not in gone]
         # While a search is still drawing, nobody knows what is left.
         are_known = view.times.are_known and results.remaining().undrawn == 0
-        given = self._membership.review(began, peers, view.waiting, are_known, view.is_unsettled(gone))
+        self._membership.review(began, peers, view.waiting, are_known, view.is_unsettled(gone))
         self.doing = self._membership.doing
-        for run in (run for run in results.runs if run.id in given):
-            self._ledger.note(f"Run {run.label} moves from {self._lease.title} to a faster machine.")
         if usd_per_hour := sum(peer.usd_per_hour for peer in peers):
             self.money_until = time.time() + max(view.left_usd / usd_per_hour * 3600, 1.0)
         outlook = self._membership.outlook
@@ -76,7 +73,6 @@ class FleetMember:
             text = "At the measured speed the fleet will run out of money before the sweep is over."
             self._ledger.write("note", text=text, level="warning", kind="budget")
         self._due_at = time.monotonic() + max(_REVIEW_S, _REST_PER_WORK * (time.monotonic() - began))
-        return given
 
     def wants(self, run: Run) -> bool:
         return self._membership.wants(run.id)

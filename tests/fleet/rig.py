@@ -33,10 +33,10 @@ import os, pathlib, time
 import sweeper
 
 def main(cfg):
-    state, home = {"total": 0}, pathlib.Path.home()
+    state = {"total": 0}
     go = pathlib.Path(os.environ["RIG"], f"go-{cfg.x}")
     for step in sweeper.steps(cfg.steps, state=state):
-        time.sleep(cfg.step_s * (float((home / "slowness").read_text()) if (home / "slowness").exists() else 1))
+        time.sleep(cfg.step_s)
         while cfg.x in cfg.held and step == cfg.steps // 2 and not go.exists():
             time.sleep(0.1)
         state["total"] += cfg.x * step
@@ -71,8 +71,6 @@ class Machines:
         home = self.path / lease.id
         (base := home / node_paths.BASE).mkdir(parents=True)
         (home / "bill.json").write_text(json.dumps({"from": time.time(), "usd_per_hour": lease.usd_per_hour}))
-        if (self.path / "first-is-slow").exists() and len(list(self.path.glob("sweeper-*"))) == 1:
-            (home / "slowness").write_text("60")
         for archive in task["file_mounts"].values():
             with tarfile.open(archive) as tar:
                 tar.extractall(home, filter="data")

@@ -372,7 +372,7 @@ class Machine(Reader):
         presence = FleetPresence(me, self.history, "fleet", lambda: world.now)
         member = Member(self.session, me, self.history, presence, self.write, self.fetch)
         self.claims, self.roster = RunClaims(member, [], self.end_of), Roster(me, self.session, self.lease.id)
-        self.membership, self.reviewed_at = Membership(self.lease.id), -math.inf
+        self.membership = Membership(self.lease.id)
         with suppress(OSError):
             self.work()
             for run_id in list(self.running):
@@ -399,11 +399,7 @@ class Machine(Reader):
                     self.write({"event": "measured", "run_id": run_id, **times})
             self.claims.review()
             has_room = len(self.running) < world.lanes(self.lease.offer)
-            # A full machine's review can lead only to a hand-over, and there is none while runs are waiting.
-            is_due = world.now > self.reviewed_at + world.review_s and len(self.history.attempts) == len(
-                world.runs
-            )
-            waiting = self.fill() if has_room or is_due else []
+            waiting = self.fill() if has_room else []
             attempts = {
                 run_id: {"total": 1e6, "finished": 1e6 * one.share(world.now), "resumable": True}
                 for run_id, one in self.running.items()
@@ -425,13 +421,10 @@ class Machine(Reader):
 
     def fill(self):
         """Start the longest runs that this machine wants, and return the ids of those that it left waiting."""
-        world, self.reviewed_at = self.world, self.world.now
+        world = self.world
         gone, view = self.roster.gone(), self.view()
         peers = [peer for peer in view.peers if peer.id not in gone]
-        for run_id in self.membership.review(world.now, peers, view.waiting, True, view.is_unsettled(gone)):
-            if run_id in self.running:
-                world.counts["hand-overs"] += 1
-                self.end(run_id, "paused")
+        self.membership.review(world.now, peers, view.waiting, True, view.is_unsettled(gone))
         free = (run for run in world.runs if self.history.state(run) is State.WAITING)
         waiting = [run for run in free if run.id not in self.claims.elsewhere and run.id not in self.running]
         for run in sorted(
@@ -611,7 +604,6 @@ class World:
     faults: list = field(default_factory=list)
     fault_rate: float = 0.0
     round_s: float = 2 * ROUND_S
-    review_s: float = 120.0
     look_s: float = 120.0  # between the laptop's looks
     timeout_s: float = TIMEOUT_S
     shares_times: bool = False  # the machines work out the runs' times once for all, which is quicker
@@ -738,7 +730,6 @@ def schedule(seed: int) -> World:
         laptop_until=chance.choice([60, 60, 900, math.inf]),
         faults=list(faults),
         fault_rate=chance.choice([0.002, 0.01]),
-        review_s=60.0,
     ).play()
     assert world.is_finished or faults or is_short, "nothing went wrong, and the sweep is not finished"
     world.counts.update(

@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-import pytest
-
 from sweeper.schedule.fleet import Outlook, Peer, best_change
 from sweeper.schedule.membership import Membership
 from sweeper.schedule.timeline import Load
@@ -21,7 +19,7 @@ def peer(name, slowness=1.0, usd=1.0, spot=False, **running):
 
 def reviewed(name, peers, waiting=(), are_known=True, is_unsettled=False):
     membership = Membership(name)
-    membership.given = membership.review(0.0, peers, dict.fromkeys(waiting, 1.0), are_known, is_unsettled)
+    membership.review(0.0, peers, dict.fromkeys(waiting, 1.0), are_known, is_unsettled)
     return membership
 
 
@@ -37,17 +35,6 @@ def test_a_slow_machine_leaves_the_long_run_to_a_fast_one_and_takes_the_rest():
 def test_no_machine_leaves_for_one_that_may_never_be_ready():
     peers = [replace(peer("fast"), ready_in_s=60.0), peer("slow", 3.0)]
     assert reviewed("slow", peers, ["long"]).wants("long")
-
-
-@pytest.mark.parametrize(
-    ("left", "has_checkpoints", "moves"), [(0.8, True, True), (0.005, True, False), (0.8, False, False)]
-)
-def test_a_slow_machine_hands_its_run_to_an_idle_fast_one_if_that_saves_time(left, has_checkpoints, moves):
-    slow = peer("slow", 2.0, long=left)
-    peers = [peer("fast"), slow if has_checkpoints else replace(slow, movable=frozenset())]
-    giver = reviewed("slow", peers)
-    assert (giver.given == ["long"]) is moves and giver.wants("long") is not moves
-    assert reviewed("fast", peers).may_leave([]) is not moves
 
 
 def test_a_machine_stays_for_a_while_if_a_run_may_return_to_the_queue():
@@ -69,11 +56,8 @@ def test_a_slow_machine_is_replaced_only_if_that_clearly_pays():
     assert change([peer("a", medium=1.0), peer("b", 1.1)], [peer("new")]) is None
 
 
-def test_the_last_machine_is_not_stopped_before_its_successor_is_there():
-    last = [peer("slow", 3.0, long=1.0)]
-    assert change(last, [peer("fast")], waiting={}) == ("fast", None)
-    assert change(last, [peer("fast")], waiting={}, most=1) is None
-    assert change(last, [peer("as slow", 3.0, usd=0.5)], waiting={}) is None
+def test_the_last_machine_is_not_stopped_for_a_successor_that_may_never_come():
+    assert change([peer("slow", 3.0, long=1.0)], [peer("fast")], waiting={}) is None
 
 
 def test_a_fleet_that_would_be_late_adds_a_machine_on_demand_if_the_money_lasts():

@@ -1,6 +1,6 @@
 """Whole fleets, with the real jobs and controllers on machines that are folders.
 
-The two longest run with the cloud scenarios, in `make test-scenarios`.
+The longest runs with the cloud scenarios, in `make test-scenarios`.
 """
 
 import json
@@ -102,16 +102,6 @@ def test_an_attached_laptop_replaces_a_sold_out_machine_and_a_lost_one(rig):
     assert len(timeline(rig.results()).lanes) >= 2  # although the machines have one host name
     assert "Gave up on small" in said and "Adding a machine to the fleet, to meet finish_within" in said
     rig.assert_whole()
-
-
-@pytest.mark.cloud
-def test_a_slow_machines_run_moves_to_a_fast_one(rig):
-    (rig.machines / "first-is-slow").touch()
-    rig.settings["grid"]["x"] = [1, 2, 3]
-    rig.config |= {"steps": 500, "step_s": 0.02}
-    assert "to a faster machine" in rig.sweeper("run", "demo.yaml", "--yes")
-    rig.assert_whole()
-    assert ["paused", "done"] in [[one.reason for one in run.attempts] for run in rig.results().runs]
 
 
 @pytest.mark.slow

@@ -83,7 +83,7 @@ def test_an_outage_in_the_middle_of_reading_the_funds_hides_no_grant(storage, mo
 
 def test_under_faults_the_cap_holds_and_nothing_is_left_billing():
     counts = sum((simulator.schedule(seed).counts for seed in SEEDS), Counter())
-    seen = [*simulator.FAULTS, "rejoined", "resumed elsewhere", "hand-overs"]
+    seen = [*simulator.FAULTS, "rejoined", "resumed elsewhere"]
     seen += ["replaced as slow", f"halting: {job._SPENT}", f"halting: {job._CUT_OFF}", "ended: The job died."]
     seen += ["ended: The controller hung, and was ended.", "ended: The controller died, of signal 9."]
     assert all(counts[name] for name in seen), counts
