@@ -112,8 +112,10 @@ def test_the_giant_starts_first_and_is_not_stretched():
     ],
 )
 def test_a_long_start_up_is_not_taken_for_an_idle_gpu(start_up):
-    giant = RunProfile(run("giant", tflop=100), 9000, 1.0, GIB, steps=4000, **start_up)
-    outcome = simulation([giant, *alike(3, 1800, 1.0, declared={"tflop": 20}, **start_up)], machine(2)).run()
+    giant = RunProfile(run("giant", tflop=9000 * 70), 9000, 1.0, GIB, steps=4000, **start_up)
+    outcome = simulation(
+        [giant, *alike(3, 1800, 1.0, declared={"tflop": 1800 * 70}, **start_up)], machine(2)
+    ).run()
     assert outcome.done["giant"] < 1.01 * lower_bound([giant], [machine()])
 
 
