@@ -18,19 +18,19 @@ SETTLE_S = 60
 
 
 def count(path: Path, minutes: float) -> Counter[str]:
-    rig = Rig(path)
+    rig = Rig(path)  # type: ignore[no-untyped-call]
     for name in ("checkpoint_every", "stop_grace", "heartbeat_timeout"):
         del rig.settings[name]
     rig.config |= {"steps": 100_000, "step_s": 1.0}
     try:
-        rig.sweeper("run", "demo.yaml", "--yes", "--detach")
+        rig.sweeper("run", "demo.yaml", "--yes", "--detach")  # type: ignore[no-untyped-call]
         time.sleep(SETTLE_S)
         (log := path / "requests.log").touch()
         time.sleep(60 * minutes)
         assert len(rig.billing) == 2
         return Counter(line.split()[1] for line in log.read_text().splitlines())
     finally:
-        rig.close()
+        rig.close()  # type: ignore[no-untyped-call]
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ LAPTOP_REQUESTS_USD = (
 
 
 def requests_usd(hours: float, runs: float, machines: int = 1) -> float:
-    """Estimate what one machine's requests to the bucket cost, alone or in a fleet. docs/cloud.md has the counts."""
+    """Estimate what one machine's requests to the bucket cost, alone or in a fleet. docs/fleet.md has the counts."""
     writes, reads = (90, 0) if machines == 1 else (600, 1200 + 230 * machines)
     each_run = 15 * WRITE_USD + 4 * (machines - 1) * READ_USD
     return LAPTOP_REQUESTS_USD + hours * (writes * WRITE_USD + reads * READ_USD) + runs * each_run

@@ -47,7 +47,8 @@ class Batched:
         )
         is_wide = first.recipe.width * first.feed.batch_size >= _WIDE
         self._groups = len(learners) if is_wide else 1
-        self._product = _onednn_product if is_wide and torch.backends.mkldnn.is_available() else torch.bmm
+        has_onednn = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+        self._product = _onednn_product if is_wide and has_onednn else torch.bmm
         self._weights, self._gradients = self._grouped(*weights), self._grouped(*gradients)
         # Once glibc has freed a block this large it keeps smaller ones. Page faults would otherwise double the time.
         torch.empty(30 << 20, dtype=torch.uint8)
@@ -58,8 +59,8 @@ class Batched:
         # A confident network's probabilities are often denormal, and many processors are slow on those.
         torch.set_flush_denormal(True)
         try:
-            for batch, weights, gradients in zip(batches, self._weights, self._gradients, strict=True):
-                self._backward(*batch, weights, gradients)
+            for (inputs, targets), weights, out in zip(batches, self._weights, self._gradients, strict=True):
+                self._backward(inputs, targets, weights, out)
             self._counts.add_(1)
             self._adam()
         finally:

@@ -52,7 +52,8 @@ def _errors(low: float, high: float) -> Array:
     """Return the runs' true times as multiples of an estimate with this range."""
     ends = np.array([NormalDist().inv_cdf(quantile) for quantile in _quantiles(0)]) / RANGE_SIGMAS
     ends[WITH_HOSTS] = 0.0
-    return np.where(ends < 0, low, high) ** np.abs(ends)
+    errors: Array = np.where(ends < 0, low, high) ** np.abs(ends)
+    return errors
 
 
 def play(
