@@ -25,6 +25,7 @@ from sweeper.store.folder import SWEEPS, Folder
 from sweeper.tracking import account
 
 _SYNC_SILENCE_S = 300  # a sync that gets nowhere for this long is given up
+_UNNOTICED_S = 5.0  # a longer wait is explained
 
 
 class FollowerProcess:
@@ -43,14 +44,17 @@ class FollowerProcess:
         """Return the messages for the user that have come since the last call."""
         return [self._messages.get() for _ in range(self._messages.qsize())]
 
-    def finish(self, patience_s: float) -> list[str]:
+    def finish(self, patience_s: float, say: Callable[[str], None] = lambda _: None) -> list[str]:
         """Let it catch up for at most `patience_s`. Returns the last messages, and what is left to send."""
         if self._process is None:
             return self.messages()
         assert self._process.stdin
         with suppress(OSError):
             self._process.stdin.write(b"finish\n")
-        self._listener.join(patience_s)
+        self._listener.join(min(patience_s, _UNNOTICED_S))
+        if self._listener.is_alive() and (left_s := patience_s - _UNNOTICED_S) > 0:
+            say(f"The results are saved. Waiting up to {left_s:.0f} s for W&B's client to catch up.")
+            self._listener.join(left_s)
         self._end()
         if self._mode == "offline":
             self._messages.put(f"Nothing was sent to W&B. To send this sweep: {self._sync_command}")

@@ -139,7 +139,7 @@ class Cooperation:
             self._ledger.note(text)
 
     def finish_tracking(self, patience_s: float) -> list[str]:
-        return self._following.finish(patience_s) if self._following else []
+        return self._following.finish(patience_s, self._ledger.note) if self._following else []
 
     def was_stopped(self) -> bool:
         """Read what is new in the folder, and say whether `sweeper stop` has ended this worker's start."""

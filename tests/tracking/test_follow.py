@@ -283,13 +283,16 @@ def gone(processes):
     return True
 
 
-def test_a_hanging_init_does_not_hold_the_exit(server, folder):
+def test_a_hanging_init_does_not_hold_the_exit(server, folder, monkeypatch):
+    monkeypatch.setattr("sweeper.tracking.process._UNNOTICED_S", 0.1)
+    said = []
     server.fail = {"UpsertBucket": HANG}
     before = set(psutil.Process().children(recursive=True))
     with tracking.follow(folder) as following:
         wait_for(lambda: server.calls["UpsertBucket"])
         family = set(psutil.Process().children(recursive=True)) - before
-        assert "lacks 2 runs" in following.finish(0.1)[-1]
+        assert "lacks 2 runs" in following.finish(1.1, said.append)[-1]
+    assert said == ["The results are saved. Waiting up to 1 s for W&B's client to catch up."]
     assert len(family) == 2
     wait_for(lambda: gone(family), 30)
 
