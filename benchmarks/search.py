@@ -14,6 +14,7 @@ import itertools
 import math
 import random
 import statistics
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -28,6 +29,7 @@ from sweeper.settings.search import Distribution, EarlyStop, Search
 
 AT_ONCE = 4
 BUDGET = 36  # in whole runs of average cost
+DEFAULT_RULE = EarlyStop()
 NAMES = "abcd"  # of the axes
 
 Point = tuple[int, ...]  # a position on each axis
@@ -82,10 +84,10 @@ class Ours:
         earlier: "Ours | None" = None,
         hints: "Ours | None" = None,
         method: str = "tpe",
-        prunes: bool = True,
+        rule: EarlyStop | None = DEFAULT_RULE,
         promotes: bool = True,
     ) -> None:
-        self._promotes, self._asha = promotes, Asha(EarlyStop(), "minimize", EPOCHS) if prunes else None
+        self._promotes, self._asha = promotes, Asha(rule, "minimize", EPOCHS) if rule else None
         self.seen: dict[Point, list[float]] = {}  # the curves of the runs that have ended
         self._waiting: dict[Point, Pick] = {}
         ends = list(zip(NAMES, problem.lows, problem.highs, strict=True))
@@ -242,11 +244,12 @@ def measure(name: str, seeds: range, wanted: Sequence[str]) -> dict[str, Row]:
     for seed in seeds:
         chance = random.Random(seed)
         good, bad = chance.choice(order[: len(order) // 10]), chance.choice(order[-len(order) // 4 :])
-        run("Random search", whole, Ours(whole, seed, method="random", prunes=False))
+        run("Random search", whole, Ours(whole, seed, method="random", rule=None))
         run("Optuna", whole, Optunas(whole, seed))
         run("sweeper", whole, Ours(whole, seed))
-        run("without early stopping", whole, Ours(whole, seed, prunes=False))
+        run("without early stopping", whole, Ours(whole, seed, rule=None))
         run("without promotion", whole, Ours(whole, seed, promotes=False))
+        run("first rung at a ninth", whole, Ours(whole, seed, rule=EarlyStop(min_steps=EPOCHS // 9)))
         run("good start", whole, Ours(whole, seed, start=good))
         run("bad start", whole, Ours(whole, seed, start=bad), 1.5 * BUDGET)
         replay(small, smaller := Ours(small, seed + 10**6))
@@ -257,6 +260,31 @@ def measure(name: str, seeds: range, wanted: Sequence[str]) -> dict[str, Row]:
         run("narrowed, cold", narrow, Ours(narrow, seed))
         run("narrowed, after the first", narrow, Ours(narrow, seed, earlier=first))
     return rows
+
+
+def slowest_proposal(earlier: int, proposals: int = 80) -> float:
+    """Return the seconds of the slowest proposal on eight axes, with so many earlier runs in the space."""
+    chance, names = random.Random(0), "abcdefgh"
+    draws = [{name: chance.random() for name in names} for _ in range(earlier)]
+    draws.sort(key=lambda draw: sum(draw.values()))
+    proposer: Proposer[float] = Proposer(
+        dict.fromkeys(names, Distribution("uniform")),
+        Search(),
+        "minimize",
+        lambda values, _: sum(values.values()),
+        lambda loss: 1.0,
+        hints=[(draw, place / earlier) for place, draw in enumerate(draws)],
+    )
+    for draw in draws:
+        proposer.started(pick := Pick(draw), is_earlier=True)
+        proposer.tell(pick, sum(draw.values()))
+    slowest = 0.0
+    for _ in range(proposals):
+        began, found = time.perf_counter(), proposer.next()
+        slowest = max(slowest, time.perf_counter() - began)
+        assert found
+        proposer.tell(found[1], found[0])
+    return slowest
 
 
 def main() -> None:
@@ -276,6 +304,7 @@ def main() -> None:
     }
     against = {
         "sweeper": "Optuna",
+        "first rung at a ninth": "Optuna",
         "good start": "Optuna",
         "bad start": "sweeper",
         "after a third of the data": "sweeper",
@@ -289,6 +318,7 @@ def main() -> None:
                 needed = row.compute_for(other.at(BUDGET).mean())
                 line += f" the final regret of {against[title]!r} for {needed / BUDGET:.0%} of its compute"
             print(line)
+    print(f"\nThe slowest proposal with 2,000 earlier runs took {slowest_proposal(2000):.3f} s.")
 
 
 if __name__ == "__main__":

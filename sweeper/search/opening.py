@@ -20,15 +20,14 @@ Array = NDArray[np.float64]
 
 _CANDIDATES = 200
 _MOST_POINTS = 150  # of the results, and of the hints
-_LENGTH = 0.3  # in shares of an axis, for each square root of their number
-_ADDITIVE = 0.0
-_SINGLE = 0.4
-_NOISE = 0.05
+_LENGTH = 0.3  # over which results stay alike, in shares of the axes: of all together, and of each alone
+_LENGTH_ALONE = 0.4
+_NOISE = 0.05  # as a share of the scores' variance
 _LIKENESS = 0.8  # the correlation of a hint with the search's own result at that point
 _DARING = 1.0  # how many deviations of doubt count in a point's favour
 _GLOOM = 0.5  # how many deviations worse than the average result an unknown region is taken to be
-_PULL = 3.0
-_REACH = 0.2
+_PULL = 3.0  # how many deviations better a starting point is taken to be, before the search has made a run
+_REACH = 0.2  # how far from a centre its candidates lie, in shares of an axis
 
 
 class Opening:
@@ -73,7 +72,9 @@ class Opening:
     def _scored(self, draws: Sequence[Draw]) -> tuple[Array, Array]:
         """Return ordered draws as points, with normal scores. Of many, the best are kept and the rest thinned."""
         count = min(len(draws), _MOST_POINTS)
-        ranks = np.unique(np.r_[: count // 2, np.linspace(count // 2, len(draws) - 1, count - count // 2)].astype(int))
+        ranks = np.unique(
+            np.r_[: count // 2, np.linspace(count // 2, len(draws) - 1, count - count // 2)].astype(int)
+        )
         return self._placed([draws[rank] for rank in ranks]), ndtri((ranks + 0.5) / max(1, len(draws)))
 
     def _placed(self, draws: Sequence[Draw]) -> Array:
@@ -92,7 +93,9 @@ class Opening:
             if isinstance(dist, CategoricalDistribution):
                 points[:, column] = chance.integers(len(dist.choices), size=_CANDIDATES)
         near = centres[chance.integers(len(centres), size=_CANDIDATES)]
-        moved = np.clip(near + chance.normal(size=shape) * chance.uniform(0, 2 * _REACH, (_CANDIDATES, 1)), 0, 1)
+        moved = np.clip(
+            near + chance.normal(size=shape) * chance.uniform(0, 2 * _REACH, (_CANDIDATES, 1)), 0, 1
+        )
         near = np.where(self._is_choice, np.where(chance.random(shape) < _REACH, np.nan, near), moved)
         points = np.where(np.isnan(near) | (chance.random((_CANDIDATES, 1)) < 0.25), points, near)
         for column, (name, dist) in enumerate(self._space.items()):
@@ -103,14 +106,14 @@ class Opening:
         return points[np.unique(np.nan_to_num(points), axis=0, return_index=True)[1]]
 
     def _alike(self, points: Array, others: Array) -> Array:
-        """Return the Matérn 3/2 correlation of each pair. Points of two branches have none."""
+        """Return the correlation of each pair. Half is axis by axis, as few axes matter. Two branches have none."""
         gaps = np.abs(points.T[:, :, None] - others.T[:, None, :])
         gaps[self._is_choice] = np.sign(gaps[self._is_choice]) / 2
         axes = np.isfinite(points).sum(axis=1, keepdims=True)
         together = _matern(np.sqrt(np.fmax(gaps**2, 0).sum(axis=0) / axes) / _LENGTH)
-        singly = np.fmax(_matern(gaps / _SINGLE), 0).sum(axis=0) / axes
+        singly = np.fmax(_matern(gaps / _LENGTH_ALONE), 0).sum(axis=0) / axes
         same_branch = points[:, :1] == others[:, 0] if BRANCH in self._space else True
-        return np.asarray((_ADDITIVE * singly + (1 - _ADDITIVE) * together) * same_branch)
+        return np.asarray((singly + together) / 2 * same_branch)
 
 
 def _matern(distances: Array) -> Array:

@@ -7,6 +7,7 @@ import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 from optuna.trial import FrozenTrial, TrialState
 
 from sweeper.search import tpe
@@ -46,7 +47,9 @@ class Study:
         self._trials: dict[str, FrozenTrial] = {}
         self._taken: set[tuple[Any, ...]] = set()
         self._any_value = False  # with none, TPE would take the failures for the best there is
-        best_first = [self.completed(draw, at) for at, (draw, _) in enumerate(sorted(hints, key=lambda hint: hint[1]))]
+        best_first = [
+            self.completed(draw, at) for at, (draw, _) in enumerate(sorted(hints, key=lambda hint: hint[1]))
+        ]
         self._leads = [*starts, *best_first[:_HINTS_FIRST]]
         is_led = self._leads and search.method == "tpe"
         self._opening = Opening(self._space, starts, best_first) if is_led else None
@@ -167,19 +170,30 @@ class Study:
             running = [one.params for one in self._trials.values() if one.state is TrialState.RUNNING]
             draws = self._opening.draws(self._best_first(), running, made, self._seed("opening"))
             yield from (draw for draw in draws if _key(self.values(draw)) not in self._taken)
-        is_informed = self._search.method == "tpe" and len(self) >= self._search.startup_runs and self._any_value
+        is_informed = (
+            self._search.method == "tpe" and len(self) >= self._search.startup_runs and self._any_value
+        )
         # With one point of n left, 10n draws miss it once in 20,000 times.
         for attempt in range(200 + 10 * len(self._taken)):
             seed = self._seed(attempt)
             yield self._by_tpe(seed) if is_informed and attempt < tpe_tries else self.completed({}, seed)
 
     def _best_first(self) -> list[Draw]:
-        """Return the points that have ended, in order."""
+        """Return the points that have ended, in order. Several objectives get new weights for each proposal."""
         ended = [one for one in self._trials.values() if one.state is not TrialState.RUNNING]
-        def key(one):
-            if one.values: return (sum(one.system_attrs["constraints"]), -math.inf, one.values[0])
-            return (math.inf, *next(((-a, b) for a, b in one.intermediate_values.items()), (1, 0)))
-        return [one.params for one in sorted(ended, key=key)]
+        whole = [one for one in ended if one.values]
+        weights = np.random.default_rng(self._seed("weights")).dirichlet([1] * self._objectives)
+        places = np.array([one.values for one in whole]).reshape(-1, self._objectives).argsort(0).argsort(0)
+        scores = dict(zip((one.number for one in whole), (places * weights).max(axis=1), strict=True))
+
+        def standing(one: FrozenTrial) -> tuple[float, ...]:
+            if one.values:
+                return sum(one.system_attrs["constraints"]), -math.inf, scores[one.number]
+            return math.inf, *next(
+                ((-step, value) for step, value in one.intermediate_values.items()), (1, 0)
+            )
+
+        return [one.params for one in sorted(ended, key=standing)]
 
     def _by_tpe(self, seed: int) -> Draw:
         trials, objectives = list(self._trials.values()), self._objectives

@@ -28,7 +28,9 @@ def test_a_key_is_drawn_and_shown_only_for_the_branch_that_has_it():
     made = play(loss)
     assert {config["opt"] for config in made} == {"sgd", "adam"}
     assert all(config["beta"] == 0.9 for config in made if config["opt"] == "sgd")
-    assert all(config["momentum"] == 0.5 and config["lr"] <= 0.1 for config in made if config["opt"] == "adam")
+    assert all(
+        config["momentum"] == 0.5 and config["lr"] <= 0.1 for config in made if config["opt"] == "adam"
+    )
     for config in ranked(results()).configs:
         assert ("momentum" in config.label) == ("sgd" in config.label) != ("beta" in config.label)
     table = sweeper.load("s").summary()

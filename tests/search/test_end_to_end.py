@@ -33,7 +33,9 @@ def waiter(project):
     project.code(WAITER)
     search = {"runs": 3, "start": [{"x": x} for x in (1, 2, 3)]}
     rule = {"rungs": [2], "eta": 2.5}  # of two runs one goes on, and of three two do
-    project.config({"x": 0}, grid={"x": "interval(0,9)"}, metric=LOSS, search=search, early_stop=rule, **ONE_EACH)
+    project.config(
+        {"x": 0}, grid={"x": "interval(0,9)"}, metric=LOSS, search=search, early_stop=rule, **ONE_EACH
+    )
 
 
 def test_a_promoted_run_goes_on_from_where_it_waited(project):

@@ -224,7 +224,9 @@ def _starts(sweep: Sweep, builder: RunBuilder, branches: list[_Branch]) -> list[
             )
         intervals = (key for key in branch.laws if key not in branch.choices)
         if odd := next((key for key in intervals if not _is_number(plain(values[key]))), None):
-            raise SweeperError(f"{where} has {odd}={plain(values[odd])}, and the axis is an interval. Give a number.")
+            raise SweeperError(
+                f"{where} has {odd}={plain(values[odd])}, and the axis is an interval. Give a number."
+            )
         starts.append({BRANCH: number} | {key: values[key] for key in branch.searched})
         builder.run(branch.first | {key: values[key] for key in branch.searched}, 0)
     return starts
