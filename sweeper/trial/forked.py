@@ -60,13 +60,13 @@ def _run(env: dict[str, str], cwd: str, argv: list[str] | None, preloaded: Prelo
     from sweeper.trial import child
 
     devices.install()
+    _set_threads(env)  # before the guard, which would take the variable that threadpoolctl sets for the run's
     preloaded.guard(env, cwd)
     title.set_short_name()
     title.set_command_line()
     sys.path_importer_cache.clear()  # those for the project were made before its snapshot was known
     sys.dont_write_bytecode = "PYTHONDONTWRITEBYTECODE" in env
     _reseed()
-    _set_threads(env)
     status = child.main()
     _finish_process()
     return status

@@ -338,3 +338,9 @@ def test_a_run_stays_on_the_gpu_that_it_was_given(project, change, argv, seen):
 )
 def test_the_gpus_that_code_asks_for_stand_for_its_own(asked, given, rank, got):
     assert pinned(asked, given, rank) == got == pinned(got, given, rank)
+
+
+def test_a_run_with_several_threads_keeps_its_fork(project):
+    project.code("import sys\ndef main(cfg): return {'warm': 'colorsys' in sys.modules}")
+    server = Server(["numpy", "colorsys"], project.env)
+    assert finish(project, server, running(project, threads=2)).status.metrics["warm"]
