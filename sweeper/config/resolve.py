@@ -9,14 +9,14 @@ import sys
 from collections.abc import Callable, Collection
 from datetime import datetime
 from fnmatch import fnmatchcase
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 from omegaconf import grammar_parser
 from omegaconf.errors import OmegaConfBaseException
-from omegaconf.grammar_visitor import GrammarVisitor
 
 from sweeper.config import tree
+from sweeper.config.expressions import Expression
 from sweeper.config.reading.files import MAX_EXPRESSION, MAX_NESTING, MAX_TEXT, MAX_VALUES, too_nested
 from sweeper.config.reading.variables import Environment, is_secret
 from sweeper.config.tree import ABSENT, WRITTEN, KeyPath, Tree
@@ -26,8 +26,6 @@ from sweeper.store.literals import ARITHMETIC, LATER, pack, unpack
 
 MASK = "<sweeper:masked>"  # in a run's id, stands for what must not change it
 _REFERENCE = re.compile(r"\$\{\.*\w+(?:\.\w+)*\}", re.ASCII)
-_ARGUMENT = rf"(?:{_REFERENCE.pattern}|(?:0|[1-9]\d{{0,17}})(?:\.\d+)?)"
-_FLAT_CALL = re.compile(rf"\$\{{([a-z]+):({_ARGUMENT}(?:,{_ARGUMENT})*)\}}", re.ASCII)
 
 
 class _Problem(Exception):
@@ -39,10 +37,11 @@ class _NoKey(_Problem):
 
 
 @lru_cache(maxsize=4096)
-def _parse(text: str, rule: str = "configValue") -> Any:
+def _parse(text: str, rule: str = "configValue") -> Expression:
     if len(text) > MAX_EXPRESSION or too_nested(text):
         raise _Problem("is past the limit on the length or nesting of an interpolation. Split it")
-    return grammar_parser.parse(text, rule, "DEFAULT_MODE" if rule == "configValue" else "VALUE_MODE")
+    mode = "DEFAULT_MODE" if rule == "configValue" else "VALUE_MODE"
+    return Expression.of(grammar_parser.parse(text, rule, mode))
 
 
 class Resolver:
@@ -69,10 +68,6 @@ class Resolver:
         self.volatile = False  # it met something that is masked in ids
         self.interpolated = False
         self.values = self.characters = 0
-
-    @cached_property
-    def _visitor(self) -> GrammarVisitor:
-        return GrammarVisitor(self._reference, self._call, None)
 
     def config(self) -> Tree:
         return {key: self.value((key,)) for key in self._raw if key not in ("sweeper", "hydra")}
@@ -137,14 +132,9 @@ class Resolver:
         return self._known[path]
 
     def _evaluate(self, text: str) -> Any:
-        """Evaluate an interpolation. The two commonest forms skip the grammar, which would slow a large plan."""
-        if _REFERENCE.fullmatch(text):
+        if _REFERENCE.fullmatch(text):  # a config may have thousands of these, and parsing is slow
             return self._reference(text[2:-1])
-        if match := _FLAT_CALL.fullmatch(text):
-            words = match[2].split(",")
-            args = tuple(self._reference(one[2:-1]) if one[0] == "$" else json.loads(one) for one in words)
-            return self._call(match[1], args, None)
-        return self._visitor.visit(_parse(text))
+        return _parse(text).value(self._reference, self._call)
 
     def _for_later(self, text: str) -> str:
         """Mark text for the training process to resolve, where the arithmetic resolvers are named `sweeper.NAME`."""
@@ -167,7 +157,7 @@ class Resolver:
                 f"{MAX_NESTING} levels. Refer to less"
             )
 
-    def _reference(self, key: str, memo: object = None) -> Any:
+    def _reference(self, key: str) -> Any:
         name = key.lstrip(".")
         ups = len(key) - len(name)
         here = self._open[-1]
@@ -190,7 +180,7 @@ class Resolver:
         self._grow(value, here)
         return value
 
-    def _call(self, name: str, args: tuple[Any, ...], args_str: object) -> Any:
+    def _call(self, name: str, args: tuple[Any, ...]) -> Any:
         built_in = _BUILT_IN.get(name)
         if name == "from" and ("from" in self._raw["hydra"] or not self._supplies(name)):
             built_in = Resolver._from
@@ -245,7 +235,7 @@ class Resolver:
             self._lenient = lenient
 
     def _decode(self, text: str | None) -> Any:
-        return None if text is None else self._visitor.visit(_parse(text, "singleElement"))
+        return None if text is None else _parse(text, "singleElement").value(self._reference, self._call)
 
     def _now(self, pattern: str) -> str:
         self.volatile = True
