@@ -1,6 +1,6 @@
 """Replay searches on recorded training curves, four runs at a time, and compare them at equal compute.
 
-    python benchmarks/search.py [--first-seed 1000] [--searches 40]
+    python -m benchmarks.search [--first-seed 1000] [--searches 40]
 
 `search_curves.py` records the curves the first time. Ours go through sweeper's own `Proposer` and `Asha`, and
 Optuna's through its default sampler and `HyperbandPruner`. A run is charged the CPU time of the epochs that it reads.
@@ -21,8 +21,8 @@ from typing import Any, Protocol
 
 import numpy as np
 import optuna
-from search_curves import AXES, EPOCHS, Curve, curves
 
+from benchmarks.search_curves import AXES, EPOCHS, Curve, curves
 from sweeper.search.asha import Asha
 from sweeper.search.proposer import Pick, Proposer
 from sweeper.settings.search import Distribution, EarlyStop, Search
@@ -48,7 +48,7 @@ class Problem:
         )
 
     def around(self, centre: Point) -> "Problem":
-        """Return the problem narrowed to the five learning rates and three values of each other axis nearest a point."""
+        """Return the problem narrowed to five learning rates, and three values of each other axis, around a point."""
         sizes = (5, 3, 3, 3)
         lows = tuple(
             min(max(at - size // 2, 0), high + 1 - size)
@@ -124,7 +124,7 @@ class Ours:
         asha, name = self._asha, str(run[0])
         loses = asha and asha.enter(name, list(enumerate(curve))) and asha.is_beaten(name)
         if loses or len(curve) == EPOCHS:
-            self._end(*run, curve)
+            self._end(run[0], run[1], curve)
         return not loses
 
     def _end(self, point: Point, pick: Pick, curve: list[float]) -> None:

@@ -1,6 +1,6 @@
 """Record the training curves that `benchmarks/search.py` replays: three small problems, at every point of four axes.
 
-    python benchmarks/search_curves.py
+    python -m benchmarks.search_curves
 
 Each point is trained on all of a problem's data and on a third of it. The curves are kept in the user's cache folder.
 The images are those of Debian's `dataset-fashion-mnist`, and the text is Python's own `pydoc` topics.
@@ -69,7 +69,7 @@ def _fit(model: Any, optimizer: Any, data: list[tuple[Any, Any]], batch: int) ->
     (inputs, targets), validation, test = data
     curve = []
     for _ in range(EPOCHS):
-        for picks in torch.randperm(len(inputs)).split(batch):
+        for picks in torch.split(torch.randperm(len(inputs)), batch):
             optimizer.zero_grad()
             loss(inputs[picks], targets[picks]).backward()
             optimizer.step()

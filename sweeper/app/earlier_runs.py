@@ -166,7 +166,7 @@ class _Learner:
                     yield result
 
     def _add(self, folder: Folder, found: list[_Found]) -> None:
-        """Add a hint for each point: the mean place of its runs among these, since another setting has another scale."""
+        """Add a hint for each point: its runs' mean place among these, as another setting has another scale."""
         found = [(draw, result) for draw, result in found if (str(folder.path), result.id) not in self.used]
         self.used |= {(str(folder.path), result.id) for _, result in found}
         scores = self._scores([result for _, result in found])

@@ -49,7 +49,9 @@ def _best(results: Results, wanted: int, flag: str) -> tuple[list[Config], list[
     few = ", which is all that it has ranked" if len(best) < wanted else ""
     heading = f"The best {count(len(best), 'config')} of {name}{few} ({goal} {ranking.title}{guess}):"
     if len(ranking.front) > wanted:
-        heading = f"{count(wanted, 'config')} from along the front of {name}, which has {len(ranking.front):,} ({ranking.title}):"
+        heading = (
+            f"{wanted:,} of the {len(ranking.front):,} configs on the front of {name} ({ranking.title}):"
+        )
     notes = ["\n".join([heading, *lines])]
     if results.state != "finished":
         notes.append(f"{name} is not finished ({tally(results)}). Only its finished runs were ranked.")

@@ -21,7 +21,7 @@ _BASES = {
     "guessed": "~ is a guess from timed runs of other sizes (guessed). `sweeper bench` times the whole range.",
     "takes": "Figures marked takes are scaled from sweeper.takes.",
     "scaled": "Scaled figures were measured on another GPU or cloud, or with another resources.sharing.",
-    "budget": "Figures marked budget are for all of sweeper.search.time or usd. The most FLOPs for a dollar come first.",
+    "budget": "Figures marked budget spend all of sweeper.search.time or usd. The most FLOPs a dollar come first.",
 }
 _ESTIMATES = ("est_hours", "est_hours_low", "est_hours_high", "est_usd", "est_usd_low", "est_usd_high")
 

@@ -187,7 +187,7 @@ def _with_hydra_plugins(
 
 
 def _with_first_objective(layers: Layers, base: Tree, world: Environment) -> tuple[Layers, Tree]:
-    """Make a search's first objective the sweep's metric, unless it has one. A logged one goes before time and dollars."""
+    """Make a search's first objective the default metric. A logged one goes before time and dollars."""
     path = ("search", "objectives")
     if tree.at(base["sweeper"], path) is tree.ABSENT:
         return layers, base

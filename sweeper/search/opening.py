@@ -78,7 +78,7 @@ class Opening:
         return self._placed([draws[rank] for rank in ranks]), ndtri((ranks + 0.5) / max(1, len(draws)))
 
     def _placed(self, draws: Sequence[Draw]) -> Array:
-        """Return a row for each draw: a choice's position, a number's share of its range, and NaN if it lacks the axis."""
+        """Return a row for each draw: a choice's position, a number's share of its range, or NaN for neither."""
         columns = [
             _share(dist, np.array([draw.get(name, np.nan) for draw in draws], float))
             for name, dist in self._space.items()

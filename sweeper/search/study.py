@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import math
 import random
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -50,6 +51,7 @@ class Study:
         best_first = [
             self.completed(draw, at) for at, (draw, _) in enumerate(sorted(hints, key=lambda hint: hint[1]))
         ]
+        self._hinted = Counter(draw.get(BRANCH) for draw in best_first)
         self._leads = [*starts, *best_first[:_HINTS_FIRST]]
         is_led = self._leads and search.method == "tpe"
         self._opening = Opening(self._space, starts, best_first) if is_led else None
@@ -166,13 +168,19 @@ class Study:
     def _named(self, tpe_tries: int) -> Iterator[Draw]:
         """Yield the points to try in turn, until one is new."""
         made = len(self) - self.adopted
+        is_informed = (
+            self._search.method == "tpe" and len(self) >= self._search.startup_runs and self._any_value
+        )
+        if BRANCH in self._space and (self._opening or is_informed) and made % 2:
+            # What is known of the other branches would keep one that was just added from ever being tried.
+            tried = self._hinted + Counter(draw[BRANCH] for draw in self._draws.values())
+            for branch in sorted(range(int(self._distributions[BRANCH].b)), key=tried.__getitem__):
+                if tried[branch] < _BRANCH_STARTUP:
+                    yield self.completed({BRANCH: branch}, self._seed("branch"))
         if self._opening and made < _OPENING:
             running = [one.params for one in self._trials.values() if one.state is TrialState.RUNNING]
             draws = self._opening.draws(self._best_first(), running, made, self._seed("opening"))
             yield from (draw for draw in draws if _key(self.values(draw)) not in self._taken)
-        is_informed = (
-            self._search.method == "tpe" and len(self) >= self._search.startup_runs and self._any_value
-        )
         # With one point of n left, 10n draws miss it once in 20,000 times.
         for attempt in range(200 + 10 * len(self._taken)):
             seed = self._seed(attempt)

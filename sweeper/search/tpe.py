@@ -33,7 +33,7 @@ def trial(
     progress: dict[int, float] | None = None,
     excesses: Sequence[float] = (),
 ) -> FrozenTrial:
-    """Return a trial for `propose`. Numbers count from 1, lower scores are better, and an excess breaks a constraint."""
+    """Return a trial for `propose`. Numbers count from 1, low scores are good, and an excess breaks a constraint."""
     own = {name: dist for name, dist in space.items() if name in draw}
     return FrozenTrial(
         number=number,

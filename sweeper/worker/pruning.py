@@ -92,7 +92,8 @@ class Pruner:
     ) -> dict[str, str]:
         """Return the pruned runs whose config now passes its rung, each with its last attempt.
 
-        They are those that have other seeds, or that can resume. After the run that has `ended`, other configs are looked at only each time the sweep has grown by 1%.
+        They are those that have other seeds, or that can resume.
+        After the run that has `ended`, other configs are looked at only each time the sweep has grown by 1%.
         """
         by_seeds = by_seeds and bool(self._repeats)
         if not by_seeds and not (by_resuming and self._resumable):

@@ -51,7 +51,7 @@ def with_released_rungs(sweep: Sweep, folder: Folder) -> Sweep:
 
 
 def describe(sweep: Sweep) -> dict[str, Any] | None:
-    """Describe a search for `plan`: how many runs it makes (None: until its target or its budget), and each axis in words."""
+    """Describe a search for `plan`: its number of runs (None: until its target or budget), and each axis in words."""
     search, recipe = sweep.settings.search, sweep.recipe
     if not search or not recipe:
         return None
@@ -161,7 +161,7 @@ class SearchGuide:
         return pick.config if (pick := self._pick(run_id)) else None
 
     def _pick(self, run_id: str) -> Pick | None:
-        return self._search and self._search.pick(run_id)
+        return self._search.pick(run_id) if self._search else None
 
     def _learn_from_others(self) -> None:
         changed = self._history.changed[self._changes :]

@@ -13,13 +13,20 @@ LOSS = {"name": "loss", "goal": "minimize"}
 # A run that is due to lose waits at its rung until it is pruned. Each step's sum is right only if it is taken once.
 WAITER = """
     import os, time, sweeper
-    def main(cfg):
+    def train(cfg):
         state, is_first = {"total": 0}, not os.path.exists(f"began-{cfg.x}")
         open(f"began-{cfg.x}", "w").close()
+        while cfg.x > 1 and not os.path.exists(f"judged-{cfg.x - 1:g}"):
+            time.sleep(0.02)
         for step in sweeper.steps(300, state=state):
             state["total"] += step
             sweeper.log(loss=cfg.x, total=state["total"])
             time.sleep(0.2 * (is_first and cfg.x > 1 and step > 1))
+    def main(cfg):
+        try:
+            train(cfg)
+        finally:
+            open(f"judged-{cfg.x:g}", "w").close()
 """
 
 
@@ -40,7 +47,7 @@ def waiter(project):
 
 def test_a_promoted_run_goes_on_from_where_it_waited(project):
     waiter(project)
-    assert "x=2 comes back" in control(project)[1]
+    assert "x=2.0 comes back" in control(project)[1]
     run = project.by("x")[2]
     assert [attempt.reason for attempt in run.attempts] == ["pruned", "done"]
     assert run.attempts[1].resumed_from and run.metrics["total"] == sum(range(300))
@@ -49,7 +56,6 @@ def test_a_promoted_run_goes_on_from_where_it_waited(project):
 
 def test_a_worker_promotes_a_run_that_another_has_pruned(project, team):
     waiter(project)
-    project.code(WAITER + "            while cfg.x > 1 and not os.path.exists('began-1'): time.sleep(0.02)\n")
     start = team.prepare()
     assert {worker.result() for worker in [team.add(start) for _ in range(2)]} == {Outcome.FINISHED}
     assert {x: run.state for x, run in project.by("x").items()} == {1: "done", 2: "done", 3: "pruned"}

@@ -1,5 +1,7 @@
 """A pruned run that can resume goes on once it is among the best at its rung."""
 
+from unittest import mock
+
 import pytest
 
 from sweeper.app import clean
@@ -52,3 +54,15 @@ def test_a_search_whose_time_is_up_promotes_nothing():
         attempts("x=interval(0,10)", f"sweeper.search={{time:130s,start:[{start}]}}", resumable=True)
         == XS[:3]
     )
+
+
+@pytest.mark.parametrize("method", ["tpe", "random"])
+def test_a_search_that_a_release_began_neither_learns_nor_promotes(method):
+    for name in ("s", "new"):
+        attempts("x=5", f"sweeper.name={name}")
+    search = ("x=interval(0,10)", f"sweeper.search={{runs:30,method:{method}}}")
+    with mock.patch("sweeper.app.earlier_runs.with_earlier_runs", lambda sweep, folder: sweep):
+        unbroken = attempts(*search, "sweeper.name=other", resumable=True)
+        begun = attempts(*search, most=4, resumable=True)
+    assert begun + attempts(*search, resumable=True) == unbroken and len(unbroken) == 30
+    assert attempts(*search, "sweeper.name=new", resumable=True) != unbroken

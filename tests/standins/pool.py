@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+from sweeper.app.earlier_runs import with_earlier_runs
 from sweeper.config import load_sweep
 from sweeper.engine import pool
 from sweeper.engine.controller import Controller, Hooks, Limits
@@ -122,7 +123,8 @@ class ThreadPool:
 def planned(project):
     """Save the project's sweep in its folder, and return it with the `Setup` of this machine."""
     with chdir(project.path):
-        sweep = with_known_runs(load_sweep("s.yaml", []))
+        sweep = load_sweep("s.yaml", [])
+        sweep = with_known_runs(with_earlier_runs(sweep, project.folder)) if sweep.recipe else sweep
     project.folder.create()
     grids.save(project.folder, sweep)
     sources.copy_in(project.folder, sweep)

@@ -159,7 +159,7 @@ class RunBuilder:
 
     def values_at(self, point: Point, keys: Sequence[str]) -> Point:
         """Return the values or options that the config has for these keys, with only those of `point` overridden."""
-        raw, found = self.raw(point), {}
+        raw, found = self.raw(point), Point()
         for key in keys:
             if any(axis.group and axis.key == key for axis in self.recipe.axes):
                 value = raw["hydra"]["runtime"]["choices"].get(key) or ABSENT

@@ -328,7 +328,7 @@ class SearchSpace:
         return max(self.branches, key=shared) if len(self.branches) > 1 else 0
 
     def nearest(self, point: Point, branch: int) -> dict[str, Any]:
-        """Return a point's number or position on each of a branch's axes on which it has one, within its range or not."""
+        """Return a point's number or position on each axis of a branch on which it has one, in range or not."""
         found: dict[str, Any] = {BRANCH: branch} if BRANCH in self.distributions else {}
         for name, key in self.names(branch).items():
             if name not in self._record["choices"]:
@@ -355,7 +355,7 @@ class SearchSpace:
         return {key: value for key, value in point.items() if same(found[key]) != same(value)}
 
     def again(self, earlier: Run, branch: int) -> tuple[Run, int] | None:
-        """Return an earlier run as a branch makes it, and which repeat it is, if it differs only in the searched keys."""
+        """Return an earlier run as a branch makes it, and its repeat, if it differs only in the searched keys."""
         drawn = {BRANCH: branch} if BRANCH in self.distributions else {}
         own = self._first(branch) | self.values_in(earlier, branch)
         for repeat, row in enumerate(self._record.get("repeats", [{}])):

@@ -50,7 +50,9 @@ def weigh(ranking: Ranking) -> Evidence:
     """
     if front := ranking.front:
         names = " and ".join(objective["name"] for objective in ranking.goals.objectives)
-        verdict = f"The front has {count(len(front), 'config')}: no other is as good in all of {names}, and better in one."
+        verdict = (
+            f"The front has {count(len(front), 'config')}: no other is as good in {names}, and better in one."
+        )
         return Evidence([Standing.UNRANKED] * len(ranking.configs), verdict)
     valued = [
         config for config in ranking.configs if config.count and not (config.not_finite or config.broken)

@@ -96,7 +96,8 @@ def importance(ranking: Ranking, is_search: bool = False) -> Importance | None:
     if shared >= 0.005:
         rest.append(("axes that vary together", shared))
     notes = [
-        f"Shares of the variance. An analysis of variance of {'the logarithm of ' * log}{ranking.title} over {count(len(y), 'config')}.",
+        "Shares of the variance.",
+        f"An analysis of variance of {'the logarithm of ' * log}{ranking.title} over {count(len(y), 'config')}.",
         "It speaks only of the values that were tried.",
     ]
     if missing := len(ranking.configs) - len(configs):

@@ -177,7 +177,7 @@ def _goal(metric: str, stored: str | None, grid: Record) -> tuple[str, bool]:
 
 
 def _judged(found: list[Config], goals: Goals) -> list[Config]:
-    """Mark the configs that break a constraint, and those on the front. One that lacks seeds is not, as with the best."""
+    """Mark the configs that break a constraint, and those on the front. One that lacks seeds is not on it."""
     if not goals.constraints and not goals.has_front:
         return found
     means = {
