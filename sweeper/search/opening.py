@@ -27,6 +27,10 @@ _LIKENESS = 0.8  # the correlation of a hint with the search's own result at tha
 _DARING = 1.0  # how many deviations of doubt count in a point's favour
 _GLOOM = 0.5  # how many deviations worse than the average result an unknown region is taken to be
 _PULL = 3.0  # how many deviations better a starting point is taken to be, before the search has made a run
+_SPACING, _HALVED_AFTER = (
+    0.2,
+    15,
+)  # the least step on some axis, as its share, and after how many runs it is half
 _REACH = 0.2  # how far from a centre its candidates lie, in shares of an axis
 
 
@@ -60,7 +64,10 @@ class Opening:
         hope = expected - _DARING * doubt
         if len(self._starts):
             hope -= _PULL / (1 + made) * self._alike(points, self._starts).max(axis=1)
-        best_first = points[np.argsort(hope, kind="stable")]
+        # Ranks make a cluster of tiny steps look like steady progress, so points near those of the search come last.
+        gaps = np.abs(points[:, None] - known[is_own])
+        is_near = (np.fmax.reduce(gaps, axis=2) < _SPACING / (1 + made / _HALVED_AFTER)).any(axis=1)
+        best_first = points[np.lexsort((hope, is_near))]
         for numbers in zip(*map(_number, self._space.values(), best_first.T), strict=True):
             axes = zip(self._space.items(), map(float, numbers), strict=True)
             yield {

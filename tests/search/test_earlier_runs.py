@@ -1,5 +1,6 @@
 """A search starts from earlier runs and from given points."""
 
+import itertools
 import statistics
 
 import pytest
@@ -55,7 +56,7 @@ def test_a_random_search_ranks_the_earlier_runs_and_draws_what_it_would_without_
 def test_earlier_runs_bring_the_search_closer():
     cold = play(loss, *SEARCH, "sweeper.name=cold")
     play(loss)
-    assert distance(play(loss, *SEARCH)) < distance(cold) / 2
+    assert distance(play(loss, *SEARCH)) < 0.75 * distance(cold)
 
 
 def test_an_included_point_counts_as_earlier_and_is_not_drawn_again():
@@ -118,8 +119,13 @@ def test_a_start_draws_the_first_runs_near_it_and_a_bad_one_is_left_behind():
         return play(loss, *SEARCH, f"sweeper.search={{runs:40,start:{start}}}", f"sweeper.name={name}")
 
     cold, good, bad = search("a", "null"), search("b", "config"), search("c", "[{x:-10,y:-10}]")
-    assert distance(good[1:8]) < distance(cold[1:8]) / 2
+    assert distance(good[1:8]) < 0.75 * distance(cold[1:8])
     assert distance(bad[25:]) < 4  # by chance it would be 9
+
+
+def test_a_search_that_knows_something_does_not_creep():
+    made = points(play(loss, *SEARCH, "sweeper.search={runs:16,start:config}"))
+    assert min(max(abs(a - x), abs(b - y)) for (a, b), (x, y) in itertools.combinations(made, 2)) > 1.9
 
 
 def test_a_start_that_is_added_later_runs_next_and_nothing_is_lost():

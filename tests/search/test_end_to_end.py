@@ -50,7 +50,8 @@ def test_a_promoted_run_goes_on_from_where_it_waited(project):
     assert "x=2.0 comes back" in control(project)[1]
     run = project.by("x")[2]
     assert [attempt.reason for attempt in run.attempts] == ["pruned", "done"]
-    assert run.attempts[1].resumed_from and run.metrics["total"] == sum(range(300))
+    resumed = project.folder.attempt(run.id, run.attempts[1].name).metrics.read_text()
+    assert '"step":0,' not in resumed and '"step":299,' in resumed and run.metrics["total"] == sum(range(300))
     assert project.by("x")[3].state == "pruned"
 
 

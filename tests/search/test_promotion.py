@@ -60,7 +60,7 @@ def test_a_search_whose_time_is_up_promotes_nothing():
 def test_a_search_that_a_release_began_neither_learns_nor_promotes(method):
     for name in ("s", "new"):
         attempts("x=5", f"sweeper.name={name}")
-    search = ("x=interval(0,10)", f"sweeper.search={{runs:30,method:{method}}}")
+    search = ("x=interval(0,10)", f"sweeper.search={{runs:30,seed:2,method:{method}}}")
     with mock.patch("sweeper.app.earlier_runs.with_earlier_runs", lambda sweep, folder: sweep):
         unbroken = attempts(*search, "sweeper.name=other", resumable=True)
         begun = attempts(*search, most=4, resumable=True)
