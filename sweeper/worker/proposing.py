@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
+from threadpoolctl import threadpool_limits
+
 from sweeper.config import SearchSpace
 from sweeper.model import ENDED, Run, State, Sweep
 from sweeper.search.distributions import value_of
@@ -86,6 +88,8 @@ class SearchRuns:
         proposals: "Proposals | None",
     ) -> None:
         assert sweep.recipe and sweep.settings.search and sweep.space
+        # Ray forks from other threads of the controller. OpenBLAS can lose its own threads to that, and wait for ever.
+        threadpool_limits(1, "blas")
         self._digest, self._most = sweep.space, sweep.settings.search.runs or MOST_RUNS
         self._recipe, self._repeats = sweep.recipe, sweep.settings.search.repeats
         self._history, self._runs, self._proposals = history, runs, proposals

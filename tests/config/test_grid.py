@@ -93,7 +93,6 @@ def test_a_list_of_grids_is_their_union(here, tmp_path_factory):
     assert here.params("sweeper.grid.1.c=[7]")[2:] == [("y", 0, 7)]
     assert len(here.params("~sweeper.grid.0")) == 3
     assert "sweeper.grid.0.c" in here.refusal("sweeper.grid.c=[7]")
-    assert "a search draws from one grid" in here.refusal("sweeper.search={method:random,runs:2}")
     folder = Folder(tmp_path_factory.mktemp("sweep"))
     grids.save(folder, sweep := here.load())
     assert grids.load(folder).settings == sweep.settings

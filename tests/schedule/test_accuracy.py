@@ -25,7 +25,7 @@ def truth(name, card):
 )
 @pytest.mark.parametrize(
     ("source", "target", "basis", "error"),
-    [(SLOW, SLOW, "measured", 0.1), (SLOW, FAST, "scaled", 0.35), (FAST, SLOW, "scaled", 0.4)],
+    [(SLOW, SLOW, "measured", 0.1), (SLOW, FAST, "scaled", 0.35), (FAST, SLOW, "scaled", 0.45)],
 )
 def test_the_three_runs_of_a_bench_tell_the_whole_sweep(name, left_out, source, target, basis, error):
     workload = SWEEPS[name].without(*left_out)

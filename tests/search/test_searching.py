@@ -7,6 +7,7 @@ import statistics
 from collections import Counter
 
 import pytest
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from sweeper.app.plan import Request, make_plan
 from sweeper.config import check_continuity, load_sweep
@@ -21,6 +22,7 @@ from sweeper.store.folder import Folder
 from sweeper.store.jsonl import Appender
 from sweeper.store.results import Results
 from sweeper.worker import searching
+from tests.search.rig import play
 
 CONFIG = """
 x: 0
@@ -384,3 +386,9 @@ def test_early_stopping_spares_the_runs_that_top_adds(tmp_path):
     session.guide = searching.guide(grids.load(session.folder), session.folder, None, None)
     session.train(sweep.runs[-1], [99] * 12)
     assert last_steps(tmp_path / "a")[-1] == 11
+
+
+def test_a_search_computes_on_one_thread():
+    with threadpool_limits(2):
+        play(lambda config: 1, most=1)
+        assert {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"} == {1}
