@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -133,3 +134,12 @@ def test_one_diverged_config_does_not_decide_the_shares():
     loss = {(a, b): math.exp(3 * a) * (1e4 if (a, b) == (4, 4) else 1) for a in range(5) for b in range(5)}
     found = importance(ranking(config([value], a=a, b=b) for (a, b), value in loss.items()))
     assert found.effects[0].share > 0.8 and "logarithm" in found.caption
+
+
+def test_a_key_that_one_branch_lacks_gets_no_credit_for_the_branch():
+    chance = random.Random(1)
+    sgd = [config([2 + chance.random()], opt="sgd") for _ in range(20)]
+    sgd = [replace(one, params={"opt": "sgd", "beta": None}) for one in sgd]
+    adam = [config([chance.random()], opt="adam", beta=chance.random()) for _ in range(20)]
+    first = importance(ranking(sgd + adam), is_search=True).effects[0]
+    assert first.name == "opt" and first.share > 0.8

@@ -60,6 +60,8 @@ def _axis(scale: Scale, panels: int = 1) -> Plot:
     if scale.ticks:
         ticks = scale.ticks[:: 2 if panels > 1 and scale.ordered and len(scale.ticks) > 8 else 1]
         axis |= {"tickvals": [at for at, _ in ticks], "ticktext": [text(label) for _, label in ticks]}
+    elif scale.log and panels > 1:
+        axis["nticks"] = 4  # more would run into one another
     if scale.slots:
         axis["range"] = [-0.5, len(scale.slots) - 0.5]
     return axis

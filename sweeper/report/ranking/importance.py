@@ -1,8 +1,9 @@
 """Says which axes matter: on a grid by an analysis of variance, and in a search by Optuna's importances."""
 
 import math
+import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -122,7 +123,7 @@ def _of_a_sample(ranking: Ranking) -> Importance:
 
     sign = -1 if ranking.goal == "maximize" else 1
     configs = [one for one in ranking.configs if one.count or all(run.state in ENDED for run in one.runs)]
-    factors = _factors(configs)
+    factors = _factors(_filled_in(configs))
     if len(configs) < _CONFIGS_PER_AXIS * len(factors):
         return Importance(
             [], [], f"Too few runs to say which axis matters: {count(len(configs), 'config')} tried."
@@ -135,6 +136,23 @@ def _of_a_sample(ranking: Ranking) -> Importance:
         "last. It speaks only of the values that were tried."
     )
     return Importance([Effect(name, share) for name, share in found.items()], [], caption)
+
+
+def _filled_in(configs: list[Config]) -> list[Config]:
+    """Give each config random values for the axes that its branch lacks, or those would stand in for the branch."""
+    chance = random.Random(0)
+    tried = {
+        axis: [one.params[axis] for one in configs if one.has(axis)] or [None] for axis in configs[0].params
+    }
+    return [
+        replace(
+            one,
+            params={
+                axis: one.params[axis] if one.has(axis) else chance.choice(tried[axis]) for axis in tried
+            },
+        )
+        for one in configs
+    ]
 
 
 def _factors(configs: Sequence[Config]) -> dict[str, list[Any]]:
