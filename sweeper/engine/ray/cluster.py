@@ -112,12 +112,14 @@ def local(private: Path, gpus: Sequence[str], dashboard: bool) -> Iterator[Dashb
     finally:
         os.environ["HOME"] = home or env[_REAL_HOME]
     ours = [child for child in psutil.Process().children() if child not in others]
+    has_died = watch_local()
     try:
         with quick_start.started_later(late, private, ours):
             yield Dashboard(f"http://127.0.0.1:{port}", env["RAY_AUTH_TOKEN_PATH"]) if dashboard else None
     finally:
         family = [*ours, *process_tree.descendants(*ours)]
-        quick_start.shut_down()
+        if not has_died():  # else calls are stuck in it, and to disconnect under them ends this process
+            quick_start.shut_down()
         process_tree.end(family)
 
 

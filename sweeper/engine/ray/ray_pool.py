@@ -278,8 +278,8 @@ class RayPool:
                         warnings.append(warning)
                     disk.remove(state.scratch)
         # A thread that is in a call while Ray shuts down ends the whole process.
-        for handle in self._handles:
-            ray.kill(handle)
+        for handle in list(self._handles):
+            self._thread(ray.kill, handle)  # it blocks for a minute if Ray is dying
         give_up = time.monotonic() + _CLOSE_S
         for thread in self._threads:
             thread.join(max(0, give_up - time.monotonic()))
