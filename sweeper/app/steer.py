@@ -16,6 +16,7 @@ from sweeper.model import State, Sweep
 from sweeper.project import used
 from sweeper.store import grids, steering
 from sweeper.store.folder import Folder
+from sweeper.store.journal import Attempt
 from sweeper.store.jsonl import Record
 from sweeper.store.results import Results, RunResult, check_version
 
@@ -23,17 +24,17 @@ _PATIENCE_S = 60.0  # after `stop_grace`
 
 
 def stop(results: Results, runs: Sequence[RunResult], listener: Listener) -> None:
-    """End these runs as pruned, and return once none of them is running."""
+    """End these runs as pruned, and return once only members of stacks are still running."""
     _request(results, "stop", runs, listener)
 
 
 def redo(results: Results, runs: Sequence[RunResult], listener: Listener) -> Path:
     """Set these runs' results aside, and return the folder that their files have moved to."""
     name = _request(results, "redo", runs, listener)
-    history = Results(results.folder, since=results).history
+    after = Results(results.folder, since=results)
     for run in runs:
-        if run.id not in history.attempts:
-            history.steering.put_away(run.id)
+        if run.id not in after.history.attempts and not _under_way(after, [run.id]):
+            after.history.steering.put_away(run.id)
     return results.folder.set_aside(name)
 
 
@@ -111,22 +112,18 @@ def deliver(
 
 
 def wait_until_taken(results: Results, name: str, listener: Listener, ending: Sequence[str] = ()) -> None:
-    """Wait until every controller has acted on a file, and these runs are no longer running."""
+    """Wait until every controller has acted on a file, and these runs are no longer running.
+
+    A stack's members are not waited for: their process goes on for the others until it can save them all.
+    """
     folder = results.folder
     give_up = time.monotonic() + float(results.settings["stop_grace"].removesuffix("s")) + _PATIENCE_S
     began = set(results.history.sessions)  # workers that keep arriving read the file as they begin
     while (results := Results(folder, since=results)).running:
-        history, alive = results.history, {one.name for one in results.alive}
         asked = [one for one in results.alive if not one.start or (one.name in began and one.taken)]
-        tries = (
-            one
-            for run_id in ending
-            for home in (history.attempts, history.set_aside)
-            for one in home.get(run_id, ())
-        )
         # A later grid may have taken this one's place before the controller looked.
         taken = all(name in one.taken for one in asked) or (not ending and results.grid_file.stem != name)
-        if taken and not any(one.ended is None and one.session in alive for one in tries):
+        if taken and all(one.stacked > 1 for one in _under_way(results, ending)):
             return
         if time.monotonic() > give_up:
             raise Unfinished(
@@ -134,3 +131,11 @@ def wait_until_taken(results: Results, name: str, listener: Listener, ending: Se
             )
         time.sleep(0.1)
         jobs.holder(folder, listener).refresh()
+
+
+def _under_way(results: Results, run_ids: Sequence[str]) -> list[Attempt]:
+    """Return these runs' attempts that are running, even if they have been set aside."""
+    history, alive = results.history, {one.name for one in results.alive}
+    homes = history.attempts, history.set_aside
+    attempts = (one for run_id in run_ids for home in homes for one in home.get(run_id, ()))
+    return [one for one in attempts if one.ended is None and one.session in alive]

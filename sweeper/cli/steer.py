@@ -21,9 +21,12 @@ def stop_runs(sweep: str, words: list[str]) -> None:
     say(out, f"Stopping {count(len(runs), 'run')} of {results.name}:\n{listed(runs)}")
     steer.stop(results, runs, Printer(out))
     after = Results(results.folder, since=results)
-    pruned = [run for run in runs if after.result(run.run).state is State.PRUNED]
+    states = [after.result(run.run).state for run in runs]
+    pruned = [run for run, state in zip(runs, states, strict=True) if state in (State.PRUNED, State.RUNNING)]
     rest = f" {len(runs) - len(pruned):,} had just ended." if len(pruned) < len(runs) else ""
     say(out, f"Pruned {count(len(pruned), 'run')}.{rest}")
+    if State.RUNNING in states:
+        say(out, "A member of a stack shows as running until the stack next saves, or ends.")
     if pruned:
         say(out, f"To have one trained after all: sweeper redo {results.folder.name} {pruned[0].id[:8]}")
 

@@ -184,10 +184,11 @@ def test_a_stacks_members_are_ordinary_runs_and_one_is_stopped_alone(place):
     place.start_sweep()
     place.wait_until_held(1, 2)
     place.wait_until(1, "running")
-    place.sweeper("stop", "s", "x=1").ends()
+    assert "Pruned 1 run." in place.sweeper("stop", "s", "x=1").ends().text  # in the middle of a long step
     place.let_go(*xs)
     place.run().ends()
     place.assert_released()
+    assert place.runs("state")[1] == "pruned"
     assert_exact(place, *xs[1:])
     assert_ran_there(place, place.words("began"))
     assert all(run.attempts[0].stacked > 1 for run in place.project.results().runs[:2])
