@@ -88,7 +88,12 @@ def plan(request: Request, as_json: bool) -> None:
     for level, line in preview.lines:
         say(out, line, terminal.STYLES.get(level))
     rehearses = made.mode == "rehearsal" and not request.rehearse
-    say(out, _REHEARSES if rehearses else _about_renting(made, ranked) or preview.verdict)
+    if rehearses:
+        say(out, _REHEARSES)
+    elif made.sessions and made.launch.remaining().is_over:
+        say(out, "Nothing is left for `run` to train.")
+    else:
+        say(out, _about_renting(made, ranked) or preview.verdict)
 
 
 def _estimate_line(own: OwnEstimate) -> str:

@@ -87,6 +87,7 @@ def test_workers_stop_when_their_dollars_are_spent(project, team):
     start = team.prepare()
     assert {worker.result() for worker in [team.add(start) for _ in range(2)]} == {Outcome.FINISHED}
     assert project.results().state == "finished" and {run.state for run in project.results().runs} == {"done"}
+    assert project.sweeper("plan", "s.yaml").endswith("Nothing is left for `run` to train.\n")
 
 
 @pytest.mark.slow
