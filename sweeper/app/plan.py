@@ -25,6 +25,7 @@ from sweeper.engine import hardware
 from sweeper.errors import SweeperError
 from sweeper.model import Run, State, Sweep
 from sweeper.project import selection
+from sweeper.schedule import stacking
 from sweeper.settings.hosts import chosen_hosts
 from sweeper.store import cleaned, grids, restarts, resuming
 from sweeper.store.folder import SWEEPS, Folder
@@ -221,7 +222,10 @@ def make_plan(request: Request, to_run: bool = False) -> Plan:
                 f"{metric.name} has reached {left.reached:g}, and the target is {metric.target:g}, so no run will "
                 "start. To go on, change or remove sweeper.metric.target."
             )
-    notes, hosts = [*sweep.notes, *notes], chosen_hosts(request.hosts, sweep.settings.hosts)
+    notes, hosts = (
+        [*sweep.notes, *stacking.notes(sweep), *notes],
+        chosen_hosts(request.hosts, sweep.settings.hosts),
+    )
     launch = Launch(sweep, folder, address=request.address, join=request.join, apple=apple, hosts=hosts)
     return Plan(sweep, folder, mode, states, started, sessions, notes, launch, starting_over, unsure)
 

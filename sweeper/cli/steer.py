@@ -26,7 +26,11 @@ def stop_runs(sweep: str, words: list[str]) -> None:
     rest = f" {len(runs) - len(pruned):,} had just ended." if len(pruned) < len(runs) else ""
     say(out, f"Pruned {count(len(pruned), 'run')}.{rest}")
     if State.RUNNING in states:
-        say(out, "A member of a stack shows as running until the stack next saves, or ends.")
+        say(
+            out,
+            "A member of a stack shows as running until the stack next saves, or ends. If it is stuck, use "
+            f"`sweeper run` after: sweeper stop {results.folder.name}",
+        )
     if pruned:
         say(out, f"To have one trained after all: sweeper redo {results.folder.name} {pruned[0].id[:8]}")
 

@@ -60,6 +60,7 @@ class _Use:
     is_spoilt: bool = False
     is_final: bool = False  # its logs were read after its end
     wrote: set[str] = field(default_factory=set)
+    stack: Collection[str] = ()  # what it wrote may be the file of any of these runs
     log: AccessLog = field(default_factory=AccessLog)
     log_bytes: int = 0
 
@@ -150,7 +151,9 @@ class Clashes:
         """
         use = self._uses[run_id][name]
         is_first, self._has_finished_one = not self._has_finished_one, True
-        for path in sorted(self._written_by_run(use)) if use.disk == self._lease() else ():
+        for path in (
+            sorted(self._written_by_run(use)) if use.disk == self._lease() and len(use.stack) < 2 else ()
+        ):
             source, within = self._root / path, Path(path.lstrip(os.sep))
             target = self._history.folder.run_dir(run_id) / COPIES / within
             may_hold_keys = scan.holds_keys(within) or path.lower().endswith(_TEXTS)
@@ -219,8 +222,8 @@ class Clashes:
 
     def _rivals(self, use: _Use, path: str) -> Iterator[_Use]:
         """Yield the attempts of other runs that have written the same file, newest first."""
-        writers = reversed(self._writers.get(path, ()))
-        return (one for one in writers if one.run_id != use.run_id and one.disk == use.disk)
+        writers, own = reversed(self._writers.get(path, ())), {use.run_id, *use.stack}
+        return (one for one in writers if one.disk == use.disk and own.isdisjoint(one.stack or [one.run_id]))
 
     def _is_own(self, use: _Use, path: str) -> bool:
         """Say whether a file, as it is now, can only be this run's."""
@@ -268,7 +271,9 @@ class Clashes:
     def _read(self, use: _Use) -> None:
         if self._is_bench:
             return
-        paths = (record.get("path") for record in jsonl.read(use.directory.written))
+        records = list(jsonl.read(use.directory.written))
+        use.stack = records[0].get("stack", ()) if records else ()
+        paths = (record.get("path") for record in records)
         for path in {one for one in paths if isinstance(one, str)} - use.wrote:
             use.wrote.add(path)
             self._writers[path].append(use)

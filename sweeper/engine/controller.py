@@ -316,7 +316,7 @@ class Controller:
         if active.grace_s is None or grace_s < active.grace_s:
             active.grace_s = grace_s
             if reason is Reason.PRUNED:
-                self._scheduler.pruned(active.assignment.run.id, is_urgent=grace_s > 0)
+                self._scheduler.pruned(active.assignment.run.id, is_urgent=bool(active.why and grace_s))
                 self._silence.end(time.monotonic(), active.assignment.run.id, finished=False)
             self._pool.stop(active.actor, active.assignment, reason, grace_s)
 
@@ -357,9 +357,8 @@ class Controller:
             return
         last_step = status.step + 1 == status.usage.total_steps  # pruning now would save no time
         if not guide.keep(run_id, status.step) and not last_step:
-            # One that can resume saves first, as it may come back. A stack would have to stop for that.
-            saves = status.usage.resumable and not active.stack.others
-            self._stop_attempt(active, Reason.PRUNED, self._sweep.settings.stop_grace if saves else 0)
+            grace_s = self._sweep.settings.stop_grace if status.usage.resumable else 0  # it may come back
+            self._stop_attempt(active, Reason.PRUNED, grace_s)
 
     def _listen(self, active: _Active, machine: Machine, on_actor: int) -> None:
         gpus = machine.gpus if active.assignment.gpus else ()

@@ -3,13 +3,18 @@
 To the rest of the scheduler a stack is one attempt: that of its first run, with the time of them all.
 """
 
+import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any
 
 from sweeper import axis_names
+from sweeper.formatting import listed
 from sweeper.model import GIB, Machine, Measurement, Reason, Run, SharingMode, Sweep, Usage
+from sweeper.nested import flatten
 from sweeper.schedule.capacity import HEADROOM, PerGpu
 from sweeper.schedule.forecast import declared_time
 from sweeper.schedule.hosts import SharedMachine
@@ -27,10 +32,30 @@ _MOST_PROPOSED, _LEAST_BATCHES = 8, 8
 
 def kind(run: Run, keys: Sequence[str]) -> Hashable:
     """Return what is equal for runs that may be stacked, if they are at the same checkpoint."""
-    others = {key: value for key, value in run.params.items() if not is_stacked(key, keys)}
     env = {name: value for name, value in run.env.items() if name != "SWEEPER_HYDRA"}  # it numbers the jobs
     alone = run.id if (run.gpus or 1) > 1 else None
-    return repr((others, env, run.identity.get("of"), run.extent, run.gpus, run.cpus, alone))
+    shared = _unstacked(run.params, keys), _unstacked(flatten(run.config), keys), env
+    return hashlib.sha256(
+        repr((shared, run.identity.get("of"), run.extent, run.gpus, run.cpus, alone)).encode()
+    ).digest()
+
+
+def _unstacked(values: Mapping[str, Any], keys: Sequence[str]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if not is_stacked(key, keys)}
+
+
+def notes(sweep: Sweep) -> list[str]:
+    """Name the values that follow from a `stack` key without being one, and so keep runs apart."""
+    if not (keys := sweep.settings.stack) or not sweep.runs:
+        return []
+    point, values = _unstacked(sweep.runs[0].params, keys), _unstacked(flatten(sweep.runs[0].config), keys)
+    alike = (run for run in sweep.runs if _unstacked(run.params, keys) == point)
+    configs = [flatten(run.config) for run in islice(alike, MOST_STACKED)]
+    derived = [
+        key for key, value in values.items() if any(repr(one.get(key)) != repr(value) for one in configs)
+    ]
+    fix = "If your entry reads that from each member's own config, add it to sweeper.stack."
+    return [f"Runs that differ in {listed(derived)} share no stack. {fix}"] if derived else []
 
 
 def is_stacked(axis: str, keys: Sequence[str]) -> bool:

@@ -8,10 +8,9 @@ to, so the checkpoint also tells where each has moved to. Objects that the state
 import functools
 import io
 import pickle
-import re
 import sys
 from collections import OrderedDict, deque
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from pathlib import Path
 from types import MethodType, SimpleNamespace
 from typing import IO, Any
@@ -23,22 +22,16 @@ _BOXED = "<state>"  # the key of a state that is not itself a dict
 
 
 class TrainingState:
-    def __init__(self, state: dict[str, Any]) -> None:
-        """Name the objects in `state`, and raise a TypeError if one of them cannot be restored in place."""
+    def __init__(self, state: dict[str, Any], may_replace: bool = False) -> None:
+        """Name the objects in `state`. Unless the caller `may_replace` them, they must be restorable in place."""
         for name, thing in state.items():
-            if not can_be_passed(thing):
+            if not may_replace and not can_be_passed(thing):
                 raise TypeError(
                     f"steps() cannot restore {name}, a {type(thing).__name__}, in place. Keep such values in a "
                     f"dict: steps(n, progress={{{name!r}: ...}})"
                 )
         self._state = state
         self._named = dict(_walk(state))
-
-    def replace(self, name: str, thing: Any) -> None:
-        """Go on as if `thing` had been passed under this name from the start."""
-        self._state[name] = thing
-        kept = {key: one for key, one in self._named.items() if re.split(r"[.\[]", key)[0] != name}
-        self._named = kept | dict(_walk({name: thing}))
 
     def stateful(self) -> dict[str, Any]:
         return {name: thing for name, thing in self._named.items() if kind_of(thing) is Kind.STATEFUL}
@@ -62,7 +55,7 @@ class TrainingState:
         pickler, buffer = _pickler(by_id), io.BytesIO()
         if torch := sys.modules.get("torch"):
             # Protocol 5 spares two copies of a NumPy array. Without one, torch's own keeps `weights_only` working.
-            numpy = any(type(thing).__module__ == "numpy" for thing in self._named.values())
+            numpy = any(type(thing).__module__ == "numpy" for thing in snapshot["objects"].values())
             module = SimpleNamespace(__name__="pickle", Pickler=pickler)
             torch.save(snapshot, buffer, pickle_module=module, pickle_protocol=5 if numpy else 2)
         else:
@@ -87,8 +80,11 @@ class TrainingState:
             snapshot["stateful"] = [name for name in self.stateful() if name in snapshot["objects"]]
         return snapshot
 
-    def restore(self, snapshot: dict[str, Any]) -> None:
-        saved, stateful = snapshot["objects"], set(snapshot["stateful"])
+    def restore(self, snapshot: dict[str, Any]) -> Callable[[Any], Any]:
+        """Overwrite the run's objects, and return a function that gives the run's own for a part of the snapshot."""
+        # In a stack, what was passed under a name may have been replaced since.
+        passed = {name: copy for name, copy in snapshot["state"].items() if name in self._state}
+        saved, stateful = snapshot["objects"] | passed, set(snapshot["stateful"])
         pairs = {
             name: (thing, saved[name])
             for name, thing in self._named.items()
@@ -104,6 +100,7 @@ class TrainingState:
         # An object's own method comes last, as it may read the rest.
         for name in sorted(pairs, key=stateful.__contains__):
             links.overwrite(*pairs[name])
+        return links.link
 
 
 def hollow(states: dict[str, Any]) -> set[str]:
@@ -197,7 +194,7 @@ class _Links:
         else:
             self._link_parts(copy, thing)
 
-    def _link(self, copy: Any) -> Any:
+    def link(self, copy: Any) -> Any:
         if type(copy) in objects.ATOMS or objects.is_code(copy):
             return copy
         if id(copy) in self._own:
@@ -207,14 +204,14 @@ class _Links:
         if id(copy) not in self._linked:
             self._linked[id(copy)] = copy, copy
             if isinstance(copy, tuple):
-                items = [self._link(item) for item in copy]
+                items = [self.link(item) for item in copy]
                 if any(new is not old for new, old in zip(items, copy, strict=True)):
                     self._linked[id(copy)] = copy, tuple.__new__(type(copy), items)
             elif isinstance(copy, functools.partial):
-                arguments, named = self._link(copy.args), self._link(copy.keywords)
+                arguments, named = self.link(copy.args), self.link(copy.keywords)
                 self._linked[id(copy)] = copy, functools.partial(copy.func, *arguments, **named)
             elif isinstance(copy, MethodType):
-                self._linked[id(copy)] = copy, MethodType(copy.__func__, self._link(copy.__self__))
+                self._linked[id(copy)] = copy, MethodType(copy.__func__, self.link(copy.__self__))
             else:
                 self._link_parts(copy, copy)
         return self._linked[id(copy)][1]
@@ -223,14 +220,14 @@ class _Links:
         """Give `into` the items and attributes of `copy`, which may be the same object."""
         if isinstance(copy, dict | list | deque | set | bytearray):
             old = [*copy, *copy.values()] if isinstance(copy, dict) else list(copy)
-            new = [self._link(item) for item in old]
+            new = [self.link(item) for item in old]
             if into is not copy or any(a is not b for a, b in zip(new, old, strict=True)):
                 size = len(copy)
                 objects.set_items(
                     into, list(zip(new[:size], new[size:], strict=True)) if isinstance(copy, dict) else new
                 )
         if values := objects.attributes(copy):
-            values = {name: self._link(value) for name, value in values.items()}
+            values = {name: self.link(value) for name, value in values.items()}
         if values or type(into) is type(copy):
             objects.set_attributes(into, values)
 

@@ -62,6 +62,7 @@ class _Places:
         self.logs = [
             os.path.join(one["attempt_dir"], "written.jsonl") for one in context["stack"] or [context]
         ]
+        self.stack = [os.path.basename(os.path.dirname(one["attempt_dir"])) for one in context["stack"]]
         own = os.path.dirname(os.path.dirname(os.path.dirname(context["run_dir"])))  # the sweep folder
         self.own = os.path.realpath(own) + os.sep
         shared = ("/dev", "/proc", "/sys", "/tmp", os.environ.get("TMPDIR") or "/tmp")
@@ -124,10 +125,11 @@ class _Writes:
             or any(secret in name for secret in places.secrets)
         ):
             return
+        record = {"path": name, "stack": places.stack} if places.stack and not self._seen else {"path": name}
         self._seen.add(name)
         try:
             for file in places.logs:
                 with open(file, "a") as log:
-                    log.write(json.dumps({"path": name}) + "\n")
+                    log.write(json.dumps(record) + "\n")
         except OSError:
             pass

@@ -165,6 +165,102 @@ def test_runs_resume_and_extend_with_stacking_turned_on_or_off(project):
     assert all([one.resumed for one in run.attempts] == [False, True, True] for run in project.results().runs)
 
 
+# Each is right as it stands: how the state begins, and what a step does to it. A member's loss is its `w`.
+CHANGING_STATES = {
+    "one start for all": (
+        "s = [zeros(1)] * n",
+        "s[:] = [one + own for one, own in zip(s, x)]; w = sum(np.array(s).T)",
+    ),
+    "a start that is read later": (
+        "s = list(first := [zeros(1) for _ in x])",
+        "s[:] = [one + own for one, own in zip(s, x)]; w = (np.array(s) - first)[:, 0]",
+    ),
+    "a dict's start that is read later": (
+        "s = {'w': (first := zeros(n))}",
+        "s['w'] = s['w'] + x; w = s['w'] - first",
+    ),
+    "one array under two keys, at first": (
+        "s = dict.fromkeys('mv', zeros(n))",
+        "s.update(m=s['m'] + x, v=s['v'] + 9); w = s['m']",
+    ),
+    "one array under two keys, for good": ("s = dict.fromkeys('mv', zeros(n))", "s['m'] += x; w = s['v']"),
+    "an array that is also used by name": ("s = {'w': (w := zeros(n))}", "w += x"),
+    "a None that is filled": ("s = {'w': None}", "w = s['w'] = x if s['w'] is None else s['w'] + x"),
+    "a key that is added": ("s = {}", "w = s['w'] = s.get('w', 0) + x"),
+    "a list that grows": ("s = {'all': []}", "s['all'].append(x + 0); w = sum(s['all'])"),
+    "whole numbers that become fractions": ("s = {'w': zeros(n, int)}", "w = s['w'] = s['w'] + x"),
+    "an array that grows": ("s = {'w': zeros((n, 0))}", "s['w'] = np.c_[s['w'], x]; w = s['w'].sum(1)"),
+    "a tensor that is replaced": (
+        "import torch; s = {'w': torch.zeros(n, requires_grad=True)}",
+        "(s['w'] @ torch.tensor(x).float()).backward();"
+        "w = s['w'] = (s['w'] + s['w'].grad).detach().requires_grad_()",
+    ),
+}
+
+
+def test_a_state_that_changes_its_form_is_resumed_as_it_was_saved(project):
+    project.code(f"""
+        import numpy as np, sweeper
+        def main(cfgs):
+            start, step = {CHANGING_STATES}[cfgs[0].case]
+            names = {{"np": np, "zeros": np.zeros, "n": len(cfgs), "x": np.array([cfg.x for cfg in cfgs])}}
+            exec(start, names)
+            for _ in sweeper.steps(cfgs[0].epochs, s=names["s"]):
+                exec(step, names)
+                sweeper.log(loss=names["w"])
+    """)
+    usual = {"stack": ["x"], "identity": {"extend": "epochs"}, "resources": {"per_gpu": 1}}
+    for epochs in (2, 4):
+        grid = {"case": list(CHANGING_STATES), "x": [0.25, 2.5]}
+        project.config({"x": 0, "case": "", "epochs": epochs}, grid=grid, **usual)
+        control(project)
+    results = project.results()
+    curves = {
+        tuple(run.run.params.values()): [row["loss"] for row in results.curve(run).values()]
+        for run in results.runs
+    }
+    assert curves == {(case, x): [x, 2 * x, 3 * x, 4 * x] for case in CHANGING_STATES for x in (0.25, 2.5)}
+    assert all(len(run.attempts) == 2 and run.attempts[1].resumed for run in results.runs)
+    assert sum(run.attempts[1].stacked == 2 for run in results.runs) >= len(results.runs) - 2
+
+
+def test_runs_that_differ_in_a_derived_value_share_no_call(project):
+    adder(project, [2, 3], values={"epochs": "${x}"})
+    control(project)
+    assert [run.step + 1 for run in project.results().runs] == [2, 3]
+    assert "Runs that differ in epochs share no stack" in project.sweeper("plan", "s.yaml")
+
+
+def test_members_that_each_keep_a_file_in_the_project_do_not_clash(project):
+    adder(project, [1, 2, 3, 4], stack_size=2)
+    project.code("""
+        def main(cfgs):
+            for cfg in cfgs:
+                with open(f"best_{cfg.x}.bin", "w") as file:
+                    file.write(str(cfg.x))
+            return [{"read": int(open(f"best_{cfg.x}.bin").read())} for cfg in cfgs]
+    """)
+    assert "both write" not in control(project)[1]
+    assert reasons(project) == {x: ["done"] for x in (1, 2, 3, 4)}
+    assert not list(project.folder.path.glob("runs/*/files/written/*"))
+
+
+def test_members_save_when_all_of_them_are_pruned(project):
+    grid, search = {"width": [1, 2], "x": [1, 2]}, {"early_stop": {"rungs": [2], "eta": 3}, "repeat": "x"}
+    adder(project, [], 40, grid=grid, metric={"name": "loss"}, **search)
+    project.code("""
+        import time, sweeper
+        def main(cfgs):
+            for _ in sweeper.steps(cfgs[0].epochs, s=[{} for _ in cfgs]):
+                sweeper.log(loss=[cfg.width for cfg in cfgs])
+                time.sleep(0.1 if cfgs[0].width > 1 else 0)
+    """)
+    control(project)
+    pruned = [run for run in project.results().runs if run.state == "pruned"]
+    assert [run.attempts[-1].stacked for run in pruned] == [2, 2]
+    assert all(list(project.folder.run(run.id).glob("*/checkpoints/*.ckpt")) for run in pruned)
+
+
 def test_a_search_proposes_a_stack_at_a_time_and_prunes_members(project):
     search = {"method": "tpe", "runs": 12, "startup_runs": 4}
     metric, grid = {"name": "total"}, {"x": "int(interval(1, 1000))"}
