@@ -12,7 +12,7 @@ from stat import S_ISREG
 from sweeper.errors import SweeperError
 from sweeper.model import State
 from sweeper.report.ranking.leaderboard import Config, Ranking, final_value, ranked, was_stopped
-from sweeper.store import cleaned, leases
+from sweeper.store import cleaned, grids, leases
 from sweeper.store.folder import AttemptDir, Folder
 from sweeper.store.jsonl import is_disk_full
 from sweeper.store.results import Results
@@ -67,6 +67,10 @@ def plan(folder: Folder, keep: int) -> Cleaning:
     ranking = ranked(results)
     # A last command with a small grid must not cost the earlier winners their files, nor they it.
     views = [Results(folder), results] if any(not run.in_grid for run in results.runs) else [results]
+    # A search with objectives or constraints has winners that no later grid's order shows.
+    saved = enumerate(map(grids.read, grids.paths(folder)), 1)
+    searches = {grid.get("space"): number for number, grid in saved if grid.get("goals")}
+    views += [Results(folder, grid_count=number) for number in searches.values()]
     rankings = [ranked(one) for view in views for one in (view, *_at_each_length(view))]
     leaders = [] if ranking.guessed else [config for one in rankings for config in _leaders(one, keep)]
     best = list({(one.runs[0].id, one.runs[0].run.extent): one for one in leaders}.values())

@@ -21,9 +21,10 @@ from sweeper.store.goals import Goals
 from sweeper.store.remaining import run_result, with_own_costs
 from sweeper.store.results import Results, RunResult
 from sweeper.store.series.finals import Finals
-from sweeper.worker.proposing import exact_draw
+from sweeper.worker.proposing import exact_draw, start_draws
 
 _Found = tuple[Draw, RunResult]
+_FINAL = State.DONE, State.PRUNED
 
 
 def with_earlier_runs(sweep: Sweep, folder: Folder) -> Sweep:
@@ -71,18 +72,21 @@ class _Learner:
         self.runs = {run.id: run for run in sweep.runs}
         self.adopted: dict[str, dict[str, Any]] = {}
         self.hints: list[Hint] = []
-        self.barred: list[str] = []  # made by older code: drawing one again would rank its old result
+        # Drawing a run of older code again would rank its old result. Each says whether it lies within the space.
+        self.barred: dict[str, bool] = {}
         self.used: set[tuple[str, str]] = set()  # folders and run ids
         self.notes: list[str] = []
 
     def read_own(self, past: Results | None, own: Container[str]) -> None:
         """Take in the runs of the search's folder, other than its `own`."""
         ended = {result.id: result for result in self._with_results(past, own)} if past else {}
-        attempts = {run_id: result.attempts for run_id, result in ended.items()}
+        over = [one for one in (past.runs if past else ()) if one.state in _FINAL and one.id not in own]
+        attempts = {one.id: one.attempts for one in over}
         old = used.outdated(self._sweep.root, self._folder, attempts).keys() - self.runs.keys()
-        found: list[_Found] = []
+        found, unused, starts = list[_Found](), 0, start_draws(self._sweep, self._space)
         included = {run_id: run for run_id, run in self.runs.items() if run_id not in own}
-        for run in ({run_id: one.run for run_id, one in ended.items()} | included).values():
+        earlier = {one.id: one.run for one in over if one.id in ended or one.id in old}
+        for run in (earlier | included).values():
             result = ended.get(run.id)
             if not (placed := self._placed(run)):
                 self._others += filter(None, [result])
@@ -90,17 +94,18 @@ class _Learner:
             again, repeat, draw, is_inside = placed
             found += [({name: draw[name] for name in draw if name != GIVEN}, result)] if result else []
             is_as_long = not result or (result.attempts[-1].extent or 0) >= (again.extent or 0)
-            if is_inside and run.id in old:
-                self.barred.append(run.id)
+            if run.id in old:
+                self.barred[run.id] = is_inside
+                unused += is_inside or draw in starts
             elif is_inside and is_as_long:
                 self.runs.setdefault(run.id, again)
                 self.adopted[run.id] = {"draw": draw, "repeat": repeat}
         assert self._sweep.settings.search
         is_guided = self._sweep.settings.search.method == "tpe"
         self._add(self._folder, found if is_guided else [])
-        if self.barred:
+        if unused:
             self.notes.append(
-                f"Older code made {count(len(self.barred), 'run')} within this search's space. They are neither ranked "
+                f"Older code made {count(unused, 'run')} that this search could make. They are neither ranked "
                 f"nor drawn again, unless you set them aside: sweeper redo {self._folder.name} --old-code"
             )
         if is_guided and self._others and not any(map(self._is_own, self._sweep.settings.search.learn_from)):
@@ -111,12 +116,11 @@ class _Learner:
 
     def _placed(self, run: Run) -> tuple[Run, int, Draw, bool] | None:
         """Return a run as the search would make it, its repeat, its draw and whether it lies within the space."""
-        space = self._space
+        space, places = self._space, []
         for branch in space.branches:
             if again := space.again(run, branch):
-                draw, is_inside = exact_draw(space, space.values_in(run, branch), branch)
-                return *again, draw, is_inside
-        return None
+                places.append((*again, *exact_draw(space, space.values_in(run, branch), branch)))
+        return max(places, key=lambda place: place[3], default=None)
 
     def _is_own(self, name: str) -> bool:
         return name in (self._folder.name, self._folder.path.name, str(self._folder.path))

@@ -12,14 +12,14 @@ from sweeper.cli.listener import Printer
 from sweeper.cli.offers import offers_json, show_offers
 from sweeper.cli.terminal import one_line, say
 from sweeper.errors import SweeperError
-from sweeper.formatting import and_more, count, dollars, duration, span
+from sweeper.formatting import and_more, count, duration, span
 from sweeper.model import label
 from sweeper.offer import BASES, Fleet
 from sweeper.offers.ranking import Ranked
 from sweeper.store.caveats import caveats
 from sweeper.store.folder import shown
 from sweeper.store.results import Results
-from sweeper.worker.searching import describe
+from sweeper.worker.searching import describe, search_length
 
 _MOST_ROWS = 40
 _REHEARSES = "There is no CUDA GPU here, so `run` would train the rehearsal instead (see --rehearse)."
@@ -58,15 +58,8 @@ def plan(request: Request, as_json: bool) -> None:
         f"\n{made.sweep.name}: {count(len(made.states), 'run')} ({made.tally()}) in {shown(made.folder.path)}",
     )
     if search := describe(made.sweep):
-        ends = [count(search["runs"], "run")] if search["runs"] is not None else []
-        ends += [duration(search["time"])] if "time" in search else []
-        ends += [dollars(search["usd"])] if "usd" in search else []
-        size = (
-            " or ".join(ends) + ", whichever ends first" * (len(ends) > 1)
-            or "runs until it reaches its target"
-        )
         later = "" if (made.sweep.recipe or {})["more"] == 0 else "; those not listed are drawn as it goes"
-        say(out, f"This is a {search['method']} search of {size}{later}. It draws:")
+        say(out, f"This is a {search['method']} search {search_length(search)}{later}. It draws:")
         for name, law in search["space"].items():
             say(out, one_line(f"  {name}: {law}"))
         if search["learns_from"]:

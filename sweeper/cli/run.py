@@ -20,7 +20,7 @@ from sweeper.formatting import count
 from sweeper.store import leases
 from sweeper.store.folder import Folder, shown
 from sweeper.store.results import Results
-from sweeper.worker.searching import describe
+from sweeper.worker.searching import describe, search_length
 
 
 @dataclass(frozen=True)
@@ -85,8 +85,7 @@ def _introduce(out: Console, plan: Plan, request: Request) -> None:
         say(out, note, "yellow")
     runs = f"{count(len(plan.states), 'run')} ({plan.tally()})"
     if search := describe(plan.sweep):
-        end = f"of {count(search['runs'], 'run')}" if search["runs"] else "until its target"
-        runs = f"a {search['method']} search {end}, with {runs} known so far,"
+        runs = f"a {search['method']} search {search_length(search)}, with {runs} known so far,"
     say(out, f"{plan.sweep.name}: {runs} in {shown(plan.folder.path)}")
     if plan.backend != registry.HERE and _is_untried(plan, request):
         say(out, "None of it has run yet. `sweeper check`, with the same arguments, tries it here.")

@@ -11,11 +11,19 @@ _SHARE = 0.25  # of a search's runs, the most that go to further seeds until its
 
 @dataclass
 class _Contender:
-    started: int = 0
+    taken: set[int] = field(default_factory=set)  # earlier runs may have left gaps
     busy: set[int] = field(default_factory=set)
     scores: dict[int, float] = field(default_factory=dict)  # by repeat; lower is better
     pruned: set[int] = field(default_factory=set)
     failed: bool = False
+
+    @property
+    def started(self) -> int:
+        return len(self.taken)
+
+    @property
+    def next(self) -> int:
+        return min(set(range(self.started + 1)) - self.taken)
 
     @property
     def mean(self) -> float:
@@ -44,8 +52,7 @@ class Race:
         self._entries[config].busy.add(repeat)
 
     def skip(self, config: str, repeat: int) -> None:
-        entry = self._entries.setdefault(config, _Contender())
-        entry.started = max(entry.started, repeat + 1)
+        self._entries.setdefault(config, _Contender()).taken.add(repeat)
 
     def tell(self, config: str, repeat: int, value: float | None, pruned: bool = False) -> None:
         """Record how a repeat ended. A failure or a NaN puts its config out."""
@@ -85,7 +92,7 @@ class Race:
             runs = sum(entry.started for entry in entries.values())
             may_spend = runs - len(entries) < _SHARE * runs
             contenders = [one for one in contenders if may_spend and not entries[one].busy]
-        return (contenders[0], entries[contenders[0]].started) if contenders else None
+        return (contenders[0], entries[contenders[0]].next) if contenders else None
 
     def _standing(self) -> list[str]:
         """Return the configs that have a mean, best first."""

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import Any
 
 from sweeper.model import Run, State, Sweep
 from sweeper.store import budget
+from sweeper.store.cost import cost
 from sweeper.store.goals import TIME, USD, Goals
 from sweeper.store.journal import Attempt, History
 from sweeper.store.series import curves
@@ -69,10 +71,14 @@ def remaining(sweep: Sweep, history: History, retry_failed: bool = False) -> Rem
     known = [run_result(history, run) for run in known_runs(sweep.runs, sweep.space, history)]
     metric = sweep.settings.metric.model_dump() if sweep.settings.metric else None
     finals = Finals(history.folder, sweep.settings.model_dump(include=READS))
+    goals, bill = Goals.of(sweep.goals), cache(partial(cost, history))
+    results = (
+        with_own_costs(finals.of(one), goals, history, lambda run_id: bill().run_usd(run_id)) for one in known
+    )
     return Remaining(
         known,
         undrawn(sweep.recipe, sweep.space, history),
-        reached(metric, map(finals.of, known), sweep.settings.model_dump(include=REPEATS)),
+        reached(metric, results, sweep.settings.model_dump(include=REPEATS)),
         retry_failed,
     )
 
@@ -93,13 +99,19 @@ def budget_left(
     return budget.left(recipe["budget"], proposed | recipe.get("drawn", {}).keys(), history)
 
 
+def made_earlier(recipe: Mapping[str, Any]) -> int:
+    """Return how many runs of a search's space other grids have made. `redo` gives them back to the search."""
+    earlier = recipe.get("earlier", {})
+    return len(earlier.get("adopted", ())) + int(sum(earlier.get("barred", {}).values()))
+
+
 def undrawn(recipe: Mapping[str, Any] | None, space: str | None, history: History) -> int | None:
     """Return how many more runs a search may propose, or None if only its target or its budget limits it."""
     if not recipe or ((rest := budget_left(recipe, space, history)) and rest.is_spent):
         return 0
     proposals = {key: search for key, (_, search) in history.proposed.items() if search.get("space") == space}
     planned = recipe.get("drawn", {})
-    limits = [search["points"] for search in proposals.values() if "points" in search]
+    limits = [search["points"] - made_earlier(recipe) for search in proposals.values() if "points" in search]
     if (more := recipe.get("more", 0)) is not None:
         limits.append(len(planned) + more)
     return max(0, min(limits) - len(proposals.keys() | planned.keys())) if limits else None

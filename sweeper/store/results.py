@@ -46,13 +46,14 @@ class Results:
         all: bool = False,
         since: "Results | None" = None,
         metric: StoredMetric | None = None,
+        grid_count: int | None = None,
     ) -> None:
-        """`metric` takes the place of the sweep's own."""
+        """`metric` takes the place of the sweep's own. With `grid_count`, the later grids are left out."""
         self.folder, self.all = folder, all
         locked = lock.holder(folder) is not None  # before the journals, so that no end is missed
         self.history: History = since.history if since else History(folder)
         self.history.refresh()
-        self._grid_files = grids.paths(folder)
+        self._grid_files = grids.paths(folder)[:grid_count]
         same = since is not None and since._grid_files == self._grid_files
         self.grid: Record = since.grid if since and same else self._read_grid()
         self.grid_file = self._grid_files[-1]

@@ -11,6 +11,7 @@ from sweeper.search.proposer import Pick
 from sweeper.search.study import Draw, Study
 from sweeper.settings.search import GIVEN, Search
 from sweeper.store import grids
+from sweeper.store.remaining import made_earlier
 from sweeper.worker.proposing import MOST_RUNS, open_search
 
 _SAMPLES = 10
@@ -32,13 +33,13 @@ def with_first_runs(sweep: Sweep) -> Sweep:
         runs[found[0].id], drawn[found[0].id] = found[0], found[1].draw
     if not runs:
         why = "sweeper.exclude drops every point. Remove one of its entries."
-        raise SweeperError(f"{sweep.source}: {sweep.notes[-1] if earlier.get('barred') else why}")
+        raise SweeperError(f"{sweep.source}: {sweep.notes[-1] if made_earlier(recipe) else why}")
 
     notes, total, made = list(sweep.notes), search.runs, len(earlier.get("adopted", ()))
     size = len(proposer.study) if len(drawn) < wanted else None
     if size is None and len(drawn) != total:
         if (size := _counted(space, proposer.study)) is not None:
-            size += sum(GIVEN in draw for draw in drawn.values()) - len(earlier.get("barred", ()))
+            size, made = size + sum(GIVEN in draw for draw in drawn.values()), made_earlier(recipe)
         elif not _is_led(search, recipe) and not proposer.first():
             size = len(proposer.study)
     if size is not None and (size * search.repeats - made < total if total else size - made == len(drawn)):
@@ -65,9 +66,9 @@ def _first_count(search: Search, recipe: dict[str, Any]) -> int:
     """Return how many runs can be planned before any has a result."""
     runs = search.runs or MOST_RUNS
     starts = min(runs, len(recipe.get("starts", ())))
-    if recipe.get("earlier", {}).get("has_proposed"):
-        return 1
-    if search.time or search.usd or _is_led(search, recipe):  # the next may not fit, or depend on a result
+    if search.time or search.usd or recipe.get("earlier", {}).get("has_proposed"):
+        return 1  # the next may not fit, or may have been proposed
+    if _is_led(search, recipe):  # the next depends on a result
         return max(1, starts)
     if search.method == "random" and search.runs and search.repeats == 1 and search.cost != "time":
         return runs

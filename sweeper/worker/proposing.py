@@ -15,7 +15,7 @@ from sweeper.search.study import Draw, nearest
 from sweeper.settings.search import BRANCH, GIVEN
 from sweeper.store import grids, schema
 from sweeper.store.journal import History
-from sweeper.store.remaining import budget_left
+from sweeper.store.remaining import budget_left, made_earlier
 
 if TYPE_CHECKING:
     from sweeper.engine.claiming import Proposals
@@ -43,6 +43,13 @@ def exact_draw(space: SearchSpace, point: dict[str, Any], branch: int) -> tuple[
     return draw | ({GIVEN: given} if given else {}), is_inside
 
 
+def start_draws(sweep: Sweep, space: SearchSpace) -> list[Draw]:
+    return [
+        exact_draw(space, {key: value for key, value in start.items() if key != BRANCH}, start[BRANCH])[0]
+        for start in (sweep.recipe or {}).get("starts", ())
+    ]
+
+
 def adopted_picks(sweep: Sweep) -> dict[str, Pick]:
     """Return the runs of the sweep that lie within its search's space, and that the search did not draw."""
     adopted = (sweep.recipe or {}).get("earlier", {}).get("adopted", {})
@@ -61,10 +68,7 @@ def open_search(sweep: Sweep, taken: Collection[str]) -> tuple[SearchSpace, Prop
         run = space.run(values, len(taken) - included, repeat)
         return None if run is None or run.id in taken or run.id in barred else run
 
-    starts = [
-        exact_draw(space, {key: value for key, value in start.items() if key != BRANCH}, start[BRANCH])[0]
-        for start in sweep.recipe.get("starts", ())
-    ]
+    starts = start_draws(sweep, space)
     goal, hints = metric.goal if metric else "minimize", earlier.get("hints", ())
     proposer = Proposer(space.distributions, search, goal, make, lambda run: run.tflop or 0.0, starts, hints)
     for pick in adopted_picks(sweep).values():
@@ -188,8 +192,9 @@ class SearchRuns:
     def _exhaust(self) -> None:
         """Journal the last proposal again with the search's size, so that no later session is started in vain."""
         self.is_exhausted = True
+        size = len(self.drawn) + made_earlier(self._recipe)
         for run_id, pick in list((self.earlier | self.drawn).items())[-1:]:
-            self._record(self._runs[run_id], self._proposal(pick) | {"points": len(self.drawn)})
+            self._record(self._runs[run_id], self._proposal(pick) | {"points": size})
 
 
 def _stored(run: Run) -> str:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from sweeper.errors import SweeperError
+from sweeper.formatting import count, dollars, duration
 from sweeper.model import ENDED, Run, State, Sweep
 from sweeper.store import grids
 from sweeper.store.cost import cost
@@ -65,6 +66,16 @@ def describe(sweep: Sweep) -> dict[str, Any] | None:
         | learned
         | {name: value for name, value in extras.items() if value}
     )
+
+
+def search_length(search: dict[str, Any]) -> str:
+    """Return what ends a search that `describe` has given, such as `of 40 runs`."""
+    ends = [count(search["runs"], "run")] if search["runs"] is not None else []
+    ends += [duration(search["time"])] if "time" in search else []
+    ends += [dollars(search["usd"])] if "usd" in search else []
+    if not ends:
+        return "until it reaches its target"
+    return f"of {' or '.join(ends)}" + ", whichever ends first" * (len(ends) > 1)
 
 
 class Target:

@@ -658,7 +658,7 @@ class World:
         looked_at = self.now
         while self._queue:
             self.now, _, thread = heapq.heappop(self._queue)
-            assert self.now < 1e6, "a machine is left billing"
+            assert self.now < 1e7, "a machine is left billing"  # a plain spot plan can take weeks
             if self.now > looked_at + 60:
                 for machine in (one for one in self.machines if not one.is_off):
                     machine.check_use(self.now)

@@ -78,3 +78,10 @@ def test_branches_with_seeds_cost_and_top():
 def test_an_override_narrows_the_search_to_a_branch():
     branches(SGD, ADAM)
     assert {config["opt"] for config in play(loss, "opt=adam")} == {"adam"}
+
+
+def test_an_earlier_run_is_ranked_if_any_branch_holds_it():
+    configure(VALUES, grid={"lr": [0.2, 0.8]}, metric={"name": "loss"})
+    play(loss)
+    branches({"lr": "interval(0,0.3)"}, {"lr": "interval(0.7,1)"})
+    assert "2 done" in plan().tally()

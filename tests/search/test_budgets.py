@@ -53,3 +53,10 @@ def test_dollars_cannot_end_a_search_on_a_machine_that_costs_nothing():
 def test_mistakes(setting):
     with pytest.raises(SweeperError, match=f"sweeper.search.{setting.partition('=')[0]}"):
         plan(f"sweeper.search.{setting}")
+
+
+@pytest.mark.parametrize("method", ["tpe", "random"])
+def test_starting_points_keep_to_the_budget(method):
+    starts = ",".join(f"{{x:0.{digit}}}" for digit in range(1, 10))
+    made = play(loss, f"sweeper.search={{method:{method},time:210s,start:[{starts}]}}")
+    assert [config["x"] for config in made] == [0.1, 0.2, 0.3]

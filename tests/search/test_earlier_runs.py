@@ -6,7 +6,10 @@ import statistics
 import pytest
 
 from sweeper.errors import SweeperError
+from sweeper.project import used
 from sweeper.report.ranking.leaderboard import ranked
+from sweeper.store import steering
+from sweeper.store.jsonl import write_json
 from sweeper.worker.searching import describe
 from tests.search.rig import configure, plan, play, results
 
@@ -159,3 +162,49 @@ def test_a_sweep_to_learn_from_must_have_the_metric():
     play(lambda config: {"acc": 1}, "sweeper.name=old")
     with pytest.raises(SweeperError, match="names old, which has no finished run with loss"):
         plan(*SEARCH, "sweeper.search.learn_from=[old]")
+
+
+def test_a_seed_that_earlier_runs_skipped_is_drawn():
+    play(loss, "x=2", "y=5", "seed=0,2")
+    made = play(loss, "x=2,4", "y=5", "sweeper.search={runs:9,repeats:3}")
+    assert [config["seed"] for config in made if config["x"] == 2] == [1]
+
+
+@pytest.fixture
+def old_code(monkeypatch):
+    """Return a function that makes the runs so far those of older code."""
+    old = set()
+    monkeypatch.setattr(
+        used, "outdated", lambda root, folder, attempts: dict.fromkeys(old & {*attempts}, ("job.py",))
+    )
+
+    def edit():
+        old.update(run.id for run in results().runs)
+        return old
+
+    return edit
+
+
+def test_the_seeds_of_older_code_take_only_their_own_points_from_the_space(old_code):
+    play(loss, "x=1,2", "y=5", "seed=0,1,2")
+    old_code()
+    made = play(loss, "x=1,2,3,4,5,6", "y=5", "sweeper.search={runs:12,repeats:3}")
+    assert {config["x"] for config in made} == {3, 4, 5, 6}
+
+
+def test_no_result_of_older_code_is_ranked_as_a_start_or_for_lack_of_the_metric(old_code):
+    play(lambda config: {"loss": 0} if config["x"] == 3.5 else {"acc": 1}, "x=1,3.5", "y=4.5")
+    old = old_code()
+    made = play(loss, "x=0,1,2", "y=4.5", "sweeper.search={runs:2,start:config}")
+    assert len(made) == 2 and old.isdisjoint(run.id for run in results().runs)
+
+
+def test_a_search_that_used_up_its_space_goes_on_once_older_results_are_set_aside(old_code):
+    play(loss, "x=1", "y=5")
+    old, search = old_code(), ("x=1,2,3", "y=5", "sweeper.search.runs=9")
+    assert {config["x"] for config in play(loss, *search)} == {2, 3} and results().state == "finished"
+    folder, sessions = results().folder, results().history.sessions
+    write_json(*steering.draft(folder, "redo", old, sessions))
+    old.clear()
+    assert not plan(*search).launch.remaining().is_over
+    assert 1 in {config["x"] for config in play(loss, *search)} and results().state == "finished"

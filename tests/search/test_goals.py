@@ -121,3 +121,19 @@ def test_mistakes(section, settings, said):
     search(section=section, **settings)
     with pytest.raises(SweeperError, match=f"s.yaml.*{said}"):
         plan()
+
+
+def test_clean_keeps_the_best_within_the_constraints_after_a_later_plain_run():
+    search(section={"metric": LOSS}, constraints=[{"name": "size", "max": 2}])
+    play(metrics)
+    best = ranked(results()).best.runs[0].id
+    play(metrics, "~sweeper.search", "x=1", "waste=1")
+    clean.carry_out(clean.plan(results().folder, keep=1))
+    assert (results().folder.run_dir(best) / "model.pt").exists()
+
+
+@pytest.mark.parametrize("name", ["time", "usd"])
+def test_a_plan_sees_a_target_that_was_reached_within_a_runs_own_cost(name):
+    search(section={"usd_per_hour": 6, "metric": LOSS}, constraints=[{"name": name, "max": 99}])
+    play(metrics, "sweeper.metric.target=99", most=1)
+    assert plan("sweeper.metric.target=99").launch.remaining().is_over

@@ -51,7 +51,7 @@ def test_a_search_promotes_and_a_promotion_is_not_another_of_its_runs():
 def test_a_search_whose_time_is_up_promotes_nothing():
     start = ",".join(f"{{x:{x}}}" for x in XS[:3])
     assert (
-        attempts("x=interval(0,10)", f"sweeper.search={{time:130s,start:[{start}]}}", resumable=True)
+        attempts("x=interval(0,10)", f"sweeper.search={{time:150s,start:[{start}]}}", resumable=True)
         == XS[:3]
     )
 
