@@ -60,9 +60,9 @@ def prepare(request: Request, card_names: str | None, fit_key: str | None, budge
         _check_here(plan, fit_key)
         return Bench(plan, small, None)
     need_an_account()
-    if left := lease_guard.billing(plan.folder.benches()):
+    if left := lease_guard.billing(plan.folder.side_sweeps()):
         raise SweeperError(
-            f"Another bench of {plan.folder.name} still has {', '.join(lease.title for lease in left)}. "
+            f"Another bench or a trial of {plan.folder.name} still has {', '.join(lease.title for lease in left)}. "
             f"Wait for it, or pull its measurements and release it: sweeper stop {plan.folder.name}"
         )
     cloud = sweep.settings.cloud or Cloud()

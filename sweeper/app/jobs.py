@@ -11,6 +11,8 @@ from sweeper.waiting import side_by_side
 
 def status(folder: Folder, listener: Listener) -> BackendStatus:
     found = [backend.status() for backend in registry.of(folder, listener)]
+    aside = (backend for one in folder.side_sweeps() for backend in remote(one, listener))
+    found += [backend.status() for backend in aside if backend.find()]
     records: dict[str, list[dict[str, object]]] = {}
     for name, rows in (item for one in found for item in one.records.items() if item[1]):
         records.setdefault(name, []).extend(rows)
@@ -33,8 +35,8 @@ def holder(folder: Folder, listener: Listener) -> Backend:
 
 
 def stop(folder: Folder, listener: Listener) -> tuple[list[Folder], int]:
-    """Stop a sweep and its benches. Return those that were running, and the exit status."""
-    places = [backend for one in (folder, *folder.benches()) for backend in registry.of(one, listener)]
+    """Stop a sweep, its benches and its trials. Return those that were running, and the exit status."""
+    places = [backend for one in (folder, *folder.side_sweeps()) for backend in registry.of(one, listener)]
     # Stopping what is on this disk also ends a launch, which holds the folder's lock.
     stopped = [_stop(backend, listener) for backend in places if not backend.is_remote]
     ended, worst = release([backend for backend in places if backend.is_remote], listener)

@@ -20,7 +20,8 @@ def stop(sweep: str) -> int:
     if folder in ended:
         say(out, f"Stopped {folder.name}: {tally(Results(folder))}. The command that started it resumes it.")
     else:
-        say(out, f"Stopped the bench of {folder.name}." if ended else f"{folder.name} is not running.")
+        what = "bench" if set(ended) & set(folder.benches()) else "trial rental"
+        say(out, f"Stopped the {what} of {folder.name}." if ended else f"{folder.name} is not running.")
     return status
 
 
@@ -29,7 +30,7 @@ def down(sweep: str | None, everything: bool, discard: bool) -> int:
         raise SweeperError("Name a sweep, as in `sweeper down ddd`, or give --all.")
     listener = Printer(terminal.console())
     if sweep:
-        folders = [folder := Folder.find(sweep), *folder.benches(), *folder.trials()]
+        folders = [folder := Folder.find(sweep), *folder.side_sweeps()]
     else:
         folders = list(dict.fromkeys(lease.folder for lease in leases.open_of_user()))
     chosen = [backend for one in folders for backend in jobs.remote(one, listener) if backend.find()]

@@ -383,6 +383,10 @@ class Folder:
         """Return the small sweeps of the trial rentals that this one has paid for."""
         return [Folder(path.parent) for path in sorted(self.path.glob("trials/*/sweep.json"))]
 
+    def side_sweeps(self) -> list["Folder"]:
+        """Return the sweeps that rent machines on this one's behalf: its benches, and its trials and theirs."""
+        return [*self.benches(), *self.trials(), *Folder(self.path / "bench").trials()]
+
     def benches(self) -> list["Folder"]:
         """Return the small sweeps that `bench` ran for this one."""
         return [Folder(path.parent) for path in sorted(self.path.glob("bench/*/sweep.json"))]

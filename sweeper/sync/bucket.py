@@ -160,8 +160,10 @@ class Bucket(Destination):
             if mirror.differs(name, complete[name], mirror.stamps(self._folder.path, name))
         }
         for name in filter(is_growing, changes.files):
+            if not mirror.is_log(name):  # one that a run keeps adding to has changed since it was listed
+                whole |= mirror.stamps(self._folder.path, name)
             with suppress(mirror.Changed):  # the copying below finds that too
-                if pieces := self._extended(name, changes.files[name], digests):
+                if pieces := self._extended(name, whole[name], digests):
                     new.files[name], new.pieces[name] = whole.pop(name), pieces
         # The journals one by one and last, for someone who copies the files without reading the index.
         others = [name for name in whole if not mirror.is_journal(name)]

@@ -193,7 +193,9 @@ def test_a_release_that_is_not_confirmed_is_an_alarm_and_stop_ends_it(market, ca
     out, err = capsys.readouterr()
     assert "A MACHINE MAY STILL BE BILLING" in err and "eleased" not in out
 
-    with pytest.raises(SweeperError, match=r"Another bench of s still has 1×A10 .* sweeper stop s"):
+    with pytest.raises(
+        SweeperError, match=r"Another bench or a trial of s still has 1×A10 .* sweeper stop s"
+    ):
         bench_plan.prepare(Request("s.yaml"), "A10", None, None)
     refreshed("s")
     assert "For a bench, 1×A10 on lambda in us-east-1 is billing" in capsys.readouterr().err

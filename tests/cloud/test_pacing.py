@@ -1,5 +1,6 @@
 """Many launches on one account, against the stand-ins' rate limits and on a simulated clock."""
 
+import io
 import subprocess
 import sys
 import threading
@@ -163,3 +164,14 @@ def test_a_killed_command_has_its_launches_released_and_no_machine_that_is_launc
     subprocess.run([sys.executable, "-c", code], start_new_session=True)
     wait_for(lambda: leases.reread(cut_short).collected)
     assert [one.id for one in leases.open_of_user()] == [launched.id, others.id]
+
+
+def test_the_guard_finishes_a_release_and_leaves_the_results_to_be_fetched(tmp_path, monkeypatch):
+    lease = ordered(new_sweep(tmp_path / "s"), "a")
+    for event in ("launched", "cancelled"):
+        leases.write(lease, event)
+    monkeypatch.setattr(skypilot.SkyPilot, "terminate", lambda *_: True)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("a"))
+    monkeypatch.setattr(sys, "argv", ["lease-guard"])
+    lease_guard.main()
+    assert leases.reread(lease).released and not leases.reread(lease).collected

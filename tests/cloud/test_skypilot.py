@@ -10,7 +10,7 @@ import pytest
 
 from sweeper.backends.cloud.providers import direct, skypilot
 from sweeper.backends.cloud.providers.skypilot.cluster_record import Cluster
-from sweeper.backends.remote import node_paths, payload
+from sweeper.backends.remote import node_paths
 from sweeper.backends.remote.connection import Remote, Unreachable
 from sweeper.settings.cloud import CLOUDS
 from sweeper.store import leases
@@ -219,10 +219,9 @@ def test_an_empty_listing_from_a_cloud_that_refuses_the_key_confirms_nothing(fol
 
 def test_the_keys_of_a_bucket_elsewhere_are_not_used_to_ask_aws(folder):
     lease, bucket = ordered(folder, cloud="aws"), {"AWS_ACCESS_KEY_ID": "r2"}
-    os.environ.update(bucket, AWS_ENDPOINT_URL="https://r2.example", AWS_PROFILE="lab")
-    payload.pack_lease(lease, bucket)
+    os.environ.update(bucket, AWS_PROFILE="lab")
     assert "AWS_ACCESS_KEY_ID" in skypilot._place(lease)["env"]
-    payload.pack_lease(lease, bucket | {"AWS_ENDPOINT_URL": "https://r2.example"})
+    os.environ["AWS_ENDPOINT_URL"] = "https://r2.example"  # a trial's lease is sent none of them
     assert {"AWS_ACCESS_KEY_ID", "AWS_ENDPOINT_URL", "AWS_PROFILE"} & skypilot._place(lease)[
         "env"
     ].keys() == {"AWS_PROFILE"}

@@ -1,18 +1,21 @@
 """The trial before a first rental, and the rules that all of a sweep's machines are rented by."""
 
 import time
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+from sweeper.app import jobs
+from sweeper.app.plan import Request
 from sweeper.backends.cloud import fleet, lease_guard, passes, rent, trial
 from sweeper.backends.cloud.machines import Machines
 from sweeper.backends.remote.provider import NotLaunched
 from sweeper.cli import run as cli
 from sweeper.cli import stop
+from sweeper.cli.bench import bench
 from sweeper.cli.doctor import doctor
 from sweeper.errors import SweeperError, Unfinished
 from sweeper.settings.cloud import Cloud
@@ -196,3 +199,49 @@ def test_a_fleet_has_one_trial_which_its_funds_pay_for(new, of_fleet, tmp_path):
     assert [slot.error for slot in slots] == [None] * 3 and len(new.rented) == 4
     with of_fleet.funding.funds() as funds:
         assert tried.usd(time.time()) < funds.held()[tried.folder.path.name] < 0.05
+
+
+def test_doctor_takes_a_pass_away_from_a_key_whose_machine_cannot_see_itself(new):
+    assert doctor("paperspace", [], yes=True) == 0
+    new.fates.append("failed release")
+    assert doctor("paperspace", [], yes=True) == 2 and not passes.covers(offer(cloud="paperspace"))
+
+
+@pytest.mark.parametrize(
+    ("first", "then"), [("run", "run"), ("run", "stop"), ("bench", "stop"), ("bench", "down")]
+)
+def test_a_trials_machine_that_was_left_is_released_by_the_next_command(new, first, then):
+    commands = {
+        "run": lambda: run(ONE_RUN),
+        "bench": lambda: bench(Request("s.yaml", []), "A10", None, 2.0, yes=True, as_json=False),
+        "stop": lambda: stop.stop("s"),
+        "down": lambda: stop.down("s", everything=False, discard=True),
+    }
+    new.releases_itself, new.failing_terminations = False, 99
+    with suppress(SweeperError):
+        commands[first]()
+    [left] = leases.open_of_user()
+    assert [one["id"] for one in jobs.status(sweep(), None).records["leases"]] == [left.id]
+    new.releases_itself, new.failing_terminations = True, 0
+    assert commands[then]() == 0 and not new.billing
+
+
+@pytest.mark.parametrize(("card", "tier", "l4_usd"), [("L4", "SECURE", 9.0), ("RTX4090", "COMMUNITY", 0.01)])
+def test_a_trial_on_runpod_is_in_the_tier_that_the_sweep_rents_from(new, account, card, tier, l4_usd):
+    types = account("runpod").types
+    for one in types.values():
+        one.hosts = [("SECURE", "EU-RO-1", "13.0", True)]
+    types["NVIDIA GeForce RTX 4090"].hosts = [("COMMUNITY", "EU-RO-1", "13.0", True)]
+    types["NVIDIA L4"].usd_per_hour["SECURE"] = l4_usd
+    assert run(ONE_RUN, f"sweeper.cloud={{clouds:[runpod],spot:false,cards:[{card}]}}") == 0
+    [tried] = leases.of_trials(sweep())
+    assert tried.offer.instance.endswith(tier)
+
+
+def test_a_trial_is_launched_with_the_config_of_the_sweeps_task_and_nothing_else_of_it(new):
+    Path("t.yaml").write_text("{config: {aws: {remote_identity: my-role}}, envs: {OWN: '1'}}")
+    tasks, launch = [], new.launch
+    new.launch = lambda lease, task: (tasks.append(task), launch(lease, task))
+    assert run(ONE_RUN, "sweeper.cloud.task=t.yaml") == 0
+    assert [task["config"]["aws"] for task in tasks] == [{"remote_identity": "my-role"}] * 2
+    assert ["OWN" in task.get("envs", {}) for task in tasks] == [False, True]

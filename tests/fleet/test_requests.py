@@ -210,3 +210,20 @@ def test_the_bill_has_received_traffic_and_every_request(tmp_path, url, asked, m
     least = asked["writes"] * (WRITE_USD + READ_USD) + asked["reads"] * READ_USD
     assert least <= cost.line_usd("requests") - LAPTOP_REQUESTS_USD < 1.05 * least
     assert sum(cost.lines.values()) == cost.bill
+
+
+def test_a_runs_own_log_is_sent_though_it_has_grown_since_the_folder_was_listed(tmp_path, url, monkeypatch):
+    rented = Rented(tmp_path, url)
+    path, real = rented.work.folder.run_dir("a") / "train.csv", mirror.for_upload
+    path.write_text("1\n")
+    rented.machine.upload(heavy=True)
+
+    def after_a_line(*given):
+        path.write_text("1\n2\n3\n")
+        os.utime(path, (0, time.time() + 5))
+        return real(*given)
+
+    path.write_text("1\n2\n")
+    monkeypatch.setattr(mirror, "for_upload", after_a_line)
+    assert Uploader(rented.machine).push(heavy=True) is None
+    assert rented.pull()["runs/a/files/train.csv"] == b"1\n2\n3\n"

@@ -45,7 +45,7 @@ def check(sweep: Sweep, results: str | None = None) -> tuple[Upload, TaskFile]:
             "named. Add it to sweeper.cloud.results_env."
         )
     _refuse_expiring_login(sweep, results, variables)
-    task = TaskFile.read(_task_path(sweep, cloud), sweep.root)
+    task = task_of(sweep)
     upload = preflight.check(sweep, results, variables, task.setup, list(task.local_mounts))
     if results not in (LAPTOP, WANDB):
         _try_the_bucket(sweep, results, variables)
@@ -84,10 +84,12 @@ def _refuse_expiring_login(sweep: Sweep, results: str, variables: dict[str, str]
     )
 
 
-def _task_path(sweep: Sweep, cloud: Cloud) -> Path:
+def task_of(sweep: Sweep) -> TaskFile:
+    cloud = sweep.settings.cloud or Cloud()
     name = Path(cloud.task or f"tasks/{'gpu' if sweep.takes_gpus else 'cpu'}.yaml").expanduser()
     own, bundled = sweep.root / name, bundle_root() / name
-    return bundled if not own.exists() and bundled.is_file() and name.parts[0] == "tasks" else own
+    is_bundled = not own.exists() and bundled.is_file() and name.parts[0] == "tasks"
+    return TaskFile.read(bundled if is_bundled else own, sweep.root)
 
 
 def _check_bucket(url: str, variables: dict[str, str], *flags: str) -> str | None:

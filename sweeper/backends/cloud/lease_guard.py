@@ -74,12 +74,16 @@ def main() -> None:
     if left := owned or cut_short:
         from sweeper.backends.cloud.providers.skypilot import SkyPilot
         from sweeper.backends.remote.readiness import give_up
+        from sweeper.backends.remote.release import release
 
         # A release that fails leaves its lease overdue, which every later command warns of.
         with ThreadPoolExecutor(len(left)) as pool:
             for lease in left:
+                end = (
+                    release if lease.launched and not owned else give_up
+                )  # its results are still to be fetched
                 pool.submit(
-                    give_up, lease, SkyPilot(), ReleaseReason.ABANDONED if owned else ReleaseReason.KILLED
+                    end, lease, SkyPilot(), ReleaseReason.ABANDONED if owned else ReleaseReason.KILLED
                 )
 
 

@@ -15,12 +15,13 @@ from sweeper.backends.cloud.rental import Rental
 from sweeper.backends.cloud.trial import Trials
 from sweeper.backends.remote import follow
 from sweeper.backends.remote.backend import RemoteBackend, are_over
+from sweeper.backends.remote.readiness import give_up
 from sweeper.formatting import count, dollars
 from sweeper.model import Outcome
 from sweeper.offer import Fleet
 from sweeper.store import grids, leases, sources
 from sweeper.store.journal import History
-from sweeper.store.remote.job import LAPTOP
+from sweeper.store.remote.job import LAPTOP, ReleaseReason
 from sweeper.store.remote.lease import Lease
 from sweeper.store.results import Results
 from sweeper.store.sharing import starts
@@ -89,6 +90,9 @@ class Renting:
             self._machines.follows = partial(follow.follow, patience_s=OWNED_PATIENCE_S)
         self._machines.lock()
         rental.save()
+        for lease in leases.of_trials(self._folder):
+            if not lease.released:  # an earlier command's, which the cap has no room for
+                give_up(lease, self._backend.provider(), ReleaseReason.ABANDONED)
         if isinstance(offer := rental.offers[0], Fleet):
             self._listener.say(
                 "Keep this computer on until the machines are set up. Ctrl-C gives back those that are not."

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import yaml
 
@@ -22,7 +22,7 @@ from sweeper.backends.remote import follow, node_paths
 from sweeper.backends.remote.connection import Unreachable
 from sweeper.backends.remote.preflight import Upload
 from sweeper.backends.remote.provider import NoAnswer, Provider
-from sweeper.backends.remote.readiness import Say, give_up
+from sweeper.backends.remote.readiness import UNSEEN, Say, give_up
 from sweeper.backends.remote.release import StillBilling
 from sweeper.backends.remote.slots import Follow, Slot
 from sweeper.config import load_sweep
@@ -60,6 +60,8 @@ class Trial:
     """Is a sweep of one empty run, in a project of its own, on a cloud's cheapest machines.
 
     `limits` go under its `sweeper.cloud`. Its folder lies in that of the `payer`, whose bill it is then part of.
+    It stands for the machine that is to be rented: it is on a `marketplace` or not as that one is, and is launched
+    with the same `config` for SkyPilot, which may choose the network and the machine's identity.
     """
 
     def __init__(
@@ -69,7 +71,10 @@ class Trial:
         overrides: Sequence[str] = (),
         gpus: int = 1,
         payer: Folder | None = None,
+        marketplace: bool | None = None,
+        config: Mapping[str, object] | None = None,
     ) -> None:
+        self._config = {"config": config} if config else {}
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{cloud}-{os.urandom(2).hex()}"
         project = leases.user_dir() / "doctor" / name
         self.cloud, self.folder = cloud, payer.trial(name) if payer else Folder(project / "sweeps/doctor")
@@ -87,6 +92,8 @@ class Trial:
         self._sweep = load_sweep(str(project / "doctor.yaml"), overrides)
         quoted = quote.quote(self._sweep, self.folder, retry_failed=False, partial=True)
         offers, cap = sorted(quoted.offers, key=lambda offer: offer.usd_per_hour), quoted.budget_usd
+        if not (offers := [offer for offer in offers if marketplace in (None, is_marketplace(offer))]):
+            raise SweeperError(f"{TERMS[cloud].title} has no machine of that kind for a trial.")
         offers = [offer for offer in offers if not passes.covers(offer)] or offers
         if cap == _MOST_USD:
             usd = offers[0].usd_to_start + offers[0].usd_per_hour * _CAP_HOURS
@@ -95,7 +102,8 @@ class Trial:
 
     @cached_property
     def checked(self) -> tuple[Upload, TaskFile]:
-        return checks.check(self._sweep)
+        upload, task = checks.check(self._sweep)
+        return upload, replace(task, config=task.config | self._config)
 
     def examine(
         self,
@@ -120,8 +128,10 @@ class Trial:
         except StillBilling:
             pass  # the last finding says so
         except SweeperError as error:
-            failed = [] if found else _gave_up(leases.of_sweep(self.folder), "fault")
-            found += failed or [Finding("Rent", "fault", str(error))]
+            failed = [] if found else leases.of_sweep(self.folder)
+            found += _gave_up(failed, "fault") or [Finding("Rent", "fault", str(error))]
+            for lease in (lease for lease in failed if lease.reason.startswith(UNSEEN)):
+                passes.record(self.cloud, key, False, is_marketplace(lease.offer))
         except Unreachable as error:
             found.append(Finding("Run", "fault", f"the machine could not be reached: {error}"))
         tried = {finding.subject for finding in found}
@@ -165,36 +175,49 @@ class Trial:
             raise slot.error
 
 
+class _Kind(NamedTuple):
+    """Is what a pass holds for."""
+
+    cloud: str
+    is_marketplace: bool
+
+    @classmethod
+    def of(cls, offer: Offer) -> "_Kind":
+        return cls(offer.cloud, is_marketplace(offer))
+
+
 class Trials:
     """Tries each cloud that has no pass, just before one command first rents there. The `payer` gets the bill."""
 
     def __init__(self, sweep: Sweep, payer: Folder) -> None:
         self._sweep, self._payer = sweep, payer
-        self._planned: dict[str, Trial | str] = {}  # by cloud: its trial, or why it can have none
-        self._verdicts: dict[str, str] = {}  # by cloud: why it is not used, unless it has a pass
+        self._planned: dict[_Kind, Trial | str] = {}  # its trial, or why it can have none
+        self._verdicts: dict[_Kind, str] = {}  # why it is not used, unless it has a pass
         self._is_ended = False  # by `sweeper down`, after which nothing more is rented
         self._planning, self._running = threading.Lock(), {cloud: threading.Lock() for cloud in TERMS}
 
-    def _plan(self, cloud: str) -> Trial | str:
+    def _plan(self, kind: _Kind) -> Trial | str:
         with self._planning:
-            if cloud not in self._planned:
+            if kind not in self._planned:
                 limits = (self._sweep.settings.cloud or Cloud()).model_dump(
                     include=_INHERITED, exclude_defaults=True
                 )
                 try:
-                    self._planned[cloud] = Trial(
-                        cloud,
+                    self._planned[kind] = Trial(
+                        kind.cloud,
                         limits | {"results": LAPTOP},
                         gpus=int(self._sweep.takes_gpus),
                         payer=self._payer,
+                        marketplace=kind.is_marketplace,
+                        config=checks.task_of(self._sweep).config.get("config"),
                     )
                 except SweeperError as error:
-                    self._planned[cloud] = " ".join(str(error).split())
-            return self._planned[cloud]
+                    self._planned[kind] = " ".join(str(error).split())
+            return self._planned[kind]
 
-    def _needed(self, offers: Iterable[Offer]) -> dict[str, Trial | str]:
-        kinds = {(one.cloud, is_marketplace(one)): one for one in quote.machines_of(offers)}
-        return {one.cloud: self._plan(one.cloud) for one in kinds.values() if not passes.covers(one)}
+    def _needed(self, offers: Iterable[Offer]) -> dict[_Kind, Trial | str]:
+        kinds = {_Kind.of(one): one for one in quote.machines_of(offers)}
+        return {kind: self._plan(kind) for kind, one in kinds.items() if not passes.covers(one)}
 
     def usd(self, offers: Iterable[Offer]) -> float:
         """Return the most that the trials cost which these offers need."""
@@ -203,12 +226,12 @@ class Trials:
     def terms(self, first: Iterable[Offer], others: Iterable[Offer] = ()) -> list[tuple[str, str]]:
         """Return what the user is shown of the trials for the first choice, and for the offers to fall back on."""
         certain, rows = self._needed(first), []
-        for cloud, trial in (certain | self._needed(others)).items():
+        for kind, trial in (certain | self._needed(others)).items():
             if isinstance(trial, str):
-                text = f"{TERMS[cloud].title} is not used, as it can have no trial: {trial}"
+                text = f"{TERMS[kind.cloud].title} is not used, as it can have no trial: {trial}"
             else:
                 text = (
-                    f"{'first' if cloud in certain else 'before any fallback there'}, a few minutes of "
+                    f"{'first' if kind in certain else 'before any fallback there'}, a few minutes of "
                     f"{quote.offer_line(trial.quote.offers[0])}, to prove that a machine can delete itself. "
                     f"It takes at most {dollars(trial.quote.budget_usd)} of the cap"
                 )
@@ -217,16 +240,14 @@ class Trials:
 
     def why_not(self, offer: Offer, order: rent.Order, provider: Provider[Lease], slot: Slot[Lease]) -> str:
         """Return why this offer must not be rented, or nothing. That may take the minutes of a trial."""
+        kind = _Kind.of(offer)
         with self._running[cloud := offer.cloud]:
             if not (
-                passes.covers(offer)
-                or cloud in self._verdicts
-                or slot.provider.is_cancelled
-                or self._is_ended
+                passes.covers(offer) or kind in self._verdicts or slot.provider.is_cancelled or self._is_ended
             ):
-                self._verdicts[cloud] = "its trial was cut short"
-                trial = self._plan(cloud)
-                self._verdicts[cloud] = (
+                self._verdicts[kind] = "its trial was cut short"
+                trial = self._plan(kind)
+                self._verdicts[kind] = (
                     trial if isinstance(trial, str) else self._run(trial, order, provider, slot)
                 )
             if self._is_ended:
@@ -237,7 +258,7 @@ class Trials:
                 return ""
         return (
             f"No machine like {offer.shape} on {TERMS[cloud].title} has shown that it can delete itself, so none is "
-            f"used: {self._verdicts[cloud].rstrip('.')}. To try again: sweeper doctor --cloud {cloud}"
+            f"used: {self._verdicts[kind].rstrip('.')}. To try again: sweeper doctor --cloud {cloud}"
         )
 
     def _run(self, trial: Trial, order: rent.Order, provider: Provider[Lease], slot: Slot[Lease]) -> str:
@@ -263,7 +284,7 @@ class Trials:
                 )
         if any((one.subject, one.level) == ("Self-release", "ok") for one in found):
             slot.say(f"{title} has passed its trial, which cost about {dollars(spent_usd)}.")
-            return "the trial got a machine of another kind"
+            return "the key has changed since its trial"
         faults = [f"{one.subject}: {one.text}" for one in found if one.level == "fault"]
         return faults[-1] if faults else "its trial was cut short"
 

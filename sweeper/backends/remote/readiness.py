@@ -26,6 +26,7 @@ from sweeper.store.remote.lease import Lease
 POLL_S = 2.0
 _MOST_CLOCK_ERROR_S = 30
 _WATCHDOG_LATE_S = 120
+UNSEEN = "it could not see itself at its provider, so it could not have released itself"
 _STAGES = {
     "release": "Checking that it can release itself",
     "check": "Checking the GPU",
@@ -100,7 +101,7 @@ def _failure(lease: Lease, stage: str, log: str) -> Exception:
             "\n".join([*lines[-15:], f"{what} failed on the machine, which was released. Log: {shown(path)}"])
         )
     if stage == "release":
-        why = f"it could not see itself at its provider, so it could not have released itself ({lines[-1].strip()})"
+        why = f"{UNSEEN} ({lines[-1].strip()})"
         # On a marketplace it may be one host's network. Elsewhere it is the key or the role.
         if lease.offer.host:
             return BadHost(why)

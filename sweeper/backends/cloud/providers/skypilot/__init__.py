@@ -25,7 +25,6 @@ from sweeper.backends.cloud.providers.rest import Boot, InstanceStatus, NotRente
 from sweeper.backends.cloud.providers.skypilot import cluster_record
 from sweeper.backends.cloud.providers.skypilot.cluster_record import Cluster, api_of
 from sweeper.backends.remote.connection import Remote
-from sweeper.backends.remote.payload import VARIABLES
 from sweeper.backends.remote.provider import BadHost, CloudUnusable, NoAnswer, NotLaunched, Unsuitable
 from sweeper.offers import bad_hosts
 from sweeper.store import jsonl, leases
@@ -45,6 +44,14 @@ SERVER_IN_USE = "in-use.lock"  # in the server's folder; it ends soon after the 
 IMAGES = {"vast": "vastai/base:0.0.2", "runpod": "runpod/base:1.0.2-ubuntu2204"}  # SkyPilot's defaults
 SET_UPS = 4  # at once. Each takes a client process and a worker of the server
 
+_OF_A_BUCKET = (
+    "AWS_ENDPOINT_URL",
+    "AWS_ACCESS_KEY",
+    "AWS_SECRET_",
+    "AWS_SESSION_",
+    "AWS_REGION",
+    "AWS_DEFAULT_REGION",
+)
 _CALL_S = 150
 _SILENT_S = 20 * 60
 _CANCEL_S = 60
@@ -254,10 +261,10 @@ def _module(name: str, lease: Lease) -> list[str]:
 def _place(lease: Lease) -> dict[str, Any]:
     """Return where SkyPilot's processes run. In the project they would read its .sky.yaml and import its files."""
     env = environment()
-    sent = (jsonl.read_json(leases.private_dir(lease.id) / VARIABLES) or {}).get("names", [])
-    # These keys are for a bucket that is not at AWS, and EC2 must not be asked with them.
-    if "AWS_ENDPOINT_URL" in sent:
-        env = {name: value for name, value in env.items() if not (name in sent and name.startswith("AWS_"))}
+    if (
+        "AWS_ENDPOINT_URL" in env
+    ):  # then these are for a bucket that is not at AWS, and EC2 must not be asked with them
+        env = {name: value for name, value in env.items() if not name.startswith(_OF_A_BUCKET)}
     return {"env": env, "cwd": server_dir()}
 
 
