@@ -20,13 +20,12 @@ from sweeper.backends.remote.release import keep_urls
 from sweeper.project.packing import add_content, add_project, add_secrets
 from sweeper.project.requirements import Requirements
 from sweeper.project.selection import Selection
-from sweeper.store import jsonl, leases, sources
+from sweeper.store import leases, sources
 from sweeper.store.folder import Folder, start_name
 from sweeper.store.remote.lease import Lease
 from sweeper.store.results import Results
 from sweeper.sync import mirror
 
-VARIABLES = "variables.json"  # in a lease's private folder: the names of those that its machine gets
 _SECRET_FILES = f"{node_paths.BASE}/secret-files"  # host.sh deletes the paths in it, each ended by a NUL
 
 
@@ -104,7 +103,6 @@ def pack_sweep(
 
 def pack_lease(lease: Lease, variables: Mapping[str, str]) -> Path:
     path, offer = leases.private_dir(lease.id) / "lease.tar", lease.offer
-    jsonl.write_json(path.with_name(VARIABLES), {"names": sorted(variables)})
     keep_urls(lease, variables)
     with _archive(path) as tar:
         _add_leases(tar, lease.folder)
