@@ -193,6 +193,8 @@ class Market:
         # A long sweep is played in longer rounds, and with older news. Neither is to its advantage.
         world.round_s = 60.0 if self.size < 100 else 240.0
         world.timeout_s, world.shares_times = 2 * world.round_s, True
+        if terms.is_plain and terms.spot:  # the few machines that are not lost can take weeks
+            world.longest_s = 1e7
         if terms.is_attached:
             world.laptop_until, world.look_s = math.inf, 180.0 if self.size < 100 else 3600.0
         with patch.object(fleet_view, "_RUNS_PER_NEWS", 24):

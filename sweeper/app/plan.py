@@ -112,6 +112,7 @@ class Plan:
     launch: Launch
     starting_over: frozenset[str] = frozenset()  # the ids of started runs that have nothing to resume from
     unsure: frozenset[str] = frozenset()  # the ids of those that only their own code may resume
+    is_over: bool = False  # earlier sessions have left nothing to train
 
     @property
     def backend(self) -> str:
@@ -183,6 +184,7 @@ def make_plan(request: Request, to_run: bool = False) -> Plan:
     states, started, sessions = {run.id: State.WAITING for run in sweep.runs}, set(), set()
     starting_over: frozenset[str] = frozenset()
     unsure: frozenset[str] = frozenset()
+    is_over = False
     if folder.exists() and grids.paths(folder):
         past = Results(folder, all=True)
         if past.grid["rehearsal"] != sweep.rehearsal:
@@ -199,6 +201,7 @@ def make_plan(request: Request, to_run: bool = False) -> Plan:
         left = remaining(sweep, past.history)
         states = {result.id: past.result(result.run).state for result in left.known}
         started, sessions = set(past.history.attempts), set(past.history.sessions)
+        is_over = bool(sessions) and left.is_over
         waiting = [one for one in left.known if states[one.id] is State.WAITING and one.attempts]
         unsaved = [one.run for one in waiting if _has_nothing_saved(sweep, folder, one)]
         overshot = [one.run for one in waiting if _is_past_its_end(one)]
@@ -222,12 +225,10 @@ def make_plan(request: Request, to_run: bool = False) -> Plan:
                 f"{metric.name} has reached {left.reached:g}, and the target is {metric.target:g}, so no run will "
                 "start. To go on, change or remove sweeper.metric.target."
             )
-    notes, hosts = (
-        [*sweep.notes, *stacking.notes(sweep), *notes],
-        chosen_hosts(request.hosts, sweep.settings.hosts),
-    )
+    notes = [*sweep.notes, *stacking.notes(sweep), *notes]
+    hosts = chosen_hosts(request.hosts, sweep.settings.hosts)
     launch = Launch(sweep, folder, address=request.address, join=request.join, apple=apple, hosts=hosts)
-    return Plan(sweep, folder, mode, states, started, sessions, notes, launch, starting_over, unsure)
+    return Plan(sweep, folder, mode, states, started, sessions, notes, launch, starting_over, unsure, is_over)
 
 
 def _mode(request: Request, sweep: Sweep) -> Mode:

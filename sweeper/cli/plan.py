@@ -83,7 +83,7 @@ def plan(request: Request, as_json: bool) -> None:
     rehearses = made.mode == "rehearsal" and not request.rehearse
     if rehearses:
         say(out, _REHEARSES)
-    elif made.sessions and made.launch.remaining().is_over:
+    elif made.is_over:
         say(out, "Nothing is left for `run` to train.")
     else:
         say(out, _about_renting(made, ranked) or preview.verdict)

@@ -151,9 +151,9 @@ class Clashes:
         """
         use = self._uses[run_id][name]
         is_first, self._has_finished_one = not self._has_finished_one, True
-        for path in (
-            sorted(self._written_by_run(use)) if use.disk == self._lease() and len(use.stack) < 2 else ()
-        ):
+        if use.disk != self._lease() or len(use.stack) > 1:  # in a stack, a file may be any member's
+            return
+        for path in sorted(self._written_by_run(use)):
             source, within = self._root / path, Path(path.lstrip(os.sep))
             target = self._history.folder.run_dir(run_id) / COPIES / within
             may_hold_keys = scan.holds_keys(within) or path.lower().endswith(_TEXTS)

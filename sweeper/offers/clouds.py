@@ -1,6 +1,7 @@
 """Lists what the catalogs leave unsaid about each cloud. docs/offers.md says where the figures come from."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from sweeper.offer import Offer
 
@@ -84,6 +85,17 @@ TERMS = {
 def is_marketplace(offer: Offer) -> bool:
     """Return whether the machine belongs to a third party, who can read its disk."""
     return offer.cloud == "vast" or (offer.cloud == "runpod" and offer.instance.endswith("_COMMUNITY"))
+
+
+class Tier(NamedTuple):
+    """Is a cloud's own machines, or those of its marketplace. Each has a trial of its own."""
+
+    cloud: str
+    is_marketplace: bool
+
+    @classmethod
+    def of(cls, offer: Offer) -> "Tier":
+        return cls(offer.cloud, is_marketplace(offer))
 
 
 def is_datacenter(offer: Offer) -> bool:

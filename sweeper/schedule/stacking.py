@@ -220,8 +220,9 @@ class StackScheduler(Scheduler):
 
     def _learn(self, run: Run, seen: Measurement | None) -> None:
         if seen and seen.alone_seconds:  # it may be an earlier session's
-            self._kinds[kind(run, self._keys)].sizes.add(seen.stacked)
-            self._kinds[kind(run, self._keys)].seconds[seen.stacked] = seen.alone_seconds
+            known = self._kinds[kind(run, self._keys)]
+            known.sizes.add(seen.stacked)
+            known.seconds[seen.stacked] = seen.alone_seconds
 
     def pruned(self, run_id: str, is_urgent: bool) -> None:
         if (stack := self._stacks.get(run_id)) and len(stack.kept) > 1:

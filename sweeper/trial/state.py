@@ -25,7 +25,7 @@ class TrainingState:
     def __init__(self, state: dict[str, Any], may_replace: bool = False) -> None:
         """Name the objects in `state`. Unless the caller `may_replace` them, they must be restorable in place."""
         for name, thing in state.items():
-            if not may_replace and not can_be_passed(thing):
+            if not may_replace and not _can_be_passed(thing):
                 raise TypeError(
                     f"steps() cannot restore {name}, a {type(thing).__name__}, in place. Keep such values in a "
                     f"dict: steps(n, progress={{{name!r}: ...}})"
@@ -117,10 +117,10 @@ def saved_state(copy: Any) -> Any:
     return copy.get(_BOXED, copy)
 
 
-def can_be_passed(thing: Any) -> bool:
+def _can_be_passed(thing: Any) -> bool:
     kind = kind_of(thing)
     if kind is Kind.TUPLE:
-        return all(map(can_be_passed, thing))
+        return all(map(_can_be_passed, thing))
     restorable = kind in (Kind.ARRAY, Kind.CONTAINER, Kind.STATEFUL) or isinstance(thing, MutableMapping)
     return thing is None or restorable
 

@@ -218,13 +218,12 @@ def test_an_empty_listing_from_a_cloud_that_refuses_the_key_confirms_nothing(fol
 
 
 def test_the_keys_of_a_bucket_elsewhere_are_not_used_to_ask_aws(folder):
-    lease, bucket = ordered(folder, cloud="aws"), {"AWS_ACCESS_KEY_ID": "r2"}
-    os.environ.update(bucket, AWS_PROFILE="lab")
-    assert "AWS_ACCESS_KEY_ID" in skypilot._place(lease)["env"]
-    os.environ["AWS_ENDPOINT_URL"] = "https://r2.example"  # a trial's lease is sent none of them
-    assert {"AWS_ACCESS_KEY_ID", "AWS_ENDPOINT_URL", "AWS_PROFILE"} & skypilot._place(lease)[
-        "env"
-    ].keys() == {"AWS_PROFILE"}
+    os.environ.update(AWS_ACCESS_KEY_ID="r2", AWS_PROFILE="lab")
+    assert "AWS_ACCESS_KEY_ID" in skypilot._place()["env"]
+    os.environ["AWS_ENDPOINT_URL"] = "https://r2.example"
+    assert {"AWS_ACCESS_KEY_ID", "AWS_ENDPOINT_URL", "AWS_PROFILE"} & skypilot._place()["env"].keys() == {
+        "AWS_PROFILE"
+    }
 
 
 @pytest.mark.parametrize("then", [None, "lab"])

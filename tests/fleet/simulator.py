@@ -607,6 +607,7 @@ class World:
     look_s: float = 120.0  # between the laptop's looks
     timeout_s: float = TIMEOUT_S
     shares_times: bool = False  # the machines work out the runs' times once for all, which is quicker
+    longest_s: float = 1e6
     last_view = None
 
     def __post_init__(self):
@@ -658,7 +659,7 @@ class World:
         looked_at = self.now
         while self._queue:
             self.now, _, thread = heapq.heappop(self._queue)
-            assert self.now < 1e7, "a machine is left billing"  # a plain spot plan can take weeks
+            assert self.now < self.longest_s, "a machine is left billing"
             if self.now > looked_at + 60:
                 for machine in (one for one in self.machines if not one.is_off):
                     machine.check_use(self.now)

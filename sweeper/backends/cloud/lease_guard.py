@@ -79,9 +79,8 @@ def main() -> None:
         # A release that fails leaves its lease overdue, which every later command warns of.
         with ThreadPoolExecutor(len(left)) as pool:
             for lease in left:
-                end = (
-                    release if lease.launched and not owned else give_up
-                )  # its results are still to be fetched
+                has_results = lease.launched and not owned  # which the next command fetches
+                end = release if has_results else give_up
                 pool.submit(
                     end, lease, SkyPilot(), ReleaseReason.ABANDONED if owned else ReleaseReason.KILLED
                 )

@@ -13,7 +13,7 @@ from sweeper.formatting import count, dollars, duration, size, span
 from sweeper.model import Sweep
 from sweeper.offer import BASES, Fleet, Offer
 from sweeper.offers import budget
-from sweeper.offers.clouds import TERMS, gets_account_key, is_datacenter, is_marketplace
+from sweeper.offers.clouds import TERMS, Tier, gets_account_key, is_datacenter
 from sweeper.offers.ranking import Ranked
 from sweeper.store import leases
 from sweeper.store.folder import Folder
@@ -83,14 +83,12 @@ def within_budget(
             f"No offer of {', '.join(sorted(ranked.set_up))} qualifies. `sweeper plan` says more.{said}"
         )
     left = max(0.0, cap - spent)
-    kinds = {(offer.cloud, is_marketplace(offer)): offer for offer in ranked.rentable}
-    kept_usd = {kind: trial_usd([offer]) for kind, offer in kinds.items()}
+    tiers = {Tier.of(offer): offer for offer in ranked.rentable}
+    kept_usd = {tier: trial_usd([offer]) for tier, offer in tiers.items()}
 
     def fitting(partial: bool) -> list[Offer]:
         return [
-            offer
-            for offer in ranked.rentable
-            if affordable(offer, left - kept_usd[offer.cloud, is_marketplace(offer)], partial)
+            offer for offer in ranked.rentable if affordable(offer, left - kept_usd[Tier.of(offer)], partial)
         ]
 
     if offers := fitting(partial):

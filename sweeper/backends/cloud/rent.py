@@ -19,7 +19,7 @@ from sweeper.backends.remote.release import StillBilling, release
 from sweeper.errors import Unfinished
 from sweeper.offer import Offer
 from sweeper.offers import bad_hosts, budget
-from sweeper.offers.clouds import TERMS, is_marketplace
+from sweeper.offers.clouds import TERMS, Tier
 from sweeper.store import leases
 from sweeper.store.folder import Folder, shown
 from sweeper.store.funds import Funds
@@ -85,7 +85,7 @@ def rent(
 
     `why_not` has the last word on each offer, and may spend some of the budget to find it.
     """
-    waiting, tried, barred = list(offers), list[Lease](), dict[tuple[str, bool], str]()
+    waiting, tried, barred = list(offers), list[Lease](), dict[Tier, str]()
     while len(tried) < _MOST_TRIES:
         offer = _next(waiting, tried, order)
         if order.funding and offer is not offers[0]:
@@ -93,8 +93,8 @@ def rent(
         if offer is None:
             break
         if why := why_not(offer):
-            say(barred.setdefault((offer.cloud, is_marketplace(offer)), why))
-            waiting = [one for one in waiting if (one.cloud, is_marketplace(one)) not in barred]
+            say(barred.setdefault(Tier.of(offer), why))
+            waiting = [one for one in waiting if Tier.of(one) not in barred]
             continue
         waiting.remove(offer)
         if not affordable(offer, left_usd := order.left_usd(), order.partial):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import yaml
 
@@ -31,7 +31,7 @@ from sweeper.formatting import dollars, duration, gib
 from sweeper.model import State, Sweep
 from sweeper.offer import Offer
 from sweeper.offers import gpu_specs, torch_builds
-from sweeper.offers.clouds import TERMS, is_marketplace
+from sweeper.offers.clouds import TERMS, Tier, is_marketplace
 from sweeper.settings.cloud import Cloud
 from sweeper.store import leases, lock
 from sweeper.store.folder import Folder
@@ -175,49 +175,38 @@ class Trial:
             raise slot.error
 
 
-class _Kind(NamedTuple):
-    """Is what a pass holds for."""
-
-    cloud: str
-    is_marketplace: bool
-
-    @classmethod
-    def of(cls, offer: Offer) -> "_Kind":
-        return cls(offer.cloud, is_marketplace(offer))
-
-
 class Trials:
     """Tries each cloud that has no pass, just before one command first rents there. The `payer` gets the bill."""
 
     def __init__(self, sweep: Sweep, payer: Folder) -> None:
         self._sweep, self._payer = sweep, payer
-        self._planned: dict[_Kind, Trial | str] = {}  # its trial, or why it can have none
-        self._verdicts: dict[_Kind, str] = {}  # why it is not used, unless it has a pass
+        self._planned: dict[Tier, Trial | str] = {}  # its trial, or why it can have none
+        self._verdicts: dict[Tier, str] = {}  # why it is not used, unless it has a pass
         self._is_ended = False  # by `sweeper down`, after which nothing more is rented
         self._planning, self._running = threading.Lock(), {cloud: threading.Lock() for cloud in TERMS}
 
-    def _plan(self, kind: _Kind) -> Trial | str:
+    def _plan(self, tier: Tier) -> Trial | str:
         with self._planning:
-            if kind not in self._planned:
+            if tier not in self._planned:
                 limits = (self._sweep.settings.cloud or Cloud()).model_dump(
                     include=_INHERITED, exclude_defaults=True
                 )
                 try:
-                    self._planned[kind] = Trial(
-                        kind.cloud,
+                    self._planned[tier] = Trial(
+                        tier.cloud,
                         limits | {"results": LAPTOP},
                         gpus=int(self._sweep.takes_gpus),
                         payer=self._payer,
-                        marketplace=kind.is_marketplace,
+                        marketplace=tier.is_marketplace,
                         config=checks.task_of(self._sweep).config.get("config"),
                     )
                 except SweeperError as error:
-                    self._planned[kind] = " ".join(str(error).split())
-            return self._planned[kind]
+                    self._planned[tier] = " ".join(str(error).split())
+            return self._planned[tier]
 
-    def _needed(self, offers: Iterable[Offer]) -> dict[_Kind, Trial | str]:
-        kinds = {_Kind.of(one): one for one in quote.machines_of(offers)}
-        return {kind: self._plan(kind) for kind, one in kinds.items() if not passes.covers(one)}
+    def _needed(self, offers: Iterable[Offer]) -> dict[Tier, Trial | str]:
+        tiers = {Tier.of(one): one for one in quote.machines_of(offers)}
+        return {tier: self._plan(tier) for tier, one in tiers.items() if not passes.covers(one)}
 
     def usd(self, offers: Iterable[Offer]) -> float:
         """Return the most that the trials cost which these offers need."""
@@ -226,12 +215,12 @@ class Trials:
     def terms(self, first: Iterable[Offer], others: Iterable[Offer] = ()) -> list[tuple[str, str]]:
         """Return what the user is shown of the trials for the first choice, and for the offers to fall back on."""
         certain, rows = self._needed(first), []
-        for kind, trial in (certain | self._needed(others)).items():
+        for tier, trial in (certain | self._needed(others)).items():
             if isinstance(trial, str):
-                text = f"{TERMS[kind.cloud].title} is not used, as it can have no trial: {trial}"
+                text = f"{TERMS[tier.cloud].title} is not used, as it can have no trial: {trial}"
             else:
                 text = (
-                    f"{'first' if kind in certain else 'before any fallback there'}, a few minutes of "
+                    f"{'first' if tier in certain else 'before any fallback there'}, a few minutes of "
                     f"{quote.offer_line(trial.quote.offers[0])}, to prove that a machine can delete itself. "
                     f"It takes at most {dollars(trial.quote.budget_usd)} of the cap"
                 )
@@ -240,14 +229,14 @@ class Trials:
 
     def why_not(self, offer: Offer, order: rent.Order, provider: Provider[Lease], slot: Slot[Lease]) -> str:
         """Return why this offer must not be rented, or nothing. That may take the minutes of a trial."""
-        kind = _Kind.of(offer)
+        tier = Tier.of(offer)
         with self._running[cloud := offer.cloud]:
             if not (
-                passes.covers(offer) or kind in self._verdicts or slot.provider.is_cancelled or self._is_ended
+                passes.covers(offer) or tier in self._verdicts or slot.provider.is_cancelled or self._is_ended
             ):
-                self._verdicts[kind] = "its trial was cut short"
-                trial = self._plan(kind)
-                self._verdicts[kind] = (
+                self._verdicts[tier] = "its trial was cut short"
+                trial = self._plan(tier)
+                self._verdicts[tier] = (
                     trial if isinstance(trial, str) else self._run(trial, order, provider, slot)
                 )
             if self._is_ended:
@@ -258,7 +247,7 @@ class Trials:
                 return ""
         return (
             f"No machine like {offer.shape} on {TERMS[cloud].title} has shown that it can delete itself, so none is "
-            f"used: {self._verdicts[kind].rstrip('.')}. To try again: sweeper doctor --cloud {cloud}"
+            f"used: {self._verdicts[tier].rstrip('.')}. To try again: sweeper doctor --cloud {cloud}"
         )
 
     def _run(self, trial: Trial, order: rent.Order, provider: Provider[Lease], slot: Slot[Lease]) -> str:

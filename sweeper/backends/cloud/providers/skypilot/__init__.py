@@ -231,7 +231,7 @@ def _request(step: str, lease: Lease) -> None:
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            **_place(lease),
+            **_place(),
             start_new_session=True,
         )
         try:
@@ -258,12 +258,11 @@ def _module(name: str, lease: Lease) -> list[str]:
     return programs.command(f"cloud-{name}", lease.id)
 
 
-def _place(lease: Lease) -> dict[str, Any]:
+def _place() -> dict[str, Any]:
     """Return where SkyPilot's processes run. In the project they would read its .sky.yaml and import its files."""
     env = environment()
-    if (
-        "AWS_ENDPOINT_URL" in env
-    ):  # then these are for a bucket that is not at AWS, and EC2 must not be asked with them
+    # With an endpoint, the keys are for a bucket that is not at AWS, and EC2 must not be asked with them.
+    if "AWS_ENDPOINT_URL" in env:
         env = {name: value for name, value in env.items() if not name.startswith(_OF_A_BUCKET)}
     return {"env": env, "cwd": server_dir()}
 
@@ -280,7 +279,7 @@ def _terminate(lease: Lease) -> bool:
 def _ask(question: str, lease: Lease) -> bool:
     try:
         said = processes.output(
-            [*_module("machines", lease), question], _CALL_S, **_place(lease), start_new_session=True
+            [*_module("machines", lease), question], _CALL_S, **_place(), start_new_session=True
         )
     except processes.Failed as error:
         raise NoAnswer(plain(error)) from None
