@@ -13,7 +13,7 @@ import gc
 import importlib
 import json
 import os
-import select
+import selectors
 import signal
 import socket
 import sys
@@ -67,7 +67,10 @@ def main() -> None:
     replies: dict[int, socket.socket] = {}
     try:
         while True:
-            ready = select.select([control, woken], [], [], 0.5)[0]
+            with selectors.DefaultSelector() as selector:  # it is closed before each fork
+                for one in (control, woken):
+                    selector.register(one, selectors.EVENT_READ)
+                ready = [key.fileobj for key, _ in selector.select(0.5)]
             if woken in ready:
                 woken.recv(4096)
             for pid, ending in trees.reap():

@@ -1,7 +1,9 @@
 """The contract of a pool, which the real one on Ray and the in-process one must both keep."""
 
 import os
+import resource
 import shutil
+from contextlib import ExitStack
 from unittest.mock import patch
 
 import pytest
@@ -12,7 +14,7 @@ from sweeper.engine.ray import cluster
 from sweeper.model import Reason
 from sweeper.store import checkpoints
 from sweeper.store.series import curves
-from tests.standins.pool import ThreadPool, planned
+from tests.standins.pool import ThreadPool, control, planned
 
 JOB = """
     import os, subprocess, time, sweeper
@@ -147,3 +149,16 @@ def test_a_machine_whose_prepare_fails_is_unusable(rig):
     why = rig.next(pool.Unusable).why
     assert "sweeper.prepare (job:refuse) failed" in why and "OSError: no data" in why
     assert pool.Up not in rig.unclaimed()
+
+
+def test_runs_start_from_a_process_that_has_over_a_thousand_files_open(project):
+    project.code("def main(cfg): return 1")
+    project.config({"x": 0})
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with ExitStack() as held:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 4096), hard))
+        held.callback(resource.setrlimit, resource.RLIMIT_NOFILE, (soft, hard))
+        for _ in range(1024):  # select() takes no higher number
+            held.enter_context(open(os.devnull))
+        control(project)
+    assert [run.state for run in project.results().runs] == ["done"]
