@@ -19,7 +19,7 @@ from tests.standins.pool import ThreadPool, control, planned
 JOB = """
     import os, subprocess, time, sweeper
     def prepare(configs):
-        print("fetching", len(configs))
+        print(f"fetching {len(configs)}")  # in one write, or a poll could see half of it
         while not os.path.exists("fetched"):
             time.sleep(0.05)
     def refuse(configs):
