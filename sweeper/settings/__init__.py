@@ -16,6 +16,7 @@ from pydantic import (
 
 from sweeper.settings.base import Duration, Section
 from sweeper.settings.cloud import Cloud
+from sweeper.settings.env import Env
 from sweeper.settings.hosts import SshHosts
 from sweeper.settings.search import EarlyStop, Search
 from sweeper.settings.slurm import Slurm
@@ -74,6 +75,7 @@ class Settings(Section):
     name: str | None = None
     root: str | None = None
     python: str | None = Field(default=None, min_length=1)
+    env: Env = Field(default={})
     entry: str | None = None
     command: list[str] | None = Field(default=None, min_length=1)
     args: Literal["flags", "hydra", "none"] = "flags"

@@ -1,0 +1,59 @@
+"""The commands that stop runs and machines."""
+
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from sweeper.cli.commands.arguments import Runs, Sweep, complete_sweep
+
+commands = typer.Typer()
+
+
+@commands.command()
+def stop(sweep: Sweep, runs: Runs = None) -> int:
+    """Save and end a running sweep, or end only the named runs, as pruned."""
+    from sweeper.cli.steer import stop_runs
+    from sweeper.cli.stop import stop
+
+    if not runs:
+        return stop(sweep)
+    stop_runs(sweep, runs)
+    return 0
+
+
+@commands.command()
+def redo(
+    sweep: Sweep,
+    runs: Runs = None,
+    old_code: Annotated[
+        bool, Option("--old-code", help="Take the runs that were made with an earlier version of the code.")
+    ] = False,
+) -> None:
+    """Set runs' results aside, so that the next `run` trains them afresh."""
+    from sweeper.cli.steer import redo
+
+    redo(sweep, runs or [], old_code)
+
+
+@commands.command()
+def pull(sweep: Sweep) -> int:
+    """Bring a cloud sweep's results home. A machine that was waiting for that is released."""
+    from sweeper.cli.stop import pull
+
+    return pull(sweep)
+
+
+@commands.command()
+def down(
+    sweep: Annotated[
+        str | None,
+        Argument(metavar="[SWEEP]", help="A name under sweeps/, or a folder.", autocompletion=complete_sweep),
+    ] = None,
+    all: Annotated[bool, Option("--all", help="Every lease of this user, whatever its folder.")] = False,
+    discard: Annotated[bool, Option("--discard", help="Do not wait to save and pull first.")] = False,
+) -> int:
+    """Release rented machines now. Their results are saved and pulled first."""
+    from sweeper.cli.stop import down
+
+    return down(sweep, all, discard)
