@@ -11,9 +11,10 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from sweeper.app.progress import is_over, run_share_done, share_done, time_left
 from sweeper.cli.status import metric_order, tally
 from sweeper.cli.terminal import STYLES, number, one_line, say
-from sweeper.formatting import and_more, count, dollars, duration, listed, span
+from sweeper.formatting import and_more, count, dollars, duration, listed
 from sweeper.model import GIB, State
 from sweeper.report.notices import fault
 from sweeper.report.origins import why_nothing_is_ranked
@@ -35,7 +36,7 @@ class Watcher:
         session = history.session if self.results.running and not self.results.alive[-1].start else None
         self._told: set[str] = set()
         self._notes = sum(not session or note.session != session.name for note in history.notes)
-        self._ended = {run.id for run in self.results.runs if _over(run)}
+        self._ended = {run.id for run in self.results.runs if is_over(run)}
         self._said_at, self._said_doing = time.monotonic(), ""
         self._checked, self._faults = set(self._ended), {""}
         self._has_explained = False
@@ -81,7 +82,10 @@ class Watcher:
 
     def _guess(self, results: Results) -> None:
         """Find the sweep's metric. A guess may read a whole curve, so it is made again only when there is news."""
-        basis = min(sum(map(_over, results.runs)), 3), {name for run in results.runs for name in run.metrics}
+        basis = (
+            min(sum(map(is_over, results.runs)), 3),
+            {name for run in results.runs for name in run.metrics},
+        )
         if basis != self._basis:
             self._basis, self._ranked = basis, ranked_name(results)
 
@@ -103,7 +107,7 @@ class Watcher:
 
     def _print_lines(self, results: Results, footer: str) -> None:
         for run in results.runs:
-            if not _over(run):
+            if not is_over(run):
                 self._ended.discard(run.id)
             elif run.id not in self._ended:
                 self._ended.add(run.id)
@@ -121,23 +125,18 @@ class Watcher:
             say(self._out, " · ".join(filter(None, [_overall(results), footer.partition("\n")[0]])))
 
 
-def _over(run: RunResult) -> bool:
-    return run.state not in (State.WAITING, State.RUNNING)
-
-
 def view(
     results: Results, width: int, height: int, footer: str = "", guessed: str | None = None
 ) -> RenderableType:
     ranked = metric["name"] if (metric := results.settings["metric"]) else guessed
     live = results.live.get("attempts", {})
     running = [run for run in results.runs if run.state is State.RUNNING]
-    done = sum(map(_over, results.runs)) + sum(_share(live.get(run.id, {})) for run in running)
-    total = max(1, results.expected)
+    done = share_done(results)
     top = Table.grid(padding=(0, 1), expand=True)
     top.add_column(no_wrap=True, max_width=width // 2)
     top.add_column(ratio=1)
     top.add_column(justify="right", width=4)
-    top.add_row(Text(one_line(results.name), "bold"), ProgressBar(total, done), f"{int(100 * done / total)}%")
+    top.add_row(Text(one_line(results.name), "bold"), ProgressBar(1, done), f"{int(100 * done + 1e-9)}%")
     lines: list[RenderableType] = [top, _line(_overall(results))]
     if doing := _doing(results):
         lines.append(Text(f"{one_line(doing)}…", "yellow"))
@@ -166,19 +165,14 @@ def _doing(results: Results) -> str | None:
     return "Finishing" if results.state == "finished" else "Starting" if results.running else None
 
 
-def _share(live: dict[str, Any]) -> float:
-    return float((live.get("finished") or 0) / live["total"]) if live.get("total") else 0.0
-
-
 def _overall(results: Results) -> str:
     parts = [tally(results)]
     if workers := sum(bool(session.start and not session.lease) for session in results.alive):
         parts.append(count(workers, "worker"))
     if results.running and (session := results.session):
         parts.append(duration(results.history.elapsed(session)))
-    if (left := results.live.get("seconds_left")) is not None and not all(map(_over, results.runs)):
-        low, high = results.live.get("seconds_left_range") or (left, left)
-        parts.append(f"{span(duration(low), duration(high))} left")
+    if left := time_left(results):
+        parts.append(f"{left} left")
     paid = any(session.usd_per_hour for session in results.history.sessions.values())
     return " · ".join([*parts, dollars(results.cost.usd)] if paid else parts)
 
@@ -220,7 +214,7 @@ def _runs(results: Results, running: list[RunResult], width: int, ranked: str | 
     grid.add_column(no_wrap=True)
     for run, label, step in zip(running, labels, steps, strict=True):
         now = live.get(run.id, {})
-        bar = ProgressBar(1 if now.get("total") else None, _share(now), width=bar_width)
+        bar = ProgressBar(1 if now.get("total") else None, run_share_done(now), width=bar_width)
         flag = f"silent for {duration(now['silent_s'])} " if "silent_s" in now else ""
         text = Text.assemble((flag, "bold yellow"), _metrics(ranked, run, room - len(flag)))
         grid.add_row(Text(label), bar, Text(step, "dim"), text)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from sweeper.app import jobs, selecting
+from sweeper.app.progress import time_left
 from sweeper.backends.base import BackendStatus
 from sweeper.cli import terminal
 from sweeper.cli.listener import Printer, refreshed
@@ -153,10 +154,8 @@ def _times(results: Results) -> list[str]:
     seconds = sum(
         history.elapsed(one) if one.start else one.last_seen - one.started for one in starts.values()
     )
-    left = results.live.get("seconds_left")
-    lines = [
-        f"It has run for {duration(seconds)}{'' if left is None else f', with about {duration(left)} left'}."
-    ]
+    left = time_left(results)
+    lines = [f"It has run for {duration(seconds)}{f', with {left} left' if left else ''}."]
     for worker in (one for one in results.alive if one.start and not one.lease):
         job = f" ({one_line(worker.job)})" if worker.job else ""
         doing = worker.live.get("doing") or f"{len(worker.live.get('attempts', ())):,} running"
