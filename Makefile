@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 AT_ONCE ?= 4
 SCENARIOS = $(BIN)/pytest -n $(AT_ONCE) --maxschedchunk 1 -v --durations=0
 
-.PHONY: compiled cloud-image lab-image run test test-slow test-cloud test-slurm test-hosts test-scenarios test-gpu gpu-report lint
+.PHONY: compiled cloud-image lab-image run test test-slow test-cloud test-slurm test-hosts test-scenarios test-gpu gpu-report lint reference
 
 run: $(VENV)/installed
 	$(BIN)/sweeper run conf/ddd.yaml
@@ -51,6 +51,10 @@ lint: $(VENV)/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Writes docs/reference/ from the code. A test fails if that is out of date.
+reference: $(VENV)/installed-dev
+	$(BIN)/python -m docs.generate
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "sweeper needs Python 3.11 or newer: make PYTHON=python3.11")'

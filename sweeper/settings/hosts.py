@@ -22,9 +22,20 @@ _NUMBER = re.compile(r"[0-9]{1,3}")
 
 class SshHost(Section):
     name: str
-    gpus: list[NonNegativeInt] | None = None  # as `nvidia-smi` numbers them; None: all
-    dir: str = ".sweeper/hosts"  # all that sweeper writes there lies under it; relative to the home
-    address: str | None = None  # at which the other hosts reach it
+    """What you type after `ssh`, such as `lab1` or `me@lab2`. Ports and options belong in `~/.ssh/config`."""
+
+    gpus: list[NonNegativeInt] | None = None
+    """The GPUs that runs may use, as `nvidia-smi` numbers them. Unset, they use all, or those in the host's
+    `CUDA_VISIBLE_DEVICES`.
+    """
+
+    dir: str = ".sweeper/hosts"
+    """The one folder under which sweeper writes there. A relative path starts at the home folder. Hosts may
+    share it, but a local disk is faster.
+    """
+
+    address: str | None = None
+    """The IPv4 address at which the other hosts reach it. Unset, it is the one that your `ssh` arrives at."""
 
     @field_validator("name")
     @classmethod

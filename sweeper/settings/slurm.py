@@ -60,16 +60,53 @@ Word = Annotated[str, AfterValidator(_one_line)]
 
 class Slurm(Section):
     partition: Word | None = None
+    """As `sbatch --partition`."""
+
     account: Word | None = None
+    """As `sbatch --account`."""
+
     qos: Word | None = None
+    """As `sbatch --qos`."""
+
     constraint: Word | None = None
+    """As `sbatch --constraint`."""
+
     time: Duration | None = None
-    gpus: str | None = None  # of each job: a count, or TYPE:COUNT
+    """The time limit of each job, however long the runs take, from a minute to a year. Runs save from
+    `stop_grace` plus 20 s before it, and the limit must be at least twice that.
+    """
+
+    gpus: str | None = None
+    """The GPUs of each job: `2`, or with a type, `a100:2`. Unset, it is what one run needs. For a cluster
+    without GPUs, write 0.
+    """
+
     cpus: PositiveInt | None = None
-    memory_gib: NonNegativeFloat | None = None  # 0 is all of a node's
+    """The cores of each job, which bound how many runs share a GPU. Unset, it is 4 for each GPU, or 4 without
+    GPUs, and more if `resources.cpus` needs that.
+    """
+
+    memory_gib: NonNegativeFloat | None = None
+    """The memory of each job. 0 is all of its node's."""
+
     jobs: Annotated[int, Field(ge=1, le=1000)] = 4
+    """The most jobs at once. Fewer are submitted if the runs cannot fill them, or are estimated at under a
+    minute for each job.
+    """
+
     setup: Annotated[list[str], BeforeValidator(_lines)] = Field(default=[])
+    """Shell lines that each job runs first, as in `[module load cuda]`. One that fails ends the job. Write a
+    variable as `$NAME`, since `${…}` interpolates.
+    """
+
     options: dict[str, StrictBool | Word] = Field(default={})
+    """Other long options of `sbatch`, as in `{exclude: node7, exclusive: true}`. Numbers such as `16:00` and
+    `0123` stay as typed. Options that have a setting above are refused, as are those that sweeper decides,
+    such as `nodes`, `output` and `job-name`.
+
+    `{gres: false}` asks for no `--gres`, on a cluster that hands out whole nodes. `{gres: "shard:2"}` or
+    `{gres: "mps:50"}` asks for a share of one GPU.
+    """
 
     @property
     def shares_a_gpu(self) -> bool:

@@ -10,8 +10,21 @@ from sweeper.settings.base import Section
 
 class Wandb(Section):
     project: str | None = None
+    """Unset, it is `WANDB_PROJECT`, or else the sweep's name. A rehearsal shares its sweep's project, in a
+    group of its own.
+    """
+
     entity: str | None = None
+    """Unset, it is `WANDB_ENTITY`, or else the key's default team."""
+
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"
+    """Whether the curves are sent. `sweeper sync` can send them later, whatever the mode was.
+
+    - `auto` is online with a key, and otherwise offline. It obeys `WANDB_MODE=offline` and `disabled`.
+    - `online` ignores `WANDB_MODE`.
+    - `offline` writes each run under `wandb/` in the sweep's folder when it ends.
+    - `disabled` writes and sends nothing.
+    """
 
     @field_validator("project", "entity")
     @classmethod

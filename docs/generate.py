@@ -1,0 +1,202 @@
+"""Writes docs/reference/ from the code: `make reference`.
+
+A setting's description is the string that follows its field. It is read from the source here, so that
+loading the settings costs nothing more.
+"""
+
+import ast
+import inspect
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from pydantic import SecretStr
+from pydantic.fields import FieldInfo
+
+from sweeper.app import regrid
+from sweeper.settings import Settings
+from sweeper.settings.base import Section, seconds
+from sweeper.settings.cloud import CLOUDS, cloud_name
+
+FOLDER = Path(__file__).parent / "reference"
+
+_SETTINGS_INTRO = """
+Settings go in a config's `sweeper:` section, or on the command line with that prefix.
+Only `entry` or `command` is required.
+
+```yaml
+sweeper:
+  entry: train:main
+  grid: {lr: [0.01, 0.1]}
+  metric: {name: val_loss, goal: minimize}    # or: sweeper run sweep.yaml sweeper.metric.name=val_loss
+```
+
+A duration needs a unit: `30s`, `5m`, `1h30m`, `2d`. A setting has one value for the whole sweep, unless
+its description says that it may differ between runs, which it does by interpolation.
+`name` and `wandb` take the first run's values.
+"""
+
+_NOUNS: dict[object, tuple[str, str]] = {
+    str: ("a string", "strings"),
+    SecretStr: ("a URL", "URLs"),
+    bool: ("`true` or `false`", "booleans"),
+    int: ("a whole number", "whole numbers"),
+    float: ("a number", "numbers"),
+    dict: ("a mapping", "mappings"),
+    seconds: ("a duration", "durations"),
+}
+_BOUNDS = {"gt": "above", "ge": "from", "le": "to"}
+
+
+@dataclass(frozen=True)
+class Setting:
+    key: str  # dotted, without `sweeper.`
+    field: FieldInfo
+    description: str
+
+
+def settings(section: type[Section] = Settings, prefix: str = "") -> Iterator[Setting]:
+    """Yield every setting, each before those that it holds. Raise if one has no description."""
+    descriptions = _attribute_docstrings(section)
+    for name, field in section.model_fields.items():
+        if not descriptions.get(name):
+            raise ValueError(f"{section.__name__}.{name} has no description. Write a string under the field.")
+        yield Setting(prefix + name, field, descriptions[name])
+        if inner := _section_in(field.annotation):
+            yield from settings(inner, f"{prefix}{name}.")
+
+
+def _attribute_docstrings(owner: type) -> dict[str, str]:
+    definition = ast.parse(inspect.getsource(owner)).body[0]
+    assert isinstance(definition, ast.ClassDef)
+    found = {}
+    for pair in pairwise(definition.body):
+        match pair:
+            case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
+                found[name] = inspect.cleandoc(text)
+    return found
+
+
+def _section_in(annotation: Any) -> type[Section] | None:
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        return annotation
+    return next(filter(None, map(_section_in, get_args(annotation))), None)
+
+
+def _marks(metadata: Iterable[Any]) -> list[Any]:
+    """Return an annotation's validators and bounds, with those inside a `Field`."""
+    return [mark for item in metadata for mark in (item.metadata if isinstance(item, FieldInfo) else [item])]
+
+
+def accepted(annotation: Any, metadata: Sequence[Any] = (), plural: bool = False) -> str:
+    """Say in words which values a type takes."""
+    origin, args = get_origin(annotation), get_args(annotation)
+    marks = _marks(metadata)
+    validators = [getattr(mark, "func", None) for mark in marks]
+    if origin is Annotated:
+        return accepted(args[0], [*metadata, *args[1:]], plural)
+    if origin in (Union, UnionType):
+        return _one_of([accepted(arg, metadata, plural) for arg in args if arg is not NoneType])
+    if origin is Literal or cloud_name in validators:
+        return _one_of([f"`{_yaml(choice)}`" for choice in args or CLOUDS])
+    if origin is list:
+        return f"{'lists' if plural else 'a list'} of {accepted(args[0], plural=True)}"
+    kind = seconds if seconds in validators else dict if _section_in(annotation) else origin or annotation
+    bounds = [
+        f"{word} {getattr(mark, name)}"
+        for name, word in _BOUNDS.items()
+        for mark in marks
+        if hasattr(mark, name)
+    ]
+    words = " ".join([_NOUNS[kind][plural], *bounds])
+    return words.replace("above 0", "from 1") if kind is int else words
+
+
+def _one_of(choices: Sequence[str]) -> str:
+    return " or ".join(filter(None, [", ".join(choices[:-1]), choices[-1]]))
+
+
+def _yaml(value: object) -> str:
+    return value if isinstance(value, str) and re.fullmatch(r"[\w./]+", value) else json.dumps(value)
+
+
+def _default(field: FieldInfo) -> str:
+    if field.is_required():
+        return " Required."
+    value = field.get_default(call_default_factory=True)
+    if value in (None, [], {}):
+        return ""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if accepted(field.annotation, field.metadata).startswith("a duration"):
+        value = f"{value}s" if value % 60 else f"{value // 60}m"
+    return f" Default: `{_yaml(value)}`."
+
+
+def anchor(title: str) -> str:
+    """Return the fragment that GitHub gives a heading."""
+    return re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-")
+
+
+def _links(titles: Iterable[str]) -> str:
+    return ", ".join(f"[`{title}`](#{anchor(title)})" for title in titles)
+
+
+def _page(title: str, *blocks: str) -> str:
+    notice = "<!-- Generated from the code by `make reference`. Edit the docstrings, not this page. -->"
+    return "\n\n".join(filter(None, (block.strip() for block in (f"# {title}", notice, *blocks)))) + "\n"
+
+
+def settings_page() -> str:
+    every = list(settings())
+    sections = [one for one in every if "." not in one.key and _section_in(one.field.annotation)]
+    general = [one for one in every if "." not in one.key and one not in sections]
+    keys = [one.key for one in every]
+
+    def described(setting: Setting) -> str:
+        # A plain word such as `time` may be a value, so only a name with a dot or an underscore is linked.
+        return re.sub(
+            r"`(\w+[._][\w.]+)`",
+            lambda name: _links([name[1]]) if name[1] in keys else name[0],
+            setting.description,
+        )
+
+    def entry(setting: Setting) -> str:
+        takes = accepted(setting.field.annotation, setting.field.metadata)
+        return f"### {setting.key}\n\n*{takes[0].upper()}{takes[1:]}.{_default(setting.field)}*\n\n{described(setting)}"
+
+    blocks = [
+        _SETTINGS_INTRO,
+        f"**General:** {_links(sorted(one.key for one in general))}",
+        f"**Sections:** {_links(one.key for one in sections)}",
+        "## General",
+        *map(entry, general),
+    ]
+    for section in sections:
+        blocks += [f"## {section.key}", described(section)]
+        blocks += [entry(one) for one in every if one.key.startswith(f"{section.key}.")]
+    return _page(
+        "Settings",
+        *blocks,
+        "## Changing a running sweep",
+        f"When you type `run` again, a running sweep takes up a change in: {_links(sorted(regrid.APPLIED))}. "
+        "Attempts that are under way keep their limits. It cannot change the program that `command` starts, "
+        "drop `resume_args`, go from no GPU to one or back, or raise `resources.per_gpu` above 32.",
+        f"It keeps its own, and warns of that, for: {_links(sorted(regrid.KEPT))}.",
+        "A change in any other setting is refused with status 2. Stop the sweep first.",
+    )
+
+
+def pages() -> dict[Path, str]:
+    return {FOLDER / "settings.md": settings_page()}
+
+
+if __name__ == "__main__":
+    FOLDER.mkdir(exist_ok=True)
+    for path, text in pages().items():
+        path.write_text(text, encoding="utf-8")

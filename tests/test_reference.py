@@ -1,0 +1,59 @@
+"""docs/reference/ says what the code does today."""
+
+import re
+
+import pytest
+
+from docs import generate
+from sweeper.config.reading.section import known_keys
+from sweeper.settings.base import Section
+
+
+@pytest.fixture(scope="module")
+def pages():
+    return {path.name: text for path, text in generate.pages().items()}
+
+
+def headings(page):
+    return re.findall(r"^#+ (.*)", re.sub(r"```.*?```", "", page, flags=re.DOTALL), re.MULTILINE)
+
+
+def test_the_pages_are_current(pages):
+    stale = [name for name, text in pages.items() if (generate.FOLDER / name).read_text("utf-8") != text]
+    assert stale == [], "Run: make reference"
+
+
+def test_every_setting_has_a_heading(pages):
+    assert {key.removeprefix("sweeper.") for key in known_keys()} <= set(headings(pages["settings.md"]))
+
+
+def test_no_two_headings_share_an_anchor(pages):
+    for page in pages.values():
+        anchors = [generate.anchor(title) for title in headings(page)]
+        assert len(anchors) == len(set(anchors))
+
+
+class Undescribed(Section):
+    first: int = 1
+    """It has one."""
+
+    second: int = 2
+
+
+def test_a_setting_needs_a_description():
+    with pytest.raises(ValueError, match=r"Undescribed\.second has no description"):
+        list(generate.settings(Undescribed))
+
+
+@pytest.mark.parametrize(
+    ("key", "line"),
+    [
+        ("cloud.max_leases", "A whole number from 1 to 64. Default: `1`."),
+        ("checkpoint_every", "A duration. Default: `5m`."),
+        ("takes.time", "A duration above 0. Required."),
+        ("metric.summary", "`last` or `best`."),
+        ("stack_size", "A whole number from 1 or `auto`. Default: `auto`."),
+    ],
+)
+def test_types_and_defaults_are_read_from_the_fields(pages, key, line):
+    assert f"### {key}\n\n*{line}*\n" in pages["settings.md"]
