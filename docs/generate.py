@@ -1,13 +1,15 @@
 """Writes docs/reference/ from the code: `make reference`.
 
 A setting's description is the string that follows its field. It is read from the source here, so that
-loading the settings costs nothing more.
+loading the settings costs nothing more. A command's is its docstring, of which `--help` shows only the part
+before the form feed.
 """
 
 import ast
 import inspect
 import json
 import re
+import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -15,10 +17,14 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
+import typer
 from pydantic import SecretStr
 from pydantic.fields import FieldInfo
 
+import sweeper
 from sweeper.app import regrid
+from sweeper.cli.commands import app
+from sweeper.report.loaded import FinishedRun, Loaded
 from sweeper.settings import Settings
 from sweeper.settings.base import Section, seconds
 from sweeper.settings.cloud import CLOUDS, cloud_name
@@ -39,6 +45,51 @@ sweeper:
 A duration needs a unit: `30s`, `5m`, `1h30m`, `2d`. A setting has one value for the whole sweep, unless
 its description says that it may differ between runs, which it does by interpolation.
 `name` and `wandb` take the first run's values.
+"""
+
+_COMMANDS_INTRO = """
+`sweeper COMMAND --help` gives a short form of each entry. `sweeper --version` prints the version, and
+`sweeper --install-completion` teaches bash, zsh or fish the commands, their flags and your sweeps' names.
+
+## Naming sweeps and runs
+
+SWEEP is a name under `sweeps/`, or a folder. RUN is any number of these words:
+
+| Word | Runs |
+|---|---|
+| `3f9a` | The one whose id starts so |
+| `lr=0.1`, `lr=0.1,0.2`, `lr!=0.1` | Those with, or without, these values |
+| `'loss<0.5'`, `'time>=600'`, `loss=nan` | Those that meet the condition |
+| `waiting`, `running`, `done`, `pruned`, `failed` | Those in this state |
+
+A key is a varied key, where `lr` will do for `optim.lr`; else `id`, `state`, `step`, `attempts`, `time` in seconds or
+`cost` in dollars; else a metric; else any key of the config. Several ids, states or values of one key add up.
+Other words narrow the choice, and one that matches nothing is an error.
+
+## Where a sweep runs
+
+Without a flag such as `--local`, a sweep runs on Slurm or SSH hosts if its config has `slurm:` or `hosts:`; with both,
+give a flag. Otherwise it rents if the config has `cloud:` and an account is set up. Otherwise it runs here.
+
+## Exit status
+
+| Status | Meaning |
+|---|---|
+| 0 | All is done |
+| 1 | Some runs failed |
+| 2 | The input or the set-up is wrong |
+| 3 | It is unfinished, for want of budget, capacity or disk |
+| 130 | It was interrupted |
+
+## JSON
+
+With `--json`, standard output holds one JSON document and nothing else. NaN and infinities are null, and a failure is
+`{"error": MESSAGE}`. Each command's entry lists its fields.
+"""
+
+_PYTHON_INTRO = """
+After `import sweeper`, training code may call `steps`, `log` and `run_dir`. All three are optional, and work outside a
+sweep too. `run` and `load` are for notebooks and scripts. A mistake in the input raises `sweeper.SweeperError`.
 """
 
 _NOUNS: dict[object, tuple[str, str]] = {
@@ -71,11 +122,15 @@ def settings(section: type[Section] = Settings, prefix: str = "") -> Iterator[Se
             yield from settings(inner, f"{prefix}{name}.")
 
 
-def _attribute_docstrings(owner: type) -> dict[str, str]:
+def _definition(owner: type) -> ast.ClassDef:
     definition = ast.parse(inspect.getsource(owner)).body[0]
     assert isinstance(definition, ast.ClassDef)
+    return definition
+
+
+def _attribute_docstrings(owner: type) -> dict[str, str]:
     found = {}
-    for pair in pairwise(definition.body):
+    for pair in pairwise(_definition(owner).body):
         match pair:
             case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
                 found[name] = inspect.cleandoc(text)
@@ -192,8 +247,89 @@ def settings_page() -> str:
     )
 
 
+def commands() -> dict[str, Any]:
+    """Return Click's commands by name. Their type is not named, as newer releases of Typer keep it private."""
+    group: Any = typer.main.get_command(app)
+    return dict(group.commands)
+
+
+def _options(command: Any) -> dict[str, str]:
+    """Return the meaning of each option that `--help` shows, by its spelling."""
+    found = {}
+    for option in command.params:
+        if option.param_type_name == "option" and not option.hidden:
+            if not option.help:
+                raise ValueError(f"{command.name} {option.opts[0]} has no help.")
+            spelling = ", ".join(sorted([*option.opts, *option.secondary_opts], key=len))
+            has_default = option.default is not None and not option.is_flag and option.show_default
+            default = f" Default: `{option.default}`." if has_default else ""
+            found[f"{spelling} {option.metavar or ''}".strip()] = option.help + default
+    return found
+
+
+def _command_entry(command: Any, run: Any) -> list[str]:
+    arguments = [one for one in command.params if one.param_type_name == "argument"]
+    options = _options(command)
+    usage = [
+        "sweeper",
+        command.name,
+        *(["[OPTIONS]"] if options else []),
+        *(one.metavar for one in arguments),
+    ]
+    summary, _, details = command.help.partition("\f")
+    # Several commands take a config and nearly all of `run`'s options, which are listed only once.
+    is_like_run = command is not run and any(one.metavar == run.params[0].metavar for one in arguments)
+    shared = [spelling for spelling, _ in options.items() & _options(run).items()] if is_like_run else []
+    rows = [f"| `{spelling}` | {text} |" for spelling, text in options.items() if spelling not in shared]
+    as_run = ", ".join(
+        f"`{spelling.rpartition(', ')[2].split()[0]}`" for spelling in options if spelling in shared
+    )
+    return [
+        f"## {command.name}",
+        f"```text\n{' '.join(usage)}\n```",
+        summary,
+        "\n".join(["| Option | Meaning |", "|---|---|", *rows]) if rows else "",
+        f"It takes these as [`run`](#run) does: {as_run}." if shared else "",
+        details,
+    ]
+
+
+def commands_page() -> str:
+    every = commands()
+    entries = [block for command in every.values() for block in _command_entry(command, every["run"])]
+    return _page("Commands", _links(every), _COMMANDS_INTRO, *entries)
+
+
+def _function_entry(heading: str, function: Any) -> list[str]:
+    """Return a function's or a property's heading, its signature as the source spells it, and its docstring."""
+    if not (text := inspect.getdoc(function)):
+        raise ValueError(f"{heading.lstrip('# ')} has no docstring.")
+    if isinstance(function, property):
+        return [heading, text]
+    source = textwrap.dedent(inspect.getsource(function))
+    signature = source[source.index("def ") : source.index(':\n    """')]
+    return [heading, f"```text\n{re.sub(r'^def |self,? ?', '', signature)}\n```", text]
+
+
+def python_page() -> str:
+    blocks = [_PYTHON_INTRO]
+    for name, function in vars(sweeper).items():
+        if name in sweeper.__all__ and inspect.isfunction(function):
+            blocks += _function_entry(f"## {name}", function)
+    for owner in (Loaded, FinishedRun):
+        blocks += [f"## {owner.__name__}", ast.get_docstring(_definition(owner)) or ""]
+        for name, member in vars(owner).items():
+            if not name.startswith("_") and (inspect.isfunction(member) or isinstance(member, property)):
+                blocks += _function_entry(f"### {owner.__name__}.{name}", member)
+    return _page("Python", *blocks)
+
+
 def pages() -> dict[Path, str]:
-    return {FOLDER / "settings.md": settings_page()}
+    return {
+        FOLDER / "settings.md": settings_page(),
+        FOLDER / "commands.md": commands_page(),
+        FOLDER / "python.md": python_page(),
+    }
 
 
 if __name__ == "__main__":

@@ -3,8 +3,10 @@
 import re
 
 import pytest
+from typer.testing import CliRunner
 
 from docs import generate
+from sweeper.cli.commands import app
 from sweeper.config.reading.section import known_keys
 from sweeper.settings.base import Section
 
@@ -57,3 +59,15 @@ def test_a_setting_needs_a_description():
 )
 def test_types_and_defaults_are_read_from_the_fields(pages, key, line):
     assert f"### {key}\n\n*{line}*\n" in pages["settings.md"]
+
+
+def test_a_command_lists_its_options_and_not_its_hidden_ones(pages):
+    check = pages["commands.md"].partition("\n## check\n")[2].partition("\n## ")[0]
+    assert re.search(r"\| `--for TIME` \| .* Default: `60s`\. \|", check)
+    assert "`--entry`" in check
+    assert "--multirun" not in check
+
+
+def test_help_leaves_the_details_to_the_reference(pages):
+    assert "`set-aside/`" in pages["commands.md"]
+    assert "set-aside/" not in CliRunner().invoke(app, ["redo", "--help"]).output

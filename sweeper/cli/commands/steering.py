@@ -12,7 +12,13 @@ commands = typer.Typer()
 
 @commands.command()
 def stop(sweep: Sweep, runs: Runs = None) -> int:
-    """Save and end a running sweep, or end only the named runs, as pruned."""
+    """Save and end a running sweep, or end only the named runs, as pruned.
+
+    \f
+    Runs get `stop_grace` to save, and keep what they have logged. Without a RUN, a rented machine's results
+    are pulled and it is released, as are the sweep's benches and trials; the next `run` resumes. Runs that
+    you name stay `pruned` until you `redo` them.
+    """
     from sweeper.cli.steer import stop_runs
     from sweeper.cli.stop import stop
 
@@ -30,7 +36,14 @@ def redo(
         bool, Option("--old-code", help="Take the runs that were made with an earlier version of the code.")
     ] = False,
 ) -> None:
-    """Set runs' results aside, so that the next `run` trains them afresh."""
+    """Set runs' results aside, so that the next `run` trains them afresh.
+
+    \f
+    They become `waiting`, with no attempts, no checkpoints and an empty `run_dir`. Their folders move to
+    `set-aside/` in the sweep's folder. `--old-code` takes the runs that used a file which is different today,
+    including those that you stopped; with RUN words, only those that match. A running sweep ends these runs
+    but does not start them again, because it has the old code.
+    """
     from sweeper.cli.steer import redo
 
     redo(sweep, runs or [], old_code)
@@ -38,7 +51,11 @@ def redo(
 
 @commands.command()
 def pull(sweep: Sweep) -> int:
-    """Bring a cloud sweep's results home. A machine that was waiting for that is released."""
+    """Bring a cloud sweep's results home. A machine that was waiting for that is released.
+
+    \f
+    It also fetches from SSH hosts, and includes checkpoints. The exit status is 3 if not everything came.
+    """
     from sweeper.cli.stop import pull
 
     return pull(sweep)
@@ -53,7 +70,11 @@ def down(
     all: Annotated[bool, Option("--all", help="Every lease of this user, whatever its folder.")] = False,
     discard: Annotated[bool, Option("--discard", help="Do not wait to save and pull first.")] = False,
 ) -> int:
-    """Release rented machines now. Their results are saved and pulled first."""
+    """Release rented machines now. Their results are saved and pulled first.
+
+    \f
+    Give a SWEEP or `--all`. With `--discard`, whatever has not been copied is lost.
+    """
     from sweeper.cli.stop import down
 
     return down(sweep, all, discard)
