@@ -268,17 +268,12 @@ def _options(command: Any) -> dict[str, str]:
 
 
 def _command_entry(command: Any, run: Any) -> list[str]:
-    arguments = [one for one in command.params if one.param_type_name == "argument"]
+    arguments = [argument.metavar for argument in command.arguments]
     options = _options(command)
-    usage = [
-        "sweeper",
-        command.name,
-        *(["[OPTIONS]"] if options else []),
-        *(one.metavar for one in arguments),
-    ]
+    usage = ["sweeper", command.name, *(["[OPTIONS]"] if options else []), *arguments]
     summary, _, details = command.help.partition("\f")
     # Several commands take a config and nearly all of `run`'s options, which are listed only once.
-    is_like_run = command is not run and any(one.metavar == run.params[0].metavar for one in arguments)
+    is_like_run = command is not run and run.arguments[0].metavar in arguments
     shared = [spelling for spelling, _ in options.items() & _options(run).items()] if is_like_run else []
     rows = [f"| `{spelling}` | {text} |" for spelling, text in options.items() if spelling not in shared]
     as_run = ", ".join(

@@ -71,3 +71,9 @@ def test_a_command_lists_its_options_and_not_its_hidden_ones(pages):
 def test_help_leaves_the_details_to_the_reference(pages):
     assert "`set-aside/`" in pages["commands.md"]
     assert "set-aside/" not in CliRunner().invoke(app, ["redo", "--help"]).output
+
+
+def test_help_spells_arguments_as_the_reference_does():
+    text = CliRunner().invoke(app, ["stop", "--help"], prog_name="sweeper").output
+    assert text.startswith("Usage: sweeper stop [OPTIONS] SWEEP [RUN]...\n")
+    assert re.search(r"\n  SWEEP  +A name", text)

@@ -6,6 +6,7 @@ import typer
 from typer import Option
 
 from sweeper.cli.commands import pages, results, running, runs, steering
+from sweeper.cli.commands.help import PlainCommand
 
 app = typer.Typer(
     help="From a YAML grid of training runs to finished curves, for the fewest dollars.\n\n"
@@ -15,6 +16,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for group in (running, runs, pages, results, steering):
+    for command in group.commands.registered_commands:
+        command.cls = PlainCommand
     app.add_typer(group.commands)
 
 

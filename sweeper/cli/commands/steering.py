@@ -12,12 +12,12 @@ commands = typer.Typer()
 
 @commands.command()
 def stop(sweep: Sweep, runs: Runs = None) -> int:
-    """Save and end a running sweep, or end only the named runs, as pruned.
+    """Save and end a running sweep, or only the named runs.
 
     \f
     Runs get `stop_grace` to save, and keep what they have logged. Without a RUN, a rented machine's results
     are pulled and it is released, as are the sweep's benches and trials; the next `run` resumes. Runs that
-    you name stay `pruned` until you `redo` them.
+    you name end as `pruned`, and stay so until you `redo` them.
     """
     from sweeper.cli.steer import stop_runs
     from sweeper.cli.stop import stop
@@ -36,7 +36,7 @@ def redo(
         bool, Option("--old-code", help="Take the runs that were made with an earlier version of the code.")
     ] = False,
 ) -> None:
-    """Set runs' results aside, so that the next `run` trains them afresh.
+    """Set runs' results aside, for the next `run` to train afresh.
 
     \f
     They become `waiting`, with no attempts, no checkpoints and an empty `run_dir`. Their folders move to
