@@ -15,11 +15,11 @@ from sweeper.cli.live import Watcher
 from sweeper.cli.status import status
 from sweeper.report import origins
 from sweeper.report.ranking.leaderboard import ranked
-from sweeper.store import grids, lock
+from sweeper.store import grids, jsonl, lock
 from sweeper.store.journal import History
 from sweeper.store.remaining import remaining
 from sweeper.store.results import Results
-from tests.folders import Writer
+from tests.folders import T0, Writer
 from tests.project import CHECKOUT
 from tests.standins.pool import control, planned
 
@@ -282,6 +282,7 @@ def test_a_sweep_without_metrics_says_so_at_its_first_finished_run(tmp_path):
     with lock.held(writer.folder):
         watcher = Watcher(out, writer.folder)
         writer.attempt(writer.runs[0], [])
+        jsonl.write_json(writer.folder.live(writer.journal.session), {"t": T0 + 9, "seconds_left": 600})
         for _ in range(2):
             watcher.watch(lambda _: True, lambda _: "")
     assert (
