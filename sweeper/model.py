@@ -35,6 +35,11 @@ def secret_placeholder(name: str) -> str:
     return f"<secret:{name}>"
 
 
+def machine_placeholder(name: str, default: str | None) -> str:
+    """Return what stands, in `sweeper.env`, for a variable of the machine that the run gets."""
+    return f"<env:{name}>" if default is None else f"<env:{name},{default}>"
+
+
 def map_text(value: Any, change: Callable[[str], str]) -> Any:
     """Apply `change` to every string value in nested dicts and lists."""
     if isinstance(value, str):
@@ -52,7 +57,7 @@ class Run:
     params: dict[str, Any]  # the varied keys, dotted
     config: dict[str, Any]  # resolved, without `sweeper:`, with placeholders
     argv: tuple[str, ...] | None = None  # None for an `entry`
-    env: dict[str, str] = field(default_factory=dict)  # extra variables for the process
+    env: dict[str, str | None] = field(default_factory=dict)  # extra variables for the process; None unsets
     gpus: int | None = None  # None: one where there is one
     cpus: float | None = None
     gpu_memory_gib: float | None = None
@@ -69,6 +74,20 @@ class Run:
     @property
     def label(self) -> str:
         return label(self.params) or self.id
+
+    @property
+    def variables(self) -> dict[str, str | None]:
+        """Return the part of `env` that is from `sweeper.env`."""
+        return {name: self.env[name] for name in self.identity.get("env", ())}
+
+    @property
+    def config_and_env(self) -> dict[str, Any]:
+        return with_env(self.config, self.variables)
+
+
+def with_env(config: dict[str, Any], variables: Mapping[str, str | None]) -> dict[str, Any]:
+    """Return a config with its `sweeper.env`. In an id, and between runs, a variable counts as any key does."""
+    return config | {"sweeper": {"env": dict(variables)}} if variables else config
 
 
 def label(params: Mapping[str, Any]) -> str:

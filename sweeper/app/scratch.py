@@ -34,7 +34,8 @@ def scratch(sweep: Sweep, run: Run, say: Callable[[str], None], apple: bool = Fa
     if missing := [name for name in sweep.secrets if name not in os.environ]:
         say(f"{', '.join(missing)} is not set here, and `sweeper run` will need it.")
     # One run gains nothing from a warm server.
-    alone = replace(sweep, runs=(run,), settings=sweep.settings.model_copy(update={"fork": False}))
+    settings = sweep.settings.model_copy(update={"fork": False, "env": run.variables})
+    alone = replace(sweep, runs=(run,), settings=settings)
     with tempfile.TemporaryDirectory(prefix="sweeper-scratch-", ignore_cleanup_errors=True) as private:
         folder = Folder(Path(private, "sweep"))
         folder.create()

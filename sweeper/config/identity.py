@@ -1,7 +1,8 @@
 """Gives runs their ids, and notices when an edit would change the id of every finished run.
 
 An id is a hash of what runs (`entry` or `command`, `identity.version` and `identity.files`) and of the run's view.
-The view is its resolved config without the ignored keys, and with placeholders for what must not change the id.
+The view is its resolved config and `sweeper.env`, without the ignored keys, and with placeholders for what must not
+change the id.
 """
 
 import hashlib
@@ -115,7 +116,7 @@ def _without(view: Tree, paths: Sequence[KeyPath]) -> Tree:
 
 def view_of(run: Run) -> Tree:
     """Return the part of a run's config that its id is made of."""
-    view = _without(run.config, [tuple(path) for path in run.identity.get("out", [])])
+    view = _without(run.config_and_env, [tuple(path) for path in run.identity.get("out", [])])
     for path, value in run.identity.get("masked", []):
         view = tree.put(view, tuple(path), value)
     return view
@@ -155,7 +156,7 @@ def check(sweep: Sweep, runs: Sequence[Run], earlier: Sequence[Run], before: Map
             added = [path for path, _ in leaves(view) if path not in shape]
             declared = any(_within(tree.dotted(path), key) for path in added for key in identity.added)
             if added and not declared and digest([what, _without(view, added)]) in finished:
-                matches.append({tree.dotted(path): tree.at(run.config, path) for path in added})
+                matches.append({tree.dotted(path): tree.at(run.config_and_env, path) for path in added})
         if matches:
             raise SweeperError(
                 f"{sweep.source}: the config has gained {', '.join(matches[0])}, which would make {count} new.\n"

@@ -16,15 +16,27 @@ from omegaconf import grammar_parser
 from omegaconf.errors import OmegaConfBaseException
 
 from sweeper.config import tree
+from sweeper.config.expanding import arguments
 from sweeper.config.expressions import Expression
 from sweeper.config.reading.files import MAX_EXPRESSION, MAX_NESTING, MAX_TEXT, MAX_VALUES, too_nested
 from sweeper.config.reading.variables import Environment, is_secret
 from sweeper.config.tree import ABSENT, WRITTEN, KeyPath, Tree
 from sweeper.errors import SweeperError
-from sweeper.model import FROM, FROM_CHECKPOINT, FROM_DIR, ROOT, RUN_DIR, secret_placeholder
+from sweeper.model import (
+    FROM,
+    FROM_CHECKPOINT,
+    FROM_DIR,
+    ROOT,
+    RUN_DIR,
+    machine_placeholder,
+    secret_placeholder,
+)
 from sweeper.store.literals import ARITHMETIC, LATER, pack, unpack
 
 MASK = "<sweeper:masked>"  # in a run's id, stands for what must not change it
+ENV = ("sweeper", "env")
+# In `sweeper.env` these are read where the run is. Each shell has its own, which must not change an id.
+_OF_THE_MACHINE = ("HOME", "PATH", "PYTHONPATH", "LD_LIBRARY_PATH")
 _REFERENCE = re.compile(r"\$\{\.*\w+(?:\.\w+)*\}", re.ASCII)
 
 
@@ -74,7 +86,8 @@ class Resolver:
 
     def value(self, path: KeyPath) -> Any:
         try:
-            return self._resolve(tree.at(self._raw, path), path)
+            value = self._resolve(tree.at(self._raw, path), path)
+            return self._as_variables(value) if path == ENV and isinstance(value, dict) else value
         except RecursionError:
             problem = "starts a chain of interpolations that is past the limit. Shorten it"
             del self._open[1:]
@@ -88,6 +101,14 @@ class Resolver:
             f"{file_of(self._raw, key, self._world.source)}: {key} {problem}".rstrip(".")
             + ("" if problem.endswith("?") else ".")
         )
+
+    def _as_variables(self, values: Tree) -> Tree:
+        """Return `sweeper.env` with its numbers and booleans as text, spelled as a command would get them."""
+        names = [name for name, value in values.items() if not isinstance(value, dict | list | None)]
+        sources = [tree.at(self._raw, (*ENV, name)) for name in names]
+        words = list(map(arguments.as_written, map(values.get, names), sources))
+        as_command = self._raw | {"sweeper": {"command": sources}}
+        return values | dict(zip(names, arguments.respelled(words, as_command), strict=True))
 
     def _resolve(self, node: Any, path: KeyPath) -> Any:
         self.values += 1
@@ -192,7 +213,7 @@ class Resolver:
             hint = tree.suggest(name, known, f"Register it in your code, or use one of {', '.join(known)}")
             raise _Problem(f"uses the resolver {name}, which does not exist. {hint}")
         needed = args[:1] if name in ("oc.env", "oc.select") else args  # a default is only handed on
-        if _holds(needed, LATER) or _holds(needed, "<secret:"):
+        if _holds(needed, LATER) or _holds(needed, "<secret:") or _holds(needed, "<env:"):
             return LATER
         if _holds(needed, MASK):
             return f"{MASK}{name}{tree.canonical(pack(args))}"
@@ -204,13 +225,17 @@ class Resolver:
             raise _Problem(f"cannot work out ${{{name}:{shown}}}: {reason}. Correct its arguments") from None
 
     def _env(self, name: str, default: Any = ABSENT) -> Any:
+        for_env = self._open[-1][:2] == ENV
+        if for_env and name in _OF_THE_MACHINE:
+            return machine_placeholder(name, "" if default in (ABSENT, None) else str(default))
         value = self._world.getenv(name)
         if value is None and self._supplies(f"${name}"):
             return LATER
         if self._is_the_nodes(name) and not (value and is_secret(name)):
             self.volatile = True  # a run has the same id on Slurm as elsewhere
             if self._masked is None or (value is None and default is ABSENT):
-                return LATER
+                given = None if default is ABSENT else "" if default is None else str(default)
+                return machine_placeholder(name, given) if for_env else LATER
         if value is None and default is ABSENT:
             raise _Problem(f"reads ${name}, which is not set. Export it, or write ${{oc.env:{name},DEFAULT}}")
         if value is None and is_secret(name):
@@ -221,7 +246,10 @@ class Resolver:
 
     def _is_the_nodes(self, name: str) -> bool:
         """Say whether a variable is to be read in the job. Settings are needed before there is one."""
-        for_the_run = self._open[0][0] not in ("sweeper", "hydra") or self._open[0][1:2] == ("command",)
+        for_the_run = self._open[0][0] not in ("sweeper", "hydra") or self._open[0][1:2] in (
+            ("command",),
+            ("env",),
+        )
         return for_the_run and any(fnmatchcase(name, glob) for glob in self._world.node_variables)
 
     def _select(self, key: str, default: Any = None) -> Any:

@@ -39,7 +39,7 @@ class Mentions:
         modules = [name.partition(":")[0] for name in (sweep.settings.entry, sweep.settings.prepare) if name]
         texts = dict.fromkeys([*also, *sweep.app_configs, *modules], "")
         settings = sweep.settings.model_dump(include={"command", "env"})
-        runs = [(run.config, run.argv) for run in sweep.runs]
+        runs = [(run.config_and_env, run.argv) for run in sweep.runs]
         map_text(
             [settings, runs, (sweep.recipe or {}).get("recipe")], lambda text: texts.setdefault(text, "")
         )

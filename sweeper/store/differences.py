@@ -45,7 +45,7 @@ def with_differences(
 
 
 def _values(run: Run) -> Values:
-    return flatten(run.config) | run.params
+    return flatten(run.config_and_env) | run.params
 
 
 def _outside_config(run: Run, settings: Values) -> Values:

@@ -6,12 +6,43 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from sweeper.errors import SweeperError
 from sweeper.model import FROM, NOTIFY_VARIABLE, ROOT, RUN_DIR, map_text, secret_placeholder
 from sweeper.store.folder import Folder
 from sweeper.store.literals import escape
 
 _QUOTED_OVERRIDE = re.compile(r"[+~]*\w[\w.@/-]*=('.*'|[\[{].*'.*[\]}])", re.DOTALL)
 _ALWAYS_SECRET = re.compile(r"(^|_)(API_?KEY|ACCESS_KEY|TOKEN|SECRET|PASSWORD|PASSWD)($|_)", re.IGNORECASE)
+_OF_THE_MACHINE = re.compile(r"<env:(\w+)(?:,([^>]*))?>")
+ASIDE = "SWEEPER_JOB_"  # followed by the name of a Slurm job's variable, which runs do not get
+
+
+class UnsetVariable(SweeperError):
+    pass
+
+
+def with_variables(env: Mapping[str, str], variables: Mapping[str, str | None], root: str) -> dict[str, str]:
+    """Return a machine's environment with those of `sweeper.env` set or unset."""
+
+    def read(match: re.Match[str]) -> str:
+        if (value := env.get(match[1], env.get(ASIDE + match[1], match[2]))) is None:
+            raise UnsetVariable(
+                f"sweeper.env reads ${match[1]}, which is not set here. Write ${{oc.env:{match[1]},DEFAULT}}."
+            )
+        return value
+
+    found = {name: value for name, value in env.items() if variables.get(name, "") is not None}
+    for name, value in variables.items():
+        if value is not None:
+            found[name] = _OF_THE_MACHINE.sub(read, value.replace(ROOT, root))
+        if value and name in (
+            "PATH",
+            "PYTHONPATH",
+            "LD_LIBRARY_PATH",
+        ):  # the warm server starts in another folder
+            folders = filter(None, found[name].split(os.pathsep))
+            found[name] = os.pathsep.join(os.path.join(root, folder) for folder in folders)
+    return found
 
 
 def fill(value: Any, run_dir: str, root: str, secrets: Iterable[str], env: Mapping[str, str]) -> Any:

@@ -48,15 +48,15 @@ def become_attempt(
 
 
 def _run(env: dict[str, str], cwd: str, argv: list[str] | None, preloaded: Preloaded) -> int:
-    os.environ.update(env)  # what the libraries set as the server imported them stays
     os.chdir(cwd)
     if argv:
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and exec would pass that on
         try:
-            os.execvp(argv[0], argv)
+            os.execvpe(argv[0], argv, env)
         except OSError as error:
             print(f"Cannot start {argv[0]}: {error.strerror}", file=sys.stderr)
             return 127
+    os.environ.update(env)  # what the libraries set as the server imported them stays
     from sweeper.trial import child
 
     devices.install()

@@ -9,6 +9,7 @@ from typing import Any
 
 from sweeper import programs
 from sweeper.config import tree
+from sweeper.config.checking import env_values
 from sweeper.config.expanding import axes
 from sweeper.config.expanding.builder import RunBuilder
 from sweeper.config.reading import apps
@@ -44,6 +45,7 @@ def notes(sweep: Sweep, builder: RunBuilder, code: UserCode, base: Tree) -> Iter
             f"Taken for a secret: {', '.join(sweep.secrets)}. Such a variable's value is hidden and is no part of "
             "a run's id. If it is a plain setting, rename it, and each value gets its own runs."
         )
+    yield from env_values.notes(sweep.settings.env)
     command = sweep.settings.command
     if command and code.hydra_main and apps.without_multirun(command) != command:
         _refuse_inner_sweep(sweep.source, command)

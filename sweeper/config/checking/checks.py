@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from sweeper.config import tree
@@ -20,6 +21,7 @@ from sweeper.project.user_code import UserCode, defined_names, find_module
 from sweeper.settings import Settings
 from sweeper.settings.search import Search
 from sweeper.store.folder import shown
+from sweeper.store.placeholders import UnsetVariable, with_variables
 
 
 def settings_agree(origin: Origin, settings: Settings, merged: list[Axis]) -> None:
@@ -84,7 +86,7 @@ def identity_keys_exist(origin: Origin, builder: RunBuilder, run: Run, typed: li
     rules = builder.settings.identity
     for setting, keys in (("ignore", rules.ignore), ("added", rules.added)):
         for key in (key for key in keys if key not in builder.ignored):
-            hint = tree.suggest(key, tree.keys(run.config), "Remove it.")
+            hint = tree.suggest(key, tree.keys(run.config_and_env), "Remove it.")
             raise SweeperError(
                 f"{origin.source}: sweeper.identity.{setting} names {key}, which the config does not have. {hint}"
             )
@@ -132,18 +134,22 @@ def options_bring_no_axes(source: str, base: Tree, composed: Mapping[str, Tree],
 
 def code_exists(origin: Origin, code: UserCode, settings: Settings, run: Run) -> None:
     """Raise if the entry, `prepare` or the command's program cannot be found."""
+    paths = {name: value for name, value in run.variables.items() if name in ("PATH", "PYTHONPATH")}
     for key, entry in (("entry", settings.entry), ("prepare", settings.prepare)):
         if entry:
-            _check_function(f"{origin.source}: sweeper.{key}", entry, code)
+            _check_function(f"{origin.source}: sweeper.{key}", entry, code, paths.get("PYTHONPATH") or "")
     if run.argv:
         where = origin.source if origin.passing == "inline" else f"{origin.source}: the command"
         env = interpreter.activated(os.environ, settings.python and code.python.executable)
-        _check_command(where, run.argv, code.root, env["PATH"])
+        with suppress(UnsetVariable):  # only a job has it
+            found = with_variables(env, paths, str(code.root)).get("PATH", os.defpath)
+            _check_command(where, run.argv, code.root, found)
 
 
-def _check_function(where: str, entry: str, code: UserCode) -> None:
+def _check_function(where: str, entry: str, code: UserCode, python_path: str) -> None:
     (module, _, name), root = entry.partition(":"), code.root
-    path = find_module(module, root, code.python)
+    bases = [root / folder for folder in ["", *python_path.replace(ROOT, str(root)).split(os.pathsep)]]
+    path = next(filter(None, (find_module(module, base, code.python) for base in dict.fromkeys(bases))), None)
     if path is None:
         *package, last = module.split(".")
         nearby = [".".join([*package, one.stem]) for one in root.joinpath(*package).glob("*.py")]

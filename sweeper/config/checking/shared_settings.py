@@ -12,7 +12,7 @@ from sweeper.nested import leaves
 
 _OWN_VALUES = (
     *(key for key in PER_RUN if key != "takes"),
-    *("takes.time", "command", "resume_args", "identity.files"),
+    *("takes.time", "command", "env", "resume_args", "identity.files"),
     *("grid", "zip", "include", "exclude", "rehearsal"),  # they make the points
     *("name", "wandb", "notify"),  # they only label the sweep
 )

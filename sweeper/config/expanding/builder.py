@@ -4,20 +4,21 @@ import difflib
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any
 
 from sweeper.config import identity, tree
-from sweeper.config.checking import late_values
+from sweeper.config.checking import env_values, late_values
 from sweeper.config.expanding import arguments
 from sweeper.config.expanding.axes import Axis, as_hydra
 from sweeper.config.expanding.points import SOURCE, Point
 from sweeper.config.importers import hydra_app, inline, submitit
 from sweeper.config.reading import section
 from sweeper.config.reading.variables import Environment
-from sweeper.config.resolve import Resolver, file_of
+from sweeper.config.resolve import ENV, Resolver, file_of
 from sweeper.config.tree import ABSENT, KeyPath, Tree
 from sweeper.errors import SweeperError
-from sweeper.model import RUN_DIR, Run, map_text, secret_placeholder
+from sweeper.model import RUN_DIR, Run, map_text, secret_placeholder, with_env
 from sweeper.nested import leaves
 from sweeper.project.user_code import UserCode
 from sweeper.settings import Settings
@@ -132,14 +133,15 @@ class RunBuilder:
         self.missing |= resolver.missing
         argv, command = self._argv(point, raw, config, resolver)
         shown = inline.with_lists(command or (), self.recipe.holes, config, self.recipe.params)
-        run_id, explained, extent = self._identify(raw, config, shown, resolver, command)
+        variables = self._variables(raw, resolver)
+        run_id, explained, extent = self._identify(raw, config, shown, variables, resolver, command)
         needs = self._resources(raw, resolver)
         run = Run(
             id=run_id,
             params={key: self._param(key, point, raw, config) for key in self.recipe.params},
             config=shown,
             argv=argv,
-            env=self._env(raw, resolver) | submitit.environment(raw, run_id),
+            env=self._env(raw, resolver) | submitit.environment(raw, run_id) | variables,
             gpus=needs.resources.gpus,
             cpus=needs.resources.cpus,
             gpu_memory_gib=needs.resources.gpu_memory_gib,
@@ -306,9 +308,16 @@ class RunBuilder:
         return added
 
     def _identify(
-        self, raw: Tree, config: Tree, shown: Tree, resolver: Resolver, command: list[str] | None
+        self,
+        raw: Tree,
+        config: Tree,
+        shown: Tree,
+        variables: Tree,
+        resolver: Resolver,
+        command: list[str] | None,
     ) -> tuple[str, dict[str, Any], float | None]:
         rules, source = self.settings.identity, self.recipe.world.source
+        config, shown = with_env(config, variables), with_env(shown, variables)
         left_out: list[KeyPath] = []
         for key in (*rules.ignore, *rules.added):
             if path := tree.locate(config, key):
@@ -333,10 +342,12 @@ class RunBuilder:
         masked = config
         if resolver.volatile or (left_out and resolver.interpolated):
             masking = self.resolver(raw, masked=set(left_out), extend=extend)
-            masked = masking.config()
+            masked = with_env(masking.config(), variables and masking.value(ENV))
             command = command and words(raw, self.resolver(raw, masked=set(left_out)))
         for key, value in rules.added.items():
             path = tree.locate(config, key)
+            if path and path[:2] == ENV and value is not None:
+                value = arguments.as_written(value, None)
             if path and tree.canonical(tree.at(config, path)) == tree.canonical(value):
                 left_out.append(path)
         named = tree.get(resolver.value(("sweeper", "identity")), "files") if rules.files else []
@@ -345,7 +356,21 @@ class RunBuilder:
         began = {"from": raw["hydra"]["from"]["name"]} if "from" in raw["hydra"] else {}
         what = identity.digest([self.settings.entry, command, str(rules.version), *contents, *began.values()])
         run_id, explained = identity.identify(what, shown, masked, left_out)
-        return run_id, explained | ({"files": files} if files else {}) | began, extent
+        more = {key: value for key, value in {"files": files, "env": list(variables)}.items() if value}
+        return run_id, explained | more | began, extent
+
+    def _variables(self, raw: Tree, resolver: Resolver) -> dict[str, str | None]:
+        """Return the run's `sweeper.env`."""
+        if raw["sweeper"].get("env") is None:
+            return {}
+        source = partial(file_of, raw, source=self.recipe.world.source)
+        own = {"env": resolver.value(ENV)}
+        if (known := repr(own)) not in self._needs:
+            self._needs[known] = section.validated(own, source)
+            for name, value in self._needs[known].env.items():
+                key = tree.dotted((*ENV, name))
+                env_values.check(f"{source(key)}: {key}", name, value or "", tree.at(raw, (*ENV, name)))
+        return self._needs[known].env
 
     def _resources(self, raw: Tree, resolver: Resolver) -> Settings:
         own: Tree = {}

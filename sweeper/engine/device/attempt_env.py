@@ -5,36 +5,56 @@ import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from sweeper import programs
 from sweeper.engine.device.warm import THREAD_VARIABLES
 from sweeper.engine.hardware import AMD_VISIBLE, APPLE, job_gpus
 from sweeper.engine.messages import Assignment, Setup
 from sweeper.engine.ray.cluster import free_port
-from sweeper.model import CONFIG_FILE
+from sweeper.model import CONFIG_FILE, FROM, RUN_DIR
 from sweeper.project import conda, interpreter
 from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.folder import AttemptDir, Folder
-from sweeper.store.placeholders import fill, fill_arguments
+from sweeper.store.placeholders import ASIDE, fill, fill_arguments, with_variables
 from sweeper.store.resuming import resume_args
 from sweeper.store.schema import StoredSettings
 
 _PYTHON = re.compile(r"python(3[\d.]*)?")
 _OF_A_SLURM_JOB = re.compile(r"SLURMD?_(?!(CONF|CONF_SERVER|TMPDIR)$).*")
-_ASIDE = "SWEEPER_JOB_"
 _MOST_TITLE = 200
 _JAX_SHARES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")  # how much it is to preallocate
 
 
 def base_environment(env: Mapping[str, str], setup: Setup) -> dict[str, str]:
+    return for_helpers(machine_environment(env, setup), setup)
+
+
+def for_helpers(base: Mapping[str, str], setup: Setup) -> dict[str, str]:
+    """Return the environment of the warm server and of `prepare`, which serve all runs."""
+    variables = fill(_warm_variables(setup.settings), setup.signals, setup.root, setup.secrets, base)
+    return with_variables(base, variables, setup.root)
+
+
+def _warm_variables(settings: Mapping[str, Any]) -> dict[str, str | None]:
+    """Return the first run's `sweeper.env`, without what names a folder of that run's."""
+    variables = settings.get("env", {})  # absent from older folders
+    return {
+        name: value
+        for name, value in variables.items()
+        if RUN_DIR not in str(value) and FROM not in str(value)
+    }
+
+
+def machine_environment(env: Mapping[str, str], setup: Setup) -> dict[str, str]:
     base = {**env, **setup.secrets, "PYTHONUNBUFFERED": "1", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     for name in ("RANK", *(AMD_VISIBLE if job_gpus(env) else ())):
         base.pop(name, None)
     # A library that saw these would take the job for the run's own. Lightning, for one, would requeue it.
     if Path((setup.settings["command"] or [""])[0]).name != "srun":
-        base = {_ASIDE + name if _OF_A_SLURM_JOB.fullmatch(name) else name: base[name] for name in base}
+        base = {ASIDE + name if _OF_A_SLURM_JOB.fullmatch(name) else name: base[name] for name in base}
     # Otherwise JAX takes 75% of a GPU as it starts, and TensorFlow nearly all, and no second run would fit.
-    if base.keys().isdisjoint(_JAX_SHARES):
+    if {*base, *_warm_variables(setup.settings)}.isdisjoint(_JAX_SHARES):
         base.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     base.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     # JAX keeps no compiled code unless it is told where, and each run would compile the same functions again.
@@ -112,7 +132,7 @@ def titled(argv: list[str], assignment: Assignment) -> list[str]:
 def environment(base: Mapping[str, str], assignment: Assignment, context: AttemptContext) -> dict[str, str]:
     env = dict.fromkeys(THREAD_VARIABLES, str(assignment.threads)) | dict(base)
     read = re.findall(r"oc\.env:\s*(\w+)", str(assignment.run.config))  # of the job's, a config gets these
-    env |= {name: base[_ASIDE + name] for name in read if _ASIDE + name in base}
+    env |= {name: base[ASIDE + name] for name in read if ASIDE + name in base}
     port = str(free_port())
     env |= {
         "CUDA_VISIBLE_DEVICES": ",".join(assignment.gpus) if context.device == "cuda" else "",
@@ -127,8 +147,11 @@ def environment(base: Mapping[str, str], assignment: Assignment, context: Attemp
     if assignment.run.argv:
         env["SWEEPER_LENT"] = ""
     extra = fill(assignment.env | assignment.run.env, context.run_dir, context.root, context.secrets, base)
-    env["PYTHONPATH"] = programs.with_site(extra.pop("PYTHONPATH", context.root), base.get("PYTHONPATH"))
-    return {**env, **extra, **context.environment()}
+    own = {name: extra.pop(name) for name in assignment.run.variables}
+    first = extra.pop("PYTHONPATH", context.root)
+    env = with_variables(env | extra, own, context.root)
+    env["PYTHONPATH"] = programs.with_site(first, env.get("PYTHONPATH"))
+    return env | context.environment()
 
 
 def command_line(
@@ -151,4 +174,7 @@ def command_line(
         return fill_arguments(conda.unbuffered(argv), context.run_dir, context.root)
     # On macOS a fork crashes in Metal, and in the system's libraries that urllib calls.
     forks = settings["fork"] and context.device != "mps" and sys.platform != "darwin"
+    # The loader, Python and any library may read a variable as they start, so a fork cannot be given others.
+    if assignment.sweep and assignment.run.variables != _warm_variables(settings):
+        forks = False
     return None if forks else programs.command_in(python or sys.executable, "attempt")

@@ -36,7 +36,7 @@ from sweeper.store import checkpoints
 from sweeper.store.attempt_context import AttemptContext
 from sweeper.store.folder import AttemptDir, Folder
 from sweeper.store.jsonl import is_disk_full, write_json
-from sweeper.store.placeholders import Redactor
+from sweeper.store.placeholders import Redactor, UnsetVariable
 from sweeper.store.series.adding import MetricSettings
 
 _HELPER = ""  # the run id under which `prepare` and the torch check run
@@ -53,30 +53,37 @@ class Runner:
         self._setup, self._folder = setup, Folder(Path(setup.folder))
         self._version = version("sweeper")
         try:
-            self._env = attempt_env.base_environment(setup.env or without_ray(os.environ), setup)
+            self._env = attempt_env.machine_environment(setup.env or without_ray(os.environ), setup)
+            self._helper_env = attempt_env.for_helpers(self._env, setup)
         except processes.Failed as error:
-            problem = (
+            return self._unusable(
                 f"sweeper.python, {setup.python}, does not start on {self._host}: {error}. Install it there."
             )
-            return ActorInfo(self._host, self._version, hardware.read_machine(self._host, []), {}, problem)
+        except UnsetVariable as error:
+            return self._unusable(f"{self._host}: {error}")
         self._signals = Path(setup.signals)
         self._signals.mkdir(parents=True, exist_ok=True)
         if setup.snapshot:
             snapshot.unpack(Path(setup.snapshot), attempt_env.frozen_copy(setup), setup.app_configs)
         forks = setup.settings["fork"] and setup.settings["entry"] and sys.platform != "darwin"
-        self._server = Server(setup.preload if forks else [], self._env, setup.python or sys.executable)
+        self._server = Server(
+            setup.preload if forks else [], self._helper_env, setup.python or sys.executable
+        )
         self._mps = Mps(self._gpu, self._server, self._env, self._signals, self._host)
         self._has_mps = hardware.has_mps(self._env)
         self._python = self._runs_python()
         self._packages = self._python.packages() if self._python else {}
         return ActorInfo(self._host, self._version, self.poll().machine, self._packages)
 
+    def _unusable(self, problem: str) -> ActorInfo:
+        return ActorInfo(self._host, self._version, hardware.read_machine(self._host, []), {}, problem)
+
     def _runs_python(self) -> interpreter.Interpreter | None:
         """Return the Python that runs train with, if it is known. A command may start any."""
         setup, command = self._setup, self._setup.settings["command"]
         python: str | None = setup.python or sys.executable
         if command and not (setup.python and command[0] in ("python", "python3")):
-            python = interpreter.of_command(command, Path(setup.root), self._env)
+            python = interpreter.of_command(command, Path(setup.root), self._helper_env)
         with suppress(processes.Failed):
             return interpreter.at(python) if python else None
         return None
@@ -99,7 +106,7 @@ class Runner:
         """Say whether runs use the warm server's environment. The torch of another cannot be checked."""
         server, command = Path(self._setup.python or sys.executable), self._setup.settings["command"]
         if command and not self._setup.python:  # a shell script, say, may activate another
-            program = shutil.which(interpreter.program_words(command)[0], path=self._env["PATH"])
+            program = shutil.which(interpreter.program_words(command)[0], path=self._helper_env.get("PATH"))
             return program is not None and Path(program).parent == server.parent
         return self._python is not None and Path(self._python.executable).parent == server.parent
 
@@ -150,6 +157,8 @@ class Runner:
                 directory.output.write_text(failure.output)
                 return failure
             ending = self._run(assignment, context)
+        except UnsetVariable as error:
+            return Ending(Reason.CRASHED, Status(assignment.name), f"could not start: {error}")
         except OSError as error:
             ours = is_disk_full(error) or (
                 disks.is_unwritable(error) and str(self._folder.path) in str(error)
@@ -198,7 +207,8 @@ class Runner:
             if assignment.run.argv:
                 write_json(context.attempt.command, {"argv": argv, "cwd": context.root})
             argv = argv and attempt_env.titled(argv, assignment)
-            env = attempt_env.environment(self._env, assignment, context)
+            base = self._helper_env if assignment.run.id == _HELPER else self._env
+            env = attempt_env.environment(base, assignment, context)
             grace_s = attempt_env.seconds(self._setup.settings["stop_grace"])
             ending = self._mps.run(
                 running,

@@ -183,7 +183,7 @@ def _agreed_metric(sweeps: Sequence[Results]) -> tuple[StoredMetric | None, Reco
 
 
 def _values(run: RunResult) -> dict[str, Any]:
-    return flatten(run.run.config) | run.run.params
+    return flatten(run.run.config_and_env) | run.run.params
 
 
 def _facts(results: Results, used: Environments) -> Iterator[tuple[str, str, Any]]:
