@@ -11,11 +11,14 @@ def main() -> None:
     gc.set_threshold(20_000)  # at the usual 700, the collector walks a large sweep's runs again and again
     import typer
 
+    from sweeper.cli import terminal
     from sweeper.cli.commands import app
 
     words, command = sys.argv[1:], None
     if "--" in words:
         words, command = words[: words.index("--")], words[words.index("--") + 1 :]
+    if words[:1] != ["logs"]:  # it may follow for ever, and does nothing but print
+        terminal.outlast_readers()
     try:
         status = app(words or ["--help"], prog_name="sweeper", obj=command, standalone_mode=False)
         sys.stdout.flush()
@@ -23,7 +26,7 @@ def main() -> None:
         status = _fail(str(error), error.exit_status, "--json" in words)
     except (KeyboardInterrupt, typer.Abort):
         status = 130
-    except BrokenPipeError:  # as after `| head`
+    except BrokenPipeError:  # as after `logs | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 0
     except Exception as error:

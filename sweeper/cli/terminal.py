@@ -1,5 +1,6 @@
 """Printing. Whatever came from a user stays text: it is never markup, and never a terminal command."""
 
+import io
 import json
 import math
 import os
@@ -28,6 +29,26 @@ def safe(text: object) -> str:
 
 def one_line(text: object) -> str:
     return safe(text).replace("\n", "\\n").replace("\t", " ")
+
+
+class _Pipe(io.FileIO):
+    """Writes to a pipe, and to nothing once its reader has gone."""
+
+    def write(self, data: Any, /) -> int:
+        try:
+            return super().write(data)
+        except (BrokenPipeError, ConnectionResetError):
+            return len(data)
+
+
+def outlast_readers() -> None:
+    """Have a closed pipe, as after `| head`, end the output and not the command, which may be training or releasing."""
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name)
+        if stream and stream is getattr(sys, f"__{name}__") and not stream.isatty():
+            pipe = io.BufferedWriter(_Pipe(stream.fileno(), "w", closefd=False))
+            by_line = stream.line_buffering or stream.write_through
+            setattr(sys, name, io.TextIOWrapper(pipe, stream.encoding, stream.errors, line_buffering=by_line))
 
 
 def console(stderr: bool = False) -> "Console":

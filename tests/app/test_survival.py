@@ -203,22 +203,21 @@ def test_a_full_disk_stops_the_sweep_and_loses_nothing(project):
     assert_whole(project, 30)
 
 
-def test_a_closed_pipe_stops_the_sweep_with_its_runs_saved(project):
+def test_a_sweep_goes_on_when_its_output_is_no_longer_read(project):
     project.code("""
         import os, time, sweeper
         def main(cfg):
             for step in sweeper.steps(5000, state={}):
-                if cfg.x == 2 and os.path.exists("closed"):
+                if os.path.exists("closed"):
                     return  # which the command tries to print
                 time.sleep(0.05)
     """)
-    project.config({"x": 0}, grid={"x": [1, 2]}, resources={"per_gpu": 2})
+    project.config({"x": 0}, grid={"x": [1, 2, 3, 4]}, resources={"per_gpu": 2})
     process = under_way(project)
     process.stdout.close()
     (project.path / "closed").touch()
-    assert process.wait(60) != 0
-    (attempt,) = project.by("x")[1].attempts
-    assert attempt.reason == "stopped" and attempt.kept_s > 0
+    assert process.wait(60) == 0
+    assert [run.state for run in project.results().runs] == ["done"] * 4
 
 
 def test_a_run_is_not_started_twice_when_only_the_connection_to_its_actor_breaks(project):
