@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import replace
+from shlex import quote
 from typing import Protocol
 
 from sweeper.app import steer
@@ -106,6 +107,8 @@ def run(plan: Plan, launch: Launch, view: Terminal, plan_again: Callable[[], Pla
                 else:
                     backend.attach(launch, may_start=type(backend) is type(asked))
                 signals.enter_context(view.on_interrupt(monitor.on_signal))
+                if proposal or (job and job.phase is not Phase.ENDING):
+                    view.say(f"Live page: sweeper ui {quote(plan.folder.name)}")
                 results, is_summed_up = _watch(backend, monitor, view)
         except lock.AlreadyRunning:  # another command was quicker
             time.sleep(TICK_S)

@@ -76,7 +76,7 @@ def plan(request: Request, as_json: bool) -> None:
     if own and not preview.has_estimate:
         if own.estimate.hours is not None:
             say(out, _estimate_line(own))
-        elif not ranked.offers and (runs_here or not any(run.tflop for run in runs)):
+        elif not ranked.offers and _misses_estimate(made, runs_here):
             say(out, how_to_estimate(made.sweep))
     for level, line in preview.lines:
         say(out, line, terminal.STYLES.get(level))
@@ -87,6 +87,13 @@ def plan(request: Request, as_json: bool) -> None:
         say(out, "Nothing is left for `run` to train.")
     else:
         say(out, _about_renting(made, ranked) or preview.verdict)
+
+
+def _misses_estimate(made: Plan, runs_here: bool) -> bool:
+    """Say whether to explain how to get an estimate. Here a sweep times itself, so only a user who tried is told."""
+    if runs_here:
+        return made.sweep.settings.takes is not None
+    return not any(run.tflop for run in made.sweep.runs)
 
 
 def _estimate_line(own: OwnEstimate) -> str:

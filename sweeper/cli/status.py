@@ -46,12 +46,13 @@ def status(
         )
     elif folders:
         looks = [_look(folder, everything) for folder in folders]
+        header = ["sweep", "state", "runs", *["cost"] * any(one.cost.usd for one, _ in looks)]
         rows = [
             [one_line(one.folder.name), status.state(one), tally(one), dollars(one.cost.usd)]
             for one, status in looks
         ]
         styles = [terminal.STYLES.get(one.state) for one, _ in looks]
-        terminal.table(terminal.console(), ["sweep", "state", "runs", "cost"], rows, styles, keep=4)
+        terminal.table(terminal.console(), header, rows, styles, keep=4)
     else:
         print(f"There are no sweeps under {SWEEPS}/. Start one with: sweeper run CONFIG")
 

@@ -58,7 +58,7 @@ def show_best(out: Console, results: Results, metric: str | None = None) -> None
     ranking = ranked(results, metric)
     if ranking.best:
         _show_leaders(out, leaders(ranking))
-        if verdict := weigh(ranking).verdict:
+        if verdict := weigh(ranking, brief=True).verdict:
             say(out, one_line(verdict))
     for line in about_the_metric(results, ranking):
         say(out, one_line(line), "yellow")

@@ -5,6 +5,7 @@ The follower writes JSON lines: `{"say": TEXT}`, `{"left": RUNS}`, `{"trouble": 
 """
 
 import json
+import os
 import queue
 import shutil
 import subprocess
@@ -22,17 +23,21 @@ from sweeper.errors import SweeperError, Unfinished
 from sweeper.formatting import count
 from sweeper.store import grids
 from sweeper.store.folder import SWEEPS, Folder
+from sweeper.store.journal import History
 from sweeper.tracking import account
 
 _SYNC_SILENCE_S = 300  # a sync that gets nowhere for this long is given up
 _UNNOTICED_S = 5.0  # a longer wait is explained
+_NO_KEY = "no key"
 
 
 class FollowerProcess:
     """Gives the controller a handle to the follower. Nothing here raises or waits because of W&B."""
 
     def __init__(self, folder: Folder, mode: str) -> None:
+        """`mode` is online, offline or sync, or else says why there is no process: disabled, or no key."""
         self._folder, self._mode = folder, mode
+        self._is_missed = mode == _NO_KEY and _is_asked_for(folder)
         self._messages: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._status: dict[str, Any] = {}
         self._last_heard = time.monotonic()
@@ -46,6 +51,10 @@ class FollowerProcess:
 
     def finish(self, patience_s: float, say: Callable[[str], None] = lambda _: None) -> list[str]:
         """Let it catch up for at most `patience_s`. Returns the last messages, and what is left to send."""
+        if self._is_missed or (self._mode == _NO_KEY and _is_used_by_runs(self._folder)):
+            self._messages.put(
+                f"Nothing was sent to W&B, as there is no key. {account.HOW_TO_LOG_IN}. Then: {self._sync_command}"
+            )
         if self._process is None:
             return self.messages()
         assert self._process.stdin
@@ -57,7 +66,8 @@ class FollowerProcess:
             self._listener.join(left_s)
         self._end()
         if self._mode == "offline":
-            self._messages.put(f"Nothing was sent to W&B. To send this sweep: {self._sync_command}")
+            lack = "" if self._status.get("complete") else f", and its files lack {self._lacking}"
+            self._messages.put(f"W&B is offline{lack}. To send this sweep: {self._sync_command}")
         elif not self._status.get("complete"):
             self._messages.put(f"W&B still lacks {self._lacking}. To send the rest: {self._sync_command}")
         return self.messages()
@@ -119,20 +129,36 @@ def is_online(folder: Folder) -> bool:
     return wanted in ("auto", "online") and account.api_key() is not None
 
 
+def _is_asked_for(folder: Folder) -> bool:
+    """Say whether the settings, the environment or the folder's past show that the user expects curves in W&B."""
+    settings = grids.newest(folder)["settings"]["wandb"]
+    is_named = any(settings[key] or os.environ.get(f"WANDB_{key.upper()}") for key in ("project", "entity"))
+    return is_named or settings["mode"] == "online" or folder.wandb.exists()
+
+
+def _is_used_by_runs(folder: Folder) -> bool:
+    """Say whether the code of some run has called `wandb.init`."""
+    history = History(folder)
+    with suppress(OSError, SweeperError):  # the controller reports a folder that is lost or damaged
+        history.refresh()
+    return any(folder.attempt(one.run_id, one.name).wandb.exists() for one in history.all_attempts())
+
+
 @contextmanager
 def follow(folder: Folder) -> Iterator[FollowerProcess]:
-    """Send the folder's runs to W&B as they happen, until `finish` or the end of the block."""
-    wanted, online = account.wanted_mode(grids.newest(folder)["settings"]["wandb"]), is_online(folder)
-    following = FollowerProcess(folder, "online" if online else "offline")
-    if wanted == "offline":
-        following._messages.put("W&B is offline.")
-    elif wanted != "disabled" and not online:
-        following._messages.put(
-            f"W&B is offline, as there is no key. {account.HOW_TO_LOG_IN}, for live curves."
-        )
+    """Send the folder's runs to W&B as they happen, until `finish` or the end of the block.
+
+    Without a key nothing is started, unless offline files were asked for: `sync` needs only the folder.
+    """
+    mode = account.wanted_mode(grids.newest(folder)["settings"]["wandb"])
+    if mode in ("auto", "online"):
+        mode = "online" if is_online(folder) else _NO_KEY
+    following = FollowerProcess(folder, mode)
+    if following._is_missed:
+        following._messages.put(f"W&B is off, as there is no key. {account.HOW_TO_LOG_IN}, for live curves.")
     try:
         try:
-            if wanted != "disabled":
+            if mode in ("online", "offline"):
                 following._start()
         except OSError as error:
             following._messages.put(

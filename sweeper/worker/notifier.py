@@ -134,7 +134,7 @@ def _body(results: Results, lines: list[str]) -> str:
         lines.append(
             f"Best{so_far}: {shorten(best.label, 200)}, with {ranking.title} {best.summary} ({how})."
         )
-        lines.append(weigh(ranking).verdict)
+        lines.append(weigh(ranking, brief=True).verdict)
     if results.cost.usd:
         billing = any(not lease.released for lease in results.leases) or results.running
         lines.append(f"Cost{' so far' * billing}: {dollars(results.cost.usd)}.")

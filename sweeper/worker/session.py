@@ -222,8 +222,6 @@ def _run_sweep(
     if board:
         with suppress(OSError):
             write_json(folder.dashboard, vars(board))
-        where = "" if options.lease else f" at {board.url}"
-        ledger.note(f"Ray's dashboard is starting{where}. To get in: sweeper dashboard {folder.name}")
     again = replace(options, restarts=options.restarts + 1).command()
     check_ray = restart.when_ray_dies(again, env, options.lock, stop.is_set) if own else None
 

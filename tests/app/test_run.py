@@ -123,7 +123,7 @@ def test_ray_stays_on_loopback_behind_a_token_and_names_its_work(project):
     for name in [name for name in project.env if name.startswith("RAY_")]:
         if name != "RAY_USAGE_STATS_REPORT_URL":
             del project.env[name]
-    assert "sweeper dashboard s" in project.run("--detach")
+    assert "Live page: sweeper ui s\n" in project.run("--detach")
     project.env["BROWSER"] = "true"
     opener = project.start("dashboard", "s")  # which waits for it
     link = next(line for line in opener.stdout if line.startswith("  http")).strip()

@@ -68,10 +68,10 @@ def test_a_bad_takes_is_refused(said, takes, message):
         said({"takes": takes})
 
 
-@pytest.mark.parametrize("settings", [{}, {"cloud": CLOUD}])
-def test_without_an_estimate_one_line_says_how_to_get_one(said, settings):
+def test_without_an_estimate_one_line_says_how_to_get_one_if_it_bears_on_a_price(said):
     sell("paperspace", row("A100", 1))
-    [line] = [line for line in said(settings).splitlines() if "For an estimate" in line]
+    assert "estimate" not in said({})
+    [line] = [line for line in said({"cloud": CLOUD}).splitlines() if "For an estimate" in line]
     assert all(way in line for way in ("sweeper.tflop", "sweeper.takes", "sweeper bench"))
 
 

@@ -164,9 +164,7 @@ def test_offline_without_a_key_and_then_sync(server, tmp_path, monkeypatch):
     writer.attempt(writer.runs[0], rows(2))
     writer.attempt(writer.runs[1], rows(2), reason=Reason.STOPPED)
     folder = writer.folder
-    said = followed(folder)
-    assert "no key" in said
-    assert said.endswith("sweeper sync s")
+    assert followed(folder) == ""
     assert not server.calls
     with pytest.raises(SweeperError, match="wandb login"):
         synced(folder)
@@ -178,7 +176,7 @@ def test_offline_without_a_key_and_then_sync(server, tmp_path, monkeypatch):
     writer.attempt(writer.runs[1], rows(4, scale=2), start=2, end=3)  # it started over, and went differently
     writer.finish()
     monkeypatch.setenv("WANDB_MODE", "offline")
-    followed(folder)
+    assert followed(folder).endswith("W&B is offline. To send this sweep: sweeper sync s")
     assert offline_runs(folder)[:2] == [("lr=1", [0, 1]), ("lr=2", [0, 1, 2, 3])]
     assert all(path.exists() for path in folder.wandb.rglob("*"))
     assert not files_with_the_key(folder)

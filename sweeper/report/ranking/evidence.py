@@ -42,11 +42,12 @@ def interval(config: Config) -> Interval | None:
     return (config.mean - reach, config.mean + reach) if abs(config.mean) + reach < math.inf else None
 
 
-def weigh(ranking: Ranking) -> Evidence:
+def weigh(ranking: Ranking, brief: bool = False) -> Evidence:
     """Compare each config with the best, by Welch's two-sided t-test.
 
     The 5% risk is divided among the comparisons. So, although the best was picked by its mean, the config that
-    is truly best is called worse in at most one sweep of twenty.
+    is truly best is called worse in at most one sweep of twenty. If `brief`, the verdict on a sweep that has no
+    repeat axis does not ask for one.
     """
     if front := ranking.front:
         names = " and ".join(objective["name"] for objective in ranking.goals.objectives)
@@ -62,7 +63,7 @@ def weigh(ranking: Ranking) -> Evidence:
         return Evidence(unranked, "")
     best, *others = valued
     standings = [standing(ranking, best, other, len(others)) for other in others]
-    verdict = _verdict(ranking, best, others, standings) if others else ""
+    verdict = _verdict(ranking, best, others, standings, brief) if others else ""
     return Evidence([Standing.TIED if best.is_tied else Standing.BEST, *standings, *unranked], verdict)
 
 
@@ -102,7 +103,9 @@ def _quantile(freedom: float, risk: float) -> float:
     return float(stdtrit(freedom, 1 - risk / 2))
 
 
-def _verdict(ranking: Ranking, best: Config, others: list[Config], standings: list[Standing]) -> str:
+def _verdict(
+    ranking: Ranking, best: Config, others: list[Config], standings: list[Standing], brief: bool
+) -> str:
     repeats = "seeds" if ranking.repeat in (None, "seed") else f"values of {ranking.repeat}"
     said = []
     if tied := standings.count(Standing.TIED):
@@ -115,7 +118,8 @@ def _verdict(ranking: Ranking, best: Config, others: list[Config], standings: li
         )
     if best.count < 2:
         few = f"Too few runs to say whether the best is really better: it has one. That takes several {repeats}."
-        return " ".join([*said, few] if not tied and Standing.UNKNOWN in standings else said)
+        is_said = not tied and Standing.UNKNOWN in standings and (ranking.repeats or not brief)
+        return " ".join([*said, few] if is_said else said)
     close = [other.label for other, one in zip(others, standings, strict=True) if one is Standing.CLOSE]
     worse, unknown, same = map(standings.count, (Standing.WORSE, Standing.UNKNOWN, Standing.NO_NOISE))
     if close:
