@@ -1,12 +1,16 @@
 """`sweeper report` and `sync`, which write a sweep's results out."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from sweeper.cli import terminal
 from sweeper.cli.listener import refreshed
 from sweeper.cli.terminal import one_line, say
 from sweeper.store.folder import shown
 from sweeper.store.results import Results
+
+if TYPE_CHECKING:
+    from sweeper.report.paper import TableStyle
 
 _MOST_DIFFERENCES = 20
 
@@ -18,6 +22,7 @@ def report(
     group_by: list[str] | None,
     over: str | None,
     everything: bool,
+    style: "TableStyle",
 ) -> None:
     from sweeper.cli.summary import show_best, show_report
     from sweeper.report.ranking.importance import importance
@@ -25,9 +30,9 @@ def report(
 
     results, *others = (Results(refreshed(sweep), everything) for sweep in sweeps)
     if others:
-        _compare([results, *others], x, y, group_by, over)
+        _compare([results, *others], x, y, group_by, over, style)
         return
-    out, ranking = terminal.console(), write_report(results, x, y, group_by, over).ranking
+    out, ranking = terminal.console(), write_report(results, x, y, group_by, over, style).ranking
     show_best(out, results, y and ranking.metric)
     if ranking.best and (axes := importance(ranking, bool(results.grid.get("space")))):
         say(out, one_line(axes.sentence))
@@ -36,13 +41,18 @@ def report(
 
 
 def _compare(
-    sweeps: list[Results], x: str | None, y: str | None, group_by: list[str] | None, over: str | None
+    sweeps: list[Results],
+    x: str | None,
+    y: str | None,
+    group_by: list[str] | None,
+    over: str | None,
+    style: "TableStyle",
 ) -> None:
     from sweeper.report.ranking.comparison import Comparison
     from sweeper.report.write import write_comparison
 
     comparison, out = Comparison(sweeps), terminal.console()
-    written = write_comparison(comparison, x, y, group_by, over)
+    written = write_comparison(comparison, x, y, group_by, over, style)
     ranking = written.ranking
     if leaders := comparison.leaders(ranking):
         goal = f"{'lowest' if ranking.goal == 'minimize' else 'highest'}{', a guess' * ranking.guessed}"
@@ -64,7 +74,11 @@ def _compare(
             say(out, f"The report has {more:,} more.")
     else:
         say(out, "Their configs, code and packages are the same, as far as they were recorded.")
-    for title, path in (("Figure", written.figure), ("Report", written.page)):
+    for title, path in (
+        ("Figure", written.figure),
+        ("Table", written.page.with_name("configs.tex")),
+        ("Report", written.page),
+    ):
         if path:
             say(out, f"{title}: {shown(path)}")
 

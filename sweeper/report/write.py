@@ -14,7 +14,7 @@ from sweeper.report.figures.heatmap import HeatMap, heat_map
 from sweeper.report.figures.series import Curves, check_counter, read_curves
 from sweeper.report.figures.view import PlotSpec, choose
 from sweeper.report.notices import footnote
-from sweeper.report.paper import paper_table
+from sweeper.report.paper import PLAIN, TableStyle, paper_table
 from sweeper.report.ranking.comparison import Comparison
 from sweeper.report.ranking.leaderboard import Ranking
 from sweeper.report.ranking.source import Source
@@ -35,6 +35,7 @@ def write_report(
     y: str | None = None,
     group_by: Sequence[str] | None = None,
     over: str | None = None,
+    style: TableStyle = PLAIN,
 ) -> Written:
     view = choose(results, x, y, group_by, over)
     curves = read_curves(results)
@@ -43,7 +44,7 @@ def write_report(
     environments = read_environments(results)
     files = _ReportFiles(results.folder.report, f"sweeper report {results.folder.path}")
     files.put("environment.json", environments.json())
-    files.put_results(results, view, curves, figure, heat, footnote(results, environments))
+    files.put_results(results, view, curves, figure, heat, footnote(results, environments), style)
     return files.finish(page.render(results, view, curves, figure, heat, environments, files.names), view)
 
 
@@ -53,6 +54,7 @@ def write_comparison(
     y: str | None = None,
     group_by: Sequence[str] | None = None,
     over: str | None = None,
+    style: TableStyle = PLAIN,
 ) -> Written:
     """Write a report of several sweeps, in a folder of its own within the first one's report."""
     by_sweep = [comparison.axis] if x != comparison.axis else None
@@ -63,7 +65,7 @@ def write_comparison(
     others = re.sub(r"[^\w.+-]", "_", "+".join(one.folder.path.name for one in comparison.sweeps[1:]))
     directory = comparison.sweeps[0].folder.report / f"vs-{others[:60]}"
     files = _ReportFiles(directory, f"sweeper report {' '.join(comparison.names)}")
-    files.put_results(comparison, view, curves, figure, None, comparison.footnote())
+    files.put_results(comparison, view, curves, figure, None, comparison.footnote(), style)
     return files.finish(page.render_comparison(comparison, view, curves, figure, files.names), view)
 
 
@@ -80,9 +82,10 @@ class _ReportFiles:
         figure: Chart | None,
         heat: HeatMap | None,
         note: str,
+        style: TableStyle,
     ) -> None:
         """Write the tables and the pictures."""
-        paper = paper_table(results, view.ranking, note)
+        paper = paper_table(results, view.ranking, note, style)
         self.put("configs.csv", tables.configs_table(results, view.ranking).csv())
         self.put("configs.md", paper.markdown())
         self.put("configs.tex", paper.latex())

@@ -28,12 +28,27 @@ def report(
     over: Annotated[
         str | None, Option(metavar="COUNTER", help="Draw the curves over time, dollars or a logged counter.")
     ] = None,
+    columns: Annotated[
+        list[str] | None,
+        Option(metavar="A,B", help="The paper table's columns: metrics, axes, runs, steps and ci."),
+    ] = None,
+    digits: Annotated[
+        int | None, Option(min=0, max=15, metavar="N", help="The paper table's decimal places.")
+    ] = None,
+    top: Annotated[
+        int | None, Option(min=1, metavar="K", help="Keep only the best K configs in the paper table.")
+    ] = None,
     all: All = False,
 ) -> None:
     """Write the page, figures and tables. Works mid-sweep too."""
     from sweeper.cli.report import report
+    from sweeper.report.paper import TableStyle
 
-    report(sweeps, x, y, group_by and [key for keys in group_by for key in keys.split(",")], over, all)
+    report(sweeps, x, y, _split(group_by) or None, over, all, TableStyle(_split(columns), digits, top))
+
+
+def _split(lists: list[str] | None) -> list[str]:
+    return [name for names in lists or () for name in names.split(",")]
 
 
 @commands.command()
