@@ -5,7 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from stat import S_ISREG
 
@@ -21,6 +21,7 @@ from sweeper.sync.mirror import Index, Stamp
 
 LARGE_BYTES = 1 << 20
 CHECKPOINTS, OWN_FILES = "Checkpoints", "The runs' own files"
+SET_ASIDE = "Runs set aside by redo"
 _WEIGHTS = (".pt", ".pth", ".ckpt", ".safetensors")
 _RECORDS = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".yaml", ".yml", ".toml", ".txt", ".log")
 _KINDS = {
@@ -30,8 +31,17 @@ _KINDS = {
     "code": "Code",
     "bench": "Benches",
     "strays": "Files from outside run_dir",
-    "set-aside": "Runs set aside by redo",
+    "set-aside": SET_ASIDE,
 }
+
+
+@dataclass(frozen=True)
+class Kept:
+    """Holds the sizes of files, by their paths in the sweep's folder."""
+
+    best: dict[str, int] = field(default_factory=dict)
+    records: dict[str, int] = field(default_factory=dict)  # large, and of a type that may hold results
+    small: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -48,6 +58,20 @@ class Cleaning:
     @property
     def bytes(self) -> int:
         return sum(stamp.size for files in self.files.values() for stamp in files.values())
+
+    def kept(self) -> Kept:
+        """Return the checkpoints and the runs' own files that stay, by the reason."""
+        going = {name for files in self.files.values() for name in files}
+        best = {run.id for config in self.best for run in config.runs}
+        kept = Kept()
+        for name, stamp in _files(self.folder, self.folder.runs):
+            if name in going or _kind(name) not in (CHECKPOINTS, OWN_FILES):
+                continue
+            if name.split("/")[1] in best:
+                kept.best[name] = stamp.size
+            elif not _may_go(name, stamp):
+                (kept.small if stamp.size < LARGE_BYTES else kept.records)[name] = stamp.size
+        return kept
 
     def space(self) -> list[tuple[str, int, int]]:
         """Return each kind of file with the bytes that it takes and those that would be freed, largest first."""
@@ -186,13 +210,14 @@ def _is_open(config: Config) -> bool:
 
 
 def _deletable(folder: Folder, run_id: str) -> Index:
-    def may_go(name: str, stamp: Stamp) -> bool:
-        if _kind(name) != OWN_FILES:
-            return _kind(name) == CHECKPOINTS
-        is_record = name.lower().endswith(_RECORDS) or "tfevents" in Path(name).name
-        return not is_record and (stamp.size >= LARGE_BYTES or name.lower().endswith(_WEIGHTS))
+    return {name: stamp for name, stamp in _files(folder, folder.run(run_id)) if _may_go(name, stamp)}
 
-    return {name: stamp for name, stamp in _files(folder, folder.run(run_id)) if may_go(name, stamp)}
+
+def _may_go(name: str, stamp: Stamp) -> bool:
+    if _kind(name) != OWN_FILES:
+        return _kind(name) == CHECKPOINTS
+    is_record = name.lower().endswith(_RECORDS) or "tfevents" in Path(name).name
+    return not is_record and (stamp.size >= LARGE_BYTES or name.lower().endswith(_WEIGHTS))
 
 
 def _files(folder: Folder, under: Path) -> Iterator[tuple[str, Stamp]]:
