@@ -7,7 +7,7 @@ from sweeper.errors import SweeperError
 TYPE_CHECKING = False  # `sweeper --help` imports this file, and `typing` is not free
 if TYPE_CHECKING:
     import os
-    from collections.abc import Iterator, Mapping
+    from collections.abc import Iterator, Mapping, Sequence
     from pathlib import Path
 
     from sweeper.report.loaded import Loaded
@@ -67,13 +67,18 @@ def run(
     rehearse: bool = False,
     retry_failed: bool = False,
     cloud: bool = False,
+    slurm: bool = False,
+    hosts: str | Sequence[str] | None = None,
     quiet: bool = False,
 ) -> Loaded:
     """Do what `sweeper run` does, print its progress, and return what `load` does. The keywords are its flags.
 
-    It runs on this machine whatever the config says. Only `cloud=True` rents, which agrees to spend up to
-    `sweeper.cloud.budget_usd`. An interrupt saves and stops the runs, and then raises KeyboardInterrupt. Bad input,
-    a sweep that cannot finish and one whose runs all fail raise a SweeperError.
+    It runs on this machine whatever the config says, unless you pass `slurm=True`, `hosts=["lab1", "lab2:0,1"]` or
+    `cloud=True`. Only the last rents, and it agrees to spend up to `sweeper.cloud.budget_usd`.
+
+    An interrupt saves and stops the runs, and then raises KeyboardInterrupt. On Slurm and on hosts they go on, and the
+    same call watches them again. Bad input, a sweep that cannot finish and one whose runs all fail raise a
+    SweeperError.
     """
     from sweeper.app import notebook
 
@@ -86,4 +91,4 @@ def run(
         "--rehearse": bool(rehearse),
         "--retry-failed": bool(retry_failed),
     }
-    return load(notebook.run(config, overrides, options, cloud, quiet).path)
+    return load(notebook.run(config, overrides, options, notebook.place(cloud, slurm, hosts), quiet).path)

@@ -22,28 +22,43 @@ from sweeper.store.results import Results
 
 _INTERRUPTED = 130
 _LAST_LINES = 20
+_LOCAL, _CLOUD = "--local", "--cloud"
+
+
+def place(cloud: object, slurm: object, hosts: object) -> str:
+    """Return the flag that says where the sweep runs."""
+    for name, value in (("cloud", cloud), ("slurm", slurm)):
+        if not isinstance(value, bool):
+            raise TypeError(f"{name} is {value!r}, and should be True or False.")
+    names = hosts if isinstance(hosts, list | tuple) else [] if hosts is None else [hosts]
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f"hosts is {hosts!r}, and should name them, as in hosts=['lab1', 'lab2:0,1'].")
+    flags = {_CLOUD: cloud, "--slurm": slurm, f"--hosts={','.join(names)}": hosts is not None}
+    first, *others = [flag for flag, is_given in flags.items() if is_given] or [_LOCAL]
+    if others:
+        raise SweeperError("Give sweeper.run only one of cloud=True, slurm=True and hosts=.")
+    return first
 
 
 def run(
     config: str | os.PathLike[str],
     overrides: Sequence[str],
     options: Mapping[str, Any],
-    cloud: bool,
+    where: str,
     quiet: bool,
 ) -> Folder:
-    """Run the sweep to its end, and return its folder. `options` are the command's, by their flags."""
-    _check(config, overrides, cloud)
+    """Run the sweep to its end, and return its folder. `options` are the command's, and `where` is from `place`."""
+    _check(config, overrides)
+    cloud = where == _CLOUD
     flags = [
         flag if value is True else f"{flag}={os.fspath(value) if isinstance(value, os.PathLike) else value}"
         for flag, value in options.items()
         if value is not None and value is not False
     ]
-    where = ["--cloud", "--yes"] if cloud else ["--local"]
+    flags += [where, "--yes"] if cloud else [where]
     named = os.fspath(config)
     billing = {lease.id for lease in leases.open_of_user()}
-    command = _Command(
-        ["run", f"./{named}" if named.startswith("-") else named, *overrides, *flags, *where], quiet
-    )
+    command = _Command(["run", f"./{named}" if named.startswith("-") else named, *overrides, *flags], quiet)
     command.forwards = range(1, 2 if cloud else sys.maxsize)  # a second could keep it from naming its folder
     status, document = command.finish("--json")
     folder = document.get("name") and Folder(
@@ -53,6 +68,8 @@ def run(
         # The command leaves a rented machine working. Nobody may be watching a notebook's.
         if cloud and folder and any(lease.id not in billing for lease in leases.unsettled(folder)):
             _Command(["stop", str(folder.path)], quiet=False).finish()
+        if quiet and where not in (_LOCAL, _CLOUD):
+            print(command.last_lines, end="")  # they say what goes on, and how to stop it
         if command.interrupts:
             raise KeyboardInterrupt
     if "error" in document:
@@ -63,11 +80,9 @@ def run(
     return folder
 
 
-def _check(config: object, overrides: Sequence[object], cloud: object) -> None:
+def _check(config: object, overrides: Sequence[object]) -> None:
     if not isinstance(config, str | os.PathLike):
         raise TypeError(f"sweeper.run needs the path of a YAML config, not a {type(config).__name__}.")
-    if not isinstance(cloud, bool):
-        raise TypeError(f"cloud is {cloud!r}, and should be True or False.")
     for one in overrides:
         if not isinstance(one, str):
             raise TypeError(

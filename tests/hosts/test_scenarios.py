@@ -3,6 +3,7 @@
 import re
 import shlex
 import subprocess
+import sys
 from contextlib import suppress
 
 import psutil
@@ -146,9 +147,11 @@ def test_the_manual(lab):
 def test_a_host_that_restarts_is_taken_back_and_the_sweep_outlives_its_head(lab):
     lab1, lab2 = lab.add("lab1"), lab.add("lab2")
     stranger = lab.add("stranger", known=False)
-    project(lab)
-    run = ["run", "sweep.yaml", "--hosts", "lab1,stranger,lab2"]
-    first = lab.start(*run)
+    project(lab, env={"MINE": "lr ${lr} in ${oc.env:HOME}"})
+    lab.write(
+        "train.py", TRAIN.replace("version=VERSION", 'mine=os.environ["MINE"], home=os.environ["HOME"]')
+    )
+    first = lab.start("run", "sweep.yaml", "--hosts", "lab1,stranger,lab2")
     first.until(lambda: saved_on(lab.folder) == {lab1.name, lab2.name}, "both hosts to train")
     assert "stranger cannot be reached: Host key verification failed" in first.text
     assert not stranger.file(".sweeper").exists()
@@ -169,8 +172,19 @@ def test_a_host_that_restarts_is_taken_back_and_the_sweep_outlives_its_head(lab)
     lab1.power_off()
     lab.laptop.switch_on()
     let_finish(lab)
-    assert "lab1, which ran the controller, is lost" in lab.sweeper(*run).text
+    script = (
+        "import sweeper; print(*sweeper.run('sweep.yaml', hosts=['lab1', 'stranger', 'lab2']).runs().state)"
+    )
+    again = subprocess.run(
+        lab.laptop.machine.command(sys.executable, "-c", script, cwd="project"),
+        capture_output=True,
+        text=True,
+    )
+    assert "lab1, which ran the controller, is lost" in again.stdout, again.stderr
+    assert again.stdout.endswith("done done done\n")
     assert_exact(lab)
+    for run in lab.results().runs:
+        assert run.metrics["mine"] == f"lr {run.run.params['lr']} in {run.metrics['home']}"
     assert {run.id: len(run.attempts) for run in lab.results().runs}.items() >= finished.items()
     assert_no_process(lab2, lab.laptop.machine)
 

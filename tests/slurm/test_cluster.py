@@ -5,6 +5,8 @@ import re
 import shlex
 import shutil
 import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -268,10 +270,20 @@ def test_the_last_job_cancels_the_pending_ones_and_sends_to_wandb_with_nobody_wa
 
 
 def test_the_watching_command_sends_to_wandb_when_the_nodes_cannot(cluster, tmp_path):
-    project = on(cluster, tmp_path, QUICK, settings={"wandb": {"mode": "online"}})
+    code = (
+        QUICK.replace("import sweeper", "import os, sweeper")
+        + '        return {"job": int(os.environ["JOB"])}'
+    )
+    settings = {"wandb": {"mode": "online"}, "env": {"JOB": "${oc.env:SLURM_JOB_ID}"}}
+    project = on(cluster, tmp_path, code, settings=settings)
+    script = "import sweeper; print('Job', *sweeper.run('s.yaml', slurm=True).runs().job)"
     with WandbServer() as server:
         project.env |= server.environment
-        assert "so this command sends the curves" in project.run()
+        said = subprocess.check_output(
+            [sys.executable, "-c", script], cwd=tmp_path, env=project.env, text=True
+        )
+        assert "so this command sends the curves" in said
+        assert said.split()[-1] == re.search(r"Submitted 1 job.*: (\d+)", said)[1]
         assert [row["loss"] for row in server.named("x=1").history] == [1, 2, 3]
         assert "sweeper sync s" in project.sweeper("status", "s")
     files = (path for path in project.folder.path.rglob("*") if path.is_file())
