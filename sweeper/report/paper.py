@@ -216,6 +216,7 @@ def _precision(column: list[Config], digits: int | None) -> Callable[[float | No
 
     That is `digits`, or else enough for two digits of the usual spread, or without spreads for four of the usual
     value. The smallest of either keeps a digit or two. Where that would take too many places, all get an exponent.
+    Whole numbers stay whole.
     """
     means = [one.mean for one in column if one.mean is not None and math.isfinite(one.mean)]
     spreads = [one.spread for one in column if one.spread and one.spread > abs(one.mean or 0) * _ROUNDING]
@@ -227,15 +228,18 @@ def _precision(column: list[Config], digits: int | None) -> Callable[[float | No
         places = max(_places(usual, 4), _places(min(sizes), 2))
         while places and all(math.isclose(round(mean, places - 1), mean) for mean in means):
             places -= 1
+    are_counts = not spreads and all(mean % 1 == 0 for mean in means)
     is_extreme = places > _MOST_PLACES or usual >= _HUGE
     far = min(_HUGE, 1e6 * max(1, abs(statistics.median_low(means or [0]))))
 
     def spell(value: float | None) -> str:
         if value is None or not math.isfinite(value):
             return show_number(value)
-        if (is_extreme and digits is None) or abs(value) >= far:  # one run that diverged must not widen all
+        if is_extreme:
             return f"{value:z.{3 if digits is None else digits}e}"
-        return f"{value:z,.{places if digits is None else digits}f}"
+        if abs(value) >= far:  # one run that diverged must not widen the whole column
+            return f"{value:.1e}"
+        return f"{value:z,.{places if digits is None or are_counts else digits}f}"
 
     return spell
 

@@ -34,7 +34,7 @@ def test_configs_without_a_result_are_counted_and_left_out(results):
 def test_columns_digits_and_top(results):
     made = table(results, "trees", "loss", digits=1, top=2)
     assert made.header == ["lr", "model.depth", "trees", "loss"]
-    assert made.rows == [["1", "8", "1,500.0", "1.0 ± 0.0"], ["2", "8", "3,000.0", "2.0 ± 0.0"]]
+    assert made.rows == [["1", "8", "1,500", "1.0 ± 0.0"], ["2", "8", "3,000", "2.0 ± 0.0"]]
     assert made.bold == (0, 3)
     assert {"The best 2 of 3 configs.", "Mean ± standard deviation over seed (2 runs)."} <= set(made.notes)
 
@@ -60,7 +60,7 @@ def test_a_wrong_column_and_a_top_without_a_ranking_are_refused(results, tmp_pat
         ([0.5, 0.50001], ["0.5000", "0.5000"]),
         ([1200, 35000], ["1,200", "35,000"]),
         ([1.5e-9, 2.25e-7], ["1.500e-09", "2.250e-07"]),
-        ([0.25, 0.5, 3e9, NAN], ["0.25", "0.50", "3.000e+09", "NaN"]),
+        ([0.25, 0.5, 3e9, NAN], ["0.25", "0.50", "3.0e+09", "NaN"]),
     ],
 )
 def test_a_column_has_one_precision(tmp_path, values, cells):
