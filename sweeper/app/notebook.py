@@ -30,7 +30,7 @@ def place(cloud: object, slurm: object, hosts: object) -> str:
     for name, value in (("cloud", cloud), ("slurm", slurm)):
         if not isinstance(value, bool):
             raise TypeError(f"{name} is {value!r}, and should be True or False.")
-    names = hosts if isinstance(hosts, list | tuple) else [] if hosts is None else [hosts]
+    names: Sequence[Any] = hosts if isinstance(hosts, list | tuple) else [] if hosts is None else [hosts]
     if not all(isinstance(name, str) for name in names):
         raise TypeError(f"hosts is {hosts!r}, and should name them, as in hosts=['lab1', 'lab2:0,1'].")
     flags = {_CLOUD: cloud, "--slurm": slurm, f"--hosts={','.join(names)}": hosts is not None}

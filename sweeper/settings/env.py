@@ -27,7 +27,10 @@ def check(variables: object) -> object:
             shown = re.sub("(?s)([=:]).*", r"\1...", str(name))
             raise ValueError(f"{shown!r} cannot name a variable. Write NAME: VALUE, as in HF_HUB_OFFLINE: 1")
         if isinstance(value, dict | list) or "\0" in str(value):
-            raise ValueError(f"{name} should be one piece of text, a number, true, false or null. Quote it")
+            raise ValueError(
+                f"{name} should be one piece of text, a number, true, false or null. To vary it, vary a key of the "
+                f"config, and write {name}: ${{KEY}}"
+            )
         for pattern, advice in _OURS.items():
             if re.fullmatch(pattern, name):
                 raise ValueError(f"sweeper sets {name} itself. {advice}")
