@@ -10,16 +10,12 @@ from sweeper.engine.messages import Ending
 from sweeper.formatting import duration
 from sweeper.model import RUN_DIR, Run, Sweep
 from sweeper.report.origins import Problem, override
-from sweeper.store import checkpoints, resuming
+from sweeper.store import checkpoints, resuming, run_files
 from sweeper.store.results import Results
 
 TYPED_RUN_DIR = "${sweeper:run_dir}"
 _STEPS = "for epoch in sweeper.steps(epochs, model=model, optimizer=optimizer):"
 _ADD_BOTH = "add both, with its own option in place of `resume`:"
-_CHECKPOINT = re.compile(
-    r"\.(pth?|ckpt|safetensors|h5|keras|msgpack|pdparams|pkl)(\.tar)?$|ckpt|checkpoint|model[^/]*\.(zip|bin)$",
-    re.IGNORECASE,
-)
 _NUMBERED_FOLDER = re.compile(r"(checkpoint|ckpt|step)[-_]?\d+")
 
 
@@ -88,7 +84,7 @@ def _with_resume_args(sweep: Sweep, results: Results, files: Files, so_far: str)
 
 def _checkpoint(names: list[str]) -> str | None:
     """Return the file that most looks like the latest checkpoint, going by its name. `names` are oldest first."""
-    likely = [name for name in reversed(names) if _CHECKPOINT.search(name)]
+    likely = [name for name in reversed(names) if run_files.LIKE_A_CHECKPOINT.search(name)]
     return max(
         likely, key=lambda name: ("last" in name or "latest" in name, "best" not in name), default=None
     )

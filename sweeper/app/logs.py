@@ -2,31 +2,31 @@
 
 import codecs
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from sweeper.model import State
-from sweeper.store.results import Results, RunResult
+from sweeper.store.results import Results
 
 _TAIL_BYTES = 4096  # of each run, when several are shown
 _PIECE_BYTES = 1 << 20
 
 
-def output(results: Results, run: RunResult | None, follow: bool) -> Iterator[tuple[str | None, str]]:
-    """Yield pieces of output, with a heading when the source changes. Without a run, yield the end of each one's."""
+def output(results: Results, ids: Collection[str], follow: bool) -> Iterator[tuple[str | None, str]]:
+    """Yield pieces of output, with a heading when the source changes. With no ids, yield the end of each run's."""
     offsets: dict[Path, int] = {}
     decoders: dict[Path, codecs.IncrementalDecoder] = {}
     last, first_look = None, True
     while True:
-        runs = [one for one in results.runs if run is None or one.id == run.id]
+        runs = [one for one in results.runs if not ids or one.id in ids]
         for one in runs:
             attempts = list(enumerate(one.attempts, 1))
-            for number, attempt in attempts if run else attempts[-1:]:
+            for number, attempt in attempts if ids else attempts[-1:]:
                 path = results.attempt_dir(attempt).output
-                for data in _read(path, offsets, tail=first_look and run is None):
+                for data in _read(path, offsets, tail=first_look and not ids):
                     heading = f"{one.label} [{one.id}], attempt {number}"
-                    named = path != last and (run is None or len(attempts) > 1)
+                    named = path != last and (len(ids) != 1 or len(attempts) > 1)
                     decoder = decoders.setdefault(path, codecs.getincrementaldecoder("utf-8")("replace"))
                     yield heading if named else None, decoder.decode(data)
                     last = path
@@ -35,7 +35,7 @@ def output(results: Results, run: RunResult | None, follow: bool) -> Iterator[tu
         ):
             return
         time.sleep(0.3)
-        results, first_look = Results(results.folder, all=run is not None, since=results), False
+        results, first_look = Results(results.folder, all=bool(ids), since=results), False
 
 
 def _read(path: Path, offsets: dict[Path, int], tail: bool) -> Iterator[bytes]:

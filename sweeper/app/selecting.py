@@ -1,4 +1,4 @@
-"""Finds the runs that a user means by words such as `3f9a`, `lr=0.1,0.2`, `loss<0.5` or `failed`."""
+"""Finds the runs that a user means by words such as `3f9a`, `lr=0.1,0.2`, `loss<0.5`, `failed` or `best`."""
 
 import json
 import math
@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sweeper.errors import SweeperError
 from sweeper.formatting import and_more, count
@@ -15,6 +15,10 @@ from sweeper.model import State
 from sweeper.nested import flatten
 from sweeper.store.results import Results, RunResult
 
+if TYPE_CHECKING:
+    from sweeper.report.ranking.leaderboard import Config, Ranking
+
+BEST = "best"
 _CONDITION = re.compile(r"(.+?)(!=|<=|>=|=|<|>)(.*)", re.DOTALL)
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _MOST_LISTED = 10
@@ -48,13 +52,47 @@ def select(results: Results, words: Sequence[str]) -> list[RunResult]:
     return chosen
 
 
-def pick(results: Results, words: Sequence[str]) -> RunResult:
-    """Return the one run that the words name. A run in the grid goes before those that have left it."""
+def pick(results: Results, words: Sequence[str]) -> list[RunResult]:
+    """Return the one run that the words name, or with `best` those of that config, the finished ones first.
+
+    A run in the grid goes before those that have left it.
+    """
     found = select(results, words)
     found = [run for run in found if run.in_grid] or found
-    if len(found) != 1:
+    if len(found) != 1 and not names_best(words):
         raise _several(results, found, " ".join(words))
-    return found[0]
+    return sorted(found, key=lambda run: run.state is not State.DONE)
+
+
+def names_best(words: Sequence[str]) -> bool:
+    return BEST in words
+
+
+def best(results: Results) -> "tuple[Ranking, Config]":
+    """Return the ranking that the summary shows, which leaves out runs that have left the grid, and its winner."""
+    from sweeper.report.ranking.leaderboard import ranked
+    from sweeper.report.ranking.winner import winner
+
+    in_grid = Results(results.folder, since=results) if results.all else results
+    ranking = ranked(in_grid)
+    return ranking, winner(in_grid, ranking)
+
+
+def about_best(results: Results, words: Sequence[str]) -> list[str]:
+    """Return the lines that say which config `best` stands for and how sure that is, if the words have it."""
+    if not names_best(words):
+        return []
+    from sweeper.report.ranking.evidence import weigh
+
+    ranking, config = best(results)
+    goal = "lowest" if ranking.goal == "minimize" else "highest"
+    over = f" over {count(config.count, 'run')}" if config.count > 1 else ""
+    note = f" ({config.note})" if config.note else ""
+    heading = (
+        f"Best{'' if results.state == 'finished' else ' so far'} ({goal} {ranking.title}"
+        f"{', a guess' if ranking.guessed else ''}): {config.label}, with {config.summary}{over}{note}."
+    )
+    return [heading, *filter(None, [weigh(ranking).verdict])]
 
 
 def sort(results: Results, runs: list[RunResult], key: str) -> list[RunResult]:
@@ -101,6 +139,9 @@ def _value(results: Results, run: RunResult, key: str) -> Any:
 def _terms(results: Results, word: str) -> list[_Term]:
     if not word.strip():
         raise _no_match(results, "an empty word")
+    if word == BEST:
+        ids = {run.id for run in best(results)[1].runs}
+        return [_Term(word, BEST, lambda run: run.id in ids)]
     if word in tuple(State):
         return [_Term(word, "state", lambda run: run.state == word)]
     if not (condition := _CONDITION.fullmatch(word)):

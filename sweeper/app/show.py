@@ -6,7 +6,7 @@ from typing import Any
 
 from sweeper.model import CONFIG_FILE
 from sweeper.report.origins import findings
-from sweeper.store import jsonl, run_files
+from sweeper.store import checkpoints, jsonl, run_files
 from sweeper.store.folder import AttemptDir
 from sweeper.store.journal import Attempt
 from sweeper.store.placeholders import fill_arguments
@@ -20,7 +20,7 @@ def describe(results: Results, run: RunResult) -> dict[str, Any]:
     timed = [one["seconds_per_step"] for one in attempts if one["seconds_per_step"]]
     folder, redos = results.folder, results.history.steering.redos.get(run.id, [])
     earlier = (folder.set_aside(redo.name) / run.id for redo in redos)
-    found = findings(results, run)
+    found, files = findings(results, run), _files(str(folder.run(run.id)))
     return {
         "id": run.id,
         "params": run.run.params,
@@ -39,7 +39,8 @@ def describe(results: Results, run: RunResult) -> dict[str, Any]:
         "cost_usd": results.cost.run_usd(run.id),
         "attempts": attempts,
         "dir": str(folder.run(run.id)),
-        "files": _files(str(folder.run(run.id))),
+        "files": files,
+        "checkpoints": _checkpoints(results, run, files),
         "files_note": run_files.mismatch(results, run) or run_files.doubt(run),
         "set_aside": [str(path) for path in earlier if path.exists()],
     }
@@ -54,6 +55,18 @@ def _command(results: Results, run: RunResult) -> dict[str, Any]:
     words = [word.replace(CONFIG_FILE, str(last.config)) if last else word for word in run.run.argv or ()]
     argv = fill_arguments(words, str(folder.run_dir(run.id)), root)
     return {"argv": argv or None, "cwd": root, "env": run.run.env}
+
+
+def _checkpoints(results: Results, run: RunResult, files: dict[str, int]) -> list[str]:
+    """Return the newest checkpoint of `sweeper.steps`, and then the run's own files that are named like one."""
+    saved = checkpoints.committed([results.attempt_dir(one) for one in run.attempts])[:1]
+    top, run_dir = results.folder.run(run.id), results.folder.run_dir(run.id)
+    own = (top / name for name in files if run_files.LIKE_A_CHECKPOINT.search(name))
+    written: dict[str, float] = {}
+    for path in (path for path in own if path.is_relative_to(run_dir)):
+        with suppress(OSError):  # the run may be deleting it
+            written[str(path)] = path.stat().st_mtime
+    return [*(str(one.path) for one in saved), *sorted(written, key=lambda name: -written[name])]
 
 
 def _attempt(results: Results, attempt: Attempt) -> dict[str, Any]:

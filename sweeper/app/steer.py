@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from sweeper.app import jobs
-from sweeper.app.selecting import select
+from sweeper.app.selecting import best, names_best, select
 from sweeper.backends.base import Launch, Listener
 from sweeper.backends.remote.payload import state_files
 from sweeper.errors import SweeperError, Unfinished
@@ -59,6 +59,16 @@ def update_views(folder: Folder) -> list[str]:
     with tracking.follow(folder) as follower:
         said = follower.finish(_PATIENCE_S)
     return said if tracking.is_online(folder) else []
+
+
+def to_stop(results: Results, words: Sequence[str]) -> list[RunResult]:
+    """Return the runs that the words name. A guess at which are the best prunes none."""
+    if names_best(words) and (ranking := best(results)[0]).guessed:
+        raise SweeperError(
+            f"That {ranking.metric} ranks {results.name} is a guess, so no run is stopped by it. Name the runs by "
+            f"their values. To see them: sweeper status {results.folder.name} best"
+        )
+    return select(results, words)
 
 
 def to_redo(results: Results, words: Sequence[str], old_code: bool, listener: Listener) -> list[RunResult]:

@@ -5,15 +5,17 @@ import sys
 from sweeper.app.logs import output
 from sweeper.app.selecting import pick
 from sweeper.cli.listener import refreshed
+from sweeper.cli.status import say_best
 from sweeper.cli.terminal import one_line, safe
 from sweeper.store.results import Results
 
 
 def logs(sweep: str, words: list[str] | None, follow: bool) -> None:
     results = Results(refreshed(sweep, keep_up=follow), all=bool(words))
-    run = pick(results, words) if words else None
+    runs = pick(results, words) if words else []
+    say_best(results, words or [])
     last = None
-    for heading, text in output(results, run, follow):
+    for heading, text in output(results, {run.id for run in runs}, follow):
         if heading:
             gap = "\n" if last and not last.endswith("\n") else ""
             print(f"{gap}==> {one_line(heading)} <==")
@@ -21,4 +23,4 @@ def logs(sweep: str, words: list[str] | None, follow: bool) -> None:
         last = "\r".join(map(safe, text.split("\r"))) if sys.stdout.isatty() else text
         print(last, end="", flush=True)
     if last is None:
-        print(f"{one_line(run.label if run else results.name)} has printed nothing.", file=sys.stderr)
+        print(f"{one_line(runs[0].label if runs else results.name)} has printed nothing.", file=sys.stderr)

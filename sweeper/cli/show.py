@@ -1,4 +1,4 @@
-"""Prints one run, for `sweeper show`."""
+"""Prints one run or the best config's, for `sweeper show`."""
 
 import json
 import shlex
@@ -9,27 +9,40 @@ from sweeper.app.selecting import pick
 from sweeper.app.show import describe
 from sweeper.cli import terminal
 from sweeper.cli.listener import refreshed
-from sweeper.cli.status import metrics_by_origin
+from sweeper.cli.status import metrics_by_origin, say_best
 from sweeper.cli.terminal import number, one_line, say
 from sweeper.formatting import and_more, count, dollars, duration, gib, size, time_of_day
 from sweeper.nested import flatten
 from sweeper.store.folder import shown
-from sweeper.store.results import Results
+from sweeper.store.results import Results, RunResult
 
 if TYPE_CHECKING:
     from rich.console import Console
 
-_MOST_FILES = 20
+_MOST_FILES, _MOST_CHECKPOINTS = 20, 3
 
 
 def show(sweep: str, words: list[str], as_json: bool) -> None:
     results = Results(refreshed(sweep), all=True)
-    run = pick(results, words)
-    about = describe(results, run)
+    runs = pick(results, words)
+    say_best(results, words)
+    described = [describe(results, run) for run in runs]
     if as_json:
-        terminal.print_json(about)
+        terminal.print_json({"runs": described} if runs[1:] else described[0])
         return
     out = terminal.console()
+    if not runs[1:]:
+        _show_run(out, runs[0], described[0])
+        _show_config(out, described[0]["config"])
+        _show_record(out, described[0])
+        return
+    for run, about in zip(runs, described, strict=True):
+        _show_run(out, run, about)
+        out.print()
+    say(out, f"For one run's config, attempts and files: sweeper show {results.folder.name} {runs[0].id[:8]}")
+
+
+def _show_run(out: "Console", run: RunResult, about: dict[str, Any]) -> None:
     where = "" if run.in_grid else ", and has left the grid"
     say(out, f"{one_line(run.label)} [{run.id}] is {run.state}{where}", "bold")
     terminal.labelled(out, _figures(about))
@@ -37,16 +50,28 @@ def show(sweep: str, words: list[str], as_json: bool) -> None:
     variables = "".join(f"{name}={shlex.quote(value)} " for name, value in about["env"].items())
     command = variables + shlex.join(about["argv"]) if about["argv"] else about["entry"]
     say(out, f"  {one_line(command)}\n  in {one_line(about['cwd'])}")
-    if config := flatten(about["config"]):
+    if about["checkpoints"]:
+        say(out, "\nCheckpoint", "bold")
+        for path in about["checkpoints"][:_MOST_CHECKPOINTS]:
+            say(out, f"  {one_line(shown(Path(path)))}")
+        if (more := len(about["checkpoints"]) - _MOST_CHECKPOINTS) > 0:
+            say(out, f"  {and_more(more)}")
+    if about["files_note"]:
+        say(out, one_line(f"It {about['files_note']}"), "yellow")
+
+
+def _show_config(out: "Console", nested: dict[str, Any]) -> None:
+    if config := flatten(nested):
         say(out, "\nConfig", "bold")
         for key, value in config.items():
             say(out, f"  {one_line(key)}: {one_line(json.dumps(value, ensure_ascii=False))}")
+
+
+def _show_record(out: "Console", about: dict[str, Any]) -> None:
     if about["attempts"]:
         _show_attempts(out, about["attempts"])
     if about["files"]:
         _show_files(out, about["dir"], about["files"])
-    if about["files_note"]:
-        say(out, one_line(f"It {about['files_note']}"), "yellow")
     for path in about["set_aside"]:
         say(out, f"Set aside earlier: {shown(Path(path))}")
 

@@ -33,6 +33,7 @@ def status(
     if len(folders) == 1:
         results, status = _look(folders[0], everything)
         runs = selecting.select(results, words)
+        say_best(results, words)
         runs = selecting.sort(results, runs, sort) if sort else runs
         if as_json:
             terminal.print_json(document(results, status, runs))
@@ -57,6 +58,12 @@ def status(
         print(f"There are no sweeps under {SWEEPS}/. Start one with: sweeper run CONFIG")
 
 
+def say_best(results: Results, words: Sequence[str]) -> None:
+    """Say what `best` stands for, if the words have it. It goes to standard error, so it reaches no pipe."""
+    for line in selecting.about_best(results, words):
+        say(terminal.console(stderr=True), one_line(line))
+
+
 def _look(folder: Folder, everything: bool) -> tuple[Results, BackendStatus]:
     status = jobs.status(refreshed(folder.path), Printer(terminal.console(stderr=True)))
     return Results(folder, everything), status
@@ -70,6 +77,7 @@ def document(results: Results, status: BackendStatus, runs: list[RunResult] | No
     ]
     return {
         "name": results.name,
+        "dir": str(results.folder.path),
         "state": "running" if status.is_queued else results.state,
         "cost_usd": results.cost.usd,
         **status.records,

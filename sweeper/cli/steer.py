@@ -1,9 +1,10 @@
 """Prints what `sweeper stop SWEEP RUN…` and `sweeper redo` do."""
 
 from sweeper.app import jobs, steer
-from sweeper.app.selecting import listed, select
+from sweeper.app.selecting import listed
 from sweeper.cli import terminal
 from sweeper.cli.listener import Printer, refreshed
+from sweeper.cli.status import say_best
 from sweeper.cli.terminal import one_line, say
 from sweeper.formatting import count
 from sweeper.model import State
@@ -13,7 +14,8 @@ from sweeper.store.results import Results
 
 def stop_runs(sweep: str, words: list[str]) -> None:
     out, results = terminal.console(), Results(refreshed(sweep), all=True)
-    chosen = select(results, words)
+    chosen = steer.to_stop(results, words)
+    say_best(results, words)
     if not (runs := [run for run in chosen if run.state in (State.WAITING, State.RUNNING)]):
         ended = ", ".join(f"{one_line(run.label)} is {run.state}" for run in chosen[:5])
         say(out, f"There is nothing to stop: {ended}{', …' * (len(chosen) > 5)}.")
@@ -42,6 +44,7 @@ def redo(sweep: str, words: list[str], old_code: bool) -> None:
     if not (runs := steer.to_redo(results, words, old_code, Printer(out))):
         say(out, "There is nothing to set aside: none of those runs has been started.")
         return
+    say_best(results, words)
     say(out, f"Setting aside {count(len(runs), 'run')} of {results.name}:\n{listed(runs)}")
     if (kept := steer.redo(results, runs, Printer(out))).exists():
         say(out, f"Their files are kept in {shown(kept)}.")

@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any
 from sweeper.errors import SweeperError
 from sweeper.model import label
 from sweeper.report.figures.series import read_curves
-from sweeper.report.ranking.leaderboard import final_value, metric_names, ranked
+from sweeper.report.ranking.evidence import weigh
+from sweeper.report.ranking.leaderboard import Ranking, final_value, metric_names, ranked
+from sweeper.report.ranking.winner import winner
 from sweeper.report.tables import configs_table, curves_table, runs_table
 from sweeper.store import run_files
 from sweeper.store.literals import unpack
 from sweeper.store.placeholders import fill
-from sweeper.store.results import Results
+from sweeper.store.results import Results, RunResult
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class FinishedRun:
+    """Holds one run's `id`, `params`, whole `config`, final `metrics` and `note`."""
+
     id: str
     params: dict[str, Any]  # the varied keys, dotted
     config: dict[str, Any] = field(repr=False)  # whole and nested; a secret stays a placeholder
@@ -41,6 +45,26 @@ class FinishedRun:
         if self._doubt:
             warnings.warn(f"Run {name} {self._doubt}", stacklevel=2)
         return self._dir
+
+
+@dataclass(frozen=True)
+class BestConfig:
+    """Holds the config that is ranked first.
+
+    - `params` are its varied keys without the seed, and `config` is the whole config of its first run.
+    - `mean` and `std` are those of `metric` over its finished `runs`. With one run, `std` is None.
+    - `verdict` says whether it is really better than the others.
+    - `note` says what the mean leaves out, and whether the metric is a guess.
+    """
+
+    params: dict[str, Any]
+    config: dict[str, Any] = field(repr=False)
+    metric: str
+    mean: float
+    std: float | None
+    verdict: str
+    note: str
+    runs: list[FinishedRun] = field(repr=False)
 
 
 class Loaded:
@@ -73,7 +97,7 @@ class Loaded:
         """Return the `k` finished runs with the best values, best first, or as many as have a finite one.
 
         Each run counts by its own value, and only if it keeps a search's constraints.
-        For the best config over its seeds, see `summary`.
+        For the best config over its seeds, see `best_config`.
         """
         if k < 1:
             raise ValueError(f"best() needs a k of 1 or more, not {k!r}.")
@@ -86,19 +110,35 @@ class Loaded:
         values = [(final_value(run, ranking.metric), run) for run in within]
         finite = [(value, run) for value, run in values if value is not None and math.isfinite(value)]
         finite.sort(key=lambda pair: pair[0], reverse=ranking.goal == "maximize")
+        return [self._finished(run, ranking) for _, run in finite[:k]]
+
+    def best_config(self) -> BestConfig:
+        """Return the config with the best mean over its seeds, which is the first row of `summary`.
+
+        It raises a SweeperError where the ranking names no winner, as with a tie or a front.
+        """
+        ranking = ranked(self._results)
+        best = winner(self._results, ranking)
+        assert ranking.metric and best.mean is not None
+        runs = [self._finished(run, ranking) for run in best.done]
+        params = {key: value for key, value in runs[0].params.items() if key in best.params}
+        note = ", ".join(filter(None, [best.note, "the metric is a guess" * ranking.guessed]))
+        verdict = weigh(ranking).verdict
+        return BestConfig(params, runs[0].config, ranking.metric, best.mean, best.spread, verdict, note, runs)
+
+    def _finished(self, run: RunResult, ranking: Ranking) -> FinishedRun:
+        results = self._results
         way = results.grid.get("root_from_folder")
         root = results.grid["root"]
         if way and not os.path.exists(root):  # the project has moved, with its sweeps
             root = os.path.normpath(results.folder.path / way)
-        found = []
-        for _, run in finite[:k]:
-            own = results.folder.run_dir(run.id)
-            params, config = unpack(fill([run.run.params, run.run.config], str(own), root, (), {}))
-            files = own, run_files.mismatch(results, run), run_files.doubt(run)
-            note = ", ".join(ranking.basis.marks(run))
-            found.append(FinishedRun(run.id, params, config, dict(run.metrics), note, *files))
-        return found
+        own = results.folder.run_dir(run.id)
+        params, config = unpack(fill([run.run.params, run.run.config], str(own), root, (), {}))
+        files = own, run_files.mismatch(results, run), run_files.doubt(run)
+        note = ", ".join(ranking.basis.marks(run))
+        return FinishedRun(run.id, params, config, dict(run.metrics), note, *files)
 
     def __repr__(self) -> str:
         runs = len(self._results.runs)
-        return f"<sweep {self._results.name}: {runs} runs; see .summary(), .best(), .runs() and .curves()>"
+        methods = ".summary(), .best_config(), .best(), .runs() and .curves()"
+        return f"<sweep {self._results.name}: {runs} runs; see {methods}>"

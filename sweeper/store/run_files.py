@@ -1,9 +1,16 @@
 """Says whether the files in a run's own folder are those of the result that is shown for it."""
 
+import re
+
 from sweeper.formatting import listed
 from sweeper.model import State
 from sweeper.store import cleaned
 from sweeper.store.results import Results, RunResult
+
+LIKE_A_CHECKPOINT = re.compile(
+    r"\.(pth?|ckpt|safetensors|h5|keras|msgpack|pdparams|pkl)(\.tar)?$|ckpt|checkpoint|model[^/]*\.(zip|bin)$",
+    re.IGNORECASE,
+)
 
 
 def mismatch(results: Results, run: RunResult) -> str | None:
