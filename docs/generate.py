@@ -24,7 +24,7 @@ from pydantic.fields import FieldInfo
 import sweeper
 from sweeper.app import regrid
 from sweeper.cli.commands import app
-from sweeper.report.loaded import FinishedRun, Loaded
+from sweeper.report.loaded import BestConfig, FinishedRun, Loaded
 from sweeper.settings import Settings
 from sweeper.settings.base import Section, seconds
 from sweeper.settings.cloud import CLOUDS, cloud_name
@@ -61,6 +61,7 @@ SWEEP is a name under `sweeps/`, or a folder. RUN is any number of these words:
 | `lr=0.1`, `lr=0.1,0.2`, `lr!=0.1` | Those with, or without, these values |
 | `'loss<0.5'`, `'time>=600'`, `loss=nan` | Those that meet the condition |
 | `waiting`, `running`, `done`, `pruned`, `failed` | Those in this state |
+| `best` | Those of the config that is ranked first. With a tie, a front or no known goal, it is an error |
 
 A key is a varied key, where `lr` will do for `optim.lr`; else `id`, `state`, `step`, `attempts`, `time` in seconds or
 `cost` in dollars; else a metric; else any key of the config. Several ids, states or values of one key add up.
@@ -70,6 +71,7 @@ Other words narrow the choice, and one that matches nothing is an error.
 
 Without a flag such as `--local`, a sweep runs on Slurm or SSH hosts if its config has `slurm:` or `hosts:`; with both,
 give a flag. Otherwise it rents if the config has `cloud:` and an account is set up. Otherwise it runs here.
+A sweep's name brings the flag that it was last run with, unless another is given. It never brings `--yes`.
 
 ## Exit status
 
@@ -311,7 +313,7 @@ def python_page() -> str:
     for name, function in vars(sweeper).items():
         if name in sweeper.__all__ and inspect.isfunction(function):
             blocks += _function_entry(f"## {name}", function)
-    for owner in (Loaded, FinishedRun):
+    for owner in (Loaded, BestConfig, FinishedRun):
         blocks += [f"## {owner.__name__}", ast.get_docstring(_definition(owner)) or ""]
         for name, member in vars(owner).items():
             if not name.startswith("_") and (inspect.isfunction(member) or isinstance(member, property)):

@@ -103,6 +103,20 @@ def _short_names(keys: tuple[str, ...]) -> list[str]:
 
 
 @dataclass(frozen=True)
+class Invocation:
+    """Holds what a sweep was run with, besides its overrides and `--top`. Agreeing to a price is no part of it."""
+
+    cwd: str
+    config: str | None = None
+    command: list[str] | None = None  # as typed after --, with references for secrets
+    entry: str | None = None
+    count: int | None = None
+    jobs: int | None = None
+    place: dict[str, Any] = field(default_factory=dict)  # the flag that said where to run, and its value
+    notified: bool = False  # an override gave `sweeper.notify`, which is never stored
+
+
+@dataclass(frozen=True)
 class Sweep:
     name: str  # a rehearsal's ends in "-rehearsal"
     source: str  # the config file, as the user named it
@@ -128,6 +142,7 @@ class Sweep:
     # Pruned runs that come back, with their last attempts.
     revived: dict[str, str] = field(default_factory=dict)
     goals: dict[str, Any] | None = None  # a search's `objectives` and `constraints`, which `--top` keeps
+    invocation: dict[str, Any] | None = None  # the fields of an Invocation
 
     @property
     def takes_gpus(self) -> bool:

@@ -44,10 +44,12 @@ def prepare(request: Request, card_names: str | None, fit_key: str | None, budge
     if request.rehearse and fit_key is not None:
         raise SweeperError("--fit is about GPUs, and a rehearsal runs on the CPU. Keep one.")
     rents = request.cloud or bool(named) or budget_usd is not None
-    plan = make_plan(replace(request, cloud=rents), to_run=fit_key is None)
+    request = replace(request, cloud=rents).resolved()
+    plan = make_plan(request, to_run=fit_key is None)
     if plan.mode not in ("local", "cloud", "rehearsal"):
         raise SweeperError(
-            f"{plan.sweep.source} has sweeper.{plan.mode}, and bench does not measure those machines. "
+            f"{plan.sweep.source} has {'--' if request.places else 'sweeper.'}{plan.mode}, "
+            "and bench does not measure those machines. "
             "Add --local to measure this one, or --cloud."
         )
     sweep = plan.sweep

@@ -1,5 +1,6 @@
 """Estimates the rest of a sweep where nothing is rented."""
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -27,7 +28,7 @@ def own_estimate(plan: Plan, here: bool) -> OwnEstimate | None:
         with suppress(SweeperError):  # `run` reports a driver that does not answer
             gpus = hardware.visible_gpus() if plan.sweep.takes_gpus else []
             machine = hardware.read_machine("here", [hardware.Device(gpu).read() for gpu in gpus])
-            found = OwnEstimate("here", work.estimate_here(machine))
+            found = OwnEstimate("here", work.estimate_here(machine, plan.launch.jobs or math.inf))
     if found.estimate.hours is None and (spec := takes_gpu(plan.sweep)):
         count = max(1, *work.gpus_each)
         named = tuple(Gpu(str(index), spec.name, round(spec.usable_gib * GIB)) for index in range(count))

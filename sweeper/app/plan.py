@@ -1,13 +1,16 @@
 """Works out what `run` would do. `plan` prints this very object, and `run` carries it out."""
 
+import os
+import shlex
 import shutil
 from collections import Counter
 from collections.abc import Callable
+from contextlib import chdir, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from sweeper.app import changes, follow_up
+from sweeper.app import changes, follow_up, recall
 from sweeper.backends import registry
 from sweeper.backends.base import Launch
 from sweeper.config import (
@@ -21,14 +24,16 @@ from sweeper.config import (
     load_sweep,
 )
 from sweeper.config.checking.goal import check_goal
+from sweeper.config.load import Written
+from sweeper.config.reading import notify_urls, variables
 from sweeper.engine import hardware
 from sweeper.errors import SweeperError
-from sweeper.model import Run, State, Sweep
+from sweeper.model import Invocation, Run, State, Sweep
 from sweeper.project import selection
 from sweeper.schedule import stacking
 from sweeper.settings.hosts import chosen_hosts
 from sweeper.store import cleaned, grids, restarts, resuming
-from sweeper.store.folder import SWEEPS, Folder
+from sweeper.store.folder import SWEEPS, Folder, shown
 from sweeper.store.goals import USD, Goals
 from sweeper.store.journal import History
 from sweeper.store.remaining import RunResult, budget_left, remaining
@@ -45,7 +50,7 @@ _OWN_MACHINES: tuple[Mode, ...] = ("slurm", "hosts")
 class Request:
     """Holds the command line of `plan`, `run` or `bench`."""
 
-    config: str | None
+    config: str | None  # or a sweep's name, until it is `resolved`
     overrides: list[str] = field(default_factory=list)
     command: list[str] | None = None
     entry: str | None = None
@@ -61,6 +66,8 @@ class Request:
     hosts: str | None = None
     join: bool = False
     refresh: Callable[[Path], object] | None = None  # brings a rented sweep up to date before it is ranked
+    jobs: int | None = None
+    recalled: recall.Recalled | None = None  # the sweep whose name was typed
 
     @property
     def places(self) -> list[str]:
@@ -68,10 +75,108 @@ class Request:
         names = ("local", "cloud", "address", *_OWN_MACHINES, "join", "rehearse")
         return [name for name in names if getattr(self, name) not in (None, False)]
 
-    def folder(self, name: str) -> Folder:
-        return Folder((self.dir or SWEEPS / name).expanduser().absolute())
+    def resolved(self) -> "Request":
+        """Return the request with what a sweep was last run with in place of its name."""
+        if self.recalled or self.config is None or not (folder := recall.named(self.config)):
+            return self
+        recalled = recall.recall(folder)
+        if recalled.lacks_config:
+            raise recall.missing_config(recalled)
+        if not recalled.grid.get("invocation"):
+            recalled = _confirmed(recalled)
+        return self.added_to(recalled)
 
-    def load(self, rehearse: bool) -> Sweep:
+    def added_to(self, recalled: recall.Recalled) -> "Request":
+        """Return the recalled command line, with whatever this one gives in place of its own."""
+        then, grid, name = recalled.invocation, recalled.grid, recalled.folder.name
+        earlier, (top, for_top) = list(grid["overrides"]), recalled.follow_up
+        if self.top or self.from_sweep is not None:
+            top, for_top = self.top, []
+        takes_own_best = self.from_sweep is not None and Folder.look_up(self.from_sweep) == recalled.folder
+        if takes_own_best or (self.command and not then.config):  # either brings its own values
+            earlier = [one for one in earlier if recall.sets(one, "sweeper")]
+        elsewhere = [flag for flag in self.places if flag not in ("local", "join", "rehearse")]
+        if grid["rehearsal"] and elsewhere:
+            raise SweeperError(
+                f"{name} is a rehearsal, which runs here. For --{elsewhere[0]}, name the real sweep or its config."
+            )
+
+        def overrides_set(*keys: str) -> bool:
+            return any(recall.sets(one, f"sweeper.{key}") for one in self.overrides for key in keys)
+
+        has_code = self.command or self.entry or (then.config and overrides_set("entry", "command"))
+        place: dict[str, Any] = {} if self.places else then.place
+        return replace(
+            self,
+            config=then.config,
+            overrides=recall.merged([*earlier, *for_top], self.overrides),
+            command=self.command if has_code else then.command,
+            entry=self.entry if has_code else then.entry,
+            count=self.count or (None if overrides_set("search.runs") else then.count),
+            dir=self.dir and self.dir.expanduser().absolute(),
+            rehearse=self.rehearse or grid["rehearsal"],
+            top=top,
+            jobs=self.jobs or (None if elsewhere or self.join else then.jobs),
+            recalled=replace(recalled, is_renamed=overrides_set("name")),
+            **place,
+        )
+
+    def folder(self, name: str) -> Folder:
+        """Return the folder of the sweep with this name. One that was recalled keeps its own, unless it is renamed."""
+        if self.dir or not (recalled := self.recalled):
+            return Folder((self.dir or SWEEPS / name).expanduser().absolute())
+        if recalled.is_renamed and name != recalled.grid["name"]:
+            return Folder(recalled.cwd / SWEEPS / name)
+        if name.endswith(recall.REHEARSAL) and not recalled.grid["name"].endswith(recall.REHEARSAL):
+            return Folder(Path(f"{recalled.folder.path}{recall.REHEARSAL}"))
+        return recalled.folder
+
+    def load(self, rehearse: bool, written: Callable[[Written], None] | None = None) -> Sweep:
+        with chdir(self.recalled.cwd) if self.recalled else nullcontext():
+            return replace(self._load(rehearse, written), invocation=vars(self._invocation()))
+
+    def _invocation(self) -> Invocation:
+        command = self.command and [
+            variables.by_name(one) for one in self.command if not notify_urls.is_given(one)
+        ]
+        config = self.config and os.path.expanduser(self.config)
+        flags = [flag for flag in self.places if flag not in ("join", "rehearse")]
+        return Invocation(
+            os.getcwd(),
+            shown(Path(config)) if config and os.path.isabs(config) else config,
+            command,
+            self.entry,
+            self.count,
+            None if self.join else self.jobs,
+            {"local": True} if self.join else {flag: getattr(self, flag) for flag in flags},
+            self._notifies or bool(self.recalled and self.recalled.invocation.notified),
+        )
+
+    @property
+    def _notifies(self) -> bool:
+        return any(map(notify_urls.is_given, [*self.overrides, *(self.command or ())]))
+
+    def about_name(self) -> list[str]:
+        """Return the notes that spell out a sweep's name, without any secret."""
+        if not self.recalled:
+            return []
+        now, name, cwd = self._invocation(), self.recalled.folder.name, self.recalled.cwd
+        overrides = [variables.by_name(one) for one in self.overrides if not notify_urls.is_given(one)]
+        flags = {"from": self.from_sweep, "top": self.top, "entry": self.entry, "count": self.count}
+        flags |= {"jobs": self.jobs, "rehearse": self.rehearse, **now.place}
+        words = [*filter(None, [now.config]), *(one for one in overrides if one not in (now.command or ()))]
+        for flag, value in flags.items():
+            words += [] if not value else [f"--{flag}"] if value is True else [f"--{flag}", str(value)]
+        words += ["--", *now.command] if now.command else []
+        where = "" if cwd == Path.cwd() else f", in {cwd}"
+        notes = [f"{name} stands for{where}: sweeper run {shlex.join(words)}"]
+        if now.notified and not self._notifies:
+            notes.append(
+                "The sweeper.notify that was typed for it is a secret, and was not kept. Give it again."
+            )
+        return notes
+
+    def _load(self, rehearse: bool, written: Callable[[Written], None] | None) -> Sweep:
         overrides, finder = list(self.overrides), follow_up.Finder(self.refresh)
         if self.from_sweep is not None:
             overrides.append(as_override("sweeper.from_best.sweep", self.from_sweep))
@@ -85,7 +190,7 @@ class Request:
                 entry=self.entry,
                 command=self.command,
                 count=self.count,
-                past=Past(finder, top),
+                past=Past(finder, top, written),
                 slurm=self.slurm,
             )
 
@@ -98,6 +203,29 @@ class Request:
 
                 sweep = with_known_runs(with_earlier_runs(sweep, self.folder(sweep.name)))
         return finder.completed(sweep, self.folder(sweep.name))
+
+
+def _confirmed(recalled: recall.Recalled) -> recall.Recalled:
+    """Return a folder of an earlier release with the guess at its command line that gives its runs again."""
+    grid, fitting = recall.before_follow_ups(recalled.folder), []
+    for guess in recall.guesses(recalled.folder):
+        with suppress(SweeperError):
+            request = Request(None).added_to(replace(recalled, grid=grid, invocation=guess))
+            sweep = request.load(request.rehearse)
+            ids = {name for run in sweep.runs for name in (run.id, run.identity.get("typed"))}
+            has_runs = len(sweep.runs) == len(grid["runs"]) and all(run["id"] in ids for run in grid["runs"])
+            search, then = sweep.settings.search, grid["settings"].get("search") or {}
+            if sweep.space == grid.get("space") and (search.runs == then.get("runs") if search else has_runs):
+                return replace(recalled, invocation=guess)
+            programs = {run["identity"].get("of") for run in grid["runs"]}
+            if guess.config and any(run.identity["of"] in programs for run in sweep.runs):
+                fitting.append(guess)  # the config has been edited since
+    if fitting:
+        return replace(recalled, invocation=fitting[0])
+    raise SweeperError(
+        f"{recalled.folder.name} is from a release that did not record what a sweep was run with, and that cannot "
+        "be worked out from its runs. Give its config or its command once, and its name will do from then on."
+    )
 
 
 @dataclass(frozen=True)
@@ -143,6 +271,7 @@ class Plan:
 
 def make_plan(request: Request, to_run: bool = False) -> Plan:
     """Return the plan for a request. With `to_run`, a sweep that cannot run here is replaced by its rehearsal."""
+    request = request.resolved()
     if len(request.places) > 1 and request.places not in (["local", "rehearse"], ["join", "rehearse"]):
         raise SweeperError(f"Give only one of {' and '.join(f'--{name}' for name in request.places)}.")
     try:
@@ -156,6 +285,7 @@ def make_plan(request: Request, to_run: bool = False) -> Plan:
 
         takes_gpu(sweep)  # refuses a name that is no GPU's
     mode, notes = _mode(request, sweep), []
+    _check_jobs(request, mode)
     apple = mode == "local" and request.local and hardware.has_apple_gpu() and sweep.takes_gpus
     needs_gpu = (
         mode == "local" and not apple and request.address is None and any(run.gpus for run in sweep.runs)
@@ -225,9 +355,11 @@ def make_plan(request: Request, to_run: bool = False) -> Plan:
                 f"{metric.name} has reached {left.reached:g}, and the target is {metric.target:g}, so no run will "
                 "start. To go on, change or remove sweeper.metric.target."
             )
-    notes = [*sweep.notes, *stacking.notes(sweep), *notes]
+    notes = [*request.about_name(), *sweep.notes, *stacking.notes(sweep), *notes]
     hosts = chosen_hosts(request.hosts, sweep.settings.hosts)
-    launch = Launch(sweep, folder, address=request.address, join=request.join, apple=apple, hosts=hosts)
+    launch = Launch(
+        sweep, folder, address=request.address, join=request.join, apple=apple, hosts=hosts, jobs=request.jobs
+    )
     return Plan(sweep, folder, mode, states, started, sessions, notes, launch, starting_over, unsure, is_over)
 
 
@@ -247,6 +379,17 @@ def _mode(request: Request, sweep: Sweep) -> Mode:
             )
         return own[0]
     return "cloud" if sweep.settings.cloud and registry.load("cloud").is_set_up() else "local"
+
+
+def _check_jobs(request: Request, mode: Mode) -> None:
+    if request.jobs is not None and request.jobs < 1:
+        raise SweeperError(f"-j is {request.jobs}. Give it a number above 0.")
+    elsewhere = {"cloud": "on rented machines", "slurm": "on Slurm", "hosts": "on SSH hosts"}.get(mode)
+    if request.jobs and (where := "on a Ray cluster" if request.address else elsewhere):
+        raise SweeperError(
+            f"-j limits the runs on this machine, and these would be {where}. To limit them there, set "
+            "sweeper.resources.per_gpu. To run them here, use --local."
+        )
 
 
 def _notes_on_prices(sweep: Sweep, mode: Mode) -> list[str]:

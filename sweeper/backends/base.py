@@ -50,6 +50,7 @@ class Launch:
     join: bool = False
     apple: bool = False
     hosts: tuple[SshHost, ...] = ()
+    jobs: int | None = None  # the most runs at once on this machine
 
     @cached_property
     def code(self) -> str:

@@ -82,17 +82,15 @@ def _load(
     if command and UserCode(Path.cwd(), None, command).hydra_main:
         command = apps.without_multirun(command)
 
-    def loaded(origin: Origin, more: Sequence[str], command: Sequence[str] | None) -> Sweep:
-        return load(
-            origin, [*overrides, *map(variables.by_name, more)], entry, command, rehearse, count, past, slurm
-        )
+    def loaded(origin: Origin, given: Sequence[str], command: Sequence[str] | None) -> Sweep:
+        return load(origin, given, entry, command, rehearse, count, past, slurm)
 
-    def as_typed(*notes: str) -> Sweep:
+    def as_typed(*notes: str, in_command: Sequence[str] = ()) -> Sweep:
         if command:
             origin = inline.read(command)
         else:
             origin = Origin(inline.SOURCE, str(entry).partition(":")[0], raw={"hydra": {}}, passing="inline")
-        return loaded(replace(origin, notes=[*notes, *origin.notes]), (), None)
+        return loaded(replace(origin, notes=[*notes, *origin.notes]), _without(overrides, in_command), None)
 
     if config is not None:
         origin = locate.from_file(config, has_code=bool(entry or command))
@@ -100,7 +98,7 @@ def _load(
             origin.notes.append(
                 f"The app gets no -m: the axes are those of {config} and of the overrides before --."
             )
-        return loaded(origin, (), command)
+        return loaded(origin, overrides, command)
     if not (entry or command):
         raise SweeperError(
             "Name a config, as in: sweeper run conf/ddd.yaml\n"
@@ -117,21 +115,33 @@ def _load(
     if app is None:
         return as_typed()
     may_be_typed = app.asked and bool(command or (app.origin.place and not app.origin.place.file))
+    # A sweep that is run by its name has the app's overrides among its own already, before any that replace them.
+    its_own = [variables.by_name(one) for one in app.overrides]
     try:
-        sweep = loaded(app.origin, app.overrides, app.command)
+        sweep = loaded(app.origin, [*overrides, *_without(its_own, overrides)], app.command)
     except SweeperError as error:
         is_final = isinstance(error, hydra_app.UnsupportedSweeper) and not app.is_optional
         if is_final or not may_be_typed or past.top:
             raise
         # The app may still compose it, with resolvers or structured configs that only its own process has.
-        return as_typed(apps.unknown_note(command or (), _hidden(str(error)).partition("\n")[0].rstrip(".")))
+        reason = _hidden(str(error)).partition("\n")[0].rstrip(".")
+        return as_typed(apps.unknown_note(command or (), reason), in_command=its_own)
     if may_be_typed:
         with suppress(SweeperError):
-            plain = as_typed()
+            plain = as_typed(in_command=its_own)
             if app.is_optional and len(plain.runs) == len(sweep.runs):
                 return plain
             sweep = identity.with_typed_ids(sweep, plain)
     return sweep
+
+
+def _without(words: Sequence[str], others: Sequence[str]) -> list[str]:
+    """Return the words, less the first occurrence of each of the others."""
+    left = list(words)
+    for word in others:
+        if word in left:
+            left.remove(word)
+    return left
 
 
 def as_override(key: str, value: str | int) -> str:

@@ -24,6 +24,7 @@ from sweeper.config.resolve import Resolver, file_of
 from sweeper.config.tree import Tree
 from sweeper.errors import SweeperError
 from sweeper.model import Run, Sweep, label
+from sweeper.project.user_code import UserCode
 from sweeper.settings import FromBest, Settings
 from sweeper.store.goals import TIME, USD
 
@@ -33,11 +34,25 @@ _MAX_SWEEP_VALUES = 20_000_000  # in all runs' configs together; 50 characters o
 
 
 @dataclass(frozen=True)
+class Written:
+    """Holds a sweep as its files and overrides have it, before anything is resolved."""
+
+    layers: Layers
+    base: Tree
+    axes: list[Axis]
+    space: Space | None
+    builder: RunBuilder
+    code: UserCode
+    inherited: list[Axis]  # those of the axes that another sweep's runs set
+
+
+@dataclass(frozen=True)
 class Past:
     """Answers what a sweep asks about ranked results. `top` is given the sweep's name, and is set for `--top`."""
 
     sources: Callable[[FromBest], Sources] | None = None
     top: Callable[[str], Top] | None = None
+    written: Callable[[Written], None] | None = None  # is told what each reading of the sweep has found
 
 
 @dataclass(frozen=True)
@@ -150,7 +165,10 @@ def load(
         sweep = replace(sweep, app_configs=composer.files_under(sweep.root))
     sweep = notify_urls.with_urls(replace(sweep, secrets=tuple(program.world.secrets)), base)
     notes += cautions.notes(sweep, builder, program.code, base)
-    return shape.labelled(replace(sweep, notes=tuple(dict.fromkeys(notes))), builder, given.added)
+    if past.written:
+        past.written(Written(layers, base, shape.axes, shape.space, builder, program.code, shape.inherited))
+    added = [text for text in given.added if not notify_urls.is_given(text)]
+    return shape.labelled(replace(sweep, notes=tuple(dict.fromkeys(notes))), builder, added)
 
 
 def _command_line(
@@ -342,6 +360,9 @@ def _runs(layers: Layers, builder: RunBuilder, listed: list[Point], notes: list[
         shared.check(point)
         if runs.setdefault(run.id, run) is not run:
             repeats.append(run)
+            extend = str(builder.settings.identity.extend)
+            if run.extent != runs[run.id].extent and any(extend in one for one in builder.settings.include):
+                raise checks.not_in_ids(layers.source, "extend", extend)
         total += builder.size
         if total + builder.size * (len(listed) - number - 1) > _MAX_SWEEP_VALUES:
             raise SweeperError(

@@ -5,13 +5,13 @@ import queue
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 from typing import Protocol
 
 from sweeper import clock
-from sweeper.engine import disks
+from sweeper.engine import disks, hardware
 from sweeper.engine import pool as events
 from sweeper.engine.agenda import Agenda
 from sweeper.engine.clashes import SPOILT
@@ -62,6 +62,7 @@ class Limits:
     cores: float = math.inf
     memory_bytes: float = math.inf
     workers: int = 1  # how many were started to share the sweep
+    runs: float = field(default_factory=hardware.most_runs)  # at once
 
     def share_of(self, machine: Machine, held_bytes: int) -> Machine:
         """Return as much of a machine as may be used. The runs hold `held_bytes` of that."""
@@ -260,9 +261,9 @@ class Controller:
                 return True
 
     def _most_at_once(self) -> float:
-        """Return how many runs may be going here, which is unlimited unless they would read each other's files."""
+        """Return how many runs may be going here: what `-j` allows, unless they would read each other's files."""
         if not (why := self._clashes.why_one_at_a_time()):
-            return math.inf
+            return self._limits.runs
         self._ledger.warn_once(why)
         # Each machine of a fleet has its own disk.
         claims = None if self._fleet else self._ledger.claims
@@ -275,6 +276,7 @@ class Controller:
         actor = next(owners, node.actors[0])
         # A run keeps its thread count, or its sums would round differently after a resume.
         size = len(self._agenda.runs) if self._agenda.sweep.space is None else 2**20
+        size = int(min(size, self._limits.runs))
         counts = (one.threads for one in reversed(self._ledger.history.attempts.get(run.id, [])))
         kept = next(filter(None, counts), self._threads.get(run.id))
         count = kept or start.threads or threads(run, size, self._scheduler.per_gpu, machine)

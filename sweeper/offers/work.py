@@ -56,7 +56,7 @@ class Work:
             return Estimate(most, "budget", most, most)
         return replace(estimate, high_hours=min(estimate.high_hours or most, most))
 
-    def estimate_here(self, machine: Machine) -> Estimate:
+    def estimate_here(self, machine: Machine, most_runs: float = math.inf) -> Estimate:
         """Estimate the hours on the user's own machine, without set-up."""
         if not self.runs:
             return Estimate(None, "unknown")
@@ -66,7 +66,7 @@ class Work:
         known = gpu is not None or not self.sweep.takes_gpus
         tflops = peak_tflops(gpu.name if gpu else None, self.sweep.settings.resources.bf16) if known else 0.0
         label = _label(None, gpu.name if gpu else name)
-        shape = Shape(label, tflops, size, len(gpus), 1, machine.cores, machine.memory_bytes)
+        shape = Shape(label, tflops, size, len(gpus), 1, machine.cores, machine.memory_bytes, most_runs)
         return self.within_budget(self.estimator.estimate(shape), self.sweep.settings.usd_per_hour)
 
     def shape(self, offer: Offer) -> Shape:

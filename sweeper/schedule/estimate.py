@@ -37,6 +37,7 @@ class Shape:
     machines: int
     cores: float  # per machine
     memory_bytes: int  # per machine
+    most_runs: float = math.inf  # at once on a machine
 
     @property
     def scales(self) -> bool:
@@ -313,7 +314,7 @@ def _load(kind: _Kind, time: Time, shape: Shape, per_gpu: PerGpu) -> tuple[Load,
     """Return a run's load, and the seconds that it takes besides if lighter runs share its GPU."""
     alone, busy = time.alone_s, time.busy_s
     if kind.gpus and kind.gpus > 1:
-        return Load(alone, alone, kind.gpus), 0.0
+        return Load(alone, alone * max(shape.gpus // kind.gpus / shape.most_runs, 1), kind.gpus), 0.0
     on_gpu = shape.gpus > 0 and kind.gpus != 0
     need = Capacity(kind.cores if on_gpu else max(kind.cores, 1), kind.host_bytes, kind.gpu_bytes)
     machine = Capacity(shape.cores, shape.memory_bytes, shape.gpu_memory_bytes)
@@ -322,6 +323,7 @@ def _load(kind: _Kind, time: Time, shape: Shape, per_gpu: PerGpu) -> tuple[Load,
         fit = min(fit, per_gpu)
     if not on_gpu:
         fit /= max(shape.gpus, 1)  # A machine has a lane for each GPU, also for runs that use none.
+    fit = min(fit, shape.most_runs / max(shape.gpus, 1))
     shared = min(busy * SLICING, alone) if on_gpu else 0.0
     switching = busy * SLICING - shared if on_gpu and fit > 1 else 0.0
     return Load(alone, max(alone / fit, shared), in_waves=fit > 1 and alone / fit > shared), switching

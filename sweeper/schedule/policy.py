@@ -73,6 +73,10 @@ class Scheduler:
     def waiting(self) -> int:
         return len(self._waiting)
 
+    @property
+    def _runs_going(self) -> int:
+        return len(self._running)
+
     def add(self, run: Run, progress: float = 0.0) -> None:
         """Queue a run, or queue it again. `progress` is the share of it that is already saved."""
         task = self._unfinished.setdefault(run.id, self._waiting.task(run))
@@ -133,7 +137,7 @@ class Scheduler:
         self, now: float, hosts: list[SharedMachine], lookahead: Lookahead
     ) -> tuple[Task, Placement, bool] | None:
         """Return the next run to start, its place, and whether it jumps the queue."""
-        if len(self._running) >= self.most_at_once:
+        if self._runs_going >= self.most_at_once:
             return None
         placer = Placer(now, hosts, self.per_gpu, lookahead)
         tasks = self._next_up(lookahead.budget_s)
@@ -293,7 +297,7 @@ class Scheduler:
 
     def has_room(self, now: float, machines: Sequence[Machine]) -> bool:
         """Return whether one more run, like the last one added, would start now."""
-        if self._waiting or len(self._running) >= self.most_at_once:
+        if self._waiting or self._runs_going >= self.most_at_once:
             return False
         hosts = self._read(now, machines)
         task = Task(replace(self._typical, id=""), 0)
@@ -313,7 +317,8 @@ class Scheduler:
                 at_once += sum(
                     max(int(host.machine.cores / len(host.gpus)) - len(gpu.attempts), 0) for gpu in full
                 )
-        return self._lookahead(hosts, end=end).seconds_left(at_once or len(hosts))
+        most = self.most_at_once * max(self._typical.gpus or 1, 1) or math.inf
+        return self._lookahead(hosts, end=end).seconds_left(int(min(at_once or len(hosts), most)))
 
     def running_seconds_left(self) -> float:
         """Estimate how long the running runs need, on average."""

@@ -127,6 +127,10 @@ class StackScheduler(Scheduler):
         self._machines: Sequence[Machine] = ()  # this and the next are those of the last decision
         self._budget_s = math.inf
 
+    @property
+    def _runs_going(self) -> int:
+        return len(self._stacks)
+
     def add(self, run: Run, progress: float = 0.0) -> None:
         super().add(run, progress)
         task = self._unfinished[run.id]
@@ -179,9 +183,11 @@ class StackScheduler(Scheduler):
             self._most,
             self._most_for.get(task.run.id, math.inf),
             self._kinds[kind(task.run, self._keys)].best_size(waiting),
-            self.most_at_once - len(self._stacks),
+            self.most_at_once - self._runs_going,
             self._budget_s / task.time.alone_s if task.time and task.time.alone_s else math.inf,
         ]
+        if self.most_at_once < math.inf:  # the runs that may go at once are spread over the devices
+            limits.append(math.ceil(self.most_at_once * self.workers / self._slots(task)))
         if task.run.gpu_memory_gib and placement.gpus:
             limits.append(placement.gpus[0].device.memory_bytes * HEADROOM / (task.run.gpu_memory_gib * GIB))
         # With only these runs left, one too few would leave that one to start after all the others.

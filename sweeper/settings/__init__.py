@@ -191,6 +191,9 @@ class Settings(Section):
     - `flags` gives `--lr=1e-1 --model.width=4`, and a list as one argument in JSON.
     - `hydra` gives `lr=1e-1 model.width=4`. It is the default for a script with `@hydra.main`.
     - `none` adds nothing, so place the values yourself: `command: [./train.sh, "${lr}"]`.
+
+    In a file, it can also be `inline`, which `sweeper export` writes for a typed sweep. Each `${key}` in the command
+    is then a value as if typed there, so the runs keep their ids. Such a file has no `defaults`.
     """
 
     flags: Flags = Flags()

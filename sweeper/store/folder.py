@@ -158,12 +158,19 @@ class Folder:
     path: Path
 
     @classmethod
-    def find(cls, sweep: str | os.PathLike[str]) -> "Folder":
-        """Return the existing sweep that a user means by a name or a folder."""
-        for path in (Path(sweep).expanduser(), SWEEPS / sweep):
-            if (folder := cls(path.absolute())).exists():
+    def look_up(cls, sweep: str | os.PathLike[str]) -> "Folder | None":
+        """Return the existing sweep that a user means by a name or a folder, if there is one."""
+        for path in (Path(os.path.expanduser(sweep)), SWEEPS / sweep):
+            if os.path.isfile((folder := cls(path.absolute()))._header):
                 folder.header()
                 return folder
+        return None
+
+    @classmethod
+    def find(cls, sweep: str | os.PathLike[str]) -> "Folder":
+        """Return the sweep that `look_up` finds, or raise."""
+        if folder := cls.look_up(sweep):
+            return folder
         rehearsal = cls((SWEEPS / f"{sweep}-rehearsal").absolute())
         known = ", ".join(folder.path.name for folder in cls.here())
         hint = f"The sweeps here are: {known}." if known else "Start one with: sweeper run CONFIG"

@@ -28,6 +28,8 @@ def draft(folder: Folder, sweep: Sweep) -> tuple[Path, Record] | None:
         "settings": sweep.settings.model_dump(mode="json"),
         "runs": [run_record(run) for run in sweep.runs],
     }
+    if sweep.invocation:
+        record["cwd_from_folder"] = os.path.relpath(sweep.invocation["cwd"], folder.path.resolve())
     existing = paths(folder)
     if existing and existing[-1].read_text() == json.dumps(record):
         return None

@@ -29,9 +29,11 @@ HEADER = _names("format salt created")
 # grids/*.json. Its `settings` are the config's own `sweeper:` keys.
 GRID = _names(
     "name source root settings axes runs overrides space recipe secrets rehearsal bundled notes bench "
-    "app_configs top sources goal_from revived goals"
+    "app_configs top sources goal_from revived goals invocation"
 )
-GRID_PLACE = _names("root_from_folder")  # also in a grid: the way from the folder to the project
+# Also in a grid: the ways from the folder to the project, and to where the sweep was run from.
+GRID_PLACE = _names("root_from_folder cwd_from_folder")
+INVOCATION = _names("cwd config command entry count jobs place notified")
 RUN = _names(
     "id params config argv env gpus cpus gpu_memory_gib tflop min_seconds timeout_s extent identity "
     "resume_args sources min_seconds_busy takes_s"

@@ -36,7 +36,8 @@ class LocalBackend(Backend):
 
     def preview(self, launch: Launch) -> Preview:
         where = f"on the Ray cluster at {launch.address}" if launch.address else "here"
-        return Preview(f"`run` would train them {where}.")
+        most = f", at most {launch.jobs:,} at once" if launch.jobs else ""
+        return Preview(f"`run` would train them {where}{most}.")
 
     def propose(self, launch: Launch) -> Proposal:
         from sweeper.backends.local import starting
@@ -55,6 +56,11 @@ class LocalBackend(Backend):
         if not grids.paths(self.folder):
             raise lock.AlreadyRunning
         self._waits = not _takes_work(Results(self.folder))
+        if launch.jobs and not self._waits:
+            self.listener.warn(
+                "It keeps any -j that it was started with. To change that, run this again after: "
+                f"sweeper stop {self.folder.name}"
+            )
         if not lock.holder(self.folder):
             self._heard = {one.name: one.last_seen for one in stopping.present(self.folder)}
 

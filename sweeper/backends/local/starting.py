@@ -93,10 +93,11 @@ def _spawn(launch: Launch, options: WorkerOptions) -> subprocess.Popen[bytes]:
     Unless detached, it ends at once when its standard input closes, which covers our being killed.
     """
     log(launch).parent.mkdir(exist_ok=True)
+    env = notify.environment(notify.variables(launch.sweep.settings))
     with open(log(launch), "ab") as file:
         return subprocess.Popen(
             replace(options, follow_parent=not launch.detach).command(),
-            env=notify.environment(notify.variables(launch.sweep.settings)),
+            env=env | {hardware.JOBS: str(launch.jobs or "")},
             stdin=subprocess.DEVNULL if launch.detach else subprocess.PIPE,
             stdout=file,
             stderr=file,

@@ -1,9 +1,11 @@
 """The arguments and flags that several commands take."""
 
+import glob
+import os
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 
 def complete_sweep(incomplete: str) -> list[str]:
@@ -13,12 +15,24 @@ def complete_sweep(incomplete: str) -> list[str]:
     return [folder.path.name for folder in Folder.here() if folder.path.name.startswith(incomplete)]
 
 
+def complete_config(context: Context, incomplete: str) -> list[str]:
+    """Return the sweeps and the files that the shell may complete the first word of `run` to."""
+    if context.params.get("words"):
+        return []
+    paths = (path + "/" * os.path.isdir(path) for path in sorted(glob.glob(f"{glob.escape(incomplete)}*")))
+    files = [path for path in paths if path.endswith(("/", ".yaml", ".yml"))]
+    # With no sweep to offer, the shell completes files by itself.
+    return sweeps + files if (sweeps := complete_sweep(incomplete)) else []
+
+
 Config = Annotated[
     list[str] | None,
     Argument(
-        metavar="CONFIG [OVERRIDE]... [-- COMMAND]",
-        help="A YAML file, then overrides in Hydra's grammar: lr=0.1 sets a value, lr=0.1,0.01 an axis.",
+        metavar="CONFIG|SWEEP [OVERRIDE]... [-- COMMAND]",
+        help="A YAML file, or the name of a sweep, which stands for what it was last run with. Then overrides "
+        "in Hydra's grammar: lr=0.1 sets a value, lr=0.1,0.01 an axis.",
         show_default=False,
+        autocompletion=complete_config,
     ),
 ]
 Sweep = Annotated[
@@ -39,6 +53,9 @@ Hosts = Annotated[
 Rehearse = Annotated[bool, Option("--rehearse", help="Use the config's small rehearsal.")]
 Entry = Annotated[str | None, Option(metavar="MODULE:FUNCTION", help="What to call with each run's config.")]
 Count = Annotated[int | None, Option(min=1, metavar="N", help="How many runs a search makes.")]
+Jobs = Annotated[
+    int | None, Option("--jobs", "-j", min=1, metavar="N", help="At most N runs at once on this machine.")
+]
 Top = Annotated[
     int | None,
     Option(
@@ -57,7 +74,7 @@ Runs = Annotated[
     list[str] | None,
     Argument(
         metavar="[RUN]...",
-        help="An id or its start, a state, or conditions such as lr=0.1,0.2 and 'loss<0.5'.",
+        help="An id or its start, a state, best, or conditions such as lr=0.1,0.2 and 'loss<0.5'.",
         show_default=False,
     ),
 ]

@@ -15,6 +15,7 @@ from sweeper.cli.commands.arguments import (
     Entry,
     From,
     Hosts,
+    Jobs,
     Json,
     Local,
     Multirun,
@@ -37,7 +38,7 @@ def _request(context: typer.Context, words: list[str] | None, **flags: object) -
     words = words or []
     has_code = context.obj or flags["entry"]
     if not words and not has_code:
-        raise SweeperError(f"Name a config file, as in: sweeper {context.info_name} conf/ddd.yaml")
+        raise SweeperError(f"Name a config file or a sweep, as in: sweeper {context.info_name} conf/ddd.yaml")
     has_file = bool(words) and (not has_code or "=" not in words[0] or Path(words[0]).exists())
     return Request(words[0] if has_file else None, words[has_file:], context.obj, **flags)  # type: ignore[arg-type]
 
@@ -65,6 +66,7 @@ def plan(
     count: Count = None,
     top: Top = None,
     from_sweep: From = None,
+    jobs: Jobs = None,
     multirun: Multirun = False,
     json: Json = False,
 ) -> None:
@@ -73,7 +75,10 @@ def plan(
 
     where = {"local": local, "cloud": cloud, "address": address, "slurm": slurm, "rehearse": rehearse}
     best = {"top": top, "from_sweep": from_sweep}
-    plan(_request(context, words, dir=dir, entry=entry, count=count, hosts=hosts, **where, **best), json)
+    request = _request(
+        context, words, dir=dir, entry=entry, count=count, hosts=hosts, jobs=jobs, **where, **best
+    )
+    plan(request.resolved(), json)
 
 
 @commands.command()
@@ -91,6 +96,7 @@ def run(
     count: Count = None,
     top: Top = None,
     from_sweep: From = None,
+    jobs: Jobs = None,
     multirun: Multirun = False,
     join: Annotated[
         bool, Option("--join", help="Be one of several workers, on machines that share the sweep's folder.")
@@ -103,7 +109,7 @@ def run(
     ] = False,
     json: Json = False,
 ) -> int:
-    """Do what is not done yet. Run it again to resume, or to watch.
+    """Do what is not done yet. Run it again, or by its name, to resume or to watch.
 
     Exit status: 0 all done, 1 some runs failed, 2 bad input, 3 unfinished, 130 interrupted.
     """
@@ -112,9 +118,9 @@ def run(
     where = {"local": local, "cloud": cloud, "address": address, "slurm": slurm, "rehearse": rehearse}
     best = {"top": top, "from_sweep": from_sweep}
     request = _request(
-        context, words, dir=dir, entry=entry, count=count, hosts=hosts, join=join, **where, **best
+        context, words, dir=dir, entry=entry, count=count, hosts=hosts, join=join, jobs=jobs, **where, **best
     )
-    return run(request, RunFlags(retry_failed, detach, yes, partial, json))
+    return run(request.resolved(), RunFlags(retry_failed, detach, yes, partial, json))
 
 
 @commands.command()
@@ -134,6 +140,7 @@ def check(
     slurm: Annotated[bool, Option("--slurm", hidden=True)] = False,
     address: Annotated[str | None, Option(hidden=True)] = None,
     hosts: Annotated[str | None, Option(hidden=True)] = None,
+    jobs: Annotated[int | None, Option("-j", "--jobs", hidden=True)] = None,
     ignored: Annotated[
         bool,
         Option(
@@ -158,7 +165,7 @@ def check(
     where = {"local": local, "cloud": cloud, "address": address, "slurm": slurm, "rehearse": rehearse}
     best = {"top": top, "from_sweep": from_sweep}
     request = _request(context, words, dir=dir, entry=entry, count=count, hosts=hosts, **where, **best)
-    return check(request, limit, json)
+    return check(request.resolved(), limit, json)
 
 
 @commands.command()

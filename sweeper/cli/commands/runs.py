@@ -32,7 +32,7 @@ def status(
 
 @commands.command()
 def show(sweep: Sweep, run: Runs = None, json: Json = False) -> None:
-    """Show one run: its config, command line, attempts, time, speed, memory and files."""
+    """Show one run, or those of the best config: command line, checkpoint, config, attempts and files."""
     from sweeper.cli.show import show
 
     show(sweep, run or [], json)
@@ -56,3 +56,11 @@ def debug(sweep: Sweep, run: Runs = None) -> int:
     from sweeper.cli.debug import debug
 
     return debug(sweep, run or [])
+
+
+@commands.command()
+def export(sweep: Sweep, run: Runs = None) -> None:
+    """Print a config file that plans the same runs. With a RUN, such as best, it is that run's own config."""
+    from sweeper.cli.export import export
+
+    export(sweep, run or [])

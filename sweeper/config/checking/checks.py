@@ -30,11 +30,8 @@ def settings_agree(origin: Origin, settings: Settings, merged: list[Axis]) -> No
     varied = [axis for axis in merged if len(axis.values) != 1]
     for setting, key in (("extend", rules.extend), *(("ignore", one) for one in rules.ignore)):
         in_extras = setting == "extend" and any(key in point for point in settings.include)
-        if in_extras or any(f"{axis.key}.".startswith(f"{key}.") for axis in varied):
-            raise SweeperError(
-                f"{origin.source}: sweeper.identity.{setting} leaves {key} out of a run's id, and it is an axis, "
-                f"so its points would be one run. Give it one value, or remove it from sweeper.identity.{setting}."
-            )
+        if (in_extras and settings.search) or any(f"{axis.key}.".startswith(f"{key}.") for axis in varied):
+            raise not_in_ids(origin.source, setting, str(key))
     keys = [axis.key for axis in merged]
     if settings.repeat not in (None, "seed", *keys) and (
         near := tree.closest(str(settings.repeat), keys, 0.75)
@@ -52,6 +49,13 @@ def settings_agree(origin: Origin, settings: Settings, merged: list[Axis]) -> No
         )
     if settings.search:
         _search_agrees(origin, settings, settings.search)
+
+
+def not_in_ids(source: str, setting: str, key: str) -> SweeperError:
+    return SweeperError(
+        f"{source}: sweeper.identity.{setting} leaves {key} out of a run's id, and it is an axis, "
+        f"so its points would be one run. Give it one value, or remove it from sweeper.identity.{setting}."
+    )
 
 
 def _search_agrees(origin: Origin, settings: Settings, search: Search) -> None:

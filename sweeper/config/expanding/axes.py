@@ -218,5 +218,18 @@ def as_hydra(value: Any) -> str:
     return repr(value) if isinstance(value, float) else json.dumps(value)
 
 
+def expression(axis: Axis) -> str:
+    """Write an axis that has a distribution as the `interval` or the `range` that it was read from."""
+    assert axis.law
+    if axis.values:
+        first, second, last = (Decimal(repr(one)) for one in (*(axis.values * 2)[:2], axis.values[-1]))
+        stride = second - first or Decimal(1)
+        return f"range({first:f}, {last + stride:f}, {stride:f})"
+    whole = axis.law.kind.endswith("int")
+    text = f"interval({axis.law.a!r}, {axis.law.b!r})"
+    text = f"int({text})" if whole else text
+    return f"tag(log, {text})" if axis.law.kind.startswith("log") else text
+
+
 def _dict_key(key: Any) -> str:
     return re.sub(r"([\\()\[\]{}:=, \t])", r"\\\1", key) if isinstance(key, str) else as_hydra(key)

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,11 @@ from sweeper.config.expanding import axes
 from sweeper.config.expanding.axes import Axis
 from sweeper.config.importers import Origin
 from sweeper.config.reading import variables
+from sweeper.config.reading.files import File
 from sweeper.config.tree import Tree
 from sweeper.errors import SweeperError
 from sweeper.model import RUN_DIR
+from sweeper.store.literals import pack
 
 SOURCE = "The command line"
 _NAME = r"[A-Za-z_][\w./@-]*"
@@ -22,6 +24,8 @@ _SWEEP = re.compile(r"(range|choice|interval|tag|int|float|sort|shuffle)\(.*\)")
 _NUMBER = re.compile(r"[-+]?((0|[1-9]\d{0,17})(\.\d*)?|\.\d+)([eE][-+]?\d{1,2})?", re.ASCII)
 _TOKEN = re.compile(r"""(?:^|(?<=[,\[{(:]))(?:'[^']*'|"[^"]*")|\\,|,\s|.""", re.DOTALL)
 _LABELLED = re.compile(rf"{_NAME}[:=](?!//)")
+_MARK = re.compile(rf"<choice:({_NAME})>")
+_REFERENCE = re.compile(rf"(?<!\\)((?:\\\\)*)\$\{{({_NAME})\}}")
 _FILE = re.compile(r"/|\.(py|sh|ya?ml|json|toml|conf|cfg|txt|csv)$")
 
 
@@ -82,6 +86,84 @@ def read(command: Sequence[str]) -> Origin:
             )
     origin.raw |= {"sweeper": {"command": [literal(word) for word in words]}, "hydra": {}}
     return origin
+
+
+def as_settings(command: Sequence[str]) -> Tree:
+    """Return the settings that put a command, as `read` left it, into a file."""
+    words = filled(command, lambda key, _: f"\0{key}\0")
+    return {"command": [re.sub(r"(\\*)\0(.*?)\0", r"\1\1${\2}", word) for word in words], "args": "inline"}
+
+
+def is_in_file(data: Any) -> bool:
+    return isinstance(data, dict) and tree.get(data, "sweeper.args") == "inline"
+
+
+def from_file(path: Path, file: File) -> Origin:
+    """Read a file with `args: inline`. Each `${key}` in its command is a value as if typed there, with the same ids."""
+    raw = pack(file.data)
+    command = raw["sweeper"].get("command")
+    if not isinstance(command, list) or not command or any(isinstance(one, dict | list) for one in command):
+        raise SweeperError(
+            f"{file.name}: sweeper.args is inline, which needs sweeper.command as a list of words, such as "
+            '[python, train.py, "--lr=${lr}"].'
+        )
+    command = [tree.spelling(word) or str(word) for word in command]
+    origin, start, words = Origin(file.name, path.stem, path, passing="inline"), own_arguments(command), []
+    for index, word in enumerate(command):
+        option, lead, text = _option(command, start, index)
+        if option and (whole := _REFERENCE.fullmatch(text)) and not whole[1]:
+            origin.holes[str(index)] = whole[2]
+            words.append(lead)
+        else:
+            origin.holes |= {f"{index}<choice:{key}>": key for _, key in _REFERENCE.findall(word)}
+            words.append(_REFERENCE.sub(lambda match: f"{match[1][::2]}<choice:{match[2]}>", word))
+    if missing := next((key for key in origin.holes.values() if key not in raw), None):
+        hint = tree.suggest(missing, raw, f"Add {missing}: VALUE at the top of the file.")
+        raise SweeperError(
+            f"{file.name}: sweeper.command refers to ${{{missing}}}, which the config does not have. {hint}"
+        )
+    section = {key: value for key, value in raw["sweeper"].items() if key != "args"} | {"command": words}
+    origin.raw = raw | {"sweeper": section, "hydra": {}}
+    return origin
+
+
+def holes(command: Sequence[str]) -> dict[str, str]:
+    """Return the key of each place for a value in a command that is as `read` left it."""
+    start, found = own_arguments(command), Origin(SOURCE, "")
+    for index, word in enumerate(command):
+        key, _, text = _option(command, start, index)
+        if key and not text:
+            found.holes[str(index)] = _unused(key, found)
+        found.holes |= {f"{index}{mark[0]}": mark[1] for mark in _MARK.finditer(word)}
+    return found.holes
+
+
+def filled(command: Sequence[str], text: Callable[[str, bool], str]) -> list[str]:
+    """Put a text into each of such a command's places. `text` is given the key, and whether it was a `choice`."""
+    words = list(command)
+    for hole, key in holes(command).items():
+        position, bracket, rest = hole.partition("<")
+        word = words[int(position)]
+        words[int(position)] = (
+            word.replace(bracket + rest, text(key, True)) if rest else word + text(key, False)
+        )
+    return words
+
+
+def passed(command: Sequence[str], argv: Sequence[str]) -> dict[str, str]:
+    """Return the text that a run of such a command was given for each key."""
+    found: dict[str, str] = {}
+    for template, word in zip(filled(command, lambda key, _: f"<choice:{key}>"), argv, strict=False):
+        parts = _MARK.split(template)
+        if match := re.fullmatch("(.*?)".join(map(re.escape, parts[::2])), word, re.DOTALL):
+            found |= zip(parts[1::2], match.groups(), strict=True)
+    return found
+
+
+def as_typed(value: Any) -> str:
+    """Return a value as it is typed among others."""
+    text = tree.spelling(value) or (value if isinstance(value, str) else axes.as_hydra(value))
+    return "\\,".join(_split(text))
 
 
 def with_lists(command: Sequence[str], holes: Mapping[str, str], config: Tree, swept: Sequence[str]) -> Tree:

@@ -4,7 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
-from sweeper.config.importers import Origin, bundle_root, wandb_file
+from sweeper.config.importers import Origin, bundle_root, inline, wandb_file
 from sweeper.config.reading import files
 from sweeper.config.tree import suggest
 from sweeper.errors import SweeperError
@@ -31,6 +31,8 @@ def from_file(config: str, has_code: bool) -> Origin:
             f"{config} is a script, not a config. Write: sweeper run -- {program} {config} ..."
         )
     file = files.read(path)
+    if inline.is_in_file(file.data):
+        return inline.from_file(path, file)
     if wandb_file.is_one(file.data):
         return wandb_file.read(path, file, has_code)
     origin = Origin(config if bundled else file.name, path.stem, path, file, bundled=bundled)

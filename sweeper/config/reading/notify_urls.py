@@ -43,10 +43,14 @@ def hidden(text: str, overrides: Sequence[str]) -> str:
     return text
 
 
+def is_given(word: str) -> bool:
+    """Say whether a typed word sets `sweeper.notify`, and so may not be stored."""
+    return bool(_OVERRIDE.match(word) or _SECTION.match(word))
+
+
 def with_urls(sweep: Sweep, base: Tree) -> Sweep:
     """Return the sweep with the URLs in `base`, which are left out whenever its settings are stored."""
-    overrides = (one for one in sweep.overrides if not (_OVERRIDE.match(one) or _SECTION.match(one)))
-    sweep = replace(sweep, overrides=tuple(overrides))
+    sweep = replace(sweep, overrides=tuple(one for one in sweep.overrides if not is_given(one)))
     for name in sweep.app_configs:
         if has_notify_url(decode((sweep.root / name).read_bytes())):
             raise SweeperError(

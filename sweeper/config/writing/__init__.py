@@ -1,0 +1,1 @@
+"""Writes a sweep back as a config file, for `sweeper export`."""
