@@ -29,6 +29,14 @@ def test_an_interrupt_leaves_the_users_own_machines_working_and_says_so(monkeypa
     assert capsys.readouterr().out == "The jobs go on.\n"
 
 
+def test_jobs_reaches_the_command(project, monkeypatch):
+    monkeypatch.chdir(project.path)
+    project.code("def main(cfg): pass")
+    project.config()
+    with pytest.raises(sweeper.SweeperError, match=r"^-j .* this machine"):
+        sweeper.run("s.yaml", jobs=2, slurm=True)
+
+
 def test_a_place_must_be_one_and_plain():
     for where in ({"slurm": "no"}, {"hosts": True}, {"hosts": [1]}):
         with pytest.raises(TypeError):
