@@ -171,8 +171,18 @@ class Settings(Section):
     """
 
     env: Env = Field(default={})
-    """Environment variables for each run, as in `{HF_HUB_OFFLINE: 1}`. Values may interpolate. They are part
-    of a run's id.
+    """Environment variables for each run, as in `{HF_HUB_OFFLINE: 1}`. A value is passed as written, with no
+    shell, and `null` unsets the variable. Values may differ between runs, as in `PYTHONHASHSEED: ${seed}`.
+
+    - They are part of a run's id. To leave one out, add `sweeper.env.NAME` to `identity.ignore`, or
+      `sweeper.env` for all.
+    - Write a secret as `HF_TOKEN: ${oc.env:HF_TOKEN}`. A value that looks like a key is refused.
+    - `${oc.env:NAME}` is read where you type the command, but `HOME`, `PATH`, `PYTHONPATH` and
+      `LD_LIBRARY_PATH` are read on the run's machine, as are `SLURM_*` and what `slurm.setup` exports.
+      Relative folders in the three search paths start at the project's root.
+    - `prepare` gets the first run's values. A run with other values is not forked, and runs whose values
+      differ share no stack.
+    - What sweeper sets itself is refused, such as `CUDA_VISIBLE_DEVICES`, `WANDB_PROJECT` and `SWEEPER_*`.
     """
 
     entry: str | None = None
@@ -191,9 +201,6 @@ class Settings(Section):
     - `flags` gives `--lr=1e-1 --model.width=4`, and a list as one argument in JSON.
     - `hydra` gives `lr=1e-1 model.width=4`. It is the default for a script with `@hydra.main`.
     - `none` adds nothing, so place the values yourself: `command: [./train.sh, "${lr}"]`.
-
-    In a file, it can also be `inline`, which `sweeper export` writes for a typed sweep. Each `${key}` in the command
-    is then a value as if typed there, so the runs keep their ids. Such a file has no `defaults`.
     """
 
     flags: Flags = Flags()
