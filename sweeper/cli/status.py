@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from shlex import quote
 from typing import TYPE_CHECKING, Any
 
 from sweeper.app import jobs, selecting
@@ -182,4 +183,4 @@ def show_failures(out: "Console", results: Results) -> None:
     if failed:
         more = f"{and_more(len(failed) - 5)}. " if len(failed) > 5 else ""
         say(out, f"{more}Log: sweeper logs {results.folder.name} {failed[0].id[:8]}")
-        say(out, "To try failed runs again, add --retry-failed to `sweeper run`.")
+        say(out, f"To try failed runs again: sweeper run {quote(results.folder.name)} --retry-failed")

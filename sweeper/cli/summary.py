@@ -1,5 +1,7 @@
 """Prints the summary when a sweep ends."""
 
+from shlex import quote
+
 from rich.console import Console
 
 from sweeper.cli import terminal
@@ -34,7 +36,7 @@ def show_outcome(out: Console, results: Results, this_session: bool) -> None:
             "red" if session.outcome in (Outcome.HALTED, Outcome.BUG, Outcome.ERROR) else "yellow",
         )
     if results.state != "finished":
-        say(out, "The same command resumes it.")
+        say(out, f"To resume it: sweeper run {quote(results.folder.name)}")
     for one in comparisons(results)[-1:]:
         say(out, f"On {one.where}: estimated {one.estimate}; actual {one.actual}.")
     for line in advice.of_sweep(results):

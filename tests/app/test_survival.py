@@ -60,7 +60,7 @@ def test_every_polite_stop_saves_and_no_step_is_done_twice(project):
     for stop in (signal.SIGINT, signal.SIGTERM, None):
         process = under_way(project)
         process.send_signal(stop) if stop else project.sweeper("stop", "s")
-        assert "The same command resumes" in process.communicate()[0]
+        assert "To resume it: sweeper run s\n" in process.communicate()[0]
         assert process.returncode == 130
         assert [run.state for run in project.results().runs] == ["waiting"] * 2
         project.assert_nothing_is_left()

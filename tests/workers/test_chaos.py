@@ -132,7 +132,7 @@ def test_the_manual_and_a_preempted_job(project):
 
         assert "Stopped sweep: 0 done, 3 waiting" in project.sweeper(*stop)
         for command in commands:
-            assert "The same command resumes it." in command.communicate(timeout=60)[0]
+            assert "To resume it: sweeper run sweep\n" in command.communicate(timeout=60)[0]
             assert command.returncode == 130
         wait_for(lambda: inbox.messages)
         project.assert_nothing_is_left()

@@ -105,7 +105,7 @@ class CloudBackend(RemoteBackend[Lease]):
         ]
         if working:
             self.listener.warn(f"Detached. {billing.total_line(working)}")
-            self.listener.say(f"Watch: the same command   {self.how_to_go_on}")
+            self.listener.say(f"Watch: sweeper run {self.folder.name}   {self.how_to_go_on}")
         for lease in (lease for lease in open_ones if lease not in working):
             self.listener.alarm(
                 f"{lease.title} may still be billing. Release it: sweeper down {lease.folder.name}"

@@ -157,7 +157,7 @@ class SshBackend(RemoteBackend[HostSet]):
     def leave(self) -> None:
         if working := [lease for lease in self.unsettled() if lease.launched and not lease.cancelled]:
             self.listener.say(f"Detached. It keeps running on {working[-1].title}.")
-            self.listener.say(f"Watch: the same command   {self.how_to_go_on}")
+            self.listener.say(f"Watch: sweeper run {self.folder.name}   {self.how_to_go_on}")
         else:
             self.listener.say("Interrupted. The same command resumes it.")
 
