@@ -69,7 +69,8 @@ def _readings(recalled: recall.Recalled) -> tuple[list[Written], list[str]]:
     found: list[Written] = []
     try:
         request = Request(str(recalled.folder.path)).resolved()
-        request = replace(request, top=None, overrides=list(recalled.grid["overrides"]))
+        overrides = [*recalled.grid["overrides"], *recall.settings_in(recalled.follow_up[1])]
+        request = replace(request, top=None, overrides=overrides)
         request.load(request.rehearse, found.append)
     except SweeperError as error:
         return found, [] if recalled.lacks_config else [str(error)]
@@ -87,6 +88,8 @@ def _finished(
         section["root"] = tree.literal(str(bundle_root()))
     if saved.rehearsal or not is_whole:
         section["rehearsal"] = ABSENT
+    if not is_whole and section.get("early_stop"):
+        section["early_stop"] = None if "searchpath" in document.get("hydra", {}) else ABSENT
     if searches and saved.settings.search and saved.settings.search.runs:
         section = tree.put(section, ("search", "runs"), saved.settings.search.runs)
     if not searches and (saved.top or not is_whole) and tree.get(section, "metric.target") is not None:

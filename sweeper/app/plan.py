@@ -91,10 +91,10 @@ class Request:
         then, grid, name = recalled.invocation, recalled.grid, recalled.folder.name
         earlier, (top, for_top) = list(grid["overrides"]), recalled.follow_up
         if self.top or self.from_sweep is not None:
-            top, for_top = self.top, []
+            top, for_top = self.top, recall.settings_in(for_top)
         takes_own_best = self.from_sweep is not None and Folder.look_up(self.from_sweep) == recalled.folder
         if takes_own_best or (self.command and not then.config):  # either brings its own values
-            earlier = [one for one in earlier if recall.sets(one, "sweeper")]
+            earlier = recall.settings_in(earlier)
         elsewhere = [flag for flag in self.places if flag not in ("local", "join", "rehearse")]
         if grid["rehearsal"] and elsewhere:
             raise SweeperError(
@@ -156,20 +156,22 @@ class Request:
     def _notifies(self) -> bool:
         return any(map(notify_urls.is_given, [*self.overrides, *(self.command or ())]))
 
-    def about_name(self) -> list[str]:
+    def about_name(self, name: str) -> list[str]:
         """Return the notes that spell out a sweep's name, without any secret."""
         if not self.recalled:
             return []
-        now, name, cwd = self._invocation(), self.recalled.folder.name, self.recalled.cwd
+        now, cwd = self._invocation(), self.recalled.cwd
         overrides = [variables.by_name(one) for one in self.overrides if not notify_urls.is_given(one)]
         flags = {"from": self.from_sweep, "top": self.top, "entry": self.entry, "count": self.count}
         flags |= {"jobs": self.jobs, "rehearse": self.rehearse, **now.place}
+        if (path := self.folder(name).path.resolve()) != (cwd / SWEEPS / name).resolve():
+            flags["dir"] = str(path)
         words = [*filter(None, [now.config]), *(one for one in overrides if one not in (now.command or ()))]
         for flag, value in flags.items():
             words += [] if not value else [f"--{flag}"] if value is True else [f"--{flag}", str(value)]
         words += ["--", *now.command] if now.command else []
-        where = "" if cwd == Path.cwd() else f", in {cwd}"
-        notes = [f"{name} stands for{where}: sweeper run {shlex.join(words)}"]
+        where = "" if cwd == Path.cwd() else f", from {cwd}"
+        notes = [f"In full{where}: sweeper run {shlex.join(words)}"]
         if now.notified and not self._notifies:
             notes.append(
                 "The sweeper.notify that was typed for it is a secret, and was not kept. Give it again."
@@ -355,7 +357,7 @@ def make_plan(request: Request, to_run: bool = False) -> Plan:
                 f"{metric.name} has reached {left.reached:g}, and the target is {metric.target:g}, so no run will "
                 "start. To go on, change or remove sweeper.metric.target."
             )
-    notes = [*request.about_name(), *sweep.notes, *stacking.notes(sweep), *notes]
+    notes = [*request.about_name(sweep.name), *sweep.notes, *stacking.notes(sweep), *notes]
     hosts = chosen_hosts(request.hosts, sweep.settings.hosts)
     launch = Launch(
         sweep, folder, address=request.address, join=request.join, apple=apple, hosts=hosts, jobs=request.jobs

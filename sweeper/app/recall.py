@@ -1,7 +1,6 @@
 """Finds the sweep that a name stands for, and what it was last run with."""
 
 import os
-import re
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +13,7 @@ from sweeper.config.importers import inline
 from sweeper.errors import SweeperError
 from sweeper.model import Invocation
 from sweeper.store import grids, schema
-from sweeper.store.folder import SWEEPS, Folder, shown
+from sweeper.store.folder import Folder, shown
 from sweeper.store.jsonl import Record
 
 REHEARSAL = "-rehearsal"
@@ -49,13 +48,6 @@ def named(word: str) -> Folder | None:
         raise SweeperError(
             f"{word} has only been rehearsed. To go on with that: sweeper run {rehearsal.name}\n"
             "For the real sweep, give its config or its command once."
-        )
-    is_bare = re.fullmatch(r"[\w-]+", word) and not os.path.exists(word) and Folder.here()
-    if is_bare and not any(os.path.exists(f"{word}.{suffix}") for suffix in ("yaml", "yml")):
-        known = ", ".join(one.path.name for one in Folder.here())
-        raise SweeperError(
-            f"There is no file {word}, and no such sweep under {SWEEPS}/. The sweeps here are: {known}.\n"
-            "A command goes after --, as in: sweeper run -- python train.py"
         )
     return None
 
@@ -111,6 +103,10 @@ def merged(earlier: Sequence[str], added: Sequence[str]) -> list[str]:
         related = [one for one in found if sets(one, _key(text)) or sets(text, _key(one))]
         found += [] if related[-1:] == [text] else [text]
     return found
+
+
+def settings_in(overrides: Sequence[str]) -> list[str]:
+    return [one for one in overrides if sets(one, "sweeper")]
 
 
 def sets(override: str, key: str) -> bool:

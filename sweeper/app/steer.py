@@ -65,8 +65,8 @@ def to_stop(results: Results, words: Sequence[str]) -> list[RunResult]:
     """Return the runs that the words name. A guess at which are the best prunes none."""
     if names_best(words) and (ranking := best(results)[0]).guessed:
         raise SweeperError(
-            f"That {ranking.metric} ranks {results.name} is a guess, so no run is stopped by it. Name the runs by "
-            f"their values. To see them: sweeper status {results.folder.name} best"
+            f"{results.name} is ranked by {ranking.metric}, which is a guess, so `best` stops no run. Name the runs "
+            f"by their values. To see them: sweeper status {results.folder.name} best"
         )
     return select(results, words)
 

@@ -201,6 +201,10 @@ class Settings(Section):
     - `flags` gives `--lr=1e-1 --model.width=4`, and a list as one argument in JSON.
     - `hydra` gives `lr=1e-1 model.width=4`. It is the default for a script with `@hydra.main`.
     - `none` adds nothing, so place the values yourself: `command: [./train.sh, "${lr}"]`.
+
+    `sweeper export` writes two more, which work only in a file, so that a typed sweep's runs keep their ids.
+    With `inline`, each `${key}` in the command is a value as if typed there, and the file has no `defaults`.
+    With `hydra_file`, the Hydra app that a wrapper or an installed program starts is told to compose this file.
     """
 
     flags: Flags = Flags()

@@ -1,5 +1,7 @@
 """`sweeper export` gives a file that plans the same runs."""
 
+import json
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -7,6 +9,7 @@ import yaml
 
 from sweeper.app.export import export
 from sweeper.errors import SweeperError
+from sweeper.store.placeholders import fill_arguments
 from sweeper.store.results import Results
 from tests.app.sweeps import FILES, ids, planned, ran, write
 
@@ -103,6 +106,7 @@ def test_a_typed_sweep_reads_as_a_config():
         ("conf/config.yaml model=mlp,cnn", {"entry": "job:main"}),
     ],
 )
+@pytest.mark.slow
 def test_other_kinds_keep_their_ids(line, flags):
     plan = ran(line, **flags)
     new, exported = again(plan)
@@ -121,6 +125,7 @@ def test_other_kinds_keep_their_ids(line, flags):
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_search_stays_the_same_search(line, count):
     plan = ran(line, count=count)
     new, exported = again(plan)
@@ -136,6 +141,7 @@ def test_a_search_stays_the_same_search(line, count):
         ("-- python app.py lr=1,2 model=mlp seed=0,1 +epochs=2", "config"),
     ],
 )
+@pytest.mark.slow
 def test_follow_ups_and_the_winner(line, name):
     ran(line)
     ran(f"{name} seed=0,1,2", top=1)
@@ -153,6 +159,7 @@ def test_follow_ups_and_the_winner(line, name):
         ("-- python app.py lr=2,1 model=cnn seed=0,1", 1),
     ],
 )
+@pytest.mark.slow
 def test_the_best_config_is_a_file_of_its_own(line, lr):
     plan = ran(line)
     new, exported = again(plan, "best")
@@ -163,6 +170,7 @@ def test_the_best_config_is_a_file_of_its_own(line, lr):
 
 
 @pytest.mark.parametrize("line", ["w.yaml", "bayes.yaml", "branches.yaml", "-- python app.py model=mlp,cnn"])
+@pytest.mark.slow
 def test_one_run_has_no_axes(line):
     plan = ran(line)
     new, exported = again(plan, plan.sweep.runs[-1].id)
@@ -171,6 +179,7 @@ def test_one_run_has_no_axes(line):
 
 @pytest.mark.parametrize("config", ["s.yaml", "zip.yaml", "w.yaml"])
 @pytest.mark.parametrize("text", [None, "", "{other: 1, sweeper: {entry: 'job:main'}}"])
+@pytest.mark.slow
 def test_a_config_that_is_gone_or_edited_comes_from_the_folder(config, text):
     plan = ran(config)
     Path(config).unlink() if text is None else Path(config).write_text(text)
@@ -200,6 +209,7 @@ def test_no_file_is_given_that_would_plan_other_runs():
         again(plan)
 
 
+@pytest.mark.slow
 def test_a_url_to_notify_is_left_out():
     Path("s.yaml").write_text(Path("s.yaml").read_text() + "  notify: json://127.0.0.1:9/hush\n")
     assert "hush" not in again(ran("s.yaml"))[1].text
@@ -209,3 +219,29 @@ def test_an_inline_file_names_a_key_that_it_lacks():
     write({"i.yaml": "{lr: 1, sweeper: {args: inline, command: [python, t.py, '--lr=${lrr}']}}"})
     with pytest.raises(SweeperError, match=r"i.yaml: sweeper.command refers to \$\{lrr\}.*Did you mean lr\?"):
         planned("i.yaml")
+
+
+@pytest.mark.slow
+def test_an_optuna_app_is_still_started_as_its_script():
+    sweeper = "hydra: {sweeper: {n_trials: 2, params: {lr: 'interval(0,1)'}}}"
+    write({"conf/o.yaml": f"defaults: [config, {{override hydra/sweeper: optuna}}, _self_]\n{sweeper}"})
+    plan = ran("-- python app.py -m -cn o")
+    assert again(plan)[0].sweep.space == plan.sweep.space
+    (run,) = again(plan, plan.sweep.runs[1].id)[0].sweep.runs
+    assert (run.id, run.env["SWEEPER_AS_SCRIPT"]) == (plan.sweep.runs[1].id, "1")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("program", ["python app.py", "bash run.sh"])
+@pytest.mark.parametrize("models", ["cnn", "mlp,cnn"])
+def test_a_hydra_app_composes_the_same_config_from_the_file(program, models):
+    printing = (
+        "import json, omegaconf; print(json.dumps(omegaconf.OmegaConf.to_container(cfg, resolve=True)))"
+    )
+    write({"run.sh": 'python app.py "$@"', "app.py": FILES["app.py"].replace("pass", printing)})
+    plan = ran(f"-- {program} -m model={models} lr=1e-3 +extra=1")
+    new, run = again(plan)[0], plan.sweep.runs[-1]
+    argv = fill_arguments(
+        arguments(new)[run.id], str(Path("sweeps/s/runs/a/files").absolute()), str(Path.cwd())
+    )
+    assert json.loads(subprocess.check_output(argv)) == run.config

@@ -43,6 +43,7 @@ def forget_the_command_line(folder):
 
 
 @pytest.mark.parametrize(("line", "flags", "name"), KINDS)
+@pytest.mark.slow
 def test_a_name_plans_the_same_sweep_also_in_a_folder_of_an_earlier_release(line, flags, name):
     first = ran(line, **flags)
     again = planned(name)
@@ -57,6 +58,7 @@ def test_a_name_plans_the_same_sweep_also_in_a_folder_of_an_earlier_release(line
     assert (old.sweep.runs, old.sweep.space) == (first.sweep.runs, first.sweep.space)
 
 
+@pytest.mark.slow
 def test_folders_of_format_1_answer_to_their_names():
     lay_out(Path.cwd())
     for name, (tally, _, _) in SWEEPS.items():
@@ -66,6 +68,7 @@ def test_folders_of_format_1_answer_to_their_names():
 @pytest.mark.parametrize(
     ("line", "name"), [(TYPED, "t"), ("s.yaml", "s"), ("-- python app.py lr=1,2", "config")]
 )
+@pytest.mark.slow
 def test_overrides_win_and_are_kept(line, name):
     ran(line)
     assert values(ran(f"{name} lr=2,3"), "lr") == [2, 3]
@@ -77,18 +80,20 @@ def test_overrides_win_and_are_kept(line, name):
 def test_the_name_is_spelled_out():
     ran(f"sweeper.retries=0 {TYPED}", local=True, jobs=2)
     assert planned("t seed=5").notes[0] == (
-        "t stands for: sweeper run sweeper.retries=0 seed=5 --jobs 2 --local -- python t.py --lr=1e-3,2 --seed=0,1"
+        "In full: sweeper run sweeper.retries=0 seed=5 --jobs 2 --local -- python t.py --lr=1e-3,2 --seed=0,1"
     )
 
 
+@pytest.mark.slow
 def test_follow_ups_repeat_and_build_on_each_other():
     ran("s.yaml lr=1,2,3")
-    more = ran("s seed=0,1,2", top=2)
+    more = ran("s seed=0,1,2 sweeper.retries=7", top=2)
     assert len(more.sweep.runs) == 8
     for again in (planned("s"), planned("s seed=0,1,2", top=2)):
         assert (ids(again), again.is_over) == (ids(more), True)
     longer = planned("s epochs=9", top=1)
     assert [run.params["lr"] for run in longer.sweep.runs if run.extent == 9] == [1, 1, 1]
+    assert longer.sweep.settings.retries == 7
 
 
 def test_its_own_best_go_into_a_new_sweep():
@@ -146,10 +151,11 @@ def test_an_edited_config_is_read_again_and_a_deleted_one_is_named():
 
 def test_an_unknown_name_gets_the_known_ones():
     ran(TYPED)
-    with pytest.raises(SweeperError, match="The sweeps here are: t"):
-        planned("tt")
+    with pytest.raises(SweeperError, match="or one of the sweeps here: t"):
+        planned("other")
 
 
+@pytest.mark.slow
 def test_a_rehearsal_and_the_real_sweep_keep_apart():
     rehearsal = ran("s.yaml", rehearse=True)
     assert (planned("s-rehearsal").is_over, planned("s-rehearsal").folder) == (True, rehearsal.folder)
@@ -177,6 +183,7 @@ def test_jobs_are_for_this_machine_only(where):
         planned("s.yaml", jobs=2, **where)
 
 
+@pytest.mark.slow
 def test_no_typed_secret_reaches_the_folder(monkeypatch):
     monkeypatch.setenv("MY_TOKEN", secret := "hush-0123456789abcdef")
     notify = "sweeper.notify=json://127.0.0.1:9/hush"

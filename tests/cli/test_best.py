@@ -74,5 +74,5 @@ def test_there_is_no_best_where_the_ranking_has_none(tmp_path, values, name, why
 
 
 def test_a_guess_stops_no_run(tmp_path):
-    with pytest.raises(SweeperError, match="is a guess, so no run is stopped"):
+    with pytest.raises(SweeperError, match="is a guess, so `best` stops no run"):
         steer.to_stop(Results(sweep(tmp_path, LUCKY)), ["best"])

@@ -16,6 +16,9 @@ from sweeper.model import ROOT, RUN_DIR
 from sweeper.project.user_code import UserCode
 from sweeper.store.literals import escape
 
+THIS_FILE = (
+    "hydra_file"  # as `sweeper.args`: the command starts an app, which is to compose the file that says so
+)
 _SAMPLERS = {"TPESampler": "tpe", "RandomSampler": "random", "GridSampler": "grid"}
 _AS_TPE = ("nsgaii", "NSGAIISampler", "motpe", "MOTPESampler")  # for several objectives, which TPE takes too
 _NOT_USED = {

@@ -2,12 +2,17 @@
 
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
-from sweeper.config.importers import Origin, bundle_root, inline, wandb_file
+from sweeper.config import tree
+from sweeper.config.importers import Origin, bundle_root, hydra_app, inline, wandb_file
+from sweeper.config.importers.hydra_command import Place
 from sweeper.config.reading import files
 from sweeper.config.tree import suggest
 from sweeper.errors import SweeperError
+from sweeper.formatting import listed
+from sweeper.store.folder import Folder
 
 
 def from_file(config: str, has_code: bool) -> Origin:
@@ -18,7 +23,10 @@ def from_file(config: str, has_code: bool) -> Origin:
             nearby = [
                 str(one) for one in (*path.parent.glob("*.y*ml"), *Path().glob("conf*/*.y*ml"), *offered)
             ]
-            fix = suggest(config, nearby) or suggest(f"{config}.yml", nearby, "Name a YAML config.")
+            sweeps = [folder.name for folder in Folder.here()]
+            others = f", or one of the sweeps here: {listed(sweeps, 10)}" if sweeps else ""
+            fix = suggest(config, [*nearby, *sweeps])
+            fix = fix or suggest(f"{config}.yml", nearby, f"Name a YAML config{others}.")
             if shutil.which(config) and not os.path.exists(f"{config}.yaml"):
                 fix = f"A command goes after --, as in: sweeper run -- {config} ..."
             raise SweeperError(f"There is no file {config}. {fix}")
@@ -35,6 +43,10 @@ def from_file(config: str, has_code: bool) -> Origin:
         return inline.from_file(path, file)
     if wandb_file.is_one(file.data):
         return wandb_file.read(path, file, has_code)
+    if tree.get(file.data, "sweeper.args") == hydra_app.THIS_FILE:
+        file = replace(file, data=tree.put(file.data, ("sweeper", "args"), "hydra"))
+        place, flags = Place([path.resolve().parent], path.stem), hydra_app.config_flags(path, Path.cwd())
+        return Origin(file.name, path.stem, path, file, primary=True, place=place, flags=flags)
     origin = Origin(config if bundled else file.name, path.stem, path, file, bundled=bundled)
     if bundled:
         origin.notes.append(

@@ -10,7 +10,7 @@ from sweeper.config.expanding import axes, sources
 from sweeper.config.expanding.axes import Axis
 from sweeper.config.expanding.builder import RunBuilder
 from sweeper.config.expanding.points import Point, Space, same
-from sweeper.config.importers import inline
+from sweeper.config.importers import hydra_app, inline
 from sweeper.config.load import Written
 from sweeper.config.reading import files
 from sweeper.config.tree import ABSENT, Tree
@@ -20,7 +20,6 @@ from sweeper.store.folder import shown
 from sweeper.store.literals import LATER
 
 _POINTS = ("grid", "zip", "exclude", "include")
-_OF_A_SEARCH = ("search", "early_stop")
 # These may differ between runs, and a folder's settings have only the first run's.
 _PER_RUN = {"tflop": "tflop", "min_seconds": "min_seconds", "takes": "takes_s", "timeout": "timeout_s"}
 _NUMBER = re.compile(
@@ -88,7 +87,9 @@ def listing(written: Written, runs: Sequence[Run]) -> Tree:
     document, more = _document(replace(written, axes=list(known.values())), shared, varied, is_listing=True)
     names = {axis.key: _name(written, document, axis) for axis in varied}
     named = [{names[key]: value for key, value in one.items() if key in names} for one in points]
-    document = _with_settings(document, dict.fromkeys(_OF_A_SEARCH, ABSENT))
+    # Only a null undoes a search that comes with the defaults.
+    is_undone = written.base["sweeper"].get("search") and "defaults" in document
+    document = _with_settings(document, {"search": None if is_undone else ABSENT})
     return _with_points(document, named, written.builder.settings.identity.extend, more)
 
 
@@ -121,7 +122,7 @@ def from_records(sweep: Sweep, runs: Sequence[Run], is_app: bool) -> Tree:
 
 def _stored_settings(sweep: Sweep, runs: Sequence[Run]) -> Tree:
     varied = [key for key, name in _PER_RUN.items() if len({getattr(run, name) for run in sweep.runs}) > 1]
-    left_out = {*_POINTS, *_OF_A_SEARCH, *varied, "rehearsal"}
+    left_out = {*_POINTS, *varied, "search", "rehearsal"}
     section = sweep.settings.model_dump(mode="json", exclude_defaults=True, exclude=left_out)
     if sweep.settings.metric and sweep.goal_from == "stated":
         section["metric"]["goal"] = sweep.settings.metric.goal
@@ -158,6 +159,11 @@ def _document(
     own = origin.file.data if origin.file else {}
     hydra = {key: value for key, value in (own.get("hydra") or {}).items() if key not in ("sweeper", "mode")}
     is_app = recipe.passing == "overrides"
+    if is_app and origin.place and not written.code.hydra_main:
+        section["args"] = hydra_app.THIS_FILE
+    if recipe.as_script:  # Optuna's sweeper has put the app's function in the place of its command
+        command = list(map(inline.literal, written.layers.command or ())) or tree.get(own, "sweeper.command")
+        section = {key: value for key, value in section.items() if key != "entry"} | {"command": command}
     if any(axis.group for axis in varied) or (is_app and not (written.code.hydra_main or origin.place)):
         # It needs the config groups, which stay where they are.
         assert origin.path
@@ -175,7 +181,9 @@ def _document(
     for key in ("job.chdir", "job.env_set", "callbacks"):
         if value := tree.get(raw["hydra"], key):
             hydra = tree.put(hydra, tuple(key.split(".")), value)
-    lead = {"defaults": ["_self_"]} if is_app else {}  # so that the app is told to compose this file
+    # With a defaults list, an app is told to compose this file.
+    sweepers = [{"override hydra/sweeper": "optuna"}] * recipe.as_script
+    lead = {"defaults": [*sweepers, "_self_"]} if is_app or sweepers else {}
     return lead | config | ({"hydra": hydra} if hydra else {}) | {"sweeper": section}, {}
 
 
