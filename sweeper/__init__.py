@@ -98,6 +98,8 @@ def run(
 ) -> Loaded:
     """Do what `sweeper run` does, print its progress, and return what `load` does. The keywords are its flags.
 
+    `config` is a file, or a sweep's name or folder, which stands for what the sweep was last run with.
+
     It runs on this machine whatever the config says, unless you pass `slurm=True`, `hosts=["lab1", "lab2:0,1"]` or
     `cloud=True`. Only the last rents, and it agrees to spend up to `sweeper.cloud.budget_usd`.
 

@@ -17,7 +17,7 @@ from typing import IO, Any
 from sweeper.errors import RunsFailed, SweeperError, Unfinished
 from sweeper.model import Outcome, State
 from sweeper.store import leases
-from sweeper.store.folder import SWEEPS, Folder
+from sweeper.store.folder import Folder
 from sweeper.store.results import Results
 
 _INTERRUPTED = 130
@@ -61,9 +61,7 @@ def run(
     command = _Command(["run", f"./{named}" if named.startswith("-") else named, *overrides, *flags], quiet)
     command.forwards = range(1, 2 if cloud else sys.maxsize)  # a second could keep it from naming its folder
     status, document = command.finish("--json")
-    folder = document.get("name") and Folder(
-        Path(options["--dir"] or SWEEPS / document["name"]).expanduser().absolute()
-    )
+    folder = document.get("dir") and Folder(Path(document["dir"]))
     if command.interrupts or status == _INTERRUPTED:
         # The command leaves a rented machine working. Nobody may be watching a notebook's.
         if cloud and folder and any(lease.id not in billing for lease in leases.unsettled(folder)):
@@ -82,7 +80,9 @@ def run(
 
 def _check(config: object, overrides: Sequence[object]) -> None:
     if not isinstance(config, str | os.PathLike):
-        raise TypeError(f"sweeper.run needs the path of a YAML config, not a {type(config).__name__}.")
+        raise TypeError(
+            f"sweeper.run needs a config's path or a sweep's name, not a {type(config).__name__}."
+        )
     for one in overrides:
         if not isinstance(one, str):
             raise TypeError(

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import sweeper
 from sweeper.app.plan import Request, make_plan
 from sweeper.errors import SweeperError
 from sweeper.store import grids
@@ -193,3 +194,10 @@ def test_no_typed_secret_reaches_the_folder(monkeypatch):
     assert "was not kept" in again.notes[1] and "hush" not in str(planned(f"config {notify}").notes)
     ran(f"config seed=0,1 {notify}", top=1)
     assert not [path for path in grids.paths(first.folder) if "hush" in path.read_text()]
+
+
+@pytest.mark.slow
+def test_python_runs_a_folder_from_elsewhere_and_returns_its_results(tmp_path, monkeypatch):
+    ran(TYPED)
+    monkeypatch.chdir(tmp_path)
+    assert sweeper.run("project/sweeps/t", quiet=True).best_config().params == {"lr": 1e-3}

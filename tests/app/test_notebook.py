@@ -100,7 +100,7 @@ def test_only_cloud_rents_and_an_interrupt_releases_what_this_call_rented(
     def finish(command, *flags):
         typed.append(command._words)
         command.interrupts = 1
-        return 130, {"name": "s"}
+        return 130, {"dir": os.path.abspath("sweeps/s")}
 
     monkeypatch.setattr(notebook._Command, "finish", finish)
     monkeypatch.setattr(notebook.leases, "open_of_user", lambda: [lease] * was_open)

@@ -1,5 +1,7 @@
 """Where `sweeper.run` sends a sweep. tests/slurm and tests/hosts run it there."""
 
+import os
+
 import pytest
 
 import sweeper
@@ -20,7 +22,7 @@ def test_an_interrupt_leaves_the_users_own_machines_working_and_says_so(monkeypa
     def finish(command, *_):
         typed.append(command._words)
         command.interrupts, command._said = 1, ["The jobs go on.\n"]
-        return 130, {"name": "s"}
+        return 130, {"dir": os.path.abspath("sweeps/s")}
 
     monkeypatch.setattr(notebook._Command, "finish", finish)
     with pytest.raises(KeyboardInterrupt):
