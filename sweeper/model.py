@@ -143,6 +143,9 @@ class Sweep:
     revived: dict[str, str] = field(default_factory=dict)
     goals: dict[str, Any] | None = None  # a search's `objectives` and `constraints`, which `--top` keeps
     invocation: dict[str, Any] | None = None  # the fields of an Invocation
+    notify_mark: str = (
+        ""  # one byte of a hash of the URLs in `notify`: it shows a change, and gives none away
+    )
 
     @property
     def takes_gpus(self) -> bool:

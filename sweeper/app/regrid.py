@@ -87,8 +87,9 @@ def _grid(sweep: Sweep) -> str:
 
 
 def _changed(new: Sweep, old: Sweep) -> set[str]:
-    """Return the keys of the settings that differ. `notify` is never stored, so it differs whenever it is set."""
+    """Return the keys of the settings that differ. `notify` is never stored, so its mark stands for it."""
     values = {key: [attrgetter(key)(sweep.settings) for sweep in (new, old)] for key in _KEYS}
+    values["notify"] = [new.notify_mark or old.notify_mark, old.notify_mark]
     return {key for key, (now, then) in values.items() if now != then and repr(now) != repr(then)}
 
 
@@ -194,7 +195,8 @@ def _hand_over(plan: Plan, saved: Sweep, results: Results, listener: Listener) -
     from sweeper.backends.remote.payload import state_files
 
     kept = {key: getattr(saved.settings, key) for key in KEPT}
-    sweep = replace(plan.sweep, name=saved.name, settings=plan.sweep.settings.model_copy(update=kept))
+    settings = plan.sweep.settings.model_copy(update=kept)
+    sweep = replace(plan.sweep, name=saved.name, settings=settings, notify_mark=saved.notify_mark)
     if not (new := grids.draft(plan.folder, sweep)):
         return
     left, before = remaining(sweep, results.history), {run.id for run in results.remaining().to_do}

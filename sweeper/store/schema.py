@@ -29,7 +29,7 @@ HEADER = _names("format salt created")
 # grids/*.json. Its `settings` are the config's own `sweeper:` keys.
 GRID = _names(
     "name source root settings axes runs overrides space recipe secrets rehearsal bundled notes bench "
-    "app_configs top sources goal_from revived goals invocation"
+    "app_configs top sources goal_from revived goals invocation notify_mark"
 )
 # Also in a grid: the ways from the folder to the project, and to where the sweep was run from.
 GRID_PLACE = _names("root_from_folder cwd_from_folder")

@@ -106,6 +106,17 @@ def test_a_run_that_diverges_is_pruned_if_asked(project, nan, state):
     assert math.isnan(project.by("x")["nan"].metrics["loss"])
 
 
+@pytest.mark.parametrize("first", [None, "json://127.0.0.1:9/first"])
+def test_an_attach_warns_of_notify_only_if_it_has_changed(project, first):
+    waiter(project, [1], notify=first)
+    other = "sweeper.notify=json://127.0.0.1:9/other"
+    with live(project):
+        assert changed() == changed("sweeper.notify=null") == ""
+        assert "keeps the sweeper.notify" in changed(other, "x=1,2")
+        assert "keeps the sweeper.notify" in changed(other, "x=1,2")
+        assert changed("x=1,2") == ""
+
+
 def test_a_changed_grid_adds_and_drops_waiting_runs_and_leaves_the_running_one(project):
     waiter(project, [1, 2, 3], prepare="job:fetch", metric={"name": "loss", "target": -1})
     with live(project):
@@ -146,7 +157,8 @@ OTHER = {"command": ["other"], "resume_args": ["--again"], "ignore": ["y"]}
 def test_no_changed_setting_is_passed_over(tmp_path, monkeypatch, path):
     writer, said, sent = Writer(tmp_path / "s", [{"x": 1}]), [], []
     monkeypatch.setattr("sweeper.app.regrid._hand_over", lambda plan, *_: sent.append(plan))
-    sweep = replace(writer.sweep, settings=with_other(writer.sweep.settings, path))
+    mark = "3f" if path[0] == "notify" else ""
+    sweep = replace(writer.sweep, settings=with_other(writer.sweep.settings, path), notify_mark=mark)
     try:
         regrid(
             SimpleNamespace(sweep=sweep, folder=writer.folder, states={}), SimpleNamespace(warn=said.append)

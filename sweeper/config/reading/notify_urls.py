@@ -1,5 +1,6 @@
 """Reads `sweeper.notify` apart from the rest of a config, so that its URLs reach nothing that is stored."""
 
+import hashlib
 import json
 import os
 import re
@@ -75,4 +76,6 @@ def with_urls(sweep: Sweep, base: Tree) -> Sweep:
                 f"{where}: {which} is a secret, and another key holds it too, which would put it in the sweep "
                 f"folder. Keep it in {KEY} alone, as in notify: ${{oc.env:NOTIFY_URL}}."
             )
-    return replace(sweep, settings=sweep.settings.model_copy(update={"notify": list(map(SecretStr, urls))}))
+    settings = sweep.settings.model_copy(update={"notify": list(map(SecretStr, urls))})
+    mark = hashlib.sha256(json.dumps(urls).encode()).hexdigest()[:2] if urls else ""
+    return replace(sweep, settings=settings, notify_mark=mark)
