@@ -149,7 +149,7 @@ def check_wandb() -> Finding:
     if (mode := account.wanted_mode({"mode": "auto"})) != "auto":
         return Finding("W&B", "note", f"WANDB_MODE is {mode}. To go online:", "unset WANDB_MODE")
     if not account.api_key():
-        return Finding("W&B", "note", "there is no key, so sweeps are logged offline", "wandb login")
+        return Finding("W&B", "note", "there is no key, so nothing is sent", "wandb login")
     from sweeper.tracking import server
 
     try:

@@ -113,7 +113,7 @@ class LocalBackend(Backend):
             return
         from sweeper.backends.local import starting
 
-        # After a closed pipe, say. Left alone, the controller would end with us and save nothing.
+        # After an error in this command, say. Left alone, the controller would end with us and save nothing.
         if not self._launch.detach and controller.poll() is None:
             controller.send_signal(signal.SIGINT)
             controller.wait()
