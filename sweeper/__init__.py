@@ -103,9 +103,11 @@ def run(
     It runs on this machine whatever the config says, unless you pass `slurm=True`, `hosts=["lab1", "lab2:0,1"]` or
     `cloud=True`. Only the last rents, and it agrees to spend up to `sweeper.cloud.budget_usd`.
 
-    An interrupt saves and stops the runs, and then raises KeyboardInterrupt. On Slurm and on hosts they go on, and the
-    same call watches them again. Bad input, a sweep that cannot finish and one whose runs all fail raise a
-    SweeperError.
+    An interrupt saves and stops the runs, releases a machine that this call rented, and raises KeyboardInterrupt.
+    On Slurm and on hosts they go on, and the same call watches them again. Bad input, a sweep that cannot finish
+    and one whose runs all fail raise a SweeperError. If only some fail it returns, with those marked `failed`.
+
+    `config` is a file or a sweep's name, and the training code must be in a file. `quiet` hides the progress.
     """
     from sweeper.app import notebook
 

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class FinishedRun:
-    """Holds one run's `id`, `params`, whole `config`, final `metrics` and `note`."""
+    """Holds one run's `id`, `params` (the varied keys, dotted), whole `config`, final `metrics` and `note`."""
 
     id: str
     params: dict[str, Any]  # the varied keys, dotted
@@ -38,7 +38,11 @@ class FinishedRun:
 
     @property
     def dir(self) -> Path:
-        """Return its `sweeper.run_dir()`. It raises a SweeperError if the files there are not this result's."""
+        """Return its `sweeper.run_dir()`.
+
+        It raises a SweeperError if the files there are not this result's, because the run was cleaned or
+        trained further.
+        """
         name = label(self.params) or self.id
         if self._mismatch:
             raise SweeperError(f"Run {name} {self._mismatch}\nWhat it has now is in {self._dir}.")
@@ -68,13 +72,20 @@ class BestConfig:
 
 
 class Loaded:
-    """Holds a sweep's results, as `sweeper.load` returns them."""
+    """Holds a sweep's results, as `sweeper.load` returns them.
+
+    In its tables, a key of yours that is named like one of sweeper's columns becomes `config.state` and so
+    on. A metric with such a name, or with a varied key's, becomes `metric.step` and so on.
+    """
 
     def __init__(self, results: Results) -> None:
         self._results = results
 
     def runs(self) -> "pd.DataFrame":
-        """Return a row per run: `run_id`, `state`, the varied keys, final metrics (once done) and `cost_usd`."""
+        """Return a row per run: `run_id`, `state`, the varied keys, final metrics (once done) and `cost_usd`.
+
+        There is a `note` too if some run was extended or cannot be compared with the best.
+        """
         return runs_table(self._results, ranked(self._results)).frame()
 
     def curves(self) -> "pd.DataFrame":
@@ -82,7 +93,12 @@ class Loaded:
         return curves_table(self._results, read_curves(self._results)).frame()
 
     def summary(self) -> "pd.DataFrame":
-        """Return a row per config, best first: its means over the repeats, and how it compares with the best."""
+        """Return a row per config, best first: its means over the repeats, and how it compares with the best.
+
+        The columns are `rank`, the varied keys but the `repeat` axis, `runs` (how many the mean is of),
+        `steps`, each metric's mean and `METRIC_std`, the ranked metric's 95% interval as `ci_low` and
+        `ci_high`, `versus_best`, `cost_usd` and `note`.
+        """
         return configs_table(self._results, ranked(self._results)).frame()
 
     def pareto(self) -> "pd.DataFrame":

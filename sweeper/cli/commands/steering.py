@@ -17,7 +17,8 @@ def stop(sweep: Sweep, runs: Runs = None) -> int:
     \f
     Runs get `stop_grace` to save, and keep what they have logged. Without a RUN, a rented machine's results
     are pulled and it is released, as are the sweep's benches and trials; the next `run` resumes. Runs that
-    you name end as `pruned`, and stay so until you `redo` them.
+    you name end as `pruned`, and stay so until you `redo` them. `best` is refused while the metric is a
+    guess.
     """
     from sweeper.cli.steer import stop_runs
     from sweeper.cli.stop import stop
