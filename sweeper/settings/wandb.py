@@ -20,8 +20,7 @@ class Wandb(Section):
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"
     """Whether the curves are sent. `sweeper sync` can send them later, whatever the mode was.
 
-    - `auto` is online with a key, and otherwise sends and writes nothing: `sweeper sync` can send the sweep
-      later. It obeys `WANDB_MODE=offline` and `disabled`.
+    - `auto` is online with a key, and otherwise off. It obeys `WANDB_MODE=offline` and `disabled`.
     - `online` ignores `WANDB_MODE`.
     - `offline` writes each run under `wandb/` in the sweep's folder when it ends.
     - `disabled` writes and sends nothing.
