@@ -1,5 +1,6 @@
 """docs/reference/ says what the code does today."""
 
+import json
 import re
 
 import pytest
@@ -9,6 +10,7 @@ from docs import generate
 from sweeper.cli.commands import app
 from sweeper.config.reading.section import known_keys
 from sweeper.settings.base import Section
+from tests.folders import Writer
 
 
 @pytest.fixture(scope="module")
@@ -18,6 +20,10 @@ def pages():
 
 def headings(page):
     return re.findall(r"^#+ (.*)", re.sub(r"```.*?```", "", page, flags=re.DOTALL), re.MULTILINE)
+
+
+def entry(page, command):
+    return page.partition(f"\n## {command}\n")[2].partition("\n## ")[0]
 
 
 def test_the_pages_are_current(pages):
@@ -62,7 +68,7 @@ def test_types_and_defaults_are_read_from_the_fields(pages, key, line):
 
 
 def test_a_command_lists_its_options_and_not_its_hidden_ones(pages):
-    check = pages["commands.md"].partition("\n## check\n")[2].partition("\n## ")[0]
+    check = entry(pages["commands.md"], "check")
     assert re.search(r"\| `--for TIME` \| .* Default: `60s`\. \|", check)
     assert "`--entry`" in check
     assert "--multirun" not in check
@@ -77,3 +83,23 @@ def test_help_spells_arguments_as_the_reference_does():
     text = CliRunner().invoke(app, ["stop", "--help"], prog_name="sweeper").output
     assert text.startswith("Usage: sweeper stop [OPTIONS] SWEEP [RUN]...\n")
     assert re.search(r"\n  SWEEP  +A name", text)
+
+
+def test_the_fields_of_json_are_described(pages, project):
+    writer = Writer(project.path / "done", [{"lr": 1}])
+    writer.attempt(writer.runs[0], [{"loss": 1}])
+    folder = str(writer.finish().path)
+    status, show = (
+        json.loads(CliRunner().invoke(app, [command, folder, "lr=1", "--json"]).stdout)
+        for command in ("status", "show")
+    )
+    project.code("def main(cfg): pass")
+    project.config({"lr": 1})
+    plan = project.json("plan", "s.yaml")
+    fields = {
+        "plan": {*plan, *plan["runs"][0]},
+        "status": {*status, *status["runs"][0]},
+        "show": {*show} - {*status["runs"][0]},
+    }
+    for command, names in fields.items():
+        assert names - set(re.findall(r"`(\w+)`", entry(pages["commands.md"], command))) == set(), command
