@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import sys
 
@@ -51,3 +52,13 @@ def project(tmp_path):
     made = Project(tmp_path / "project")
     yield made
     made.end()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("needs chromium on PATH")
+    with playwright.sync_playwright() as driver:
+        flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
+        yield driver.chromium.launch(executable_path=chromium, args=flags)

@@ -4,21 +4,22 @@ import math
 import os
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from sweeper.formatting import dollars
 from sweeper.model import State
 from sweeper.report.environment import Environments
-from sweeper.report.ranking.evidence import Standing, interval, weigh
+from sweeper.report.ranking.evidence import Standing, interval
 from sweeper.report.ranking.leaderboard import Config, Ranking, final_value, metric_names, summarize
 from sweeper.report.ranking.source import Source
 from sweeper.report.values import is_number, shorten, show, show_number, show_params
 from sweeper.store.cost import PICO, TITLES, Cost
+from sweeper.store.folder import Folder
 from sweeper.store.results import Results
 
-_MAX_ROWS = 1000
+MAX_ROWS = 1000
 _MAX_METRICS = 6
 _MAX_FAILURES = 50
 _LAST_LINES = 20
@@ -42,12 +43,12 @@ class Listing:
     header: list[str]
     rows: list[list[Cell]]
     total: int  # rows that there would be without the limit
+    run_ids: list[str] = field(default_factory=list)  # the run that each row opens on the live page
 
 
-def config_listing(results: Source, ranking: Ranking) -> Listing:
+def config_listing(results: Source, ranking: Ranking, standings: list[Standing], most: int) -> Listing:
     metrics = _metrics(results, ranking)
     axes = [axis for axis in results.axes if axis not in ranking.repeats]
-    standings = weigh(ranking).standings
     repeated = any(config.count > 1 for config in ranking.configs)
     lengths = len({config.steps for config in ranking.configs if config.steps}) > 1
     rows = [
@@ -61,14 +62,16 @@ def config_listing(results: Source, ranking: Ranking) -> Listing:
             *(_mean(summarize(config.params, config.runs, name), config) for name in metrics[1:]),
             *_usd(results, sum(results.cost.run_usd(run.id) for run in config.runs)),
         ]
-        for rank, config in enumerate(ranking.configs[:_MAX_ROWS], 1)
+        for rank, config in enumerate(ranking.configs[:most], 1)
     ]
     figures = [*metrics[:1], *["95% interval", "against the best"] * repeated, *metrics[1:]]
     header = ["rank", *axes, "runs", *["steps"] * lengths, *figures, *["cost"] * bool(results.cost.bill)]
-    return Listing(header, rows, len(ranking.configs))
+    return Listing(
+        header, rows, len(ranking.configs), [config.runs[0].id for config in ranking.configs[:most]]
+    )
 
 
-def run_listing(results: Source, ranking: Ranking) -> Listing:
+def run_listing(results: Source, ranking: Ranking, most: int) -> Listing:
     metrics = _metrics(results, ranking)
     runs = [run for config in ranking.configs for run in config.runs]
     gpu_seconds = results.cost.gpu_seconds
@@ -83,12 +86,11 @@ def run_listing(results: Source, ranking: Ranking) -> Listing:
             *[_number(gpu_seconds.get(run.id, 0))] * bool(gpu_seconds),
             *_usd(results, results.cost.run_usd(run.id)),
         ]
-        for run in runs[:_MAX_ROWS]
+        for run in runs[:most]
     ]
     spent = ["GPU-seconds"] * bool(gpu_seconds) + ["cost"] * bool(results.cost.bill)
-    return Listing(
-        ["run", "state", *results.axes, *metrics, "last step", "attempts", *spent], rows, len(runs)
-    )
+    header = ["run", "state", *results.axes, *metrics, "last step", "attempts", *spent]
+    return Listing(header, rows, len(runs), [run.id for run in runs[:most]])
 
 
 def _metrics(results: Source, ranking: Ranking) -> list[str]:
@@ -157,33 +159,35 @@ def failures(results: Results) -> tuple[list[Failure], int]:
         last = run.attempts[-1]
         label = shorten(show_params(run.run.params), 160) or run.id
         reason = (last.reason or "failed").replace("_", " ")
-        output = _last_lines(results.attempt_dir(last).output)
+        output = last_lines(results.folder, results.attempt_dir(last).output, _LAST_LINES, quotes=False)
         shown.append(Failure(run.id, label, reason, shorten(last.message, 400), output))
     return shown, len(failed)
 
 
-def _last_lines(path: Path) -> str:
+def last_lines(folder: Folder, log: Path, most: int, quotes: bool) -> str:
+    """Return the end of a log as a terminal would show it. `quotes` keeps the source lines of tracebacks."""
+    if not is_file_of(folder, log):
+        return ""
     try:
-        with open(path, "rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - 6000))
+        with open(log, "rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 300 * most))
             text = _TERMINAL_CODES.sub("", file.read().decode(errors="replace"))
     except OSError:
         return ""
-    text = _QUOTED_SOURCE.sub(r"\1", text)
+    text = text if quotes else _QUOTED_SOURCE.sub(r"\1", text)
     # A progress bar redraws its line after each carriage return; a terminal shows the last.
-    return "\n".join(
-        line.rstrip("\r").rpartition("\r")[2] for line in text.rstrip().split("\n")[-_LAST_LINES:]
-    )
+    return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.rstrip().split("\n")[-most:])
+
+
+def is_file_of(folder: Folder, path: Path) -> bool:
+    """Say whether a path leads to an ordinary file within the sweep's folder, wherever its links point."""
+    return os.path.isfile(path) and path.resolve().is_relative_to(folder.path.resolve())
 
 
 def environment_listing(environments: Environments) -> Listing:
     """Return a table with a row for each different environment."""
     fields = ("host", "card", "driver", "platform", "python", "sweeper", "code", "packages")
-    known = [field for field in fields if any(attempt.get(field) for attempt in environments.attempts)]
-    counts = Counter(
-        tuple(str(a.get(field) or "–") for field in known) for a in environments.attempts if known
-    )
-    rows = [
-        [Cell(f"{count:,}", count), *map(Cell, values)] for values, count in counts.most_common(_MAX_ROWS)
-    ]
+    known = [name for name in fields if any(attempt.get(name) for attempt in environments.attempts)]
+    counts = Counter(tuple(str(a.get(name) or "–") for name in known) for a in environments.attempts if known)
+    rows = [[Cell(f"{count:,}", count), *map(Cell, values)] for values, count in counts.most_common(MAX_ROWS)]
     return Listing(["attempts", *known], rows, len(counts))

@@ -13,6 +13,7 @@ from sweeper.report.ranking.leaderboard import Ranking, final_value, metric_name
 from sweeper.report.values import key, shorten, show
 from sweeper.store.caveats import caveats
 from sweeper.store.results import Results, RunResult
+from sweeper.store.versions import Differences
 
 
 def tally(results: Results) -> str:
@@ -23,17 +24,27 @@ def tally(results: Results) -> str:
 
 
 def notices(results: Results, ranking: Ranking, environments: Environments) -> list[str]:
+    return about_the_sweep(results) + about_the_runs(results, ranking, environments.differences)
+
+
+def about_the_sweep(results: Results, live: bool = False) -> list[str]:
+    """Say if it is a rehearsal, or unfinished. A `live` page need not say that it is running."""
     found = []
     if results.grid.get("rehearsal"):
         found.append("This is the rehearsal: a small local version of the sweep, not the study itself.")
-    if results.state == "running":
+    if results.state == "running" and not live:
         found.append(f"The sweep is still running ({tally(results)}). Only finished runs are ranked.")
     elif results.state == "stopped":
         found.append(f"The sweep stopped before its end ({tally(results)}). Run it again to resume.")
-    if environments.mixed:
+    return found
+
+
+def about_the_runs(results: Results, ranking: Ranking, code: Differences) -> list[str]:
+    found = []
+    if code.files:
         found.append(
             f"Mixed code: these results come from versions of the code that differ in "
-            f"{listed(environments.differences.files)}. If the change matters, use `sweeper redo --old-code` "
+            f"{listed(code.files)}. If the change matters, use `sweeper redo --old-code` "
             "and run the sweep again."
         )
     found += caveats(results)

@@ -7,10 +7,9 @@ from pathlib import Path
 
 from sweeper.errors import SweeperError
 from sweeper.report import page, tables
-from sweeper.report.environment import read_environments
 from sweeper.report.figures import chart, drawing
 from sweeper.report.figures.chart import Chart
-from sweeper.report.figures.heatmap import HeatMap, heat_map
+from sweeper.report.figures.heatmap import HeatMap
 from sweeper.report.figures.series import Curves, check_counter, read_curves
 from sweeper.report.figures.view import PlotSpec, choose
 from sweeper.report.notices import footnote
@@ -40,12 +39,12 @@ def write_report(
     view = choose(results, x, y, group_by, over)
     curves = read_curves(results)
     check_counter(curves, view.over)
-    figure, heat = chart.figure(view, curves), heat_map(view, curves)
-    environments = read_environments(results)
+    shown = page.SweepPage(results, view.ranking, curves, view)
+    figure, heat, environments = shown.figure, shown.heat, shown.environments
     files = _ReportFiles(results.folder.report, f"sweeper report {results.folder.path}")
     files.put("environment.json", environments.json())
     files.put_results(results, view, curves, figure, heat, footnote(results, environments), style)
-    return files.finish(page.render(results, view, curves, figure, heat, environments, files.names), view)
+    return files.finish(page.render(shown, files.names), view)
 
 
 def write_comparison(
@@ -61,12 +60,13 @@ def write_comparison(
     view = choose(comparison, x, y, group_by or by_sweep, over)
     curves = comparison.read_curves()
     check_counter(curves, view.over)
-    figure = chart.figure(view, curves)
+    shown = page.Page(comparison, view.ranking, curves, view)
+    figure = shown.figure
     others = re.sub(r"[^\w.+-]", "_", "+".join(one.folder.path.name for one in comparison.sweeps[1:]))
     directory = comparison.sweeps[0].folder.report / f"vs-{others[:60]}"
     files = _ReportFiles(directory, f"sweeper report {' '.join(comparison.names)}")
     files.put_results(comparison, view, curves, figure, None, comparison.footnote(), style)
-    return files.finish(page.render_comparison(comparison, view, curves, figure, files.names), view)
+    return files.finish(page.render_comparison(shown, files.names), view)
 
 
 class _ReportFiles:

@@ -4,6 +4,7 @@ import os
 import time
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 
 from sweeper.errors import SweeperError
 from sweeper.model import Outcome, Run, State
@@ -162,9 +163,9 @@ class Results:
         """Return the versions of the code that went into a run that has ended, each with when it began."""
         return self._versions.of(run.attempts) if run.state in (State.DONE, State.PRUNED) else []
 
-    def table(self, run: RunResult) -> Table:
+    def table(self, run: RunResult, followed: dict[Path, curves.Rows] | None = None) -> Table:
         names = [attempt.name for attempt in informative(run.attempts)]
-        table = self.finals.table(run.id, names)
+        table = self.finals.table(run.id, names, followed)
         return table.before((run.step or 0) + 1) if run.cut_from else table
 
     def sources(self, run: RunResult) -> dict[str, str]:

@@ -1,32 +1,17 @@
 """The page in a real browser, with no network."""
 
-import shutil
-
 import numpy as np
 import pytest
 
 from sweeper.report import page
-from sweeper.report.environment import read_environments
-from sweeper.report.figures.chart import figure
-from sweeper.report.figures.heatmap import heat_map
 from sweeper.report.figures.series import Curve
 from sweeper.report.figures.view import choose
 from sweeper.report.ranking.comparison import Comparison
 from sweeper.report.write import write_comparison, write_report
 from tests.report.sweeps import IMAGE, LINK, SCRIPT, grid, sweep, troubled
 
-playwright = pytest.importorskip("playwright.sync_api")
-CHROMIUM = shutil.which("chromium")
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
-expect = playwright.expect
+expect = pytest.importorskip("playwright.sync_api").expect
 expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with playwright.sync_playwright() as driver:
-        flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
-        yield driver.chromium.launch(executable_path=CHROMIUM, args=flags)
 
 
 @pytest.fixture
@@ -36,7 +21,7 @@ def visit(browser):
     tab.set_default_timeout(120_000)
     tab.on("pageerror", problems.append)
     tab.on("console", lambda message: message.type == "error" and problems.append(message.text))
-    tab.on("request", lambda request: request.url.endswith("index.html") or problems.append(request.url))
+    tab.on("request", lambda request: "/index.html" in request.url or problems.append(request.url))
 
     def visit(path):
         tab.goto(path.as_uri())
@@ -142,8 +127,7 @@ def test_a_large_sweeps_page_is_small_and_keeps_a_spike(visit, tmp_path):
     }
     curves[results.runs[100].id].columns["loss"][2345] = 77
     view = choose(results, None, None, None)
-    pictures = figure(view, curves), heat_map(view, curves)
-    html = page.render(results, view, curves, *pictures, read_environments(results), [])
+    html = page.render(page.SweepPage(results, view.ranking, curves, view), [])
     assert len(html) < 10_000_000
     (tmp_path / "index.html").write_bytes(html)
     tab = visit(tmp_path / "index.html")
@@ -156,3 +140,21 @@ def test_a_large_sweeps_page_is_small_and_keeps_a_spike(visit, tmp_path):
     expect(tab.locator("#curves .xtick").first).to_have_text("2300")
     tab.wait_for_function(f"() => {around} > {2 * coarse}")
     assert tab.evaluate(spikes) == [2345]
+
+
+def test_smoothing_a_thinned_curve_gives_the_mean_of_all_its_values(visit, tmp_path, monkeypatch):
+    monkeypatch.setattr("sweeper.report.figures.explorer._NUMBERS", 4000)
+    results = sweep(tmp_path, grid(width=[1]), lambda width: width)
+    spiky = np.where(np.arange(50_000) % 10, 1.0, 11.0)  # its mean is 2; that of its highs and lows is 6
+    curves = {results.runs[0].id: Curve(np.arange(50_000), {"loss": spiky})}
+    view = choose(results, None, None, None)
+    (tmp_path / "index.html").write_bytes(
+        page.render(page.SweepPage(results, view.ranking, curves, view), [])
+    )
+    tab = visit(tmp_path / "index.html")
+    tab.fill("#smooth", "3")
+    expect(tab.locator("#curves .ytitle")).to_have_text("loss, smoothed over about 1000 values")
+    tab.reload()
+    expect(tab.locator("#curves .ytitle")).to_have_text("loss, smoothed over about 1000 values")
+    drawn = tab.evaluate("byId('curve-plot').data[0].y")
+    assert len(drawn) < 1000 and drawn[-100:] == pytest.approx([2] * 100, abs=0.02)

@@ -3,29 +3,21 @@
 import html
 import math
 from collections.abc import Iterable
-from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from sweeper.metrics.names import is_counter
 from sweeper.report.figures.chart import Chart, Panel, Polyline
 from sweeper.report.figures.heatmap import HeatMap
 from sweeper.report.figures.scales import Scale, shades
-from sweeper.report.figures.series import DOLLARS, STEP, TIME, Array, Curves, over_label, thin
+from sweeper.report.figures.series import Array
 from sweeper.report.figures.timeline import GanttChart
-from sweeper.report.figures.view import PlotSpec
-from sweeper.report.ranking.source import Source
-from sweeper.report.values import distinct, is_number, key, shorten, show, show_number, show_params
+from sweeper.report.values import shorten, show, show_number
 
 Plot = dict[str, Any]
 
 _OUTCOME_COLOURS = {"done": "#0072b2", "running": "#56b4e9", "pruned": "#999999", "failed": "#c1272d"}
 _INTERRUPTED = "#e69f00"
-_MAX_RUNS = 1000
-_MAX_METRICS = 12
-_MAX_COUNTERS = 3
-_NUMBERS = 800_000  # at most 4 MB once compressed. The ranked metric gets half
 
 
 def text(value: str) -> str:
@@ -86,6 +78,7 @@ def _traces(chart: Chart, panel: Panel, line: Polyline) -> list[Plot]:
         "x": numbers(line.x, 12),
         "y": numbers(line.y),
         "text": hover,
+        "customdata": [config and config.runs[0].id for config in line.configs],  # what a click opens
         "hoverinfo": "x+y+text" if chart.over_steps else "text",
         "mode": "lines" if chart.over_steps else "lines+markers" if panel.joined else "markers",
         "line": {"color": line.colour, "width": 2},
@@ -191,52 +184,3 @@ def timeline_plot(timeline: GanttChart) -> Plot:
         "shapes": [dotted | {"x0": at / seconds, "x1": at / seconds} for at in timeline.restarts],
     }
     return {"data": traces, "layout": layout}
-
-
-def explorer(results: Source, view: PlotSpec, curves: Curves) -> dict[str, Any] | None:
-    """Return every run's curves for the zoomable plot, thinned so that the page stays small."""
-    logged = [run for config in view.ranking.configs for run in config.runs if len(curves[run.id].steps) > 1]
-    runs = logged[:_MAX_RUNS]
-    names = dict.fromkeys(name for run in runs for name in curves[run.id].columns)
-    numeric = [name for name in names if any(len(curves[run.id].numbers(name)[0]) > 1 for run in runs)]
-    metrics = sorted(numeric, key=lambda name: name != view.ranking.metric)[:_MAX_METRICS]
-    if not metrics:
-        return None
-    shares = [1 / 2, *(1 / 2 / (len(metrics) - 1) for _ in metrics[1:])]
-    logged_counters = (
-        name for name in numeric if is_counter(name) and all(curves[run.id].counts_up(name) for run in runs)
-    )
-    offered = [STEP, TIME, *[DOLLARS] * bool(results.cost.bill), *islice(logged_counters, _MAX_COUNTERS)]
-    overs = list(dict.fromkeys([*offered, view.over]))
-    points = _NUMBERS / (1 + len(overs)) / len(runs)
-    records: list[dict[str, Any]] = []
-    for run in runs:
-        series = []
-        for metric, share in zip(metrics, shares, strict=True):
-            steps, values = curves[run.id].numbers(metric)
-            kept = thin(values, int(points * share))
-            others = [numbers(curves[run.id].at(over, steps[kept]).tolist(), 7) for over in overs[1:]]
-            series.append([numbers(values[kept].tolist()), steps[kept].tolist(), *others])
-        label = shorten(show_params(run.run.params), 160) or run.id
-        records.append({"id": run.id, "state": run.state.value, "label": label, "series": series, "at": []})
-    axes = []
-    for axis in results.axes:
-        values_of_axis = distinct(run.run.params.get(axis) for run in results.runs)
-        index = {key(value): number for number, value in enumerate(values_of_axis)}
-        places = [index[key(run.run.params.get(axis))] for run in runs]
-        used = {place: number for number, place in enumerate(sorted(set(places)))}
-        for record, place in zip(records, places, strict=True):
-            record["at"].append(used[place])
-        texts = [shorten(show(values_of_axis[place]), 80) for place in used]
-        axes.append(
-            {"name": axis, "values": texts, "colours": shades(len(used), all(map(is_number, values_of_axis)))}
-        )
-    notes = ["Drag to zoom in, double-click to zoom out. Long curves are thinned to their highs and lows."]
-    if len(logged) > len(runs):
-        notes.append(f"The page holds the best {len(runs):,} of {len(logged):,} runs.")
-    if len(numeric) > len(metrics):
-        notes.append(f"It holds {len(metrics)} of {len(numeric):,} metrics; --y picks another.")
-    colour_by = results.axes.index(view.along) if view.along else 0
-    caption = " ".join([*notes, "curves.csv has every step."])
-    shown = {"overs": list(map(over_label, overs)), "over": overs.index(view.over), "colour_by": colour_by}
-    return {"metrics": metrics, "axes": axes, "runs": records, "caption": caption} | shown

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import numpy as np
-from matplotlib import colormaps, colors
 
 from sweeper.report.figures.series import Array
 from sweeper.report.values import Key, distinct, is_number, key, shorten, show
@@ -77,5 +77,12 @@ def spans_decades(values: Array) -> bool:
 def shades(count: int, ordered: bool) -> list[str]:
     if count <= (4 if ordered else len(PALETTE)):
         return list(PALETTE[:count])
-    ramp = colormaps["viridis" if ordered else "turbo"]
-    return [colors.to_hex(ramp(0.92 * at)) for at in np.round(np.linspace(0, 1, count) * _SHADES) / _SHADES]
+    ramp = _ramp("viridis" if ordered else "turbo")
+    return [ramp[round(at)] for at in np.linspace(0, _SHADES, count).tolist()]
+
+
+@cache
+def _ramp(name: str) -> list[str]:
+    from matplotlib import colormaps, colors  # It is slow to import, and a few shades do without it.
+
+    return list(map(colors.to_hex, colormaps[name](np.linspace(0, 0.92, _SHADES + 1))))

@@ -1,7 +1,7 @@
 """Reads curves into arrays, averages them over repeats, and thins them for drawing."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -56,12 +56,12 @@ class Curve:
         return bool((values[1:] >= values[:-1]).all())
 
 
-Curves = dict[str, Curve]  # by run id
+Curves = Mapping[str, Curve]  # by run id
 
 
 def read_curves(results: Results) -> Curves:
     bill = cost(results.history, results.billed, pieces=True)
-    return {run.id: _read(results, run, bill) for run in results.runs}
+    return {run.id: curve_of(run, results.table(run), bill) for run in results.runs}
 
 
 def check_counter(curves: Curves, over: str) -> None:
@@ -76,16 +76,16 @@ def check_counter(curves: Curves, over: str) -> None:
         )
 
 
-def _read(results: Results, run: RunResult, bill: Cost) -> Curve:
-    table = results.table(run)
-    steps, columns = np.asarray(table.steps), {}
+def curve_of(run: RunResult, table: Table, bill: Cost | None) -> Curve:
+    """Return a copy of a run's table as arrays. With a bill that has its pieces, it has TIME and DOLLARS too."""
+    steps, columns = np.array(table.steps), {}
     for name, column in table.columns.items():
         if len(column.steps) == len(steps) and isinstance(column.values, array):
-            columns[name] = np.asarray(column.values)
+            columns[name] = np.array(column.values)
         else:
             columns[name] = np.full(len(steps), None, object)
             columns[name][np.searchsorted(steps, column.steps)] = np.fromiter(column.values, object)
-    return Curve(steps, columns, _spent(run, table, bill))
+    return Curve(steps, columns, _spent(run, table, bill) if bill else {})
 
 
 def _spent(run: RunResult, table: Table, bill: Cost) -> dict[str, Array]:

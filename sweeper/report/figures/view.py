@@ -20,7 +20,7 @@ class PlotSpec:
     axes: list[str]  # those that tell configs apart
     along: str | None  # the axis that a line runs along; None if there is no axis
     x: str | None  # `along`, or a metric such as the number of parameters; None for the step
-    group_by: list[str]
+    group_by: Sequence[str]
     scattered: list[str]  # for a search, whose points lie on no grid: the x of each panel
     over: str = STEP  # the x of the curves: the step, TIME, DOLLARS or a logged counter
 
@@ -49,7 +49,14 @@ def choose(
     if x in groups:
         raise SweeperError(f"{x} is both --x and --group-by. Give it to only one of them.")
 
-    ranking = ranked(results, y)
+    return plot_spec(results, ranked(results, y), x, groups, over)
+
+
+def plot_spec(
+    results: Source, ranking: Ranking, x: str | None = None, groups: Sequence[str] = (), over: str = STEP
+) -> PlotSpec:
+    """Return how to draw a ranking, given the full names of what the user has chosen."""
+    metrics = metric_names(results)
     repeats = [axis for axis in ranking.repeats if axis not in (x, *groups)]
     repeat, points = " and ".join(repeats) or None, configs(results, ranking.metric, repeats)
     values = {a: distinct(c.params[a] for c in points) for a in results.axes if a not in repeats}

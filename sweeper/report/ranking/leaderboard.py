@@ -296,7 +296,7 @@ def summarize(
     not_finite = left_out["NaN"] + left_out["infinite"]
     mean, spread = math.nan if not_finite else None, None
     if values:
-        mean = statistics.mean(values)
+        mean = statistics.mean(values) if len(values) > 1 else values[0]
         if len(values) > 1:
             spread = math.hypot(*(value - mean for value in values)) / math.sqrt(len(values) - 1)
     caveat = ", ".join(f"{count} {why}" for why, count in left_out.items() if count)

@@ -152,26 +152,43 @@ def table(
     attempts: Sequence[str],
     metric: str | None = None,
     derived: Folder | None = None,
+    followed: "dict[Path, Rows] | None" = None,
 ) -> Table:
     """Return the sum of a run's sources, with each step once. `attempts` are its attempts' names, oldest first.
 
-    `metric` is the sweep's. If the leading source tells the epoch, that is the column `epoch`.
+    `metric` is the sweep's. If the leading source tells the epoch, that is the column `epoch`. Pass the same
+    `followed` again to read only what the logs have gained; the earlier table then changes too.
     """
+    followed = {} if followed is None else followed
     for name in reversed(attempts):
         attempt, again = folder.attempt(run_id, name), derived.attempt(run_id, name) if derived else None
-        own = {source: _table(log) for source, log in _logs(attempt, again).items()}
+        logs = _logs(attempt, again).items()
+        own = {source: followed.setdefault(log, Rows(log)).table() for source, log in logs}
         # An attempt that died before it logged or resumed anything says nothing about the run.
         if any(one.columns for one in own.values()):
             return _sum(own, _settings(again or attempt, metric))
     return Table()
 
 
-def _table(log: Path) -> Table:
-    found = Table()
-    for path, start, end in spans(log):
-        for lines in jsonl.Follower(path, start).batches(end):
-            found.extend(path.parent.name, lines)
-    return found.in_order()
+class Rows:
+    """Follows the rows that lead up to the end of one log."""
+
+    def __init__(self, log: Path) -> None:
+        self._log, self._table = log, Table()
+        self._follower: jsonl.Follower | None = None
+
+    def table(self) -> Table:
+        lines = self._follower.read() if self._follower else []
+        if self._follower and not any("resume" in line for line in lines):
+            self._table.extend(self._log.parent.name, lines)
+        elif self._log.exists():
+            self._table = Table()
+            for path, start, end in spans(self._log):
+                self._follower = jsonl.Follower(path, start)
+                for lines in self._follower.batches(end):
+                    self._table.extend(path.parent.name, lines)
+        self._table = self._table.in_order()
+        return replace(self._table, columns=dict(self._table.columns))
 
 
 def _sum(own: dict[str, Table], settings: MetricSettings) -> Table:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from itertools import accumulate
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sweeper.model import State
@@ -42,9 +43,12 @@ class Finals:
             self._known[key] = again | self._changes(replace(result, **again) if again else result)
         return replace(result, **self._known[key]) if self._known[key] else result
 
-    def table(self, run_id: str, attempts: Sequence[str]) -> Table:
+    def table(
+        self, run_id: str, attempts: Sequence[str], followed: dict[Path, curves.Rows] | None = None
+    ) -> Table:
         """Return a run's curves, as the settings read them."""
-        return curves.table(self._folder, run_id, attempts, self.name, self._derived.of(run_id, attempts))
+        derived = self._derived.of(run_id, attempts)
+        return curves.table(self._folder, run_id, attempts, self.name, derived, followed)
 
     def progress(self, run_id: str, attempts: Sequence[str]) -> curves.Progress:
         """Return the progress of a run's last attempt to have any, as the settings read it."""
