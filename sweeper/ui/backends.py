@@ -1,0 +1,62 @@
+"""Does for the live page what `sweeper status` does first: fetches other machines' files, and asks after jobs."""
+
+import threading
+import time
+from typing import TYPE_CHECKING
+
+from sweeper.errors import SweeperError
+from sweeper.store.folder import Folder
+
+if TYPE_CHECKING:
+    from sweeper.backends.base import BackendStatus
+
+_PAUSE_S = 10
+_FIRST_PAUSE_S = 2  # the back ends are slow to import, and the folder is shown first
+
+
+class Backends:
+    """Asks in a thread of its own, as a machine may be slow to answer. It is the back ends' `Listener` too."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder, self._wanted = folder, threading.Event()
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._said: list[str] = []
+        self.status: BackendStatus | None = None  # until there is something to say
+
+    def ask(self) -> None:
+        """Have `status` brought up to date soon. One thread at a time may call this."""
+        self._wanted.set()
+        if self._thread.ident is None:
+            self._thread.start()
+
+    def warn(self, text: str) -> None:
+        self._said.append(text)
+
+    say = reassure = alarm = warn
+
+    def _serve(self) -> None:
+        time.sleep(_FIRST_PAUSE_S)
+        while self._wanted.wait():
+            self._wanted.clear()
+            began = time.monotonic()
+            self.status = self._look()
+            time.sleep(max(_PAUSE_S, 4 * (time.monotonic() - began)))
+
+    def _look(self) -> "BackendStatus | None":
+        from sweeper.app import jobs
+        from sweeper.backends.base import BackendStatus
+
+        self._said, found = [], BackendStatus()
+        try:
+            for backend in jobs.remote(self._folder, self):
+                backend.refresh()
+            found = jobs.status(self._folder, self)
+        except (
+            Exception
+        ) as error:  # whatever it is, the page must say that it may be out of date, and ask again
+            self.warn(
+                f"{error}" if isinstance(error, SweeperError) else f"This may be out of date: {error!r}"
+            )
+        warnings = [*self._said, *found.warnings]
+        has_news = found.lines or warnings or found.is_queued
+        return BackendStatus(found.lines, warnings, is_queued=found.is_queued) if has_news else None
