@@ -61,7 +61,9 @@ def _start(setup: Setup, assignment: Assignment, context: AttemptContext) -> int
         Path(directory).mkdir(parents=True, exist_ok=True)
     argv = attempt_env.command_line(assignment, context, setup.settings, setup.python)
     assert argv
-    env = attempt_env.environment(attempt_env.base_environment(os.environ, setup), assignment, context)
+    base = attempt_env.base_environment(os.environ, setup)
+    base = attempt_env.for_helpers(base, setup) if context.prepare else base
+    env = attempt_env.environment(base, assignment, context)
     env[devices.GIVEN] = env[devices.VISIBLE]
     try:
         process = subprocess.Popen(attempt_env.titled(argv, assignment), env=env, cwd=context.root)

@@ -24,7 +24,7 @@ from sweeper.worker import workers
 # A live controller takes these from a new grid: in its runs, or through `Controller._steer`.
 APPLIED = {
     *("grid", "zip", "exclude", "include", "from_best", "rehearsal", "repeat", "search", "early_stop"),
-    *("command", "args", "flags", "resume_args", "retries", "timeout"),
+    *("command", "env", "args", "flags", "resume_args", "retries", "timeout"),
     *("tflop", "min_seconds", "min_seconds_busy", "takes"),
     *("resources.per_gpu", "resources.gpus", "resources.cpus", "resources.gpu_memory_gib"),
 }

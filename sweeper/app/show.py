@@ -9,7 +9,7 @@ from sweeper.report.origins import findings
 from sweeper.store import checkpoints, jsonl, run_files
 from sweeper.store.folder import AttemptDir
 from sweeper.store.journal import Attempt
-from sweeper.store.placeholders import fill_arguments
+from sweeper.store.placeholders import fill, fill_arguments
 from sweeper.store.results import Results, RunResult
 from sweeper.store.series import curves
 
@@ -50,11 +50,12 @@ def _command(results: Results, run: RunResult) -> dict[str, Any]:
     """Return the command line as the last attempt got it, or else as the first will."""
     folder, root = results.folder, results.grid["root"]
     last = results.attempt_dir(run.attempts[-1]) if run.attempts else None
+    env = fill(run.run.env, str(folder.run_dir(run.id)), root, (), {})
     if last and (recorded := jsonl.read_json(last.command)):
-        return {"argv": recorded.get("argv"), "cwd": recorded.get("cwd"), "env": run.run.env}
+        return {"argv": recorded.get("argv"), "cwd": recorded.get("cwd"), "env": env}
     words = [word.replace(CONFIG_FILE, str(last.config)) if last else word for word in run.run.argv or ()]
     argv = fill_arguments(words, str(folder.run_dir(run.id)), root)
-    return {"argv": argv or None, "cwd": root, "env": run.run.env}
+    return {"argv": argv or None, "cwd": root, "env": env}
 
 
 def _checkpoints(results: Results, run: RunResult, files: dict[str, int]) -> list[str]:

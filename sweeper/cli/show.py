@@ -14,6 +14,7 @@ from sweeper.cli.terminal import number, one_line, say
 from sweeper.formatting import and_more, count, dollars, duration, gib, size, time_of_day
 from sweeper.nested import flatten
 from sweeper.store.folder import shown
+from sweeper.store.placeholders import for_shell
 from sweeper.store.results import Results, RunResult
 
 if TYPE_CHECKING:
@@ -47,8 +48,11 @@ def _show_run(out: "Console", run: RunResult, about: dict[str, Any]) -> None:
     say(out, f"{one_line(run.label)} [{run.id}] is {run.state}{where}", "bold")
     terminal.labelled(out, _figures(about))
     say(out, "\nCommand" if about["argv"] else "\nEntry", "bold")
-    variables = "".join(f"{name}={shlex.quote(value)} " for name, value in about["env"].items())
-    command = variables + shlex.join(about["argv"]) if about["argv"] else about["entry"]
+    if about["argv"]:
+        command = " ".join([*for_shell(about["env"]), shlex.join(about["argv"])])
+    else:
+        own = for_shell({name: about["env"][name] for name in run.run.variables})
+        command = about["entry"] + f" with {' '.join(own)}" * bool(own)
     say(out, f"  {one_line(command)}\n  in {one_line(about['cwd'])}")
     if about["checkpoints"]:
         say(out, "\nCheckpoint", "bold")

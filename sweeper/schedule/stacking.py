@@ -49,13 +49,23 @@ def notes(sweep: Sweep) -> list[str]:
     if not (keys := sweep.settings.stack) or not sweep.runs:
         return []
     point, values = _unstacked(sweep.runs[0].params, keys), _unstacked(flatten(sweep.runs[0].config), keys)
-    alike = (run for run in sweep.runs if _unstacked(run.params, keys) == point)
-    configs = [flatten(run.config) for run in islice(alike, MOST_STACKED)]
+    alike = list(islice((run for run in sweep.runs if _unstacked(run.params, keys) == point), MOST_STACKED))
+    configs = [flatten(run.config) for run in alike]
     derived = [
         key for key, value in values.items() if any(repr(one.get(key)) != repr(value) for one in configs)
     ]
     fix = "If your entry reads that from each member's own config, add it to sweeper.stack."
-    return [f"Runs that differ in {listed(derived)} share no stack. {fix}"] if derived else []
+    variables = [
+        f"sweeper.env.{name}"
+        for name, value in sweep.runs[0].variables.items()
+        if any(run.variables.get(name) != value for run in alike)
+    ]
+    fixes = {fix: derived, "A stack is one process, with one value for each variable.": variables}
+    return [
+        f"Runs that differ in {listed(names)} share no stack. {text}"
+        for text, names in fixes.items()
+        if names
+    ]
 
 
 def is_stacked(axis: str, keys: Sequence[str]) -> bool:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -43,6 +44,20 @@ def with_variables(env: Mapping[str, str], variables: Mapping[str, str | None], 
             folders = filter(None, found[name].split(os.pathsep))
             found[name] = os.pathsep.join(os.path.join(root, folder) for folder in folders)
     return found
+
+
+def for_shell(variables: Mapping[str, str | None]) -> list[str]:
+    """Return the words that give a command these variables in a shell, which fills in secrets by their names."""
+    unset = [word for name, value in variables.items() if value is None for word in ("-u", name)]
+    words = ["env", *unset] if unset else []
+    for name, value in variables.items():
+        if value is not None:
+            pieces = enumerate(re.split(r"<(?:secret|env):(\w+)(?:,[^>]*)?>", value))
+            words.append(
+                f"{name}="
+                + "".join(f'"${text}"' if at % 2 else shlex.quote(text) for at, text in pieces if text)
+            )
+    return words
 
 
 def fill(value: Any, run_dir: str, root: str, secrets: Iterable[str], env: Mapping[str, str]) -> Any:

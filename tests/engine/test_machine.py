@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from sweeper.engine import hardware
-from sweeper.engine.device.attempt_env import machine_environment
+from sweeper.engine.device.attempt_env import base_environment
 from sweeper.engine.device.endings import judge
 from sweeper.engine.support import TorchBuild, unsupported
 from sweeper.model import GIB, Reason, Sweep
@@ -197,7 +197,7 @@ def test_each_librarys_words_for_running_out_of_memory(error, short_of):
     ],
 )
 def test_preallocation_is_off_unless_the_user_set_it(users, jax, tensorflow):
-    env = machine_environment(
+    env = base_environment(
         users,
         SimpleNamespace(
             folder="",

@@ -178,7 +178,7 @@ def joined(sweep: Sweep, others: Sequence[Run]) -> Sweep:
     def value(run: Run, key: str) -> Any:
         if key in run.params and key != rules.extend:
             return run.params[key]
-        return options[key] if key in options else tree.get(run.config, key)
+        return options[key] if key in options else tree.get(run.config_and_env, key)
 
     def tells_apart(key: str) -> bool:
         is_ignored = any(f"{key}.".startswith(f"{one}.") for one in rules.ignore)

@@ -124,6 +124,8 @@ def _stored_settings(sweep: Sweep, runs: Sequence[Run]) -> Tree:
     varied = [key for key, name in _PER_RUN.items() if len({getattr(run, name) for run in sweep.runs}) > 1]
     left_out = {*_POINTS, *varied, "search", "rehearsal"}
     section = sweep.settings.model_dump(mode="json", exclude_defaults=True, exclude=left_out)
+    if "env" in section:
+        section["env"] = runs[0].variables
     if sweep.settings.metric and sweep.goal_from == "stated":
         section["metric"]["goal"] = sweep.settings.metric.goal
     for key in ("gpus", "cpus", "gpu_memory_gib"):
@@ -136,7 +138,9 @@ def _unresolved(text: str) -> str:
     """Return a value of a resolved config as it is written in a file."""
     if text.startswith(LATER):
         return text.removeprefix(LATER).replace("${sweeper.", "${")
-    return text if text == "???" else re.sub(r"<secret:([^>]+)>", r"${oc.env:\1}", tree.literal(text))
+    return (
+        text if text == "???" else re.sub(r"<(?:secret|env):([^>]+?),?>", r"${oc.env:\1}", tree.literal(text))
+    )
 
 
 def _document(

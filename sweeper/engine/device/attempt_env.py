@@ -26,10 +26,6 @@ _MOST_TITLE = 200
 _JAX_SHARES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")  # how much it is to preallocate
 
 
-def base_environment(env: Mapping[str, str], setup: Setup) -> dict[str, str]:
-    return for_helpers(machine_environment(env, setup), setup)
-
-
 def for_helpers(base: Mapping[str, str], setup: Setup) -> dict[str, str]:
     """Return the environment of the warm server and of `prepare`, which serve all runs."""
     variables = fill(_warm_variables(setup.settings), setup.signals, setup.root, setup.secrets, base)
@@ -46,7 +42,7 @@ def _warm_variables(settings: Mapping[str, Any]) -> dict[str, str | None]:
     }
 
 
-def machine_environment(env: Mapping[str, str], setup: Setup) -> dict[str, str]:
+def base_environment(env: Mapping[str, str], setup: Setup) -> dict[str, str]:
     base = {**env, **setup.secrets, "PYTHONUNBUFFERED": "1", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     for name in ("RANK", *(AMD_VISIBLE if job_gpus(env) else ())):
         base.pop(name, None)

@@ -53,7 +53,7 @@ class Runner:
         self._setup, self._folder = setup, Folder(Path(setup.folder))
         self._version = version("sweeper")
         try:
-            self._env = attempt_env.machine_environment(setup.env or without_ray(os.environ), setup)
+            self._env = attempt_env.base_environment(setup.env or without_ray(os.environ), setup)
             self._helper_env = attempt_env.for_helpers(self._env, setup)
         except processes.Failed as error:
             return self._unusable(
