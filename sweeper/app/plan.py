@@ -5,7 +5,7 @@ import shlex
 import shutil
 from collections import Counter
 from collections.abc import Callable
-from contextlib import chdir, nullcontext, suppress
+from contextlib import chdir, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -109,7 +109,7 @@ class Request:
         return replace(
             self,
             config=then.config,
-            overrides=recall.merged([*earlier, *for_top], self.overrides),
+            overrides=recall.merged([*earlier, *for_top], self.overrides, then.command or ()),
             command=self.command if has_code else then.command,
             entry=self.entry if has_code else then.entry,
             count=self.count or (None if overrides_set("search.runs") else then.count),
@@ -132,8 +132,13 @@ class Request:
         return recalled.folder
 
     def load(self, rehearse: bool, written: Callable[[Written], None] | None = None) -> Sweep:
-        with chdir(self.recalled.cwd) if self.recalled else nullcontext():
-            return replace(self._load(rehearse, written), invocation=vars(self._invocation()))
+        if not (recalled := self.recalled):
+            return self._load(rehearse, written)
+        try:
+            with chdir(recalled.cwd):
+                return self._load(rehearse, written)
+        except SweeperError as error:  # it may be about a word that was not typed today
+            raise type(error)("\n".join([str(error), *self.about_name(recalled.grid["name"])[:1]])) from None
 
     def _invocation(self) -> Invocation:
         command = self.command and [
@@ -171,7 +176,7 @@ class Request:
             words += [] if not value else [f"--{flag}"] if value is True else [f"--{flag}", str(value)]
         words += ["--", *now.command] if now.command else []
         where = "" if cwd == Path.cwd() else f", from {cwd}"
-        notes = [f"In full{where}: sweeper run {shlex.join(words)}"]
+        notes = [f"In full{where}:\n  sweeper run {shlex.join(words)}"]
         if now.notified and not self._notifies:
             notes.append(
                 "The sweeper.notify that was typed for it is a secret, and was not kept. Give it again."
@@ -204,7 +209,7 @@ class Request:
                 from sweeper.app.earlier_runs import with_earlier_runs  # it loads Optuna
 
                 sweep = with_known_runs(with_earlier_runs(sweep, self.folder(sweep.name)))
-        return finder.completed(sweep, self.folder(sweep.name))
+        return replace(finder.completed(sweep, self.folder(sweep.name)), invocation=vars(self._invocation()))
 
 
 def _confirmed(recalled: recall.Recalled) -> recall.Recalled:

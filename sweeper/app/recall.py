@@ -96,12 +96,19 @@ def missing_config(recalled: Recalled) -> SweeperError:
     )
 
 
-def merged(earlier: Sequence[str], added: Sequence[str]) -> list[str]:
-    """Return the earlier overrides and then the added ones, which win. One that only repeats is left out."""
+def merged(earlier: Sequence[str], added: Sequence[str], command: Sequence[str]) -> list[str]:
+    """Return the earlier overrides with the added ones, which win. Those that a Hydra app's `command` has must stay."""
     found = list(earlier)
     for text in added:
-        related = [one for one in found if sets(one, _key(text)) or sets(text, _key(one))]
-        found += [] if related[-1:] == [text] else [text]
+        related = [at for at, one in enumerate(found) if sets(one, _key(text)) or sets(text, _key(one))]
+        last = found[related[-1]] if related else ""
+        is_replaced = (
+            last.partition("=")[0] == text.partition("=")[0] and "={" not in text
+        )  # dicts are merged
+        if last == text or (is_replaced and last not in command):
+            found[related[-1]] = text
+        else:
+            found.append(text)
     return found
 
 

@@ -5,13 +5,13 @@ import queue
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from typing import Protocol
 
 from sweeper import clock
-from sweeper.engine import disks, hardware
+from sweeper.engine import disks
 from sweeper.engine import pool as events
 from sweeper.engine.agenda import Agenda
 from sweeper.engine.clashes import SPOILT
@@ -62,7 +62,7 @@ class Limits:
     cores: float = math.inf
     memory_bytes: float = math.inf
     workers: int = 1  # how many were started to share the sweep
-    runs: float = field(default_factory=hardware.most_runs)  # at once
+    runs: float = math.inf  # at once
 
     def share_of(self, machine: Machine, held_bytes: int) -> Machine:
         """Return as much of a machine as may be used. The runs hold `held_bytes` of that."""

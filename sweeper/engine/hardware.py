@@ -1,6 +1,5 @@
 """Reads this machine's GPUs through NVML, and its cores and memory within any cgroup limit."""
 
-import math
 import os
 import platform
 import shutil
@@ -17,19 +16,12 @@ from sweeper.errors import SweeperError
 from sweeper.model import UNMONITORED, Gpu, Machine
 
 APPLE = "mps"
-JOBS = "SWEEPER_JOBS"  # carries `run -j` to the controller
 MPS_CONTROL = "nvidia-cuda-mps-control"
 # AMD's runtime obeys CUDA_VISIBLE_DEVICES only without these.
 AMD_VISIBLE = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 VISIBLE = ("CUDA_VISIBLE_DEVICES", *AMD_VISIBLE)
 # There is a GPU, so running without one would surprise. The first follows a driver update with no reboot.
 _BROKEN = (pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH, pynvml.NVML_ERROR_GPU_IS_LOST)
-
-
-def most_runs() -> float:
-    """Return how many runs this process may have going at once."""
-    jobs = os.environ.get(JOBS, "")
-    return int(jobs) if jobs.isdecimal() and int(jobs) else math.inf
 
 
 def _ask(question: Callable[..., Any], *args: Any) -> Any:

@@ -23,6 +23,7 @@ class WorkerOptions:
     idle_limit: float = math.inf  # stop after this many idle seconds
     cores: float = math.inf  # this and the next are the most that it may use
     memory_bytes: float = math.inf
+    most_runs: float = math.inf  # at once
     join: str | None = None  # be one of the workers of the start with this name
     job: str | None = None  # the scheduler's job that it runs in
     workers: int = 1  # how many were started along with it

@@ -252,7 +252,9 @@ def _run_sweep(
         deadline = options.deadline and options.deadline - _WRAP_UP_S
         new_guide, fleet = partial(new_guide_of, ledger), cooperation.fleet
         peers = sum(not lease.released for lease in leases.of_sweep(folder)) if fleet else options.workers
-        limits = Limits(deadline, options.idle_limit, options.cores, options.memory_bytes, peers)
+        limits = Limits(
+            deadline, options.idle_limit, options.cores, options.memory_bytes, peers, options.most_runs
+        )
         return Controller(sweep, pool, ledger, code, hooks, limits, new_guide, scheduler, fleet).run()
     finally:
         for text in pool.close():

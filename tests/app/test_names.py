@@ -74,14 +74,15 @@ def test_overrides_win_and_are_kept(line, name):
     ran(line)
     assert values(ran(f"{name} lr=2,3"), "lr") == [2, 3]
     assert values(ran(f"{name} lr=2,3"), "lr") == values(planned(name), "lr") == [2, 3]
-    assert planned(name).sweep.overrides.count("lr=2,3") == 1
+    ran(f"{name} lr=4")
+    assert [one for one in planned(name).sweep.overrides if one != "lr=1,2"] == ["lr=4"]
     assert values(planned(f"{name} lr=1,2"), "lr") == [1, 2]
 
 
 def test_the_name_is_spelled_out():
     ran(f"sweeper.retries=0 {TYPED}", local=True, jobs=2)
     assert planned("t seed=5").notes[0] == (
-        "In full: sweeper run sweeper.retries=0 seed=5 --jobs 2 --local -- python t.py --lr=1e-3,2 --seed=0,1"
+        "In full:\n  sweeper run sweeper.retries=0 seed=5 --jobs 2 --local -- python t.py --lr=1e-3,2 --seed=0,1"
     )
 
 
@@ -147,6 +148,13 @@ def test_an_edited_config_is_read_again_and_a_deleted_one_is_named():
     assert (planned("s").tally(), planned("s").folder) == ("4 done, 2 new", first.folder)
     Path("s.yaml").unlink()
     with pytest.raises(SweeperError, match=r"(?s)s.yaml, which is gone.*sweeper export s > s.yaml"):
+        planned("s")
+
+
+def test_an_error_shows_the_words_that_the_name_stood_for():
+    ran("s.yaml half=1")
+    Path("s.yaml").write_text(Path("s.yaml").read_text().replace("half:", "other:"))
+    with pytest.raises(SweeperError, match=r"(?s)sets half.*In full:\n  sweeper run s.yaml half=1"):
         planned("s")
 
 

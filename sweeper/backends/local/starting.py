@@ -1,5 +1,6 @@
 """Checks that this machine can run a sweep, and starts its controller or a worker."""
 
+import math
 import os
 import socket
 import subprocess
@@ -93,11 +94,10 @@ def _spawn(launch: Launch, options: WorkerOptions) -> subprocess.Popen[bytes]:
     Unless detached, it ends at once when its standard input closes, which covers our being killed.
     """
     log(launch).parent.mkdir(exist_ok=True)
-    env = notify.environment(notify.variables(launch.sweep.settings))
     with open(log(launch), "ab") as file:
         return subprocess.Popen(
-            replace(options, follow_parent=not launch.detach).command(),
-            env=env | {hardware.JOBS: str(launch.jobs or "")},
+            replace(options, follow_parent=not launch.detach, most_runs=launch.jobs or math.inf).command(),
+            env=notify.environment(notify.variables(launch.sweep.settings)),
             stdin=subprocess.DEVNULL if launch.detach else subprocess.PIPE,
             stdout=file,
             stderr=file,

@@ -163,7 +163,7 @@ def passed(command: Sequence[str], argv: Sequence[str]) -> dict[str, str]:
 def as_typed(value: Any) -> str:
     """Return a value as it is typed among others."""
     text = tree.spelling(value) or (value if isinstance(value, str) else axes.as_hydra(value))
-    return "\\,".join(_split(text))
+    return "\\,".join(_split(text.replace(RUN_DIR, "${sweeper:run_dir}")))
 
 
 def with_lists(command: Sequence[str], holes: Mapping[str, str], config: Tree, swept: Sequence[str]) -> Tree:
