@@ -46,9 +46,7 @@ CURVE = "() => byId('curve-plot')?.data?.some((trace) => trace.y.includes(%s))"
 
 @contextmanager
 def started(*arguments: str) -> Iterator[psutil.Popen]:
-    server = psutil.Popen(
-        [sys.executable, "-m", *arguments], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-    )
+    server = psutil.Popen([sys.executable, "-m", *arguments], stdout=subprocess.PIPE)
     try:
         yield server
     finally:
@@ -82,7 +80,7 @@ class Session:
     def __init__(self, folder: Folder, count: int) -> None:
         sweep, self._folder = grids.load(folder), folder
         points = [{"width": -number, "label_noise": 0.0} for number in range(count)]
-        self.runs = [Run(f"{number:012x}"[::-1][:-1] + "f", one, one) for number, one in enumerate(points)]
+        self.runs = [Run(f"f{number:011x}", one, one) for number, one in enumerate(points)]
         grids.save(folder, replace(sweep, runs=(*sweep.runs, *self.runs)))
         self._journal = Journal(folder)
         self._journal.write("start", usd_per_hour=0.0, lease=None, cloud=None)
@@ -145,7 +143,7 @@ def measure_page(folder: Folder, tab: Page, repeats: int) -> None:
         print(f"  open on a finished sweep: {share_of_a_core(processes)}")
         session, over, chance = Session(folder, 2 * repeats), threading.Event(), random.Random(0)
         threading.Thread(target=session.beat, args=[over], daemon=True).start()
-        until(CURVE % 0.5)
+        tab.wait_for_selector("#tally .running")
         print(f"  open on a running sweep that logs nothing: {share_of_a_core(processes)}")
         logged, ranked = [], []
         for number, run in enumerate(session.runs[:-1]):
@@ -215,7 +213,7 @@ def main() -> None:
             flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
             browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
             tab = browser.new_page(viewport={"width": 1280, "height": 900})
-            tab.set_default_timeout(300_000)
+            tab.set_default_timeout(60_000)
             measure_page(folder, tab, options.repeats)
         if not options.no_peer:
             measure_peer(folder, Path(scratch, "events"), options.repeats)

@@ -34,8 +34,8 @@ _SCRIPTS = {
     "curves.js": ("sweeper.report", "assets/curves.js"),
     "live.js": ("sweeper.ui", "assets/live.js"),
 }
-_LOOK_EVERY_S = 0.2
-_LONGEST_WAIT_S = 10
+_LOOK_EVERY_S = 0.25
+_LONGEST_WAIT_S = 30
 _MOST_POINTS = 20_000
 
 

@@ -1,13 +1,13 @@
 """Follows one sweep's folder for the live page, and does again only the work that a change calls for."""
 
-import hashlib
 import json
-import os
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from sweeper.app.show import describe
@@ -21,8 +21,11 @@ from sweeper.store.results import Results, RunResult
 from sweeper.ui.backends import Backends
 from sweeper.ui.curves import LiveCurves
 from sweeper.ui.page import LivePage, log_of, macro
+from sweeper.ui.stamp import digest, news
 
-_CLOCK_S = 5  # a controller can die, and a bill grow, with no file changing
+# Without news, an active sweep is still read this often: a bill grows, and a controller can die, with no file changing.
+_TICK_S, _TICK_S_PER_RUN = 3, 0.003
+_TICKS_PER_RANKING = 10  # its tables have the steps and costs of running runs
 # These always show the newest state. Any other section that is slow to make is made less often.
 _URGENT = {"status", "best", "curves", "now", "tables", "log"}
 _REST_PER_SECOND_OF_WORK = 20
@@ -53,17 +56,18 @@ class Watch:
         self._curves: LiveCurves | None = None
         self._page: LivePage | None = None
         self._page_basis: object = None
-        self._stamp, self._is_active = "", False
+        self._stamp, self._tick_s = "", 0.0
+        self._open_logs: deque[Path] = deque(maxlen=8)
         self._sections: dict[tuple[str, str], Section] = {}
 
     def stamp(self) -> str:
-        """Return a text that changes whenever the page may have. It costs a few system calls."""
-        folder, files = self.folder, []
-        for directory in (folder.journals, folder.grids, folder.requests, folder.leases, folder.slurm):
-            with suppress(OSError), os.scandir(directory) as entries:
-                files += [(one.name, *_written(one)) for one in entries]
-        clock = self._is_active and time.time() // _CLOCK_S
-        return _digest(repr((sorted(files), clock, self.backends.status)))
+        """Return a text that changes whenever the page is to be brought up to date."""
+        return digest(
+            repr((news(self.folder, set(self._open_logs.copy())), self._tick(), self.backends.status))
+        )
+
+    def _tick(self) -> float:
+        return self._tick_s and time.time() // self._tick_s
 
     @contextmanager
     def results(self) -> Iterator[Results]:
@@ -78,7 +82,8 @@ class Watch:
                 self._curves = LiveCurves(self._results, self._curves)
                 self._stamp, self._header = stamp, header.get("created")
                 has_jobs = self.backends.status and self.backends.status.lines
-                self._is_active = bool(self._results.running or has_jobs or leases.unsettled(self.folder))
+                is_active = self._results.running or has_jobs or leases.unsettled(self.folder)
+                self._tick_s = _TICK_S + _TICK_S_PER_RUN * len(self._results.runs) if is_active else 0
                 self.backends.ask()
             yield self._results
 
@@ -119,7 +124,7 @@ class Watch:
             return self._stamp
         history, live = results.history, results.live.get("attempts", {}).values()
         metrics = {name for one in live for name in one["metrics"]}
-        clock = self._is_active and time.time() // (2 * _CLOCK_S)  # for the steps and costs of running runs
+        clock = self._tick() // _TICKS_PER_RANKING
         sessions = [(one.name, one.outcome) for one in results.present]
         return len(history.changed), results.grid_file, len(history.steering.names), sessions, metrics, clock
 
@@ -143,7 +148,7 @@ class Watch:
         text = json.dumps({"html": html, "data": data}, separators=(",", ":"))
         work_s = 0 if name in _URGENT else time.monotonic() - began - _UNNOTICED_S
         rest_s = min(_REST_PER_SECOND_OF_WORK * work_s, _LONGEST_REST_S)
-        self._sections[key] = Section(text, _digest(text), basis, began + rest_s)
+        self._sections[key] = Section(text, digest(text), basis, began + rest_s)
         return self._sections[key]
 
     def _render(self, results: Results, page: LivePage, name: str, run_id: str) -> str:
@@ -155,16 +160,7 @@ class Watch:
             except SweeperError as error:
                 return macro("trouble")(str(error)) if name == "run" else ""
             if name == "log":
+                self._open_logs.extend(results.attempt_dir(one).output for one in run.attempts[-1:])
                 return macro("log")(run, *log_of(results, run))
             return macro("run")(run, describe(results, run), page.ranking)
         return page.html(name)
-
-
-def _written(entry: os.DirEntry[str]) -> tuple[int, int]:
-    with suppress(FileNotFoundError):  # it was being swapped in
-        return (stat := entry.stat()).st_size, stat.st_mtime_ns
-    return 0, 0
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]

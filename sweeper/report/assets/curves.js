@@ -3,7 +3,7 @@
 
 const MAX_DRAWN = 200; // more lines than this are slow to draw, and cannot be told apart
 const MAX_POINTS = 30000; // drawn at once; zooming in brings the others back
-let explorer;
+let explorer, drawnFrom = [];
 // The live page replaces this with a call to its server.
 let seriesOf = async (runs, metric) => runs.map((run) => explorer.series[explorer.metrics.indexOf(metric)][run]);
 
@@ -69,7 +69,7 @@ function smoothed({ values, means = values, counts }, decay) {
 }
 
 const drawCurves = oneAtATime(async () => {
-  const { axes, ids, states, overs, lacking = [] } = explorer;
+  const index = explorer, { axes, ids, states, overs, lacking = [] } = index;
   const [metric, over] = [byId("metric").value, byId("over").value];
   const colour = axes.find((axis) => axis.name === byId("colour").value);
   const [logX, logY] = [byId("log-x").checked, byId("log-y").checked];
@@ -84,6 +84,9 @@ const drawCurves = oneAtATime(async () => {
   const before = byId("curve-plot").layout?.xaxis;
   const meaning = `${over} ${logX}`;
   const zoom = before && !before.autorange && before.uirevision === meaning && before.range;
+  const inputs = [index, location.search, String(zoom), ...series];
+  if (inputs.every((one, at) => one === drawnFrom[at]) && byId("curve-plot").layout) return;
+  drawnFrom = inputs;
   const fromOne = logX && over === "step"; // a log axis has no 0
   const standsOut = (run) => (recalled("run") ? ids[run] === recalled("run") : states[run] === "running");
   const traces = drawn.map((run, number) => {

@@ -141,7 +141,11 @@ seriesOf = async (runs, metric, over) => {
   const stale = runs.filter((run) => states[run] === "running" || fetched.get(ids[run])?.terms !== terms(run));
   if (stale.length) {
     const found = await (await ask("series", { runs: stale.map((run) => ids[run]), metric, over, points })).json();
-    for (const run of stale) fetched.set(ids[run], { values: [], at: { step: [], [over]: [] }, ...found[ids[run]], terms: terms(run) });
+    for (const run of stale) {
+      const fresh = { values: [], at: { step: [], [over]: [] }, ...found[ids[run]], terms: terms(run) };
+      // Keeping the very same object tells drawCurves that there is nothing new.
+      if (JSON.stringify(fresh) !== JSON.stringify(fetched.get(ids[run]))) fetched.set(ids[run], fresh);
+    }
   }
   await released;
   return runs.map((run) => fetched.get(ids[run]));
