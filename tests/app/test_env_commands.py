@@ -2,12 +2,15 @@
 
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from sweeper.app import regrid
 from sweeper.app.export import export
+from sweeper.backends.remote import preflight
 from sweeper.cli.show import show
+from sweeper.project import interpreter
 from sweeper.store.results import Results
 from tests.app.sweeps import planned, ran, write
 
@@ -70,3 +73,13 @@ def test_a_live_sweep_takes_runs_with_other_variables():
 def test_a_variable_that_keeps_runs_out_of_a_stack_is_named():
     notes = planned("s.yaml seed=0,1 sweeper.stack=[seed]").notes
     assert any("differ in sweeper.env.S share no stack" in note for note in notes)
+
+
+def test_the_import_that_is_tried_before_an_upload_has_the_variables():
+    write(
+        {
+            "src/lib.py": "import os\nassert os.environ['T'] == 'swordfish' and os.path.isdir(os.environ['D'])\ndef main(cfg): pass"
+        }
+    )
+    sweep = planned("s.yaml sweeper.entry=lib:main sweeper.env.PYTHONPATH=src").sweep
+    assert Path("src/lib.py") in preflight._try_the_entry(sweep, interpreter.of(sweep))

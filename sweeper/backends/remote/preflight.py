@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from sweeper.project.interpreter import Interpreter
 from sweeper.project.selection import Selection, select
 from sweeper.settings.cloud import Cloud
 from sweeper.store.folder import Folder
+from sweeper.store.placeholders import fill, with_variables
 from sweeper.store.remote.job import LAPTOP, WANDB
 from sweeper.tracking import account
 
@@ -153,12 +155,15 @@ def _try_the_entry(sweep: Sweep, python: Interpreter) -> list[Path]:
     """Import the entry and `prepare`, and return the project's files that this loads."""
     if not (entries := [name for name in (sweep.settings.entry, sweep.settings.prepare) if name]):
         return []
-    env = dict(os.environ, PYTHONDONTWRITEBYTECODE="1", SWEEPER_LENT=python.lent())
-    env["PYTHONPATH"] = programs.with_site(env.get("PYTHONPATH"))
     try:
-        said = processes.output(
-            [python.executable, "-c", _TRY_IMPORT, *entries], CHECK_S, cwd=sweep.root, env=env
-        )
+        with tempfile.TemporaryDirectory() as run_dir:
+            variables = fill(sweep.settings.env, run_dir, str(sweep.root), sweep.secrets, os.environ)
+            env = with_variables(os.environ, variables, str(sweep.root))
+            env |= {"PYTHONDONTWRITEBYTECODE": "1", "SWEEPER_LENT": python.lent()}
+            env["PYTHONPATH"] = programs.with_site(env.get("PYTHONPATH"))
+            said = processes.output(
+                [python.executable, "-c", _TRY_IMPORT, *entries], CHECK_S, cwd=sweep.root, env=env
+            )
         if not said.rstrip().endswith("]"):
             raise processes.Failed("The import ended the program.")
     except processes.Failed as error:
