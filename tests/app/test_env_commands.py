@@ -76,10 +76,11 @@ def test_a_variable_that_keeps_runs_out_of_a_stack_is_named():
 
 
 def test_the_import_that_is_tried_before_an_upload_has_the_variables():
-    write(
-        {
-            "src/lib.py": "import os\nassert os.environ['T'] == 'swordfish' and os.path.isdir(os.environ['D'])\ndef main(cfg): pass"
-        }
-    )
+    code = """
+        import os
+        assert os.environ["T"] == "swordfish" and os.path.isdir(os.environ["D"])
+        def main(cfg): pass
+    """
+    write({"src/lib.py": code})
     sweep = planned("s.yaml sweeper.entry=lib:main sweeper.env.PYTHONPATH=src").sweep
     assert Path("src/lib.py") in preflight._try_the_entry(sweep, interpreter.of(sweep))
