@@ -92,12 +92,12 @@ def with_env(config: dict[str, Any], variables: Mapping[str, str | None]) -> dic
 
 def label(params: Mapping[str, Any]) -> str:
     """Return a label such as `width=16 seed=0`. Each key is cut to its last part, where that is unambiguous."""
-    names = _short_names(tuple(params))
+    names = short_names(tuple(params))
     return " ".join([f"{name}={value}" for name, value in zip(names, params.values(), strict=True)])
 
 
 @cache
-def _short_names(keys: tuple[str, ...]) -> list[str]:
+def short_names(keys: tuple[str, ...]) -> list[str]:
     tails = [re.sub(r"^.*\.(?=\D)", "", key) for key in keys]  # a list's index keeps the list's name
     return [tail if tails.count(tail) == 1 else key for tail, key in zip(tails, keys, strict=True)]
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from sweeper.errors import SweeperError
 from sweeper.formatting import count
 from sweeper.metrics import names
-from sweeper.report.figures.view import _find
+from sweeper.report.figures.view import full_name
 from sweeper.report.ranking.evidence import Standing, interval, weigh
 from sweeper.report.ranking.leaderboard import Config, Ranking, metric_names
 from sweeper.report.ranking.source import Source
@@ -182,7 +182,9 @@ def _chosen(
     if asked:
         users = [*axes, *metrics]
         own = {key if (short := key.rpartition(".")[2]) in users else short: key for key in _TITLES}
-        named = (_find("--columns", name.strip(), [*users, *own], "a column of this table") for name in asked)
+        named = (
+            full_name("--columns", name.strip(), [*users, *own], "a column of this table") for name in asked
+        )
         found = dict.fromkeys(own.get(name, name) for name in named)
         return [name for name in found if name in axes] or axes, [name for name in found if name not in axes]
     wanted = dict.fromkeys([*ranking.goals.names, *filter(names.is_result, metrics)])

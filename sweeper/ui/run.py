@@ -34,7 +34,7 @@ def images(names: Iterable[str]) -> list[str]:
 
 def settings_of(run: RunResult) -> dict[str, Any]:
     """Return a run's config with dotted keys. Its varied keys are there too, as a typed command has no config."""
-    return flatten(run.run.config) | {
+    return flatten(run.run.config_and_env) | {
         name: value for name, value in run.run.params.items() if not isinstance(value, dict)
     }
 

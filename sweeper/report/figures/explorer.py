@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from sweeper.metrics.names import is_counter
-from sweeper.model import _short_names as short_names
+from sweeper.model import short_names
 from sweeper.report.figures.plots import numbers
 from sweeper.report.figures.scales import shades
 from sweeper.report.figures.series import DOLLARS, STEP, TIME, Curve, Curves, over_label, thin

@@ -31,21 +31,25 @@ def choose(
     metrics = metric_names(results)
     stated = [metric["name"]] if (metric := results.settings.get("metric")) else []
     if y is not None:
-        y = _find("--y", y, [*metrics, *stated], "a metric of this sweep")
+        y = full_name("--y", y, [*metrics, *stated], "a metric of this sweep")
     if x in ("time", "dollars") and not any(f".{one}".endswith(f".{x}") for one in (*results.axes, *metrics)):
         x, over = STEP, over or x
     own = [one if (short := one.rpartition(".")[2]) in metrics else short for one in (TIME, DOLLARS)]
     counters = [STEP, *own, *(metric for metric in metrics if not is_result(metric))]
-    over = _find("--over", over or STEP, [STEP, TIME, DOLLARS, *metrics], "a counter of this sweep", counters)
+    over = full_name(
+        "--over", over or STEP, [STEP, TIME, DOLLARS, *metrics], "a counter of this sweep", counters
+    )
     if over == DOLLARS and not results.cost.bill:
         raise SweeperError(
             "There are no dollars to draw over, as the sweep cost nothing. Use --over time, or set "
             "sweeper.usd_per_hour before it runs."
         )
     if x is not None:
-        x = _find("--x", x, [*results.axes, *metrics, "step"], "an axis or a metric of this sweep")
+        x = full_name("--x", x, [*results.axes, *metrics, "step"], "an axis or a metric of this sweep")
     names = [name.strip() for name in group_by or ()]
-    groups = list(dict.fromkeys(_find("--group-by", n, results.axes, "an axis of this sweep") for n in names))
+    groups = list(
+        dict.fromkeys(full_name("--group-by", n, results.axes, "an axis of this sweep") for n in names)
+    )
     if x in groups:
         raise SweeperError(f"{x} is both --x and --group-by. Give it to only one of them.")
 
@@ -81,7 +85,7 @@ def _sets(results: Source, axis: str, metric: str) -> bool:
     )
 
 
-def _find(flag: str, name: str, known: list[str], kind: str, offered: list[str] | None = None) -> str:
+def full_name(flag: str, name: str, known: list[str], kind: str, offered: list[str] | None = None) -> str:
     """Return the full name that the user meant. A key's last part will do, as labels show only that.
 
     An error lists the `offered` names, or else all that are known.
