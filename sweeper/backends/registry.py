@@ -40,6 +40,11 @@ def used_by(folder: Folder) -> list[type["Backend"]]:
     return [load(name) for name, (_, has_used) in _TABLE.items() if has_used(folder)]
 
 
+def is_only_local(folder: Folder) -> bool:
+    """Say whether no other back end has used this folder, without importing any."""
+    return not any(has_used(folder) for name, (_, has_used) in _TABLE.items() if name != HERE)
+
+
 def of(folder: Folder, listener: "Listener") -> list["Backend"]:
     return [backend(folder, listener) for backend in used_by(folder)]
 

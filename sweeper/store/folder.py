@@ -369,7 +369,7 @@ class Folder:
         return self.run(run_id) / "files"
 
     def attempt(self, run_id: str, name: str) -> AttemptDir:
-        return AttemptDir(self.run(run_id) / name)
+        return AttemptDir(self.path / f"runs/{run_id}/{name}")  # one join, as this is called for every run
 
     def cleaned_attempts(self) -> list[AttemptDir]:
         return [AttemptDir(path.parent) for path in self.runs.glob("*/[0-9]*-*/cleaned.json")]

@@ -7,6 +7,7 @@ know. Any other change, such as a new `reason`, `state` or `outcome`, needs a hi
 
 import dataclasses
 from collections.abc import Collection, Mapping
+from functools import cache
 from typing import Any, Literal, TypedDict, TypeVar
 
 from sweeper.model import Run
@@ -200,7 +201,12 @@ def known(kind: type[_T], record: Mapping[str, Any], fields: frozenset[str] = fr
     The record's `fields` in this schema are always passed on, so that renaming one in the dataclass raises a
     TypeError and does not quietly give it its default.
     """
-    return kind(**only(fields | {field.name for field in dataclasses.fields(kind)}, record))  # type: ignore[arg-type]
+    return kind(**only(_fields(kind, fields), record))  # type: ignore[arg-type]
+
+
+@cache
+def _fields(kind: Any, more: frozenset[str]) -> frozenset[str]:
+    return more | {field.name for field in dataclasses.fields(kind)}
 
 
 def run_from(record: Mapping[str, Any]) -> Run:

@@ -4,6 +4,7 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
+from sweeper.backends import registry
 from sweeper.errors import SweeperError
 from sweeper.store.folder import Folder
 
@@ -11,7 +12,6 @@ if TYPE_CHECKING:
     from sweeper.backends.base import BackendStatus
 
 _PAUSE_S = 10
-_FIRST_PAUSE_S = 2  # the back ends are slow to import, and the folder is shown first
 
 
 class Backends:
@@ -25,6 +25,8 @@ class Backends:
 
     def ask(self) -> None:
         """Have `status` brought up to date soon. One thread at a time may call this."""
+        if all(map(registry.is_only_local, [self._folder, *self._folder.side_sweeps()])):
+            return
         self._wanted.set()
         if self._thread.ident is None:
             self._thread.start()
@@ -35,7 +37,6 @@ class Backends:
     say = reassure = alarm = warn
 
     def _serve(self) -> None:
-        time.sleep(_FIRST_PAUSE_S)
         while self._wanted.wait():
             self._wanted.clear()
             began = time.monotonic()

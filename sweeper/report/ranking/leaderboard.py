@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -149,7 +149,9 @@ def ranked(results: Source, metric: str | None = None) -> Ranking:
     )
     basis = Basis(order[0].done if order and order[0].count else (), code_differences(results))
     tied = set() if goals.has_front else _tied(order, metric, basis)
-    order = [replace(one, marks=_marks(one, basis), is_tied=at in tied) for at, one in enumerate(order)]
+    for at, config in enumerate(order):
+        if (marks := _marks(config, basis)) or at in tied:
+            order[at] = replace(config, marks=marks, is_tied=at in tied)
     summary = (
         next((run.summary for run in basis.best or results.runs if run.summary), "") if is_stated else ""
     )
@@ -258,8 +260,8 @@ def _tied(order: list[Config], metric: str | None, basis: Basis) -> set[int]:
 
 
 def _marks(config: Config, basis: Basis) -> tuple[str, ...]:
-    counts = Counter(mark for run in config.runs for mark in basis.marks(run))
-    return tuple(f"{runs} {mark}" for mark, runs in counts.items())
+    marks = [mark for run in config.runs for mark in basis.marks(run)]
+    return tuple(f"{marks.count(mark)} {mark}" for mark in dict.fromkeys(marks))
 
 
 def configs(results: Source, metric: str | None, repeats: Sequence[str]) -> list[Config]:
@@ -282,7 +284,7 @@ def summarize(
     params: dict[str, Any], runs: tuple[RunResult, ...], metric: str | None, older: int = 0
 ) -> Config:
     values: list[float] = []
-    left_out: Counter[str] = Counter()
+    left_out: defaultdict[str, int] = defaultdict(int)
     for run in runs:
         value = final_value(run, metric)
         if run.state is not State.DONE:
@@ -293,7 +295,7 @@ def summarize(
             values.append(value)
         else:
             left_out["NaN" if math.isnan(value) else "infinite"] += 1
-    not_finite = left_out["NaN"] + left_out["infinite"]
+    not_finite = left_out.get("NaN", 0) + left_out.get("infinite", 0)
     mean, spread = math.nan if not_finite else None, None
     if values:
         mean = statistics.mean(values) if len(values) > 1 else values[0]
