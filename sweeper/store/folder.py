@@ -379,6 +379,11 @@ class Folder:
         return self.path / "wandb"
 
     @property
+    def wandb_link(self) -> Path:
+        """This file holds the sweep's address in W&B, if it was sent from this copy of the folder."""
+        return self.wandb / "link.json"
+
+    @property
     def slurm(self) -> Path:
         """This folder holds the scripts and logs of Slurm jobs. store/slurm_files.py names what is in it."""
         return self.path / "slurm"

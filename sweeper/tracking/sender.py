@@ -3,10 +3,12 @@
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 from sweeper.model import State
 from sweeper.store.folder import Folder
+from sweeper.store.jsonl import write_json
 from sweeper.store.results import Results, RunResult
 from sweeper.tracking import content, overview, server
 from sweeper.tracking.account import RunGroup, log_error
@@ -172,10 +174,14 @@ class RunSender:
         if self._uploads.online and not self._linked:
             self._linked = True
             try:
-                self._say(f"W&B workspace: {overview.workspace_url(self._results, place)}")
+                url = overview.workspace_url(self._results, place)
+                self._say(f"W&B workspace: {url}")
             except Exception as error:  # the view is a convenience, and must not cost the user their curves
                 log_error(error)
-                self._say(f"W&B would not save a workspace. The runs are at {overview.group_url(place)}")
+                url = overview.group_url(place)
+                self._say(f"W&B would not save a workspace. The runs are at {url}")
+            with suppress(OSError):
+                write_json(self._results.folder.wandb_link, {"url": url})
 
     def _back_off(self, trouble: Trouble) -> None:
         self._tell(trouble=str(trouble), refused=isinstance(trouble, AccessRefused))

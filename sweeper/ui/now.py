@@ -8,11 +8,12 @@ from sweeper.app import progress
 from sweeper.formatting import dollars, duration, gib
 from sweeper.model import GIB, State
 from sweeper.report.values import measure, shorten, show_number
+from sweeper.store.jsonl import read_json
 from sweeper.store.results import Results, RunResult
 from sweeper.store.series.curves import plain_name
 
 _MOST_RUNNING = 200
-_WANDB_NOTE = re.compile(r"^W&B (?:workspace:|would not save a workspace\. The runs are at) (https?://\S+)$")
+_WANDB_NOTE = re.compile(r"W&B (?:workspace:|would not save a workspace\. The runs are at) (\S+)")
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ def _row(run: RunResult, live: dict[str, Any], metric: str) -> dict[str, Any]:
 
 
 def wandb_url(results: Results) -> str | None:
-    """Return the address of the sweep in W&B, from the last note that gave it."""
-    notes = (_WANDB_NOTE.match(note.text) for note in reversed(results.history.notes))
-    return next((found[1] for found in notes if found), None)
+    """Return the sweep's address in W&B. If another machine sent it there, only that one's journal says so."""
+    notes = filter(None, (_WANDB_NOTE.fullmatch(note.text) for note in reversed(results.history.notes)))
+    url = (read_json(results.folder.wandb_link) or {}).get("url") or next((one[1] for one in notes), "")
+    return url if str(url).startswith(("http://", "https://")) else None

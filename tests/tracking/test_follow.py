@@ -21,8 +21,10 @@ from sweeper.errors import SweeperError, Unfinished
 from sweeper.model import Reason
 from sweeper.store import lock
 from sweeper.store.jsonl import Appender
+from sweeper.store.results import Results
 from sweeper.tracking import account
 from sweeper.tracking.server import Trouble, has_artifact, held
+from sweeper.ui.now import wandb_url
 from tests.folders import Writer
 from tests.standins.wandb_server import HANG, KEY, NULL, Run
 
@@ -113,6 +115,7 @@ def test_a_finished_sweep_arrives_whole(server, tmp_path):
     assert [row["sweep/spent_usd"] for row in summary.history] == [0, 1, 2, 3, 4, 5]
     ((name, view),) = server.views.items()
     assert f"{server.url}/me/ddd?nw={name[3:-2]}" in said
+    assert wandb_url(Results(folder)) == f"{server.url}/me/ddd?nw={name[3:-2]}"
     (run_set,) = json.loads(view["spec"])["section"]["runSets"]
     assert run_set["grouping"] == [{"section": "config", "name": "sweeper.value.setting"}]
     assert not files_with_the_key(folder)
