@@ -24,7 +24,7 @@ def ui(
     ] = None,
     no_open: Annotated[bool, Option("--no-open", help="Only print the address.")] = False,
 ) -> None:
-    """Watch sweeps in a browser: ranking, curves, GPUs, money and each run.
+    """Watch sweeps in a browser: ranking, curves, GPUs and cost.
 
     It listens on loopback until Ctrl-C, and prints an address with a token that is new each time. Over SSH it opens
     no browser, and prints the `ssh -L` command to use.
@@ -36,7 +36,11 @@ def ui(
 
 @commands.command()
 def dashboard(sweep: Sweep) -> None:
-    """Open a running sweep's Ray dashboard, signed in."""
+    """Open a running sweep's Ray dashboard, signed in.
+
+    \f
+    For a rented machine it goes through an SSH tunnel. A fleet has no dashboard, nor has a worker that joined.
+    """
     from sweeper.cli.dashboard import dashboard
 
     dashboard(sweep)
