@@ -2,7 +2,16 @@
 
 python -m benchmarks.estimates [--seeds N] [--speed-up X]
 
-docs/estimates.md describes the sweeps and has the results.
+docs/benchmarks.md has the results.
+
+The truth is what the real scheduler takes on one simulated GPU. The estimate gets the three runs that `bench` picks,
+each with 3% of noise. A cell has the worst error of the seeds, and the mean range as multiples of the truth. The
+scaled figures depend on how much faster the H100 works, which is an assumption:
+
+- study: the model of the trainer's kernels. The H100 works 4 times as fast, and its floor is a tenth longer.
+- eager: 24 runs that take the longer of 900 s of Python and their GPU's time, not the sum. 3.5 times as fast.
+- filling: 18 runs of 20 to 80 epochs, whose time grows as `tflop` to the power 0.8, so that there is no one rate. 5
+  times as fast.
 """
 
 import argparse

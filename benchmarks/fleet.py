@@ -2,7 +2,23 @@
 
     python -m benchmarks.fleet [21] [192] [faults] [--first SEED] [--markets N] [--rows ROW ...]
 
-docs/fleet.md gives the market's assumptions and their sources. The planner and the fleet's choices are the product's.
+It takes tens of minutes. The planner and the fleet's choices are the product's. docs/benchmarks.md has the results.
+
+The market's median prices were chosen among sample rows of Vast's catalog. From public scrapes of that market come
+the 7.5 offers of one GPU for each of eight, the five cheapest GPUs being 30% below the median, and the least bid
+being 40% below the price. The rest is assumed:
+
+- Prices are log-normal. Traffic, disks and the bucket cost what the constants below say.
+- A host's stated speed is within 10% of its GPU's, and one host in 20 is secretly half as fast.
+- Set-up takes 5 to 9 minutes, a spot machine is lost once in 20 hours, and every started minute is billed.
+- The runs are the study's, by its `tflop` and `min_seconds`, one at a time on each GPU.
+
+The lower bound splits runs at will, with no set-up, idle time, traffic or loss, and knows each host's true speed. A
+short sweep stays far above it, as it pays for set-ups and for hosts on which its longest run ends in time.
+
+`faults` plays 1,000 schedules of lost and paused machines, outages, jobs and controllers that die or hang, short
+budgets and a laptop that goes off. It checks at every grant that the cap cannot be passed, that no machine bills for
+6 minutes without its job or 40 without a controller, and that no run counts as done without its files.
 """
 
 import argparse

@@ -2,7 +2,19 @@
 
 python -m benchmarks.packing [--seed N] [--variants] [--large] [--random N]
 
-The simulator drives the real scheduler. docs/packing.md has the model's assumptions and the results.
+tests/schedule/simulator.py drives the real scheduler, and lists its assumptions. docs/benchmarks.md has the results.
+
+The pool sends run i to GPU i mod G in the grid's order, and a setting that loses a run to memory does not count. The
+fixed `per_gpu` is sweeper's, so it too starts the longest first and recovers from running out of memory. Both get the
+best of 1 to 8, 10, 12 and 16 runs to a GPU, in hindsight. The lower bound is the longest run, or an even spread of
+the GPUs' time, their memory or the cores, whichever is most. It cannot always be reached.
+
+- The study is conf/ddd.yaml: 21 runs of 1 to 2.6 GiB that keep a GPU 98% busy. `--large` adds conf/ddd-paper.yaml.
+- memory-bound is 48 runs of 2.5 to 16.5 GiB that keep a GPU 14% to 38% busy, and declare nothing.
+- launch-bound is 96 runs of 5 to 10 minutes that keep a GPU 12% busy, and declare nothing.
+- one giant is 60 runs of 10 minutes at 20%, then one of 2.5 hours at 98%. They declare `tflop`.
+
+`--variants` changes one assumption at a time, or tells the scheduler less.
 """
 
 import argparse

@@ -6,6 +6,12 @@
 Optuna's through its default sampler and `HyperbandPruner`. A run is charged the CPU time of the epochs that it reads.
 A search chooses by the validation loss, and its choice is judged by the test loss.
 Tune on seeds below 1000: the rest are kept for measuring.
+
+It takes about 11 minutes, or 5 once the curves are recorded. The problems are a convolutional network and boosted
+trees on Fashion-MNIST, and a one-block transformer on characters, each trained for 9 epochs at 512 points. A good
+start is among the best tenth of those, and a poor one among the worst quarter. An earlier search had a third of the
+data, or else 18 runs on the whole space. The epochs' CPU times are recorded anew on each machine, which moves a cell
+by a few points, and the compute to match by up to 11.
 """
 
 import argparse

@@ -6,6 +6,10 @@
 Needs only torch and torchvision. The images are random. Both sides train the same network, and evaluate
 on both sets every tenth epoch. Start-up is timed apart. With fewer images than CIFAR's, times are scaled up.
 The ratio, the TFLOPS and the projection take each side at its fastest.
+
+The textbook loop is fp32, with a `DataLoader` that has PIL transforms and no workers, and reads the loss at every
+step. On a CPU both sides run in fp32 on the plain path, so only the input pipeline and the optimizer differ. The CPU
+figure in docs/benchmarks.md comes from epochs of only 128 images, and is noisy.
 """
 
 import argparse

@@ -5,6 +5,9 @@
 `claim` drives the real controller's bookkeeping, on real files, for runs that take a minute of simulated time. The
 workers take turns in one process, so that each one's time is its own. Its peer is a lone controller, which claims
 nothing. `alone` times whole sweeps of empty runs in a folder that was never shared, and in one that was.
+
+`claim` counts journaling, claiming and reading the other workers' journals. It leaves out start-up, writing
+heartbeats, and looking for requests and for who sends to W&B.
 """
 
 import argparse

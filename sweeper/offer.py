@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-# What an estimate rests on, in words. docs/estimates.md has the details.
+# What an estimate rests on, in words. docs/guides/cost.md explains them.
 BASES = {
     "measured": "measured",
     "scaled": "scaled from another GPU or set-up",
@@ -20,7 +20,7 @@ LAPTOP_REQUESTS_USD = (
 
 
 def requests_usd(hours: float, runs: float, machines: int = 1) -> float:
-    """Estimate what one machine's requests to the bucket cost, alone or in a fleet. docs/fleet.md has the counts."""
+    """Estimate what one machine's requests to the bucket cost, alone or in a fleet. docs/benchmarks.md has a count."""
     writes, reads = (90, 0) if machines == 1 else (600, 1200 + 230 * machines)
     each_run = 15 * WRITE_USD + 4 * (machines - 1) * READ_USD
     return LAPTOP_REQUESTS_USD + hours * (writes * WRITE_USD + reads * READ_USD) + runs * each_run

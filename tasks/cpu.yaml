@@ -1,5 +1,5 @@
 # A SkyPilot task file: what a rented machine without GPUs needs besides the project.
-# It is the default when sweeper.resources.gpus is 0, and takes the same keys as gpu.yaml. See docs/cloud.md.
+# It is the default when sweeper.resources.gpus is 0, and takes the same keys as gpu.yaml. See docs/where/clouds.md.
 
 # envs:
 #   HF_HOME: /tmp/hf   # not for secrets: name those in sweeper.cloud.results_env

@@ -1,6 +1,6 @@
 # A SkyPilot task file: what a rented GPU machine needs besides the project.
 # sweeper chooses the cloud and the GPU, sends the project, and installs the packages that it imports or lists
-# in requirements.txt. So most sweeps need nothing here. See docs/cloud.md.
+# in requirements.txt. So most sweeps need nothing here. See docs/where/clouds.md.
 
 # resources:
 #   image_id: docker:nvidia/cuda:13.0.0-base-ubuntu24.04   # the default is the cloud's own GPU image

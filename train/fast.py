@@ -1,4 +1,14 @@
-"""Chooses how a stack takes its steps. A fast path is used only once it has matched the plain one here."""
+"""Chooses how a stack takes its steps. A fast path is used only once it has matched the plain one here.
+
+- `plain` is ordinary PyTorch, for one member after another.
+- `batched` steps all of a stack's MLPs in batched matrix products. `auto` takes it on a CPU, with Adam in fp32.
+- `graph` replays each member's whole step, from crop to update, as one CUDA graph.
+- `compile` adds `torch.compile`, and needs a C compiler and `Python.h`. `auto` tries it on a GPU from 100,000 steps.
+- `+streams` gives each member's graph a CUDA stream, so that their kernels overlap.
+
+A candidate that differs or raises is dropped. On a GPU `auto` times those left and keeps the fastest. On a CPU it
+times nothing: paths round differently, so choosing by the clock would make results depend on the machine's load.
+"""
 
 import gc
 import os

@@ -1,6 +1,20 @@
 """Defines what the commands need from a place where sweeps run.
 
 A back end gets machines and carries files. It decides nothing about runs.
+
+To add one, make a folder beside this file with a subclass of `Backend`, and add a line to `registry.py`. Only a
+proposal's `start` may write or spend.
+
+- If its machines share the sweep folder, call `workers.prepare`, and have each job run a worker, whose command line
+  is `WorkerOptions`. Steering and results then need nothing more. `slurm/` is the example.
+- If they have disks of their own, subclass `RemoteBackend` and write a `Provider`, which launches and ends a machine
+  and opens a shell on it. Its record is a `RemoteJob`, which `store/leases.py` must learn to read. Mirroring, `pull`
+  and steering come with that. `ssh/` is the example.
+- Inside a job, give `worker/supervisor.py` a `JobEnvironment`, which says when to stop and what comes next.
+
+Users select it with a flag in `cli/commands/running.py` and `app/plan.py`, or a section in `settings/`, of the same
+name. Add it to `tests/backends/places.py`, and `test_contract.py` holds it to what the others do. No back end may
+import another, and the commands import one only for what is about clouds by its nature, such as prices.
 """
 
 from abc import ABC, abstractmethod

@@ -1,4 +1,9 @@
-"""Lists what the catalogs leave unsaid about each cloud. docs/offers.md says where the figures come from."""
+"""Lists what the catalogs leave unsaid about each cloud.
+
+Traffic prices are those in SkyPilot 0.14's source. RunPod's disk price is from its docs. The other disk prices are US
+list prices that were not checked against the clouds' own pages. Hyperbolic, Prime Intellect, Verda and Yotta are left
+out, because their machines cannot release themselves.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -1,4 +1,14 @@
-"""Lists the GPUs that sweeper knows, and matches their many names. docs/offers.md gives the figures' sources."""
+"""Lists the GPUs that sweeper knows, and matches their many names. To add a GPU, add a line.
+
+The catalogs disagree. Their memory field is per GPU on AWS and Lambda, per machine on Vast, in GiB on RunPod and 0 on
+Nebius, and `RTX6000` is a 24 GB GPU on Lambda and a 96 GB GPU on Nebius. So the figures come from elsewhere:
+
+- A data-centre GPU's throughput is NVIDIA's, as quoted in Lightning's `fabric/utilities/throughput.py` and other
+  public tables. The A10G, M60, K80 and Pascal GPUs were not checked against those.
+- A GeForce's is twice its fp32 figure, and a workstation GPU's four times. That was checked against those tables for
+  the 3070 to 3090 Ti, 4080, 4090, 5090 and A4000 to A6000.
+- Usable memory is the driver's figure in Vast's and AWS's catalog rows, or else that of the nearest such GPU.
+"""
 
 import difflib
 import math

@@ -1,4 +1,9 @@
-"""Ranks offers by what the whole sweep would cost on them."""
+"""Ranks offers by what the whole sweep would cost on them.
+
+The runs that are left, less what their checkpoints hold, are packed onto each shape of 1 to 8 machines, and idle GPUs
+at the end are paid for. A cluster is listed only if nothing on its cloud is both cheaper and faster. Without an
+estimate, offers go by their price for a unit of throughput.
+"""
 
 import math
 from collections import defaultdict
@@ -16,7 +21,7 @@ from sweeper.project.scan import Tree
 from sweeper.schedule.estimate import Estimate, Shape
 from sweeper.settings.cloud import Cloud
 
-# Assumptions, which docs/offers.md lists. No catalog gives these.
+# These are assumptions, not measurements. No catalog gives them.
 SETUP_S = 420.0  # boot, SkyPilot's runtime and the install
 _LARGE_LAMBDA_SETUP_S = 1500.0  # its 8-GPU machines are reported to take 15 to 25 minutes to boot
 ENDING_S = 60.0  # the last upload and the teardown

@@ -1,4 +1,21 @@
-"""Works out which version of the code an attempt got, from the log of `trial/used.py`."""
+"""Works out which version of the code an attempt got, from the log of `trial/used.py`.
+
+A version has the modules that the attempt imported, other than installed packages; the source, config and text files
+of up to 1 MiB that its Python opened or failed to open; the modules and YAML files of a folder that it listed; the
+small files that its command or config names; and the scripts that it started or that those mention. If its Python ran
+without sweeper's PYTHONPATH, it has all the project's source. It leaves out hidden and temporary files, more than 50
+text files of one folder, and what the runs themselves write.
+
+Each line of the log has four fields, separated by tabs: a kind, a hash, a time in nanoseconds, and a file's name,
+which is relative within the project. The kinds are:
+
+- `python`: a Python process began.
+- `read`, `frozen`: it read this version of a file, or `missing`, from the disk or from the snapshot. The time is the
+  file's last change. A name that ends in `/` is a folder that it listed.
+- `wrote`, `started`: it wrote this file, or handed this script to another program.
+- `programs`: a program that logs nothing was at work, from the time in the second field to that in the third.
+- `resumed`: it read this file of an earlier attempt in `run_dir`.
+"""
 
 import os
 import re

@@ -1,6 +1,11 @@
 """Fits a floor plus work over a rate to the times measured on one GPU model.
 
-Work is in TFLOP and times are in seconds. docs/estimates.md lists the assumptions.
+Work is in TFLOP and times are in seconds.
+
+The floor is what no GPU shortens: data loading, Python, and kernels too small to fill one. It is taken to be
+proportional to `min_seconds`, or else to an axis named like `epochs`. Only the work is scaled to another GPU. Where
+no measurement tells, the constants below are assumed, and a floor that is neither seen nor declared may be anything
+up to the whole time of the smallest timed run.
 """
 
 import math

@@ -20,7 +20,7 @@ SLICING = 1.06  # Taking turns on a GPU stretches its busy time by this factor.
 _LIGHT = 0.5  # a run that needs less of a GPU than this is put beside the others
 _PLACED = 256  # This many of the longest runs are placed one by one. The rest are spread evenly.
 
-# How much a figure may be off, as a factor. docs/estimates.md lists these.
+# How much a figure may be off, as a factor. These are assumptions.
 _MEASURED_DOUBT = 1.15  # noise, and the model of packing
 _OTHER_HOST_DOUBT = 1.3
 _UNKNOWN_GAIN = 2.0  # from sharing a GPU, where the runs' load was not measured

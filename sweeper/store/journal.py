@@ -90,7 +90,7 @@ class Session:
     job_restarts: int = 0
     protocol: int | None = None  # its `schema.PROTOCOL`
     spans: list[MachineSpan] = field(default_factory=list)
-    outcome: Outcome | None = None  # docs/folder.md lists them; None if killed
+    outcome: Outcome | None = None  # None if it was killed
     message: str = ""
     live: Record = field(default_factory=dict)  # the newest heartbeat of an unfinished session
     measurements: dict[_Measured, Measurement] = field(default_factory=dict)  # made in it

@@ -3,6 +3,10 @@
 Each writer has a copy and an index of its own there, so no object has two writers. A machine that was taken for
 dead can then overwrite nothing of its successor's. The index ranks its attempts, and a reader takes a run's own
 files from the highest.
+
+Under `PATH/NAME-SALT/fleet-START/` lie `copies/LEASE/` and `copies/laptop/`, their lists as gzipped JSON in
+`indexes/`, the `claims/`, and the heartbeats in `journal/`. Among the claims, `funds` is the table of money, and
+`roster` the order in which the machines chose to leave.
 """
 
 import gzip

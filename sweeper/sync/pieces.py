@@ -2,6 +2,10 @@
 
 Its newest bytes, the tail, are in the index, so that one request a round carries the gains of all the files. A tail
 that has become long is moved to a part, which is an object that never changes.
+
+An index lists each file as `[size, changed_ms]`, and a growing one with three more entries: `key`, `ends` and `tail`.
+Its bytes are the objects `.parts/KEY-START-END`, each compressed with zlib, and then the tail, which is also in
+base64. The file is uploaded under its own name when its run stops, and the journals when the machine finishes.
 """
 
 import base64

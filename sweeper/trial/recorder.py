@@ -1,4 +1,4 @@
-"""Writes an attempt's metrics log. The format is described in docs/folder.md."""
+"""Writes an attempt's metrics log. store/schema.py describes the format."""
 
 import math
 import numbers

@@ -16,7 +16,6 @@ from sweeper.store import jsonl, lock
 from sweeper.store.results import Results
 from sweeper.worker import stopping
 from tests.folders import T0, Writer
-from tests.project import CHECKOUT
 
 
 @pytest.mark.parametrize(  # a machine from an earlier release gives no range
@@ -155,14 +154,3 @@ def test_help_imports_nothing_heavy():
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in imported and "run" in done.stdout
     assert not imported & {"ray", "torch", "pydantic", "omegaconf", "rich", "sky", "wandb", "numpy"}
-
-
-@pytest.mark.slow
-def test_the_page_on_your_own_code_works_as_written(project):
-    blocks = re.findall(r"```(\w+)\n(.*?)```", (CHECKOUT / "docs/your-code.md").read_text(), re.DOTALL)
-    code, config, commands = (text for _, text in blocks[:3])
-    (project.path / "fit.py").write_text(code)
-    (project.path / "fit.yaml").write_text(config)
-    outputs = [project.sweeper(*line.split()[1:]) for line in commands.splitlines()]
-    assert "1 done, 1 new" in outputs[2] and "5 runs (5 done)" in outputs[3]
-    assert list(project.path.glob("sweeps/fit/wandb/**/*.wandb")), "without a key, W&B is written offline"

@@ -1,31 +1,21 @@
 """Each origin through the real command. The docs' examples are run as they are written."""
 
-import re
-import shlex
-from pathlib import Path
-
 import pytest
 
 import sweeper
-from sweeper.config.reading.section import known_keys
 from sweeper.model import State
 from sweeper.store import lock
 from sweeper.store.results import Results
+from tests import manual
 from tests.project import wait_for
 
-DOCS = Path(__file__).parents[2] / "docs"
 QUIET = ["sweeper.dashboard=false", "sweeper.wandb.mode=disabled"]
 
 
 def example(project, page):
     """Write the files that a page names in its code blocks, and return its commands."""
-    text = (DOCS / page).read_text()
-    for name, content in re.findall(r"```(?:yaml|python)\n# (\S+\.(?:yaml|py))\n(.*?)```", text, re.DOTALL):
-        (project.path / name).parent.mkdir(parents=True, exist_ok=True)
-        (project.path / name).write_text(content)
-    blocks = re.findall(r"```sh\n(.*?)```", text, re.DOTALL)
-    commands = [shlex.split(line, comments=True)[1:] for block in blocks for line in block.splitlines()]
-    return [quietly(words) for words in commands]
+    manual.write(project, manual.files(page))
+    return [quietly(words) for words in manual.commands(page)]
 
 
 def quietly(words):
@@ -37,33 +27,21 @@ def results(project, name):
     return Results.open(project.path / "sweeps" / name)
 
 
-def test_the_config_page(project):
-    project.code("def main(cfg): pass", "train.py")
-    plan, run = example(project, "config.md")
-    assert [len(project.json("plan", *words[1:])["runs"]) for words in (plan, run)] == [9, 18]
-
-
-def test_every_setting_is_in_the_manual():
-    text = "".join(
-        (DOCS / f"{page}.md").read_text() for page in ("config", "scripts", "search", "slurm", "hosts")
-    )
-    ours = [key for key in known_keys() if not key.startswith(("sweeper.cloud.", "sweeper.wandb."))]
-    assert [key for key in ours if not re.search(rf"[`.]{key.rpartition('.')[2]}[`.]", text)] == []
-
-
 @pytest.mark.slow
 def test_the_scripts_page(project):
-    typed, from_file = example(project, "scripts.md")
-    project.sweeper(*typed)
+    *_, exported, _ = manual.follow(project, "guides/scripts.md", exact=True)
     table = sweeper.load(project.path / "sweeps" / "train")
-    assert dict(zip(table.runs().lr, table.runs().loss, strict=True)) == {0.1: 0.107374, 0.01: 0.817073}
+    assert dict(zip(table.runs().lr, table.runs().loss, strict=True)) == {0.1: 0.107374, 0.2: 0.006047}
     assert list(table.curves().step) == [0, 1, 2, 3, 4] * 2
-    assert project.json(*from_file)["runs"][0]["argv"] == ["python", "train.py", "--epochs=5", "--lr=1e-1"]
+    project.code(exported, "train.yaml")
+    assert "2 done, 0 new" in project.sweeper("plan", "train.yaml")
+    first = project.json("plan", "sweep.yaml")["runs"][0]
+    assert first["argv"] == ["python", "train.py", "--epochs=5", "--lr=1e-1"]
 
 
 @pytest.mark.slow
 def test_the_hydra_page(project):
-    with_entry, with_command = example(project, "hydra.md")
+    with_entry, with_command = example(project, "guides/hydra.md")
     project.sweeper(*with_entry)
     done = results(project, "train")
     assert [run.metrics["result"] for run in done.runs] == [10, 11, 100, 101]
@@ -81,7 +59,7 @@ def test_the_hydra_page(project):
 
 @pytest.mark.slow
 def test_the_wandb_page(project):
-    (run,) = example(project, "wandb-sweeps.md")
+    (run,) = example(project, "guides/wandb.md")
     project.sweeper(*run)
     runs = results(project, "sweep").runs
     assert len(runs) == 3
@@ -91,7 +69,7 @@ def test_the_wandb_page(project):
 
 @pytest.mark.slow
 def test_the_search_page_with_a_kill(project):
-    run, plan = example(project, "search.md")
+    run, plan = example(project, "guides/search.md")
     journals = project.path / "sweeps" / "search" / "journal"
     process = project.start(*run, "sweeper.resources.per_gpu=1")
     wait_for(lambda: any('"proposed"' in path.read_text() for path in journals.glob("*.jsonl")), 200)

@@ -2,7 +2,6 @@
 
 import os
 import random
-import re
 import shutil
 import signal
 import sys
@@ -15,7 +14,8 @@ from sweeper.errors import SweeperError
 from sweeper.store import steering
 from sweeper.store.jsonl import write_json
 from sweeper.store.results import Results
-from tests.project import CHECKOUT, assert_sums, wait_for
+from tests import manual
+from tests.project import assert_sums, wait_for
 from tests.standins.pool import control
 
 # It serves with `stack` and without. A file named `hold` keeps it before its step 3.
@@ -339,8 +339,7 @@ def test_the_manuals_recipes_resume_in_another_stack_with_the_same_curves(projec
     python = os.environ.get("JAX_PYTHON") if library == "jax" else sys.executable
     if not python:
         pytest.skip("JAX_PYTHON names no Python with jax and optax")
-    page = (CHECKOUT / "docs/stacks.md").read_text()
-    project.code(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[block])
+    project.code(manual.blocks("guides/stacks.md", "python")[block][1])
     usual = {"stack": ["seed", "lr"], "grid": {"seed": [0, 1], "lr": [0.003, 0.01]}, "python": python}
     usual |= {"identity": {"extend": "epochs"}, "resources": {"per_gpu": 1}}
     curves = []

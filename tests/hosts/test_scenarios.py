@@ -1,7 +1,5 @@
 """Sweeps on hosts with the real sshd, uv and Ray. Only NVIDIA's driver is a stand-in."""
 
-import re
-import shlex
 import subprocess
 import sys
 from contextlib import suppress
@@ -11,8 +9,9 @@ import pytest
 import yaml
 
 from sweeper.store import checkpoints
+from sweeper.store.folder import Folder
 from sweeper.store.results import Results
-from tests.project import CHECKOUT
+from tests import manual
 from tests.standins.cloud.machine import Hardware
 from tests.standins.cloud.world import GATEWAY, wait_for
 from tests.standins.inbox import Inbox
@@ -91,19 +90,19 @@ def named(machine, word):
 
 @pytest.mark.ci
 def test_the_manual(lab):
-    page = (CHECKOUT / "docs/hosts.md").read_text()
-    lines = "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL)).splitlines()
-    commands = iter([shlex.split(line, comments=True)[1:] for line in lines])
+    commands = iter(manual.commands("where/ssh.md"))
     lab1, lab2 = lab.add("lab1", TWO_GPUS), lab.add("lab2", TWO_GPUS, has_uv=False, ssh="ProxyJump lab1")
     (root_of(lab2) / "scratch").mkdir()
     (root_of(lab2) / "scratch").chmod(0o1777)
     (root_of(lab1) / "usr/local/standin/claims").write_text(f"1 1 {23 << 30}\n")  # someone else's process
     lab1.write("thesis.tex", "private")
-    config = yaml.safe_load(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
+    config = yaml.safe_load(manual.demo_with("where/ssh.md"))
     config["sweeper"] |= {"resources": {"per_gpu": 1, "gpu_memory_gib": 4}, "checkpoint_every": "0.5s"}
     config["sweeper"] |= {"dashboard": False, "stop_grace": "1s", "grid": {"lr": [0.1, 0.3, 0.01, 0.03]}}
-    lab.write("train.py", TRAIN)
-    lab.write("sweep.yaml", yaml.safe_dump(config))
+    config["sweeper"]["wandb"] = {"mode": "offline"}
+    lab.write("demo.py", TRAIN)
+    lab.write("demo.yaml", yaml.safe_dump(config))
+    lab.folder = Folder(lab.folder.path.with_name("demo"))
 
     def do():
         return lab.sweeper(*next(commands)).text
@@ -127,7 +126,7 @@ def test_the_manual(lab):
     lab.laptop.switch_off()
     wait_for(lambda: not processes(lab1) and not processes(lab2), "the hosts to finish by themselves")
     lab.laptop.switch_on()
-    assert "Pulled sweep: 3 done, 1 pruned" in lab.sweeper("pull", "sweep").text
+    assert "Pulled demo: 3 done, 1 pruned" in lab.sweeper("pull", "demo").text
     assert next(commands, None) is None
     assert_exact(lab)
 

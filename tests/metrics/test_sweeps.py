@@ -2,8 +2,6 @@
 
 import errno
 import io
-import re
-import shlex
 import shutil
 from pathlib import Path
 
@@ -19,8 +17,8 @@ from sweeper.store import grids, jsonl, lock
 from sweeper.store.journal import History
 from sweeper.store.remaining import remaining
 from sweeper.store.results import Results
+from tests import manual
 from tests.folders import T0, Writer
-from tests.project import CHECKOUT
 from tests.standins.pool import control, planned
 
 HEAD = "import json, os, sys\nq, out = int(sys.argv[1][4:]), os.environ['SWEEPER_RUN_DIR']\n"
@@ -252,14 +250,7 @@ def test_status_puts_the_ranked_metric_first_and_says_what_it_cut(tmp_path, caps
 
 @pytest.mark.slow
 def test_the_manuals_page_shows_real_output(project):
-    page = (CHECKOUT / "docs/metrics.md").read_text()
-    project.code(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], "train.py")
-    for block in re.findall(r"```console\n\$ sweeper (.*?)```", page, re.DOTALL):
-        command, *expected = block.splitlines()
-        said = project.sweeper(*shlex.split(command))
-        assert [line for line in expected if line.split() not in map(str.split, said.splitlines())] == [], (
-            said
-        )
+    assert len(manual.follow(project, "guides/metrics.md", exact=True)) == 4
 
 
 def test_logged_rows_without_a_step_go_on_when_the_run_is_told_to_resume(project):

@@ -1,6 +1,22 @@
 """Simulates machines, GPUs and training runs, so that the real scheduler can be tried in seconds.
 
-The scheduler sees only what the engine would show it. docs/packing.md lists the model's assumptions.
+The scheduler sees only what the engine would show it. The model assumes this:
+
+- A GPU has 24 GiB and a peak of 165 TFLOPS, and comes with 8 cores and 44 GiB of free host memory. A run keeps one
+  core busy.
+- Processes take turns on a GPU and never overlap, as without MPS. Each gets an equal share, or what it needs if that
+  is less.
+- Switching costs 5% of the GPU with two runs, nearing 10% with many. The GPU's reading counts it as busy time.
+- With more runs than cores, all slow down in proportion.
+- Runs' lengths vary by 2%. Speeds vary by 3% from second to second, and so does the reading of a GPU that is not
+  full. Readings are a second or more old.
+- A run starts up for 5 s holding only a CUDA context, then takes 90% of its memory, and the rest as its first step
+  ends. The run whose allocation does not fit is the one that fails.
+- The study's runs then compile for 27 to 40 CPU-seconds, and hardly use the GPU meanwhile. A random mix's runs
+  compile for up to several minutes, some within their first step.
+- Saving takes no time. A pause costs a new start-up, and a failure also the work since the last five-minute
+  checkpoint.
+- Memory bandwidth, caches, disks and heat are left out.
 """
 
 import math

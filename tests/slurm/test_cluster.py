@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 import shutil
 import signal
 import subprocess
@@ -13,8 +12,9 @@ import pytest
 from sweeper.app.plan import Request, make_plan
 from sweeper.model import Reason
 from sweeper.store import grids
+from tests import manual
 from tests.folders import Writer
-from tests.project import CHECKOUT, Project, wait_for
+from tests.project import Project, wait_for
 from tests.standins import nvml
 from tests.standins.inbox import Inbox
 from tests.standins.slurm import LOGIN
@@ -327,9 +327,8 @@ def test_jobs_that_are_to_retry_failed_runs_stay_in_the_queue(cluster, tmp_path)
 
 
 def test_the_manuals_commands(cluster, tmp_path):
-    page = (CHECKOUT / "docs" / "slurm.md").read_text()
     project = Project(tmp_path, **cluster.env, **nvml.build(tmp_path / "nvml"), WANDB_MODE="disabled")
-    project.code(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1], "sweep.yaml")
+    manual.write(project, manual.files("start.md") | {"demo.yaml": manual.demo_with("where/slurm.md")})
     project.code("lr: 1", "config.yaml")
     app = """
         import hydra
@@ -338,10 +337,9 @@ def test_the_manuals_commands(cluster, tmp_path):
         if __name__ == "__main__": main()
     """
     project.code(app, "train.py")
-    lines = [line for block in re.findall(r"```sh\n(.*?)```", page, re.DOTALL) for line in block.splitlines()]
-    plan, _, _, watch, hydra = (project.sweeper(*shlex.split(line, comments=True)[1:]) for line in lines)
+    plan, _, _, watch, hydra = (project.sweeper(*words) for words in manual.commands("where/slurm.md"))
     assert "#SBATCH --time=4:00:00" in plan and "reserve 8 GPU-hours" in plan
-    assert "4 done" in watch
+    assert "9 done" in watch
     assert "2 done" in hydra
     job_id = re.search(r"Submitted 1 job.*: (\d+)", hydra)[1]
     assert [job["TimeLimit"] for job in cluster.completed() if job["JobId"] == job_id] == ["60"]

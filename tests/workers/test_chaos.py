@@ -5,8 +5,6 @@ CHAOS_ROUNDS sets how many rounds there are; a round's number is its seed.
 
 import os
 import random
-import re
-import shlex
 import signal
 import subprocess
 import time
@@ -18,7 +16,8 @@ import pytest
 from sweeper.store.series import curves
 from sweeper.worker import workers
 from sweeper.worker.options import WorkerOptions
-from tests.project import CHECKOUT, wait_for
+from tests import manual
+from tests.project import wait_for
 from tests.standins.inbox import Inbox
 
 STEPS = 30
@@ -101,16 +100,14 @@ def test_chaos(project, seed):
 
 @pytest.mark.slow
 def test_the_manual_and_a_preempted_job(project):
-    page = (CHECKOUT / "docs" / "workers.md").read_text()
-    lines = re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1].splitlines()
-    run, join, status, stop = (shlex.split(line, comments=True)[1:] for line in lines)
+    _, run, join, status, stop = manual.commands("where/local.md")
     project.code(JOB.replace(f"steps({STEPS}", "steps(10**6"))
     with Inbox() as inbox:
         settings = {"retries": 0, "resources": {"cpus": os.cpu_count()}, "notify": "${oc.env:NOTIFY_URL}"}
         project.config({"seed": 0}, grid={"seed": "range(3)"}, **settings)
         project.env["NOTIFY_URL"] = inbox.url
-        (project.path / "s.yaml").rename(project.path / "sweep.yaml")
-        project.folder = type(project.folder)(project.path / "sweeps" / "sweep")
+        (project.path / "s.yaml").rename(project.path / "demo.yaml")
+        project.folder = type(project.folder)(project.path / "sweeps" / "demo")
         commands = [project.start(*run)]
         project.wait_until(lambda results: results.running)
         commands.append(project.start(*join))
@@ -130,10 +127,10 @@ def test_the_manual_and_a_preempted_job(project):
         )
         assert attempt.state == "waiting" and attempt.ended
 
-        assert "Stopped sweep: 0 done, 3 waiting" in project.sweeper(*stop)
+        assert "Stopped demo: 0 done, 3 waiting" in project.sweeper(*stop)
         for command in commands:
-            assert "To resume it: sweeper run sweep\n" in command.communicate(timeout=60)[0]
+            assert "To resume it: sweeper run demo\n" in command.communicate(timeout=60)[0]
             assert command.returncode == 130
         wait_for(lambda: inbox.messages)
         project.assert_nothing_is_left()
-        assert [title.partition(" after")[0] for title, _ in inbox.messages] == ["sweep was stopped"]
+        assert [title.partition(" after")[0] for title, _ in inbox.messages] == ["demo was stopped"]

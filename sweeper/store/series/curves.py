@@ -1,7 +1,7 @@
 """Reads an attempt's metrics log, and joins a run's attempts into one curve.
 
 A run's curve is its parent attempt's rows up to the checkpoint that it resumed from, then its own.
-docs/folder.md describes the log's lines.
+store/schema.py describes the log's lines.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,18 @@
-"""A whole stand-in: one cloud, a bucket, and a laptop with a small project whose right results are known."""
+"""A whole stand-in: one cloud, a bucket, and a laptop with a small project whose right results are known.
+
+    make test-scenarios                                          # four at once; AT_ONCE=2 makes that two
+    .venv/bin/pytest -m cloud -k failover tests/cloud/scenarios  # if it fails, its disks and logs are kept
+    .venv/bin/python -m tests.standins.cloud.scene               # keeps a cloud up, to try things by hand
+
+The scenarios drive the real sweeper, SkyPilot and Ray, and each takes about two minutes of two cores and 2 GiB. The
+machines are Linux namespaces with sshd, and stand-ins for the CUDA driver and NVML. The bucket is SeaweedFS, AWS is
+moto, and the stand-in keeps a bill of its own. It needs root, and Debian's `curl dataset-fashion-mnist gcc iproute2
+libc6-dev lsof openssh-client openssh-server openssl patch procps rsync`.
+
+The stand-ins for Lambda, RunPod and Vast serve only what the provider documents. To check requests and replies
+against the providers' OpenAPI descriptions, save those as `lambda.json`, `runpod.json` and `vast.yaml` in a folder,
+and name it in `PROVIDER_SPECS`.
+"""
 
 import shlex
 import signal

@@ -1,4 +1,7 @@
-"""Vast's search filters, and its search results as offers."""
+"""Vast's search filters, and its search results as offers.
+
+A host's speed is its `dlperf` against the median for its GPU. Its price includes the disk that sweeper asks for.
+"""
 
 import math
 import statistics
