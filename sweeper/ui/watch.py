@@ -93,7 +93,7 @@ class Watch:
         The stamp is empty if a slow section is behind, so that the page asks again.
         """
         with self.results() as results:
-            found = {name: self._section(results, name, run_id) for name in shown}
+            found = {name: self._section(results, name, run_id, not shown[name]) for name in shown}
             is_behind = any(one.basis != self._basis(results, name) for name, one in found.items())
             changed = ",".join(
                 f'{json.dumps(name)}:["{one.digest}",{one.text}]'
@@ -136,11 +136,13 @@ class Watch:
             self._page, self._page_basis = LivePage(results, ranked(results), self._curves), basis
         return self._page
 
-    def _section(self, results: Results, name: str, run_id: str) -> Section:
+    def _section(self, results: Results, name: str, run_id: str, is_opened: bool) -> Section:
         run = self._curves.runs.get(run_id) if self._curves is not None else None
         basis = self._basis(results, name)
         key = (name, f"{run_id} {run and run.state}" if name in ("run", "log") else "")
-        known = self._sections.get(key)
+        known = (
+            None if is_opened and key[1] else self._sections.get(key)
+        )  # `pull` and `clean` change only files
         if known and (known.basis == basis or time.monotonic() < known.rests_until):
             return known
         page, began = self._current_page(results), time.monotonic()

@@ -11,7 +11,7 @@ from markdown_it import MarkdownIt  # Rich depends on it.
 
 import sweeper
 from sweeper.model import RUN_DIR, Reason
-from sweeper.report.listings import config_listing
+from sweeper.report.page import Page
 from sweeper.report.paper import paper_table
 from sweeper.report.ranking.evidence import weigh
 from sweeper.report.ranking.leaderboard import ranked
@@ -108,7 +108,7 @@ def test_a_run_extended_under_an_old_schedule_is_marked_in_every_table(tmp_path)
     results = Results(writer.finish())
     ranking, mark = ranked(results), "1 extended under an old schedule"
     assert list(sweeper.load(tmp_path).summary().note) == [mark, ""]
-    assert [row[2].text for row in config_listing(results, ranking).rows] == [f"2: {mark}", "2"]
+    assert [row[2].text for row in Page(results, ranking, {}).configs.rows] == [f"2: {mark}", "2"]
     assert mark.encode() in paper(results).latex() and mark.encode() in paper(results).markdown()
     assert weigh(ranking).verdict.endswith("make this comparison unfair.")
 

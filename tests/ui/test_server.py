@@ -1,5 +1,6 @@
 """What the live page's server answers, and what it refuses."""
 
+import html
 import os
 import shutil
 import socket
@@ -141,6 +142,7 @@ def test_a_runs_file_is_never_a_page(home, server, name, data, kind):
     answer = server.ask("/file", sweep="s", run=FIRST, name=name)
     assert (answer.content, answer.headers["content-type"]) == (data, kind)
     assert answer.headers["x-content-type-options"] == "nosniff"
+    assert f">{html.escape(name)}</a>" in server.html("s", "run", run=FIRST)
 
 
 @pytest.mark.parametrize(

@@ -93,6 +93,20 @@ def test_a_plain_sweep(scene):
     nodes = scene.laptop.machine.run(f"curl -s -b /tmp/jar $({signed_in})/nodes?view=summary").stdout
     assert json.loads(nodes)["result"] is True
 
+    page = scene.laptop.start("ui", "demo", "--no-open")
+    address = page.until(lambda: "Ctrl-C" in page.text and page.text.split()[0], "the page's address")
+    asked = json.dumps({"shown": {"status": "", "now": ""}, "run": ""})
+    sections = f"curl -s -d '{asked}' '{address.replace('/?', '/sections?')}'"
+    shown = page.until(
+        lambda: "is billing at" in (text := scene.laptop.machine.run(sections).stdout) and text, "the lease"
+    )
+    assert "of $1.00" in shown and "$0.75 an hour" in shown and "x=3" in shown and "A10" in shown
+    signed_in = signed_in.replace(link, f"'{address.replace('/?', '/dashboard?')}'")
+    nodes = scene.laptop.machine.run(f"rm /tmp/jar; curl -s -b /tmp/jar $({signed_in})/nodes?view=summary")
+    assert json.loads(nodes.stdout)["result"] is True
+    page.signal("INT")
+    page.ends(0)
+
     attached = scene.run()
     attached.until(lambda: "watching it" in attached.text, "the second run to attach")
     assert shell.poll() is None
