@@ -23,6 +23,7 @@ MAX_ROWS = 1000
 _MAX_METRICS = 6
 _MAX_FAILURES = 50
 _LAST_LINES = 20
+_LOG_BYTES, _LINE_BYTES = 1 << 22, 2000
 # A traceback or a warning quotes the line that it is about, and the report holds no source text.
 _QUOTED_SOURCE = re.compile(
     r'(?m)^(.*File ".*", line \d+.*\n|.*:\d+: \w*Warning: .*\n)(?:(?:\[rank\d+\]: )?(?! *File ")  .*\n)+'
@@ -170,13 +171,15 @@ def last_lines(folder: Folder, log: Path, most: int, quotes: bool) -> str:
         return ""
     try:
         with open(log, "rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - 300 * most))
-            text = _TERMINAL_CODES.sub("", file.read().decode(errors="replace"))
+            file.seek(max(0, file.seek(0, os.SEEK_END) - _LOG_BYTES))
+            lines = file.read().rstrip().rsplit(b"\n", 2 * most)[-2 * most :]  # some may be quoted source
     except OSError:
         return ""
-    text = text if quotes else _QUOTED_SOURCE.sub(r"\1", text)
     # A progress bar redraws its line after each carriage return; a terminal shows the last.
-    return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.rstrip().split("\n")[-most:])
+    shown = (line.rstrip(b"\r").rpartition(b"\r")[2][-_LINE_BYTES:] for line in lines)
+    text = _TERMINAL_CODES.sub("", b"\n".join(shown).decode(errors="replace")) + "\n"
+    text = text if quotes else _QUOTED_SOURCE.sub(r"\1", text)
+    return "\n".join(text.rstrip().split("\n")[-most:])
 
 
 def is_file_of(folder: Folder, path: Path) -> bool:

@@ -1,11 +1,14 @@
 """Does for the live page what `sweeper status` does first: fetches other machines' files, and asks after jobs."""
 
+import logging
 import threading
 import time
 from typing import TYPE_CHECKING
 
 from sweeper.backends import registry
 from sweeper.errors import SweeperError
+from sweeper.formatting import time_of_day
+from sweeper.store import leases
 from sweeper.store.folder import Folder
 
 if TYPE_CHECKING:
@@ -21,6 +24,7 @@ class Backends:
         self._folder, self._wanted = folder, threading.Event()
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._said: list[str] = []
+        self._kept: list[str] = []
         self.status: BackendStatus | None = None  # until there is something to say
 
     def ask(self) -> None:
@@ -40,14 +44,15 @@ class Backends:
         while self._wanted.wait():
             self._wanted.clear()
             began = time.monotonic()
-            self.status = self._look()
+            self.status = self.look()
             time.sleep(max(_PAUSE_S, 4 * (time.monotonic() - began)))
 
-    def _look(self) -> "BackendStatus | None":
+    def look(self) -> "BackendStatus | None":
         from sweeper.app import jobs
         from sweeper.backends.base import BackendStatus
 
         self._said, found = [], BackendStatus()
+        unsettled = self._unsettled()
         try:
             for backend in jobs.remote(self._folder, self):
                 backend.refresh()
@@ -58,6 +63,16 @@ class Backends:
             self.warn(
                 f"{error}" if isinstance(error, SweeperError) else f"This may be out of date: {error!r}"
             )
-        warnings = [*self._said, *found.warnings]
+        if (
+            unsettled - self._unsettled()
+        ):  # how a lease ended is said only once, and no later command repeats it
+            for text in self._said:
+                self._kept.append(f"{time_of_day(time.time())}: {text}")
+                logging.getLogger(__name__).warning("%s: %s", self._folder.name, text)
+            self._said = []
+        warnings = [*self._kept, *self._said, *found.warnings]
         has_news = found.lines or warnings or found.is_queued
         return BackendStatus(found.lines, warnings, is_queued=found.is_queued) if has_news else None
+
+    def _unsettled(self) -> set[str]:
+        return {job.id for job in leases.unsettled(self._folder)}

@@ -7,7 +7,7 @@ from typing import Any
 
 from sweeper.app import progress
 from sweeper.formatting import dollars, duration, size, time_of_day
-from sweeper.metrics.names import is_counter
+from sweeper.metrics.names import is_counter, is_result
 from sweeper.model import State
 from sweeper.report import listings
 from sweeper.report.figures import explorer
@@ -23,6 +23,7 @@ from sweeper.ui.curves import version
 _ON_TOP = ("status", "notices", "best", "curves", "now", "failures", "tables")
 SECTIONS = tuple(dict.fromkeys([*_ON_TOP, "search", *RESULTS, *DETAILS]))
 LOG_LINES = 300
+_SAMPLED = 3
 
 
 class LivePage(SweepPage):
@@ -38,10 +39,16 @@ class LivePage(SweepPage):
         ranking = self.ranking
         runs = [one for config in ranking.configs for one in config.runs]
         runs.sort(key=lambda one: one.state is not State.RUNNING)
-        names = metric_names(self.results)
-        if not names or not any(one.step or one.state is State.RUNNING for one in runs):
+        names, is_live = metric_names(self.results), any(one.state is State.RUNNING for one in runs[:1])
+        # A few runs tell which metrics have curves. Reading all would take too long.
+        started = [one for one in runs if one.step is not None]
+        sample = [self.curves[one.id] for one in (*started[:_SAMPLED], *started[-_SAMPLED:])]
+        drawn = {name for name in names if any(len(curve.numbers(name)[0]) > 1 for curve in sample)}
+        if not drawn and not (names and is_live):
             return None
-        metrics = sorted(names, key=lambda name: name != ranking.metric)
+        metrics = sorted(
+            names, key=lambda name: (name not in drawn, name != ranking.metric, not is_result(name))
+        )
         counters = [name for name in names if is_counter(name)]
         return explorer.index(self.results, runs, metrics, counters) | {
             "lacking": [int(one.step is None and one.state is not State.RUNNING) for one in runs],

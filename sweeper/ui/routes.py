@@ -124,10 +124,11 @@ class Site:
         return json.dumps({"stamp": stamp, "sections": {"sweeps": ["", {"html": html, "data": {}}]}})
 
     async def series(self, request: Request) -> Response:
-        asked = await _body(request, runs=list, metric=str, over=str, points=int)
+        asked = await _body(request, runs=list, metric=str, over=str, points=int, window=list)
         arguments = list(map(str, asked["runs"])), asked["metric"], asked["over"]
+        window = [end for end in asked["window"] if isinstance(end, int | float)]
         points = min(max(asked["points"], 10), _MOST_POINTS)
-        found = await run_in_threadpool(self._watch(request).series, *arguments, points)
+        found = await run_in_threadpool(self._watch(request).series, *arguments, points, window)
         return _json(json.dumps(found, separators=(",", ":")))
 
     def file(self, request: Request) -> Response:

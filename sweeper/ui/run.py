@@ -1,8 +1,9 @@
 """Works out what the live page shows of one run, beyond what `sweeper show` does."""
 
 import json
+import os
 import re
-from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -25,11 +26,17 @@ def image_type(name: str) -> str | None:
     return IMAGE_TYPES.get(PurePosixPath(name).suffix.lower())
 
 
-def images(names: Iterable[str]) -> list[str]:
-    """Return the images among a run's files, with step 9 before step 10."""
-    return sorted(
-        filter(image_type, names), key=lambda name: re.sub(r"\d+", lambda run: run[0].zfill(20), name)
-    )
+def images(about: dict[str, Any]) -> list[tuple[str, float]]:
+    """Return the images among a run's files, with step 9 before step 10, and when each was written."""
+    found = []
+    for name in sorted(filter(image_type, about["files"]), key=_in_order):
+        with suppress(OSError):
+            found.append((name, os.lstat(os.path.join(about["dir"], name)).st_mtime))
+    return found
+
+
+def _in_order(name: str) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
 
 
 def settings_of(run: RunResult) -> dict[str, Any]:

@@ -102,12 +102,16 @@ class Watch:
             )
             return f'{{"stamp":"{"" if is_behind else self._stamp}","sections":{{{changed}}}}}'
 
-    def series(self, run_ids: Sequence[str], metric: str, over: str, most_points: int) -> dict[str, Any]:
+    def series(
+        self, run_ids: Sequence[str], metric: str, over: str, most_points: int, window: Sequence[float]
+    ) -> dict[str, Any]:
         with self.results():
             curves = self._curves
             assert curves is not None
             return {
-                one: explorer.series(curves.read(one, over in (TIME, DOLLARS)), metric, [over], most_points)
+                one: explorer.series(
+                    curves.read(one, over in (TIME, DOLLARS)), metric, [over], most_points, window
+                )
                 for one in run_ids
                 if one in curves.runs
             }
@@ -123,7 +127,8 @@ class Watch:
         if name in ("status", "now", "run", "log"):
             return self._stamp
         history, live = results.history, results.live.get("attempts", {}).values()
-        metrics = {name for one in live for name in one["metrics"]}
+        # Which metrics have curves is known from a run's second step on.
+        metrics = {(name, bool(one["step"])) for one in live for name in one["metrics"]}
         clock = self._tick() // _TICKS_PER_RANKING
         sessions = [(one.name, one.outcome) for one in results.present]
         return len(history.changed), results.grid_file, len(history.steering.names), sessions, metrics, clock

@@ -82,7 +82,12 @@ def test_tables_sort_and_curves_filter_and_zoom(visit, report):
         assert sorted(column[-3:]) == ["NaN", "–", "–"]
         assert list(map(float, column[:-3])) == arrow(map(float, column[:-3]))
 
-    for query, count in [("width=1", 4), ("width=1,16 seed=0", 4), ("FAILED", 1), ("nothing", 0), ("", 11)]:
+    tab.fill("#filter", "loss<0.5")
+    expect(tab.locator("#shown")).to_contain_text("loss is neither")
+    counts = {"width=1": 4, "width>1": 7, "width=1,16 seed=0": 4, "width!=16": 8, "FAILED": 1, "nothing": 0}
+    for query, count in (
+        counts | {"width=1 width=4": 8, "state=done": 10, "done failed": 11, "": 11}
+    ).items():
         tab.fill("#filter", query)
         expect(tab.locator("#shown")).to_have_text(f"{count} of 11 runs.")
         expect(tab.locator("#curves .scatterlayer .trace")).to_have_count(count)

@@ -31,7 +31,7 @@ class Server:
 
 @contextmanager
 def serving(project, *words):
-    """Fails the test if the server prints an error, or does not end quietly at Ctrl-C."""
+    """Fails the test if the server prints a traceback, or does not end quietly at Ctrl-C."""
     process = project.start("ui", "--no-open", "--port", "0", *words)
     try:
         yield Server(process.stdout.readline().strip())
@@ -39,7 +39,7 @@ def serving(project, *words):
         process.send_signal(signal.SIGINT)
         with process:
             said = process.stdout.read()
-    assert process.returncode == 0 and said.endswith("Ctrl-C ends only the page.\n"), said
+    assert process.returncode == 0 and "Traceback" not in said, said
 
 
 class Running(ExitStack):

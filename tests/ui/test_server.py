@@ -1,6 +1,7 @@
 """What the live page's server answers, and what it refuses."""
 
 import html
+import json
 import os
 import shutil
 import socket
@@ -13,7 +14,9 @@ from sweeper.store import steering
 from sweeper.store.folder import Folder
 from sweeper.store.jsonl import Appender
 from sweeper.store.series.curves import Rows
+from sweeper.ui.backends import Backends
 from sweeper.ui.page import SECTIONS
+from tests.folders import Writer
 from tests.project import CHECKOUT, Project, wait_for
 from tests.report.sweeps import SCRIPT, grid, search, sweep, troubled
 from tests.ui.serving import Running, Server, serving
@@ -26,7 +29,7 @@ REQUESTS = {
     "/file": None,
     "/dashboard": None,
     "/sections": {"shown": {"best": ""}, "run": ""},
-    "/series": {"runs": [FIRST], "metric": "loss", "over": "step", "points": 100},
+    "/series": {"runs": [FIRST], "metric": "loss", "over": "step", "points": 100, "window": []},
     "/steer": {"command": "redo", "runs": [FIRST]},
 }
 
@@ -219,3 +222,40 @@ def test_a_log_that_is_followed_gives_what_reading_it_afresh_does(tmp_path):
         2: {"loss": "x"},
         3: {"loss": 2},
     }
+
+
+def test_the_curves_open_on_a_metric_that_has_some(home, server):
+    writer = Writer(home.path / "sweeps/final", grid(a=[1]), metric={"name": "acc"})
+    rows = [{"tokens": step, "loss": 1000 + step / 1000} for step in range(3)]
+    writer.attempt(writer.runs[0], rows, step=0, metrics=rows[-1] | {"acc": 0.9})
+    writer.finish()
+    answer = server.ask("/sections", {"shown": {"curves": ""}, "run": ""}, sweep="final").json()
+    assert answer["sections"]["curves"][1]["data"]["explorer"]["metrics"] == ["loss", "tokens", "acc"]
+    values = server.ask("/series", REQUESTS["/series"], sweep="final").json()[FIRST]["values"]
+    assert values == [1000, 1000.001, 1000.002]
+
+
+def test_a_zoom_gets_the_points_that_were_thinned_away(home, server):
+    sweep(home.path / "sweeps/long", grid(a=[1]), lambda a: 0.5, steps=2000)
+    asked = REQUESTS["/series"] | {"window": [1000, 1050]}
+    steps = server.ask("/series", asked, sweep="long").json()[FIRST]["at"]["step"]
+    assert {0, *range(1000, 1051), 1999} <= set(steps) and len(steps) < 200
+
+
+def test_a_progress_bar_does_not_push_the_other_lines_out_of_the_log(home, server):
+    writer = Writer(home.path / "sweeps/bar", grid(a=[1]))
+    writer.attempt(writer.runs[0], [], output="careful\n" + f"{'#' * 99}\r" * 2000 + "100%\n")
+    writer.finish()
+    assert ">careful\n100%<" in server.html("bar", "log", run=FIRST)
+
+
+def test_what_is_said_once_of_a_lease_stays_on_the_page(project):
+    shutil.copytree(CHECKOUT / "tests/store/format2/open_lease", project.folder.path)
+    (journal,) = (one for one in project.folder.leases.glob("*.jsonl") if "." not in one.stem)
+    ordered, rest = journal.read_text().split("\n", 1)
+    journal.write_text(f"{json.dumps(json.loads(ordered) | {'limit': 0})}\n{rest}")
+    backends = Backends(project.folder)
+    for _ in range(2):
+        said = " ".join(backends.look().warnings)
+        assert "went away before the sweep was over" in said
+        assert "is past its time limit" in said and "confirms" not in said

@@ -18,6 +18,7 @@ from sweeper.store import leases, steering
 from sweeper.store.journal import History
 from sweeper.store.jsonl import Record, write_json
 from sweeper.store.placeholders import error_text
+from sweeper.store.remote.job import ReleaseReason
 from sweeper.store.remote.lease import Lease
 from sweeper.store.results import Results
 
@@ -158,7 +159,10 @@ class CloudBackend(RemoteBackend[Lease]):
             self.listener.warn(f"{lease.title} went away before the sweep was over. {kept}.")
         cost = f"{'' if lease.exact or lease.machine.left else 'at most about '}{dollars(lease.usd(time.time()))}"
         name = f"{lease.id} ({lease.title})" if lease.fleet else lease.id
-        self.listener.say(f"Released {name}, as {lease.offer.cloud} confirms. It cost {cost}.")
+        ending = f"Released {name}, as {lease.offer.cloud} confirms."
+        if lease.reason == ReleaseReason.FOREIGN:
+            ending = f"{name} was rented from elsewhere, and is past its time limit. Check there that it is released."
+        self.listener.say(f"{ending} It cost {cost}.")
 
     def describe_open(self, lease: Lease) -> str:
         return billing.billing_line(lease)

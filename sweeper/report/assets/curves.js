@@ -12,17 +12,24 @@ function labelOf(run) {
   return own.map((axis) => `${axis.short}=${axis.values[axis.at[run]]}`).join(" ");
 }
 
-// `width=4,8` matches those values exactly; any other word matches part of a run's label, state or id.
-function matcher(term) {
+const STATES = ["done", "pruned", "failed", "running", "waiting"];
+const ORDERS = { "<": (a, b) => a < b, "<=": (a, b) => a <= b, ">": (a, b) => a > b, ">=": (a, b) => a >= b };
+
+// Reads a word of the filter, as the commands read a RUN: a condition on a varied key, a state, or an id's start.
+// Any other word matches part of a label. A run must meet one word of each group.
+function readWord(word) {
   const { axes, ids, states } = explorer;
-  const [, name, wanted] = term.match(/^([^=]+)=(.*)$/) ?? [];
+  const [, name, sign, wanted] = word.match(/^(.+?)(!=|<=|>=|=|<|>)(.*)$/) ?? [];
   const named = axes.filter((axis) => name && `.${axis.name}`.toLowerCase().endsWith(`.${name}`));
-  if (!named.length) {
-    return (run) => `${labelOf(run)} ${states[run]}`.toLowerCase().includes(term) || ids[run].startsWith(term);
+  if (!name) {
+    if (STATES.includes(word)) return { group: "state", test: (run) => states[run] === word };
+    return { group: word, test: (run) => `${labelOf(run)} ${states[run]}`.toLowerCase().includes(word) || ids[run].startsWith(word) };
   }
-  const values = [wanted, ...wanted.split(",")].filter(Boolean);
-  const same = (text) => values.some((value) => value === text?.toLowerCase() || Number(value) === Number(text));
-  return (run) => !wanted || named.some((axis) => same(axis.values[axis.at[run]]));
+  if (!named.length && name !== "state") return { group: word, test: () => false, unknown: name };
+  const valuesOf = (run) => (named.length ? named.map((axis) => axis.values[axis.at[run]]) : [states[run]]);
+  const same = (text) => [wanted, ...wanted.split(",")].some((one) => one && (one === text?.toLowerCase() || Number(one) === Number(text)));
+  const holds = (text) => (ORDERS[sign] ? ORDERS[sign](Number(text), Number(wanted)) : same(text) === (sign === "="));
+  return { group: sign === "=" ? name : word, test: (run) => !wanted || valuesOf(run).some(holds) };
 }
 
 function showLegend(axis) {
@@ -74,16 +81,17 @@ const drawCurves = oneAtATime(async () => {
   const colour = axes.find((axis) => axis.name === byId("colour").value);
   const [logX, logY] = [byId("log-x").checked, byId("log-y").checked];
   const span = Math.round(10 ** byId("smooth").value);
-  const tests = byId("filter").value.toLowerCase().split(/\s+/).filter(Boolean).map(matcher);
+  const words = byId("filter").value.toLowerCase().split(/\s+/).filter(Boolean).map(readWord);
+  const meets = (run) => words.every(({ group }) => words.some((word) => word.group === group && word.test(run)));
   const logged = [...ids.keys()].filter((run) => !lacking[run]);
-  const matching = logged.filter((run) => tests.every((test) => test(run)));
+  const matching = logged.filter(meets);
   const drawn = matching.slice(0, MAX_DRAWN).reverse();
   const labels = drawn.map(labelOf);
-  const series = await seriesOf(drawn, metric, over);
   const parts = Math.floor(MAX_POINTS / 2 / drawn.length);
   const before = byId("curve-plot").layout?.xaxis;
   const meaning = `${over} ${logX}`;
   const zoom = before && !before.autorange && before.uirevision === meaning && before.range;
+  const series = await seriesOf(drawn, metric, over, zoom ? zoom.map((end) => (logX ? 10 ** end : end)) : []);
   const inputs = [index, location.search, String(zoom), ...series];
   if (inputs.every((one, at) => one === drawnFrom[at]) && byId("curve-plot").layout) return;
   drawnFrom = inputs;
@@ -113,7 +121,9 @@ const drawCurves = oneAtATime(async () => {
   });
   const which = states.includes("running") ? "running or best" : "best";
   const capped = matching.length > MAX_DRAWN ? `; the ${MAX_DRAWN} ${which} are drawn` : "";
-  byId("shown").textContent = `${matching.length.toLocaleString("en")} of ${logged.length.toLocaleString("en")} runs${capped}.`;
+  const unknown = words.find((word) => word.unknown)?.unknown;
+  const empty = drawn.length && !series.some((one) => one.values.length) ? ` None has a curve of ${metric}.` : "";
+  byId("shown").textContent = unknown ? `The filter takes varied keys and states, and ${unknown} is neither.` : `${matching.length.toLocaleString("en")} of ${logged.length.toLocaleString("en")} runs${capped}.${empty}`;
   showLegend(colour);
   // A zoom outlasts a change of filter, but not a change of what its axis means.
   await draw(byId("curve-plot"), traces, {

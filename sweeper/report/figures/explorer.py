@@ -10,7 +10,17 @@ from sweeper.metrics.names import is_counter
 from sweeper.model import short_names
 from sweeper.report.figures.plots import numbers
 from sweeper.report.figures.scales import shades
-from sweeper.report.figures.series import DOLLARS, STEP, TIME, Curve, Curves, over_label, thin
+from sweeper.report.figures.series import (
+    DOLLARS,
+    STEP,
+    TIME,
+    Array,
+    Curve,
+    Curves,
+    drawable,
+    over_label,
+    thin,
+)
 from sweeper.report.figures.view import PlotSpec
 from sweeper.report.ranking.source import Source
 from sweeper.report.values import distinct, is_number, key, shorten, show
@@ -53,22 +63,36 @@ def _axis(name: str, short: str, results: Source, runs: Sequence[RunResult]) -> 
     }
 
 
-def series(curve: Curve, metric: str, overs: Sequence[str], most_points: int) -> dict[str, Any]:
-    """Return a metric's values, and their places along each of `overs`.
+def series(
+    curve: Curve, metric: str, overs: Sequence[str], most_points: int, window: Sequence[float] = ()
+) -> dict[str, Any]:
+    """Return a metric's values, and their places along each of `overs`. A `window` on the first gets more points.
 
     Smoothing the highs and lows of a thinned curve would misplace it. So each point that is kept also has the
     mean and the count of the finite values since the one before.
     """
     steps, values = curve.numbers(metric)
     kept = thin(values, most_points)
+    if window:
+        along = curve.at(overs[0], steps)
+        within = np.flatnonzero((min(window) <= along) & (along <= max(window)))
+        kept = np.union1d(kept, within[thin(values[within], most_points)])
+    digits = _digits(drawable(values[kept]))
     places = {over: numbers(curve.at(over, steps[kept]).tolist(), 7) for over in overs if over != STEP}
-    found = {"values": numbers(values[kept].tolist()), "at": {STEP: steps[kept].tolist(), **places}}
+    found = {"values": numbers(values[kept].tolist(), digits), "at": {STEP: steps[kept].tolist(), **places}}
     if len(kept) == len(values):
         return found
     starts, is_finite = np.append(0, kept[:-1] + 1), np.abs(values) < 1e150
     counts = np.add.reduceat(is_finite, starts)
     means = np.add.reduceat(np.where(is_finite, values, 0), starts) / np.maximum(counts, 1)
-    return found | {"means": numbers(means.tolist()), "counts": counts.tolist()}
+    return found | {"means": numbers(means.tolist(), digits), "counts": counts.tolist()}
+
+
+def _digits(values: Array) -> int:
+    """Return how many significant digits show a curve's shape: more, if it moves little for its size."""
+    finite = values[np.isfinite(values)]
+    moves = np.ptp(finite) if finite.size else 0
+    return min(15, 5 + max(0, int(np.log10(np.abs(finite).max() / moves)))) if moves else 5
 
 
 def embedded(results: Source, view: PlotSpec, curves: Curves) -> dict[str, Any] | None:

@@ -134,13 +134,13 @@ async function keepUp() {
   }
 }
 
-seriesOf = async (runs, metric, over) => {
+seriesOf = async (runs, metric, over, window) => {
   const { ids, states, versions } = explorer;
   const points = runs.length > 30 ? 600 : 6000;
-  const terms = (run) => JSON.stringify([versions[run], metric, over, points]);
+  const terms = (run) => JSON.stringify([versions[run], metric, over, points, window]);
   const stale = runs.filter((run) => states[run] === "running" || fetched.get(ids[run])?.terms !== terms(run));
   if (stale.length) {
-    const found = await (await ask("series", { runs: stale.map((run) => ids[run]), metric, over, points })).json();
+    const found = await (await ask("series", { runs: stale.map((run) => ids[run]), metric, over, points, window })).json();
     for (const run of stale) {
       const fresh = { values: [], at: { step: [], [over]: [] }, ...found[ids[run]], terms: terms(run) };
       // Keeping the very same object tells drawCurves that there is nothing new.
@@ -226,7 +226,7 @@ for (const event of ["scroll", "resize"]) {
   addEventListener(event, () => {
     clearTimeout(scrolled);
     scrolled = setTimeout(update, 80);
-  });
+  }, true); // the log's scrolling too
 }
 byId("panel").hidden = !recalled("run");
 keepUp();
