@@ -9,6 +9,11 @@ def count(n: int, noun: str) -> str:
     return f"{n:,} {noun}{'' if n == 1 else 's'}"
 
 
+def direction(goal: str) -> str:
+    """Return "lowest" for the goal minimize, and "highest" for maximize."""
+    return "lowest" if goal == "minimize" else "highest"
+
+
 def dollars(usd: float) -> str:
     """Return "$1,234.50", or "$0.0042" for an amount under ten cents."""
     return f"${usd:.4f}" if 0 < usd < 0.1 else f"${usd:,.2f}"

@@ -141,7 +141,7 @@ def _to_fit(request: Request, sweep: Sweep, key: str) -> Sweep:
     ]
     rungs = f"{key}={','.join(map(str, fit.ladder(start)))}"
     overrides = [*request.overrides, *(f"~sweeper.{name}" for name in _ONE_POINT), *point, rungs]
-    runs = replace(request, overrides=overrides, count=None).load(rehearse=False).runs
+    runs = replace(request, overrides=overrides, count=None, top=None).load(rehearse=False).runs
     return sample.to_fit(sweep, list({run.params[key]: run for run in runs}.values()), key, start)
 
 

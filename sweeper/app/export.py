@@ -56,6 +56,10 @@ def export(results: Results, words: Sequence[str]) -> Export:
             continue
         if again.space == saved.space if searches else _has_runs(again, runs):
             notes = list(_notes(recalled, saved, number >= from_records, is_search and not searches))
+            if saved.notify_mark and "notify" not in document["sweeper"]:
+                notes.append(
+                    "Its sweeper.notify is a secret, and is left out. Add notify: ${oc.env:NOTIFY_URL}."
+                )
             return Export(text, notes)
     raise SweeperError(
         f"{recalled.folder.name} cannot be written as one config file that gives its runs the same ids and "

@@ -8,7 +8,7 @@ from typing import Any
 
 from sweeper.config import Sources, Top, joined, keep_ids
 from sweeper.errors import SweeperError
-from sweeper.formatting import and_more, count
+from sweeper.formatting import and_more, count, direction
 from sweeper.model import FROM, FROM_CHECKPOINT, FROM_DIR, Run, State, Sweep, map_text
 from sweeper.report.notices import about_the_metric, tally
 from sweeper.report.ranking.leaderboard import Config, ranked
@@ -42,7 +42,7 @@ def _best(results: Results, wanted: int, flag: str) -> tuple[list[Config], list[
     if not best:
         why = " ".join(about_the_metric(results, ranking)) or "Finish some of its runs first."
         raise SweeperError(f"{flag} finds no config of {name} to rank. It has {tally(results)}. {why}")
-    goal = "lowest" if ranking.goal == "minimize" else "highest"
+    goal = direction(ranking.goal)
     guess = ", a guess: set sweeper.metric" if ranking.guessed else ""
     lines = [f"  {config.label}: {config.summary}  {config.note}".rstrip() for config in best[:_MOST_LISTED]]
     lines += [f"  {and_more(len(best) - _MOST_LISTED)}"] if len(best) > _MOST_LISTED else []
@@ -188,6 +188,7 @@ class _Chooser:
         self.is_again = self.may_resume and record.get("count") == self._wanted
         if self.is_again:
             self._chosen = [schema.run_from(run) for run in record["chosen"]]
+            self._others = _begun_with(results, self._others)
             self._notes = [f"This goes on with the {count(self._wanted, 'config')} that --top chose before."]
         else:
             standing = copy.copy(results)
@@ -280,6 +281,13 @@ def _standing(results: Results) -> list[RunResult]:
         elif one.state in (State.PRUNED, State.FAILED) or one.id in partial:
             found.append(one)
     return found
+
+
+def _begun_with(results: Results, standing: list[RunResult]) -> list[RunResult]:
+    """Return the runs that stay when a follow-up is resumed: also those that were waiting, or are to be redone."""
+    made = set(results.grid["top"]["runs"]) - results.history.steering.redos.keys()
+    by_id = {one.id: one for one in standing}
+    return [by_id.get(one.id, one) for one in results.runs if one.id in by_id or one.id not in made]
 
 
 def _as_finished(results: Results, one: RunResult) -> Run | None:

@@ -90,10 +90,13 @@ class Request:
         """Return the recalled command line, with whatever this one gives in place of its own."""
         then, grid, name = recalled.invocation, recalled.grid, recalled.folder.name
         earlier, (top, for_top) = list(grid["overrides"]), recalled.follow_up
-        if self.top or self.from_sweep is not None:
+        names = [one.partition("=")[2] for one in self.overrides if recall.sets(one, "sweeper.name")]
+        is_renamed = bool(names) and names[-1].strip("'\"") != grid["name"].removesuffix(recall.REHEARSAL)
+        is_moved = self.dir and self.dir.expanduser().resolve() != recalled.folder.path.resolve()
+        if self.top or self.from_sweep is not None or is_renamed or is_moved:  # a new sweep has no best yet
             top, for_top = self.top, recall.settings_in(for_top)
-        takes_own_best = self.from_sweep is not None and Folder.look_up(self.from_sweep) == recalled.folder
-        if takes_own_best or (self.command and not then.config):  # either brings its own values
+        source = None if self.from_sweep is None else Folder.look_up(self.from_sweep)
+        if source == recalled.folder or (self.command and not then.config):  # either brings its own values
             earlier = recall.settings_in(earlier)
         elsewhere = [flag for flag in self.places if flag not in ("local", "join", "rehearse")]
         if grid["rehearsal"] and elsewhere:
@@ -116,8 +119,9 @@ class Request:
             dir=self.dir and self.dir.expanduser().absolute(),
             rehearse=self.rehearse or grid["rehearsal"],
             top=top,
+            from_sweep=str(source.path) if source and recalled.cwd != Path.cwd() else self.from_sweep,
             jobs=self.jobs or (None if elsewhere or self.join else then.jobs),
-            recalled=replace(recalled, is_renamed=overrides_set("name")),
+            recalled=replace(recalled, is_renamed=is_renamed),
             **place,
         )
 
@@ -137,8 +141,10 @@ class Request:
         try:
             with chdir(recalled.cwd):
                 return self._load(rehearse, written)
-        except SweeperError as error:  # it may be about a word that was not typed today
-            raise type(error)("\n".join([str(error), *self.about_name(recalled.grid["name"])[:1]])) from None
+        except SweeperError as error:
+            # It may be about a word that was not typed today. Today's are left out, as a refused one may be a key.
+            line = Request(None).added_to(recalled)._line(recalled.grid["name"])
+            raise type(error)(f"{error}\n{recalled.folder.name} stands for{line}") from None
 
     def _invocation(self) -> Invocation:
         command = self.command and [
@@ -165,23 +171,28 @@ class Request:
         """Return the notes that spell out a sweep's name, without any secret."""
         if not self.recalled:
             return []
+        notes = [f"In full{self._line(name)}"]
+        if self.recalled.invocation.notified and not self._notifies:
+            notes.append(
+                "The sweeper.notify that was typed for it is a secret, and was not kept. Give it again."
+            )
+        return notes
+
+    def _line(self, name: str) -> str:
+        """Return the end of a sentence that gives the whole command line, and where to type it."""
+        assert self.recalled
         now, cwd = self._invocation(), self.recalled.cwd
         overrides = [variables.by_name(one) for one in self.overrides if not notify_urls.is_given(one)]
         flags = {"from": self.from_sweep, "top": self.top, "entry": self.entry, "count": self.count}
         flags |= {"jobs": self.jobs, "rehearse": self.rehearse, **now.place}
         if (path := self.folder(name).path.resolve()) != (cwd / SWEEPS / name).resolve():
             flags["dir"] = str(path)
-        words = [*filter(None, [now.config]), *(one for one in overrides if one not in (now.command or ()))]
+        words = [*filter(None, [now.config]), *recall.beside(overrides, now.command or ())]
         for flag, value in flags.items():
             words += [] if not value else [f"--{flag}"] if value is True else [f"--{flag}", str(value)]
         words += ["--", *now.command] if now.command else []
         where = "" if cwd == Path.cwd() else f", from {cwd}"
-        notes = [f"In full{where}:\n  sweeper run {shlex.join(words)}"]
-        if now.notified and not self._notifies:
-            notes.append(
-                "The sweeper.notify that was typed for it is a secret, and was not kept. Give it again."
-            )
-        return notes
+        return f"{where}:\n  sweeper run {shlex.join(words)}"
 
     def _load(self, rehearse: bool, written: Callable[[Written], None] | None) -> Sweep:
         overrides, finder = list(self.overrides), follow_up.Finder(self.refresh)

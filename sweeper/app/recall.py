@@ -39,8 +39,11 @@ class Recalled:
 
 
 def named(word: str) -> Folder | None:
-    """Return the sweep that the first word of `run` names, or None if it is for a config. A file comes first."""
-    if os.path.isfile(os.path.expanduser(word)):
+    """Return the sweep that the first word of `run` names, or None if it is for a config.
+
+    A file comes first, unless it is a program, which a typed sweep is named after.
+    """
+    if os.path.isfile(path := os.path.expanduser(word)) and not os.access(path, os.X_OK):
         return None
     if folder := Folder.look_up(word):
         return folder
@@ -100,16 +103,29 @@ def merged(earlier: Sequence[str], added: Sequence[str], command: Sequence[str])
     """Return the earlier overrides with the added ones, which win. Those that a Hydra app's `command` has must stay."""
     found = list(earlier)
     for text in added:
-        related = [at for at, one in enumerate(found) if sets(one, _key(text)) or sets(text, _key(one))]
+        related = [at for at, one in enumerate(found) if _overlap(one, text)]
         last = found[related[-1]] if related else ""
-        is_replaced = (
-            last.partition("=")[0] == text.partition("=")[0] and "={" not in text
-        )  # dicts are merged
+        is_merged = "={" in text  # as dicts are
+        is_replaced = last.partition("=")[0] == text.partition("=")[0] and not is_merged
         if last == text or (is_replaced and last not in command):
             found[related[-1]] = text
         else:
             found.append(text)
     return found
+
+
+def beside(overrides: Sequence[str], command: Sequence[str]) -> list[str]:
+    """Return the overrides to type before a Hydra app's command. Its own would come last, and undo any later one."""
+
+    def is_followed(at: int) -> bool:
+        later = (one for one in overrides[at + 1 :] if one not in command)
+        return any(_overlap(overrides[at], one) for one in later)
+
+    return [one for at, one in enumerate(overrides) if one not in command or is_followed(at)]
+
+
+def _overlap(first: str, second: str) -> bool:
+    return sets(first, _key(second)) or sets(second, _key(first))
 
 
 def settings_in(overrides: Sequence[str]) -> list[str]:

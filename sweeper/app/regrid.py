@@ -197,6 +197,9 @@ def _hand_over(plan: Plan, saved: Sweep, results: Results, listener: Listener) -
     kept = {key: getattr(saved.settings, key) for key in KEPT}
     settings = plan.sweep.settings.model_copy(update=kept)
     sweep = replace(plan.sweep, name=saved.name, settings=settings, notify_mark=saved.notify_mark)
+    if sweep.invocation and saved.invocation:  # it goes on where it is, whatever this command line says
+        where = {key: saved.invocation[key] for key in ("place", "jobs")}
+        sweep = replace(sweep, invocation=sweep.invocation | where)
     if not (new := grids.draft(plan.folder, sweep)):
         return
     left, before = remaining(sweep, results.history), {run.id for run in results.remaining().to_do}

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from sweeper.errors import SweeperError
-from sweeper.formatting import and_more, count
+from sweeper.formatting import and_more, count, direction
 from sweeper.model import State
 from sweeper.nested import flatten
 from sweeper.store.results import Results, RunResult
@@ -85,7 +85,7 @@ def about_best(results: Results, words: Sequence[str]) -> list[str]:
     from sweeper.report.ranking.evidence import weigh
 
     ranking, config = best(results)
-    goal = "lowest" if ranking.goal == "minimize" else "highest"
+    goal = direction(ranking.goal)
     over = f" over {count(config.count, 'run')}" if config.count > 1 else ""
     note = f" ({config.note})" if config.note else ""
     heading = (

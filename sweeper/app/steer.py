@@ -61,12 +61,12 @@ def update_views(folder: Folder) -> list[str]:
     return said if tracking.is_online(folder) else []
 
 
-def to_stop(results: Results, words: Sequence[str]) -> list[RunResult]:
-    """Return the runs that the words name. A guess at which are the best prunes none."""
+def to_steer(results: Results, words: Sequence[str]) -> list[RunResult]:
+    """Return the runs that the words name. A guess at which are the best neither prunes nor sets aside any."""
     if names_best(words) and (ranking := best(results)[0]).guessed:
         raise SweeperError(
-            f"{results.name} is ranked by {ranking.metric}, which is a guess, so `best` stops no run. Name the runs "
-            f"by their values. To see them: sweeper status {results.folder.name} best"
+            f"{results.name} is ranked by {ranking.metric}, which is a guess, so `best` may not stop or redo runs. "
+            f"Name them by their values. To see them: sweeper status {results.folder.name} best"
         )
     return select(results, words)
 
@@ -76,7 +76,7 @@ def to_redo(results: Results, words: Sequence[str], old_code: bool, listener: Li
     if not words and not old_code:
         name = results.folder.name
         raise SweeperError(f"Name the runs, as in `sweeper redo {name} lr=0.1`, or give --old-code.")
-    chosen = [run for run in select(results, words) if run.attempts or run.state is State.PRUNED]
+    chosen = [run for run in to_steer(results, words) if run.attempts or run.state is State.PRUNED]
     if not old_code:
         return chosen
     old = used.outdated(

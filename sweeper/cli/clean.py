@@ -9,7 +9,7 @@ from sweeper.cli import terminal
 from sweeper.cli.listener import refreshed
 from sweeper.cli.terminal import one_line, say
 from sweeper.errors import SweeperError
-from sweeper.formatting import and_more, count, listed, size
+from sweeper.formatting import and_more, count, direction, listed, size
 from sweeper.store.folder import shown
 
 _MOST_NAMED = 10
@@ -23,7 +23,7 @@ def clean(sweep: str, keep: int, yes: bool) -> None:
     terminal.table(out, [one_line(plan.folder.name), "takes", "to delete"], rows, [None] * len(rows), keep=3)
     ranking, kept = plan.ranking, plan.kept()
     if plan.best:
-        goal = f"{'lowest' if ranking.goal == 'minimize' else 'highest'} {ranking.title}"
+        goal = f"{direction(ranking.goal)} {ranking.title}"
         say(out, one_line(f"Kept whole, for the {goal} ({size(sum(kept.best.values()))}):"))
         for config in plan.best[:_MOST_NAMED]:
             say(out, one_line(f"  {config.label}  {config.summary}"))

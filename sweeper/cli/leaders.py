@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from sweeper.cli.terminal import one_line
+from sweeper.formatting import direction
 from sweeper.report.ranking.leaderboard import Ranking
 
 _TOP = 5
@@ -36,10 +37,6 @@ def leaders(ranking: Ranking) -> Leaders:
     return _front(ranking) if ranking.best and ranking.front else _top(ranking)
 
 
-def _direction(goal: str) -> str:
-    return "lowest" if goal == "minimize" else "highest"
-
-
 def _front(ranking: Ranking) -> Leaders:
     objectives = ranking.goals.objectives
     rows = [
@@ -51,7 +48,7 @@ def _front(ranking: Ranking) -> Leaders:
         )
         for config in ranking.front[:_MOST_OF_FRONT]
     ]
-    metrics = [one_line(f"{one['name']} ({_direction(one['goal'])})") for one in objectives]
+    metrics = [one_line(f"{one['name']} ({direction(one['goal'])})") for one in objectives]
     return Leaders("Front", "", metrics, [], rows, len(ranking.front) - len(rows))
 
 
@@ -71,7 +68,7 @@ def _top(ranking: Ranking) -> Leaders:
     ]
     return Leaders(
         "No winner" if top and top[0].is_tied else "Best",
-        f" ({_direction(ranking.goal)}{', a guess' * ranking.guessed})",
+        f" ({direction(ranking.goal)}{', a guess' * ranking.guessed})",
         [one_line(f"{ranking.title}{over}")],
         ["seeds" if ranking.repeat in (None, "seed") else "runs", "steps"] if is_uneven else [],
         rows,

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from sweeper.cli import terminal
 from sweeper.cli.listener import refreshed
 from sweeper.cli.terminal import one_line, say
+from sweeper.formatting import direction
 from sweeper.store.folder import shown
 from sweeper.store.results import Results
 
@@ -55,7 +56,7 @@ def _compare(
     written = write_comparison(comparison, x, y, group_by, over, style)
     ranking = written.ranking
     if leaders := comparison.leaders(ranking):
-        goal = f"{'lowest' if ranking.goal == 'minimize' else 'highest'}{', a guess' * ranking.guessed}"
+        goal = f"{direction(ranking.goal)}{', a guess' * ranking.guessed}"
         rows = [[one_line(one.label), one.summary, str(one.count), one.note] for one in leaders]
         header = [f"Best of each ({goal})", one_line(ranking.title), "runs", ""]
         terminal.table(out, header, rows, ["green", *[None] * (len(rows) - 1)], keep=4)

@@ -14,7 +14,7 @@ from sweeper.store.results import Results
 
 def stop_runs(sweep: str, words: list[str]) -> None:
     out, results = terminal.console(), Results(refreshed(sweep), all=True)
-    chosen = steer.to_stop(results, words)
+    chosen = steer.to_steer(results, words)
     say_best(results, words)
     if not (runs := [run for run in chosen if run.state in (State.WAITING, State.RUNNING)]):
         ended = ", ".join(f"{one_line(run.label)} is {run.state}" for run in chosen[:5])

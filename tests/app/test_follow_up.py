@@ -187,6 +187,13 @@ def test_top_keeps_the_waiting_runs_of_a_live_sweep_and_leaves_a_live_search_alo
         live("sweeper.name=a", "sweeper.search={runs:4}")
 
 
+def test_a_follow_up_of_a_live_sweep_resumes_all_that_was_interrupted():
+    run(most=2)
+    with lock.held(plan().folder):
+        run("seed=1", top=1, most=0)
+    assert run("seed=1", top=1) == ["lr=3 seed=0", "lr=4 seed=0", "lr=2 seed=1"]
+
+
 def test_nothing_to_choose_from_is_an_error_that_shows_what_there_is():
     run("sweeper.name=other", most=0)
     with pytest.raises(SweeperError, match=r"has not been run.*The sweeps here are: other"):

@@ -154,7 +154,7 @@ def test_an_edited_config_is_read_again_and_a_deleted_one_is_named():
 def test_an_error_shows_the_words_that_the_name_stood_for():
     ran("s.yaml half=1")
     Path("s.yaml").write_text(Path("s.yaml").read_text().replace("half:", "other:"))
-    with pytest.raises(SweeperError, match=r"(?s)sets half.*In full:\n  sweeper run s.yaml half=1"):
+    with pytest.raises(SweeperError, match=r"(?s)sets half.*s stands for:\n  sweeper run s.yaml half=1"):
         planned("s")
 
 

@@ -2,15 +2,16 @@
 
 import json
 import math
+from functools import partial
 
 import pytest
 
 import sweeper
-from sweeper.app import steer
 from sweeper.app.selecting import select
 from sweeper.cli.logs import logs
 from sweeper.cli.show import show
 from sweeper.cli.status import status
+from sweeper.cli.steer import redo, stop_runs
 from sweeper.errors import SweeperError
 from sweeper.store.results import Results
 from tests.folders import Writer
@@ -73,6 +74,7 @@ def test_there_is_no_best_where_the_ranking_has_none(tmp_path, values, name, why
         sweeper.load(folder.path).best_config()
 
 
-def test_a_guess_stops_no_run(tmp_path):
-    with pytest.raises(SweeperError, match="is a guess, so `best` stops no run"):
-        steer.to_stop(Results(sweep(tmp_path, LUCKY)), ["best"])
+@pytest.mark.parametrize("command", [stop_runs, partial(redo, old_code=False)])
+def test_a_guess_stops_and_sets_aside_no_run(tmp_path, command):
+    with pytest.raises(SweeperError, match="is a guess, so `best` may not"):
+        command(str(sweep(tmp_path, LUCKY).path), ["best"])

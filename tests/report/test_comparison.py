@@ -4,6 +4,7 @@ import pytest
 
 from sweeper.cli.report import report
 from sweeper.errors import SweeperError
+from sweeper.report.paper import PLAIN
 from sweeper.report.ranking.comparison import Comparison
 from sweeper.report.ranking.leaderboard import ranked
 from sweeper.store.jsonl import write_json
@@ -30,7 +31,7 @@ def made(tmp_path, monkeypatch):
 
 def test_two_sweeps_are_ranked_together_with_what_differs(made, capsys):
     first, _ = made("a", 0.5), made("b", 0, code="2", wd=0.1, entry="new:main")
-    report(["a", "b"], None, None, None, None, False)
+    report(["a", "b"], None, None, None, None, False, PLAIN)
     assert [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()] == [
         "Best of each (lowest, a guess) loss runs",
         "sweep=b lr=1 wd=0.1 1.010 ± 0.010 3",
@@ -43,6 +44,7 @@ def test_two_sweeps_are_ranked_together_with_what_differs(made, capsys):
         "code model.py 1 2",
         "package torch 2.1 2.2",
         "Figure: sweeps/a/report/vs-b/figure.png",
+        "Table: sweeps/a/report/vs-b/configs.tex",
         "Report: sweeps/a/report/vs-b/index.html",
     ]
     assert len((first.folder.report / "vs-b/configs.csv").read_text().splitlines()) == 5

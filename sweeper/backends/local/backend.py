@@ -55,8 +55,8 @@ class LocalBackend(Backend):
     def attach(self, launch: Launch, may_start: bool) -> None:
         if not grids.paths(self.folder):
             raise lock.AlreadyRunning
-        self._waits = not _takes_work(Results(self.folder))
-        if launch.jobs and not self._waits:
+        self._waits = not _takes_work(results := Results(self.folder))
+        if launch.jobs not in (None, (results.grid.get("invocation") or {}).get("jobs")) and not self._waits:
             self.listener.warn(
                 "It keeps any -j that it was started with. To change that, run this again after: "
                 f"sweeper stop {self.folder.name}"

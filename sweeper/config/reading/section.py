@@ -49,6 +49,11 @@ def edited(raw: Tree, edits: Sequence[Axis], source: str) -> Tree:
                 keys = grid if isinstance(grid, dict) else {}
                 path = (*path[:depth], next((key for key in keys if split_prefix(key)[1] == name), name))
             value = edit.values if edit.swept else value
+        elif edit.swept and path[1:2] == ("env",):
+            raise SweeperError(
+                f"{edit.where}: {edit.key} cannot be an axis. To vary it, vary a key of the config, and set it to "
+                f"${{KEY}}. Quote a value that has commas, as in \"{edit.key}='a,b'\""
+            )
         elif edit.swept:
             raise SweeperError(
                 f"{edit.where}: {edit.key} is a setting of the whole sweep, and cannot be an axis. "
