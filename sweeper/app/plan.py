@@ -298,6 +298,8 @@ def make_plan(request: Request, to_run: bool = False) -> Plan:
         if set(request.places) - {"local", "rehearse"} or hardware.visible_gpus():
             raise
         return make_plan(replace(request, rehearse=True), to_run)
+    if request.recalled and not (request.recalled.is_renamed or request.dir):
+        recall.check_still_its_own(request.recalled, sweep)
     if sweep.settings.takes:
         from sweeper.offers.work import takes_gpu
 

@@ -11,9 +11,9 @@ from sweeper.config.expanding import axes
 from sweeper.config.expanding.builder import Recipe
 from sweeper.config.importers import inline
 from sweeper.errors import SweeperError
-from sweeper.model import Invocation
+from sweeper.model import Invocation, Sweep
 from sweeper.store import grids, schema
-from sweeper.store.folder import Folder, shown
+from sweeper.store.folder import SWEEPS, Folder, shown
 from sweeper.store.jsonl import Record
 
 REHEARSAL = "-rehearsal"
@@ -97,6 +97,19 @@ def missing_config(recalled: Recalled) -> SweeperError:
         f"If it has moved, name it once: sweeper run CONFIG --dir {shlex.quote(shown(recalled.folder.path))}\n"
         f"To write it again from the folder: sweeper export {name} > {shlex.quote(config)}"
     )
+
+
+def check_still_its_own(recalled: Recalled, sweep: Sweep) -> None:
+    """Raise if the config has since been given another name and run under it, as for the next experiment."""
+    then, name = recalled.grid["name"].removesuffix(REHEARSAL), shlex.quote(recalled.folder.name)
+    other = Folder(recalled.cwd / SWEEPS / sweep.name)
+    is_other = other.exists() and other.path.resolve() != recalled.folder.path.resolve()
+    if is_other and sweep.name.removesuffix(REHEARSAL) != then:
+        raise SweeperError(
+            f"{sweep.source} now describes {sweep.name}, which is another sweep.\n"
+            f"To go on with {name} as it was, run the file from: sweeper export {name} > FILE\n"
+            f"To give it today's config: sweeper run {name} {shlex.quote(f'sweeper.name={then}')}"
+        )
 
 
 def merged(earlier: Sequence[str], added: Sequence[str], command: Sequence[str]) -> list[str]:

@@ -113,3 +113,13 @@ def test_watching_by_name_warns_only_of_another_j(capsys, jobs, warns):
             planned("s", jobs=jobs).launch, may_start=True
         )
     assert ("-j" in capsys.readouterr().out) == warns
+
+
+def test_a_config_that_has_become_another_sweeps_is_not_run_into_this_one():
+    first = ran("s.yaml")
+    Path("s.yaml").write_text(Path("s.yaml").read_text().replace("0.1]", "7]") + "  name: next\n")
+    ran("s.yaml")
+    with pytest.raises(SweeperError, match=r"(?s)s.yaml now describes next.*sweeper export s >"):
+        planned("s")
+    Path("again.yaml").write_text(export(Results(first.folder, all=True), []).text)
+    assert (ids(planned("again.yaml")), planned("s sweeper.name=s").folder) == (ids(first), first.folder)
