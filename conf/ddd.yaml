@@ -13,7 +13,7 @@ precision: bf16        # or fp16, fp32
 eval_every: 10         # epochs between rows of metrics. The first nine and the last always get one
 fast_path: auto        # or plain, graph, compile
 
-size:                  # only for estimates: one epoch, by the data's and the model's name
+size:                  # only for estimates: one epoch, by the data's and the model's name. A new one needs a row
   data:                # as multiples of CIFAR's. `values` counts each channel of a pixel
     cifar10: {images: 1, pixels: 1, values: 1}
     cifar100: {images: 1, pixels: 1, values: 1}
@@ -21,6 +21,7 @@ size:                  # only for estimates: one epoch, by the data's and the mo
     digits: {images: 0.02, pixels: 0.00125, values: 0.000417}
   model:               # on CIFAR: tflop at width 1, its power of the width, and the floor in batches of 128
     resnet18k: {tflop: 0.0435, power: 2, grows_with: pixels, seconds: 0.46}
+    # The next two floors are the ResNet's, scaled by their numbers of layers.
     cnn: {tflop: 0.0177, power: 2, grows_with: pixels, seconds: 0.14}
     mlp: {tflop: 0.00065, power: 1, grows_with: values, seconds: 0.04}
 

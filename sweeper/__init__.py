@@ -107,7 +107,7 @@ def run(
     On Slurm and on hosts they go on, and the same call watches them again. Bad input, a sweep that cannot finish
     and one whose runs all fail raise a SweeperError. If only some fail it returns, with those marked `failed`.
 
-    `config` is a file or a sweep's name, and the training code must be in a file. `quiet` hides the progress.
+    The training code must be in a file. `quiet` hides the progress.
     """
     from sweeper.app import notebook
 

@@ -33,7 +33,7 @@ class Metric(Section):
     """Whether lower or higher is better. If you leave it out, a conventional name gives it: losses and errors
     are minimized, and accuracies, rewards and scores are maximized. For any other name, a search, early
     stopping and a target ask for it before they start, and a ranking assumes the default and gives no
-    verdict.
+    verdict. A W&B sweep file keeps W&B's default, which is to minimize.
     """
 
     target: float | None = None
@@ -237,9 +237,9 @@ class Settings(Section):
 
     prepare: str | None = None
     """A function, as `module:function`, that is called once on each machine before any run starts there,
-    typically to download data. It gets the list of the runs' configs. If it raises, that machine is not used.
-    A minute without progress brings a warning. Only a rented machine cuts it off: after ten minutes without
-    progress, or at `cloud.setup_timeout`.
+    typically to download data. It gets the list of the runs' configs; in a search, only of those that are
+    known beforehand. If it raises, that machine is not used. A minute without progress brings a warning. Only
+    a rented machine cuts it off: after ten minutes without progress, or at `cloud.setup_timeout`.
     """
 
     grid: dict[str, Any] | list[dict[str, Any]] = Field(default={})
@@ -317,8 +317,8 @@ class Settings(Section):
     """How often `sweeper.steps` saves a run's state."""
 
     stop_grace: Duration = 30.0
-    """How long a stop waits for a run to save. After that the run is killed, and keeps its previous
-    checkpoint.
+    """How long a stop waits for a run to save. A run in `sweeper.steps` saves at the end of its step, and any
+    other gets SIGTERM. When the time is up the run is killed, and keeps its previous checkpoint.
     """
 
     heartbeat_timeout: Duration = 120.0
@@ -381,8 +381,9 @@ class Settings(Section):
     # This is set by config/reading/notify_urls.py, and is never stored.
     notify: list[SecretStr] = Field(default=[], exclude=True)
     """Apprise URLs to send messages to, such as `ntfys://my-topic`. One URL stands for a list of one. They
-    are secrets and are never stored, so prefer `${oc.env:NOTIFY_URL}`. `${oc.env:NOTIFY_URL,null}` sends
-    nothing where the variable is not set.
+    are secrets, and stay out of the sweep's folder and logs. While a machine is rented, they are kept in a
+    private file under `~/.sweeper/open/`. Prefer `${oc.env:NOTIFY_URL}`, since a typed URL shows in `ps` and
+    your shell's history. `${oc.env:NOTIFY_URL,null}` sends nothing where the variable is not set.
     """
 
     wandb: Wandb = Wandb()

@@ -109,15 +109,16 @@ class Cloud(Section):
     """A SkyPilot task file; unset, `tasks/gpu.yaml` or `tasks/cpu.yaml`, the project's or else sweeper's own.
     It may set `setup`, `envs`, `file_mounts`, `config`, and in `resources` the `image_id`, `disk_tier`,
     `network_tier` and `labels`. `setup` runs on each machine, in the project, with the sweep's environment
-    active. On RunPod and Vast an image must be public.
+    active. On RunPod and Vast an image is written `docker:NAME`, and must be public. Vast's default is
+    `vastai/base:0.0.2`.
     """
 
     results: Annotated[Name, AfterValidator(_destination)] | None = None
     """Where results go before the machine is released. Unset, it is `wandb` if you are logged in to W&B, and
     otherwise an error.
 
-    - A bucket's URL, such as `s3://BUCKET/PATH`, `gs://…` or `az://…`, gets them every minute. A fleet needs
-      one.
+    - A bucket's URL, such as `s3://BUCKET/PATH`, `gs://…` or `az://…`, gets them every minute, in
+      `PATH/NAME-SALT/`. A fleet needs one.
     - `wandb` gets them every 5 minutes, as one artifact for each lease.
     - `laptop` gets them only while sweeper is attached, or on `pull`. The machine waits, billing, until it is
       pulled or the budget ends, and then unpulled results are lost.
@@ -125,8 +126,9 @@ class Cloud(Section):
 
     results_env: Annotated[list[Variable], _AS_LIST] = Field(default_factory=list)
     """The names of the environment variables that the machine gets: the bucket's keys, and any secret that
-    the config reads. The keys must be able to write, read, delete and list, and a login that can expire is
-    refused.
+    the config reads. The keys must be able to write, read, delete and list, and must outlast the sweep.
+    `AWS_SESSION_TOKEN` and a personal Google login are refused, but the expiry of an Azure SAS is not
+    checked.
 
     - `s3://` takes `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`, and away from AWS `AWS_ENDPOINT_URL`.
     - `gs://` takes `GOOGLE_APPLICATION_CREDENTIALS`, and the service account's file that it names goes too.

@@ -46,7 +46,9 @@ class Constraint(Section):
 
 class Search(Section):
     method: Literal["random", "tpe"] = "tpe"
-    """`tpe` is Optuna's TPE, which learns from results and so needs `metric`. `random` learns nothing."""
+    """`tpe` is Optuna's TPE, which learns from results and so needs `metric`. With hints or starting points,
+    a small Gaussian process chooses the first 60. `random` learns nothing.
+    """
 
     runs: PositiveInt | None = None
     """How many runs to make, up to 100,000; `--count` does the same. Every seed, starting point and failed
