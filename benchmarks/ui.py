@@ -5,7 +5,7 @@
 The sweep is that of benchmarks/report.py. The first showing is timed from the start of `sweeper ui`, with Chromium
 already open, until the best config and the curves are drawn. Then a session with a heartbeat begins, as when a sweep
 is resumed, and new values are written at random moments. Each is timed until Chromium shows it. CPU time is that
-of the server and of all Chromium's processes.
+of the server and of all Chromium's processes, over a minute or so that begins 30 s after the last change.
 
 The peer is TensorBoard, on the same values as event files. It is timed only until its server answers with all the
 runs, or with the new value, and its CPU time is its server's alone.
@@ -40,7 +40,7 @@ from sweeper.store import grids, jsonl, lock
 from sweeper.store.folder import Folder
 from sweeper.store.journal import Journal
 
-IDLE_S = 30
+SETTLE_S, IDLE_S = 30, 66  # Chromium collects its garbage soon after a page loads
 CURVE = "() => byId('curve-plot')?.data?.some((trace) => trace.y.includes(%s))"
 
 
@@ -68,7 +68,7 @@ def share_of_a_core(processes: list[psutil.Process]) -> str:
     def used() -> float:
         return sum(sum(process.cpu_times()[:2]) for process in processes if process.is_running())
 
-    time.sleep(5)
+    time.sleep(SETTLE_S)
     before = used()
     time.sleep(IDLE_S)
     return f"{(used() - before) / IDLE_S:.1%} of a core"

@@ -28,6 +28,7 @@ from sweeper.config.load import Written
 from sweeper.config.reading import notify_urls, variables
 from sweeper.engine import hardware
 from sweeper.errors import SweeperError
+from sweeper.formatting import count
 from sweeper.model import Invocation, Run, State, Sweep
 from sweeper.project import selection
 from sweeper.schedule import stacking
@@ -441,7 +442,9 @@ def _no_gpu(sweep: Sweep) -> str:
 def _notes_on_changes(sweep: Sweep, past: Results, states: dict[str, State]) -> list[str]:
     notes = []
     if left := sum(result.id not in states and result.state is State.DONE for result in past.runs):
-        notes.append(f"{left:,} finished runs are no longer in the grid. Their results are kept: see --all.")
+        notes.append(
+            f"No longer in the grid: {count(left, 'finished run')}. The results are kept: see --all."
+        )
     return notes + changes.notes_on_code(sweep, past, states)
 
 

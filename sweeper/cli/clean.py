@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from pathlib import PurePath
+from shlex import quote
 
 from sweeper.app import clean as cleaning
 from sweeper.cli import terminal
@@ -10,6 +11,7 @@ from sweeper.cli.listener import refreshed
 from sweeper.cli.terminal import one_line, say
 from sweeper.errors import SweeperError
 from sweeper.formatting import and_more, count, direction, listed, size
+from sweeper.report.origins import name_setting
 from sweeper.store.folder import shown
 
 _MOST_NAMED = 10
@@ -35,11 +37,8 @@ def clean(sweep: str, keep: int, yes: bool) -> None:
     for why, runs in plan.spared.items():
         say(out, f"Left alone: {count(runs, 'run')} {why}.")
     if keep and ranking.guessed:
-        named = f"sweeper.metric.name={ranking.metric or 'NAME'} sweeper.metric.goal={ranking.goal}"
-        say(
-            out,
-            one_line(f"To say what is best, add this to its `sweeper run`: {named}"),
-        )
+        named = f"{name_setting(ranking.metric or 'NAME')} sweeper.metric.goal={ranking.goal}"
+        say(out, one_line(f"To say what is best: sweeper run {quote(sweep)} {named}"))
     for line in _why_kept(plan, kept, {kind for kind, _, _ in space}):
         say(out, one_line(line))
     if not plan.files:

@@ -1,5 +1,7 @@
 """`sweeper stop`, `down` and `pull`."""
 
+from shlex import quote
+
 from sweeper.app import jobs
 from sweeper.cli import terminal
 from sweeper.cli.listener import Printer
@@ -18,7 +20,8 @@ def stop(sweep: str) -> int:
     if status:
         return status
     if folder in ended:
-        say(out, f"Stopped {folder.name}: {tally(Results(folder))}. The command that started it resumes it.")
+        say(out, f"Stopped {folder.name}: {tally(Results(folder))}.")
+        say(out, f"To resume it: sweeper run {quote(folder.name)}")
     else:
         what = "bench" if set(ended) & set(folder.benches()) else "trial rental"
         say(out, f"Stopped the {what} of {folder.name}." if ended else f"{folder.name} is not running.")

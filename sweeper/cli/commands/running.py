@@ -144,7 +144,7 @@ def run(
     `--rehearse` and the flag that said where to run. It never stands for `--yes`, `--detach`,
     `--retry-failed`, `--partial`, `--join` or a typed `sweeper.notify`. The config is read again, so edits
     count. What you add wins and is remembered, and `sweeper.name=NEW` or `--dir` makes a new sweep of it.
-    After a follow-up, the name stands for that follow-up. If a file has the same name, write `sweeps/NAME`.
+    After a follow-up, the name stands for that follow-up. If a config has the same name, write `sweeps/NAME`.
 
     - `--top K` keeps the other results in the ranking. The same command resumes with the same K configs, even
       if the ranking has changed since.
