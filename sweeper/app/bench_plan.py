@@ -3,7 +3,8 @@
 import re
 from dataclasses import dataclass, replace
 
-from sweeper.app.plan import Plan, Request, make_plan
+from sweeper.app.plan import Plan, make_plan
+from sweeper.app.request import Request
 from sweeper.backends.cloud import checks, lease_guard
 from sweeper.backends.cloud.pricing import rank
 from sweeper.backends.cloud.providers.skypilot.task import TaskFile

@@ -9,7 +9,8 @@ from typing import Protocol
 from sweeper.app import check_files, check_ranking, check_resume
 from sweeper.app.check_files import Files
 from sweeper.app.check_resume import Resume
-from sweeper.app.plan import Request, make_plan
+from sweeper.app.plan import make_plan
+from sweeper.app.request import Request
 from sweeper.app.scratch import Scratch, scratch
 from sweeper.engine import hardware
 from sweeper.engine.device.runner import Runner

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from sweeper.app import recall
-from sweeper.app.plan import Request
+from sweeper.app.request import Request
 from sweeper.app.selecting import select
 from sweeper.config import bundle_root, tree
 from sweeper.config.load import Written

@@ -12,7 +12,7 @@ proposal's `start` may write or spend.
   and steering come with that. `ssh/` is the example.
 - Inside a job, give `worker/supervisor.py` a `JobEnvironment`, which says when to stop and what comes next.
 
-Users select it with a flag in `cli/commands/running.py` and `app/plan.py`, or a section in `settings/`, of the same
+Users select it with a flag in `cli/commands/running.py` and `app/request.py`, or a section in `settings/`, of the same
 name. Add it to `tests/backends/places.py`, and `test_contract.py` holds it to what the others do. No back end may
 import another, and the commands import one only for what is about clouds by its nature, such as prices.
 """

@@ -11,7 +11,7 @@ from rich.console import Console
 
 from sweeper.app import bench_plan, bench_run
 from sweeper.app.bench_plan import Bench
-from sweeper.app.plan import Request
+from sweeper.app.request import Request
 from sweeper.bench import rows
 from sweeper.bench.candidates import MachineBench
 from sweeper.bench.rounds import NO_MPS, Round

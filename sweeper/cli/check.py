@@ -10,7 +10,7 @@ from rich.text import Text
 from sweeper.app import check as checking
 from sweeper.app.check import Checked, Point
 from sweeper.app.check_resume import TYPED_RUN_DIR
-from sweeper.app.plan import Request
+from sweeper.app.request import Request
 from sweeper.cli import terminal
 from sweeper.cli.terminal import number, one_line, say
 from sweeper.errors import SweeperError

@@ -21,7 +21,7 @@ def doctor(cloud: str | None, overrides: list[str], yes: bool, hosts: str | None
     if hosts is not None:
         if cloud is not None or overrides:
             raise SweeperError("--hosts takes one word, and no --cloud: sweeper doctor --hosts lab1,lab2")
-        from sweeper.app.plan import Request
+        from sweeper.app.request import Request
 
         named = Request(hosts).load(rehearse=False) if hosts.endswith((".yaml", ".yml")) else hosts
         found = list(registry.load("hosts").examine(named))

@@ -3,7 +3,8 @@
 from typing import Any
 
 from sweeper.app.own_estimate import OwnEstimate, own_estimate
-from sweeper.app.plan import Plan, Request, make_plan
+from sweeper.app.plan import Plan, make_plan
+from sweeper.app.request import Request
 from sweeper.backends import registry
 from sweeper.backends.cloud.pricing import how_to_estimate, rank
 from sweeper.backends.cloud.quote import within_budget

@@ -8,7 +8,8 @@ from functools import cache
 from rich.console import Console
 
 from sweeper.app import driver, jobs
-from sweeper.app.plan import Plan, Request, make_plan
+from sweeper.app.plan import Plan, make_plan
+from sweeper.app.request import Request
 from sweeper.backends import registry
 from sweeper.backends.base import Proposal
 from sweeper.cli import summary, terminal

@@ -4,7 +4,8 @@ import shlex
 import textwrap
 from pathlib import Path
 
-from sweeper.app.plan import Request, make_plan
+from sweeper.app.plan import make_plan
+from sweeper.app.request import Request
 from sweeper.store import grids
 from sweeper.store.journal import Journal
 from tests.folders import T0, Writer

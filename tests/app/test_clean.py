@@ -10,7 +10,8 @@ import pytest
 
 import sweeper
 from sweeper.app import clean
-from sweeper.app.plan import Request, make_plan
+from sweeper.app.plan import make_plan
+from sweeper.app.request import Request
 from sweeper.cli.clean import clean as command
 from sweeper.errors import SweeperError
 from sweeper.model import Reason

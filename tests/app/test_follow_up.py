@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from sweeper.app.debug import debug
-from sweeper.app.plan import Request, make_plan
+from sweeper.app.plan import make_plan
+from sweeper.app.request import Request
 from sweeper.backends.remote import node_paths, payload
 from sweeper.cli import terminal
 from sweeper.cli.summary import show_best

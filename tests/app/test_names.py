@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 import sweeper
-from sweeper.app.plan import Request, make_plan
+from sweeper.app.plan import make_plan
+from sweeper.app.request import Request
 from sweeper.errors import SweeperError
 from sweeper.store import grids
 from tests.app.sweeps import FILES, ids, planned, ran, write

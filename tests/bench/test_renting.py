@@ -14,7 +14,7 @@ import pytest
 import yaml
 
 from sweeper.app import bench_plan, driver
-from sweeper.app.plan import Request
+from sweeper.app.request import Request
 from sweeper.backends.base import Finding
 from sweeper.backends.cloud import backend, lease_guard, passes, renting
 from sweeper.backends.cloud.pricing import rank

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from sweeper.app.plan import Request, make_plan
+from sweeper.app.plan import make_plan
+from sweeper.app.request import Request
 from sweeper.cli.plan import plan
 from sweeper.errors import SweeperError
 from tests.cloud.markets import row, sell, sign_up

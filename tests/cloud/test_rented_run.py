@@ -15,7 +15,7 @@ import pytest
 import yaml
 
 from sweeper.app import driver, trial_rental
-from sweeper.app.plan import Request
+from sweeper.app.request import Request
 from sweeper.backends.cloud import backend, lease_guard, renting
 from sweeper.backends.cloud import trial as trials
 from sweeper.backends.local.backend import LocalBackend

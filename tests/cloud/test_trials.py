@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from sweeper.app import jobs
-from sweeper.app.plan import Request
+from sweeper.app.request import Request
 from sweeper.backends.cloud import fleet, lease_guard, passes, rent, trial
 from sweeper.backends.cloud.machines import Machines
 from sweeper.backends.remote.provider import NotLaunched

@@ -4,7 +4,8 @@ from contextlib import nullcontext
 
 import pytest
 
-from sweeper.app.plan import Request, make_plan
+from sweeper.app.plan import make_plan
+from sweeper.app.request import Request
 from sweeper.config import check_pinning
 from sweeper.errors import SweeperError
 

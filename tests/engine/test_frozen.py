@@ -9,7 +9,8 @@ from contextlib import chdir
 import pytest
 
 from sweeper.app import steer
-from sweeper.app.plan import Request, make_plan
+from sweeper.app.plan import make_plan
+from sweeper.app.request import Request
 from sweeper.errors import SweeperError
 from sweeper.model import Outcome
 from sweeper.report.ranking.source import code_differences

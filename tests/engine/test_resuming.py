@@ -6,7 +6,8 @@ from contextlib import chdir
 
 import pytest
 
-from sweeper.app.plan import Request, make_plan
+from sweeper.app.plan import make_plan
+from sweeper.app.request import Request
 from sweeper.errors import SweeperError
 from sweeper.model import RUN_DIR, Run
 from sweeper.store.caveats import caveats

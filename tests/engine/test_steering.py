@@ -11,8 +11,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from sweeper.app.plan import Request, make_plan
+from sweeper.app.plan import make_plan
 from sweeper.app.regrid import APPLIED, regrid
+from sweeper.app.request import Request
 from sweeper.app.show import describe
 from sweeper.cli import steer
 from sweeper.cli.live import view

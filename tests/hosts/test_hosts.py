@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from sweeper.app.plan import Request, make_plan
+from sweeper.app.plan import make_plan
+from sweeper.app.request import Request
 from sweeper.backends.remote import install
 from sweeper.backends.remote.provider import NoAnswer
 from sweeper.backends.remote.release import release

@@ -6,7 +6,8 @@ from unittest import mock
 
 import yaml
 
-from sweeper.app.plan import Request, make_plan
+from sweeper.app.plan import make_plan
+from sweeper.app.request import Request
 from sweeper.engine.ledger import Ledger
 from sweeper.engine.messages import Ending, Status
 from sweeper.model import Reason, Usage

@@ -9,7 +9,8 @@ from collections import Counter
 import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from sweeper.app.plan import Request, make_plan
+from sweeper.app.plan import make_plan
+from sweeper.app.request import Request
 from sweeper.config import check_continuity, load_sweep
 from sweeper.engine.ledger import Ledger
 from sweeper.engine.messages import Ending, Status

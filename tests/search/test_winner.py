@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 
 import sweeper
 from sweeper.app import clean
-from sweeper.app.plan import Request, make_plan
+from sweeper.app.plan import make_plan
+from sweeper.app.request import Request
 from sweeper.engine.ledger import Ledger
 from sweeper.engine.messages import Ending, Status
 from sweeper.errors import SweeperError

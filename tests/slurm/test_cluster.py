@@ -9,7 +9,8 @@ import sys
 
 import pytest
 
-from sweeper.app.plan import Request, make_plan
+from sweeper.app.plan import make_plan
+from sweeper.app.request import Request
 from sweeper.model import Reason
 from sweeper.store import grids
 from tests import manual

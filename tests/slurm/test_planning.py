@@ -7,7 +7,8 @@ import subprocess
 
 import pytest
 
-from sweeper.app.plan import Request, make_plan
+from sweeper.app.plan import make_plan
+from sweeper.app.request import Request
 from sweeper.backends.slurm import commands, reasons
 from sweeper.backends.slurm.allocation import Allocation
 from sweeper.backends.slurm.job import with_gpus

@@ -17,7 +17,8 @@ import pytest
 
 import sweeper
 from sweeper.app import jobs
-from sweeper.app.plan import Request, make_plan
+from sweeper.app.plan import make_plan
+from sweeper.app.request import Request
 from sweeper.bench.rounds import Round
 from sweeper.bench.sample import Script
 from sweeper.cli import main

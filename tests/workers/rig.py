@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import chdir, nullcontext
 from functools import partial
 
-from sweeper.app.plan import Request, make_plan
+from sweeper.app.plan import make_plan
+from sweeper.app.request import Request
 from sweeper.engine.controller import Controller, Hooks, Limits
 from sweeper.project import code_version
 from sweeper.store import grids, lock

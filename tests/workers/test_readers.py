@@ -8,7 +8,8 @@ import time
 
 import pytest
 
-from sweeper.app.plan import Request, make_plan
+from sweeper.app.plan import make_plan
+from sweeper.app.request import Request
 from sweeper.backends.local import starting
 from sweeper.engine.claiming import Member, Proposals
 from sweeper.engine.ledger import Ledger

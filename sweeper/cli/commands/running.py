@@ -26,13 +26,13 @@ from sweeper.cli.commands.arguments import (
 )
 
 if TYPE_CHECKING:
-    from sweeper.app.plan import Request
+    from sweeper.app.request import Request
 
 commands = typer.Typer()
 
 
 def _request(context: typer.Context, words: list[str] | None, **flags: object) -> "Request":
-    from sweeper.app.plan import Request
+    from sweeper.app.request import Request
     from sweeper.errors import SweeperError
 
     words = words or []
