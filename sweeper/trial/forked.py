@@ -48,15 +48,17 @@ def become_attempt(
 
 
 def _run(env: dict[str, str], cwd: str, argv: list[str] | None, preloaded: Preloaded) -> int:
+    if argv:
+        os.environ.clear()  # an entry keeps what the libraries set as the server imported them
+    os.environ.update(env)  # before the exec too, which `used` logs only for an attempt that it finds there
     os.chdir(cwd)
     if argv:
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and exec would pass that on
         try:
-            os.execvpe(argv[0], argv, env)
+            os.execvp(argv[0], argv)
         except OSError as error:
             print(f"Cannot start {argv[0]}: {error.strerror}", file=sys.stderr)
             return 127
-    os.environ.update(env)  # what the libraries set as the server imported them stays
     from sweeper.trial import child
 
     devices.install()
