@@ -72,7 +72,7 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--i", type=int)
 job.main(vars(parser.parse_args()))
 """
-# Shell commands that run that script. sweeper has its defaults here, with Ray's dashboard and an offline W&B.
+# Shell commands that run that script. sweeper has Ray's dashboard here, and an offline W&B.
 TYPED = {
     "sweeper": "{python} -m sweeper run sweeper.resources.per_gpu=2 -- {python} main.py '--i=range({runs})'",
     "xargs": "seq 0 {last} | xargs -P 2 -I @ {python} main.py --i=@",

@@ -2,7 +2,7 @@
 
     python -m benchmarks.startup [start] [rehearsal]
 
-The defaults are Ray's dashboard and, with no key, an offline W&B. The rehearsal has two peers, each a bare process
+The defaults are Ray's dashboard and, with no key, no W&B. The rehearsal has two peers, each a bare process
 pool: one trains the runs one by one, with the last trainer that had no stacks, which is read from git. The other gives
 today's trainer one stack for each width, the widest first.
 """
