@@ -10,6 +10,13 @@ def is_over(run: RunResult) -> bool:
     return run.state not in (State.WAITING, State.RUNNING)
 
 
+def running_runs(results: Results) -> list[RunResult]:
+    """Return the runs that are running. A silent one goes first, so that it is never among those left out."""
+    live = results.live.get("attempts", {})
+    running = (run for run in results.runs if run.state is State.RUNNING)
+    return sorted(running, key=lambda run: "silent_s" not in live.get(run.id, {}))
+
+
 def run_share_done(live: Record) -> float:
     """Return the share of its steps that a running run has made, from its part of the heartbeat. 0 if unknown."""
     return float((live.get("finished") or 0) / live["total"]) if live.get("total") else 0.0

@@ -12,7 +12,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from sweeper.app.progress import is_over, run_share_done, share_done, time_left
+from sweeper.app.progress import is_over, run_share_done, running_runs, share_done, time_left
 from sweeper.cli.leaders import Leaders, leaders
 from sweeper.cli.status import metric_order, tally
 from sweeper.cli.terminal import STYLES, number, one_line, say
@@ -159,7 +159,7 @@ def view(
     stated = metric["name"] if (metric := results.settings["metric"]) else None
     first_metric, best = (so_far.metric, so_far.leaders) if so_far else (stated, None)
     live = results.live.get("attempts", {})
-    running = [run for run in results.runs if run.state is State.RUNNING]
+    running = running_runs(results)
     done = share_done(results)
     top = Table.grid(padding=(0, 1), expand=True)
     top.add_column(no_wrap=True, max_width=width // 2)
@@ -171,8 +171,6 @@ def view(
         lines.append(_line(f"{doing}…", "yellow"))
     if outside := len(live.keys() - {run.id for run in results.runs}):
         lines.append(_line(f"Left to finish, outside the grid: {count(outside, 'run')}"))
-    # A silent run goes first, so that it is never among those left out.
-    running.sort(key=lambda run: "silent_s" not in live.get(run.id, {}))
     places, gpus = footer.splitlines(), results.live.get("gpus", [])
     for_places, for_best, for_runs, for_gpus = _share_out(
         max(height - 3, min(height - 1, 12)) - len(lines),

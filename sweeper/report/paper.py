@@ -14,7 +14,7 @@ from sweeper.report.figures.view import full_name
 from sweeper.report.ranking.evidence import Standing, interval, weigh
 from sweeper.report.ranking.leaderboard import Config, Ranking, metric_names
 from sweeper.report.ranking.source import Source
-from sweeper.report.values import shorten, show, show_number
+from sweeper.report.values import decimal_places, shorten, show, show_number
 
 _MOST_METRICS = 4
 # These columns are no axis and no metric. The prefix tells them from a user's with the same name.
@@ -225,9 +225,9 @@ def _precision(column: list[Config], digits: int | None) -> Callable[[float | No
     sizes = [size for size in spreads or map(abs, means) if 0 < size < math.inf] or [1.0]
     usual = statistics.median_low(sizes)
     if spreads:
-        places = max(_places(usual, 2), _places(max(min(sizes), usual / 1000), 1))
+        places = max(decimal_places(usual, 2), decimal_places(max(min(sizes), usual / 1000), 1))
     else:
-        places = max(_places(usual, 4), _places(min(sizes), 2))
+        places = max(decimal_places(usual, 4), decimal_places(min(sizes), 2))
         while places and all(math.isclose(round(mean, places - 1), mean) for mean in means):
             places -= 1
     are_counts = not spreads and all(mean % 1 == 0 for mean in means)
@@ -244,11 +244,6 @@ def _precision(column: list[Config], digits: int | None) -> Callable[[float | No
         return f"{value:z,.{places if digits is None or are_counts else digits}f}"
 
     return spell
-
-
-def _places(value: float, significant: int) -> int:
-    """Return the decimal places that show so many digits. Rounding comes first, since 0.0996 is shown as 0.10."""
-    return max(0, significant - 1 - int(f"{value:.{significant - 1}e}".partition("e")[2]))
 
 
 def _markdown(text: str) -> str:

@@ -58,6 +58,11 @@ def show_number(value: float | None, digits: int = 4) -> str:
     return f"{value:,.0f}" if min(1000, 10**digits) <= abs(value) < 1e12 else f"{value:.{digits}g}"
 
 
+def decimal_places(value: float, significant: int) -> int:
+    """Return the decimal places that show so many digits. Rounding comes first, since 0.0996 is shown as 0.10."""
+    return max(0, significant - 1 - int(f"{value:.{significant - 1}e}".partition("e")[2]))
+
+
 def shorten(text: str, limit: int) -> str:
     """Return one printable line. It is cut in the middle, since paths and labels often differ only at an end."""
     text = "".join(letter if letter.isprintable() else " " for letter in text)

@@ -57,15 +57,12 @@ class Backends:
             for backend in jobs.remote(self._folder, self):
                 backend.refresh()
             found = jobs.status(self._folder, self)
-        except (
-            Exception
-        ) as error:  # whatever it is, the page must say that it may be out of date, and ask again
-            self.warn(
-                f"{error}" if isinstance(error, SweeperError) else f"This may be out of date: {error!r}"
-            )
-        if (
-            unsettled - self._unsettled()
-        ):  # how a lease ended is said only once, and no later command repeats it
+        except SweeperError as error:
+            self.warn(str(error))
+        except Exception as error:  # whatever it is, the page must say so, and ask again
+            self.warn(f"This may be out of date: {error!r}")
+        # How a lease ended is said only once, and no later command repeats it.
+        if unsettled - self._unsettled():
             for text in self._said:
                 self._kept.append(f"{time_of_day(time.time())}: {text}")
                 logging.getLogger(__name__).warning("%s: %s", self._folder.name, text)

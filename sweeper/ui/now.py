@@ -63,9 +63,8 @@ def machines(results: Results) -> list[Machine]:
 def running(results: Results, metric: str | None) -> list[dict[str, Any]]:
     """Return a row for each running run, with the latest value of the metric. The silent ones come first."""
     live = results.live.get("attempts", {})
-    runs = [run for run in results.runs if run.state is State.RUNNING]
-    runs.sort(key=lambda run: "silent_s" not in live.get(run.id, {}))
-    return [_row(run, live.get(run.id, {}), metric or "") for run in runs[:_MOST_RUNNING]]
+    runs = progress.running_runs(results)[:_MOST_RUNNING]
+    return [_row(run, live.get(run.id, {}), metric or "") for run in runs]
 
 
 def _row(run: RunResult, live: dict[str, Any], metric: str) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from sweeper.app import progress
@@ -64,6 +64,7 @@ def macro(name: str) -> Callable[..., str]:
     return getattr(_macros(), name)  # type: ignore[no-any-return]
 
 
+@cache
 def _macros() -> object:
     names = {
         "about_the_sweep": about_the_sweep,

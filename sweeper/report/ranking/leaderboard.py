@@ -14,7 +14,7 @@ from sweeper.report.ranking.choice import guess
 from sweeper.report.ranking.choice import metric_names as metric_names
 from sweeper.report.ranking.comparable import Basis
 from sweeper.report.ranking.source import Source, code_differences
-from sweeper.report.values import Key, key, measure, show_number, show_params
+from sweeper.report.values import Key, decimal_places, key, measure, show_number, show_params
 from sweeper.store.goals import Goals
 from sweeper.store.jsonl import Record
 from sweeper.store.results import RunResult
@@ -86,9 +86,7 @@ class Config:
 
     def _rounded(self, value: float, digits: int = 4) -> str:
         if self.spread and 1e-5 < self.spread < 100 and abs(self.mean or 0) < 1e6:
-            # The exponent is taken after rounding, since 0.0996 is shown as 0.10.
-            exponent = int(f"{self.spread:.1e}".partition("e")[2])
-            return f"{value:.{max(0, 1 - exponent)}f}"
+            return f"{value:.{decimal_places(self.spread, 2)}f}"
         return show_number(value, digits)
 
 
